@@ -1,0 +1,41 @@
+"""Operators on arrays, for hybrid linear attention models. They know no model and no mesh.
+
+Each has one function, which takes a `backend`, and is differentiable on all of them.
+"""
+
+from pallas_kernels.attention import attention
+from pallas_kernels.backends import BACKENDS, backend_problem, resolve_backend
+from pallas_kernels.errors import BackendError
+from pallas_kernels.kda import gated_kda, kda
+from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
+from pallas_kernels.matmul import gated_mlp, grouped_matmul, matmul, routed_mlp
+from pallas_kernels.matmul.activation import Activation
+from pallas_kernels.matmul.formats import Mxfp4
+from pallas_kernels.pages import write_rows
+from pallas_kernels.residual import mix_norm, norm
+from pallas_kernels.select import select
+from pallas_kernels.sequences import Sequences
+
+__all__ = [
+    "BACKENDS",
+    "Activation",
+    "BackendError",
+    "KdaInputs",
+    "KdaState",
+    "KdaWeights",
+    "Mxfp4",
+    "Sequences",
+    "attention",
+    "backend_problem",
+    "gated_kda",
+    "gated_mlp",
+    "grouped_matmul",
+    "kda",
+    "matmul",
+    "mix_norm",
+    "norm",
+    "resolve_backend",
+    "routed_mlp",
+    "select",
+    "write_rows",
+]

@@ -1,0 +1,23 @@
+"""Small pieces of arithmetic that the `reference` and `xla` forms share."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+
+def einsum(subscripts: str, *operands: Array) -> Array:
+    """A float32 result at full precision; accelerators would otherwise round the operands."""
+    return jnp.einsum(
+        subscripts, *operands, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
+    )
+
+
+def rms_normalise(x: Array, gain: Array, eps: float) -> Array:
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain.astype(jnp.float32)
+
+
+def zero_from(rows: Array, x: Array) -> Array:
+    """`x` with zeros from row `rows` on, whatever was there."""
+    used = jnp.arange(len(x)) < rows
+    return jnp.where(used.reshape(-1, *[1] * (x.ndim - 1)), x, 0)

@@ -1,0 +1,32 @@
+"""Calls into native.cc."""
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from pallas_kernels.cpu.library import Library, floats
+from pallas_kernels.sequences import Sequences
+
+
+def attention(
+    library: Library,
+    q: Array,
+    pool: Array,
+    sequences: Sequences,
+    selected: Array | None,
+    *,
+    scale: float,
+    values: tuple[int, int],
+) -> Array:
+    out = library.call(
+        "attention",
+        floats(*q.shape[:2], values[1] - values[0]),
+        q.astype(jnp.float32),
+        pool,
+        sequences.boundaries,
+        sequences.past,
+        sequences.page_table,
+        jnp.zeros((len(q), 0), jnp.int32) if selected is None else selected,
+        scale=float(scale),
+        value_start=values[0],
+    )
+    return out.astype(q.dtype)

@@ -1,0 +1,64 @@
+"""Attention in tiles of queries: a gather of their selections, or a running softmax over blocks."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from pallas_kernels.arithmetic import einsum
+from pallas_kernels.attention.reference import HIDDEN, attend
+from pallas_kernels.loops import Loop, Tile, over_tiles
+from pallas_kernels.pages import addressable, read_rows
+from pallas_kernels.sequences import Sequences
+
+SPARSE_QUERIES, DENSE_QUERIES, KEYS = 16, 64, 256
+
+
+def attention(
+    loop: Loop,
+    q: Array,
+    pool: Array,
+    sequences: Sequences,
+    selected: Array | None,
+    *,
+    scale: float,
+    values: tuple[int, int],
+) -> Array:
+    def one_tile(tile: Tile, out: Array) -> Array:
+        own = jnp.where(tile.real, sequences.past[tile.sequence] + tile.offsets, -1)[:, None]
+        if selected is None:
+            query = tile.take(q).astype(jnp.float32) * scale
+            return tile.put(out, _dense(loop, query, own, pool, sequences, tile.sequence, values))
+        picks = tile.take(selected)
+        visible = (picks >= 0) & (picks <= own)
+        rows = read_rows(pool, sequences, tile.sequence, picks, visible)
+        return tile.put(out, jax.vmap(lambda *each: attend(*each, scale, values))(tile.take(q), rows, visible))
+
+    out = jnp.zeros((*q.shape[:2], values[1] - values[0]), q.dtype)
+    size = DENSE_QUERIES if selected is None else SPARSE_QUERIES
+    return over_tiles(loop, sequences.boundaries, len(q), size, one_tile, out)
+
+
+def _dense(
+    loop: Loop, q: Array, own: Array, pool: Array, sequences: Sequences, sequence: Array, values: tuple[int, int]
+) -> Array:
+    tokens, heads, key = q.shape
+    q = q.reshape(tokens, pool.shape[2], -1, key)
+    most = addressable(pool, sequences)
+    block = min(KEYS, most)
+
+    def absorb(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        peak, total, sums = carry
+        positions = index * block + jnp.arange(block)
+        rows = read_rows(pool, sequences, sequence, positions, positions <= own.max())
+        scores = einsum("tghd,sgd->tghs", q, rows[..., :key])
+        scores = jnp.where((positions <= own)[:, None, None], scores, HIDDEN)
+        higher = lax.stop_gradient(jnp.maximum(peak, scores.max(axis=-1, keepdims=True)))
+        weights, shrink = jnp.exp(scores - higher), jnp.exp(peak - higher)
+        sums = sums * shrink + einsum("tghs,sgv->tghv", weights, rows[..., slice(*values)])
+        return higher, total * shrink + weights.sum(axis=-1, keepdims=True), sums
+
+    zeros = jnp.zeros((*q.shape[:3], 1), jnp.float32)
+    start = zeros + HIDDEN, zeros, jnp.zeros((*q.shape[:3], values[1] - values[0]), jnp.float32)
+    _, total, sums = loop(own.max() // block + 1, -(-most // block), absorb, start)
+    return (sums / total).reshape(tokens, heads, -1)

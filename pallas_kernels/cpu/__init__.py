@@ -1,0 +1,1 @@
+"""What the native kernels share: their libraries, threads and vector code."""

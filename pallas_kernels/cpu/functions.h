@@ -1,0 +1,49 @@
+// Elementary functions on vectors, to a few units in the last place. NaN goes through.
+#pragma once
+
+#include "pallas_kernels/cpu/simd.h"
+
+namespace hla {
+
+// e^x = power * (1 + rest), where power is a power of two.
+struct Exponential {
+  Vec power, rest;
+
+  HLA_INLINE explicit Exponential(Vec x) {
+    x = at_most(at_least(x, splat(-87.f)), splat(88.f));
+    // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+    const Vec shifted = fma(x, splat(1.44269504f), splat(12582912.f));
+    const Vec n = shifted - 12582912.f;
+    const Vec r = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), x));
+    Vec series = splat(1.f / 5040);
+    for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2}) series = fma(series, r, splat(term));
+    power = (Vec)(((Bits)shifted + 127) << 23);
+    rest = fma(series * r, r, r);
+  }
+};
+
+HLA_INLINE Vec exp(Vec x) {
+  const Exponential e(x);
+  return x < -87.f ? Vec{} : fma(e.power, e.rest, e.power);
+}
+
+HLA_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
+HLA_INLINE Vec silu(Vec x) { return x / (1.f + exp(-x)); }
+
+// Through e^2x - 1, which keeps the relative accuracy near zero.
+HLA_INLINE Vec tanh(Vec x) {
+  const Exponential e(at_most(x + x, splat(40.f)));
+  const Vec grown = fma(e.power, e.rest, e.power - 1.f);
+  return grown / (grown + 2.f);
+}
+
+// max(x, 0) + log(1 + u) with u = e^-|x|, and log(1 + u) = 2 atanh(u / (2 + u)).
+HLA_INLINE Vec softplus(Vec x) {
+  const Vec u = exp(x < 0.f ? x : -x);
+  const Vec s = u / (2.f + u);
+  Vec series = splat(1.f / 15);
+  for (int n = 13; n > 0; n -= 2) series = fma(series, s * s, splat(1.f / n));
+  return fma(s + s, series, at_least(x, Vec{}));
+}
+
+}  // namespace hla

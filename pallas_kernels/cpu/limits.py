@@ -1,0 +1,42 @@
+"""Measures the two limits of this CPU that benchmarks are held against."""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.backends import native_library
+from pallas_kernels.cpu.library import floats
+
+_ITEMS = 32 * (os.cpu_count() or 1)
+
+
+def memory_bandwidth(size: int = 1 << 30) -> float:
+    """Bytes per second that all threads read from `size` bytes, in the best pattern tried."""
+    # NumPy asks for huge pages, as it does for loaded weights; aligned, JAX does not copy it.
+    memory = np.ones(size // 4 + 16, np.float32)
+    data = jax.device_put(memory[-memory.ctypes.data % 64 // 4 :][: size // 4])
+    read = functools.partial(native_library("native").call, "read_memory", floats(_ITEMS))
+    return size / min(_best_seconds(functools.partial(read, streams=n), data) for n in (1, 2, 4, 8))
+
+
+def arithmetic_rate(multiply_adds: int = 1 << 33) -> float:
+    """Float32 operations per second on all threads, a multiply-add counting as two."""
+    count = multiply_adds // _ITEMS
+    library = native_library("native")
+    run = functools.partial(library.call, "multiply_add", floats(_ITEMS), count=count)
+    return 2 * count * _ITEMS / _best_seconds(run, jnp.float32(0.5))
+
+
+def _best_seconds(function: Callable[[jax.Array], jax.Array], argument: jax.Array) -> float:
+    compiled = jax.jit(function)
+    seconds = []
+    for _ in range(8):
+        start = time.perf_counter()
+        compiled(argument).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)

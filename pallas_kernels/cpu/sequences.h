@@ -1,0 +1,71 @@
+// Packed sequences and their pages; see pallas_kernels/sequences.py.
+#pragma once
+
+#include "pallas_kernels/cpu/buffers.h"
+
+namespace hla {
+
+class Boundaries {
+ public:
+  explicit Boundaries(const Ints& edges) : edges_(edges.typed_data()), count_(dim(edges, 0) - 1) {}
+
+  Index count() const { return count_; }
+  Index start(Index sequence) const { return edges_[sequence]; }
+  Index length(Index sequence) const { return edges_[sequence + 1] - edges_[sequence]; }
+  Index tokens() const { return edges_[count_]; }
+  Index sequence_of(Index token) const { return std::upper_bound(edges_, edges_ + count_ + 1, token) - edges_ - 1; }
+  bool fit(Index rows) const {
+    return edges_[0] == 0 && std::is_sorted(edges_, edges_ + count_ + 1) && tokens() <= rows;
+  }
+
+ private:
+  const int32_t* edges_;
+  Index count_;
+};
+
+constexpr char kBadBoundaries[] = "boundaries must rise from 0 to at most the number of rows";
+constexpr char kBadPages[] = "a sequence is longer than its page table, or names a page outside the pool";
+
+class PagedSequences : public Boundaries {
+ public:
+  PagedSequences(const Ints& edges, const Ints& past, const Ints& table, const Any& pool)
+      : Boundaries(edges),
+        past_(past.typed_data()),
+        table_(table.typed_data()),
+        table_width_(dim(table, 1)),
+        pages_(dim(pool, 0)),
+        page_size_(dim(pool, 1)) {}
+
+  // The positions that a token may see: all up to its own.
+  Index visible(Index sequence, Index token) const { return past_[sequence] + token - start(sequence) + 1; }
+
+  // Where a position lies in the pool, counted in rows.
+  Index row(Index sequence, uint32_t position) const {
+    return Index{table_[sequence * table_width_ + position / page_size_]} * page_size_ + position % page_size_;
+  }
+
+  // An upper bound on the pairs of a token and a position, with at most `most` for each token.
+  Index pairs(Index most) const {
+    Index total = 0;
+    for (Index s = 0; s < count(); ++s) total += length(s) * std::min(most, past_[s] + length(s));
+    return total;
+  }
+
+  bool pages_exist() const {
+    for (Index s = 0; s < count(); ++s) {
+      if (length(s) == 0) continue;
+      const Index used = ceil_div(past_[s] + length(s), page_size_);
+      if (past_[s] < 0 || used > table_width_) return false;
+      const int32_t* pages = table_ + s * table_width_;
+      if (std::any_of(pages, pages + used, [&](Index page) { return page < 0 || page >= pages_; })) return false;
+    }
+    return true;
+  }
+
+ private:
+  const int32_t *past_, *table_;
+  Index table_width_, pages_;
+  uint32_t page_size_;
+};
+
+}  // namespace hla

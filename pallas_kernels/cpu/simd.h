@@ -1,0 +1,138 @@
+// Vector arithmetic for the instruction set that this file is compiled for.
+//
+// Everything is built with contraction off and calls fma() by name, so a value's rounding never
+// depends on how the compiler treated the loop around it.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define HLA_INLINE inline __attribute__((always_inline))
+#define HLA_UNROLL _Pragma("GCC unroll 32")
+
+namespace hla {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Index = int64_t;
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using HalfBits = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class V>
+HLA_INLINE V load_as(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+HLA_INLINE Vec splat(float x) { return x - Vec{}; }
+HLA_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
+HLA_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+// The forms with `count` touch only that many values, or a whole vector if there are more.
+HLA_INLINE Vec load(const float* from, Index count) {
+  if (count >= kLanes) return load(from);
+  Vec v{};
+  for (Index i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+}
+
+HLA_INLINE void store(float* to, Vec v, Index count) {
+  if (count >= kLanes) return store(to, v);
+  for (Index i = 0; i < count; ++i) to[i] = v[i];
+}
+
+HLA_INLINE Vec load(const uint16_t* bfloat16, Index count) {
+  HalfBits half{};
+  if (count >= kLanes) {
+    half = load_as<HalfBits>(bfloat16);
+  } else {
+    for (Index i = 0; i < count; ++i) half[i] = bfloat16[i];
+  }
+  return (Vec)(__builtin_convertvector(half, Bits) << 16);
+}
+
+HLA_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return (Vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Both return a NaN in `x` as it is, so that a fault stays visible.
+HLA_INLINE Vec at_least(Vec x, Vec floor) { return x < floor ? floor : x; }
+HLA_INLINE Vec at_most(Vec x, Vec ceiling) { return x > ceiling ? ceiling : x; }
+
+template <int First, int... Lane>
+HLA_INLINE Vec alternate(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (2 * Lane + First)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(2 * Lane + First)...});
+#endif
+}
+
+// The even-numbered, or odd-numbered, values of `a` followed by `b`.
+HLA_INLINE Vec evens(Vec a, Vec b) { return alternate<0>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+HLA_INLINE Vec odds(Vec a, Vec b) { return alternate<1>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+
+// Sums the lanes of each of Count vectors. Sum i ends in lane i % kLanes of v[i / kLanes], and is
+// formed by the same tree of additions whatever i and Count are.
+template <int Count, int Width = kLanes>
+HLA_INLINE void sum_each(Vec* v) {
+  if constexpr (Width > 1) {
+    HLA_UNROLL
+    for (int i = 0; i < Count; i += 2) {
+      const Vec next = v[i + 1 < Count ? i + 1 : i];
+      v[i / 2] = evens(v[i], next) + odds(v[i], next);
+    }
+    sum_each<(Count + 1) / 2, Width / 2>(v);
+  }
+}
+
+HLA_INLINE float sum(Vec v) {
+  sum_each<1>(&v);
+  return v[0];
+}
+
+inline float dot(const float* a, const float* b, Index count) {
+  Vec total{};
+  for (Index i = 0; i < count; i += kLanes) total = fma(load(a + i, count - i), load(b + i, count - i), total);
+  return sum(total);
+}
+
+// Calls body(std::integral_constant<int, n>) for a run-time n in 1..Most.
+template <int Most, class Body>
+HLA_INLINE void with_constant(Index n, Body&& body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+}  // namespace hla

@@ -1,0 +1,82 @@
+"""Kimi Delta Attention: a delta rule whose state decays per key channel."""
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from pallas_kernels.backends import Operator
+from pallas_kernels.errors import require_shape
+from pallas_kernels.kda import native, reference, xla
+from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
+from pallas_kernels.sequences import Sequences
+
+_BARE = Operator(reference.kda, xla.kda, native.kda)
+_GATED = Operator(reference.gated_kda, xla.gated_kda, native.gated_kda)
+
+
+def kda(
+    q: Float[Array, "tokens heads key"],
+    k: Float[Array, "tokens heads key"],
+    v: Float[Array, "tokens heads value"],
+    log_decay: Float[Array, "tokens heads key"],
+    beta: Float[Array, "tokens heads"],
+    backend: str = "auto",
+    *,
+    boundaries: ArrayLike | list[int] | None = None,
+    initial_state: Float[Array, "sequences heads key value"] | None = None,
+) -> tuple[Float[Array, "tokens heads value"], Float[Array, "sequences heads key value"]]:
+    """The bare recurrence, which neither normalises nor scales. Per head and token:
+
+        S = exp(log_decay) * S;  S += beta * k (v - S^T k)^T;  out = S^T q
+
+    `log_decay` may be anything from 0 to minus infinity. `boundaries` rise from 0 and cut the
+    tokens into sequences; by default there is one. Returns the output, in `v`'s dtype, and each
+    sequence's final state, in float32.
+    """
+    require_shape("q", q, (None, None, None))
+    tokens, heads, key = q.shape
+    require_shape("k", k, q.shape)
+    require_shape("log_decay", log_decay, q.shape)
+    require_shape("v", v, (tokens, heads, None))
+    require_shape("beta", beta, (tokens, heads))
+    edges = jnp.asarray([0, tokens] if boundaries is None else boundaries, jnp.int32)
+    require_shape("boundaries", edges, (max(2, edges.size),))
+    shape = (len(edges) - 1, heads, key, v.shape[2])
+    state = jnp.zeros(shape, jnp.float32) if initial_state is None else jnp.asarray(initial_state, jnp.float32)
+    require_shape("initial_state", state, shape)
+    if tokens == 0:
+        return jnp.asarray(v), state
+    return _BARE(backend, q, k, v, log_decay, beta, edges, state)
+
+
+def gated_kda(
+    inputs: KdaInputs,
+    weights: KdaWeights,
+    state: KdaState,
+    sequences: Sequences,
+    *,
+    lower_bound: float | None,
+    eps: float,
+    backend: str = "auto",
+) -> tuple[Float[Array, "tokens heads width"], KdaState]:
+    """Everything between a KDA layer's projections: convolution, gates, recurrence, output norm.
+
+    The log-decay is `lower_bound * sigmoid(rate * z)`, or `-rate * softplus(z)` without a bound.
+    Returns the output and `state` with the sequences' slots advanced.
+    """
+    require_shape("q", inputs.q, (None, None, None))
+    tokens, heads, width = inputs.q.shape
+    for name in ("k", "v", "decay", "gate"):
+        require_shape(name, getattr(inputs, name), inputs.q.shape)
+    require_shape("beta", inputs.beta, (tokens, heads))
+    require_shape("taps", weights.taps, (3, None, heads, width))
+    require_shape("log_rate", weights.log_rate, (heads,))
+    require_shape("decay_bias", weights.decay_bias, (heads, width))
+    require_shape("gain", weights.gain, (width,))
+    require_shape("recurrent", state.recurrent, (None, heads, width, width))
+    require_shape("history", state.history, (len(state.recurrent), 3, weights.taps.shape[1] - 1, heads, width))
+    if any(part.dtype != jnp.float32 for part in state):
+        raise ValueError("KDA's state must be float32")
+    if lower_bound is not None and not lower_bound < 0:
+        raise ValueError(f"lower_bound must be negative or None, not {lower_bound}")
+    return _GATED(backend, inputs, weights, state, sequences.checked(), lower_bound=lower_bound, eps=eps)

@@ -1,0 +1,213 @@
+// KDA on a CPU, token by token. A head's state stays in cache for a whole chunk, so the plain
+// recurrence needs less arithmetic than the matrix form, is right at any decay, and gives the same
+// bits however a sequence is split.
+#include <cmath>
+
+#include "pallas_kernels/cpu/functions.h"
+#include "pallas_kernels/cpu/parallel.h"
+#include "pallas_kernels/cpu/sequences.h"
+
+namespace hla::kda {
+
+constexpr Index kChunk = 16;
+constexpr int kStripVectors = 4;
+
+// Some tokens of one head, ready for the recurrence. Rows are padded to whole vectors.
+struct Chunk {
+  Index keys, values, stride;
+  float *q, *k, *v, *decay, *out, beta[kChunk];
+
+  Chunk(Index keys, Index values) : keys(keys), values(values), stride(round_up(std::max(keys, values), kLanes)) {
+    static thread_local Scratch memory;
+    float* next = memory.floats(5 * kChunk * stride);
+    for (float** part : {&q, &k, &v, &decay, &out}) *part = std::exchange(next, next + kChunk * stride);
+  }
+
+  // Columns of the state never meet, so each strip of them runs through the tokens alone.
+  void advance(float* state, Index tokens) const {
+    Index column = 0;
+    for (; column + kStripVectors * kLanes <= values; column += kStripVectors * kLanes)
+      strip<kStripVectors>(state, tokens, column, kLanes);
+    for (; column < values; column += kLanes) strip<1>(state, tokens, column, values - column);
+  }
+
+  template <int Vectors>
+  HLA_INLINE void strip(float* state, Index tokens, Index column, Index lanes) const {
+    const Index rows = keys, width = values;
+    for (Index t = 0; t < tokens; ++t) {
+      const float *query = q + t * stride, *key = k + t * stride, *keep = decay + t * stride;
+      Vec update[Vectors] = {}, read[Vectors] = {};
+      float* row = state + column;
+      for (Index i = 0; i < rows; ++i, row += width) {
+        const Vec kept_key = splat(keep[i] * key[i]);
+        HLA_UNROLL
+        for (int j = 0; j < Vectors; ++j) update[j] = fma(load(row + j * kLanes, lanes), kept_key, update[j]);
+      }
+      HLA_UNROLL
+      for (int j = 0; j < Vectors; ++j) update[j] = (load(v + t * stride + column + j * kLanes) - update[j]) * beta[t];
+      row = state + column;
+      for (Index i = 0; i < rows; ++i, row += width) {
+        const Vec keep_i = splat(keep[i]), key_i = splat(key[i]), query_i = splat(query[i]);
+        HLA_UNROLL
+        for (int j = 0; j < Vectors; ++j) {
+          const Vec next = fma(update[j], key_i, load(row + j * kLanes, lanes) * keep_i);
+          store(row + j * kLanes, next, lanes);
+          read[j] = fma(next, query_i, read[j]);
+        }
+      }
+      HLA_UNROLL
+      for (int j = 0; j < Vectors; ++j) store(out + t * stride + column + j * kLanes, read[j]);
+    }
+  }
+};
+
+// The states are updated in place: each result aliases the argument of the same shape.
+ffi::Error recurrence(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats log_decay, Floats beta, Ints edges,
+                      Floats, FloatsOut result, FloatsOut states) {
+  const Boundaries sequences(edges);
+  HLA_REQUIRE(sequences.fit(dim(q, 0)), kBadBoundaries);
+  const Index heads = dim(q, 1), keys = dim(q, 2), values = dim(v, 2);
+  float* out = writable(result, sequences.tokens(), dim(q, 0));
+  const Index threads = threads_for(pool, 4 * sequences.tokens() * heads * keys * values);
+  parallel_for(pool, threads, sequences.count() * heads, [&](Index item) {
+    const Index sequence = item / heads, head = item % heads;
+    Chunk chunk(keys, values);
+    for (Index done = 0; done < sequences.length(sequence); done += kChunk) {
+      const Index tokens = std::min(kChunk, sequences.length(sequence) - done);
+      const Index first = (sequences.start(sequence) + done) * heads + head;
+      for (Index t = 0, at = first; t < tokens; ++t, at += heads) {
+        std::copy_n(q.typed_data() + at * keys, keys, chunk.q + t * chunk.stride);
+        std::copy_n(k.typed_data() + at * keys, keys, chunk.k + t * chunk.stride);
+        std::copy_n(v.typed_data() + at * values, values, chunk.v + t * chunk.stride);
+        for (Index i = 0; i < keys; i += kLanes)
+          store(chunk.decay + t * chunk.stride + i, exp(load(log_decay.typed_data() + at * keys + i, keys - i)));
+        chunk.beta[t] = beta.typed_data()[at];
+      }
+      chunk.advance(states->typed_data() + item * keys * values, tokens);
+      for (Index t = 0; t < tokens; ++t)
+        std::copy_n(chunk.out + t * chunk.stride, values, out + (first + t * heads) * values);
+    }
+  });
+  return ffi::Error::Success();
+}
+
+// The short causal convolution over one head's channels. All three arrays have rows `stride` apart.
+struct Convolution {
+  const float* inputs;  // from the sequence's first token in this step
+  float* history;       // the taps - 1 inputs before that
+  const Reals& weights;
+  Index weights_at, taps, width, stride;
+
+  const float* input(Index token) const {
+    return token < 0 ? history + (token + taps - 1) * stride : inputs + token * stride;
+  }
+
+  void apply(Index token, float* to) const {
+    for (Index i = 0; i < width; i += kLanes) {
+      Vec total{};
+      for (Index tap = 0; tap < taps; ++tap) {
+        const Vec weight = weights.load(weights_at + tap * stride + i, width - i);
+        total = fma(weight, load(input(token + tap + 1 - taps) + i, width - i), total);
+      }
+      store(to + i, silu(total));
+    }
+  }
+
+  void forget() const {
+    for (Index row = 0; row < taps - 1; ++row) std::fill_n(history + row * stride, width, 0.f);
+  }
+
+  void remember(Index tokens) const {
+    for (Index row = 0; row < taps - 1; ++row) std::copy_n(input(tokens + row + 1 - taps), width, history + row * stride);
+  }
+};
+
+void normalise(float* x, Index width, float scale) {
+  const float factor = scale / std::sqrt(dot(x, x, width) + 1e-6f);
+  for (Index i = 0; i < width; i += kLanes) store(x + i, load(x + i) * factor);
+}
+
+// Rows of one head lie far apart, where the hardware does not prefetch.
+void prefetch_row(const float* row, Index width) {
+  for (Index i = 0; i < width; i += 16) __builtin_prefetch(row + i, 0, 2);
+}
+
+// Everything between a KDA layer's projections. A lower bound of zero selects the softplus decay.
+ffi::Error gated(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats decay, Floats beta, Floats gate,
+                 Any taps_buffer, Any log_rate_buffer, Any bias_buffer, Any gain_buffer, Ints edges, Ints past,
+                 Ints slots, Floats, Floats, float lower_bound, float eps, FloatsOut result, FloatsOut states,
+                 FloatsOut histories) {
+  const Boundaries sequences(edges);
+  HLA_REQUIRE(sequences.fit(dim(q, 0)), kBadBoundaries);
+  for (Index s = 0; s < sequences.count(); ++s) {
+    const Index slot = slots.typed_data()[s];
+    HLA_REQUIRE(sequences.length(s) == 0 || (0 <= slot && slot < dim(*states, 0)), "a state slot is out of range");
+  }
+  const Index heads = dim(q, 1), width = dim(q, 2), stride = heads * width, taps = dim(taps_buffer, 1);
+  const Reals tap_weights(taps_buffer), log_rates(log_rate_buffer), biases(bias_buffer), gains(gain_buffer);
+  float* out = writable(result, sequences.tokens(), dim(q, 0));
+
+  const Index threads = threads_for(pool, 4 * sequences.tokens() * stride * width);
+  parallel_for(pool, threads, sequences.count() * heads, [&](Index item) {
+    const Index sequence = item / heads, head = item % heads, length = sequences.length(sequence);
+    if (length == 0) return;
+    const Index slot = slots.typed_data()[sequence], first = sequences.start(sequence) * stride + head * width;
+    const auto convolution = [&](Index part, const Floats& inputs) {
+      float* history = histories->typed_data() + (slot * 3 + part) * (taps - 1) * stride + head * width;
+      const Index weights_at = part * taps * stride + head * width;
+      return Convolution{inputs.typed_data() + first, history, tap_weights, weights_at, taps, width, stride};
+    };
+    const Convolution convolutions[] = {convolution(0, q), convolution(1, k), convolution(2, v)};
+    float* state = states->typed_data() + (slot * heads + head) * width * width;
+    if (past.typed_data()[sequence] == 0) {
+      std::fill_n(state, width * width, 0.f);
+      for (const Convolution& each : convolutions) each.forget();
+    }
+    const float rate = exp(log_rates.load(head, 1))[0];
+    Chunk chunk(width, width);
+
+    const auto prepare = [&](Index token, Index t) {
+      const Index row = t * chunk.stride, at = first + token * stride;
+      prefetch_row(gate.typed_data() + at, width);
+      for (const Floats* input : {&q, &k, &v, &decay}) prefetch_row(input->typed_data() + at + 4 * stride, width);
+      convolutions[0].apply(token, chunk.q + row);
+      convolutions[1].apply(token, chunk.k + row);
+      convolutions[2].apply(token, chunk.v + row);
+      normalise(chunk.q + row, width, 1 / std::sqrt(float(width)));
+      normalise(chunk.k + row, width, 1);
+      for (Index i = 0; i < width; i += kLanes) {
+        const Vec z = load(decay.typed_data() + at + i, width - i) + biases.load(head * width + i, width - i);
+        store(chunk.decay + row + i, exp(lower_bound == 0 ? -rate * softplus(z) : lower_bound * sigmoid(rate * z)));
+      }
+      chunk.beta[t] = sigmoid(splat(beta.typed_data()[at / width]))[0];
+    };
+    const auto finish = [&](Index token, Index t) {
+      const float* read = chunk.out + t * chunk.stride;
+      const float factor = 1 / std::sqrt(dot(read, read, width) / width + eps);
+      for (Index i = 0, at = first + token * stride; i < width; i += kLanes) {
+        const Vec open = sigmoid(load(gate.typed_data() + at + i, width - i));
+        store(out + at + i, load(read + i) * factor * gains.load(i, width - i) * open, width - i);
+      }
+    };
+    for (Index done = 0; done < length; done += kChunk) {
+      const Index tokens = std::min(kChunk, length - done);
+      for (Index t = 0; t < tokens; ++t) prepare(done + t, t);
+      chunk.advance(state, tokens);
+      for (Index t = 0; t < tokens; ++t) finish(done + t, t);
+    }
+    for (const Convolution& each : convolutions) each.remember(length);
+  });
+  return ffi::Error::Success();
+}
+
+#define HLA_TOKENS .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+HLA_HANDLER(hla_kda, recurrence, HLA_TOKENS.Arg<Ints>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+HLA_HANDLER(hla_gated_kda, gated,
+            HLA_TOKENS.Arg<Floats>()
+                .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
+                .Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                .Arg<Floats>().Arg<Floats>()
+                .Attr<float>("lower_bound").Attr<float>("eps")
+                .Ret<Floats>().Ret<Floats>().Ret<Floats>());
+
+}  // namespace hla::kda

@@ -1,0 +1,38 @@
+"""Calls into native.cc."""
+
+from jaxtyping import Array
+
+from pallas_kernels.cpu.library import Library, as_float32, as_stored, floats
+from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
+from pallas_kernels.sequences import Sequences
+
+
+def kda(
+    library: Library, q: Array, k: Array, v: Array, log_decay: Array, beta: Array, boundaries: Array, states: Array
+) -> tuple[Array, Array]:
+    arguments = (*as_float32(q, k, v, log_decay, beta), boundaries, states)
+    out, states = library.call("kda", (floats(*v.shape), floats(*states.shape)), *arguments, aliases={6: 1})
+    return out.astype(v.dtype), states
+
+
+def gated_kda(
+    library: Library,
+    inputs: KdaInputs,
+    weights: KdaWeights,
+    state: KdaState,
+    sequences: Sequences,
+    *,
+    lower_bound: float | None,
+    eps: float,
+) -> tuple[Array, KdaState]:
+    read = (*as_float32(*inputs), *as_stored(*weights), sequences.boundaries, sequences.past, sequences.slots)
+    out, *advanced = library.call(
+        "gated_kda",
+        [floats(*x.shape) for x in (inputs.v, *state)],
+        *read,
+        *state,
+        aliases={len(read): 1, len(read) + 1: 2},
+        lower_bound=float(lower_bound or 0),
+        eps=float(eps),
+    )
+    return out.astype(inputs.v.dtype), KdaState(*advanced)

@@ -1,0 +1,91 @@
+"""Products with weights as they are stored, `[outputs, inputs]`, summed in float32.
+
+Where an operator takes `rows`, only that many rows of `x` are in use. The rest give zeros, and
+the `native` backend spends no time on them.
+"""
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.backends import Operator
+from pallas_kernels.errors import require_shape
+from pallas_kernels.matmul import native, reference, xla
+from pallas_kernels.matmul.activation import Activation
+from pallas_kernels.matmul.formats import Weight, require_weight
+from pallas_kernels.sequences import row_count
+
+_DENSE = Operator(reference.matmul, xla.matmul, native.matmul)
+_GROUPED = Operator(reference.grouped_matmul, xla.grouped_matmul, native.grouped_matmul)
+_MLP = Operator(reference.gated_mlp, xla.gated_mlp, native.gated_mlp)
+_ROUTED = Operator(reference.routed_mlp, xla.routed_mlp, native.routed_mlp)
+
+
+def matmul(
+    x: Float[Array, "tokens *heads inputs"],
+    weight: Weight,
+    *,
+    rows: Int[Array, ""] | int | None = None,
+    dtype: DTypeLike | None = None,
+    backend: str = "auto",
+) -> Float[Array, "tokens *heads outputs"]:
+    """`x` times the transpose of `weight`, in `dtype` or else that of `x`.
+
+    With an axis of heads in both, each head has a matrix of its own.
+    """
+    require_shape("x", x, (None,) * (3 if x.ndim == 3 else 2))
+    require_weight("weight", weight, (*x.shape[1:-1], None, x.shape[-1]))
+    return _DENSE(backend, x, weight, row_count(rows, x)).astype(dtype or x.dtype)
+
+
+def grouped_matmul(
+    x: Float[Array, "rows inputs"], weights: Weight, boundaries: ArrayLike | list[int], *, backend: str = "auto"
+) -> Float[Array, "rows outputs"]:
+    """Rows `boundaries[g]` to `boundaries[g + 1]` times the transpose of `weights[g]`."""
+    require_shape("x", x, (None, None))
+    require_weight("weights", weights, (None, None, x.shape[1]))
+    edges = jnp.asarray(boundaries, jnp.int32)
+    require_shape("boundaries", edges, (weights.shape[0] + 1,))
+    return _GROUPED(backend, x, weights, edges).astype(x.dtype)
+
+
+def gated_mlp(
+    x: Float[Array, "tokens inputs"],
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    *,
+    activation: Activation,
+    rows: Int[Array, ""] | int | None = None,
+    backend: str = "auto",
+) -> Float[Array, "tokens outputs"]:
+    """`down(activation(gate(x), up(x)))`."""
+    _require_mlp(x, gate, up, down, stack=())
+    return _MLP(backend, x, gate, up, down, row_count(rows, x), activation=activation).astype(x.dtype)
+
+
+def routed_mlp(
+    x: Float[Array, "tokens inputs"],
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    experts: Int[Array, "tokens picks"],
+    shares: Float[Array, "tokens picks"],
+    *,
+    activation: Activation,
+    rows: Int[Array, ""] | int | None = None,
+    backend: str = "auto",
+) -> Float[Array, "tokens outputs"]:
+    """The sum of each token's `experts`, weighted by `shares`, over stacks of gated MLPs."""
+    _require_mlp(x, gate, up, down, stack=gate.shape[:1])
+    require_shape("experts", experts, (len(x), None))
+    require_shape("shares", shares, experts.shape)
+    routing = jnp.asarray(experts, jnp.int32), jnp.asarray(shares, jnp.float32)
+    return _ROUTED(backend, x, gate, up, down, *routing, row_count(rows, x), activation=activation).astype(x.dtype)
+
+
+def _require_mlp(x: Array, gate: Weight, up: Weight, down: Weight, stack: tuple[int, ...]) -> None:
+    require_shape("x", x, (None, None))
+    require_weight("gate", gate, (*stack, None, x.shape[1]))
+    require_weight("up", up, gate.shape)
+    require_weight("down", down, (*stack, None, gate.shape[-2]))

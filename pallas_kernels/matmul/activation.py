@@ -1,0 +1,25 @@
+"""The activation of a gated MLP."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """`cap(gate) * sigmoid(gate) * cap(up)`, where `cap(x) = c * tanh(x / c)`.
+
+    That is SiTU, and without caps it is SwiGLU.
+    """
+
+    gate_cap: float | None = None
+    up_cap: float | None = None
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        return _capped(gate, self.gate_cap) * jax.nn.sigmoid(gate) * _capped(up, self.up_cap)
+
+
+def _capped(x: Array, cap: float | None) -> Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)

@@ -1,0 +1,193 @@
+// One thread's product of a block of activation rows with a run of weight rows.
+//
+// Vectors run along the inputs, so weights are read in their stored order. Every output is summed
+// the same way for any number of rows: lane by lane within a slice of the inputs, then across
+// lanes, then slice by slice. That is what keeps a token's result independent of its batch.
+#pragma once
+
+#include "pallas_kernels/matmul/formats.h"
+
+namespace hla::matmul {
+
+// A tile of sums fills the registers, a panel (a tile's weights over one slice, as floats) stays
+// in the L1 cache, and the arranged activations in L2.
+constexpr int kTileRows = kRegisters == 32 ? 4 : 3;
+constexpr int kTileColumns = kRegisters == 32 ? 6 : 4;
+constexpr int kTileFloats = round_up(kTileRows * kTileColumns, kLanes);
+constexpr Index kSlice = kLanes == 16 ? 1024 : 512;
+constexpr Index kBlockRows = 32 * kTileRows;
+constexpr Index kBlockColumns = 384;
+constexpr int kDirectRows = kTileRows - 1;  // for so few rows, a panel is not worth writing
+
+// Up to kBlockRows rows of activations that meet the same matrix of a stack.
+struct Block {
+  const float* x;
+  Index stride;
+  const int32_t* picks;  // the rows of x to take, or null for consecutive ones
+  Index rows, matrix;
+
+  const float* row(Index r) const { return x + (picks ? picks[r] : r) * stride; }
+};
+
+template <int Count>
+HLA_INLINE void add_tile(Vec (&sums)[Count], float* tile) {
+  sum_each<Count>(sums);
+  HLA_UNROLL
+  for (int i = 0; i < Count; i += kLanes) store(tile + i, load(tile + i) + sums[i / kLanes]);
+}
+
+template <int Rows>
+void tile_from_panel(const float* x, const float* panel, Index width, float* tile) {
+  Vec sums[Rows * kTileColumns] = {};
+  for (Index i = 0; i < width; i += kLanes, x += Rows * kLanes, panel += kTileColumns * kLanes) {
+    Vec inputs[Rows];
+    HLA_UNROLL
+    for (int r = 0; r < Rows; ++r) inputs[r] = load(x + r * kLanes);
+    HLA_UNROLL
+    for (int c = 0; c < kTileColumns; ++c) {
+      const Vec weight = load(panel + c * kLanes);
+      HLA_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r * kTileColumns + c] = fma(inputs[r], weight, sums[r * kTileColumns + c]);
+    }
+  }
+  add_tile(sums, tile);
+}
+
+// Reads kTileColumns whole rows of weights, `stride` apart, and asks for the rows after them.
+template <int Rows, class Reader>
+void tile_from_weights(const float* x, const Reader weights, Index at, Index stride, Index ahead, Index width, float* tile) {
+  Vec sums[Rows * kTileColumns] = {};
+  for (const Index end = at + width; at < end; at += kStep, x += Rows * kStep) {
+    HLA_UNROLL
+    for (int c = 0; c < kTileColumns; ++c) {
+      const Pair pair = weights.step(at + c * stride);
+      HLA_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        Vec& total = sums[r * kTileColumns + c];
+        total = fma(load(x + (Rows + r) * kLanes), pair.odd, fma(load(x + r * kLanes), pair.even, total));
+      }
+    }
+    HLA_UNROLL
+    for (int i = 0; i < kTileColumns * kStep; i += Reader::kValuesPerLine) weights.prefetch(ahead + i);
+    ahead += kTileColumns * kStep;
+  }
+  add_tile(sums, tile);
+}
+
+// Writes `width` values of a row as steps of an even and an odd vector, `stride` floats apart.
+template <class Reader>
+HLA_INLINE void arrange(const Reader reader, Index at, Index width, float* to, Index stride) {
+  for (Index i = 0; i < width; i += kStep, to += 2 * stride) {
+    const Pair pair = i + kStep <= width ? reader.step(at + i) : reader.partial(at + i, width - i);
+    store(to, pair.even);
+    store(to + stride, pair.odd);
+  }
+}
+
+class Product {
+ public:
+  // Computes outputs first..first + columns of the block. The result lives in `memory`.
+  Product(const Block& block, const Weights& weights, Index first, Index columns, Scratch& memory)
+      : block_(block),
+        inputs_(weights.inputs),
+        origin_((block.matrix * weights.outputs + first) * inputs_),
+        columns_(columns),
+        row_tiles_(ceil_div(block.rows, kTileRows)),
+        slice_(round_up(ceil_div(inputs_, ceil_div(inputs_, kSlice)), kGroup)) {
+    const Index size = row_tiles_ * ceil_div(columns, kTileColumns) * kTileFloats;
+    tiles_ = memory.floats(size);
+    std::fill_n(tiles_, size, 0.f);
+    weights.read([&](auto reader) { compute(reader); });
+  }
+
+  void copy_row(Index row, float* to) const {
+    const float* from = tiles_ + row / kTileRows * kTileFloats + row % kTileRows * kTileColumns;
+    Index c = 0;
+    for (; c + kTileColumns <= columns_; c += kTileColumns, from += row_tiles_ * kTileFloats)
+      std::memcpy(to + c, from, kTileColumns * sizeof(float));
+    if (c < columns_) std::copy_n(from, columns_ - c, to + c);
+  }
+
+ private:
+  template <class Reader>
+  void compute(const Reader weights) {
+    static thread_local Scratch memory;
+    float* panel = memory.floats((kTileColumns + kBlockRows) * kSlice);
+    float* x = panel + kTileColumns * kSlice;
+    // Few rows leave room for several slices, and the weights are then read in longer runs.
+    const Index span = kBlockRows * kSlice / (block_.rows * slice_) * slice_;
+    const bool direct = block_.rows <= kDirectRows && inputs_ % kStep == 0;
+    for (Index begin = 0; begin < inputs_; begin += span) {
+      const Index end = std::min(inputs_, begin + span);
+      for (Index i = begin; i < end; i += slice_) arrange_rows(i, x + (i - begin) * block_.rows);
+      for (Index c = 0; c < columns_; c += kTileColumns) {
+        float* tiles = tiles_ + c / kTileColumns * row_tiles_ * kTileFloats;
+        const Index columns = std::min<Index>(kTileColumns, columns_ - c);
+        for (Index i = begin; i < end; i += slice_) {
+          const float* slice = x + (i - begin) * block_.rows;
+          const Index at = origin_ + c * inputs_ + i, width = std::min(slice_, inputs_ - i);
+          const Index below = at + kTileColumns * inputs_;
+          if (direct && columns == kTileColumns) {
+            with_constant<kDirectRows>(block_.rows, [&](auto rows) {
+              tile_from_weights<rows>(slice, weights, at, inputs_, below + (kTileColumns - 1) * i, width, tiles);
+            });
+            continue;
+          }
+          for (Index j = 0; j < kTileColumns; ++j)
+            arrange(weights, at + std::min(j, columns - 1) * inputs_, width, panel + j * kLanes, kTileColumns * kLanes);
+          sweep(slice, panel, round_up(width, kStep), tiles, weights, below);
+        }
+      }
+    }
+  }
+
+  Index tile_rows(Index tile) const { return std::min<Index>(kTileRows, block_.rows - tile * kTileRows); }
+
+  void arrange_rows(Index begin, float* to) const {
+    const Index width = std::min(slice_, inputs_ - begin);
+    for (Index r = 0; r < block_.rows; ++r) {
+      float* place = to + (r - r % kTileRows) * slice_ + r % kTileRows * kLanes;
+      arrange(Float32Reader{block_.row(r)}, begin, width, place, tile_rows(r / kTileRows) * kLanes);
+    }
+  }
+
+  // Runs all rows past one panel, and meanwhile asks for the weights of a later one.
+  template <class Reader>
+  void sweep(const float* x, const float* panel, Index width, float* tiles, const Reader weights, Index later) const {
+    const Index share = round_up(ceil_div(width, row_tiles_), Reader::kValuesPerLine);
+    for (Index t = 0; t < row_tiles_; ++t) {
+      for (Index i = t * share; i < std::min(width, (t + 1) * share); i += Reader::kValuesPerLine)
+        for (Index j = 0; j < kTileColumns; ++j) weights.prefetch(later + j * inputs_ + i);
+      with_constant<kTileRows>(tile_rows(t), [&](auto rows) {
+        tile_from_panel<rows>(x + t * kTileRows * slice_, panel, width, tiles + t * kTileFloats);
+      });
+    }
+  }
+
+  Block block_;
+  Index inputs_, origin_, columns_, row_tiles_, slice_;
+  float* tiles_;
+};
+
+// Calls emit(first, count) for blocks of equal size that cover `rows` rows.
+template <class Emit>
+void cut_rows(Index rows, Emit emit) {
+  if (rows == 0) return;
+  const Index size = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
+  for (Index first = 0; first < rows; first += size) emit(first, std::min(size, rows - first));
+}
+
+// A cut of the outputs into runs, fine enough that threads finish together.
+struct ColumnRuns {
+  Index outputs, size, count;
+
+  ColumnRuns(Index outputs, Index blocks, Index threads) : outputs(outputs) {
+    const Index wanted = threads == 1 ? 1 : ceil_div(12 * threads, std::max<Index>(1, blocks));
+    size = round_up(ceil_div(outputs, std::max(wanted, ceil_div(outputs, kBlockColumns))), 48);
+    count = ceil_div(outputs, size);
+  }
+  Index first(Index run) const { return run * size; }
+  Index columns(Index run) const { return std::min(size, outputs - run * size); }
+};
+
+}  // namespace hla::matmul

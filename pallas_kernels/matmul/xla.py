@@ -1,0 +1,96 @@
+"""Products that widen one piece of the weights at a time, and skip the groups without rows."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from pallas_kernels.arithmetic import einsum, zero_from
+from pallas_kernels.loops import Loop, Tile, as_needed, over_tiles
+from pallas_kernels.matmul.activation import Activation
+from pallas_kernels.matmul.formats import Mxfp4, Weight, unpacked
+
+GROUP_ROWS = 128
+PIECE = 1 << 22  # weights
+
+
+def _product(x: Array, weight: Weight) -> Array:
+    return einsum("t...i,...oi->t...o", x, unpacked(weight))
+
+
+def _sliceable(loop: Loop, weight: Weight) -> Weight:
+    """BF16 as its bits: on a CPU, XLA widens a whole BF16 array before it takes a slice."""
+    if loop is as_needed and not isinstance(weight, Mxfp4) and weight.dtype == jnp.bfloat16:
+        return lax.bitcast_convert_type(weight, jnp.uint16)
+    return weight
+
+
+def _restored(piece: Weight) -> Weight:
+    if not isinstance(piece, Mxfp4) and piece.dtype == jnp.uint16:
+        return lax.bitcast_convert_type(piece, jnp.bfloat16)
+    return piece
+
+
+def matmul(loop: Loop, x: Array, weight: Weight, rows: Array) -> Array:
+    x = zero_from(rows, x)
+    widens = isinstance(weight, Mxfp4) or (weight.dtype != jnp.float32 and jax.default_backend() == "cpu")
+    if not widens or x.ndim == 3 or math.prod(weight.shape) <= PIECE or loop is not as_needed:
+        return _product(x, weight)
+    outputs, inputs = weight.shape
+    size, weight = max(1, PIECE // inputs), _sliceable(loop, weight)
+
+    def add_piece(index: Array, out: Array) -> Array:
+        # Both slices clamp their start alike, so the last piece overlaps the one before.
+        piece = jax.tree.map(lambda part: lax.dynamic_slice_in_dim(part, index * size, size), weight)
+        return lax.dynamic_update_slice_in_dim(out, _product(x, _restored(piece)), index * size, axis=1)
+
+    return lax.fori_loop(0, -(-outputs // size), add_piece, jnp.zeros((len(x), outputs), jnp.float32))
+
+
+def grouped_matmul(loop: Loop, x: Array, weights: Weight, boundaries: Array) -> Array:
+    stack = _sliceable(loop, weights)
+
+    def multiply(tile: Tile, out: Array) -> Array:
+        return tile.put(out, _product(tile.take(x), _restored(stack[tile.sequence])))
+
+    out = jnp.zeros((len(x), weights.shape[1]), jnp.float32)
+    return over_tiles(loop, boundaries, len(x), GROUP_ROWS, multiply, out)
+
+
+def gated_mlp(
+    loop: Loop, x: Array, gate: Weight, up: Weight, down: Weight, rows: Array, *, activation: Activation
+) -> Array:
+    hidden = activation(matmul(loop, x, gate, rows), matmul(loop, x, up, rows))
+    return matmul(loop, hidden.astype(x.dtype), down, rows)
+
+
+def routed_mlp(
+    loop: Loop,
+    x: Array,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    experts: Array,
+    shares: Array,
+    rows: Array,
+    *,
+    activation: Activation,
+) -> Array:
+    count, (tokens, picks) = gate.shape[0], experts.shape
+    pairs = jnp.where(jnp.arange(tokens)[:, None] < rows, experts, count).ravel()
+    order = jnp.argsort(pairs)
+    boundaries = jnp.sum(pairs < jnp.arange(count + 1)[:, None], axis=1, dtype=jnp.int32)
+    stacks = [_sliceable(loop, weight) for weight in (gate, up, down)]
+
+    def add_expert(tile: Tile, out: Array) -> Array:
+        pair = tile.take(order)
+        of_tokens = tile._replace(rows=jnp.where(tile.real, pair // picks, tokens))
+        gate, up, down = (_restored(stack[tile.sequence]) for stack in stacks)
+        inputs = of_tokens.take(x)
+        hidden = activation(_product(inputs, gate), _product(inputs, up)).astype(x.dtype)
+        return out.at[of_tokens.rows].add(shares.ravel()[pair, None] * _product(hidden, down), mode="drop")
+
+    out = jnp.zeros((tokens, down.shape[1]), jnp.float32)
+    return over_tiles(loop, boundaries, len(pairs), min(tokens, GROUP_ROWS), add_expert, out)

@@ -1,0 +1,32 @@
+"""The mix with a running softmax, which reads each source in use once and no other."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from pallas_kernels.arithmetic import rms_normalise
+from pallas_kernels.loops import Loop
+from pallas_kernels.residual import reference
+
+
+def norm(loop: Loop, x: Array, gain: Array, bias: Array | None, rows: Array, *, eps: float) -> Array:
+    return reference.norm(x, gain, bias, rows, eps=eps)  # XLA fuses the definition as it stands
+
+
+def mix_norm(
+    loop: Loop, sources: Array, count: Array, score_gain: Array, score_weight: Array, gain: Array, rows: Array, *, eps: float
+) -> Array:
+    probe = score_gain.astype(jnp.float32) * score_weight
+
+    def absorb(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        peak, total, mixed = carry
+        source = jnp.where(index < count, sources[index], 0).astype(jnp.float32)
+        score = jnp.where(index < count, rms_normalise(source, probe, eps).sum(axis=-1, keepdims=True), -jnp.inf)
+        higher = lax.stop_gradient(jnp.maximum(peak, score))
+        share, shrink = jnp.exp(score - higher), jnp.exp(peak - higher)
+        return higher, total * shrink + share, mixed * shrink + share * source
+
+    zeros = jnp.zeros((sources.shape[1], 1), jnp.float32)
+    start = zeros - jnp.inf, zeros, jnp.zeros(sources.shape[1:], jnp.float32)
+    _, total, mixed = loop(count, len(sources), absorb, start)
+    return reference.norm(mixed / total, gain, None, rows, eps=eps)

@@ -1,0 +1,37 @@
+"""The sparse-attention indexer: which earlier tokens each token will attend to."""
+
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+from pallas_kernels.backends import Operator
+from pallas_kernels.errors import require_shape
+from pallas_kernels.pages import require_pool
+from pallas_kernels.select import native, reference, xla
+from pallas_kernels.sequences import Sequences
+
+_SELECT = Operator(reference.select, xla.select, native.select)
+
+
+def select(
+    q: Float[Array, "tokens heads width"],
+    weights: Float[Array, "tokens heads"],
+    keys: Shaped[Array, "pages page_size width"],
+    sequences: Sequences,
+    *,
+    top_k: int,
+    backend: str = "auto",
+) -> Int[Array, "tokens top_k"]:
+    """For each token, the `top_k` positions up to its own with the highest score,
+
+        sum over heads of weights * max(0, q . key)
+
+    Exact, with ties going to the lower position. They come in ascending order, padded with -1.
+    The tokens' own keys must be in the pool already.
+    """
+    require_shape("q", q, (None, None, None))
+    require_shape("weights", weights, q.shape[:2])
+    require_shape("keys", keys, (None, None, q.shape[2]))
+    require_pool("keys", keys)
+    if top_k < 1:
+        raise ValueError(f"top_k must be at least 1, not {top_k}")
+    return _SELECT(backend, *lax.stop_gradient((q, weights, keys)), sequences.checked(), top_k=top_k)

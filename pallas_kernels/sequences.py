@@ -1,0 +1,55 @@
+"""How one flat run of tokens divides into sequences, and where each keeps its past."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from pallas_kernels.errors import require_shape
+
+
+class Sequences(NamedTuple):
+    """Sequence `s` has rows `boundaries[s]` to `boundaries[s + 1]`. Later rows are padding.
+
+    Padding is never read, leaves every state as it was, and gives zeros.
+    """
+
+    boundaries: Int[Array, " sequences+1"]
+    past: Int[Array, " sequences"]
+    """Tokens already cached. At zero, whatever the sequence's slot holds is ignored."""
+    slots: Int[Array, " sequences"]
+    """Where each keeps its recurrent state."""
+    page_table: Int[Array, "sequences pages"]
+    """Each one's pages in order. Entries past its last token are never read."""
+
+    @classmethod
+    def whole(cls, count: int, length: int) -> Self:
+        """`count` new sequences of `length` tokens, each with one page of that size."""
+        each = jnp.arange(count, dtype=jnp.int32)
+        return cls(jnp.arange(count + 1, dtype=jnp.int32) * length, 0 * each, each, each[:, None])
+
+    def checked(self) -> Self:
+        checked = type(self)(*(jnp.asarray(part, jnp.int32) for part in self))
+        require_shape("past", checked.past, (None,))
+        count = len(checked.past)
+        require_shape("boundaries", checked.boundaries, (count + 1,))
+        require_shape("slots", checked.slots, (count,))
+        require_shape("page_table", checked.page_table, (count, None))
+        return checked
+
+    def locate(self, rows: int) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
+        """Each row's sequence, and its position there, which is -1 for padding."""
+        row = jnp.arange(rows)
+        sequence = sequence_of_rows(self.boundaries, rows)
+        position = self.past[sequence] + row - self.boundaries[sequence]
+        return sequence, jnp.where(row < self.boundaries[-1], position, -1)
+
+
+def sequence_of_rows(boundaries: Int[Array, " sequences+1"], rows: int) -> Int[Array, " rows"]:
+    """Padding counts to the last sequence."""
+    return jnp.sum(jnp.arange(rows)[:, None] >= boundaries[1:-1], axis=1)
+
+
+def row_count(rows: Int[Array, ""] | int | None, x: Array) -> Int[Array, ""]:
+    """An operator's `rows` argument as a value; by default, all the rows of `x`."""
+    return jnp.asarray(len(x) if rows is None else rows, jnp.int32)

@@ -1,0 +1,106 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.pages import reserve, reserving_is_free
+
+from support.operators import (
+    as_bfloat16,
+    close,
+    every_backend,
+    every_native,
+    main_backends,
+    normal,
+    paged,
+    visible_rows,
+)
+
+
+def in_float64(query, rows, scale, values):
+    rows = np.repeat(rows, len(query) // rows.shape[1], axis=1)
+    scores = scale * np.einsum("hd,shd->hs", query, rows[..., : query.shape[1]])
+    weights = np.exp(scores - scores.max(1, keepdims=True))
+    return np.einsum("hs,shv->hv", weights / weights.sum(1, keepdims=True), rows[..., slice(*values)])
+
+
+@every_backend
+@pytest.mark.parametrize("picks", [None, 70])
+@pytest.mark.parametrize(
+    ("totals", "new", "heads", "row", "key", "values", "page_size", "dtype"),
+    [
+        pytest.param([1, 300, 9, 80], [1, 70, 0, 1], 5, (1, 13), 13, (0, 11), 7, np.float32, id="odd"),
+        pytest.param([150], [1], 96, (1, 576), 576, (0, 512), 64, np.float32, id="latent"),
+        pytest.param([90, 20], [9, 20], 54, (3, 40), 16, (16, 40), 1, np.uint16, id="key-heads"),
+    ],
+)
+def test_against_float64(backend, picks, totals, new, heads, row, key, values, page_size, dtype):
+    rng = np.random.default_rng(0)
+    contexts = [as_bfloat16(normal(rng, total, *row)) for total in totals]
+    pool, sequences = paged(rng, contexts, new, page_size, dtype)
+    q = normal(rng, sum(new) + 2 * (len(new) > 1), heads, key)
+    q[sum(new) :] = np.nan
+    selected = np.full((len(q), picks), -1) if picks else None
+    expected, scale = np.zeros((len(q), heads, values[1] - values[0])), 2 * key**-0.5
+    for t, rows in enumerate(visible_rows(contexts, new)):
+        if picks:
+            chosen = rng.permutation(len(rows))[:picks]
+            selected[t, : len(chosen)], rows = chosen, rows[chosen]
+        expected[t] = in_float64(q[t], rows, scale, values)
+    close(pk.attention(q, pool, sequences, scale=scale, values=values, selected=selected, backend=backend), expected)
+
+
+@every_backend
+def test_sequences_up_to_top_k_equal_dense_attention(backend):
+    rng, lengths = np.random.default_rng(1), [1, 7, 8]
+    pool, sequences = paged(rng, [normal(rng, n, 1, 6) for n in lengths], lengths, 4)
+    q = normal(rng, 16, 2, 6)
+    selected = pk.select(q, q[..., 0], pool[:, :, 0], sequences, top_k=8, backend=backend)
+    assert (selected < 0).any()
+    options = {"scale": 0.4, "values": (0, 6), "backend": backend}
+    close(pk.attention(q, pool, sequences, selected=selected, **options), pk.attention(q, pool, sequences, **options))
+
+
+@main_backends
+@pytest.mark.parametrize("sparse", [False, True])
+def test_gradient(backend, sparse):
+    rng = np.random.default_rng(2)
+    q, pool, sequences = normal(rng, 600, 2, 6), normal(rng, 2, 300, 1, 6), pk.Sequences.whole(2, 300)
+    selected = rng.integers(-1, 40, (600, 5)) if sparse else None
+
+    def loss(q, pool, backend):
+        out = pk.attention(q, pool, sequences, scale=0.5, values=(1, 5), selected=selected, backend=backend)
+        return jnp.sum(jnp.sin(out))
+
+    gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
+    for actual, expected in zip(gradient(q, pool, backend), gradient(q, pool, "reference"), strict=True):
+        assert np.abs(expected).max() > 0
+        close(actual, expected, 1e-4)
+
+
+@every_native
+def test_kernels_refuse_a_page_outside_the_pool(backend):
+    sequences = pk.Sequences.whole(1, 4)._replace(page_table=np.array([[3]]))
+    with pytest.raises(Exception, match="page outside the pool"):
+        pk.attention(
+            jnp.ones((4, 1, 2)), jnp.ones((3, 4, 1, 2)), sequences, scale=1, values=(0, 2), backend=backend
+        ).block_until_ready()
+
+
+@main_backends
+@pytest.mark.skipif(not reserving_is_free(), reason="needs 8 GB that are never touched")
+def test_pages_past_two_to_the_32_elements(backend):
+    rng, pages = np.random.default_rng(3), (1 << 20) + 5
+    rows, q = as_bfloat16(normal(rng, 100, 1, 64)), normal(rng, 100, 2, 64)
+    small, low = paged(rng, [rows], [100], 64, np.uint16)
+    high = low._replace(page_table=np.array([[pages - 1, pages // 2 + 1]], np.int32))
+    pool = jax.jit(pk.write_rows, donate_argnums=0)(reserve((pages, 64, 1, 64), jnp.uint16), rows, high)
+    assert pool.size > 1 << 32
+    options = {"scale": 0.2, "values": (0, 64), "backend": backend}
+    close(pk.attention(q, pool, high, **options), pk.attention(q, small, low, **options))
+    keys = jax.jit(pk.write_rows, donate_argnums=0)(reserve((pages, 64, 64), jnp.uint16), rows[:, 0], high)
+    np.testing.assert_array_equal(
+        pk.select(q, q[..., 0], keys, high, top_k=8, backend=backend),
+        pk.select(q, q[..., 0], small[:, :, 0], low, top_k=8, backend=backend),
+    )

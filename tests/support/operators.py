@@ -1,0 +1,60 @@
+"""Inputs for the operator suite."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+
+
+def _backend(name):
+    problem = pk.backend_problem(name)
+    return pytest.param(name, marks=pytest.mark.skipif(bool(problem), reason=problem))
+
+
+NATIVE = [_backend(name) for name in pk.BACKENDS if name.startswith("native:")]
+every_backend = pytest.mark.parametrize("backend", ["reference", "xla", *NATIVE])
+every_native = pytest.mark.parametrize("backend", NATIVE)
+main_backends = pytest.mark.parametrize("backend", ["reference", "xla", _backend("native")])
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def close(actual, expected, tolerance=2e-5):
+    actual = np.asarray(actual, np.float64)
+    np.testing.assert_allclose(actual, np.asarray(expected, np.float64), rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def edges(lengths):
+    return np.cumsum([0, *lengths], dtype=np.int32)
+
+
+def as_bfloat16(x):
+    return x.astype(jnp.bfloat16).astype(np.float32)
+
+
+def paged(rng, contexts, new, page_size, dtype=np.float32):
+    """Scatters whole contexts over shuffled pages of NaN. The last `new` rows of each are the step's."""
+    counts = [-(-len(rows) // page_size) for rows in contexts]
+    free = iter(rng.permutation(sum(counts) + 2))
+    pool = np.full((sum(counts) + 2, page_size, *contexts[0].shape[1:]), np.nan, np.float32)
+    table = np.full((len(contexts), max(counts) + 1), 10**6, np.int32)
+    for s, rows in enumerate(contexts):
+        table[s, : counts[s]] = [next(free) for _ in range(counts[s])]
+        position = np.arange(len(rows))
+        pool[table[s, position // page_size], position % page_size] = rows
+    if dtype == np.uint16:
+        pool = pool.astype(jnp.bfloat16).view(np.uint16)
+    past = np.array([len(rows) - n for rows, n in zip(contexts, new, strict=True)], np.int32)
+    return pool, pk.Sequences(edges(new), past, np.arange(len(new), dtype=np.int32), table)
+
+
+def visible_rows(contexts, new):
+    """For each of the step's tokens, the rows up to its own."""
+    return [
+        rows[: len(rows) - n + i + 1].astype(np.float64)
+        for rows, n in zip(contexts, new, strict=True)
+        for i in range(n)
+    ]
