@@ -1,0 +1,34 @@
+"""Inference for hybrid linear attention models in JAX."""
+
+from importlib.metadata import version
+
+from hla_jax.completion import Completion, Stream
+from hla_jax.engine.engine import Stats
+from hla_jax.engine.options import EngineConfig
+from hla_jax.engine.tracing import LayerTrace, Trace
+from hla_jax.errors import CapacityError, CheckpointError, ConfigError, HlaError, NonFiniteError, PromptError
+from hla_jax.llm import LLM
+from hla_jax.loading import load, load_tokenizer
+from hla_jax.prompts.replies import Delta
+from hla_jax.prompts.tokenizer import Tokenizer
+
+__version__ = version("hla-jax")
+__all__ = [
+    "LLM",
+    "CapacityError",
+    "CheckpointError",
+    "Completion",
+    "ConfigError",
+    "Delta",
+    "EngineConfig",
+    "HlaError",
+    "LayerTrace",
+    "NonFiniteError",
+    "PromptError",
+    "Stats",
+    "Stream",
+    "Tokenizer",
+    "Trace",
+    "load",
+    "load_tokenizer",
+]

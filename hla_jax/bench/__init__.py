@@ -1,0 +1,1 @@
+"""Benchmarks: speed beside peers, and the cost of starting."""

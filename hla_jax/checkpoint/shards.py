@@ -1,0 +1,152 @@
+"""Safetensors files: their index, their headers and their bytes.
+
+Read here, since the safetensors library cannot read into a buffer of ours, and so would copy.
+"""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from hla_jax.errors import CheckpointError, brief, is_integer
+from hla_jax.families.release import Shape, Tensor
+from hla_jax.files import parse_object, read_json, refuse_lfs_pointer
+
+INDEX = "model.safetensors.index.json"
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+DTYPES: dict[str, np.dtype] = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "U8": np.dtype(np.uint8),
+}
+
+
+class Stored(NamedTuple):
+    """A tensor in a file."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    file: Path
+    start: int
+    size: int
+
+    def read_into(self, target: np.ndarray) -> None:
+        """`target` is contiguous, with this tensor's dtype and size."""
+        rest = target.reshape(-1).view(np.uint8).data
+        try:
+            with self.file.open("rb", buffering=0) as file:
+                file.seek(self.start)
+                while len(rest) and (count := file.readinto(rest)):
+                    rest = rest[count:]
+        except OSError as cause:
+            raise CheckpointError(f"cannot read {self.name} from {self.file}: {cause.strerror}") from None
+        if len(rest):
+            raise CheckpointError(f"{self.file} is cut short inside {self.name}")
+
+
+def read_index(folder: Path) -> dict[str, str] | None:
+    """Which file holds each tensor, if the folder has an index."""
+    if not os.path.lexists(folder / INDEX):
+        return None
+    places = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise CheckpointError(f"{folder / INDEX} needs a weight_map from tensor names to file names")
+    for file in set(places.values()):
+        # By name alone: in Hugging Face's cache every file is a link to another folder.
+        paths = PurePosixPath(file), PureWindowsPath(file)
+        if "\0" in file or any(path.anchor or ".." in path.parts for path in paths):
+            raise CheckpointError(f"{folder / INDEX} points outside its folder, at {file!r}")
+    return places
+
+
+def list_tensors(folder: Path) -> dict[str, Stored]:
+    """Every tensor of a checkpoint, once its files are known to be whole and to match the index."""
+    places = read_index(folder)
+    files = sorted(folder.glob("model*.safetensors") if places is None else {folder / f for f in set(places.values())})
+    if not files:
+        raise CheckpointError(f"{folder} has no weights: neither model.safetensors nor an {INDEX} that lists any")
+    found: dict[str, Stored] = {}
+    for file in files:
+        for tensor in _read_header(file):
+            if (first := found.setdefault(tensor.name, tensor)) is not tensor:
+                raise CheckpointError(f"{tensor.name} is stored twice, in {first.file} and in {file}")
+            if places is not None and tensor.name not in places:
+                raise CheckpointError(f"{file} holds {tensor.name}, which is missing from {INDEX}")
+    for name, file_name in (places or {}).items():
+        if name not in found:
+            raise CheckpointError(f"{name} is missing from {folder / file_name}, where {INDEX} puts it")
+    return found
+
+
+def _read_header(path: Path) -> list[Stored]:
+    try:
+        if not path.is_file():
+            raise CheckpointError(f"the shard {path} is absent")
+        with path.open("rb") as file:
+            start, file_size = file.read(64), path.stat().st_size
+            refuse_lfs_pointer(path, start)
+            length = int.from_bytes(start[:8], "little")
+            if length > MAX_HEADER_BYTES:
+                raise CheckpointError(f"{path} is not a safetensors file")
+            if file_size < 8 + length:
+                raise CheckpointError(f"{path} is cut short: it ends inside its header, after {file_size} bytes")
+            file.seek(8)
+            header = parse_object(file.read(length), f"the header of {path}")
+    except OSError as cause:
+        raise CheckpointError(f"cannot read {path}: {cause.strerror}") from None
+    header.pop("__metadata__", None)
+    tensors = [_entry(path, 8 + length, name, entry) for name, entry in header.items()]
+    end = 8 + length
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):
+        if tensor.start != end:
+            raise CheckpointError(f"{path} is damaged: {tensor.name} does not start where the tensor before it ends")
+        end += tensor.size
+    if file_size != end:
+        problem = "is cut short" if file_size < end else "has bytes after its last tensor"
+        raise CheckpointError(f"{path} {problem}: it has {file_size:,} bytes, and its header says {end:,}")
+    return tensors
+
+
+def _entry(path: Path, data_start: int, name: str, entry: Any) -> Stored:
+    try:
+        dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        sound = isinstance(dtype, str) and all(is_integer(n) and n >= 0 for n in (*shape, begin, end))
+        if sound and (dtype not in DTYPES or math.prod(shape) * DTYPES[dtype].itemsize == end - begin):
+            return Stored(name, shape, dtype, path, data_start + begin, end - begin)
+    except (TypeError, KeyError, ValueError):
+        pass
+    raise CheckpointError(f"{path} is damaged: its header describes {name} as {brief(entry)}")
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    return math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
+
+
+def write_shards(
+    folder: Path, shards: Sequence[Sequence[Tensor]], values: Callable[[Tensor], Iterable[np.ndarray]]
+) -> None:
+    """Writes files and an index. `values` gives each tensor in parts, so none is held whole."""
+    places = {}
+    for number, tensors in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):06d}.safetensors"
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        end = 0
+        for tensor in tensors:
+            begin, end = end, end + tensor_bytes(tensor)
+            header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [begin, end]}
+            places[tensor.name] = name
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with (folder / name).open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for tensor in tensors:
+                file.writelines(part.reshape(-1).view(np.uint8).data for part in values(tensor))
+    total = sum(tensor_bytes(tensor) for tensors in shards for tensor in tensors)
+    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))

@@ -1,0 +1,63 @@
+"""Turns what a user names into a local folder."""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hla_jax.checkpoint import synthetic
+from hla_jax.checkpoint.shards import INDEX, read_index
+from hla_jax.errors import CheckpointError, brief
+
+DEMO = "demo"
+# No code is among them: none that comes with a checkpoint is ever fetched or run.
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "tiktoken.model"]
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder with the small files. From the hub, weights follow once they are known to fit."""
+
+    folder: Path
+    hub_id: str | None = None
+
+    def fetch_weights(self) -> None:
+        if self.hub_id:
+            commit = self.folder.name
+            _download(self.hub_id, commit, [INDEX])
+            places = read_index(self.folder)
+            _download(self.hub_id, commit, sorted(set(places.values())) if places else ["model.safetensors"])
+
+
+@contextlib.contextmanager
+def open_source(source: str | os.PathLike[str]) -> Iterator[Source]:
+    if not isinstance(source, str | os.PathLike) or not str(source).strip():
+        raise CheckpointError(f"the source must be a folder, a Hugging Face id or {DEMO!r}, not {brief(source)}")
+    if source == DEMO:
+        with tempfile.TemporaryDirectory(prefix="hla-demo-") as temporary:
+            yield Source(synthetic.write_demo(Path(temporary)))
+        return
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's form raises on an unknown user)
+    hub = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
+    if os.path.isdir(folder):  # noqa: PTH112 (Path's form raises on a name that is too long)
+        yield Source(folder)
+    elif os.path.lexists(folder):
+        raise CheckpointError(f"{folder} is not a folder; name the checkpoint's folder")
+    elif hub:
+        yield Source(_download(hub[1], hub[2], _SMALL_FILES), hub[1])
+    else:
+        raise CheckpointError(f"there is no folder {folder}, and that is not a Hugging Face id (owner/name)")
+
+
+def _download(hub_id: str, revision: str | None, files: list[str]) -> Path:
+    import huggingface_hub  # slow to import
+
+    try:
+        return Path(huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=files))
+    except Exception as cause:  # the hub's and its HTTP client's errors share no base
+        reason = str(cause).strip().partition("\n")[0]
+        raise CheckpointError(f"{hub_id} is not a folder here, and Hugging Face did not give it: {reason}") from cause

@@ -1,0 +1,1 @@
+"""The `hla` command."""

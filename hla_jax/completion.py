@@ -1,0 +1,71 @@
+"""The results of generation."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from hla_jax.engine.requests import Generation
+
+Piece = TypeVar("Piece")
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    """Without the stop token or the stop string. Empty if the checkpoint has no tokenizer."""
+    tokens: list[int]
+    """All that were generated, the stop token too."""
+    finish_reason: str
+    """One of "stop", "length" and "tool_calls"."""
+    prompt_tokens: int
+    cached_tokens: int = 0
+    logprobs: list[float] | None = None
+    """Of each token, if asked for."""
+    top_logprobs: list[dict[int, float]] | None = None
+    """With `logprobs=n`, the n likeliest tokens at each position."""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """In OpenAI's form, with the arguments as a JSON string."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to a conversation."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
+
+
+def completion_of(request: Generation) -> Completion:
+    options, reply = request.options, request.reply
+    return Completion(
+        text=reply.joined("text"),
+        tokens=request.tokens[request.prompt_tokens :],
+        finish_reason=request.finish_reason,
+        prompt_tokens=request.prompt_tokens,
+        logprobs=request.logprobs if options.wants_logprobs else None,
+        top_logprobs=request.top_logprobs if options.alternatives else None,
+        reasoning=reply.joined("reasoning"),
+        tool_calls=reply.tool_calls,
+    )
+
+
+class Stream(Generic[Piece]):
+    """A reply as it is made. Closing or dropping it cancels the rest."""
+
+    completion: Completion | None = None
+    """The whole result, once the stream has ended."""
+
+    def __init__(self, pieces: Generator[Piece, None, Completion]) -> None:
+        self._pieces = pieces
+
+    def __iter__(self) -> Iterator[Piece]:
+        return self
+
+    def __next__(self) -> Piece:
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.completion = end.value or self.completion
+            raise StopIteration from None
+
+    def close(self) -> None:
+        self._pieces.close()

@@ -1,0 +1,100 @@
+"""The jitted parts of a step. Weights go in as flat leaves, which costs far less than `nnx.jit`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+import pallas_kernels as pk
+from hla_jax.layers.layer import PHASES
+from hla_jax.layers.model import embed
+from hla_jax.layers.step import BETWEEN_LAYERS, Flow, Step
+from hla_jax.layers.weights import named_weights
+
+
+class Flat(NamedTuple):
+    """A module, flattened once. Its weights are read at each step, so new values take effect."""
+
+    structure: Any
+    variables: list[nnx.Variable]
+
+    @classmethod
+    def of(cls, module: nnx.Module) -> "Flat":
+        return cls(jax.tree.structure(module), [variable for _, variable in named_weights(module)])
+
+    def leaves(self) -> list[Array]:
+        return [variable.get_raw_value() for variable in self.variables]
+
+
+class Stretch(NamedTuple):
+    """Consecutive phases of one layer."""
+
+    layer: int
+    phases: tuple[str, ...]
+
+
+def cut_into_runs(layers: int, phases_per_run: int) -> list[tuple[Stretch, ...]]:
+    """The model's phases, in runs that each become one executable."""
+    order = [(layer, phase) for layer in range(layers) for phase in PHASES]
+    runs = [order[start : start + phases_per_run] for start in range(0, len(order), phases_per_run)]
+    return [
+        tuple(
+            Stretch(layer, tuple(phase for owner, phase in run if owner == layer))
+            for layer in range(run[0][0], run[-1][0] + 1)
+        )
+        for run in runs
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def run_of_phases(
+    shape: tuple[tuple[Any, tuple[str, ...]], ...], backend: str, dtype: str, keep_all: bool
+) -> Callable[..., tuple[Flow, list[Any]]]:
+    """One executable for all runs with this `shape`: each layer's structure, and its phases.
+
+    It consumes the stream and the caches, and returns only what it adds to the flow.
+    """
+
+    def run(
+        carried: Flow,
+        caches: Sequence[Any],
+        flow: Flow,
+        weights: Sequence[Sequence[Array]],
+        first_layer: Array,
+        sequences: pk.Sequences,
+    ) -> tuple[Flow, list[Any]]:
+        step, added, caches = Step(sequences, backend, dtype), carried, list(caches)
+        for offset, (structure, phases) in enumerate(shape):
+            layer = jax.tree.unflatten(structure, weights[offset])
+            for phase in phases:
+                new, caches[offset] = layer.run(phase, flow | added, caches[offset], first_layer + offset, step)
+                added = added | new
+            if phases[-1] == PHASES[-1] and not keep_all:
+                flow, added = {}, {name: added[name] for name in BETWEEN_LAYERS}
+        return added, caches
+
+    return jax.jit(run, donate_argnums=(0, 1))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def begin(
+    port: Any, depth: int, port_weights: Sequence[Array], table: Array, ids: Array, sequences: pk.Sequences
+) -> tuple[Flow, pk.Sequences]:
+    """Embeds the tokens. Passing `sequences` through puts them on the device once for all layers."""
+    return embed(table, jax.tree.unflatten(port, port_weights), ids, depth), sequences
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def end(
+    port: Any, depth: int, backend: str, dtype: str, port_weights: Sequence[Array], stream: Array, sequences: pk.Sequences
+) -> Array:
+    return jax.tree.unflatten(port, port_weights).read(stream, depth, Step(sequences, backend, dtype))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def head(backend: str, matrix: Array, hidden: Array, rows: Array, count: Array) -> Array:
+    return pk.matmul(hidden[rows], matrix, rows=count, dtype=jnp.float32, backend=backend)

@@ -1,0 +1,77 @@
+"""Settings of the engine, and of one request."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hla_jax.errors import ConfigError, brief, is_number, require_integer
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    page_size: int = 64
+    """Tokens in a page of the cache."""
+    step_tokens: int = 2048
+    """The most tokens in one step. A longer prompt goes in chunks."""
+    max_sequences: int = 16
+    """The most that run at once. Others wait."""
+    device_tokens: int | None = None
+    """The cache's capacity, rounded up to pages. None sizes it once, from the memory there is."""
+    host_tokens: int = 0
+    """Must be 0: the cache has no host tier."""
+    disk_dir: str | os.PathLike[str] | None = None
+    """Must be None: the cache has no disk tier."""
+    prefix_cache: bool = True
+    """Permits the reuse of prefixes. This engine reuses none, so it has no effect."""
+
+    def __post_init__(self) -> None:
+        require_integer("page_size", self.page_size, 1, 2**20)
+        require_integer("step_tokens", self.step_tokens, 1, 2**20)
+        require_integer("max_sequences", self.max_sequences, 1, 2**16)
+        if self.device_tokens is not None:
+            require_integer("device_tokens", self.device_tokens, 1, 2**31 - self.page_size)
+        if self.host_tokens != 0 or self.disk_dir is not None:
+            raise ConfigError("host_tokens and disk_dir are not implemented: the whole cache is on the device")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    logprobs: bool | int | None = None
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        require_integer("max_new_tokens", self.max_new_tokens, 0)
+        if not is_number(self.temperature) or self.temperature < 0:
+            raise ConfigError(f"temperature must be a number from 0 up, not {brief(self.temperature)}")
+        if self.top_k is not None:
+            require_integer("top_k", self.top_k, 0)
+        if self.top_p is not None and not (is_number(self.top_p) and 0 < self.top_p <= 1):
+            raise ConfigError(f"top_p must be above 0 and at most 1, not {brief(self.top_p)}")
+        if self.seed is not None:
+            require_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if not isinstance(self.logprobs, bool | None):
+            require_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+        listed = isinstance(self.stop, str | list | tuple | None)
+        if not listed or not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise ConfigError(f"stop must be a string or a list of strings, none empty, not {brief(self.stop)}")
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None and self.logprobs is not False
+
+    @property
+    def alternatives(self) -> int:
+        """How many of the likeliest tokens to report at each position."""
+        return 0 if isinstance(self.logprobs, bool | None) else self.logprobs

@@ -1,0 +1,110 @@
+"""What the engine can be asked to do with a sequence of tokens."""
+
+import secrets
+from collections.abc import Collection
+
+import numpy as np
+
+from hla_jax.cache.ledger import Holding
+from hla_jax.engine.options import Sampling
+from hla_jax.engine.sampling import Choice, Chosen
+from hla_jax.errors import HlaError
+from hla_jax.prompts.replies import Reply
+
+
+class Request:
+    """Runs tokens through the model. Subclasses say which positions' logits they want, and why."""
+
+    needs_logits = False
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+        self.computed = 0
+        self.holding: Holding | None = None
+        self.done = False
+        self.error: HlaError | None = None
+
+    def first_wanted(self) -> int:
+        return 0
+
+    def choice(self, position: int) -> Choice:
+        return Choice()
+
+    def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
+        """Takes a position's result. After a preemption, earlier positions may come again."""
+        self.done |= position == len(self.tokens) - 1
+
+
+class Logits(Request):
+    needs_logits = True
+
+    def __init__(self, tokens: list[int], vocab_size: int) -> None:
+        super().__init__(tokens)
+        self.logits = np.empty((len(tokens), vocab_size), np.float32)
+
+    def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
+        self.logits[position] = logits
+        super().receive(position, chosen, logits)
+
+
+class Scoring(Request):
+    def __init__(self, context: list[int], continuation: list[int]) -> None:
+        super().__init__(context + continuation[:-1])
+        self.logprobs = np.empty(len(continuation), np.float32)
+        self.done = not continuation
+        self._first, self._targets = len(context) - 1, continuation
+
+    def first_wanted(self) -> int:
+        return self._first
+
+    def choice(self, position: int) -> Choice:
+        return Choice(forced=self._targets[position - self._first])
+
+    def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
+        self.logprobs[position - self._first] = chosen.logprob
+        super().receive(position, chosen, logits)
+
+
+class Generation(Request):
+    def __init__(self, prompt: list[int], options: Sampling, reply: Reply, stop_ids: Collection[int], limit: int) -> None:
+        """`limit` is the most tokens that the model can be given."""
+        super().__init__(list(prompt))
+        self.options, self.reply, self.prompt_tokens = options, reply, len(prompt)
+        self.finish_reason = "length"
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.done = options.max_new_tokens == 0
+        self._stop_ids = () if options.ignore_eos else stop_ids
+        self._most = min(len(prompt) + options.max_new_tokens, limit + 1)
+        seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
+        self._key = divmod(seed, 2**32)
+
+    def first_wanted(self) -> int:
+        return len(self.tokens) - 1
+
+    def choice(self, position: int) -> Choice:
+        options = self.options
+        return Choice(
+            temperature=options.temperature,
+            top_k=options.top_k or 0,
+            top_p=options.top_p or 1.0,
+            key=self._key,
+            draw=position + 1 - self.prompt_tokens,
+            alternatives=options.alternatives,
+        )
+
+    def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
+        token, count = int(chosen.token), self.options.alternatives
+        self.tokens.append(token)
+        self.logprobs.append(float(chosen.logprob))
+        if count:
+            pairs = zip(chosen.top_tokens[:count].tolist(), chosen.top_logprobs[:count].tolist(), strict=True)
+            self.top_logprobs.append(dict(pairs))
+        ended = token in self._stop_ids
+        if not ended:
+            self.reply.add(token)
+        if ended or self.reply.stopped or len(self.tokens) >= self._most:
+            self.reply.finish()
+            if ended or self.reply.stopped:
+                self.finish_reason = "tool_calls" if self.reply.tool_calls else "stop"
+            self.done = True

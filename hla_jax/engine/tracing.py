@@ -1,0 +1,85 @@
+"""A record of what each layer computed."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from hla_jax.config import KdaConfig, ModelConfig, MoeConfig
+from hla_jax.engine.requests import Logits
+from hla_jax.layers.step import Flow
+
+
+@dataclass(frozen=True, repr=False)
+class LayerTrace:
+    """What a layer does not have is None."""
+
+    attn_in: Float[np.ndarray, "tokens width"]
+    attn_out: Float[np.ndarray, "tokens width"]
+    ffn_in: Float[np.ndarray, "tokens width"]
+    ffn_out: Float[np.ndarray, "tokens width"]
+    hidden: Float[np.ndarray, "tokens width"]
+    """The running sum after the layer. With attention residuals, it restarts at each block."""
+    expert_ids: Int[np.ndarray, "tokens active"] | None = None
+    """Ascending."""
+    expert_weights: Float[np.ndarray, "tokens active"] | None = None
+    index_ids: Int[np.ndarray, "tokens top_k"] | None = None
+    """Ascending, padded with -1."""
+    kda_state: Float[np.ndarray, "heads key value"] | None = None
+    """After the last token."""
+
+    def __repr__(self) -> str:
+        shapes = (f"{name}={list(array.shape)}" for name, array in vars(self).items() if array is not None)
+        return f"LayerTrace({', '.join(shapes)})"
+
+
+@dataclass(frozen=True, repr=False)
+class Trace:
+    tokens: list[int]
+    layers: list[LayerTrace]
+    final_hidden: Float[np.ndarray, "tokens width"]
+    logits: Float[np.ndarray, "tokens vocab"]
+
+    def __repr__(self) -> str:
+        return f"Trace({len(self.tokens)} tokens, {len(self.layers)} layers)"
+
+
+_RECORDED = {field.name for field in dataclasses.fields(LayerTrace)} | {"final_hidden"}
+
+
+def trace_bytes(config: ModelConfig, tokens: int) -> int:
+    per_token, states = config.vocab_size + config.width, 0
+    for layer in config.layers:
+        per_token += 5 * config.width
+        per_token += 2 * layer.feed_forward.active if isinstance(layer.feed_forward, MoeConfig) else 0
+        if isinstance(layer.mixer, KdaConfig):
+            states += layer.mixer.heads * layer.mixer.head_width**2
+        elif layer.mixer.indexer:
+            per_token += layer.mixer.indexer.top_k
+    return 4 * (tokens * per_token + states)
+
+
+class Tracing(Logits):
+
+    def __init__(self, tokens: list[int], config: ModelConfig) -> None:
+        super().__init__(tokens, config.vocab_size)
+        self._arrays: list[dict[str, Any]] = [{} for _ in range(len(config.layers) + 1)]
+
+    def record(self, layer: int, flow: Flow, rows: slice) -> None:
+        """Keeps this request's `rows` of a step. Layer -1 stands for the model's end."""
+        arrays = self._arrays[layer]
+        for name in _RECORDED & flow.keys():
+            values = np.asarray(flow[name])[rows]
+            if name not in arrays:
+                dtype = np.int32 if name.endswith("_ids") else np.float32
+                arrays[name] = np.empty((len(self.tokens), values.shape[1]), dtype)
+            arrays[name][self.computed : self.computed + len(values)] = values
+
+    def record_state(self, layer: int, state: np.ndarray) -> None:
+        self._arrays[layer]["kda_state"] = state
+
+    def result(self) -> Trace:
+        layers = [LayerTrace(**arrays) for arrays in self._arrays[:-1]]
+        return Trace(self.tokens, layers, self._arrays[-1]["final_hidden"], self.logits)

@@ -1,0 +1,48 @@
+"""Errors that the caller can mend. Each message names the cause."""
+
+import numbers
+from typing import Any
+
+
+class HlaError(Exception):
+    """The base of them all."""
+
+
+class ConfigError(HlaError, ValueError):
+    """A model's config or a caller's option is invalid, or is not implemented."""
+
+
+class CheckpointError(HlaError):
+    """A checkpoint's files are absent or damaged, or do not match its config."""
+
+
+class PromptError(HlaError, ValueError):
+    """A prompt or a conversation cannot be given to this model."""
+
+
+class CapacityError(HlaError):
+    """The work does not fit in the memory there is."""
+
+
+class NonFiniteError(HlaError):
+    """The model computed NaN or infinity."""
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_number(value: Any) -> bool:
+    """A real number within float32's range."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) <= 3e38  # type: ignore[operator]
+
+
+def require_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> None:
+    if not is_integer(value) or not least <= value <= most:
+        raise ConfigError(f"{name} must be a whole number from {least} to {most:,}, not {brief(value)}")
+
+
+def brief(value: Any) -> str:
+    """A value's repr, cut to a length that suits a message."""
+    text = repr(value)
+    return text if len(text) <= 120 else text[:117] + "..."

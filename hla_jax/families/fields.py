@@ -1,0 +1,100 @@
+"""Typed reading of a config.json, with errors that name the field."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from hla_jax.errors import ConfigError, is_integer, is_number
+
+REQUIRED: Any = object()
+
+
+class Fields:
+    """One JSON object. Letter case does not matter, and null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any], file: str, prefix: str = "") -> None:
+        self._values = {key.strip().lower(): value for key, value in values.items() if value is not None}
+        self._file, self._prefix = file, prefix
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def first_of(self, *keys: str) -> str:
+        """The first that is present, for a field with several spellings."""
+        return next((key for key in keys if key in self), keys[0])
+
+    def refuse(self, key: str, reason: str) -> NoReturn:
+        value = json.dumps(self._values[key])[:120] if key in self else "missing"
+        raise ConfigError(f"{self._file}: {self._prefix}{key} is {value}, but {reason}")
+
+    def _get(self, key: str, default: Any, fits: Any, wanted: str) -> Any:
+        if key not in self and default is not REQUIRED:
+            return default
+        if key not in self or not fits(self._values[key]):
+            self.refuse(key, f"it must be {wanted}")
+        return self._values[key]
+
+    def integer(self, key: str, default: Any = REQUIRED, least: int = 1, most: int = 2**31 - 1) -> Any:
+        def fits(value: Any) -> bool:
+            return is_number(value) and value == int(value) and least <= value <= most
+
+        value = self._get(key, default, fits, f"a whole number from {least} to {most:,}")
+        return value if value is None else int(value)
+
+    def number(self, key: str, default: Any = REQUIRED, sign: int = 1) -> Any:
+        wanted = "a positive number" if sign > 0 else "a negative number"
+        value = self._get(key, default, lambda value: is_number(value) and value * sign > 0, wanted)
+        return value if value is None else float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._get(key, default, lambda value: isinstance(value, bool), "true or false")
+
+    def choice(self, key: str, *implemented: Any, default: Any = REQUIRED) -> Any:
+        """One of the values that we implement."""
+        if key not in self and default is not REQUIRED:
+            return default
+        value = _folded(self._values.get(key))
+        if value not in implemented:
+            self.refuse(key, f"hla-jax implements only {' or '.join(map(json.dumps, implemented))}")
+        return value
+
+    def expect(self, **implemented: Any) -> None:
+        """Fields that must be absent or have the given value."""
+        for key, value in implemented.items():
+            self.choice(key, value, default=value)
+
+    def expect_only(self, *known: str) -> None:
+        """For a section that defines the function, where an unknown setting cannot be harmless."""
+        for key, value in self._values.items():
+            if key not in known and value is not False:
+                self.refuse(key, "hla-jax does not implement that setting")
+
+    def integers(self, key: str, default: Any = REQUIRED, least: int = 0, most: int = 2**31 - 1) -> list[int]:
+        """A list, for which a single number may stand."""
+
+        def fits(value: Any) -> bool:
+            return all(is_integer(n) and least <= n <= most for n in _listed(value))
+
+        return _listed(self._get(key, default, fits, f"whole numbers from {least} to {most:,}"))
+
+    def choices(self, key: str, count: int, *implemented: str) -> list[str]:
+        def fits(value: Any) -> bool:
+            return len(_listed(value)) == count and all(_folded(v) in implemented for v in _listed(value))
+
+        wanted = f"a list of {count} entries, each {' or '.join(implemented)}"
+        return [_folded(value) for value in _listed(self._get(key, REQUIRED, fits, wanted))]
+
+    def section(self, key: str, required: bool = False) -> "Fields":
+        values = self._get(key, REQUIRED if required else {}, lambda value: isinstance(value, dict), "an object")
+        return Fields(values, self._file, f"{self._prefix}{key}.")
+
+    def sections(self) -> list["Fields"]:
+        return [self.section(key) for key in self._values]
+
+
+def _folded(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,173 @@
+"""Kimi's text config, as released and as `transformers` saves it again."""
+
+import dataclasses
+
+from hla_jax.config import (
+    AttentionResiduals,
+    IndexerConfig,
+    KdaConfig,
+    LatentAttentionConfig,
+    LayerConfig,
+    MlpConfig,
+    ModelConfig,
+    MoeConfig,
+    PlainResiduals,
+)
+from hla_jax.families.fields import Fields
+from pallas_kernels import Activation
+from pallas_kernels.matmul.formats import MXFP4_GROUP
+
+MAX_LAYERS, MAX_EXPERTS = 1024, 65536
+
+
+def read_text_config(text: Fields, top: Fields, latent_eps: float) -> ModelConfig:
+    """`top` is the file's outermost object, which may be `text` itself."""
+    text.expect(num_nextn_predict_layers=0, attention_bias=False, mlp_bias=False)
+    count = text.integer("num_hidden_layers", most=MAX_LAYERS)
+    is_kda, is_moe = _kda_layers(text, count), _moe_layers(text, count)
+    mixers = _mixers(text, is_kda, latent_eps)
+    activation = _activation(text)
+    moe = _moe(text, activation, _is_mxfp4(text) or _is_mxfp4(top)) if any(is_moe) else None
+    layers = tuple(
+        LayerConfig(mixer, moe if moe and routed else MlpConfig(text.integer("intermediate_size"), activation))
+        for mixer, routed in zip(mixers, is_moe, strict=True)
+    )
+    block = text.integer("attn_res_block_size", None, most=2**20)
+    return ModelConfig(
+        vocab_size=text.integer("vocab_size"),
+        width=text.integer("hidden_size"),
+        eps=text.number("rms_norm_eps", 1e-5),
+        layers=layers,
+        residuals=AttentionResiduals(block) if block else PlainResiduals(),
+        max_positions=text.integer(text.first_of("max_position_embeddings", "model_max_length"), 2**20),
+        tied_head=text.flag("tie_word_embeddings", False) or top.flag("tie_word_embeddings", False),
+    )
+
+
+def _kda_layers(text: Fields, count: int) -> list[bool]:
+    linear, schedules = text.section("linear_attn_config"), []
+    if "layer_types" in text:
+        kinds = text.choices("layer_types", count, "linear_attention", "full_attention")
+        schedules.append([kind == "linear_attention" for kind in kinds])
+    if "kda_layers" in linear or not schedules:
+        kda, full = (linear.integers(key, least=1, most=count) for key in ("kda_layers", "full_attn_layers"))
+        if sorted(kda + full) != list(range(1, count + 1)):
+            linear.refuse("kda_layers", f"with full_attn_layers it must name each of layers 1 to {count} once")
+        schedules.append([index + 1 in kda for index in range(count)])
+    if schedules[0] != schedules[-1]:
+        text.refuse("layer_types", "linear_attn_config.kda_layers says otherwise")
+    return schedules[0]
+
+
+def _moe_layers(text: Fields, count: int) -> list[bool]:
+    if "mlp_layer_types" in text:
+        return [kind == "sparse" for kind in text.choices("mlp_layer_types", count, "dense", "sparse")]
+    if text.first_of("num_experts", "num_local_experts") not in text:
+        return [False] * count
+    first, period = text.integer("first_k_dense_replace", 0, least=0), text.integer("moe_layer_freq", 1)
+    return [index >= first and index % period == 0 for index in range(count)]
+
+
+def _mixers(text: Fields, is_kda: list[bool], latent_eps: float) -> list[KdaConfig | LatentAttentionConfig]:
+    dsa = text.section("dsa_config")
+    sparse = dsa.integers("dsa_layers", least=1, most=len(is_kda)) if "dsa_config" in text else []
+    if any(is_kda[number - 1] for number in sparse):
+        dsa.refuse("dsa_layers", "only layers in full_attn_layers can have an indexer")
+
+    def attention(index: int) -> LatentAttentionConfig:
+        dense = _latent_attention(text, latent_eps)
+        return dataclasses.replace(dense, indexer=_indexer(text, dsa)) if index + 1 in sparse else dense
+
+    return [_kda(text) if linear else attention(index) for index, linear in enumerate(is_kda)]
+
+
+def _kda(text: Fields) -> KdaConfig:
+    linear = text.section("linear_attn_config")
+    sizes = {"num_heads": "linear_num_heads", "head_dim": "linear_head_dim", "short_conv_kernel_size": "linear_conv_kernel_dim"}
+    linear.expect_only(*sizes, "kda_layers", "full_attn_layers", "gate_lower_bound", "use_full_rank_gate")
+    heads, width, taps = (
+        text.integer(flat) if key not in linear and flat in text else linear.integer(key)
+        for key, flat in sizes.items()
+    )
+    bound = linear.number("gate_lower_bound", None, sign=-1)
+    return KdaConfig(heads, width, taps, bound, linear.flag("use_full_rank_gate", False))
+
+
+def _latent_attention(text: Fields, eps: float) -> LatentAttentionConfig:
+    heads = text.integer("num_attention_heads")
+    text.expect(mla_use_nope=True, num_key_value_heads=heads, sliding_window=None)
+    for key in ("rope_scaling", "rope_parameters"):  # scaled forms also change the softmax's scale
+        rope = text.section(key)
+        rope.expect(rope_type="default", type="default")
+    return LatentAttentionConfig(
+        heads=heads,
+        query_rank=text.integer("q_lora_rank", None),
+        latent_rank=text.integer("kv_lora_rank"),
+        key_width=text.integer("qk_nope_head_dim"),
+        shared_key_width=text.integer("qk_rope_head_dim", least=0),
+        value_width=text.integer("v_head_dim"),
+        gated=text.flag("mla_use_output_gate", False),
+        eps=text.number("mla_norm_eps", eps),
+    )
+
+
+def _indexer(text: Fields, dsa: Fields) -> IndexerConfig:
+    text.integer("q_lora_rank")  # the indexer reads the query's latent
+    fixed = {"index_rope_dim": 0, "index_k_norm_type": "layernorm", "index_topk_freq": 1}
+    dsa.expect(**fixed)
+    sizes = ("index_num_heads", "index_head_dim", "index_topk")
+    dsa.expect_only(*fixed, *sizes, "dsa_layers", "index_skip_topk_offset", "index_norm_eps")
+    heads, width, top_k = (dsa.integer(key, most=2**20) for key in sizes)
+    return IndexerConfig(heads, width, top_k, eps=dsa.number("index_norm_eps", 1e-5))
+
+
+def _activation(text: Fields) -> Activation:
+    if text.choice("hidden_act", "silu", "situ", default="silu") == "silu":
+        return Activation()
+    return Activation(text.number("activation_situ_beta"), text.number("activation_situ_linear_beta", None))
+
+
+def _moe(text: Fields, activation: Activation, mxfp4: bool) -> MoeConfig:
+    text.expect(moe_router_activation_func="sigmoid", topk_method="noaux_tc")
+    experts = text.integer(text.first_of("num_experts", "num_local_experts"), most=MAX_EXPERTS)
+    groups_key = text.first_of("num_expert_group", "n_group")
+    groups = text.integer(groups_key, 1) if text.flag("use_grouped_topk", True) else 1
+    if groups > 1 and (experts % groups or experts < 2 * groups):
+        text.refuse(groups_key, f"{experts} experts must make that many equal groups of two or more")
+    active_groups = text.integer("topk_group", 1, most=groups) if groups > 1 else 1
+    active_key = text.first_of("num_experts_per_token", "num_experts_per_tok")
+    width = text.integer("moe_intermediate_size")
+    shared = text.integer(text.first_of("num_shared_experts", "n_shared_experts"), 0, least=0)
+    latent_width = text.integer("routed_expert_hidden_size", None)
+    for key in ("moe_intermediate_size", "routed_expert_hidden_size" if latent_width else "hidden_size"):
+        if mxfp4 and text.integer(key) % MXFP4_GROUP:
+            text.refuse(key, f"MXFP4 experts need a multiple of {MXFP4_GROUP}")
+    return MoeConfig(
+        experts=experts,
+        active=text.integer(active_key, most=experts // groups * active_groups),
+        expert=MlpConfig(width, activation),
+        shared=MlpConfig(shared * width, activation) if shared else None,
+        renormalise=text.flag(text.first_of("moe_renormalize", "norm_topk_prob"), True),
+        scale=text.number("routed_scaling_factor", 1.0),
+        groups=groups,
+        active_groups=active_groups,
+        latent_width=latent_width,
+        latent_norm=bool(latent_width) and text.flag("latent_moe_use_norm", False),
+        mxfp4=mxfp4,
+    )
+
+
+def _is_mxfp4(fields: Fields) -> bool:
+    """Only routed experts are ever packed. The `ignore` list is incomplete, so it is not read."""
+    if "quantization_config" not in fields:
+        return False
+    quantization = fields.section("quantization_config")
+    quantization.choice("quant_method", "compressed-tensors")
+    quantization.choice("format", "mxfp4-pack-quantized")
+    quantization.expect(kv_cache_scheme=None)
+    for group in quantization.section("config_groups").sections():
+        group.expect(format="mxfp4-pack-quantized", input_activations=None, output_activations=None)
+        group.section("weights").expect(
+            num_bits=4, group_size=MXFP4_GROUP, type="float", symmetric=True, strategy="group", actorder=None
+        )
+    return True

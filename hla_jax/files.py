@@ -1,0 +1,51 @@
+"""Reads text and JSON files as people and their editors save them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from hla_jax.errors import CheckpointError, HlaError
+
+MAX_TEXT_BYTES = 256 << 20
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.removeprefix(codecs.BOM_UTF8).startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
+
+
+def decode_text(data: bytes, name: object, error: type[HlaError]) -> str:
+    """UTF-8, or UTF-16 with its byte-order mark. Line ends become newlines."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as cause:
+        raise error(f"{name} is not UTF-8 text (byte {cause.start}); save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, error: type[HlaError] = CheckpointError) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as cause:
+        raise error(f"cannot read {path}: {cause.strerror}") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise error(f"{path} is larger than the {MAX_TEXT_BYTES >> 20} MiB allowed for a text file")
+    refuse_lfs_pointer(path, data[:64])
+    return decode_text(data, path, error)
+
+
+def parse_object(text: str | bytes, name: object) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as cause:
+        raise CheckpointError(f"{name} is not valid JSON: {cause}") from None
+    if not isinstance(parsed, dict):
+        raise CheckpointError(f"{name} must hold a JSON object, not a {type(parsed).__name__}")
+    return parsed
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_object(read_text(path), path)

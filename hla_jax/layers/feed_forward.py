@@ -1,0 +1,84 @@
+"""The dense MLP, and the mixture of experts with its optional latent space."""
+
+import functools
+import operator
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+import pallas_kernels as pk
+from hla_jax.config import MlpConfig, MoeConfig
+from hla_jax.layers.step import Flow, Step, finite_rows
+from hla_jax.layers.weights import Mxfp4Weight, stored, weight
+
+
+class Mlp(nnx.Module):
+    def __init__(self, config: MlpConfig, width: int, eps: float) -> None:
+        self.config = config
+        embed, hidden = (width, "embed"), (config.width, "mlp")
+        self.gate, self.up, self.down = weight(hidden, embed), weight(hidden, embed), weight(embed, hidden)
+
+    def route(self, x: Float[Array, "tokens width"], step: Step) -> Flow:
+        return {}
+
+    def __call__(self, flow: Flow, step: Step) -> Float[Array, "tokens width"]:
+        matrices = map(stored, (self.gate, self.up, self.down))
+        out = pk.gated_mlp(flow["ffn_in"], *matrices, activation=self.config.activation, **step.options)
+        return out.astype(jnp.float32)
+
+
+class Moe(nnx.Module):
+    def __init__(self, config: MoeConfig, width: int, eps: float) -> None:
+        self.config, self.eps = config, eps
+        embed, experts, hidden = (width, "embed"), (config.experts, "experts"), (config.expert.width, "mlp")
+        inner = (config.latent_width, "rank") if config.latent_width else embed
+        self.router, self.router_bias = weight((config.experts, None), embed), weight((config.experts, None))
+        stack = Mxfp4Weight if config.mxfp4 else weight
+        self.gate, self.up = stack(experts, hidden, inner), stack(experts, hidden, inner)
+        self.down = stack(experts, inner, hidden)
+        if config.latent_width:
+            self.latent_down, self.latent_up = weight(inner, embed), weight(embed, inner)
+        if config.latent_norm:
+            self.latent_gain = weight(inner)
+        if config.shared:
+            self.shared = Mlp(config.shared, width, eps)
+
+    def route(self, x: Float[Array, "tokens width"], step: Step) -> Flow:
+        config = self.config
+        scores = jax.nn.sigmoid(step.project(x, self.router, jnp.float32))
+        preference = lax.stop_gradient(scores + stored(self.router_bias))
+        ids = jnp.sort(lax.top_k(self._within_best_groups(preference), config.active)[1], axis=1)
+        shares = jnp.take_along_axis(scores, ids, axis=1)
+        if config.renormalise:
+            # Added one by one: XLA orders a reduction differently for each number of tokens.
+            shares /= functools.reduce(operator.add, jnp.split(shares, config.active, axis=1)) + 1e-20
+        return {"expert_ids": ids, "expert_weights": shares * config.scale, "finite": finite_rows(preference)}
+
+    def _within_best_groups(self, preference: Array) -> Array:
+        """Hides the experts outside the groups whose two best are highest."""
+        if self.config.active_groups == self.config.groups:
+            return preference
+        grouped = preference.reshape(len(preference), self.config.groups, -1)
+        best = lax.top_k(lax.top_k(grouped, 2)[0].sum(axis=-1), self.config.active_groups)[1]
+        kept = (best[:, None] == jnp.arange(self.config.groups)[:, None]).any(axis=-1, keepdims=True)
+        return jnp.where(kept, grouped, -jnp.inf).reshape(preference.shape)
+
+    def __call__(self, flow: Flow, step: Step) -> Float[Array, "tokens width"]:
+        config, x = self.config, flow["ffn_in"]
+        out = pk.routed_mlp(
+            step.project(x, self.latent_down) if config.latent_width else x,
+            stored(self.gate),
+            stored(self.up),
+            stored(self.down),
+            flow["expert_ids"],
+            flow["expert_weights"],
+            activation=config.expert.activation,
+            **step.options,
+        )
+        if config.latent_norm:
+            out = step.norm(out, self.latent_gain, self.eps)
+        out = step.project(out, self.latent_up, jnp.float32) if config.latent_width else out.astype(jnp.float32)
+        return out + self.shared(flow, step) if config.shared else out

@@ -1,0 +1,70 @@
+"""The whole text model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+import pallas_kernels as pk
+from hla_jax.config import ModelConfig
+from hla_jax.errors import PromptError
+from hla_jax.layers.layer import PHASES, Layer
+from hla_jax.layers.residuals import PlainPort, port
+from hla_jax.layers.step import ALL_FINITE, BAD_EMBEDDING, BETWEEN_LAYERS, CacheSize, Flow, Step, finite_rows
+from hla_jax.layers.weights import stored, weight
+
+
+class Model(nnx.Module):
+    """A new one holds descriptions of its weights, and no arrays, so any size can be built."""
+
+    def __init__(self, config: ModelConfig, backend: str = "auto", dtype: DTypeLike = "float32") -> None:
+        self.config, self.backend, self.dtype = config, backend, jnp.dtype(dtype).name
+        table = (config.vocab_size, "vocab"), (config.width, "embed")
+        self.embedding = weight(*table)
+        self.layers = nnx.List(Layer(layer, config) for layer in config.layers)
+        self.output_port = port(config)
+        if not config.tied_head:
+            self.head = weight(*table)
+
+    @property
+    def output_matrix(self) -> nnx.Param:
+        return self.embedding if self.config.tied_head else self.head
+
+    def describe_cache(self, size: CacheSize) -> list[Any]:
+        """For each layer, the shapes of all that it keeps about sequences."""
+        return [layer.mixer.describe_cache(size) for layer in self.layers]
+
+    def __call__(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens vocab"]:
+        """Logits without a cache. Under `jit`, an id out of range gives NaN instead of an error."""
+        ids = self._checked(ids)
+        batch, tokens = ids.shape
+        step = Step(pk.Sequences.whole(batch, tokens), self.backend, self.dtype)
+        depth = 2 * len(self.layers)
+        flow = embed(stored(self.embedding), self.output_port, ids.ravel(), depth)
+        for index, shapes in enumerate(self.describe_cache(CacheSize(batch, batch, tokens, self.dtype))):
+            cache = jax.tree.map(jnp.zeros_like, shapes)
+            for phase in PHASES:
+                new, cache = self.layers[index].run(phase, flow, cache, index, step)
+                flow = flow | new
+            flow = {name: flow[name] for name in BETWEEN_LAYERS}
+        hidden = self.output_port.read(flow["stream"], depth, step)
+        return step.project(hidden, self.output_matrix, jnp.float32).reshape(batch, tokens, -1)
+
+    def _checked(self, ids: Array) -> Array:
+        ids = jnp.asarray(ids)
+        if ids.ndim != 2 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise PromptError(f"ids must be integers [batch, tokens], not {ids.dtype} {list(ids.shape)}")
+        outside = (ids < 0) | (ids >= self.config.vocab_size)
+        if not isinstance(outside, jax.core.Tracer) and outside.any():
+            raise PromptError(f"token id {ids[outside][0]} is outside the vocabulary of {self.config.vocab_size}")
+        return ids
+
+
+def embed(table: Array, any_port: PlainPort, ids: Int[Array, " tokens"], total_depth: int) -> Flow:
+    """The flow into the first layer."""
+    rows = table.at[ids].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
+    first_bad = jnp.where(finite_rows(rows), ALL_FINITE, BAD_EMBEDDING).astype(jnp.int32)
+    return {"stream": any_port.start(rows, total_depth), "first_bad": first_bad}

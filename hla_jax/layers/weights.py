@@ -1,0 +1,45 @@
+"""Weights start as descriptions: a shape, a dtype and logical axes. A loader fills them in."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import pallas_kernels as pk
+from pallas_kernels.matmul.formats import MXFP4_GROUP
+
+Axis = tuple[int, str | None]
+
+
+class Packed(nnx.Variable):
+    """Bytes of a quantised weight. Not a `Param`, so gradients pass it by."""
+
+
+def weight(*axes: Axis) -> nnx.Param:
+    """Each axis is its size and its logical name. Matrices are `[outputs, inputs]`."""
+    shape, names = zip(*axes, strict=True)
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), logical_axes=names)
+
+
+class Mxfp4Weight(nnx.Module):
+    def __init__(self, *axes: Axis) -> None:
+        (*outer, inputs), names = zip(*axes, strict=True)
+        self.packed, self.scale = (
+            Packed(jax.ShapeDtypeStruct((*outer, inputs // values), jnp.uint8), logical_axes=names)
+            for values in (2, MXFP4_GROUP)
+        )
+
+
+def stored(held: nnx.Param | Mxfp4Weight) -> Any:
+    """A weight as the operators take it."""
+    if isinstance(held, Mxfp4Weight):
+        return pk.Mxfp4(held.packed.get_value(), held.scale.get_value())
+    return held.get_value()
+
+
+def named_weights(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Variable]]:
+    """Every weight with its dotted path, in the order of the module's pytree leaves."""
+    for path, variable in jax.tree.leaves_with_path(module, is_leaf=lambda x: isinstance(x, nnx.Variable)):
+        yield prefix + jax.tree_util.keystr(path, simple=True, separator="."), variable

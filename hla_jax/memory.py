@@ -1,0 +1,51 @@
+"""How much memory there is."""
+
+import contextlib
+from pathlib import Path
+
+import jax
+import psutil
+
+from hla_jax.errors import CapacityError
+
+_CGROUP = Path("/sys/fs/cgroup")
+# A container's limit, its use, and the part of that use which is only cached files: v2, then v1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat", ("active_file", "inactive_file")),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        ("total_active_file", "total_inactive_file"),
+    ),
+)
+
+
+def host_bytes() -> int:
+    """Free host memory, within a container's limit."""
+    free = psutil.virtual_memory().available
+    for limit, used, stat, cached in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # no such files, or no limit
+            counts = dict(line.split() for line in (_CGROUP / stat).read_text().splitlines())
+            in_use = int((_CGROUP / used).read_text()) - sum(int(counts[name]) for name in cached)
+            free = min(free, int((_CGROUP / limit).read_text()) - in_use)
+    return free
+
+
+def device_bytes() -> int:
+    """Free memory on the device that JAX computes on."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    if jax.default_backend() == "cpu" or "bytes_limit" not in stats:
+        return host_bytes()
+    return stats["bytes_limit"] - stats["bytes_in_use"]
+
+
+def readable(size: float) -> str:
+    unit, name = next((unit for unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if size >= unit[0]), (1e3, "kB"))
+    return f"{size / unit:,.2f} {name}"
+
+
+def require_room(what: str, needed: int, free: int, advice: str = "") -> None:
+    if needed > free:
+        message = f"not enough memory for {what}: {readable(needed)} needed, {readable(free)} free"
+        raise CapacityError(f"{message}; {advice}" if advice else message)

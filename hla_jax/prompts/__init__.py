@@ -1,0 +1,1 @@
+"""Text to tokens and back: the vocabulary, the chat format, and the reading of replies."""

@@ -1,0 +1,153 @@
+"""Kimi K3's chat format. Every piece is tokenised by itself, and only ours become markers."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hla_jax.errors import PromptError, brief
+from hla_jax.prompts.messages import Call, Message
+from hla_jax.prompts.vocabulary import Vocabulary
+
+OPEN, CLOSE, SEP, END = MARKERS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
+EFFORTS = ("low", "medium", "high", "max")
+
+# Constants of the protocol, which must match byte for byte.
+_TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
+_LATE_TOOLS = (
+    "## New Tools Available\nThe system dynamically extends the toolset via lazy-loading.\n"
+    "You have access to all existing and extended tools.\n"
+    "Here are the specs for the extended tools.\n\n```json\n{}\n```"
+)
+_EFFORT = (
+    "`thinking_effort` guides on how much to think in your thinking channel (not including the response "
+    "channel), supported values include `low`, `medium`, `high`, and `max`.\n"
+    "Now the system is invoked with `thinking_effort={}`."
+)
+_TOOL_CHOICE = "The system is invoked with `tool_choice={}`.\nYou MUST {} in the next message."
+_TOOL_DUTIES = {"required": "call tools", "none": "NOT call any tools"}
+_FORMAT = (
+    "The system is invoked with `response_format={}`.\nYour response must be raw JSON data without "
+    "markdown code blocks (```json) or any additional formatting."
+)
+_SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
+_TYPES = ((str, "string"), (bool, "boolean"), (int | float, "number"), (type(None), "null"), (dict, "object"))
+
+
+def encode_conversation(
+    vocabulary: Vocabulary,
+    messages: Sequence[Message],
+    tools: Sequence[Any],
+    effort: str | None,
+    tool_choice: Any,
+    response_format: Any,
+) -> list[int]:
+    """The prompt for the assistant's next turn. An effort of None turns thinking off."""
+    writer = _Writer(vocabulary)
+    if tools:
+        writer.notice("tool-declare", _TOOLS.format(_sorted_json(tools)))
+    if effort:
+        writer.notice("thinking-effort", _EFFORT.format(effort))
+    results = 0
+    for message in messages:
+        results = 0 if message.role == "assistant" else results + (message.role == "tool")
+        if message.tools:
+            writer.notice("tool-declare", _LATE_TOOLS.format(_sorted_json(message.tools)))
+        if not message.tools or any(message.parts):
+            writer.turn(message, results, thinking=bool(effort))
+    if tool_choice not in (None, "auto"):
+        if tool_choice not in list(_TOOL_DUTIES):
+            raise PromptError(f"tool_choice must be auto, required or none, not {brief(tool_choice)}")
+        writer.notice("tool-choice", _TOOL_CHOICE.format(tool_choice, _TOOL_DUTIES[tool_choice]))
+    if notice := _format_notice(response_format):
+        writer.notice("response-format", notice)
+    writer.open("message", role="assistant")
+    writer.open("think" if effort else "response")
+    return writer.ids
+
+
+class _Writer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.ids: list[int] = []
+        self._vocabulary = vocabulary
+
+    def text(self, *pieces: str) -> None:
+        for piece in pieces:
+            self.ids += self._vocabulary.encode(piece, allow_special=False)
+
+    def marker(self, name: str) -> None:
+        self.ids.append(self._vocabulary.markers[name])
+
+    def open(self, tag: str, **attributes: object) -> None:
+        self.marker(OPEN)
+        self.text(tag)
+        for key, value in attributes.items():
+            if value is not None:
+                self.text(f" {key}", '="', str(value).replace("&", "&amp;").replace('"', "&quot;"), '"')
+        self.marker(SEP)
+
+    @contextlib.contextmanager
+    def element(self, tag: str, **attributes: object) -> Iterator[None]:
+        self.open(tag, **attributes)
+        yield
+        self.marker(CLOSE)
+        self.text(tag)
+        self.marker(SEP)
+        if tag == "message":
+            self.marker(END)
+
+    def leaf(self, tag: str, *pieces: str, **attributes: object) -> None:
+        with self.element(tag, **attributes):
+            self.text(*pieces)
+
+    def notice(self, kind: str, text: str) -> None:
+        self.leaf("message", text, role="system", type=kind)
+
+    def turn(self, message: Message, result_number: int, thinking: bool) -> None:
+        if message.role == "tool":
+            self.leaf("message", *message.parts, role="tool", tool=message.name, index=result_number)
+        elif message.role != "assistant":
+            self.leaf("message", *message.parts, role=message.role, name=message.name)
+        else:
+            with self.element("message", role="assistant", name=message.name):
+                if thinking:
+                    self.leaf("think", message.reasoning if message.reasoning.strip() else "")
+                self.leaf("response", *message.parts)
+                if message.calls:
+                    with self.element("tools"):
+                        for number, call in enumerate(message.calls, 1):
+                            self.call(call, number)
+
+    def call(self, call: Call, number: int) -> None:
+        with self.element("call", tool=call.name, index=number):
+            if isinstance(call.arguments, str):
+                self.leaf("json", call.arguments, type="object")
+                return
+            for key, value in call.arguments.items():
+                kind = next((name for types, name in _TYPES if isinstance(value, types)), "array")
+                self.leaf("argument", value if kind == "string" else _json(value), key=key, type=kind)
+
+
+def _json(value: Any, **style: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, **style)
+    except (TypeError, ValueError, RecursionError) as cause:
+        raise PromptError(f"{brief(value)} cannot be written as JSON: {cause}") from None
+
+
+def _sorted_json(value: Any) -> str:
+    return _json(value, sort_keys=True, separators=(",", ":"))
+
+
+def _format_notice(response_format: Any) -> str | None:
+    kind = response_format.get("type") if isinstance(response_format, Mapping) else response_format
+    if response_format is None or kind == "text":
+        return None
+    if kind == "json_object":
+        return _FORMAT.format(kind)
+    described = response_format.get("json_schema") if isinstance(response_format, Mapping) else None
+    if kind != "json_schema" or not isinstance(described, Mapping):
+        raise PromptError(
+            f"response_format must be text, json_object, or json_schema with a schema, not {brief(response_format)}"
+        )
+    return _FORMAT.format(kind) + _SCHEMA.format(_sorted_json(described.get("schema", described)))

@@ -1,0 +1,135 @@
+"""Checks OpenAI-style messages and brings them into one form."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hla_jax.errors import PromptError, brief
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any] | str
+    """A string if they are not a JSON object."""
+    id: Any = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[str, ...]
+    name: str | None = None
+    """The speaker's, or for a result the tool's."""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    tools: Sequence[Any] = ()
+    call_id: Any = None
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def read_messages(messages: Any) -> list[Message]:
+    """Tool results come out in the order of their calls, and with their tools' names."""
+    if not is_list(messages) or not messages:
+        raise PromptError(f"messages must be a list of at least one message, not {brief(messages)}")
+    read = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    ordered: list[Message] = []
+    calls: tuple[Call, ...] = ()
+    answered = 0
+    for are_results, group in itertools.groupby(read, lambda message: message.role == "tool"):
+        run = list(group)
+        if are_results:
+            run = _matched(run, calls, answered)
+            answered += len(run)
+        elif turns := [message for message in run if message.role == "assistant"]:
+            calls, answered = turns[-1].calls, 0
+        ordered += run
+    return ordered
+
+
+def read_tools(tools: Any, where: str) -> Sequence[Any]:
+    if tools is not None and not (is_list(tools) and all(isinstance(tool, Mapping) for tool in tools)):
+        raise PromptError(f"{where} must be a list of tool descriptions (dicts), not {brief(tools)}")
+    return tools or ()
+
+
+def _message(message: Any, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise PromptError(f"{where} must be a dict with a role and content, not {brief(message)}")
+    role = str(message.get("role")).strip().lower()
+    role = "system" if role == "developer" else role
+    if role not in ROLES:
+        raise PromptError(f"{where} has the role {brief(message.get('role'))}; choose from {', '.join(ROLES)}")
+    tools = read_tools(message.get("tools"), f"{where}.tools") if role == "system" else ()
+    if message.get("content") is None and role != "assistant" and not tools:
+        raise PromptError(f"{where} has no content")
+    calls = message.get("tool_calls") or ()
+    if not is_list(calls):
+        raise PromptError(f"{where}.tool_calls must be a list, not {brief(calls)}")
+    return Message(
+        role=role,
+        parts=_parts(message.get("content"), f"{where}.content"),
+        name=_text(message.get("tool") or message.get("name") or "", f"{where}.name") or None,
+        reasoning=_text(message.get("reasoning_content") or message.get("reasoning") or "", f"{where}.reasoning"),
+        calls=tuple(_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
+        tools=tools,
+        call_id=message.get("tool_call_id"),
+    )
+
+
+def _text(value: Any, where: str) -> str:
+    if not isinstance(value, str):
+        raise PromptError(f"{where} must be text, not {brief(value)}")
+    return value
+
+
+def _parts(content: Any, where: str) -> tuple[str, ...]:
+    if not is_list(content):
+        return () if content is None else (_text(content, where),)
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else part
+        if not isinstance(part, Mapping) or kind != "text":
+            raise PromptError(f"{where} has a part of type {brief(kind)}; only text parts are implemented")
+    return tuple(_text(part.get("text"), f"{where}[{index}].text") for index, part in enumerate(content))
+
+
+def _call(call: Any, where: str) -> Call:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not function.get("name"):
+        raise PromptError(f"{where} must name a function, but is {brief(call)}")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, Mapping):
+        arguments = dict(arguments)
+    else:
+        arguments = _parsed(_text(arguments, f"{where}.arguments"))
+    return Call(_text(function["name"], f"{where}.name"), arguments, call.get("id"))
+
+
+def _parsed(arguments: str) -> dict[str, Any] | str:
+    try:
+        parsed = json.loads(arguments.strip() or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+    return parsed if isinstance(parsed, dict) else arguments
+
+
+def _matched(results: list[Message], calls: Sequence[Call], answered: int) -> list[Message]:
+    """By their ids if all have a known one, and otherwise in the order given."""
+    ids = [call.id for call in calls]
+    if all(result.call_id is not None and result.call_id in ids for result in results):
+        results = sorted(results, key=lambda result: ids.index(result.call_id))
+        return [dataclasses.replace(result, name=calls[ids.index(result.call_id)].name) for result in results]
+    named = []
+    for position, result in enumerate(results, answered):
+        if result.name is None and position >= len(calls):
+            raise PromptError(f"a tool result (tool_call_id {brief(result.call_id)}) answers no earlier call")
+        named.append(dataclasses.replace(result, name=result.name or calls[position].name))
+    return named
