@@ -1,16 +1,17 @@
 """Reads text and JSON files as people and their editors save them."""
 
 import codecs
+import itertools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from hla_jax.errors import CheckpointError, HlaError
 
-MAX_TEXT_BYTES = 256 << 20
+MAX_TEXT_MIB = 256
 
 
-def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+def refuse_lfs_pointer(path: object, start: bytes) -> None:
     if start.removeprefix(codecs.BOM_UTF8).startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
 
@@ -25,16 +26,20 @@ def decode_text(data: bytes, name: object, error: type[HlaError]) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_all(file: BinaryIO, name: object, error: type[HlaError]) -> str:
+    data = b"".join(itertools.islice(iter(lambda: file.read(1 << 20), b""), MAX_TEXT_MIB + 1))
+    if len(data) > MAX_TEXT_MIB << 20:
+        raise error(f"{name} is larger than the {MAX_TEXT_MIB} MiB allowed for text")
+    refuse_lfs_pointer(name, data[:64])
+    return decode_text(data, name, error)
+
+
 def read_text(path: Path, error: type[HlaError] = CheckpointError) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            return read_all(file, path, error)
     except OSError as cause:
         raise error(f"cannot read {path}: {cause.strerror}") from None
-    if len(data) > MAX_TEXT_BYTES:
-        raise error(f"{path} is larger than the {MAX_TEXT_BYTES >> 20} MiB allowed for a text file")
-    refuse_lfs_pointer(path, data[:64])
-    return decode_text(data, path, error)
 
 
 def parse_object(text: str | bytes, name: object) -> dict[str, Any]:

@@ -1,0 +1,117 @@
+"""The programs that are timed. Each loads a checkpoint, then continues a prompt greedily."""
+
+import time
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import psutil
+
+import hla_jax
+from hla_jax.bench.observers import CompilationCounter, peak_memory
+from hla_jax.engine.options import Sampling
+from hla_jax.engine.requests import Generation
+from hla_jax.prompts.replies import Reply
+
+GGUF_FILE = "model.gguf"
+
+
+class Contender(Protocol):
+    def tokens(self, prompt: list[int], count: int) -> Iterator[Any]:
+        """Yields as each of `count` new tokens is known."""
+
+    def last_logits(self, prompt: list[int]) -> np.ndarray: ...
+
+    def facts(self) -> dict[str, Any]: ...
+
+
+def speed(contender: Contender, prompt: list[int], steps: int) -> dict[str, float]:
+    """Tokens per second. The prefill ends with the first new token, and `steps` more follow."""
+    start = time.perf_counter()
+    times = [time.perf_counter() for _ in contender.tokens(prompt, steps + 1)]
+    return {"prefill": len(prompt) / (times[0] - start), "decode": steps / (times[steps] - times[0])}
+
+
+def threads() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+
+
+class Ours:
+    def __init__(self, folder: Path, backend: str) -> None:
+        start = time.perf_counter()
+        self._llm = hla_jax.load(folder, backend=backend, progress=False)
+        self._facts = {"load_seconds": time.perf_counter() - start, "load_peak_bytes": peak_memory()}
+        self._llm.warm_up()
+        self._compilations = CompilationCounter()
+
+    def tokens(self, prompt: list[int], count: int) -> Iterator[None]:
+        # As `generate` does it; `stream` would need a tokenizer.
+        request = Generation(prompt, Sampling(count), Reply(None, ()), (), self._llm.context_limit)
+        return (None for _ in self._llm._engine.run([request]) if len(request.tokens) > len(prompt))
+
+    def last_logits(self, prompt: list[int]) -> np.ndarray:
+        return self._llm.logits(prompt)[-1]
+
+    def facts(self) -> dict[str, Any]:
+        ran = {"backend": self._llm.model.backend, "compilations_after_warm_up": self._compilations.count}
+        return {"version": hla_jax.__version__, **self._facts, **ran}
+
+
+class Transformers:
+    def __init__(self, folder: Path, dtype: str) -> None:
+        import torch
+        import transformers
+
+        torch.set_num_threads(threads())
+        torch.set_grad_enabled(False)
+        self._torch = torch
+        self._model = transformers.KimiLinearForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
+
+    def tokens(self, prompt: list[int], count: int) -> Iterator[np.ndarray]:
+        ids, cache = self._torch.tensor([prompt]), {}
+        for _ in range(count):
+            out = self._model(ids, use_cache=True, logits_to_keep=1, **cache)
+            ids, cache = out.logits.argmax(-1), {"past_key_values": out.past_key_values}
+            yield out.logits[0, -1].float().numpy()
+
+    def last_logits(self, prompt: list[int]) -> np.ndarray:
+        return next(self.tokens(prompt, 1))
+
+    def facts(self) -> dict[str, Any]:
+        return {"version": version("transformers")}
+
+
+class LlamaCpp:
+    def __init__(self, folder: Path, context: int) -> None:
+        import llama_cpp as api
+
+        api.llama_backend_init()
+        self._api = api
+        model = api.llama_model_load_from_file(bytes(folder / GGUF_FILE), api.llama_model_default_params())
+        if not model:
+            raise RuntimeError(f"llama.cpp could not load {folder / GGUF_FILE}")
+        settings = api.llama_context_default_params()
+        settings.n_ctx = settings.n_batch = context
+        settings.n_threads = settings.n_threads_batch = threads()
+        self._context = api.llama_init_from_model(model, settings)
+        self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+
+    def tokens(self, prompt: list[int], count: int) -> Iterator[np.ndarray]:
+        api = self._api
+        api.llama_memory_clear(api.llama_get_memory(self._context), True)
+        for _ in range(count):
+            ids = (api.llama_token * len(prompt))(*prompt)
+            if status := api.llama_decode(self._context, api.llama_batch_get_one(ids, len(ids))):
+                raise RuntimeError(f"llama_decode failed with status {status}")
+            logits = np.ctypeslib.as_array(api.llama_get_logits_ith(self._context, -1), (self._vocab_size,))
+            prompt = [int(logits.argmax())]
+            yield logits
+
+    def last_logits(self, prompt: list[int]) -> np.ndarray:
+        return next(self.tokens(prompt, 1))
+
+    def facts(self) -> dict[str, Any]:
+        return {"version": version("llama-cpp-python")}

@@ -1,0 +1,120 @@
+"""Writes a Kimi Linear checkpoint as GGUF, so that llama.cpp runs the very same weights."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import hla_jax
+import pallas_kernels as pk
+from hla_jax.bench.contenders import GGUF_FILE
+from hla_jax.config import KdaConfig
+from hla_jax.layers.weights import stored
+
+_KDA = {
+    "query": "attn_q",
+    "key": "attn_k",
+    "value": "attn_v",
+    "decay_down": "ssm_f_a",
+    "decay_up": "ssm_f_b",
+    "gate_down": "ssm_g_a",
+    "gate_up": "ssm_g_b",
+    "beta": "ssm_beta",
+    "gain": "ssm_norm",
+    "output": "attn_output",
+}
+_ATTENTION = {
+    "query": "attn_q",
+    "latent_down": "attn_kv_a_mqa",
+    "latent_gain": "attn_kv_a_norm",
+    "key_up": "attn_k_b",
+    "value_up": "attn_v_b",
+    "output": "attn_output",
+}
+
+
+def export_gguf(folder: Path) -> None:
+    """For the schedule of `kimi-linear-cut`: a dense KDA layer first, attention with experts last."""
+    import gguf
+
+    model: Any = hla_jax.load(folder, progress=False).model
+    writer, kinds = gguf.GGUFWriter(folder / GGUF_FILE, "kimi-linear"), gguf.GGMLQuantizationType
+    _add_settings(writer, model.config)
+    tensors = {"token_embd": model.embedding, "output": model.head, "output_norm": model.output_port.gain}
+    named = {f"{name}.weight": stored(held) for name, held in tensors.items()}
+    for index, layer in enumerate(model.layers):
+        named |= {f"blk.{index}.{name}": value for name, value in _layer_tensors(layer).items()}
+    for name, value in named.items():
+        if isinstance(value, pk.Mxfp4):
+            writer.add_tensor(name, _mxfp4_blocks(value), raw_dtype=kinds.MXFP4)
+        elif value.ndim > 1 and value.dtype.name == "bfloat16":
+            writer.add_tensor(name, np.asarray(value).view(np.uint8), raw_dtype=kinds.BF16)
+        else:
+            writer.add_tensor(name, np.ascontiguousarray(value, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_settings(writer: Any, config: Any) -> None:
+    first, last = config.layers[0], config.layers[-1]
+    kda, attention, moe = first.mixer, last.mixer, last.feed_forward
+    sizes = {
+        "block_count": len(config.layers),
+        "context_length": config.max_positions,
+        "embedding_length": config.width,
+        "vocab_size": config.vocab_size,
+        "feed_forward_length": first.feed_forward.width,
+        "leading_dense_block_count": 1,
+        "attention.head_count": attention.heads,
+        "attention.kv_lora_rank": attention.latent_rank,
+        "attention.key_length": attention.latent_rank + attention.shared_key_width,
+        "attention.value_length": attention.latent_rank,
+        "attention.key_length_mla": attention.key_width + attention.shared_key_width,
+        "attention.value_length_mla": attention.value_width,
+        "rope.dimension_count": attention.shared_key_width,
+        "ssm.conv_kernel": kda.taps,
+        "kda.head_dim": kda.head_width,
+        "expert_count": moe.experts,
+        "expert_used_count": moe.active,
+        "expert_shared_count": moe.shared.width // moe.expert.width,
+        "expert_feed_forward_length": moe.expert.width,
+        "expert_gating_func": 2,  # sigmoid
+    }
+    for key, value in sizes.items():
+        writer.add_uint32(f"kimi-linear.{key}", value)
+    writer.add_head_count_kv([int(not isinstance(layer.mixer, KdaConfig)) for layer in config.layers])
+    writer.add_layer_norm_rms_eps(config.eps)
+    writer.add_expert_weights_scale(moe.scale)
+    writer.add_tokenizer_model("none")
+
+
+def _layer_tensors(layer: Any) -> dict[str, Any]:
+    def floats(held: Any) -> np.ndarray:
+        return np.asarray(stored(held), np.float32)
+
+    mixer, ffn = layer.mixer, layer.feed_forward
+    is_kda, routed = isinstance(mixer.config, KdaConfig), hasattr(ffn, "router")
+    held = {theirs: getattr(mixer, ours) for ours, theirs in (_KDA if is_kda else _ATTENTION).items()}
+    held |= {"attn_norm": layer.mixer_port.gain, "ffn_norm": layer.feed_forward_port.gain}
+    for suffix, mlp in ({"_exps": ffn, "_shexp": ffn.shared} if routed else {"": ffn}).items():
+        held |= {f"ffn_{part}{suffix}": getattr(mlp, part) for part in ("gate", "up", "down")}
+    tensors = {f"{name}.weight": stored(value) for name, value in held.items()}
+    if routed:
+        tensors |= {"ffn_gate_inp.weight": floats(ffn.router), "exp_probs_b.bias": floats(ffn.router_bias)}
+    if is_kda:
+        tensors["ssm_a"] = -np.exp(floats(mixer.log_rate)).reshape(1, 1, -1, 1)
+        tensors["ssm_dt.bias"] = floats(mixer.decay_bias).ravel()
+        for letter, taps in zip("qkv", floats(mixer.taps), strict=True):
+            tensors[f"ssm_conv1d_{letter}.weight"] = taps.reshape(len(taps), -1).T[None, :, None, :]
+    return tensors
+
+
+def _mxfp4_blocks(weight: pk.Mxfp4) -> np.ndarray:
+    """GGUF's block is the scale, then 16 bytes that each pair value i with value i + 16."""
+    scale = np.asarray(weight.scale)[..., None]
+    packed = np.asarray(weight.packed).reshape(*scale.shape[:-1], 16)
+    codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(*scale.shape[:-1], 32)
+    blocks = np.concatenate([scale, codes[..., :16] | codes[..., 16:] << 4], axis=-1)
+    return blocks.reshape(*scale.shape[:-2], -1)

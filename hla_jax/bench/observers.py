@@ -1,0 +1,28 @@
+"""Watches this process: its compilations and its peak memory."""
+
+import re
+import sys
+from pathlib import Path
+
+import jax
+
+
+class CompilationCounter:
+    """Counts, from its creation on, the programs that JAX compiles or takes from its disk cache."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        jax.monitoring.register_event_duration_secs_listener(self._hear)
+
+    def _hear(self, event: str, duration_secs: float, **details: str | int) -> None:
+        self.count += event == "/jax/core/compile/backend_compile_duration"
+
+
+def peak_memory() -> int:
+    """The most resident bytes so far."""
+    status = Path("/proc/self/status")  # on Linux, getrusage also counts the parent's peak
+    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(peak[1]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,119 @@
+"""Prefill and decode on one shape, beside the peers and the machine's limits."""
+
+import contextlib
+import importlib.util
+import operator
+import shutil
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import pallas_kernels as pk
+from hla_jax import memory
+from hla_jax.bench import contenders, work
+from hla_jax.bench.gguf_export import export_gguf
+from hla_jax.bench.workers import Worker
+from hla_jax.checkpoint.description import expected_tensors
+from hla_jax.checkpoint.shards import tensor_bytes
+from hla_jax.checkpoint.synthetic import write_random
+from hla_jax.errors import CapacityError
+from hla_jax.families import presets, read_release
+from pallas_kernels.cpu import limits
+
+OURS, LLAMA_CPP = "hla-jax", "llama.cpp"
+TRANSFORMERS = ("transformers float32", "transformers bfloat16")
+PHASES = ("prefill", "decode")
+_CHECKED_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Shape:
+    config: dict[str, Any]
+    peers: tuple[str, ...]
+
+
+SHAPES = {
+    "kimi-linear-cut": Shape(presets.kimi_linear_cut(), (LLAMA_CPP, *TRANSFORMERS)),
+    "kimi-linear-cut-mxfp4": Shape(presets.kimi_linear_cut(mxfp4=True), (LLAMA_CPP,)),
+    "k31-cut": Shape(presets.k31_cut(), ()),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    prompt_tokens: int
+    decode_tokens: int
+    rounds: int
+    backend: str
+    peers: bool
+
+
+def measure_speed(shape: Shape, settings: Settings, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
+    """The contenders take turns in each round, so that a noisy machine treats them alike."""
+    release = read_release(shape.config)
+    size = sum(map(tensor_bytes, expected_tensors(release).values()))
+    memory.require_room("this benchmark's weights", size, memory.host_bytes())
+    if shutil.disk_usage(folder).free < size * (1 + (LLAMA_CPP in shape.peers)):
+        raise CapacityError(f"{folder} has no room for weights of {memory.readable(size)}; choose another --folder")
+    say("writing random weights")
+    write_random(folder, shape.config)
+    skipped = {peer: why for peer in shape.peers if (why := _why_absent(peer) if settings.peers else "--no-peers")}
+    prompt = np.random.default_rng(0).integers(release.config.vocab_size, size=settings.prompt_tokens).tolist()
+
+    with contextlib.ExitStack() as stack:
+        workers = {}
+        for name in (OURS, *(peer for peer in shape.peers if peer not in skipped)):
+            say(f"loading {name}")
+            workers[name] = stack.enter_context(contextlib.closing(_start(name, folder, settings)))
+        last_logits = operator.methodcaller("last_logits", prompt[:_CHECKED_TOKENS])
+        logits = {name: worker.call(last_logits) for name, worker in workers.items()}
+        rounds: dict[str, list[dict[str, float]]] = {name: [] for name in workers}
+        machine = []
+        for number in range(settings.rounds):
+            for name, worker in workers.items():
+                say(f"round {number + 1} of {settings.rounds}: {name}")
+                rounds[name].append(worker.call(contenders.speed, prompt, settings.decode_tokens))
+            if not pk.backend_problem("native"):
+                machine.append((limits.arithmetic_rate(), limits.memory_bandwidth()))
+        results = {
+            name: {phase: statistics.median(each[phase] for each in rounds[name]) for phase in PHASES}
+            | {"rounds": rounds[name], "logit_correlation": np.corrcoef(logits[OURS], logits[name])[0, 1].item()}
+            | worker.call(operator.methodcaller("facts"))
+            for name, worker in workers.items()
+        }
+
+    report: dict[str, Any] = {"checkpoint_bytes": size, "contenders": results, "skipped": skipped}
+    report["ratios"] = {name: _ratios(results[OURS], results[name]) for name in results if name != OURS}
+    if machine:
+        operations, bandwidth = map(max, zip(*machine, strict=True))
+        context = settings.prompt_tokens + settings.decode_tokens // 2
+        best = {
+            "prefill": operations * len(prompt) / work.prefill_operations(release, len(prompt)),
+            "decode": bandwidth / work.decode_bytes(release, context),
+        }
+        report["limits"] = {"operations_per_second": operations, "bytes_per_second": bandwidth, **best}
+        report["share_of_limits"] = _ratios(results[OURS], best)
+    return report
+
+
+def _ratios(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, float]:
+    return {phase: ours[phase] / theirs[phase] for phase in PHASES}
+
+
+def _why_absent(peer: str) -> str:
+    extra, modules = ("bench", ("llama_cpp", "gguf")) if peer == LLAMA_CPP else ("reference", ("torch", "transformers"))
+    return "" if all(map(importlib.util.find_spec, modules)) else f"not installed; it comes with the `{extra}` extra"
+
+
+def _start(name: str, folder: Path, settings: Settings) -> Worker:
+    log = folder / "workers.log"
+    if name == OURS:
+        return Worker(log, contenders.Ours, folder, settings.backend)
+    if name in TRANSFORMERS:
+        return Worker(log, contenders.Transformers, folder, name.split()[1])
+    Worker(log, export_gguf, folder).close()
+    return Worker(log, contenders.LlamaCpp, folder, settings.prompt_tokens + settings.decode_tokens + 1)

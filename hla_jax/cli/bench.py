@@ -1,0 +1,89 @@
+"""`hla bench`."""
+
+import platform
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.table import Table
+
+import pallas_kernels as pk
+from hla_jax.bench.contenders import threads
+from hla_jax.bench.speed import OURS, PHASES, SHAPES, Settings, measure_speed
+from hla_jax.bench.startup import measure_startup
+from hla_jax.cli.terminal import AsJson, console, remark, show_json
+from hla_jax.errors import ConfigError, require_integer
+from hla_jax.memory import readable
+from pallas_kernels.cpu.library import fastest_library
+
+NAMES = (*SHAPES, "startup")
+
+
+def bench(
+    names: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(NAMES)}. By default, all.")] = None,
+    prompt_tokens: int = 1024,
+    decode_tokens: int = 64,
+    rounds: Annotated[int, typer.Option(help="Each figure is the median of this many.")] = 3,
+    backend: str = "auto",
+    peers: Annotated[bool, typer.Option(help="Also run llama.cpp and transformers, if installed.")] = True,
+    folder: Annotated[Path | None, typer.Option(help="Where to put temporary weights, up to 8 GB.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure speed on released widths with random weights, beside peers and the machine's limits."""
+    names = [name.lower() for name in names or NAMES]
+    if unknown := [name for name in names if name not in NAMES]:
+        raise ConfigError(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(NAMES)}")
+    for option, value in (("--prompt-tokens", prompt_tokens), ("--decode-tokens", decode_tokens), ("--rounds", rounds)):
+        require_integer(option, value, 1, 2**19)
+    if backend != "auto" and (problem := pk.backend_problem(backend)):
+        raise ConfigError(f"backend {backend!r} cannot run: {problem}")
+    if folder and not folder.is_dir():
+        raise ConfigError(f"--folder {folder} is not a folder")
+
+    settings, library = Settings(prompt_tokens, decode_tokens, rounds, backend, peers), fastest_library()
+    machine = {"processor": platform.machine(), "threads": threads(), "instruction_set": library and library.name}
+    report: dict[str, Any] = {"machine": machine, "settings": vars(settings)}
+    if not as_json:
+        print(", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in (machine | vars(settings)).items()))
+    for name in names:
+
+        def say(text: str, name: str = name) -> None:
+            remark(f"{name}: {text}")
+
+        with tempfile.TemporaryDirectory(prefix="hla-bench-", dir=folder) as scratch:
+            if name in SHAPES:
+                report[name] = measure_speed(SHAPES[name], settings, Path(scratch), say)
+            else:
+                report[name] = measure_startup(backend, rounds, Path(scratch), say)
+        if not as_json:
+            (_show_speed if name in SHAPES else _show_startup)(name, report[name])
+    if as_json:
+        show_json(report)
+
+
+def _show_speed(name: str, report: dict[str, Any]) -> None:
+    headers = name, "Prefill, tokens/s", "Decode, tokens/s", "Ours to it", "Logit correlation"
+    table = Table(*headers, box=box.SIMPLE_HEAD)
+    for contender, result in report["contenders"].items():
+        speeds = [f"{result[phase]:,.1f}" for phase in PHASES]
+        ratios = ", ".join(f"{ratio:.2f}x" for ratio in report["ratios"].get(contender, {}).values())
+        table.add_row(contender, *speeds, ratios, f"{result['logit_correlation']:.4f}" if ratios else "")
+    if limits := report.get("limits"):
+        label = f"limits: {limits['operations_per_second'] / 1e9:.0f} GFLOP/s, {limits['bytes_per_second'] / 1e9:.0f} GB/s"
+        shares = ", ".join(f"{share:.0%}" for share in report["share_of_limits"].values())
+        table.add_row(label, *(f"{limits[phase]:,.1f}" for phase in PHASES), shares)
+    console().print(table)
+    ours = report["contenders"][OURS]
+    print(
+        f"Loading {readable(report['checkpoint_bytes'])} took {ours['load_seconds']:.1f} s and peaked at "
+        f"{readable(ours['load_peak_bytes'])}. Compilations after warm-up: {ours['compilations_after_warm_up']}."
+    )
+    for peer, reason in report["skipped"].items():
+        print(f"Skipped {peer}: {reason}.")
+
+
+def _show_startup(name: str, report: dict[str, Any]) -> None:
+    times = " and ".join(f"{seconds:.2f} s with {depth} layers" for depth, seconds in report["ready_seconds"].items())
+    print(f"\n{name}: ready in {times}, a ratio of {report['ratio']:.2f}.")

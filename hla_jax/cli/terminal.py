@@ -1,0 +1,34 @@
+"""Output of the commands: results go to stdout, and remarks to stderr."""
+
+import json
+import re
+import sys
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def remark(text: str) -> None:
+    console(stderr=True).print(text, style="dim", soft_wrap=True)
+
+
+def show_text(text: str, aside: bool = False) -> None:
+    """A model's text. On a terminal, its control characters are not obeyed."""
+    file = sys.stderr if aside else sys.stdout
+    if file.isatty():
+        text = typer.style(_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text), dim=aside)
+    encoding = file.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", file=file, flush=True)
+
+
+def show_json(result: Any) -> None:
+    print(json.dumps(result, indent=2))
