@@ -31,7 +31,9 @@ class Completion:
     def message(self) -> dict[str, Any]:
         """The assistant's turn, to append to a conversation."""
         extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
-        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
+        return {"role": "assistant", "content": self.text} | {
+            key: value for key, value in extras.items() if value
+        }
 
 
 def completion_of(request: Generation) -> Completion:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -31,7 +32,12 @@ class LLM:
     """Made by `hla_jax.load`. A prompt is a string or token ids; a list of prompts gives a list."""
 
     def __init__(
-        self, family: str, model: Model, tokenizer: Tokenizer | None, engine: Engine, stop_ids: Collection[int]
+        self,
+        family: str,
+        model: Model,
+        tokenizer: Tokenizer | None,
+        engine: Engine,
+        stop_ids: Collection[int],
     ) -> None:
         self.family = family
         self._model, self._engine, self._stop_ids = model, engine, stop_ids
@@ -39,7 +45,9 @@ class LLM:
         self._prompts = PromptReader(tokenizer, config.vocab_size, config.max_positions, engine.context_limit)
 
     def __repr__(self) -> str:
-        return f"LLM({self.family}, {len(self.model.layers)} layers, {self.model.dtype}, {self.model.backend})"
+        return (
+            f"LLM({self.family}, {len(self.model.layers)} layers, {self.model.dtype}, {self.model.backend})"
+        )
 
     @property
     def model(self) -> Model:
@@ -74,8 +82,12 @@ class LLM:
         prompts, vocab_size = self._read(prompt), self.model.config.vocab_size
         tokens = sum(map(len, prompts))
         advice = "score() works in bounded memory"
-        memory.require_room(f"the logits of {tokens:,} tokens", 4 * tokens * vocab_size, memory.host_bytes(), advice)
-        return _like(prompt, [request.logits for request in self._run([Logits(ids, vocab_size) for ids in prompts])])
+        memory.require_room(
+            f"the logits of {tokens:,} tokens", 4 * tokens * vocab_size, memory.host_bytes(), advice
+        )
+        return _like(
+            prompt, [request.logits for request in self._run([Logits(ids, vocab_size) for ids in prompts])]
+        )
 
     def score(self, context: Prompt | Sequence[Prompt], continuation: Prompt | Sequence[Prompt]) -> Any:
         """The log-probability of each token of `continuation`, in float32. Strings are tokenised apart.
@@ -98,8 +110,12 @@ class LLM:
         """A `Trace` of what each layer computed, selected and routed."""
         refuse_images(images)
         prompts, config = self._read(prompt), self.model.config
-        memory.require_room("the trace", sum(trace_bytes(config, len(ids)) for ids in prompts), memory.host_bytes())
-        traces: list[Trace] = [request.result() for request in self._run([Tracing(ids, config) for ids in prompts])]
+        memory.require_room(
+            "the trace", sum(trace_bytes(config, len(ids)) for ids in prompts), memory.host_bytes()
+        )
+        traces: list[Trace] = [
+            request.result() for request in self._run([Tracing(ids, config) for ids in prompts])
+        ]
         return _like(prompt, traces)
 
     def generate(
@@ -125,7 +141,11 @@ class LLM:
         return _like(prompt, [completion_of(request) for request in self._run(requests)])
 
     def chat(
-        self, messages: Messages | Sequence[Messages], tools: Tools = None, thinking: Thinking = None, **options: Any
+        self,
+        messages: Messages | Sequence[Messages],
+        tools: Tools = None,
+        thinking: Thinking = None,
+        **options: Any,
     ) -> Any:
         """The assistant's next turn, as a `Completion`. A list of conversations gives a list.
 
@@ -156,15 +176,23 @@ class LLM:
     def _continuations(self, prompts: list[list[int]], options: Mapping[str, Any]) -> list[Generation]:
         return self._generations(prompts, options, lambda stop: plain_reply(self.tokenizer, stop))
 
-    def _turns(self, conversations: list[Any], tools: Tools, thinking: Thinking, options: dict[str, Any]) -> list[Generation]:
+    def _turns(
+        self, conversations: list[Any], tools: Tools, thinking: Thinking, options: dict[str, Any]
+    ) -> list[Generation]:
         tokenizer = self._prompts.require_tokenizer("chat")
         refuse_images(options.pop("images", ()))
         extras = {name: options.pop(name, None) for name in ("tool_choice", "response_format")}
-        prompts = [self._prompts.ids(tokenizer.encode_chat(each, tools, thinking, **extras)) for each in conversations]
+        prompts = [
+            self._prompts.ids(tokenizer.encode_chat(each, tools, thinking, **extras))
+            for each in conversations
+        ]
         return self._generations(prompts, options, lambda stop: chat_reply(tokenizer, stop, thinking))
 
     def _generations(
-        self, prompts: list[list[int]], options: Mapping[str, Any], new_reply: Callable[[Sequence[str]], Reply]
+        self,
+        prompts: list[list[int]],
+        options: Mapping[str, Any],
+        new_reply: Callable[[Sequence[str]], Reply],
     ) -> list[Generation]:
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise ConfigError(f"there is no option {unknown[0]!r}; choose from {', '.join(_OPTIONS)}")
@@ -176,8 +204,7 @@ class LLM:
             sampling = Sampling(**{**options, "seed": seed})
             if sampling.stop_strings:
                 self._prompts.require_tokenizer("a stop string")
-            reply = new_reply(sampling.stop_strings)
-            requests.append(Generation(ids, sampling, reply, self._stop_ids, self.context_limit))
+            requests.append(Generation(ids, sampling, new_reply, self._stop_ids, self.context_limit))
         return requests
 
     def _run(self, requests: list[AnyRequest]) -> list[AnyRequest]:
@@ -186,14 +213,15 @@ class LLM:
                 pass
         return requests
 
-    def _pieces(self, request: Generation, shown: Callable[[Delta], Piece]) -> Generator[Piece, None, Completion]:
-        deltas, sent = request.reply.deltas, 0
+    def _pieces(
+        self, request: Generation, shown: Callable[[Delta], Piece]
+    ) -> Generator[Piece, None, Completion]:
+        sent = 0
         with contextlib.closing(self._engine.run([request])) as steps:
-            for _ in steps:
-                while sent < len(deltas):
+            for _ in itertools.chain(steps, [None]):  # once more: another caller's steps may finish it
+                for delta in request.reply.deltas[sent:]:
                     sent += 1
-                    yield shown(deltas[sent - 1])
-        yield from map(shown, deltas[sent:])  # another caller's steps may have finished it
+                    yield shown(delta)
         return completion_of(request)
 
 

@@ -57,7 +57,11 @@ def load(
         model = Model(release.config, backend, dtype)
         memory.require_room(f"the weights of {source}", least_weight_bytes(model), memory.device_bytes())
         tokenizer = Tokenizer(folder) if Tokenizer.exists_in(folder) else None
-        stop_ids = {*release.stop_ids, *_generation_stop_ids(folder), *(tokenizer.stop_ids if tokenizer else ())}
+        stop_ids = {
+            *release.stop_ids,
+            *_generation_stop_ids(folder),
+            *(tokenizer.stop_ids if tokenizer else ()),
+        }
         opened.fetch_weights()
         plan = plan_weights(release, model, list_tensors(folder), folder)
         weight_bytes = sum(weight.size for weight in plan)

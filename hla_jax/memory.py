@@ -41,7 +41,9 @@ def device_bytes() -> int:
 
 
 def readable(size: float) -> str:
-    unit, name = next((unit for unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if size >= unit[0]), (1e3, "kB"))
+    unit, name = next(
+        (unit for unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if size >= unit[0]), (1e3, "kB")
+    )
     return f"{size / unit:,.2f} {name}"
 
 

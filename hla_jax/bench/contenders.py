@@ -49,7 +49,9 @@ class Ours:
 
     def tokens(self, prompt: list[int], count: int) -> Iterator[None]:
         # As `generate` does it; `stream` would need a tokenizer.
-        request = Generation(prompt, Sampling(count), Reply(None, ()), (), self._llm.context_limit)
+        request = Generation(
+            prompt, Sampling(count), lambda stop: Reply(None, stop), (), self._llm.context_limit
+        )
         return (None for _ in self._llm._engine.run([request]) if len(request.tokens) > len(prompt))
 
     def last_logits(self, prompt: list[int]) -> np.ndarray:
@@ -68,13 +70,15 @@ class Transformers:
         torch.set_num_threads(threads())
         torch.set_grad_enabled(False)
         self._torch = torch
-        self._model = transformers.KimiLinearForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
+        self._model = transformers.KimiLinearForCausalLM.from_pretrained(
+            folder, dtype=getattr(torch, dtype)
+        ).eval()
 
     def tokens(self, prompt: list[int], count: int) -> Iterator[np.ndarray]:
-        ids, cache = self._torch.tensor([prompt]), {}
+        ids, cache = self._torch.tensor([prompt]), None
         for _ in range(count):
-            out = self._model(ids, use_cache=True, logits_to_keep=1, **cache)
-            ids, cache = out.logits.argmax(-1), {"past_key_values": out.past_key_values}
+            out = self._model(ids, use_cache=True, logits_to_keep=1, past_key_values=cache)
+            ids, cache = out.logits.argmax(-1), out.past_key_values
             yield out.logits[0, -1].float().numpy()
 
     def last_logits(self, prompt: list[int]) -> np.ndarray:

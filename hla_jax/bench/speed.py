@@ -52,17 +52,25 @@ class Settings:
     peers: bool
 
 
-def measure_speed(shape: Shape, settings: Settings, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
+def measure_speed(
+    shape: Shape, settings: Settings, folder: Path, say: Callable[[str], None]
+) -> dict[str, Any]:
     """The contenders take turns in each round, so that a noisy machine treats them alike."""
     release = read_release(shape.config)
     size = sum(map(tensor_bytes, expected_tensors(release).values()))
     memory.require_room("this benchmark's weights", size, memory.host_bytes())
     if shutil.disk_usage(folder).free < size * (1 + (LLAMA_CPP in shape.peers)):
-        raise CapacityError(f"{folder} has no room for weights of {memory.readable(size)}; choose another --folder")
+        raise CapacityError(
+            f"{folder} has no room for weights of {memory.readable(size)}; choose another --folder"
+        )
     say("writing random weights")
     write_random(folder, shape.config)
-    skipped = {peer: why for peer in shape.peers if (why := _why_absent(peer) if settings.peers else "--no-peers")}
-    prompt = np.random.default_rng(0).integers(release.config.vocab_size, size=settings.prompt_tokens).tolist()
+    skipped = {
+        peer: why for peer in shape.peers if (why := _why_absent(peer) if settings.peers else "--no-peers")
+    }
+    prompt = (
+        np.random.default_rng(0).integers(release.config.vocab_size, size=settings.prompt_tokens).tolist()
+    )
 
     with contextlib.ExitStack() as stack:
         workers = {}
@@ -81,7 +89,10 @@ def measure_speed(shape: Shape, settings: Settings, folder: Path, say: Callable[
                 machine.append((limits.arithmetic_rate(), limits.memory_bandwidth()))
         results = {
             name: {phase: statistics.median(each[phase] for each in rounds[name]) for phase in PHASES}
-            | {"rounds": rounds[name], "logit_correlation": np.corrcoef(logits[OURS], logits[name])[0, 1].item()}
+            | {
+                "rounds": rounds[name],
+                "logit_correlation": np.corrcoef(logits[OURS], logits[name])[0, 1].item(),
+            }
             | worker.call(operator.methodcaller("facts"))
             for name, worker in workers.items()
         }
@@ -105,8 +116,14 @@ def _ratios(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, float]:
 
 
 def _why_absent(peer: str) -> str:
-    extra, modules = ("bench", ("llama_cpp", "gguf")) if peer == LLAMA_CPP else ("reference", ("torch", "transformers"))
-    return "" if all(map(importlib.util.find_spec, modules)) else f"not installed; it comes with the `{extra}` extra"
+    extra, modules = (
+        ("bench", ("llama_cpp", "gguf")) if peer == LLAMA_CPP else ("reference", ("torch", "transformers"))
+    )
+    return (
+        ""
+        if all(map(importlib.util.find_spec, modules))
+        else f"not installed; it comes with the `{extra}` extra"
+    )
 
 
 def _start(name: str, folder: Path, settings: Settings) -> Worker:

@@ -32,7 +32,9 @@ def measure_startup(backend: str, rounds: int, folder: Path, say: Callable[[str]
     for number in range(rounds):
         for depth in DEPTHS:
             say(f"round {number + 1} of {rounds}: {depth} layers")
-            with contextlib.closing(Worker(folder / "workers.log", time_until_ready, folders[depth], backend)) as worker:
+            with contextlib.closing(
+                Worker(folder / "workers.log", time_until_ready, folders[depth], backend)
+            ) as worker:
                 seconds[depth].append(worker.call(operator.itemgetter("seconds")))
     medians = {str(depth): statistics.median(seconds[depth]) for depth in DEPTHS}
     shallow, deep = medians.values()

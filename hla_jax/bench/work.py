@@ -29,7 +29,10 @@ def _weights_per_token(release: Release) -> Iterator[tuple[str, float, float]]:
 
 def prefill_operations(release: Release, tokens: int) -> float:
     """Twice the multiply-adds. Only the last token needs the head."""
-    total = sum(values * (tokens if path.startswith("layers") else 1) for path, values, _ in _weights_per_token(release))
+    total = sum(
+        values * (tokens if path.startswith("layers") else 1)
+        for path, values, _ in _weights_per_token(release)
+    )
     visible = np.arange(1, tokens + 1)
     for layer in release.config.layers:
         mixer = layer.mixer
@@ -37,7 +40,9 @@ def prefill_operations(release: Release, tokens: int) -> float:
             total += 3 * tokens * mixer.heads * mixer.head_width**2
             continue
         top_k = mixer.indexer.top_k if mixer.indexer else tokens
-        total += np.minimum(visible, top_k).sum() * mixer.heads * (2 * mixer.latent_rank + mixer.shared_key_width)
+        total += (
+            np.minimum(visible, top_k).sum() * mixer.heads * (2 * mixer.latent_rank + mixer.shared_key_width)
+        )
         if mixer.indexer:
             total += visible[top_k:].sum() * mixer.indexer.heads * mixer.indexer.head_width
     return 2 * float(total)

@@ -35,6 +35,8 @@ class Worker:
         return result
 
     def close(self) -> None:
+        self._pipe.close()  # an idle worker then ends, and cleans up after itself
+        self._process.join(timeout=5)
         self._process.kill()
         self._process.join()
 
@@ -45,7 +47,10 @@ def _serve(pipe: Connection, log: Path) -> None:
         os.dup2(file.fileno(), 2)
     held: list[Any] = []
     while True:
-        function, arguments = pipe.recv()
+        try:
+            function, arguments = pipe.recv()
+        except EOFError:
+            return
         try:
             result = function(*held, *arguments)
         except Exception as error:

@@ -63,10 +63,14 @@ def plan_weights(release: Release, model: Model, found: Mapping[str, Stored], fo
         dtypes = {stored.dtype for _, stored in parts}
         plan.append(Planned(variable, DTYPES[dtypes.pop() if dtypes in ({"BF16"}, {"U8"}) else "F32"], parts))
     unused = tuple(release.unused)
-    unexpected = [f"{name} is unexpected" for name in found if name not in claimed and not name.startswith(unused)]
+    unexpected = [
+        f"{name} is unexpected" for name in found if name not in claimed and not name.startswith(unused)
+    ]
     if problems or unexpected:
         listed = _first_few(list(dict.fromkeys(problems))) + _first_few(unexpected)
-        raise CheckpointError("\n  ".join([f"the tensors in {folder} do not match its config.json:", *listed]))
+        raise CheckpointError(
+            "\n  ".join([f"the tensors in {folder} do not match its config.json:", *listed])
+        )
     return plan
 
 

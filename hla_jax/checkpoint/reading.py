@@ -28,7 +28,9 @@ def read_weights(plan: Sequence[Planned], progress: bool | None) -> None:
     try:
         with bars.Progress(*columns, console=Console(stderr=True), disable=not shown) as bar:
             task = bar.add_task("", total=total)
-            list(readers.map(lambda batch: _read(batch, lambda size: bar.advance(task, size)), _batches(plan)))
+            list(
+                readers.map(lambda batch: _read(batch, lambda size: bar.advance(task, size)), _batches(plan))
+            )
     finally:
         readers.shutdown(cancel_futures=True)
 
@@ -51,7 +53,7 @@ def _read(batch: Sequence[Planned], advance: Callable[[int], None]) -> None:
 def _assemble(weight: Planned, advance: Callable[[int], None]) -> np.ndarray:
     array = aligned_empty(weight.variable.get_value().shape, weight.dtype)
     for piece, stored in weight.parts:
-        target = array[piece.index]
+        target = array[piece.place]
         if piece.view is None and DTYPES[stored.dtype] == weight.dtype:
             stored.read_into(target)
         else:

@@ -69,9 +69,13 @@ def read_index(folder: Path) -> dict[str, str] | None:
 def list_tensors(folder: Path) -> dict[str, Stored]:
     """Every tensor of a checkpoint, once its files are known to be whole and to match the index."""
     places = read_index(folder)
-    files = sorted(folder.glob("model*.safetensors") if places is None else {folder / f for f in set(places.values())})
+    files = sorted(
+        folder.glob("model*.safetensors") if places is None else {folder / f for f in set(places.values())}
+    )
     if not files:
-        raise CheckpointError(f"{folder} has no weights: neither model.safetensors nor an {INDEX} that lists any")
+        raise CheckpointError(
+            f"{folder} has no weights: neither model.safetensors nor an {INDEX} that lists any"
+        )
     found: dict[str, Stored] = {}
     for file in files:
         for tensor in _read_header(file):
@@ -96,7 +100,9 @@ def _read_header(path: Path) -> list[Stored]:
             if length > MAX_HEADER_BYTES:
                 raise CheckpointError(f"{path} is not a safetensors file")
             if file_size < 8 + length:
-                raise CheckpointError(f"{path} is cut short: it ends inside its header, after {file_size} bytes")
+                raise CheckpointError(
+                    f"{path} is cut short: it ends inside its header, after {file_size} bytes"
+                )
             file.seek(8)
             header = parse_object(file.read(length), f"the header of {path}")
     except OSError as cause:
@@ -106,7 +112,9 @@ def _read_header(path: Path) -> list[Stored]:
     end = 8 + length
     for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):
         if tensor.start != end:
-            raise CheckpointError(f"{path} is damaged: {tensor.name} does not start where the tensor before it ends")
+            raise CheckpointError(
+                f"{path} is damaged: {tensor.name} does not start where the tensor before it ends"
+            )
         end += tensor.size
     if file_size != end:
         problem = "is cut short" if file_size < end else "has bytes after its last tensor"

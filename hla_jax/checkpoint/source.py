@@ -36,7 +36,9 @@ class Source:
 @contextlib.contextmanager
 def open_source(source: str | os.PathLike[str]) -> Iterator[Source]:
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
-        raise CheckpointError(f"the source must be a folder, a Hugging Face id or {DEMO!r}, not {brief(source)}")
+        raise CheckpointError(
+            f"the source must be a folder, a Hugging Face id or {DEMO!r}, not {brief(source)}"
+        )
     if source == DEMO:
         with tempfile.TemporaryDirectory(prefix="hla-demo-") as temporary:
             yield Source(synthetic.write_demo(Path(temporary)))
@@ -60,4 +62,6 @@ def _download(hub_id: str, revision: str | None, files: list[str]) -> Path:
         return Path(huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=files))
     except Exception as cause:  # the hub's and its HTTP client's errors share no base
         reason = str(cause).strip().partition("\n")[0]
-        raise CheckpointError(f"{hub_id} is not a folder here, and Hugging Face did not give it: {reason}") from cause
+        raise CheckpointError(
+            f"{hub_id} is not a folder here, and Hugging Face did not give it: {reason}"
+        ) from cause

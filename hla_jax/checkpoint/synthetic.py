@@ -39,7 +39,9 @@ def write_demo(folder: Path) -> Path:
     lines = (f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256))
     (folder / "tiktoken.model").write_text("".join(lines))
     markers = {256 + i: {"content": name, "special": i < 3} for i, name in enumerate(_DEMO_MARKERS)}
-    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": markers, "eos_token": "[EOS]"}))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"added_tokens_decoder": markers, "eos_token": "[EOS]"})
+    )
     return folder
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 
 import pallas_kernels as pk
 from hla_jax.bench.contenders import threads
@@ -22,7 +22,9 @@ NAMES = (*SHAPES, "startup")
 
 
 def bench(
-    names: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(NAMES)}. By default, all.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(NAMES)}. By default, all.")
+    ] = None,
     prompt_tokens: int = 1024,
     decode_tokens: int = 64,
     rounds: Annotated[int, typer.Option(help="Each figure is the median of this many.")] = 3,
@@ -35,7 +37,11 @@ def bench(
     names = [name.lower() for name in names or NAMES]
     if unknown := [name for name in names if name not in NAMES]:
         raise ConfigError(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(NAMES)}")
-    for option, value in (("--prompt-tokens", prompt_tokens), ("--decode-tokens", decode_tokens), ("--rounds", rounds)):
+    for option, value in (
+        ("--prompt-tokens", prompt_tokens),
+        ("--decode-tokens", decode_tokens),
+        ("--rounds", rounds),
+    ):
         require_integer(option, value, 1, 2**19)
     if backend != "auto" and (problem := pk.backend_problem(backend)):
         raise ConfigError(f"backend {backend!r} cannot run: {problem}")
@@ -43,10 +49,15 @@ def bench(
         raise ConfigError(f"--folder {folder} is not a folder")
 
     settings, library = Settings(prompt_tokens, decode_tokens, rounds, backend, peers), fastest_library()
-    machine = {"processor": platform.machine(), "threads": threads(), "instruction_set": library and library.name}
+    machine = {
+        "processor": platform.machine(),
+        "threads": threads(),
+        "instruction_set": library and library.name,
+    }
     report: dict[str, Any] = {"machine": machine, "settings": vars(settings)}
     if not as_json:
-        print(", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in (machine | vars(settings)).items()))
+        for facts in (machine, vars(settings)):
+            print(", ".join(f"{key.replace('_', ' ')} {value}" for key, value in facts.items()))
     for name in names:
 
         def say(text: str, name: str = name) -> None:
@@ -64,26 +75,28 @@ def bench(
 
 
 def _show_speed(name: str, report: dict[str, Any]) -> None:
-    headers = name, "Prefill, tokens/s", "Decode, tokens/s", "Ours to it", "Logit correlation"
-    table = Table(*headers, box=box.SIMPLE_HEAD)
+    figures = (Column(header, justify="right") for header in ("Prefill", "Decode", "Ours to it", "Agreement"))
+    table = Table(f"{name}, tokens/s", *figures, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     for contender, result in report["contenders"].items():
         speeds = [f"{result[phase]:,.1f}" for phase in PHASES]
         ratios = ", ".join(f"{ratio:.2f}x" for ratio in report["ratios"].get(contender, {}).values())
         table.add_row(contender, *speeds, ratios, f"{result['logit_correlation']:.4f}" if ratios else "")
     if limits := report.get("limits"):
-        label = f"limits: {limits['operations_per_second'] / 1e9:.0f} GFLOP/s, {limits['bytes_per_second'] / 1e9:.0f} GB/s"
+        rates = limits["operations_per_second"] / 1e9, limits["bytes_per_second"] / 1e9
+        label = "limits: {:.0f} GFLOP/s, {:.0f} GB/s".format(*rates)
         shares = ", ".join(f"{share:.0%}" for share in report["share_of_limits"].values())
         table.add_row(label, *(f"{limits[phase]:,.1f}" for phase in PHASES), shares)
     console().print(table)
     ours = report["contenders"][OURS]
-    print(
-        f"Loading {readable(report['checkpoint_bytes'])} took {ours['load_seconds']:.1f} s and peaked at "
-        f"{readable(ours['load_peak_bytes'])}. Compilations after warm-up: {ours['compilations_after_warm_up']}."
-    )
+    size, peak = readable(report["checkpoint_bytes"]), readable(ours["load_peak_bytes"])
+    print(f"Loading {size} took {ours['load_seconds']:.1f} s and peaked at {peak}.")
+    print(f"Compilations after warm-up: {ours['compilations_after_warm_up']}.")
     for peer, reason in report["skipped"].items():
         print(f"Skipped {peer}: {reason}.")
 
 
 def _show_startup(name: str, report: dict[str, Any]) -> None:
-    times = " and ".join(f"{seconds:.2f} s with {depth} layers" for depth, seconds in report["ready_seconds"].items())
+    times = " and ".join(
+        f"{seconds:.2f} s with {depth} layers" for depth, seconds in report["ready_seconds"].items()
+    )
     print(f"\n{name}: ready in {times}, a ratio of {report['ratio']:.2f}.")

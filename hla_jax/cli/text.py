@@ -44,7 +44,9 @@ def demo(as_json: AsJson = False) -> None:
     """Run a small Kimi K3.1 with random weights."""
     llm = _load("demo", "auto", "auto")
     prompt = "Hybrid models mix linear attention with a few layers of sparse attention."
-    layers = [(index, layer) for index, layer in enumerate(llm.trace(prompt).layers) if layer.index_ids is not None]
+    layers = [
+        (index, layer) for index, layer in enumerate(llm.trace(prompt).layers) if layer.index_ids is not None
+    ]
     llm.generate(prompt, max_new_tokens=2, ignore_eos=True)  # compiles
     start = time.perf_counter()
     completion = llm.generate(prompt, max_new_tokens=48, ignore_eos=True)
@@ -73,17 +75,23 @@ def generate(
     seed: Seed = None,
     stop: Stop = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past a stop token.")] = False,
-    logprobs: Annotated[int | None, typer.Option(help="With --json: log-probabilities, and this many alternatives.")] = None,
+    logprobs: Annotated[
+        int | None, typer.Option(help="With --json: log-probabilities, and this many alternatives.")
+    ] = None,
     dtype: Dtype = "auto",
     backend: Backend = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt. Without a tokenizer, it prints token ids."""
     if sum(given is not None for given in (text, prompt, prompt_file, ids)) > 1:
-        raise PromptError("give the prompt in one way only: as an argument, or by --prompt, --prompt-file or --ids")
+        raise PromptError(
+            "give the prompt in one way only: as an argument, or by --prompt, --prompt-file or --ids"
+        )
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
     options = _checked(max_new_tokens=max_new_tokens, ignore_eos=ignore_eos, logprobs=logprobs, **sampling)
-    given = _parse_ids(ids) if ids is not None else _prompt_text(prompt if text is None else text, prompt_file)
+    given = (
+        _parse_ids(ids) if ids is not None else _prompt_text(prompt if text is None else text, prompt_file)
+    )
     if not given:
         raise PromptError("the prompt is empty")
     llm = _load(source, dtype, backend)

@@ -127,7 +127,9 @@ class Engine:
                 if not chosen.finite:
                     _fail(request, "the final norm or the output head")
                 if not request.done:
-                    request.receive(position, chosen, np.asarray(logits)[index] if request.needs_logits else None)
+                    request.receive(
+                        position, chosen, np.asarray(logits)[index] if request.needs_logits else None
+                    )
 
 
 def _fail(request: Request, where: str) -> None:

@@ -71,7 +71,9 @@ def run_of_phases(
         for offset, (structure, phases) in enumerate(shape):
             layer = jax.tree.unflatten(structure, weights[offset])
             for phase in phases:
-                new, caches[offset] = layer.run(phase, flow | added, caches[offset], first_layer + offset, step)
+                new, caches[offset] = layer.run(
+                    phase, flow | added, caches[offset], first_layer + offset, step
+                )
                 added = added | new
             if phases[-1] == PHASES[-1] and not keep_all:
                 flow, added = {}, {name: added[name] for name in BETWEEN_LAYERS}
@@ -90,7 +92,13 @@ def begin(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def end(
-    port: Any, depth: int, backend: str, dtype: str, port_weights: Sequence[Array], stream: Array, sequences: pk.Sequences
+    port: Any,
+    depth: int,
+    backend: str,
+    dtype: str,
+    port_weights: Sequence[Array],
+    stream: Array,
+    sequences: pk.Sequences,
 ) -> Array:
     return jax.tree.unflatten(port, port_weights).read(stream, depth, Step(sequences, backend, dtype))
 

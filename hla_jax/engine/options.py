@@ -33,7 +33,9 @@ class EngineConfig:
         if self.device_tokens is not None:
             require_integer("device_tokens", self.device_tokens, 1, 2**31 - self.page_size)
         if self.host_tokens != 0 or self.disk_dir is not None:
-            raise ConfigError("host_tokens and disk_dir are not implemented: the whole cache is on the device")
+            raise ConfigError(
+                "host_tokens and disk_dir are not implemented: the whole cache is on the device"
+            )
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ class Sampling:
             require_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
         listed = isinstance(self.stop, str | list | tuple | None)
         if not listed or not all(isinstance(stop, str) and stop for stop in self.stop_strings):
-            raise ConfigError(f"stop must be a string or a list of strings, none empty, not {brief(self.stop)}")
+            raise ConfigError(
+                f"stop must be a string or a list of strings, none empty, not {brief(self.stop)}"
+            )
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

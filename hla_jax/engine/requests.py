@@ -1,7 +1,7 @@
 """What the engine can be asked to do with a sequence of tokens."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -33,6 +33,9 @@ class Request:
     def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
         """Takes a position's result. After a preemption, earlier positions may come again."""
         self.done |= position == len(self.tokens) - 1
+
+    def recover(self) -> None:
+        """After an interrupt, which may have come in the middle of `receive`."""
 
 
 class Logits(Request):
@@ -66,10 +69,18 @@ class Scoring(Request):
 
 
 class Generation(Request):
-    def __init__(self, prompt: list[int], options: Sampling, reply: Reply, stop_ids: Collection[int], limit: int) -> None:
-        """`limit` is the most tokens that the model can be given."""
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Sampling,
+        new_reply: Callable[[Sequence[str]], Reply],
+        stop_ids: Collection[int],
+        limit: int,
+    ) -> None:
+        """`new_reply` takes the stop strings. `limit` is the most tokens that the model can be given."""
         super().__init__(list(prompt))
-        self.options, self.reply, self.prompt_tokens = options, reply, len(prompt)
+        self.options, self.prompt_tokens, self._new_reply = options, len(prompt), new_reply
+        self.reply = new_reply(options.stop_strings)
         self.finish_reason = "length"
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
@@ -95,15 +106,25 @@ class Generation(Request):
 
     def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
         token, count = int(chosen.token), self.options.alternatives
-        self.tokens.append(token)
         self.logprobs.append(float(chosen.logprob))
         if count:
             pairs = zip(chosen.top_tokens[:count].tolist(), chosen.top_logprobs[:count].tolist(), strict=True)
             self.top_logprobs.append(dict(pairs))
+        self.tokens.append(token)  # from here on it counts, and `recover` can make up the rest
+        self._read(token, len(self.tokens))
+
+    def recover(self) -> None:
+        made = self.tokens[self.prompt_tokens :]
+        del self.logprobs[len(made) :], self.top_logprobs[len(made) :]
+        self.reply = self._new_reply(self.options.stop_strings)
+        for length, token in enumerate(made, self.prompt_tokens + 1):
+            self._read(token, length)
+
+    def _read(self, token: int, length: int) -> None:
         ended = token in self._stop_ids
         if not ended:
             self.reply.add(token)
-        if ended or self.reply.stopped or len(self.tokens) >= self._most:
+        if ended or self.reply.stopped or length >= self._most:
             self.reply.finish()
             if ended or self.reply.stopped:
                 self.finish_reason = "tool_calls" if self.reply.tool_calls else "stop"

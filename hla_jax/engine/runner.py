@@ -40,7 +40,9 @@ def _fitting(sizes: Sequence[int], count: int) -> int:
 
 
 class Runner:
-    def __init__(self, model: Model, size: CacheSize, step_tokens: int, phases_per_run: int = len(PHASES)) -> None:
+    def __init__(
+        self, model: Model, size: CacheSize, step_tokens: int, phases_per_run: int = len(PHASES)
+    ) -> None:
         self.model, self._size, self._buckets = model, size, token_buckets(step_tokens)
         self.caches = reserve_cache(model, size)
         self._layers = [Flat.of(layer) for layer in model.layers]
@@ -58,7 +60,9 @@ class Runner:
         if observe and not self._traced_runs:
             self._traced_runs = self._plan(1, keep_all=True)
         port, table = self._port, stored(self.model.embedding)
-        flow, sequences = executables.begin(port.structure, self._depth, port.leaves(), table, *self._pack(chunks, least_rows))
+        flow, sequences = executables.begin(
+            port.structure, self._depth, port.leaves(), table, *self._pack(chunks, least_rows)
+        )
         for run in self._traced_runs if observe else self._runs:
             carried = {name: flow.pop(name) for name in BETWEEN_LAYERS}
             weights = [layer.leaves() for layer in self._layers[run.layers]]
@@ -71,7 +75,9 @@ class Runner:
                     observe(run.layers.start, flow)
                 flow = {name: flow[name] for name in BETWEEN_LAYERS}
         arithmetic = self.model.backend, self.model.dtype
-        hidden = executables.end(port.structure, self._depth, *arithmetic, port.leaves(), flow["stream"], sequences)
+        hidden = executables.end(
+            port.structure, self._depth, *arithmetic, port.leaves(), flow["stream"], sequences
+        )
         return hidden, flow["first_bad"]
 
     def logits(self, hidden: Float[Array, "rows width"], rows: Sequence[int]) -> Float[Array, "padded vocab"]:
@@ -102,7 +108,11 @@ class Runner:
         for run, number in zip(runs, numbers, strict=True):
             shape = tuple((self._layers[layer].structure, phases) for layer, phases in run)
             execute = executables.run_of_phases(shape, self.model.backend, self.model.dtype, keep_all)
-            plan.append(_Run(execute, slice(run[0].layer, run[-1].layer + 1), number, run[-1].phases[-1] == PHASES[-1]))
+            plan.append(
+                _Run(
+                    execute, slice(run[0].layer, run[-1].layer + 1), number, run[-1].phases[-1] == PHASES[-1]
+                )
+            )
         return plan
 
     def _pack(self, chunks: Sequence[Chunk], least_rows: int) -> tuple[np.ndarray, pk.Sequences]:

@@ -64,10 +64,22 @@ def _choose_rows(logits: Array, choices: Choice, count: Array, plain: bool) -> C
             token = lax.cond(choice.temperature > 0, lambda: _draw(row, peak, choice), lambda: token)
             best = lax.cond(choice.alternatives > 0, lambda: list(lax.top_k(row, top)), lambda: none)
         token = jnp.where(choice.forced >= 0, choice.forced, token)
-        new = token, row[token] - peak - log_total, jnp.isfinite(row).all(), best[1], best[0] - peak - log_total
+        new = (
+            token,
+            row[token] - peak - log_total,
+            jnp.isfinite(row).all(),
+            best[1],
+            best[0] - peak - log_total,
+        )
         return Chosen._make(column.at[index].set(value) for column, value in zip(results, new, strict=True))
 
-    shapes = [(rows, jnp.int32), (rows, jnp.float32), (rows, bool), ((rows, top), jnp.int32), ((rows, top), jnp.float32)]
+    shapes = [
+        (rows, jnp.int32),
+        (rows, jnp.float32),
+        (rows, bool),
+        ((rows, top), jnp.int32),
+        ((rows, top), jnp.float32),
+    ]
     return lax.fori_loop(0, count, one, Chosen._make(jnp.zeros(*shape) for shape in shapes))
 
 

@@ -45,7 +45,9 @@ class Scheduler:
         for request in sorted(self.running, key=lambda request: len(request.tokens) - request.computed > 1):
             count = min(len(request.tokens) - request.computed, self._step_tokens - row)
             if count and request.holding:
-                chunks.append(Chunk(request, request.holding, request.computed, request.computed + count, row))
+                chunks.append(
+                    Chunk(request, request.holding, request.computed, request.computed + count, row)
+                )
                 row += count
         return chunks
 
@@ -62,6 +64,7 @@ class Scheduler:
         requests = [request for request in dict.fromkeys([*self.running, *self.waiting]) if not request.done]
         for request in requests:
             request.holding, request.computed = None, 0
+            request.recover()
         self.waiting = deque(requests)
         self.running = []
         self.ledger = Ledger(self._size.slots, self._size.pages, self._size.page_size)

@@ -62,7 +62,6 @@ def trace_bytes(config: ModelConfig, tokens: int) -> int:
 
 
 class Tracing(Logits):
-
     def __init__(self, tokens: list[int], config: ModelConfig) -> None:
         super().__init__(tokens, config.vocab_size)
         self._arrays: list[dict[str, Any]] = [{} for _ in range(len(config.layers) + 1)]

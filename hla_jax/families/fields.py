@@ -85,7 +85,9 @@ class Fields:
         return [_folded(value) for value in _listed(self._get(key, REQUIRED, fits, wanted))]
 
     def section(self, key: str, required: bool = False) -> "Fields":
-        values = self._get(key, REQUIRED if required else {}, lambda value: isinstance(value, dict), "an object")
+        values = self._get(
+            key, REQUIRED if required else {}, lambda value: isinstance(value, dict), "an object"
+        )
         return Fields(values, self._file, f"{self._prefix}{key}.")
 
     def sections(self) -> list["Fields"]:

@@ -29,7 +29,9 @@ def read_text_config(text: Fields, top: Fields, latent_eps: float) -> ModelConfi
     activation = _activation(text)
     moe = _moe(text, activation, _is_mxfp4(text) or _is_mxfp4(top)) if any(is_moe) else None
     layers = tuple(
-        LayerConfig(mixer, moe if moe and routed else MlpConfig(text.integer("intermediate_size"), activation))
+        LayerConfig(
+            mixer, moe if moe and routed else MlpConfig(text.integer("intermediate_size"), activation)
+        )
         for mixer, routed in zip(mixers, is_moe, strict=True)
     )
     block = text.integer("attn_res_block_size", None, most=2**20)
@@ -52,7 +54,9 @@ def _kda_layers(text: Fields, count: int) -> list[bool]:
     if "kda_layers" in linear or not schedules:
         kda, full = (linear.integers(key, least=1, most=count) for key in ("kda_layers", "full_attn_layers"))
         if sorted(kda + full) != list(range(1, count + 1)):
-            linear.refuse("kda_layers", f"with full_attn_layers it must name each of layers 1 to {count} once")
+            linear.refuse(
+                "kda_layers", f"with full_attn_layers it must name each of layers 1 to {count} once"
+            )
         schedules.append([index + 1 in kda for index in range(count)])
     if schedules[0] != schedules[-1]:
         text.refuse("layer_types", "linear_attn_config.kda_layers says otherwise")
@@ -83,7 +87,11 @@ def _mixers(text: Fields, is_kda: list[bool], latent_eps: float) -> list[KdaConf
 
 def _kda(text: Fields) -> KdaConfig:
     linear = text.section("linear_attn_config")
-    sizes = {"num_heads": "linear_num_heads", "head_dim": "linear_head_dim", "short_conv_kernel_size": "linear_conv_kernel_dim"}
+    sizes = {
+        "num_heads": "linear_num_heads",
+        "head_dim": "linear_head_dim",
+        "short_conv_kernel_size": "linear_conv_kernel_dim",
+    }
     linear.expect_only(*sizes, "kda_layers", "full_attn_layers", "gate_lower_bound", "use_full_rank_gate")
     heads, width, taps = (
         text.integer(flat) if key not in linear and flat in text else linear.integer(key)

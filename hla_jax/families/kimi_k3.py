@@ -16,14 +16,18 @@ def read_as(family: str, fields: Fields, latent_eps: float) -> Release:
     text = fields.section("text_config", required=True)
     text.expect(model_type="kimi_linear")
     config, dtype = read_text_config(text, fields, latent_eps), stored_dtype(text, fields)
-    vision = _vision_shapes(fields.section("vision_config"), config.width) if "vision_config" in fields else {}
+    vision = (
+        _vision_shapes(fields.section("vision_config"), config.width) if "vision_config" in fields else {}
+    )
     return Release(
         family,
         config,
         KimiTensors(config, "language_model.", dtype, _ALWAYS_FLOAT32, pads_log_rate=True),
         stop_ids=(*fields.integers("eos_token_id", []), *text.integers("eos_token_id", [])),
         unused={
-            prefix: tuple(Tensor(name, shape, dtype) for name, shape in vision.items() if name.startswith(prefix))
+            prefix: tuple(
+                Tensor(name, shape, dtype) for name, shape in vision.items() if name.startswith(prefix)
+            )
             for prefix in ("vision_tower.", "mm_projector.")
         },
     )

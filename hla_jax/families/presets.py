@@ -44,7 +44,7 @@ def kimi_linear_cut(mxfp4: bool = False) -> dict[str, Any]:
 def k31_cut(vocab_size: int = 16384, layers: int = 4) -> dict[str, Any]:
     """Kimi K3.1 Pro's widths, with few layers and 32 experts."""
     schedule = _schedule(layers)
-    text = kimi_linear_cut(mxfp4=True) | {
+    text: dict[str, Any] = kimi_linear_cut(mxfp4=True) | {
         "vocab_size": vocab_size,
         "bos_token_id": None,
         "eos_token_id": None,
@@ -72,7 +72,12 @@ def k31_cut(vocab_size: int = 16384, layers: int = 4) -> dict[str, Any]:
         "num_shared_experts": 2,
         "routed_scaling_factor": 1.0,
     }
-    text["linear_attn_config"] |= {"num_heads": 96, "gate_lower_bound": -5.0, "use_full_rank_gate": True, **schedule}
+    text["linear_attn_config"] |= {
+        "num_heads": 96,
+        "gate_lower_bound": -5.0,
+        "use_full_rank_gate": True,
+        **schedule,
+    }
     return {"model_type": "kimi_k31", "text_config": text}
 
 

@@ -22,13 +22,13 @@ class Tensor(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """`weight[index]` holds the values of `view(tensor)`, in the same order.
+    """`weight[place]` holds the values of `view(tensor)`, in the same order.
 
     `view` must not copy, so that the same piece can also write a checkpoint.
     """
 
     tensor: Tensor
-    index: tuple[int, ...] = ()
+    place: tuple[int, ...] = ()
     view: Callable[[np.ndarray], np.ndarray] | None = None
 
 

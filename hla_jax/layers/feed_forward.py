@@ -80,5 +80,7 @@ class Moe(nnx.Module):
         )
         if config.latent_norm:
             out = step.norm(out, self.latent_gain, self.eps)
-        out = step.project(out, self.latent_up, jnp.float32) if config.latent_width else out.astype(jnp.float32)
+        out = (
+            step.project(out, self.latent_up, jnp.float32) if config.latent_width else out.astype(jnp.float32)
+        )
         return out + self.shared(flow, step) if config.shared else out

@@ -30,7 +30,11 @@ class Indexer(nnx.Module):
         self.head_weights = weight((config.heads, None), (width, "embed"))
 
     def __call__(
-        self, x: Float[Array, "tokens width"], query_latent: Float[Array, "tokens rank"], keys: Array, step: Step
+        self,
+        x: Float[Array, "tokens width"],
+        query_latent: Float[Array, "tokens rank"],
+        keys: Array,
+        step: Step,
     ) -> tuple[Flow, Array]:
         q = step.project(query_latent, self.query).reshape(len(x), self.config.heads, -1)
         key = step.norm(step.project(x, self.key, jnp.float32), self.key_gain, self.config.eps, self.key_bias)
@@ -73,7 +77,9 @@ class LatentAttention(nnx.Module):
         index_keys = pool(config.indexer.head_width) if config.indexer else None
         return LatentPages(pool(1, config.latent_rank + config.shared_key_width), index_keys)
 
-    def project(self, x: Float[Array, "tokens width"], pages: LatentPages, step: Step) -> tuple[Flow, LatentPages]:
+    def project(
+        self, x: Float[Array, "tokens width"], pages: LatentPages, step: Step
+    ) -> tuple[Flow, LatentPages]:
         config = self.config
         if config.query_rank:
             query_latent = step.norm(step.project(x, self.query_down), self.query_gain, config.eps)
@@ -91,7 +97,9 @@ class LatentAttention(nnx.Module):
         selection, index_keys = self.indexer(x, query_latent, pages.index_keys, step)
         return flow | selection, pages._replace(index_keys=index_keys)
 
-    def attend(self, flow: Flow, pages: LatentPages, step: Step) -> tuple[Float[Array, "tokens width"], LatentPages]:
+    def attend(
+        self, flow: Flow, pages: LatentPages, step: Step
+    ) -> tuple[Float[Array, "tokens width"], LatentPages]:
         config = self.config
         latents = pk.attention(
             flow["projected"],

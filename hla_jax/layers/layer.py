@@ -15,7 +15,12 @@ from hla_jax.layers.step import Flow, Step, finite_rows
 
 PHASES = ("project", "attend", "route", "experts")
 
-_PARTS: dict[type, Any] = {KdaConfig: Kda, LatentAttentionConfig: LatentAttention, MlpConfig: Mlp, MoeConfig: Moe}
+_PARTS: dict[type, Any] = {
+    KdaConfig: Kda,
+    LatentAttentionConfig: LatentAttention,
+    MlpConfig: Mlp,
+    MoeConfig: Moe,
+}
 
 
 class Layer(nnx.Module):
@@ -29,7 +34,9 @@ class Layer(nnx.Module):
         new, cache = getattr(self, f"_{phase}")(flow, cache, 2 * index, step)
         # Selection and routing turn NaN into ordinary ids, so they report it too.
         if "finite" in new:
-            new["first_bad"] = jnp.where(new.pop("finite"), flow["first_bad"], jnp.minimum(flow["first_bad"], index))
+            new["first_bad"] = jnp.where(
+                new.pop("finite"), flow["first_bad"], jnp.minimum(flow["first_bad"], index)
+            )
         return new, cache
 
     def _project(self, flow: Flow, cache: Any, depth: Array | int, step: Step) -> tuple[Flow, Any]:

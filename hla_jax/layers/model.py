@@ -59,7 +59,9 @@ class Model(nnx.Module):
             raise PromptError(f"ids must be integers [batch, tokens], not {ids.dtype} {list(ids.shape)}")
         outside = (ids < 0) | (ids >= self.config.vocab_size)
         if not isinstance(outside, jax.core.Tracer) and outside.any():
-            raise PromptError(f"token id {ids[outside][0]} is outside the vocabulary of {self.config.vocab_size}")
+            raise PromptError(
+                f"token id {ids[outside][0]} is outside the vocabulary of {self.config.vocab_size}"
+            )
         return ids
 
 

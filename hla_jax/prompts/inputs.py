@@ -38,22 +38,30 @@ class PromptReader:
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise PromptError(f"{purpose} needs a tokenizer, and this checkpoint has no tiktoken.model; use token ids")
+            raise PromptError(
+                f"{purpose} needs a tokenizer, and this checkpoint has no tiktoken.model; use token ids"
+            )
         return self.tokenizer
 
     def require_length(self, tokens: int) -> None:
         if tokens > self.max_positions:
-            raise PromptError(f"the prompt has {tokens:,} tokens, past the model's limit of {self.max_positions}")
+            raise PromptError(
+                f"the prompt has {tokens:,} tokens, past the model's limit of {self.max_positions}"
+            )
         if tokens > self.context_limit:
             raise PromptError(
-                f"the prompt has {tokens:,} tokens, past the cache's limit of {self.context_limit}; raise device_tokens"
+                f"the prompt has {tokens:,} tokens, past the cache's limit of {self.context_limit}; "
+                "raise device_tokens"
             )
 
     def ids(self, prompt: Any, may_be_empty: bool = False) -> list[int]:
         if isinstance(prompt, str):
             tokenizer = self.require_tokenizer("a text prompt")
             if len(prompt) > _CHARACTERS_PER_TOKEN * self.context_limit:
-                raise PromptError(f"the prompt has {len(prompt):,} characters, past the limit of {self.context_limit} tokens")
+                raise PromptError(
+                    f"the prompt has {len(prompt):,} characters, "
+                    f"past the limit of {self.context_limit} tokens"
+                )
             prompt = tokenizer.encode(prompt)
         elif getattr(prompt, "ndim", None) == 1:
             prompt = prompt.tolist()
@@ -63,7 +71,9 @@ class PromptReader:
             raise PromptError("the prompt is empty")
         self.require_length(len(prompt))
         return [
-            token if type(token) is int and 0 <= token < self.vocab_size else self._unusual_id(token, position)
+            token
+            if type(token) is int and 0 <= token < self.vocab_size
+            else self._unusual_id(token, position)
             for position, token in enumerate(prompt)
         ]
 
@@ -73,5 +83,7 @@ class PromptReader:
             hint = "; give messages to chat()" if isinstance(token, Mapping) else ""
             raise PromptError(f"{brief(token)}, at position {position}, is not a token id{hint}")
         if not 0 <= token < self.vocab_size:
-            raise PromptError(f"token id {token}, at position {position}, is outside the vocabulary of {self.vocab_size}")
+            raise PromptError(
+                f"token id {token}, at position {position}, is outside the vocabulary of {self.vocab_size}"
+            )
         return int(token)

@@ -148,6 +148,7 @@ def _format_notice(response_format: Any) -> str | None:
     described = response_format.get("json_schema") if isinstance(response_format, Mapping) else None
     if kind != "json_schema" or not isinstance(described, Mapping):
         raise PromptError(
-            f"response_format must be text, json_object, or json_schema with a schema, not {brief(response_format)}"
+            f"response_format must be text, json_object, or json_schema with a schema, "
+            f"not {brief(response_format)}"
         )
     return _FORMAT.format(kind) + _SCHEMA.format(_sorted_json(described.get("schema", described)))

@@ -84,7 +84,9 @@ class KimiReply(Reply):
             element = self._inside.pop()
             if element.tag == closer.tag == "call" and element.attributes.get("tool"):
                 function = {"name": element.attributes["tool"], "arguments": _arguments(element)}
-                self.tool_calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
+                self.tool_calls.append(
+                    {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+                )
 
 
 def _unescaped(value: str) -> str:

@@ -67,7 +67,9 @@ def _message(message: Any, where: str) -> Message:
     role = str(message.get("role")).strip().lower()
     role = "system" if role == "developer" else role
     if role not in ROLES:
-        raise PromptError(f"{where} has the role {brief(message.get('role'))}; choose from {', '.join(ROLES)}")
+        raise PromptError(
+            f"{where} has the role {brief(message.get('role'))}; choose from {', '.join(ROLES)}"
+        )
     tools = read_tools(message.get("tools"), f"{where}.tools") if role == "system" else ()
     if message.get("content") is None and role != "assistant" and not tools:
         raise PromptError(f"{where} has no content")
@@ -78,7 +80,9 @@ def _message(message: Any, where: str) -> Message:
         role=role,
         parts=_parts(message.get("content"), f"{where}.content"),
         name=_text(message.get("tool") or message.get("name") or "", f"{where}.name") or None,
-        reasoning=_text(message.get("reasoning_content") or message.get("reasoning") or "", f"{where}.reasoning"),
+        reasoning=_text(
+            message.get("reasoning_content") or message.get("reasoning") or "", f"{where}.reasoning"
+        ),
         calls=tuple(_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
         tools=tools,
         call_id=message.get("tool_call_id"),

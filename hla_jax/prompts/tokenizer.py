@@ -42,7 +42,9 @@ class Tokenizer:
     @property
     def stop_ids(self) -> set[int]:
         """The end of a message, and the end of text, with which K3 also ends turns."""
-        return {i for i in (self._vocabulary.markers.get(kimi_chat.END), self._vocabulary.eos_id) if i is not None}
+        return {
+            i for i in (self._vocabulary.markers.get(kimi_chat.END), self._vocabulary.eos_id) if i is not None
+        }
 
     def encode(self, text: str, *, allow_special: bool = False) -> list[int]:
         """Text that spells a control marker stays text, unless `allow_special`."""
@@ -55,7 +57,9 @@ class Tokenizer:
         for token in tokens:
             if not is_integer(token) or not 0 <= token < self.vocab_size:
                 raise PromptError(f"token id {brief(token)} is outside the vocabulary of {self.vocab_size:,}")
-        return b"".join(self._vocabulary.token_bytes(int(t), skip_special) for t in tokens).decode(errors="replace")
+        return b"".join(self._vocabulary.token_bytes(int(t), skip_special) for t in tokens).decode(
+            errors="replace"
+        )
 
     def encode_chat(
         self,
@@ -72,7 +76,7 @@ class Tokenizer:
         """
         if lacking := [name for name in kimi_chat.MARKERS if name not in self._vocabulary.markers]:
             raise PromptError(
-                f"this vocabulary has no {lacking[0]}, and Kimi K3's chat format is the only one implemented; "
+                f"this vocabulary has no {lacking[0]}, and Kimi K3's chat format is the only one here; "
                 "write the prompt out and give generate() its ids, from encode(text, allow_special=True)"
             )
         conversation = read_messages(messages), read_tools(tools, "tools"), self._effort(thinking)
@@ -82,7 +86,9 @@ class Tokenizer:
         if thinking is None or isinstance(thinking, bool):
             return None if thinking is False else "max"
         if (effort := str(thinking).strip().lower()) not in self._efforts:
-            raise PromptError(f"thinking must be True, False or one of {', '.join(self._efforts)}, not {brief(thinking)}")
+            raise PromptError(
+                f"thinking must be True, False or one of {', '.join(self._efforts)}, not {brief(thinking)}"
+            )
         return effort
 
 

@@ -46,7 +46,9 @@ class Vocabulary:
         self.markers = {name: i for i, name in self._names.items()}
         eos = config.get("eos_token")
         self.eos_id = self.markers.get(str(eos.get("content") if isinstance(eos, dict) else eos))
-        self._bpe = tiktoken.Encoding("kimi", pat_str="|".join(_WORDS), mergeable_ranks=ranks, special_tokens=self.markers)
+        self._bpe = tiktoken.Encoding(
+            "kimi", pat_str="|".join(_WORDS), mergeable_ranks=ranks, special_tokens=self.markers
+        )
 
     def encode(self, text: str, allow_special: bool) -> list[int]:
         if allow_special:
@@ -79,7 +81,9 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
                 token, rank = line.split()
                 ranks[base64.b64decode(token, validate=True)] = int(rank)
             except ValueError:
-                raise CheckpointError(f"{path}, line {number}: {brief(line)} is not base64 and a rank") from None
+                raise CheckpointError(
+                    f"{path}, line {number}: {brief(line)} is not base64 and a rank"
+                ) from None
     if sorted(ranks.values()) != list(range(len(ranks))):
         raise CheckpointError(f"{path} is damaged: its ranks do not run from 0 to {len(ranks) - 1}")
     if lacking := [byte for byte in range(256) if bytes([byte]) not in ranks]:
@@ -94,7 +98,9 @@ def _added_tokens(config: dict[str, Any], path: Path, first_id: int) -> dict[int
     for key, token in entries.items():
         named = isinstance(token, dict) and isinstance(token.get("content"), str) and token["content"]
         if not (named and key.isdecimal() and first_id <= int(key) < 2**31):
-            raise CheckpointError(f"{path}: added token {brief(key)} needs a content, and an id from {first_id} up")
+            raise CheckpointError(
+                f"{path}: added token {brief(key)} needs a content, and an id from {first_id} up"
+            )
     added = {int(key): token for key, token in entries.items()}
     # Otherwise a file cut at the end of a line would pass, and give other ids for the same text.
     if added and min(added) >= first_id + RESERVED_IDS:

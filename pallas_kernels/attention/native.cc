@@ -82,7 +82,8 @@ class Softmax {
     Vec sums[Channels][Vectors];
     float* kept = sums_ + first * kHeads;
     HLA_UNROLL
-    for (int i = 0; i < Channels * Vectors; ++i) sums[i / Vectors][i % Vectors] = load(kept + i * kLanes) * shrink_[i % Vectors];
+    for (int i = 0; i < Channels * Vectors; ++i)
+      sums[i / Vectors][i % Vectors] = load(kept + i * kLanes) * shrink_[i % Vectors];
     const Index at = shape_.value_start + first;
     accumulate(sums, weights_, count_, [&](int c, Index r) { return rows_[r][at + c]; });
     put(sums, kept);
@@ -116,7 +117,8 @@ ffi::Error attend(ffi::ThreadPool pool, Floats queries, Any cache, Ints edges, I
   const Index threads = threads_for(pool, pairs * heads * (shape.key_width + shape.value_width));
   // Wide groups of heads reuse each row more; narrow ones keep all threads busy on few tokens.
   const Index sharing = heads / key_heads, vectors = ceil_div(sharing, kLanes);
-  const Index wanted = std::max(ceil_div(vectors, kHeadVectors), ceil_div(threads, std::max<Index>(1, tokens * key_heads)));
+  const Index wanted =
+      std::max(ceil_div(vectors, kHeadVectors), ceil_div(threads, std::max<Index>(1, tokens * key_heads)));
   const Index group_size = ceil_div(vectors, wanted) * kLanes, groups = ceil_div(sharing, group_size);
 
   parallel_for(pool, threads, tokens * key_heads * groups, [&](Index item) {
@@ -128,7 +130,8 @@ ffi::Error attend(ffi::ThreadPool pool, Floats queries, Any cache, Ints edges, I
       Softmax<width> softmax(queries.typed_data() + at * shape.key_width, count, scale, shape);
       for (Index i = 0; i < (picks ? picks : visible); ++i) {
         const Index position = picks ? selected.typed_data()[token * picks + i] : i;
-        if (0 <= position && position < visible) softmax.add(rows, sequences.row(sequence, position) * key_heads + key_head);
+        if (0 <= position && position < visible)
+          softmax.add(rows, sequences.row(sequence, position) * key_heads + key_head);
       }
       softmax.write(out + at * shape.value_width);
     });

@@ -21,7 +21,13 @@ def attend(q: Array, rows: Array, visible: Array, scale: float, values: tuple[in
 
 
 def attention(
-    q: Array, pool: Array, sequences: Sequences, selected: Array | None, *, scale: float, values: tuple[int, int]
+    q: Array,
+    pool: Array,
+    sequences: Sequences,
+    selected: Array | None,
+    *,
+    scale: float,
+    values: tuple[int, int],
 ) -> Array:
     def token(row: tuple[Array, Array, Array, Array | None]) -> Array:
         query, sequence, position, picks = row

@@ -1,5 +1,7 @@
 """Attention in tiles of queries: a gather of their selections, or a running softmax over blocks."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -32,7 +34,8 @@ def attention(
         picks = tile.take(selected)
         visible = (picks >= 0) & (picks <= own)
         rows = read_rows(pool, sequences, tile.sequence, picks, visible)
-        return tile.put(out, jax.vmap(lambda *each: attend(*each, scale, values))(tile.take(q), rows, visible))
+        each_token = jax.vmap(functools.partial(attend, scale=scale, values=values))
+        return tile.put(out, each_token(tile.take(q), rows, visible))
 
     out = jnp.zeros((*q.shape[:2], values[1] - values[0]), q.dtype)
     size = DENSE_QUERIES if selected is None else SPARSE_QUERIES
@@ -40,7 +43,13 @@ def attention(
 
 
 def _dense(
-    loop: Loop, q: Array, own: Array, pool: Array, sequences: Sequences, sequence: Array, values: tuple[int, int]
+    loop: Loop,
+    q: Array,
+    own: Array,
+    pool: Array,
+    sequences: Sequences,
+    sequence: Array,
+    values: tuple[int, int],
 ) -> Array:
     tokens, heads, key = q.shape
     q = q.reshape(tokens, pool.shape[2], -1, key)

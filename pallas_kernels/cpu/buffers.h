@@ -9,7 +9,7 @@
 #include "pallas_kernels/cpu/simd.h"
 #include "xla/ffi/api/ffi.h"
 
-#define HLA_HANDLER(name, function, binding)                                          \
+#define HLA_HANDLER(name, function, binding)                                                 \
   extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* name(XLA_FFI_CallFrame*); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(name, function, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>() binding)
 
@@ -40,7 +40,8 @@ class Reals {
 
   HLA_INLINE void prefetch(Index at, Index count) const {
     const Index size = is_float_ ? 4 : 2;
-    for (Index byte = 0; byte < count * size; byte += 64) __builtin_prefetch(static_cast<const char*>(data_) + at * size + byte);
+    for (Index byte = 0; byte < count * size; byte += 64)
+      __builtin_prefetch(static_cast<const char*>(data_) + at * size + byte);
   }
 
   HLA_INLINE Vec load(Index at, Index count) const {

@@ -34,8 +34,8 @@ def arithmetic_rate(multiply_adds: int = 1 << 33) -> float:
 
 def _best_seconds(function: Callable[[jax.Array], jax.Array], argument: jax.Array) -> float:
     compiled = jax.jit(function)
-    seconds = []
-    for _ in range(8):
+    seconds: list[float] = []
+    while len(seconds) < 8 or sum(seconds) < 1:  # a shared machine has slow spells
         start = time.perf_counter()
         compiled(argument).block_until_ready()
         seconds.append(time.perf_counter() - start)

@@ -2,8 +2,12 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
+#include <functional>
 #include <memory>
+#include <mutex>
 #include <thread>
+#include <vector>
 
 #include "pallas_kernels/cpu/simd.h"
 #include "xla/ffi/api/ffi.h"
@@ -42,26 +46,105 @@ inline Index threads_for(const ffi::ThreadPool& pool, Index operations) {
   return std::max<Index>(1, std::min<Index>(pool.num_threads(), operations / kOperationsPerThread));
 }
 
-// Runs body(item) for each item. The caller takes items too, and waits for items to finish, never
-// for helpers to start: every thread of the pool may be inside such a call.
+// The items of one call of parallel_for. A helper that comes late finds none, so it never touches
+// the body after that call has returned.
+class Items {
+ public:
+  Items(Index count, std::function<void(Index)> body) : count_(count), body_(std::move(body)) {}
+
+  bool run_one() {
+    const Index item = taken_.fetch_add(1, std::memory_order_relaxed);
+    if (item >= count_) return false;
+    body_(item);
+    finished_.fetch_add(1, std::memory_order_release);
+    return true;
+  }
+
+  Index untaken() const { return count_ - taken_.load(std::memory_order_relaxed); }
+  bool finished() const { return finished_.load(std::memory_order_acquire) == count_; }
+
+ private:
+  const Index count_;
+  const std::function<void(Index)> body_;
+  alignas(64) std::atomic<Index> taken_{0};
+  alignas(64) std::atomic<Index> finished_{0};
+};
+
+// The threads that are at work in kernels. XLA starts independent kernels side by side, so helpers
+// serve all of them, and leave when callers need their cores. A step has dozens of short kernels,
+// and waking an idle core can take longer than one, so helpers wait a moment for the next.
+class Crew {
+ public:
+  static Crew& get() {
+    static Crew* crew = new Crew;  // never destroyed: a helper may outlive main()
+    return *crew;
+  }
+
+  // The caller takes items too, and waits for items to finish, never for helpers to start: every
+  // thread of the pool may be inside such a call.
+  void run(ffi::ThreadPool& pool, Index threads, const std::shared_ptr<Items>& items) {
+    const Index cores = pool.num_threads();
+    ++callers_;
+    edit([&] { open_.push_back(items); });
+    do {
+      while (callers_ + helpers_ < std::min(threads, items->untaken())) {
+        ++helpers_;
+        pool.Schedule([this, cores] { help(cores); });
+      }
+    } while (items->run_one());
+    edit([&] { open_.erase(std::find(open_.begin(), open_.end(), items)); });
+    while (!items->finished()) std::this_thread::yield();
+    --callers_;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::microseconds kPatience{1000};
+
+  template <class Change>
+  void edit(Change change) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    change();
+    ++edits_;
+  }
+
+  std::shared_ptr<Items> unfinished() {
+    // Trying, since a thread that blocks here would go to sleep.
+    while (!mutex_.try_lock()) std::this_thread::yield();
+    const std::lock_guard<std::mutex> lock(mutex_, std::adopt_lock);
+    for (const auto& items : open_)
+      if (items->untaken() > 0) return items;
+    return nullptr;
+  }
+
+  void help(Index cores) {
+    const FlushSubnormals flush;
+    const auto has_core = [&] { return std::max<Index>(1, callers_) + helpers_ <= cores; };
+    for (auto deadline = Clock::now() + kPatience; has_core();) {
+      const Index seen = edits_;
+      if (const auto items = unfinished()) {
+        while (has_core() && items->run_one()) continue;
+        deadline = Clock::now() + kPatience;
+        continue;
+      }
+      while (edits_ == seen && Clock::now() < deadline) std::this_thread::yield();
+      if (edits_ == seen) break;
+    }
+    --helpers_;
+  }
+
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Items>> open_;
+  std::atomic<Index> edits_{0}, callers_{0}, helpers_{0};
+};
+
+// Runs body(item) for each item, on up to `threads` threads.
 template <class Body>
 void parallel_for(ffi::ThreadPool& pool, Index threads, Index items, const Body& body) {
-  struct Progress {
-    alignas(64) std::atomic<Index> taken{0};
-    alignas(64) std::atomic<Index> finished{0};
-  };
-  auto progress = std::make_shared<Progress>();
-  // A helper that starts late finds no item, so it never touches `body` after we return.
-  const auto work = [progress, items, &body] {
-    const FlushSubnormals flush;
-    for (Index item; (item = progress->taken.fetch_add(1, std::memory_order_relaxed)) < items;) {
-      body(item);
-      progress->finished.fetch_add(1, std::memory_order_release);
-    }
-  };
-  for (Index i = 1; i < std::min(threads, items); ++i) pool.Schedule([work] { work(); });
-  work();
-  while (progress->finished.load(std::memory_order_acquire) < items) std::this_thread::yield();
+  const FlushSubnormals flush;
+  if (std::min(threads, items) > 1)
+    return Crew::get().run(pool, threads, std::make_shared<Items>(items, std::cref(body)));
+  for (Index item = 0; item < items; ++item) body(item);
 }
 
 }  // namespace hla

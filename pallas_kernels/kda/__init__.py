@@ -42,7 +42,9 @@ def kda(
     edges = jnp.asarray([0, tokens] if boundaries is None else boundaries, jnp.int32)
     require_shape("boundaries", edges, (max(2, edges.size),))
     shape = (len(edges) - 1, heads, key, v.shape[2])
-    state = jnp.zeros(shape, jnp.float32) if initial_state is None else jnp.asarray(initial_state, jnp.float32)
+    state = (
+        jnp.zeros(shape, jnp.float32) if initial_state is None else jnp.asarray(initial_state, jnp.float32)
+    )
     require_shape("initial_state", state, shape)
     if tokens == 0:
         return jnp.asarray(v), state
@@ -74,7 +76,9 @@ def gated_kda(
     require_shape("decay_bias", weights.decay_bias, (heads, width))
     require_shape("gain", weights.gain, (width,))
     require_shape("recurrent", state.recurrent, (None, heads, width, width))
-    require_shape("history", state.history, (len(state.recurrent), 3, weights.taps.shape[1] - 1, heads, width))
+    require_shape(
+        "history", state.history, (len(state.recurrent), 3, weights.taps.shape[1] - 1, heads, width)
+    )
     if any(part.dtype != jnp.float32 for part in state):
         raise ValueError("KDA's state must be float32")
     if lower_bound is not None and not lower_bound < 0:

@@ -118,7 +118,8 @@ struct Convolution {
   }
 
   void remember(Index tokens) const {
-    for (Index row = 0; row < taps - 1; ++row) std::copy_n(input(tokens + row + 1 - taps), width, history + row * stride);
+    for (Index row = 0; row < taps - 1; ++row)
+      std::copy_n(input(tokens + row + 1 - taps), width, history + row * stride);
   }
 };
 

@@ -8,7 +8,14 @@ from pallas_kernels.sequences import Sequences
 
 
 def kda(
-    library: Library, q: Array, k: Array, v: Array, log_decay: Array, beta: Array, boundaries: Array, states: Array
+    library: Library,
+    q: Array,
+    k: Array,
+    v: Array,
+    log_decay: Array,
+    beta: Array,
+    boundaries: Array,
+    states: Array,
 ) -> tuple[Array, Array]:
     arguments = (*as_float32(q, k, v, log_decay, beta), boundaries, states)
     out, states = library.call("kda", (floats(*v.shape), floats(*states.shape)), *arguments, aliases={6: 1})

@@ -39,7 +39,11 @@ def matmul(
 
 
 def grouped_matmul(
-    x: Float[Array, "rows inputs"], weights: Weight, boundaries: ArrayLike | list[int], *, backend: str = "auto"
+    x: Float[Array, "rows inputs"],
+    weights: Weight,
+    boundaries: ArrayLike | list[int],
+    *,
+    backend: str = "auto",
 ) -> Float[Array, "rows outputs"]:
     """Rows `boundaries[g]` to `boundaries[g + 1]` times the transpose of `weights[g]`."""
     require_shape("x", x, (None, None))
@@ -81,7 +85,9 @@ def routed_mlp(
     require_shape("experts", experts, (len(x), None))
     require_shape("shares", shares, experts.shape)
     routing = jnp.asarray(experts, jnp.int32), jnp.asarray(shares, jnp.float32)
-    return _ROUTED(backend, x, gate, up, down, *routing, row_count(rows, x), activation=activation).astype(x.dtype)
+    return _ROUTED(backend, x, gate, up, down, *routing, row_count(rows, x), activation=activation).astype(
+        x.dtype
+    )
 
 
 def _require_mlp(x: Array, gate: Weight, up: Weight, down: Weight, stack: tuple[int, ...]) -> None:

@@ -132,8 +132,8 @@ struct Assignments {
 
 // Adds the experts' weighted outputs to their tokens. A thread owns a run of columns and takes the
 // experts in order, so the sum needs no lock and has a fixed order.
-void combine(ffi::ThreadPool& pool, const std::vector<Job>& expanded, const Weights& down,
-             const Assignments& assigned, float* out) {
+void combine(ffi::ThreadPool& pool, const std::vector<Job>& expanded, const Weights& down, const Assignments& assigned,
+             float* out) {
   const Index threads = threads_for_jobs(pool, expanded, down);
   const ColumnRuns runs(down.outputs, 1, threads);
   parallel_for(pool, threads, runs.count, [&](Index run) {
@@ -153,8 +153,8 @@ void combine(ffi::ThreadPool& pool, const std::vector<Job>& expanded, const Weig
 }
 
 ffi::Error experts(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_scales, Any up_values, Any up_scales,
-                   Any down_values, Any down_scales, Ints edges, Ints ids, Floats shares, float gate_cap,
-                   float up_cap, FloatsOut result, FloatsOut hidden) {
+                   Any down_values, Any down_scales, Ints edges, Ints ids, Floats shares, float gate_cap, float up_cap,
+                   FloatsOut result, FloatsOut hidden) {
   const Weights gate(gate_values, gate_scales), up(up_values, up_scales), down(down_values, down_scales);
   const Boundaries used(edges);
   HLA_REQUIRE(used.fit(dim(x, 0)), kBadBoundaries);
@@ -177,7 +177,8 @@ ffi::Error experts(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_sca
     cut_rows(assigned.edges[expert + 1] - assigned.edges[expert], [&](Index first, Index rows) {
       if (filled + rows > capacity) finish_wave();
       const int32_t* tokens = assigned.tokens.data() + assigned.edges[expert] + first;
-      wave.push_back({{x.typed_data(), gate.inputs, tokens, rows, expert}, between + filled * gate.outputs, gate.outputs});
+      wave.push_back(
+          {{x.typed_data(), gate.inputs, tokens, rows, expert}, between + filled * gate.outputs, gate.outputs});
       filled += rows;
     });
   }

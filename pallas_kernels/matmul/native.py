@@ -29,7 +29,13 @@ def matmul(library: Library, x: Array, weight: Weight, rows: Array) -> Array:
 
 
 def _mlp(
-    library: Library, kernel: str, x: Array, weights: tuple[Weight, ...], activation: Activation, rows: Array, *routing: Array
+    library: Library,
+    kernel: str,
+    x: Array,
+    weights: tuple[Weight, ...],
+    activation: Activation,
+    rows: Array,
+    *routing: Array,
 ) -> Array:
     outputs, hidden = weights[-1].shape[-2:]
     pairs = routing[0].size if routing else len(x)

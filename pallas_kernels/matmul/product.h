@@ -55,7 +55,8 @@ void tile_from_panel(const float* x, const float* panel, Index width, float* til
 
 // Reads kTileColumns whole rows of weights, `stride` apart, and asks for the rows after them.
 template <int Rows, class Reader>
-void tile_from_weights(const float* x, const Reader weights, Index at, Index stride, Index ahead, Index width, float* tile) {
+void tile_from_weights(const float* x, const Reader weights, Index at, Index stride, Index ahead, Index width,
+                       float* tile) {
   Vec sums[Rows * kTileColumns] = {};
   for (const Index end = at + width; at < end; at += kStep, x += Rows * kStep) {
     HLA_UNROLL

@@ -24,12 +24,22 @@ def grouped_matmul(x: Array, weights: Weight, boundaries: Array) -> Array:
     return lax.scan(add_group, out, (weights, boundaries[:-1], boundaries[1:]))[0]
 
 
-def gated_mlp(x: Array, gate: Weight, up: Weight, down: Weight, rows: Array, *, activation: Activation) -> Array:
+def gated_mlp(
+    x: Array, gate: Weight, up: Weight, down: Weight, rows: Array, *, activation: Activation
+) -> Array:
     return matmul(activation(matmul(x, gate, rows), matmul(x, up, rows)), down, rows)
 
 
 def routed_mlp(
-    x: Array, gate: Weight, up: Weight, down: Weight, experts: Array, shares: Array, rows: Array, *, activation: Activation
+    x: Array,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    experts: Array,
+    shares: Array,
+    rows: Array,
+    *,
+    activation: Activation,
 ) -> Array:
     def add_expert(out: Array, expert: tuple[Array, tuple[Weight, Weight, Weight]]) -> tuple[Array, None]:
         chosen = experts == expert[0]

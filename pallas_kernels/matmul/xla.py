@@ -20,17 +20,13 @@ def _product(x: Array, weight: Weight) -> Array:
     return einsum("t...i,...oi->t...o", x, unpacked(weight))
 
 
-def _sliceable(loop: Loop, weight: Weight) -> Weight:
-    """BF16 as its bits: on a CPU, XLA widens a whole BF16 array before it takes a slice."""
-    if loop is as_needed and not isinstance(weight, Mxfp4) and weight.dtype == jnp.bfloat16:
-        return lax.bitcast_convert_type(weight, jnp.uint16)
-    return weight
+def _in_loop(weight: Weight, index: Array) -> Weight:
+    """Ties a weight to a loop's index. On a CPU, XLA would widen all of a BF16 one before the loop."""
+    return lax.optimization_barrier((weight, index))[0]
 
 
-def _restored(piece: Weight) -> Weight:
-    if not isinstance(piece, Mxfp4) and piece.dtype == jnp.uint16:
-        return lax.bitcast_convert_type(piece, jnp.bfloat16)
-    return piece
+def _matrix(stack: Weight, tile: Tile) -> Weight:
+    return _in_loop(stack, tile.sequence)[tile.sequence]
 
 
 def matmul(loop: Loop, x: Array, weight: Weight, rows: Array) -> Array:
@@ -39,21 +35,21 @@ def matmul(loop: Loop, x: Array, weight: Weight, rows: Array) -> Array:
     if not widens or x.ndim == 3 or math.prod(weight.shape) <= PIECE or loop is not as_needed:
         return _product(x, weight)
     outputs, inputs = weight.shape
-    size, weight = max(1, PIECE // inputs), _sliceable(loop, weight)
+    size = max(1, PIECE // inputs)
 
     def add_piece(index: Array, out: Array) -> Array:
         # Both slices clamp their start alike, so the last piece overlaps the one before.
-        piece = jax.tree.map(lambda part: lax.dynamic_slice_in_dim(part, index * size, size), weight)
-        return lax.dynamic_update_slice_in_dim(out, _product(x, _restored(piece)), index * size, axis=1)
+        piece = jax.tree.map(
+            lambda part: lax.dynamic_slice_in_dim(part, index * size, size), _in_loop(weight, index)
+        )
+        return lax.dynamic_update_slice_in_dim(out, _product(x, piece), index * size, axis=1)
 
     return lax.fori_loop(0, -(-outputs // size), add_piece, jnp.zeros((len(x), outputs), jnp.float32))
 
 
 def grouped_matmul(loop: Loop, x: Array, weights: Weight, boundaries: Array) -> Array:
-    stack = _sliceable(loop, weights)
-
     def multiply(tile: Tile, out: Array) -> Array:
-        return tile.put(out, _product(tile.take(x), _restored(stack[tile.sequence])))
+        return tile.put(out, _product(tile.take(x), _matrix(weights, tile)))
 
     out = jnp.zeros((len(x), weights.shape[1]), jnp.float32)
     return over_tiles(loop, boundaries, len(x), GROUP_ROWS, multiply, out)
@@ -82,15 +78,14 @@ def routed_mlp(
     pairs = jnp.where(jnp.arange(tokens)[:, None] < rows, experts, count).ravel()
     order = jnp.argsort(pairs)
     boundaries = jnp.sum(pairs < jnp.arange(count + 1)[:, None], axis=1, dtype=jnp.int32)
-    stacks = [_sliceable(loop, weight) for weight in (gate, up, down)]
 
     def add_expert(tile: Tile, out: Array) -> Array:
         pair = tile.take(order)
         of_tokens = tile._replace(rows=jnp.where(tile.real, pair // picks, tokens))
-        gate, up, down = (_restored(stack[tile.sequence]) for stack in stacks)
         inputs = of_tokens.take(x)
-        hidden = activation(_product(inputs, gate), _product(inputs, up)).astype(x.dtype)
-        return out.at[of_tokens.rows].add(shares.ravel()[pair, None] * _product(hidden, down), mode="drop")
+        hidden = activation(_product(inputs, _matrix(gate, tile)), _product(inputs, _matrix(up, tile)))
+        answers = _product(hidden.astype(x.dtype), _matrix(down, tile))
+        return out.at[of_tokens.rows].add(shares.ravel()[pair, None] * answers, mode="drop")
 
     out = jnp.zeros((tokens, down.shape[1]), jnp.float32)
     return over_tiles(loop, boundaries, len(pairs), min(tokens, GROUP_ROWS), add_expert, out)

@@ -48,5 +48,7 @@ def mix_norm(
     for name, vector in (("score_gain", score_gain), ("score_weight", score_weight), ("gain", gain)):
         require_shape(name, vector, sources.shape[2:])
     used = jnp.asarray(sources.shape[1] if rows is None else rows, jnp.int32)
-    out = _MIX_NORM(backend, sources, jnp.asarray(count, jnp.int32), score_gain, score_weight, gain, used, eps=eps)
+    out = _MIX_NORM(
+        backend, sources, jnp.asarray(count, jnp.int32), score_gain, score_weight, gain, used, eps=eps
+    )
     return out.astype(sources.dtype)

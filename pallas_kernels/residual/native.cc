@@ -11,7 +11,8 @@ float inverse_rms(const float* x, Index width, float eps) { return 1 / std::sqrt
 
 void rms_norm(const float* x, const Reals& gain, Index width, float eps, float* to) {
   const float factor = inverse_rms(x, width, eps);
-  for (Index i = 0; i < width; i += kLanes) store(to + i, load(x + i, width - i) * factor * gain.load(i, width - i), width - i);
+  for (Index i = 0; i < width; i += kLanes)
+    store(to + i, load(x + i, width - i) * factor * gain.load(i, width - i), width - i);
 }
 
 // Calls body(row, its result) for the rows in use, and zeroes the others.
@@ -23,13 +24,15 @@ ffi::Error for_each_row(ffi::ThreadPool& pool, const Ints& edges, Index reads, F
   const Index rows = used.tokens(), width = dim(*result, 1);
   float* out = writable(result, rows, dim(*result, 0));
   parallel_for(pool, threads_for(pool, rows * width * reads), ceil_div(rows, kRowsPerItem), [&](Index item) {
-    for (Index row = item * kRowsPerItem; row < std::min(rows, (item + 1) * kRowsPerItem); ++row) body(row, out + row * width);
+    for (Index row = item * kRowsPerItem; row < std::min(rows, (item + 1) * kRowsPerItem); ++row)
+      body(row, out + row * width);
   });
   return ffi::Error::Success();
 }
 
 // With an empty bias this is the RMS norm, and otherwise the layer norm.
-ffi::Error norm(ffi::ThreadPool pool, Floats x, Any gain_buffer, Any bias_buffer, Ints edges, float eps, FloatsOut result) {
+ffi::Error norm(ffi::ThreadPool pool, Floats x, Any gain_buffer, Any bias_buffer, Ints edges, float eps,
+                FloatsOut result) {
   const Index width = dim(x, 1);
   const Reals gain(gain_buffer), bias(bias_buffer);
   const bool centred = bias_buffer.element_count() > 0;
@@ -41,7 +44,8 @@ ffi::Error norm(ffi::ThreadPool pool, Floats x, Any gain_buffer, Any bias_buffer
     const float mean = sum(total) / width;
     for (Index i = 0; i < width; ++i) out[i] = from[i] - mean;
     rms_norm(out, gain, width, eps, out);
-    for (Index i = 0; i < width; i += kLanes) store(out + i, load(out + i, width - i) + bias.load(i, width - i), width - i);
+    for (Index i = 0; i < width; i += kLanes)
+      store(out + i, load(out + i, width - i) + bias.load(i, width - i), width - i);
   });
 }
 

@@ -8,11 +8,26 @@ from pallas_kernels.cpu.library import Library, as_stored, floats, used_rows
 
 def norm(library: Library, x: Array, gain: Array, bias: Array | None, rows: Array, *, eps: float) -> Array:
     vectors = as_stored(gain, jnp.zeros(0) if bias is None else bias)
-    return library.call("norm", floats(*x.shape), x.astype(jnp.float32), *vectors, used_rows(rows), eps=float(eps))
+    return library.call(
+        "norm", floats(*x.shape), x.astype(jnp.float32), *vectors, used_rows(rows), eps=float(eps)
+    )
 
 
 def mix_norm(
-    library: Library, sources: Array, count: Array, score_gain: Array, score_weight: Array, gain: Array, rows: Array, *, eps: float
+    library: Library,
+    sources: Array,
+    count: Array,
+    score_gain: Array,
+    score_weight: Array,
+    gain: Array,
+    rows: Array,
+    *,
+    eps: float,
 ) -> Array:
-    arguments = sources.astype(jnp.float32), count, *as_stored(score_gain, score_weight, gain), used_rows(rows)
+    arguments = (
+        sources.astype(jnp.float32),
+        count,
+        *as_stored(score_gain, score_weight, gain),
+        used_rows(rows),
+    )
     return library.call("mix_norm", floats(*sources.shape[1:]), *arguments, eps=float(eps))

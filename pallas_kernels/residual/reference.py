@@ -15,7 +15,14 @@ def norm(x: Array, gain: Array, bias: Array | None, rows: Array, *, eps: float) 
 
 
 def mix_norm(
-    sources: Array, count: Array, score_gain: Array, score_weight: Array, gain: Array, rows: Array, *, eps: float
+    sources: Array,
+    count: Array,
+    score_gain: Array,
+    score_weight: Array,
+    gain: Array,
+    rows: Array,
+    *,
+    eps: float,
 ) -> Array:
     sources = zero_from(count, sources).astype(jnp.float32)
     scores = jnp.sum(score_weight * rms_normalise(sources, score_gain, eps), axis=-1, keepdims=True)
