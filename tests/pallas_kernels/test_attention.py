@@ -48,7 +48,10 @@ def test_against_float64(backend, picks, totals, new, heads, row, key, values, p
             chosen = rng.permutation(len(rows))[:picks]
             selected[t, : len(chosen)], rows = chosen, rows[chosen]
         expected[t] = in_float64(q[t], rows, scale, values)
-    close(pk.attention(q, pool, sequences, scale=scale, values=values, selected=selected, backend=backend), expected)
+    close(
+        pk.attention(q, pool, sequences, scale=scale, values=values, selected=selected, backend=backend),
+        expected,
+    )
 
 
 @every_backend
@@ -59,7 +62,10 @@ def test_sequences_up_to_top_k_equal_dense_attention(backend):
     selected = pk.select(q, q[..., 0], pool[:, :, 0], sequences, top_k=8, backend=backend)
     assert (selected < 0).any()
     options = {"scale": 0.4, "values": (0, 6), "backend": backend}
-    close(pk.attention(q, pool, sequences, selected=selected, **options), pk.attention(q, pool, sequences, **options))
+    close(
+        pk.attention(q, pool, sequences, selected=selected, **options),
+        pk.attention(q, pool, sequences, **options),
+    )
 
 
 @main_backends

@@ -165,7 +165,9 @@ def layer_in_float64(inputs, weights, bound):
 def feed(inputs, weights, state, start, stop, backend, bound=-5.0):
     """Rows start to stop, in slot 2, beside an empty sequence and padded with NaN."""
     padded = [np.concatenate([x[start:stop], np.full_like(x[stop - start :], np.nan)]) for x in inputs]
-    sequences = pk.Sequences(edges([0, stop - start]), np.array([0, start]), np.array([2, 2]), np.zeros((2, 1)))
+    sequences = pk.Sequences(
+        edges([0, stop - start]), np.array([0, start]), np.array([2, 2]), np.zeros((2, 1))
+    )
     out, state = pk.gated_kda(
         pk.KdaInputs(*padded), weights, state, sequences, lower_bound=bound, eps=1e-5, backend=backend
     )

@@ -34,7 +34,9 @@ def mlp_in_float64(x, gate, up, down, caps):
 
 @every_backend
 @every_format
-@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 1, 1), (3, 50, 2080), (141, 419, 1061), (7, 2100, 2048)])
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"), [(1, 1, 1), (3, 50, 2080), (141, 419, 1061), (7, 2100, 2048)]
+)
 def test_dense(backend, stored, tokens, outputs, inputs):
     rng, inputs = np.random.default_rng(0), fitting(stored, inputs)
     matrix, values = weight(rng, stored, outputs, inputs)
@@ -81,7 +83,9 @@ def test_every_mxfp4_code_in_both_nibbles(backend):
 )
 def test_gated_mlp(backend, caps, tokens, hidden):
     rng = np.random.default_rng(3)
-    stored, values = zip(*(weight(rng, "bfloat16", *s) for s in [(hidden, 9), (hidden, 9), (7, hidden)]), strict=True)
+    stored, values = zip(
+        *(weight(rng, "bfloat16", *s) for s in [(hidden, 9), (hidden, 9), (7, hidden)]), strict=True
+    )
     x = normal(rng, tokens, 9) * (np.logspace(-3, 1.5, tokens, dtype=np.float32)[:, None] if caps[0] else 1)
     out = pk.gated_mlp(x, *stored, activation=pk.Activation(*caps), backend=backend)
     expected = mlp_in_float64(x, *values, caps)
@@ -109,7 +113,9 @@ def test_routed_mlp_with_one_busy_and_one_idle_expert(backend, stored, tokens, h
         rows, columns = np.nonzero(experts[:-1] == expert)
         output = mlp_in_float64(x[rows], *(v[expert] for v in values), (4, 25))
         expected[rows] += shares[rows, columns, None] * output
-    out = pk.routed_mlp(x, *stacks, experts, shares, activation=pk.Activation(4, 25), rows=tokens, backend=backend)
+    out = pk.routed_mlp(
+        x, *stacks, experts, shares, activation=pk.Activation(4, 25), rows=tokens, backend=backend
+    )
     close(out, expected)
 
 
@@ -132,7 +138,9 @@ def test_gradient_through_packed_experts(backend):
     x, experts, shares = normal(rng, 9, 32), rng.integers(0, 3, (9, 2)), normal(rng, 9, 2)
 
     def loss(x, shares, backend):
-        return jnp.sum(pk.routed_mlp(x, *stacks, experts, shares, activation=pk.Activation(), backend=backend) ** 2)
+        return jnp.sum(
+            pk.routed_mlp(x, *stacks, experts, shares, activation=pk.Activation(), backend=backend) ** 2
+        )
 
     gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
     for actual, expected in zip(gradient(x, shares, backend), gradient(x, shares, "reference"), strict=True):
@@ -145,4 +153,6 @@ def test_kernels_refuse_an_expert_that_does_not_exist(backend):
     stacks, _ = draw_experts(np.random.default_rng(7), "float32", 2, 4, 4)
     routing = np.array([[2]]), np.ones((1, 1))
     with pytest.raises(Exception, match="expert id is out of range"):
-        pk.routed_mlp(jnp.ones((1, 4)), *stacks, *routing, activation=pk.Activation(), backend=backend).block_until_ready()
+        pk.routed_mlp(
+            jnp.ones((1, 4)), *stacks, *routing, activation=pk.Activation(), backend=backend
+        ).block_until_ready()

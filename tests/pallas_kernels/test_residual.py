@@ -32,4 +32,6 @@ def test_rms_and_layer_norm(backend):
     rng = np.random.default_rng(1)
     x, gain, bias = normal(rng, 11, 37) + 5, normal(rng, 37), normal(rng, 37)
     close(pk.norm(x, gain, eps=0.1, backend=backend), rms(x, gain, 0.1))
-    close(pk.norm(x, gain, bias, eps=0.1, backend=backend), rms(x - x.mean(1, keepdims=True), gain, 0.1) + bias)
+    close(
+        pk.norm(x, gain, bias, eps=0.1, backend=backend), rms(x - x.mean(1, keepdims=True), gain, 0.1) + bias
+    )

@@ -22,7 +22,9 @@ def small_integers(rng, *shape):
         ([5], [5], 2, 4, 100, 4, np.float32),
     ],
 )
-def test_exact_top_k_with_ties_to_the_lower_position(backend, totals, new, heads, width, top_k, page_size, dtype):
+def test_exact_top_k_with_ties_to_the_lower_position(
+    backend, totals, new, heads, width, top_k, page_size, dtype
+):
     rng = np.random.default_rng(0)
     contexts = [small_integers(rng, total, width) for total in totals]
     pool, sequences = paged(rng, contexts, new, page_size, dtype)
@@ -32,7 +34,9 @@ def test_exact_top_k_with_ties_to_the_lower_position(backend, totals, new, heads
     for t, keys in enumerate(visible_rows(contexts, new)):
         best = np.argsort(-(weights[t] @ np.maximum(q[t] @ keys.T, 0)), kind="stable")[:top_k]
         expected[t, : len(best)] = np.sort(best)
-    np.testing.assert_array_equal(pk.select(q, weights, pool, sequences, top_k=top_k, backend=backend), expected)
+    np.testing.assert_array_equal(
+        pk.select(q, weights, pool, sequences, top_k=top_k, backend=backend), expected
+    )
 
 
 @every_backend

@@ -1,4 +1,4 @@
-"""Inputs for the operator suite."""
+"""The backends that tests run on, and inputs for the operator suite."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,15 +7,21 @@ import pytest
 import pallas_kernels as pk
 
 
-def _backend(name):
+def _backend(name, *marks):
     problem = pk.backend_problem(name)
-    return pytest.param(name, marks=pytest.mark.skipif(bool(problem), reason=problem))
+    return pytest.param(name, marks=[pytest.mark.skipif(bool(problem), reason=problem), *marks])
 
 
 NATIVE = [_backend(name) for name in pk.BACKENDS if name.startswith("native:")]
 every_backend = pytest.mark.parametrize("backend", ["reference", "xla", *NATIVE])
 every_native = pytest.mark.parametrize("backend", NATIVE)
 main_backends = pytest.mark.parametrize("backend", ["reference", "xla", _backend("native")])
+
+# In plain JAX, each shape of a whole model takes ten seconds or more to compile.
+_XLA, _REFERENCE = (_backend(name, pytest.mark.slow) for name in ("xla", "reference"))
+engine_backends = pytest.mark.parametrize("backend", [_backend("native"), _XLA, _REFERENCE])
+fast_engine_backends = pytest.mark.parametrize("backend", [_backend("native"), _XLA])
+every_engine_backend = pytest.mark.parametrize("backend", [*NATIVE, _XLA, _REFERENCE])
 
 
 def normal(rng, *shape):
@@ -24,7 +30,9 @@ def normal(rng, *shape):
 
 def close(actual, expected, tolerance=2e-5):
     actual = np.asarray(actual, np.float64)
-    np.testing.assert_allclose(actual, np.asarray(expected, np.float64), rtol=tolerance, atol=tolerance, equal_nan=False)
+    np.testing.assert_allclose(
+        actual, np.asarray(expected, np.float64), rtol=tolerance, atol=tolerance, equal_nan=False
+    )
 
 
 def edges(lengths):

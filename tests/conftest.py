@@ -1,0 +1,36 @@
+import os
+import tempfile
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_configure(config):
+    """Gives the run, with its workers and subprocesses, a compilation cache of its own."""
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory(prefix="hla-tests-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["XDG_CACHE_HOME"] = cache.name
+
+
+@pytest.fixture(scope="session")
+def demo_folder(tmp_path_factory):
+    from hla_jax.checkpoint.synthetic import write_demo
+
+    return write_demo(tmp_path_factory.mktemp("demo"))
+
+
+@pytest.fixture
+def folder(demo_folder, tmp_path):
+    """A copy of the demo checkpoint, to damage."""
+    from support.checkpoints import copy_of
+
+    return copy_of(demo_folder, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def demo(demo_folder):
+    from support.checkpoints import load_small
+
+    return load_small(demo_folder)

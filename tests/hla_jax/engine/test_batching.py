@@ -1,0 +1,123 @@
+"""Chunks, batches, pages, preemption and reuse must not change what a request gets."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from hla_jax.engine.runner import Runner
+
+from support.checkpoints import golden, load_small, random_ids, within
+from support.equations import Equations, log_softmax
+from support.operators import engine_backends, fast_engine_backends
+
+GREEDY = {"ignore_eos": True, "logprobs": 20}
+needs_native = pytest.mark.skipif(bool(pk.backend_problem("native")), reason="no native kernels")
+
+
+def assert_same_completions(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.tokens == theirs.tokens
+        within(*([list(top.values()) for top in each.top_logprobs] for each in (ours, theirs)))
+
+
+@fast_engine_backends
+@pytest.mark.parametrize(("step_tokens", "page_size"), [(1, 1), (3, 64), (5, 8), (256, 3)])
+def test_any_chunks_and_pages_give_the_golden_logits(backend, step_tokens, page_size):
+    folder, expected = golden()
+    llm = load_small(folder, backend, step_tokens=step_tokens, page_size=page_size)
+    ids = expected["input_ids"]
+    within(llm.logits(ids), expected["logits"])
+    assert llm.stats.steps == -(-len(ids) // step_tokens)
+
+
+@engine_backends
+def test_a_split_at_every_position_beside_another_prompt(demo_folder, backend):
+    """The first prompt's length moves the edges of the second one's chunks."""
+    llm, ids = load_small(demo_folder, backend, step_tokens=16), random_ids(0, 48)
+    expected = Equations(demo_folder)(ids)["logits"]
+    for length in range(1, 17):
+        first, second = llm.logits([ids[:length], ids])
+        within(first, expected[:length])
+        within(second, expected)
+
+
+def test_selections_do_not_depend_on_where_the_pages_are():
+    folder, expected = golden()
+    llm = load_small(folder, step_tokens=5, page_size=8)
+    llm.generate([[1] * 9, [2] * 30, [3] * 17], max_new_tokens=20, ignore_eos=True)
+    holding = (ledger := llm._engine._scheduler.ledger).open(len(expected["input_ids"]))
+    assert list(holding.pages) != sorted(holding.pages)
+    ledger.close(holding)
+    trace = llm.trace(expected["input_ids"])
+    np.testing.assert_array_equal(trace.layers[8].index_ids, expected["layers.8.index_ids"])
+    within(trace.logits, expected["logits"])
+
+
+@needs_native
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_native_gives_the_same_bits_in_any_batch(demo_folder, dtype):
+    prompts = [random_ids(seed, length) for seed, length in enumerate([70, 1, 13, 33, 2, 5])]
+    whole, single = (load_small(demo_folder, "native", dtype, step_tokens=size) for size in (64, 1))
+    for batched, prompt in zip(whole.logits(prompts), prompts, strict=True):
+        np.testing.assert_array_equal(batched, whole.logits(prompt))
+        np.testing.assert_array_equal(batched, single.logits(prompt))
+
+
+@engine_backends
+def test_prefill_and_decode_share_steps(demo_folder, backend):
+    llm = load_small(demo_folder, backend, step_tokens=16)
+    prompts = [random_ids(seed, length) for seed, length in enumerate([5, 60, 13, 1, 22, 9])]
+    alone = [llm.generate(prompt, max_new_tokens=6, **GREEDY) for prompt in prompts]
+    assert llm.stats.mixed_steps == 0
+    assert_same_completions(llm.generate(prompts, max_new_tokens=6, **GREEDY), alone)
+    assert llm.stats.mixed_steps > 0
+    assert llm.stats.free_pages == llm.stats.total_pages
+
+
+@fast_engine_backends
+def test_preempted_requests_equal_their_solo_runs(demo_folder, backend):
+    llm = load_small(demo_folder, backend, step_tokens=16, device_tokens=64)
+    prompts, options = [random_ids(seed, 14) for seed in range(3)], {"temperature": 1.0, "seed": 7, **GREEDY}
+    alone = [llm.generate(prompt, max_new_tokens=30, **options) for prompt in prompts]
+    assert llm.stats.preemptions == 0
+    assert_same_completions(llm.generate(prompts, max_new_tokens=30, **options), alone)
+    assert llm.stats.preemptions > 0
+    assert llm.stats.free_pages == llm.stats.total_pages == 4
+
+
+@engine_backends
+def test_a_reused_slot_and_its_pages_leave_no_trace(demo_folder, backend):
+    llm = load_small(demo_folder, backend, step_tokens=16)
+    runner, equations = llm._engine.runner, Equations(demo_folder)
+    runner.caches = jax.tree.map(lambda array: jnp.full_like(array, jnp.nan), runner.caches)
+    for ids in (random_ids(0, 37), [5], random_ids(1, 18)):
+        within(llm.logits(ids), equations(ids)["logits"])
+
+
+def test_decoding_on_the_cache_equals_one_pass(demo, demo_folder):
+    ids = random_ids(3, 10)
+    completion = demo.generate(ids, max_new_tokens=40, temperature=1.0, seed=0, **GREEDY)
+    expected = log_softmax(Equations(demo_folder)(ids + completion.tokens[:-1])["logits"][9:])
+    within(completion.logprobs, expected[np.arange(40), completion.tokens])
+
+
+@pytest.mark.parametrize("phases_per_run", [1, 3, 20])
+def test_the_runner_can_cut_between_any_two_phases(demo_folder, demo, phases_per_run):
+    llm, ids = load_small(demo_folder), random_ids(0, 128)
+    llm._engine.runner = Runner(llm.model, llm._engine.runner._size, 64, phases_per_run)
+    within(llm.logits(ids), demo.logits(ids))
+
+
+def test_threads_and_open_streams_share_one_engine(demo):
+    prompts = [f"prompt {number}" * number for number in range(1, 9)]
+    alone = demo.generate(prompts, max_new_tokens=8, **GREEDY)
+    stream = demo.stream(prompts[0], max_new_tokens=8, **GREEDY)
+    first = next(stream)
+    with ThreadPoolExecutor(8) as threads:
+        together = list(threads.map(lambda text: demo.generate(text, max_new_tokens=8, **GREEDY), prompts))
+    assert_same_completions(together, alone)
+    assert first + "".join(stream) == alone[0].text

@@ -1,0 +1,122 @@
+"""What is compiled, when, and with how much working memory."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from hla_jax.bench.observers import CompilationCounter
+from hla_jax.checkpoint.shards import DTYPES
+from hla_jax.checkpoint.synthetic import write_random
+from hla_jax.engine import executables
+from hla_jax.families import read_release
+from hla_jax.families.presets import demo_config, k31_cut
+from hla_jax.layers.layer import PHASES
+from hla_jax.layers.model import Model
+from hla_jax.layers.step import CacheSize
+from hla_jax.layers.weights import named_weights
+
+from support.checkpoints import changed, load_small, random_ids
+from support.operators import fast_engine_backends
+
+MIB = 1 << 20
+
+
+@fast_engine_backends
+def test_nothing_compiles_after_warm_up(demo_folder, backend):
+    counter, rng = CompilationCounter(), np.random.default_rng(0)
+    llm = load_small(demo_folder, backend, device_tokens=80)
+    llm.warm_up()
+    warmed = counter.count
+    assert warmed > 0
+    for seed in range(25):
+        prompts = [random_ids(seed, length) for length in rng.integers(1, 70, 2)]
+        options = {"temperature": seed % 3 / 2, "top_k": seed % 4, "top_p": 1 / (1 + seed % 2), "seed": seed}
+        llm.generate(prompts, max_new_tokens=seed % 17, logprobs=seed % 5, ignore_eos=True, **options)
+        llm.logits(prompts)
+        llm.score(prompts[0], prompts[1][:9])
+    llm.generate([[1] * 30, [2] * 30], max_new_tokens=20, ignore_eos=True)
+    assert llm.stats.preemptions > 0
+    assert counter.count == warmed
+
+
+def test_93_layers_compile_as_few_programs_as_13(tmp_path):
+    counter, counts = CompilationCounter(), []
+    for layers in (5, 13, 93):  # the first compiles what has no width, and the rest share nothing more
+        config = changed(demo_config(layers), {"text_config.hidden_size": 100 + layers})
+        before = counter.count
+        load_small(write_random(tmp_path / str(layers), config)).logits([1, 2, 3])
+        counts.append(counter.count - before)
+    assert 0 < counts[2] == counts[1]
+
+
+def test_a_second_start_takes_everything_from_the_disk_cache(demo_folder, tmp_path):
+    program = f"""
+import collections, jax, hla_jax
+events = collections.Counter()
+jax.monitoring.register_event_listener(lambda event, **_: events.update([event.rpartition("/")[2]]))
+engine = hla_jax.EngineConfig(device_tokens=64)
+hla_jax.load({str(demo_folder)!r}, engine=engine).generate("a", max_new_tokens=1)
+print(events["cache_hits"], events["cache_misses"])
+"""
+    run = {"env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, "text": True}
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", program], **run).split() for _ in range(2)
+    )
+    assert int(second[0]) >= int(first[1]) > 0
+    assert second[1] == "0"
+
+
+def described_k31(backend, dtype):
+    """Released widths, with weights as shapes alone."""
+    release = read_release(k31_cut(vocab_size=163840))
+    model = Model(release.config, backend, dtype)
+    for path, variable in named_weights(model):
+        shape = variable.get_value().shape
+        variable.set_value(
+            jax.ShapeDtypeStruct(shape, DTYPES[next(release.pieces(path, shape)).tensor.dtype])
+        )
+    return model
+
+
+def ints(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "tokens", "most_mib"),
+    [
+        ("native", "float32", 1, 4),
+        ("native", "bfloat16", 1, 4),
+        ("native", "float32", 2048, 1500),
+        ("xla", "float32", 1, 400),
+    ],
+)
+def test_at_released_widths_no_weight_or_cache_is_copied(backend, dtype, tokens, most_mib):
+    """The latents of a million tokens take 1.2 GB or more, a dense layer 484 MB, and the head 2.3 GB."""
+    if problem := pk.backend_problem(backend):
+        pytest.skip(problem)
+    model, size = described_k31(backend, dtype), CacheSize(16, 2**14, 64, jnp.uint16)
+    caches = model.describe_cache(size if dtype == "bfloat16" else CacheSize(16, 2**14, 64, jnp.float32))
+    count = min(tokens, 16)
+    sequences = pk.Sequences(ints(count + 1), ints(count), ints(count), ints(count, 2**14))
+    port, hidden = executables.Flat.of(model.output_port), jax.ShapeDtypeStruct((tokens, 7168), dtype)
+    table = model.embedding.get_value()
+    steps = {
+        "embedding": executables.begin.lower(
+            port.structure, 186, port.leaves(), table, ints(tokens), sequences
+        ),
+        "head": executables.head.lower(backend, model.head.get_value(), hidden, ints(1), ints()),
+    }
+    carried = {"stream": jax.ShapeDtypeStruct((9, tokens, 7168), jnp.float32), "first_bad": ints(tokens)}
+    for index in (0, 3):
+        layer = executables.Flat.of(model.layers[index])
+        run = executables.run_of_phases(((layer.structure, PHASES),), backend, dtype, False)
+        steps[f"layer {index}"] = run.lower(carried, [caches[index]], {}, [layer.leaves()], ints(), sequences)
+    used = {name: step.compile().memory_analysis().temp_size_in_bytes / MIB for name, step in steps.items()}
+    assert max(used.values()) < most_mib, used

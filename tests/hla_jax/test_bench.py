@@ -1,0 +1,31 @@
+"""The counts behind the benchmark's limits, and that its contenders compute the same model."""
+
+import pytest
+
+from hla_jax.bench import speed, work
+from hla_jax.families import presets, read_release
+
+from support.checkpoints import changed
+
+
+def test_work_per_token_of_kimi_linear_cut():
+    width, wide = 2304, 32 * 128
+    kda = 4 * width * wide + 2 * 128 * (width + wide) + 32 * width
+    attention = width * (32 * 192 + 576 + wide) + 512 * 32 * 256
+    layers = 3 * kda + attention + 3 * width * 9216 + 3 * (9 * 3 * width * 1024 + 32 * width)
+    states, latents = 3 * wide * 128, 576
+    release = read_release(presets.kimi_linear_cut())
+    expected = 2 * (layers + 16384 * width) + 4 * (states + 1000 * latents)
+    assert work.decode_bytes(release, 1000) == pytest.approx(expected, rel=2e-3)
+    expected = 2 * (1000 * (layers + 3 * states) + 500_500 * 32 * (576 + 512) + 16384 * width)
+    assert work.prefill_operations(release, 1000) == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.slow
+def test_transformers_runs_the_model_that_we_are_timed_on(tmp_path):
+    pytest.importorskip("transformers")
+    narrow = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32}
+    shape = speed.Shape(changed(presets.kimi_linear_cut(), narrow), speed.TRANSFORMERS[:1])
+    report = speed.measure_speed(shape, speed.Settings(8, 2, 1, "auto", True), tmp_path, print)
+    assert report["contenders"][speed.TRANSFORMERS[0]]["logit_correlation"] > 0.9999
+    assert list(report["ratios"]) == [speed.TRANSFORMERS[0]]

@@ -1,0 +1,107 @@
+import io
+import json
+import sys
+
+import pytest
+
+import hla_jax
+from hla_jax import cli
+from hla_jax.bench import speed
+from hla_jax.cli import terminal
+from hla_jax.families.presets import demo_config
+
+from support.checkpoints import golden
+
+
+@pytest.fixture
+def hla(capsys, monkeypatch):
+    def run(*arguments, stdin=b"", status=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as end:
+            cli.main([str(argument) for argument in arguments])
+        shown = capsys.readouterr()
+        assert end.value.code == status, shown.err
+        return shown
+
+    return run
+
+
+def test_generate_prints_the_librarys_text_for_a_prompt_given_in_any_way(hla, demo, demo_folder, tmp_path):
+    expected = demo.generate("a\nb", max_new_tokens=9).text + "\n"
+    (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbfa\r\nb")
+    for given in (
+        ["a\nb"],
+        ["-p", "a\nb"],
+        ["--ids", "[97, 10, 98]"],
+        ["--prompt-file", tmp_path / "prompt.txt"],
+        [],
+    ):
+        assert hla("generate", demo_folder, "-n", 9, *given, stdin=b"a\nb").out == expected
+
+
+def test_generate_on_the_golden_model_as_ids_and_as_json(hla):
+    folder, expected = golden()
+    command = "generate", folder, "-n", 12, "--ignore-eos", "--ids", ",".join(map(str, expected["input_ids"]))
+    assert hla(*command).out.split() == [str(token) for token in expected["greedy_ids"]]
+    assert json.loads(hla(*command, "--json").out)["tokens"] == expected["greedy_ids"].tolist()
+
+
+def test_chat_keeps_the_conversation_until_it_is_reset(hla, demo, demo_folder):
+    def reply(*messages):
+        return demo.chat(list(messages), thinking=False, max_new_tokens=6)
+
+    one, two = ({"role": "user", "content": text} for text in ("one", "two <|end_of_msg|>"))
+    replies = [reply(one), reply(one, reply(one).message, two), reply(two)]
+    typed = b"one\r\n\ntwo <|end_of_msg|>\n/reset\ntwo <|end_of_msg|>\n/exit\nunread\n"
+    shown = hla("chat", demo_folder, "--thinking", "off", "-n", 6, stdin=typed)
+    assert shown.out == "".join(each.text + "\n" for each in replies)
+
+
+def test_demo_says_that_its_weights_are_random(hla):
+    assert "random weights" in hla("demo").out
+
+
+def test_doctor_checks_backends_and_fails_on_a_wrong_one(hla, monkeypatch):
+    report = json.loads(hla("doctor", "--json").out)
+    assert report["backends"]["xla"]["status"] == report["backends"][report["auto_backend"]]["status"] == "ok"
+    logits = hla_jax.LLM.logits
+    monkeypatch.setattr(
+        hla_jax.LLM, "logits", lambda llm, ids: logits(llm, ids) + (llm.model.backend == "xla")
+    )
+    assert "wrong" in hla("doctor", status=1).out
+
+
+@pytest.mark.slow
+def test_bench_reports_speed_and_names_a_skipped_peer(hla, monkeypatch):
+    monkeypatch.setitem(speed.SHAPES, "k31-cut", speed.Shape(demo_config(2), (speed.LLAMA_CPP,)))
+    sizes = "--prompt-tokens", 8, "--decode-tokens", 2, "--rounds", 1
+    shown = hla("bench", "k31-cut", "--no-peers", *sizes).out
+    assert "Compilations after warm-up: 0." in shown
+    assert "Skipped llama.cpp" in shown
+    assert max(map(len, shown.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        (["generate", "/no/such/folder", "a"], "/no/such/folder"),
+        (["generate", "demo", ""], "empty"),
+        (["generate", "demo", "a", "--ids", "1"], "one way only"),
+        (["generate", "demo", "--ids", "1,x"], "'x'"),
+        (["generate", "demo", "--prompt-file", "/no/such/file"], "/no/such/file"),
+        (["generate", "demo", "a", "--top-p", "2"], "top_p"),
+        (["generate", "demo", "a", "--backend", "cuda"], "cuda"),
+        (["chat", "demo", "--thinking", "hard"], "hard"),
+        (["bench", "nothing"], "kimi-linear-cut"),
+    ],
+)
+def test_an_error_is_one_message_and_status_2(hla, arguments, phrase):
+    shown = hla(*arguments, status=2)
+    assert phrase in shown.err
+    assert (shown.out, len(shown.err.splitlines())) == ("", 1)
+
+
+def test_a_terminal_does_not_obey_the_models_control_characters(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    terminal.show_text("a\x1b]0;title\x07\nb")
+    assert "a\ufffd]0;title\ufffd\nb" in capsys.readouterr().out

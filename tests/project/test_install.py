@@ -1,0 +1,91 @@
+"""Ways to install, each used from outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import jax
+import pytest
+
+from support.checkpoints import ROOT, golden
+
+pytestmark = pytest.mark.slow
+
+SLOWER_PATH = "slower `xla` path"
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def install(tmp_path, source, **variables):
+    """Into a new environment that sees this one's packages, but not its editable hla-jax."""
+    venv.create(tmp_path / "venv", symlinks=True)
+    (packages,) = tmp_path.glob("venv/lib/python*/site-packages")
+    pip = sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python"
+    run(*pip, "install", "--no-deps", source, env=os.environ | variables)
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+
+
+def generate(tmp_path):
+    """Checks the golden continuation, and gives the command's remarks."""
+    folder, expected = golden()
+    ids = ",".join(map(str, expected["input_ids"]))
+    done = run(tmp_path / "venv/bin/hla", "generate", folder, "--ids", ids, "-n", 12, cwd=tmp_path)
+    assert done.stdout.split() == [str(token) for token in expected["greedy_ids"]]
+    return done.stderr
+
+
+def test_the_wheel_with_only_its_declared_dependencies(tmp_path):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
+    assert tops == {"hla_jax", "pallas_kernels", "sharding"}
+    venv.create(tmp_path / "venv", symlinks=True, with_pip=True)
+    run(tmp_path / "venv/bin/pip", "install", "-c", ROOT / "constraints.txt", wheel)
+    assert "native backend" in generate(tmp_path)
+    assert "random weights" in run(tmp_path / "venv/bin/hla", "generate", "demo", "Hi", cwd=tmp_path).stderr
+
+
+def test_a_git_url(tmp_path):
+    if not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    install(tmp_path, f"git+{ROOT.as_uri()}")
+    remarks = generate(tmp_path)
+    assert "native backend" in remarks
+    assert SLOWER_PATH not in remarks
+
+
+def test_without_a_compiler_it_installs_and_says_so_once(tmp_path):
+    install(tmp_path, ROOT, CXX="/no/such/compiler")
+    remarks = generate(tmp_path)
+    assert "xla backend" in remarks
+    assert remarks.count(SLOWER_PATH) == 1
+
+
+def test_the_portable_kernels_build_for_aarch64(tmp_path):
+    if not (compiler := shutil.which("aarch64-linux-gnu-g++")):
+        pytest.skip("no cross compiler")
+    source, library = tmp_path / "all.cc", tmp_path / "kernels.so"
+    source.write_text("".join(f'#include "{file}"\n' for file in sorted(ROOT.glob("pallas_kernels/*/*.cc"))))
+    headers = "-I", ROOT, "-isystem", Path(jax.ffi.include_dir())
+    run(
+        compiler,
+        "-std=c++17",
+        "-O2",
+        "-shared",
+        "-fPIC",
+        "-Wl,--no-undefined",
+        *headers,
+        source,
+        "-o",
+        library,
+    )
+    assert library.read_bytes()[18:20] == (183).to_bytes(2, "little")  # ELF's number for the machine
