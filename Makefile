@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
+KERNELS := CMakeLists.txt $(wildcard pallas_kernels/*/*.cc pallas_kernels/*/*.h)
+
+.PHONY: install demo test lint slow bench
+
+install: $(VENV)/.installed
+
+demo: install
+	$(VENV)/bin/hla demo
+
+test: install
+	$(VENV)/bin/$(PYTEST)
+
+lint: $(VENV)/.with-dev
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+slow: $(VENV)/.with-dev $(VENV)/.with-reference
+	$(VENV)/bin/$(PYTEST) -m slow
+
+bench: $(VENV)/.with-bench $(VENV)/.with-reference
+	$(VENV)/bin/hla bench
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt $(KERNELS) | $(VENV)/bin/pip
+	@echo "Installing hla-jax into $(VENV) and building its kernels. This takes a few minutes."
+	$(VENV)/bin/pip install -q -c constraints.txt -e ".[test]"
+	@touch $@
+
+# An extra's packages alone: `pip install -e ".[extra]"` would build the kernels again.
+$(VENV)/.with-%: pyproject.toml constraints.txt | install
+	$(VENV)/bin/python -c "import tomllib; \
+	    print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(VENV)/bin/pip install -q -c constraints.txt -r $@.txt
+	@mv $@.txt $@
