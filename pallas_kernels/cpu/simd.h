@@ -101,16 +101,25 @@ HLA_INLINE Vec alternate(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
 HLA_INLINE Vec evens(Vec a, Vec b) { return alternate<0>(a, b, std::make_integer_sequence<int, kLanes>{}); }
 HLA_INLINE Vec odds(Vec a, Vec b) { return alternate<1>(a, b, std::make_integer_sequence<int, kLanes>{}); }
 
+// One level of sum_each, at which each vector's sum is still spread over Width lanes.
+template <int Width>
+HLA_INLINE Vec add_neighbours(Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Moves between the halves are slow, so only the last level has them.
+  if constexpr (Width > 2) return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+  return _mm256_blend_ps(a, b, 0xf0) + _mm256_permute2f128_ps(a, b, 0x21);
+#else
+  return evens(a, b) + odds(a, b);
+#endif
+}
+
 // Sums the lanes of each of Count vectors. Sum i ends in lane i % kLanes of v[i / kLanes], and is
 // formed by the same tree of additions whatever i and Count are.
 template <int Count, int Width = kLanes>
 HLA_INLINE void sum_each(Vec* v) {
   if constexpr (Width > 1) {
     HLA_UNROLL
-    for (int i = 0; i < Count; i += 2) {
-      const Vec next = v[i + 1 < Count ? i + 1 : i];
-      v[i / 2] = evens(v[i], next) + odds(v[i], next);
-    }
+    for (int i = 0; i < Count; i += 2) v[i / 2] = add_neighbours<Width>(v[i], v[i + 1 < Count ? i + 1 : i]);
     sum_each<(Count + 1) / 2, Width / 2>(v);
   }
 }

@@ -18,30 +18,32 @@ struct Pair {
 
 HLA_INLINE Pair split(Vec first, Vec second) { return {evens(first, second), odds(first, second)}; }
 
+HLA_INLINE Pair split_bfloat16(Bits both) { return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)}; }
+
 // The last step of a row, of which only `count` values exist.
 template <class Value>
 HLA_INLINE Pair split_partial(const Value* from, Index count) {
   return split(load(from, count), count > kLanes ? load(from + kLanes, count - kLanes) : Vec{});
 }
 
-// Positions count values from the start of the whole array, and are multiples of kStep in a row.
+// Positions count values from where the reader starts. A reader decodes kSteps steps together:
+// `at` is where they start, and `nth` picks one.
 struct Float32Reader {
-  static constexpr int kValuesPerLine = 16;
+  static constexpr int kValuesPerLine = 16, kSteps = 1;
   const float* data;
 
-  HLA_INLINE Pair step(Index at) const { return split(load(data + at), load(data + at + kLanes)); }
+  HLA_INLINE Float32Reader from(Index at) const { return {data + at}; }
+  HLA_INLINE Pair step(Index at, int) const { return split(load(data + at), load(data + at + kLanes)); }
   HLA_INLINE Pair partial(Index at, Index count) const { return split_partial(data + at, count); }
   HLA_INLINE void prefetch(Index at) const { __builtin_prefetch(data + at, 0, 2); }
 };
 
 struct Bfloat16Reader {
-  static constexpr int kValuesPerLine = 32;
+  static constexpr int kValuesPerLine = 32, kSteps = 1;
   const uint16_t* data;
 
-  HLA_INLINE Pair step(Index at) const {
-    const Bits both = load_as<Bits>(data + at);
-    return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)};
-  }
+  HLA_INLINE Bfloat16Reader from(Index at) const { return {data + at}; }
+  HLA_INLINE Pair step(Index at, int) const { return split_bfloat16(load_as<Bits>(data + at)); }
   HLA_INLINE Pair partial(Index at, Index count) const { return split_partial(data + at, count); }
   HLA_INLINE void prefetch(Index at) const { __builtin_prefetch(data + at, 0, 2); }
 };
@@ -49,6 +51,7 @@ struct Bfloat16Reader {
 // The sixteen values of a code under each scale byte.
 struct Mxfp4Table {
   alignas(64) float values[256][16];
+  alignas(64) uint8_t bfloat16_bytes[256][2][16];  // the low ones, then the high; no bit is lost
 
   Mxfp4Table() {
     constexpr float kMagnitudes[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
@@ -56,6 +59,11 @@ struct Mxfp4Table {
       for (int code = 0; code < 8; ++code) {
         values[scale][code] = scale == 255 ? NAN : std::ldexp(kMagnitudes[code], scale - 127);
         values[scale][code + 8] = -values[scale][code];
+      }
+      for (int code = 0; code < 16; ++code) {
+        const auto bits = load_as<uint32_t>(&values[scale][code]);
+        bfloat16_bytes[scale][0][code] = bits >> 16;
+        bfloat16_bytes[scale][1][code] = bits >> 24;
       }
     }
   }
@@ -67,31 +75,37 @@ struct Mxfp4Table {
 };
 
 struct Mxfp4Reader {
-  static constexpr int kValuesPerLine = 128;
+  static constexpr int kValuesPerLine = 128, kSteps = kGroup / kStep;
   const uint8_t *packed, *scales;
   const Mxfp4Table* table = &Mxfp4Table::get();
 
-  HLA_INLINE Pair step(Index at) const {
-    const float* values = table->values[scales[uint64_t(at) / kGroup]];
-    const uint8_t* bytes = packed + uint64_t(at) / 2;
+  HLA_INLINE Mxfp4Reader from(Index at) const { return {packed + at / 2, scales + at / kGroup, table}; }
+  HLA_INLINE Pair step(Index at, int nth) const {
+    const uint8_t scale = scales[uint64_t(at) / kGroup], *bytes = packed + uint64_t(at) / 2;
 #if defined(__AVX512F__)
     const Bits codes = (Bits)_mm512_cvtepu8_epi32(load_as<__m128i>(bytes));
-    const auto look_up = [&](Bits code) { return _mm512_permutexvar_ps((__m512i)code, load(values)); };
+    const auto look_up = [&](Bits code) { return _mm512_permutexvar_ps((__m512i)code, load(table->values[scale])); };
     return {look_up(codes), look_up(codes >> 4)};
 #elif defined(__AVX2__)
-    const Bits codes = (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(bytes)));
-    const auto look_up = [&](Bits code) {
-      return (Vec)((Bits)_mm256_permutevar8x32_ps(load(values), (__m256i)code) ^ (code << 28 & 0x80000000u));
-    };
-    return {look_up(codes), look_up(codes >> 4)};
+    // Byte shuffles look up a whole group at once, and are much faster than shuffles across lanes.
+    const auto in_both_halves = [](const uint8_t* from) { return _mm256_broadcastsi128_si256(load_as<__m128i>(from)); };
+    const __m256i order = _mm256_setr_epi16(0x8000, 0x8001, 0x8002, 0x8003, 0x8008, 0x8009, 0x800a, 0x800b,  //
+                                            0x8004, 0x8005, 0x8006, 0x8007, 0x800c, 0x800d, 0x800e, 0x800f);
+    const Bits words = (Bits)_mm256_shuffle_epi8(in_both_halves(bytes), order);
+    const __m256i codes = (__m256i)((words | words << 4) & 0x0f0f0f0fu);
+    const __m256i low = _mm256_shuffle_epi8(in_both_halves(table->bfloat16_bytes[scale][0]), codes);
+    const __m256i high = _mm256_shuffle_epi8(in_both_halves(table->bfloat16_bytes[scale][1]), codes);
+    return split_bfloat16((Bits)(nth ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high)));
 #else
+    const float* values = table->values[scale];
+    bytes += nth * kLanes;
     Pair pair;
     HLA_UNROLL
     for (int i = 0; i < kLanes; ++i) pair.even[i] = values[bytes[i] & 15], pair.odd[i] = values[bytes[i] >> 4];
     return pair;
 #endif
   }
-  HLA_INLINE Pair partial(Index at, Index) const { return step(at); }  // rows hold whole groups
+  HLA_INLINE Pair partial(Index, Index) const { __builtin_unreachable(); }  // rows hold whole groups
   HLA_INLINE void prefetch(Index at) const {
     __builtin_prefetch(packed + uint64_t(at) / 2, 0, 2);
     __builtin_prefetch(scales + uint64_t(at) / kGroup, 0, 2);

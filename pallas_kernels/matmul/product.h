@@ -58,19 +58,24 @@ template <int Rows, class Reader>
 void tile_from_weights(const float* x, const Reader weights, Index at, Index stride, Index ahead, Index width,
                        float* tile) {
   Vec sums[Rows * kTileColumns] = {};
-  for (const Index end = at + width; at < end; at += kStep, x += Rows * kStep) {
+  constexpr int kValues = Reader::kSteps * kStep;
+  for (Index i = 0; i < width; i += kValues, x += Rows * kValues) {
     HLA_UNROLL
     for (int c = 0; c < kTileColumns; ++c) {
-      const Pair pair = weights.step(at + c * stride);
       HLA_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        Vec& total = sums[r * kTileColumns + c];
-        total = fma(load(x + (Rows + r) * kLanes), pair.odd, fma(load(x + r * kLanes), pair.even, total));
+      for (int nth = 0; nth < Reader::kSteps; ++nth) {
+        const Pair pair = weights.from(at + c * stride).step(i, nth);
+        HLA_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const float* even = x + nth * Rows * kStep + r * kLanes;
+          Vec& total = sums[r * kTileColumns + c];
+          total = fma(load(even + Rows * kLanes), pair.odd, fma(load(even), pair.even, total));
+        }
       }
     }
     HLA_UNROLL
-    for (int i = 0; i < kTileColumns * kStep; i += Reader::kValuesPerLine) weights.prefetch(ahead + i);
-    ahead += kTileColumns * kStep;
+    for (int j = 0; j < kTileColumns * kValues; j += Reader::kValuesPerLine) weights.prefetch(ahead + j);
+    ahead += kTileColumns * kValues;
   }
   add_tile(sums, tile);
 }
@@ -78,11 +83,19 @@ void tile_from_weights(const float* x, const Reader weights, Index at, Index str
 // Writes `width` values of a row as steps of an even and an odd vector, `stride` floats apart.
 template <class Reader>
 HLA_INLINE void arrange(const Reader reader, Index at, Index width, float* to, Index stride) {
-  for (Index i = 0; i < width; i += kStep, to += 2 * stride) {
-    const Pair pair = i + kStep <= width ? reader.step(at + i) : reader.partial(at + i, width - i);
+  const auto write = [&](Pair pair) {
     store(to, pair.even);
     store(to + stride, pair.odd);
+    to += 2 * stride;
+  };
+  for (; width >= kStep; at += Reader::kSteps * kStep, width -= Reader::kSteps * kStep) {
+    Pair pairs[Reader::kSteps];  // all before any is stored, or the compiler would decode again
+    HLA_UNROLL
+    for (int nth = 0; nth < Reader::kSteps; ++nth) pairs[nth] = reader.step(at, nth);
+    HLA_UNROLL
+    for (const Pair& pair : pairs) write(pair);
   }
+  if (width > 0) write(reader.partial(at, width));
 }
 
 class Product {
