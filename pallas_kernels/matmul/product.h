@@ -18,6 +18,7 @@ constexpr Index kSlice = kLanes == 16 ? 1024 : 512;
 constexpr Index kBlockRows = 32 * kTileRows;
 constexpr Index kBlockColumns = 384;
 constexpr int kDirectRows = kTileRows - 1;  // for so few rows, a panel is not worth writing
+constexpr int kLinesAhead = 16;
 
 // Up to kBlockRows rows of activations that meet the same matrix of a stack.
 struct Block {
@@ -53,10 +54,9 @@ void tile_from_panel(const float* x, const float* panel, Index width, float* til
   add_tile(sums, tile);
 }
 
-// Reads kTileColumns whole rows of weights, `stride` apart, and asks for the rows after them.
+// Reads kTileColumns rows of weights, `stride` apart, and asks for what follows each.
 template <int Rows, class Reader>
-void tile_from_weights(const float* x, const Reader weights, Index at, Index stride, Index ahead, Index width,
-                       float* tile) {
+void tile_from_weights(const float* x, const Reader weights, Index at, Index stride, Index width, float* tile) {
   Vec sums[Rows * kTileColumns] = {};
   constexpr int kValues = Reader::kSteps * kStep;
   for (Index i = 0; i < width; i += kValues, x += Rows * kValues) {
@@ -73,9 +73,12 @@ void tile_from_weights(const float* x, const Reader weights, Index at, Index str
         }
       }
     }
+    if (i % Reader::kValuesPerLine) continue;
     HLA_UNROLL
-    for (int j = 0; j < kTileColumns * kValues; j += Reader::kValuesPerLine) weights.prefetch(ahead + j);
-    ahead += kTileColumns * kValues;
+    for (int c = 0; c < kTileColumns; ++c) {
+      for (int j = 0; j < kValues; j += Reader::kValuesPerLine)
+        weights.from(at + c * stride).prefetch(i + j + kLinesAhead * Reader::kValuesPerLine);
+    }
   }
   add_tile(sums, tile);
 }
@@ -107,6 +110,7 @@ class Product {
         origin_((block.matrix * weights.outputs + first) * inputs_),
         columns_(columns),
         row_tiles_(ceil_div(block.rows, kTileRows)),
+        direct_tiles_(block.rows <= kDirectRows && inputs_ % kStep == 0 ? columns / kTileColumns : 0),
         slice_(round_up(ceil_div(inputs_, ceil_div(inputs_, kSlice)), kGroup)) {
     const Index size = row_tiles_ * ceil_div(columns, kTileColumns) * kTileFloats;
     tiles_ = memory.floats(size);
@@ -116,7 +120,9 @@ class Product {
 
   void copy_row(Index row, float* to) const {
     const float* from = tiles_ + row / kTileRows * kTileFloats + row % kTileRows * kTileColumns;
-    Index c = 0;
+    for (Index t = 0; t < direct_tiles_; ++t, from += kTileFloats)
+      for (int j = 0; j < kTileColumns; ++j) to[t + j * direct_tiles_] = from[j];
+    Index c = direct_tiles_ * kTileColumns;
     for (; c + kTileColumns <= columns_; c += kTileColumns, from += row_tiles_ * kTileFloats)
       std::memcpy(to + c, from, kTileColumns * sizeof(float));
     if (c < columns_) std::copy_n(from, columns_ - c, to + c);
@@ -130,7 +136,6 @@ class Product {
     float* x = panel + kTileColumns * kSlice;
     // Few rows leave room for several slices, and the weights are then read in longer runs.
     const Index span = kBlockRows * kSlice / (block_.rows * slice_) * slice_;
-    const bool direct = block_.rows <= kDirectRows && inputs_ % kStep == 0;
     for (Index begin = 0; begin < inputs_; begin += span) {
       const Index end = std::min(inputs_, begin + span);
       for (Index i = begin; i < end; i += slice_) arrange_rows(i, x + (i - begin) * block_.rows);
@@ -140,16 +145,16 @@ class Product {
         for (Index i = begin; i < end; i += slice_) {
           const float* slice = x + (i - begin) * block_.rows;
           const Index at = origin_ + c * inputs_ + i, width = std::min(slice_, inputs_ - i);
-          const Index below = at + kTileColumns * inputs_;
-          if (direct && columns == kTileColumns) {
+          if (const Index tile = c / kTileColumns; tile < direct_tiles_) {
             with_constant<kDirectRows>(block_.rows, [&](auto rows) {
-              tile_from_weights<rows>(slice, weights, at, inputs_, below + (kTileColumns - 1) * i, width, tiles);
+              const Index first = origin_ + tile * inputs_ + i;
+              tile_from_weights<rows>(slice, weights, first, direct_tiles_ * inputs_, width, tiles);
             });
             continue;
           }
           for (Index j = 0; j < kTileColumns; ++j)
             arrange(weights, at + std::min(j, columns - 1) * inputs_, width, panel + j * kLanes, kTileColumns * kLanes);
-          sweep(slice, panel, round_up(width, kStep), tiles, weights, below);
+          sweep(slice, panel, round_up(width, kStep), tiles, weights, at + kTileColumns * inputs_);
         }
       }
     }
@@ -179,7 +184,10 @@ class Product {
   }
 
   Block block_;
-  Index inputs_, origin_, columns_, row_tiles_, slice_;
+  Index inputs_, origin_, columns_, row_tiles_;
+  // Direct tile t has columns t, t + direct_tiles_ and so on. Memory is then read in a few long
+  // streams, which is faster than many short ones.
+  Index direct_tiles_, slice_;
   float* tiles_;
 };
 
