@@ -1,7 +1,9 @@
 """From a source to a model that is ready to use. Every check comes before the long work."""
 
+import dataclasses
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from hla_jax.families.fields import Fields
 from hla_jax.files import read_json
 from hla_jax.layers.model import Model
 from hla_jax.llm import LLM
+from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.tokenizer import Tokenizer
 
 _log = logging.getLogger("hla_jax")
@@ -50,6 +53,18 @@ def load(
         raise ConfigError(f"mesh={brief(mesh)} is not implemented: the model runs on one device")
     if not isinstance(engine := EngineConfig() if engine is None else engine, EngineConfig):
         raise ConfigError(f"engine must be an EngineConfig, not {brief(engine)}")
+    return load_for(lambda prompts: None, source, dtype, backend, engine, progress)
+
+
+def load_for(
+    check: Callable[[PromptReader], object],
+    source: str | os.PathLike[str],
+    dtype: Any,
+    backend: str,
+    engine: EngineConfig,
+    progress: bool | None = None,
+) -> LLM:
+    """`load`, where `check` can refuse the work ahead before weights are fetched, or read."""
     dtype, backend = _arithmetic_dtype(dtype), _backend(backend)
     with open_source(source) as opened:
         folder = opened.folder
@@ -62,10 +77,15 @@ def load(
             *_generation_stop_ids(folder),
             *(tokenizer.stop_ids if tokenizer else ()),
         }
+        limit = release.config.max_positions
+        prompts = PromptReader(tokenizer, release.config.vocab_size, limit, limit)
+        check(prompts)
         opened.fetch_weights()
         plan = plan_weights(release, model, list_tensors(folder), folder)
         weight_bytes = sum(weight.size for weight in plan)
         size = size_cache(model, engine.max_sequences, engine.page_size, engine.device_tokens, weight_bytes)
+        if size.pages * size.page_size < limit:
+            check(dataclasses.replace(prompts, context_limit=size.pages * size.page_size))
         read_weights(plan, progress)
     enable_compile_cache()
     if source == DEMO:

@@ -5,7 +5,7 @@ import dataclasses
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +16,8 @@ from hla_jax.cli.terminal import AsJson, remark, show_json, show_text
 from hla_jax.engine.options import Sampling
 from hla_jax.errors import PromptError, brief
 from hla_jax.files import decode_text, read_all, read_text
+from hla_jax.loading import load_for
+from hla_jax.prompts.inputs import PromptReader
 
 Source = Annotated[str, typer.Argument(help="A checkpoint's folder, a Hugging Face id, or demo.")]
 Backend = Annotated[str, typer.Option(help="auto, native, xla or reference.")]
@@ -28,8 +30,8 @@ Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="A string that ends the text. May be repeated.")]
 
 
-def _load(source: str, dtype: str, backend: str) -> hla_jax.LLM:
-    llm = hla_jax.load(source, dtype, backend, engine=hla_jax.EngineConfig(max_sequences=1))
+def _load(source: str, dtype: str, backend: str, check: Callable[[PromptReader], object]) -> hla_jax.LLM:
+    llm = load_for(check, source, dtype, backend, hla_jax.EngineConfig(max_sequences=1))
     remark(f"{llm.family}: {len(llm.model.layers)} layers, {llm.model.dtype}, {llm.model.backend} backend")
     return llm
 
@@ -42,8 +44,8 @@ def _checked(**options: Any) -> dict[str, Any]:
 
 def demo(as_json: AsJson = False) -> None:
     """Run a small Kimi K3.1 with random weights."""
-    llm = _load("demo", "auto", "auto")
     prompt = "Hybrid models mix linear attention with a few layers of sparse attention."
+    llm = _load("demo", "auto", "auto", lambda prompts: prompts.ids(prompt))
     layers = [
         (index, layer) for index, layer in enumerate(llm.trace(prompt).layers) if layer.index_ids is not None
     ]
@@ -92,9 +94,13 @@ def generate(
     given = (
         _parse_ids(ids) if ids is not None else _prompt_text(prompt if text is None else text, prompt_file)
     )
-    if not given:
-        raise PromptError("the prompt is empty")
-    llm = _load(source, dtype, backend)
+
+    def check(prompts: PromptReader) -> None:
+        prompts.ids(given)
+        if stop:
+            prompts.require_tokenizer("a stop string")
+
+    llm = _load(source, dtype, backend, check)
     if as_json:
         show_json(dataclasses.asdict(llm.generate(given, **options)))
     elif llm.tokenizer is None:
@@ -117,7 +123,7 @@ def _prompt_text(text: str | None, file: Path | None) -> str:
         return read_text(file, PromptError)
     if text is not None and text != "-":
         return text
-    if text is None and sys.stdin.isatty():
+    if sys.stdin is None or (text is None and sys.stdin.isatty()):
         raise PromptError("there is no prompt: give one as an argument, or on standard input")
     return read_all(sys.stdin.buffer, "standard input", PromptError)
 
@@ -140,9 +146,12 @@ def chat(
     options = _checked(max_new_tokens=max_new_tokens, **sampling)
     effort = False if thinking.strip().lower() == "off" else thinking
     opening = [{"role": "system", "content": system}] if system else []
-    # Fails before the weights load, if there is no chat format or no such effort.
-    hla_jax.load_tokenizer(source).encode_chat([{"role": "user", "content": ""}], thinking=effort)
-    llm = _load(source, dtype, backend)
+
+    def check(prompts: PromptReader) -> None:
+        shortest = [*opening, {"role": "user", "content": ""}]
+        prompts.ids(prompts.require_tokenizer("chat").encode_chat(shortest, thinking=effort))
+
+    llm = _load(source, dtype, backend, check)
     remark("/reset starts again, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
     history = opening
     for line in _messages():
@@ -159,6 +168,8 @@ def chat(
 
 
 def _messages() -> Iterator[str]:
+    if sys.stdin is None:
+        return
     for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
         if line.strip().lower() in ("/exit", "/quit"):
             return

@@ -1,6 +1,7 @@
 """The jitted parts of a step. Weights go in as flat leaves, which costs far less than `nnx.jit`."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,17 +18,19 @@ from hla_jax.layers.weights import named_weights
 
 
 class Flat(NamedTuple):
-    """A module, flattened once. Its weights are read at each step, so new values take effect."""
+    """How a module flattens. Weights are looked up at each step, so new ones take effect."""
 
     structure: Any
-    variables: list[nnx.Variable]
+    getters: list[Callable[[nnx.Module], nnx.Variable]]
 
     @classmethod
     def of(cls, module: nnx.Module) -> "Flat":
-        return cls(jax.tree.structure(module), [variable for _, variable in named_weights(module)])
+        return cls(
+            jax.tree.structure(module), [operator.attrgetter(path) for path, _ in named_weights(module)]
+        )
 
-    def leaves(self) -> list[Array]:
-        return [variable.get_raw_value() for variable in self.variables]
+    def leaves(self, module: nnx.Module) -> list[Array]:
+        return [get(module).get_raw_value() for get in self.getters]
 
 
 class Stretch(NamedTuple):

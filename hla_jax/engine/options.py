@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hla_jax.errors import ConfigError, brief, is_number, require_integer
+from hla_jax.errors import ConfigError, brief, is_integer, is_number, require_integer
 
 MAX_TOP_LOGPROBS = 20
 
@@ -31,7 +31,10 @@ class EngineConfig:
         require_integer("step_tokens", self.step_tokens, 1, 2**20)
         require_integer("max_sequences", self.max_sequences, 1, 2**16)
         if self.device_tokens is not None:
-            require_integer("device_tokens", self.device_tokens, 1, 2**31 - self.page_size)
+            require_integer("device_tokens", self.device_tokens, 1, 2**31 - int(self.page_size))
+        for name, value in vars(self).items():
+            if is_integer(value):  # NumPy's would overflow in the cache's arithmetic
+                object.__setattr__(self, name, int(value))
         if self.host_tokens != 0 or self.disk_dir is not None:
             raise ConfigError(
                 "host_tokens and disk_dir are not implemented: the whole cache is on the device"

@@ -86,7 +86,7 @@ class Generation(Request):
         self.top_logprobs: list[dict[int, float]] = []
         self.done = options.max_new_tokens == 0
         self._stop_ids = () if options.ignore_eos else stop_ids
-        self._most = min(len(prompt) + options.max_new_tokens, limit + 1)
+        self._most = min(len(prompt) + int(options.max_new_tokens), limit + 1)
         seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
         self._key = divmod(seed, 2**32)
 

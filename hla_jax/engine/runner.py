@@ -59,13 +59,14 @@ class Runner:
         """
         if observe and not self._traced_runs:
             self._traced_runs = self._plan(1, keep_all=True)
-        port, table = self._port, stored(self.model.embedding)
+        port, port_weights = self._port.structure, self._port.leaves(self.model.output_port)
+        layers, table = list(self.model.layers), stored(self.model.embedding)
         flow, sequences = executables.begin(
-            port.structure, self._depth, port.leaves(), table, *self._pack(chunks, least_rows)
+            port, self._depth, port_weights, table, *self._pack(chunks, least_rows)
         )
         for run in self._traced_runs if observe else self._runs:
             carried = {name: flow.pop(name) for name in BETWEEN_LAYERS}
-            weights = [layer.leaves() for layer in self._layers[run.layers]]
+            weights = list(map(Flat.leaves, self._layers[run.layers], layers[run.layers]))
             added, self.caches[run.layers] = run.execute(
                 carried, self.caches[run.layers], flow, weights, run.first_layer, sequences
             )
@@ -75,9 +76,7 @@ class Runner:
                     observe(run.layers.start, flow)
                 flow = {name: flow[name] for name in BETWEEN_LAYERS}
         arithmetic = self.model.backend, self.model.dtype
-        hidden = executables.end(
-            port.structure, self._depth, *arithmetic, port.leaves(), flow["stream"], sequences
-        )
+        hidden = executables.end(port, self._depth, *arithmetic, port_weights, flow["stream"], sequences)
         return hidden, flow["first_bad"]
 
     def logits(self, hidden: Float[Array, "rows width"], rows: Sequence[int]) -> Float[Array, "padded vocab"]:

@@ -139,7 +139,9 @@ def _moe(text: Fields, activation: Activation, mxfp4: bool) -> MoeConfig:
     text.expect(moe_router_activation_func="sigmoid", topk_method="noaux_tc")
     experts = text.integer(text.first_of("num_experts", "num_local_experts"), most=MAX_EXPERTS)
     groups_key = text.first_of("num_expert_group", "n_group")
-    groups = text.integer(groups_key, 1) if text.flag("use_grouped_topk", True) else 1
+    groups = text.integer(groups_key, 1)
+    if groups > 1 and not text.flag("use_grouped_topk", True):
+        text.refuse("use_grouped_topk", f"{groups_key} is {groups}; implementations differ on which counts")
     if groups > 1 and (experts % groups or experts < 2 * groups):
         text.refuse(groups_key, f"{experts} experts must make that many equal groups of two or more")
     active_groups = text.integer("topk_group", 1, most=groups) if groups > 1 else 1

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -54,15 +55,16 @@ class Model(nnx.Module):
         return step.project(hidden, self.output_matrix, jnp.float32).reshape(batch, tokens, -1)
 
     def _checked(self, ids: Array) -> Array:
-        ids = jnp.asarray(ids)
-        if ids.ndim != 2 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise PromptError(f"ids must be integers [batch, tokens], not {ids.dtype} {list(ids.shape)}")
-        outside = (ids < 0) | (ids >= self.config.vocab_size)
-        if not isinstance(outside, jax.core.Tracer) and outside.any():
-            raise PromptError(
-                f"token id {ids[outside][0]} is outside the vocabulary of {self.config.vocab_size}"
-            )
-        return ids
+        try:
+            given = ids if isinstance(ids, jax.core.Tracer) else np.asarray(ids)
+        except ValueError:
+            raise PromptError("ids must be integers [batch, tokens], with rows of one length") from None
+        if given.ndim != 2 or given.size == 0 or given.dtype.kind not in "iu":
+            raise PromptError(f"ids must be integers [batch, tokens], not {given.dtype} {list(given.shape)}")
+        size = self.config.vocab_size
+        if isinstance(given, np.ndarray) and (outside := given[(given < 0) | (given >= size)]).size:
+            raise PromptError(f"token id {outside[0]} is outside the vocabulary of {size}")
+        return jnp.asarray(given, jnp.int32)
 
 
 def embed(table: Array, any_port: PlainPort, ids: Int[Array, " tokens"], total_depth: int) -> Flow:

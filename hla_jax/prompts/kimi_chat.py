@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from hla_jax.prompts.vocabulary import Vocabulary
 
 OPEN, CLOSE, SEP, END = MARKERS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
 EFFORTS = ("low", "medium", "high", "max")
+_log = logging.getLogger("hla_jax")
 
 # Constants of the protocol, which must match byte for byte.
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
@@ -53,7 +55,9 @@ def encode_conversation(
         results = 0 if message.role == "assistant" else results + (message.role == "tool")
         if message.tools:
             writer.notice("tool-declare", _LATE_TOOLS.format(_sorted_json(message.tools)))
-        if not message.tools or any(message.parts):
+            if any(message.parts):
+                _log.warning("Kimi's chat format leaves out the content of a system message with tools.")
+        else:
             writer.turn(message, results, thinking=bool(effort))
     if tool_choice not in (None, "auto"):
         if tool_choice not in list(_TOOL_DUTIES):

@@ -11,7 +11,7 @@ from hla_jax.prompts import kimi_chat
 from hla_jax.prompts.kimi_reply import KimiReply
 from hla_jax.prompts.messages import read_messages, read_tools
 from hla_jax.prompts.replies import Reply
-from hla_jax.prompts.vocabulary import RANKS_FILE, Vocabulary
+from hla_jax.prompts.vocabulary import CONFIG_FILE, RANKS_FILE, Vocabulary
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
@@ -52,14 +52,15 @@ class Tokenizer:
             raise PromptError(f"text must be a string, not {brief(text)}")
         return self._vocabulary.encode(text, allow_special)
 
-    def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
-        tokens = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+    def decode(self, ids: Iterable[int] | int, *, skip_special: bool = False) -> str:
+        given = _as_python(ids)
+        tokens = map(_as_python, given) if isinstance(given, Iterable) else [given]
+        pieces = []
         for token in tokens:
             if not is_integer(token) or not 0 <= token < self.vocab_size:
-                raise PromptError(f"token id {brief(token)} is outside the vocabulary of {self.vocab_size:,}")
-        return b"".join(self._vocabulary.token_bytes(int(t), skip_special) for t in tokens).decode(
-            errors="replace"
-        )
+                raise PromptError(f"{brief(token)} is not an id in the vocabulary of {self.vocab_size:,}")
+            pieces.append(self._vocabulary.token_bytes(token, skip_special))
+        return b"".join(pieces).decode(errors="replace")
 
     def encode_chat(
         self,
@@ -76,7 +77,7 @@ class Tokenizer:
         """
         if lacking := [name for name in kimi_chat.MARKERS if name not in self._vocabulary.markers]:
             raise PromptError(
-                f"this vocabulary has no {lacking[0]}, and Kimi K3's chat format is the only one here; "
+                f"{CONFIG_FILE} names no {lacking[0]}, and only Kimi K3's chat format is implemented; "
                 "write the prompt out and give generate() its ids, from encode(text, allow_special=True)"
             )
         conversation = read_messages(messages), read_tools(tools, "tools"), self._effort(thinking)
@@ -90,6 +91,10 @@ class Tokenizer:
                 f"thinking must be True, False or one of {', '.join(self._efforts)}, not {brief(thinking)}"
             )
         return effort
+
+
+def _as_python(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def plain_reply(tokenizer: Tokenizer | None, stop: Sequence[str]) -> Reply:

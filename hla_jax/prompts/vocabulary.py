@@ -103,7 +103,7 @@ def _added_tokens(config: dict[str, Any], path: Path, first_id: int) -> dict[int
             )
     added = {int(key): token for key, token in entries.items()}
     # Otherwise a file cut at the end of a line would pass, and give other ids for the same text.
-    if added and min(added) >= first_id + RESERVED_IDS:
+    if added and min(added) > first_id and max(added) >= first_id + RESERVED_IDS:
         raise CheckpointError(
             f"{path.with_name(RANKS_FILE)} is cut short: it has {first_id:,} tokens, "
             f"and the special ids in {path.name} start at {min(added):,}"

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import hla_jax
-from hla_jax import cli
+from hla_jax import cli, loading
 from hla_jax.bench import speed
 from hla_jax.cli import terminal
 from hla_jax.families.presets import demo_config
@@ -91,11 +91,16 @@ def test_bench_reports_speed_and_names_a_skipped_peer(hla, monkeypatch):
         (["generate", "demo", "--prompt-file", "/no/such/file"], "/no/such/file"),
         (["generate", "demo", "a", "--top-p", "2"], "top_p"),
         (["generate", "demo", "a", "--backend", "cuda"], "cuda"),
+        (["generate", "demo", "--ids", "1,999"], "999"),
+        (["generate", "demo", "a " * 2**20], "limit"),
+        (["generate", golden()[0], "text"], "needs a tokenizer"),
+        (["chat", golden()[0]], "needs a tokenizer"),
         (["chat", "demo", "--thinking", "hard"], "hard"),
         (["bench", "nothing"], "kimi-linear-cut"),
     ],
 )
-def test_an_error_is_one_message_and_status_2(hla, arguments, phrase):
+def test_an_error_is_one_message_and_status_2_before_weights_are_read(hla, arguments, phrase, monkeypatch):
+    monkeypatch.setattr(loading, "read_weights", lambda *_: pytest.fail("the long work began"))
     shown = hla(*arguments, status=2)
     assert phrase in shown.err
     assert (shown.out, len(shown.err.splitlines())) == ("", 1)

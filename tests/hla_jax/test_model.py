@@ -56,16 +56,24 @@ def test_the_gradient_equals_finite_differences_of_the_equations(tmp_path):
         assert np.vdot(gradient[...], direction) == pytest.approx(slope, rel=1e-3, abs=1e-5), name
 
 
-def test_new_weights_take_effect_in_the_engine(demo_folder, demo):
+def test_updated_and_replaced_weights_take_effect_in_the_engine(demo_folder, demo):
     llm = load_small(demo_folder)
     llm.model.head.set_value(-llm.model.head.get_value())
     within(llm.logits("abc"), -demo.logits("abc"))
+    equations, mixer = Equations(demo_folder), llm.model.layers[1].mixer
+    mixer.query = nnx.Param(mixer.key.get_value())
+    equations.tensors["layers.1.self_attn.q_proj"] = equations.tensors["layers.1.self_attn.k_proj"]
+    within(llm.logits("abc"), -equations([97, 98, 99])["logits"])
 
 
-@pytest.mark.parametrize("ids", [[1, 2], [[0.5]], [[262]], [[-1]]])
+@pytest.mark.parametrize("ids", [[1, 2], [[0.5]], [[262]], [[-1]], [[2**32 + 1]], [[1], [1, 2]], "text"])
 def test_bad_ids_are_refused(demo, ids):
     with pytest.raises(hla_jax.PromptError):
-        demo.model(np.array(ids))
+        demo.model(ids)
+
+
+def test_ids_of_a_narrow_type(demo):
+    within(demo.model(np.array([[1, 200]], np.uint8))[0], demo.logits([1, 200]))
 
 
 def test_every_weight_names_logical_axes_that_map_to_a_mesh(demo):

@@ -29,6 +29,12 @@ def test_ids_in_any_form_equal_their_text(demo, form):
     np.testing.assert_array_equal(logits, demo.logits("abc"))
 
 
+def test_settings_may_be_numpy_integers(demo_folder, demo):
+    llm = load_small(demo_folder, page_size=np.uint8(16), max_sequences=np.int32(4), device_tokens=None)
+    options = {"ignore_eos": True, "max_new_tokens": np.uint8(250)}
+    assert llm.generate("a" * 9, **options) == demo.generate("a" * 9, **options)
+
+
 def test_a_list_gives_a_list(demo):
     assert [len(logits) for logits in demo.logits(["a", [1, 2], np.arange(3)])] == [1, 2, 3]
     assert len(demo.generate(np.ones((2, 3), int), max_new_tokens=1)) == 2

@@ -109,7 +109,7 @@ def test_at_released_widths_no_weight_or_cache_is_copied(backend, dtype, tokens,
     table = model.embedding.get_value()
     steps = {
         "embedding": executables.begin.lower(
-            port.structure, 186, port.leaves(), table, ints(tokens), sequences
+            port.structure, 186, port.leaves(model.output_port), table, ints(tokens), sequences
         ),
         "head": executables.head.lower(backend, model.head.get_value(), hidden, ints(1), ints()),
     }
@@ -117,6 +117,8 @@ def test_at_released_widths_no_weight_or_cache_is_copied(backend, dtype, tokens,
     for index in (0, 3):
         layer = executables.Flat.of(model.layers[index])
         run = executables.run_of_phases(((layer.structure, PHASES),), backend, dtype, False)
-        steps[f"layer {index}"] = run.lower(carried, [caches[index]], {}, [layer.leaves()], ints(), sequences)
+        steps[f"layer {index}"] = run.lower(
+            carried, [caches[index]], {}, [layer.leaves(model.layers[index])], ints(), sequences
+        )
     used = {name: step.compile().memory_analysis().temp_size_in_bytes / MIB for name, step in steps.items()}
     assert max(used.values()) < most_mib, used

@@ -75,6 +75,12 @@ def test_two_schedules_that_disagree_are_refused():
         read_release(changed(demo_config(), {"text_config.layer_types": ["full_attention"] * 5}))
 
 
+def test_groups_of_experts_that_a_flag_turns_off_are_refused():
+    changes = {"text_config.num_expert_group": 2, "text_config.use_grouped_topk": False}
+    with pytest.raises(hla_jax.ConfigError, match=r"use_grouped_topk is false, but num_expert_group is 2"):
+        read_release(changed(demo_config(), changes))
+
+
 def test_the_disputed_epsilons_have_defaults_per_family_and_can_be_set():
     def attention(changes):
         return read_release(changed(demo_config(), changes)).config.layers[3].mixer

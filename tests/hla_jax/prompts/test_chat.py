@@ -79,8 +79,12 @@ def test_tools_and_duties_surround_the_conversation(written):
     )
 
 
-def test_a_system_message_with_tools_declares_them_late(written):
-    text = written([USER, {"role": "system", "tools": [{"name": "f"}]}])
+def test_a_system_message_with_tools_declares_them_late(written, caplog):
+    late = {"role": "system", "tools": [{"name": "f"}]}
+    text = written([USER, late])
+    assert not caplog.text
+    assert written([USER, late | {"content": "unused"}]) == text
+    assert "leaves out the content" in caplog.text
     assert text.startswith(USER_TURN + '[message role="system" type="tool-declare"|## New Tools Available\n')
     assert text.endswith('```json\n[{"name":"f"}]\n```]message|$' + NEXT_TURN)
 
@@ -124,7 +128,7 @@ def test_a_bad_conversation_is_refused(tokenizer, messages, options, phrase):
 def test_a_vocabulary_of_another_format_is_refused(folder):
     with editing_json(folder / "tokenizer_config.json") as config:
         config["added_tokens_decoder"]["259"]["content"] = "<|im_user|>"
-    with pytest.raises(hla_jax.PromptError, match=r"no <\|open\|>"):
+    with pytest.raises(hla_jax.PromptError, match=r"tokenizer_config\.json names no <\|open\|>"):
         hla_jax.load_tokenizer(folder).encode_chat([USER])
 
 

@@ -1,5 +1,7 @@
 import shutil
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import hla_jax
@@ -84,10 +86,21 @@ def test_a_vocabulary_cut_at_the_end_of_a_line_is_refused(tmp_path):
     real = released("kimi-k3")
     shutil.copy(real / "tokenizer_config.json", tmp_path)
     (tmp_path / "tiktoken.model").write_text(
-        "\n".join((real / "tiktoken.model").read_text().split("\n")[:999])
+        "\n".join((real / "tiktoken.model").read_text().split("\n")[:163_583])
     )
     with pytest.raises(hla_jax.CheckpointError, match=r"tiktoken\.model is cut short"):
         hla_jax.load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("ids", [97, np.int64(97), [jnp.int32(97)], np.array([97]), iter([97])])
+def test_ids_in_any_form_decode(demo, ids):
+    assert demo.tokenizer.decode(ids) == "a"
+
+
+@pytest.mark.parametrize("ids", [[-1], [512], "a", None, [[97]]])
+def test_what_is_no_id_is_refused(demo, ids):
+    with pytest.raises(hla_jax.PromptError, match="not an id"):
+        demo.tokenizer.decode(ids)
 
 
 def test_k3_has_no_medium_effort(kimi, demo):
