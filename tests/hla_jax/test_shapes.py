@@ -65,23 +65,30 @@ VARIANTS = {
 }
 
 
+def write_variant(folder, changes):
+    """A deep random stack amplifies float32's rounding past any tolerance, so its layers add less."""
+    config = changed(demo_config(), {f"text_config.{key}": value for key, value in changes.items()})
+    write_random(folder, config)
+    if changes["num_hidden_layers"] > 9:
+        with editing_tensors(folder) as tensors:
+            for name in tensors:
+                if name.endswith(("o_proj.weight", ".down_proj.weight", "routed_expert_up_proj.weight")):
+                    tensors[name] /= 16
+    return folder
+
+
 @engine_backends
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_variant_computes_the_equations(variant, backend, tmp_path):
-    changes = {f"text_config.{key}": value for key, value in VARIANTS[variant].items()}
-    folder, ids = write_random(tmp_path, changed(demo_config(), changes)), random_ids(0, 41)
+    folder, ids = write_variant(tmp_path, VARIANTS[variant]), random_ids(0, 41)
     llm = load_small(folder, backend, step_tokens=4, page_size=7)
     within(llm.logits(ids), Equations(folder)(ids)["logits"])
 
 
 def test_the_released_schedule_of_93_layers(tmp_path):
-    """So many random layers would amplify rounding and meet ties. These add little, and choose all."""
-    config = changed(demo_config(93), {"text_config.num_experts": 2})
-    folder, ids = write_random(tmp_path, config), random_ids(1, 16)
-    with editing_tensors(folder) as tensors:
-        for name in tensors:
-            if name.endswith(("o_proj.weight", ".down_proj.weight", "routed_expert_up_proj.weight")):
-                tensors[name] /= 16
+    """Every expert and every token is chosen: among so many choices, some would be ties."""
+    full = [*range(4, 93, 4), 93]
+    folder, ids = write_variant(tmp_path, schedule(93, full, full) | {"num_experts": 2}), random_ids(1, 16)
     assert_trace_matches(load_small(folder).trace(ids), Equations(folder)(ids))
 
 
