@@ -7,6 +7,7 @@ from hla_jax.engine.engine import Stats
 from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.tracing import LayerTrace, Trace
 from hla_jax.errors import CapacityError, CheckpointError, ConfigError, HlaError, NonFiniteError, PromptError
+from hla_jax.families.registry import register_family
 from hla_jax.llm import LLM
 from hla_jax.loading import load, load_tokenizer
 from hla_jax.prompts.replies import Delta
@@ -31,4 +32,5 @@ __all__ = [
     "Trace",
     "load",
     "load_tokenizer",
+    "register_family",
 ]

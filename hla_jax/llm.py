@@ -7,19 +7,21 @@ from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from jaxtyping import Float
 
 from hla_jax import memory
 from hla_jax.completion import Completion, Stream, completion_of
 from hla_jax.engine.engine import Engine, Stats
+from hla_jax.engine.images import require_room_for
 from hla_jax.engine.options import Sampling
 from hla_jax.engine.requests import Generation, Logits, Request, Scoring
 from hla_jax.engine.tracing import Trace, Tracing, trace_bytes
 from hla_jax.errors import ConfigError, PromptError
 from hla_jax.layers.model import Model
-from hla_jax.prompts.inputs import Prompt, PromptReader, is_batch, refuse_images
+from hla_jax.prompts.inputs import Prompt, PromptReader, Tokens, images_by_prompt, is_batch
 from hla_jax.prompts.messages import is_list
-from hla_jax.prompts.replies import Delta, Reply
-from hla_jax.prompts.tokenizer import Messages, Thinking, Tokenizer, Tools, chat_reply, plain_reply
+from hla_jax.prompts.replies import Delta, NewReply
+from hla_jax.prompts.tokenizer import Messages, Thinking, Tokenizer, Tools
 
 OPERATORS = ("kda", "select", "attention", "matmul", "residual")
 _OPTIONS = tuple(field.name for field in dataclasses.fields(Sampling))
@@ -29,20 +31,18 @@ Piece = TypeVar("Piece")
 
 
 class LLM:
-    """Made by `hla_jax.load`. A prompt is a string or token ids; a list of prompts gives a list."""
+    """Made by `hla_jax.load`. A prompt is a string or token ids; a list of prompts gives a list.
+
+    An image is a path, bytes, a PIL image or a uint8 array, and a clip is a list of them. Among ids,
+    one placeholder stands for each. In text, `image_placeholder` does; without any, the images go
+    first. A list of prompts takes a list of images for each.
+    """
 
     def __init__(
-        self,
-        family: str,
-        model: Model,
-        tokenizer: Tokenizer | None,
-        engine: Engine,
-        stop_ids: Collection[int],
+        self, model: Model, prompts: PromptReader, engine: Engine, stop_ids: Collection[int]
     ) -> None:
-        self.family = family
-        self._model, self._engine, self._stop_ids = model, engine, stop_ids
-        config = model.config
-        self._prompts = PromptReader(tokenizer, config.vocab_size, config.max_positions, engine.context_limit)
+        self.family = prompts.family
+        self._model, self._prompts, self._engine, self._stop_ids = model, prompts, engine, stop_ids
 
     def __repr__(self) -> str:
         return (
@@ -70,31 +70,49 @@ class LLM:
     @property
     def context_limit(self) -> int:
         """The most tokens in a prompt: the model's limit, or the cache's if that is lower."""
-        return self._engine.context_limit
+        return self._prompts.context_limit
+
+    @property
+    def image_placeholder(self) -> str | None:
+        """What stands for an image in a text prompt. None if the model takes no images."""
+        return self._prompts.image_format.spellings[-1] if self._prompts.image_format else None
 
     def warm_up(self) -> None:
-        """Compiles every shape of step now, so that no later call but `trace` has to."""
-        self._engine.warm_up()
+        """Compiles every shape of step and of image now, so that no later call but `trace` has to."""
+        self._engine.warm_up(self._prompts.most_patches)
+
+    def image_features(self, image: Any) -> Float[np.ndarray, "tokens width"]:
+        """What the text model gets in place of embeddings, for one image or clip."""
+        require_room_for(picture := self._prompts.picture(image, "the image"))
+        return self._engine.image_features(picture)
 
     def logits(self, prompt: Prompt | Sequence[Prompt], images: Sequence[Any] = ()) -> Any:
         """Float32 `[tokens, vocab]`, for every position."""
-        refuse_images(images)
-        prompts, vocab_size = self._read(prompt), self.model.config.vocab_size
-        tokens = sum(map(len, prompts))
+        prompts, vocab_size = self._read(prompt, images), self.model.config.vocab_size
+        tokens = sum(len(each.ids) for each in prompts)
         advice = "score() works in bounded memory"
         memory.require_room(
             f"the logits of {tokens:,} tokens", 4 * tokens * vocab_size, memory.host_bytes(), advice
         )
         return _like(
-            prompt, [request.logits for request in self._run([Logits(ids, vocab_size) for ids in prompts])]
+            prompt, [request.logits for request in self._run([Logits(each, vocab_size) for each in prompts])]
         )
 
-    def score(self, context: Prompt | Sequence[Prompt], continuation: Prompt | Sequence[Prompt]) -> Any:
+    def score(
+        self,
+        context: Prompt | Sequence[Prompt],
+        continuation: Prompt | Sequence[Prompt],
+        images: Sequence[Any] = (),
+    ) -> Any:
         """The log-probability of each token of `continuation`, in float32. Strings are tokenised apart.
 
         Either may be a list of prompts, and a single one then serves every entry of the other.
+        The images belong to the context.
         """
-        contexts, continuations = self._read(context), self._read(continuation, may_be_empty=True)
+        contexts = self._read(context, images)
+        continuations = list(
+            map(self._prompts.ids, continuation if is_batch(continuation) else [continuation])
+        )
         if not is_batch(context):
             contexts *= len(continuations)
         elif not is_batch(continuation):
@@ -108,13 +126,12 @@ class LLM:
 
     def trace(self, prompt: Prompt | Sequence[Prompt], images: Sequence[Any] = ()) -> Any:
         """A `Trace` of what each layer computed, selected and routed."""
-        refuse_images(images)
-        prompts, config = self._read(prompt), self.model.config
+        prompts, config = self._read(prompt, images), self.model.config
         memory.require_room(
-            "the trace", sum(trace_bytes(config, len(ids)) for ids in prompts), memory.host_bytes()
+            "the trace", sum(trace_bytes(config, len(each.ids)) for each in prompts), memory.host_bytes()
         )
         traces: list[Trace] = [
-            request.result() for request in self._run([Tracing(ids, config) for ids in prompts])
+            request.result() for request in self._run([Tracing(each, config) for each in prompts])
         ]
         return _like(prompt, traces)
 
@@ -135,9 +152,8 @@ class LLM:
         stop: strings that end the text.
         logprobs: True for each token's log-probability; n for the n likeliest tokens as well.
         """
-        refuse_images(images)
         options |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "ignore_eos": ignore_eos}
-        requests = self._continuations(self._read(prompt), options)
+        requests = self._continuations(self._read(prompt, images), options)
         return _like(prompt, [completion_of(request) for request in self._run(requests)])
 
     def chat(
@@ -145,6 +161,8 @@ class LLM:
         messages: Messages | Sequence[Messages],
         tools: Tools = None,
         thinking: Thinking = None,
+        *,
+        images: Sequence[Any] = (),
         **options: Any,
     ) -> Any:
         """The assistant's next turn, as a `Completion`. A list of conversations gives a list.
@@ -152,47 +170,55 @@ class LLM:
         It takes the options of `generate`, and those of `Tokenizer.encode_chat`.
         """
         batched = is_list(messages) and bool(messages) and is_list(messages[0])
-        requests = self._turns(list(messages) if batched else [messages], tools, thinking, options)
+        shown = images_by_prompt(images, len(messages)) if batched else [images]
+        requests = self._turns(messages if batched else [messages], shown, tools, thinking, options)
         completions = [completion_of(request) for request in self._run(requests)]
         return completions if batched else completions[0]
 
     def stream(self, prompt: Prompt, images: Sequence[Any] = (), **options: Any) -> Stream[str]:
         """The text of `generate`, as it is made."""
-        refuse_images(images)
         self._prompts.require_tokenizer("streaming text")
-        (request,) = self._continuations([self._prompts.ids(prompt)], options)
+        (request,) = self._continuations([self._prompts.read(prompt, images)], options)
         return Stream(self._pieces(request, lambda delta: delta.text))
 
     def stream_chat(
-        self, messages: Messages, tools: Tools = None, thinking: Thinking = None, **options: Any
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        thinking: Thinking = None,
+        *,
+        images: Sequence[Any] = (),
+        **options: Any,
     ) -> Stream[Delta]:
         """The reasoning and the text of `chat`, as they are made."""
-        (request,) = self._turns([messages], tools, thinking, options)
+        (request,) = self._turns([messages], [images], tools, thinking, options)
         return Stream(self._pieces(request, lambda delta: delta))
 
-    def _read(self, prompt: Any, may_be_empty: bool = False) -> list[list[int]]:
-        return [self._prompts.ids(each, may_be_empty) for each in (prompt if is_batch(prompt) else [prompt])]
+    def _read(self, prompt: Any, images: Any) -> list[Tokens]:
+        if not is_batch(prompt):
+            return [self._prompts.read(prompt, images)]
+        return list(map(self._prompts.read, prompt, images_by_prompt(images, len(prompt))))
 
-    def _continuations(self, prompts: list[list[int]], options: Mapping[str, Any]) -> list[Generation]:
-        return self._generations(prompts, options, lambda stop: plain_reply(self.tokenizer, stop))
+    def _continuations(self, prompts: list[Tokens], options: Mapping[str, Any]) -> list[Generation]:
+        return self._generations([(prompt, self._prompts.plain_reply) for prompt in prompts], options)
 
     def _turns(
-        self, conversations: list[Any], tools: Tools, thinking: Thinking, options: dict[str, Any]
+        self,
+        conversations: Sequence[Any],
+        images: Sequence[Any],
+        tools: Tools,
+        thinking: Thinking,
+        options: dict[str, Any],
     ) -> list[Generation]:
-        tokenizer = self._prompts.require_tokenizer("chat")
-        refuse_images(options.pop("images", ()))
         extras = {name: options.pop(name, None) for name in ("tool_choice", "response_format")}
-        prompts = [
-            self._prompts.ids(tokenizer.encode_chat(each, tools, thinking, **extras))
-            for each in conversations
-        ]
-        return self._generations(prompts, options, lambda stop: chat_reply(tokenizer, stop, thinking))
+        pairs = zip(conversations, images, strict=True)
+        return self._generations(
+            [self._prompts.read_chat(each, tools, thinking, shown, **extras) for each, shown in pairs],
+            options,
+        )
 
     def _generations(
-        self,
-        prompts: list[list[int]],
-        options: Mapping[str, Any],
-        new_reply: Callable[[Sequence[str]], Reply],
+        self, prompts: list[tuple[Tokens, NewReply]], options: Mapping[str, Any]
     ) -> list[Generation]:
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise ConfigError(f"there is no option {unknown[0]!r}; choose from {', '.join(_OPTIONS)}")
@@ -200,15 +226,20 @@ class LLM:
         if len(seeds) != len(prompts):
             raise ConfigError(f"there are {len(seeds)} seeds for {len(prompts)} prompts")
         requests = []
-        for ids, seed in zip(prompts, seeds, strict=True):
+        for (prompt, new_reply), seed in zip(prompts, seeds, strict=True):
             sampling = Sampling(**{**options, "seed": seed})
             if sampling.stop_strings:
                 self._prompts.require_tokenizer("a stop string")
-            requests.append(Generation(ids, sampling, new_reply, self._stop_ids, self.context_limit))
+            requests.append(Generation(prompt, sampling, new_reply, self._stop_ids, self.context_limit))
         return requests
 
+    def _steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:
+        if pictures := [span.picture for request in requests for span in request.images]:
+            require_room_for(max(pictures, key=lambda picture: picture.pixels.size))
+        return self._engine.run(requests)
+
     def _run(self, requests: list[AnyRequest]) -> list[AnyRequest]:
-        with contextlib.closing(self._engine.run(requests)) as steps:
+        with contextlib.closing(self._steps(requests)) as steps:
             for _ in steps:
                 pass
         return requests
@@ -217,7 +248,7 @@ class LLM:
         self, request: Generation, shown: Callable[[Delta], Piece]
     ) -> Generator[Piece, None, Completion]:
         sent = 0
-        with contextlib.closing(self._engine.run([request])) as steps:
+        with contextlib.closing(self._steps([request])) as steps:
             for _ in itertools.chain(steps, [None]):  # once more: another caller's steps may finish it
                 for delta in request.reply.deltas[sent:]:
                     sent += 1

@@ -13,18 +13,17 @@ import jax.numpy as jnp
 import pallas_kernels as pk
 from hla_jax import memory
 from hla_jax.cache.pools import size_cache
-from hla_jax.checkpoint.description import least_weight_bytes, plan_weights
+from hla_jax.checkpoint.description import describe_model, least_weight_bytes
+from hla_jax.checkpoint.planning import plan_weights
 from hla_jax.checkpoint.reading import read_weights
 from hla_jax.checkpoint.shards import list_tensors
 from hla_jax.checkpoint.source import DEMO, open_source
 from hla_jax.engine.compile_cache import enable_compile_cache
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.options import EngineConfig
-from hla_jax.errors import ConfigError, brief
-from hla_jax.families import read_release
-from hla_jax.families.fields import Fields
+from hla_jax.errors import CheckpointError, ConfigError, brief
+from hla_jax.families import Fields, Release, read_release
 from hla_jax.files import read_json
-from hla_jax.layers.model import Model
 from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.tokenizer import Tokenizer
@@ -69,29 +68,33 @@ def load_for(
     with open_source(source) as opened:
         folder = opened.folder
         release = read_release(read_json(folder / "config.json"), str(folder / "config.json"))
-        model = Model(release.config, backend, dtype)
-        memory.require_room(f"the weights of {source}", least_weight_bytes(model), memory.device_bytes())
-        tokenizer = Tokenizer(folder) if Tokenizer.exists_in(folder) else None
+        least = least_weight_bytes(describe_model(release))
+        memory.require_room(f"the weights of {source}", least, memory.device_bytes())
+        check(prompts := _prompt_reader(release, folder))
         stop_ids = {
             *release.stop_ids,
             *_generation_stop_ids(folder),
-            *(tokenizer.stop_ids if tokenizer else ()),
+            *(prompts.tokenizer.stop_ids if prompts.tokenizer else ()),
         }
-        limit = release.config.max_positions
-        prompts = PromptReader(tokenizer, release.config.vocab_size, limit, limit)
-        check(prompts)
         opened.fetch_weights()
-        plan = plan_weights(release, model, list_tensors(folder), folder)
+        found = list_tensors(folder)
+        model = describe_model(release, backend, dtype, found)
+        plan = plan_weights(release, model, found, folder)
         weight_bytes = sum(weight.size for weight in plan)
         size = size_cache(model, engine.max_sequences, engine.page_size, engine.device_tokens, weight_bytes)
-        if size.pages * size.page_size < limit:
-            check(dataclasses.replace(prompts, context_limit=size.pages * size.page_size))
+        as_loaded = dataclasses.replace(
+            prompts,
+            image_format=prompts.image_format if model.config.vision else None,
+            context_limit=min(prompts.max_positions, size.pages * size.page_size),
+        )
+        if as_loaded != prompts:
+            check(as_loaded)
         read_weights(plan, progress)
     enable_compile_cache()
     if source == DEMO:
         _log.warning("The demo model is a small Kimi K3.1 with random weights, so its text means nothing.")
     _log.info("Loaded %s in %s on the %s backend.", release.family, dtype, backend)
-    return LLM(release.family, model, tokenizer, Engine(model, size, engine.step_tokens), stop_ids)
+    return LLM(model, as_loaded, Engine(model, size, engine), stop_ids)
 
 
 def load_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer:
@@ -120,3 +123,28 @@ def _backend(name: str) -> str:
 def _generation_stop_ids(folder: Path) -> list[int]:
     path = folder / "generation_config.json"
     return Fields(read_json(path), str(path)).integers("eos_token_id", []) if path.exists() else []
+
+
+def _prompt_reader(release: Release, folder: Path) -> PromptReader:
+    config = release.config
+    tokenizer = Tokenizer(folder) if Tokenizer.exists_in(folder) else None
+    images = release.images(_image_settings(folder)) if release.images else None
+    if images and tokenizer:
+        known = tokenizer.special_ids.get(images.placeholder, images.placeholder_id)
+        if known != images.placeholder_id:
+            raise CheckpointError(
+                f"in {folder}, config.json says that images take token id {images.placeholder_id}, "
+                f"but the tokenizer has {images.placeholder} at id {known}"
+            )
+    limit = config.max_positions
+    return PromptReader(release.family, tokenizer, images, config.vocab_size, limit, limit)
+
+
+def _image_settings(folder: Path) -> Fields:
+    """`transformers` saves them inside processor_config.json, and reads those first."""
+    if (path := folder / "processor_config.json").exists():
+        processor = Fields(read_json(path), str(path))
+        if "image_processor" in processor:
+            return processor.section("image_processor")
+    path = folder / "preprocessor_config.json"
+    return Fields(read_json(path) if path.exists() else {}, str(path))

@@ -10,8 +10,8 @@ from pallas_kernels.kda import gated_kda, kda
 from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
 from pallas_kernels.matmul import gated_mlp, grouped_matmul, matmul, routed_mlp
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.formats import Mxfp4
-from pallas_kernels.pages import write_rows
+from pallas_kernels.matmul.formats import Fp8, Mxfp4
+from pallas_kernels.pages import Pooling, write_rows
 from pallas_kernels.residual import mix_norm, norm
 from pallas_kernels.select import select
 from pallas_kernels.sequences import Sequences
@@ -20,10 +20,12 @@ __all__ = [
     "BACKENDS",
     "Activation",
     "BackendError",
+    "Fp8",
     "KdaInputs",
     "KdaState",
     "KdaWeights",
     "Mxfp4",
+    "Pooling",
     "Sequences",
     "attention",
     "backend_problem",

@@ -6,6 +6,7 @@ one row of it. Rows that no sequence has written are never used, so a pool need 
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,36 @@ from pallas_kernels.cpu.library import fastest_library
 from pallas_kernels.sequences import Sequences
 
 Pool = Shaped[Array, "pages page_size *row"]
+
+
+class Pooling(NamedTuple):
+    """For a pool with one row for every `tokens` tokens. A row lies in the page of the last of them."""
+
+    tokens: int
+    page_size: int
+    """In tokens. It need not be a multiple of `tokens`."""
+
+    @property
+    def rows_per_page(self) -> int:
+        return -(-self.page_size // self.tokens)
+
+    def last_complete(self, position: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        """The last row whose tokens all lie at or before `position`; -1 if there is none."""
+        return (position + 1) // self.tokens - 1
+
+    def place(self, row: Int[Array, "*shape"]) -> tuple[Int[Array, "*shape"], Int[Array, "*shape"]]:
+        """Which of its sequence's pages holds a row, and where."""
+        last = (row + 1) * self.tokens - 1
+        return last // self.page_size, last % self.page_size // self.tokens
+
+
+def checked_pooling(pool: Pool, pooling: Pooling | None) -> Pooling:
+    """By default, a row for each token."""
+    if pooling is None:
+        return Pooling(1, pool.shape[1])
+    if min(pooling) < 1 or pooling.rows_per_page != pool.shape[1]:
+        raise ValueError(f"pages of {pool.shape[1]} rows do not suit {pooling}")
+    return pooling
 
 
 def reserving_is_free() -> bool:
@@ -41,14 +72,21 @@ def require_pool(name: str, pool: Pool) -> None:
         raise ValueError(f"{name} is {pool.dtype}; a pool is float32, bfloat16 or its bits in uint16")
 
 
-def write_rows(pool: Pool, rows: Float[Array, "tokens *row"], sequences: Sequences) -> Pool:
-    """Stores each token's row at its position. In place, if the pool was donated."""
+def write_rows(
+    pool: Pool, rows: Float[Array, "tokens *row"], sequences: Sequences, pooling: Pooling | None = None
+) -> Pool:
+    """Stores each token's row at its position. In place, if the pool was donated.
+
+    With `pooling`, only the rows of tokens that end a group are stored.
+    """
+    pooling = checked_pooling(pool, pooling)
     sequence, position = sequences.locate(len(rows))
-    pages, page_size = pool.shape[:2]
-    page = jnp.where(position < 0, pages, sequences.page_table[sequence, position // page_size])
+    nth, offset = pooling.place(position // pooling.tokens)
+    stored = (position >= 0) & ((position + 1) % pooling.tokens == 0)
+    page = jnp.where(stored, sequences.page_table[sequence, nth], len(pool))
     if pool.dtype == jnp.uint16:
         rows = lax.bitcast_convert_type(rows.astype(jnp.bfloat16), jnp.uint16)
-    return pool.at[page, position % page_size].set(rows.astype(pool.dtype), mode="drop")
+    return pool.at[page, offset].set(rows.astype(pool.dtype), mode="drop")
 
 
 def read_rows(
@@ -57,15 +95,16 @@ def read_rows(
     sequence: Int[Array, "*#shape"],
     positions: Int[Array, "*shape"],
     wanted: Bool[Array, "*shape"],
+    pooling: Pooling | None = None,
 ) -> Float[Array, "..."]:
     """The rows at `positions` in float32, and zeros where they are not `wanted`."""
-    page_size = pool.shape[1]
-    rows = pool[sequences.page_table[sequence, positions // page_size], positions % page_size]
+    nth, offset = checked_pooling(pool, pooling).place(positions)
+    rows = pool[sequences.page_table[sequence, nth], offset]
     if pool.dtype == jnp.uint16:
         rows = lax.bitcast_convert_type(rows, jnp.bfloat16)
     return jnp.where(wanted.reshape(wanted.shape + (1,) * (pool.ndim - 2)), rows.astype(jnp.float32), 0)
 
 
 def addressable(pool: Pool, sequences: Sequences) -> int:
-    """The positions that a page table can name."""
+    """The most rows that a page table can name."""
     return sequences.page_table.shape[1] * pool.shape[1]

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, Shaped
 
 from pallas_kernels.errors import require_shape
 
@@ -43,6 +43,35 @@ class Sequences(NamedTuple):
         sequence = sequence_of_rows(self.boundaries, rows)
         position = self.past[sequence] + row - self.boundaries[sequence]
         return sequence, jnp.where(row < self.boundaries[-1], position, -1)
+
+    def last_positions(self) -> Int[Array, " sequences"]:
+        return self.past + jnp.diff(self.boundaries) - 1
+
+    def load(self, pool: Shaped[Array, "slots *state"]) -> Shaped[Array, "sequences *state"]:
+        """Each one's state, which is zeros if it has no past."""
+        return jnp.where((self.past > 0).reshape(-1, *[1] * (pool.ndim - 1)), pool[self.slots], 0)
+
+    def save(
+        self, pool: Shaped[Array, "slots *state"], states: Shaped[Array, "sequences *state"]
+    ) -> Shaped[Array, "slots *state"]:
+        """Stores the states of those that have rows."""
+        slots = jnp.where(jnp.diff(self.boundaries) > 0, self.slots, len(pool))
+        return pool.at[slots].set(states, mode="drop")
+
+    def windows(
+        self, x: Shaped[Array, "rows *row"], history: Shaped[Array, "slots kept *row"]
+    ) -> tuple[list[Shaped[Array, "rows *row"]], Shaped[Array, "slots kept *row"]]:
+        """`x` as it was `kept` tokens earlier, and so on up to `x` itself; and the advanced history."""
+        count, kept = len(self.past), history.shape[1]
+        both = jnp.concatenate([x, self.load(history).reshape(count * kept, *x.shape[1:])])
+
+        def at(sequence: Array, row: Array) -> Array:
+            offset = row - self.boundaries[sequence]
+            return both[jnp.where(offset >= 0, row, len(x) + (sequence + 1) * kept + offset)]
+
+        sequence, row = sequence_of_rows(self.boundaries, len(x)), jnp.arange(len(x))
+        last = at(jnp.arange(count)[:, None], self.boundaries[1:, None] + jnp.arange(-kept, 0))
+        return [*(at(sequence, row - back) for back in range(kept, 0, -1)), x], self.save(history, last)
 
 
 def sequence_of_rows(boundaries: Int[Array, " sequences+1"], rows: int) -> Int[Array, " rows"]:

@@ -13,6 +13,7 @@ import hla_jax
 from hla_jax.bench.observers import CompilationCounter, peak_memory
 from hla_jax.engine.options import Sampling
 from hla_jax.engine.requests import Generation
+from hla_jax.prompts.inputs import Tokens
 from hla_jax.prompts.replies import Reply
 
 GGUF_FILE = "model.gguf"
@@ -50,7 +51,7 @@ class Ours:
     def tokens(self, prompt: list[int], count: int) -> Iterator[None]:
         # As `generate` does it; `stream` would need a tokenizer.
         request = Generation(
-            prompt, Sampling(count), lambda stop: Reply(None, stop), (), self._llm.context_limit
+            Tokens(prompt), Sampling(count), lambda stop: Reply(None, stop), (), self._llm.context_limit
         )
         return (None for _ in self._llm._engine.run([request]) if len(request.tokens) > len(prompt))
 
@@ -62,30 +63,39 @@ class Ours:
         return {"version": hla_jax.__version__, **self._facts, **ran}
 
 
-class Transformers:
-    def __init__(self, folder: Path, dtype: str) -> None:
-        import torch
-        import transformers
+def import_transformers() -> tuple[Any, Any]:
+    import torch
+    import transformers
 
-        torch.set_num_threads(threads())
-        torch.set_grad_enabled(False)
-        self._torch = torch
-        self._model = transformers.KimiLinearForCausalLM.from_pretrained(
-            folder, dtype=getattr(torch, dtype)
-        ).eval()
+    torch.set_num_threads(threads())
+    torch.set_grad_enabled(False)
+    return torch, transformers
+
+
+class Transformers:
+    """A prompt goes in chunks of `step_tokens`, through its cache."""
+
+    def __init__(self, folder: Path, model_class: str, dtype: str, step_tokens: int) -> None:
+        torch, transformers = import_transformers()
+        self._torch, self._step_tokens = torch, step_tokens
+        self._model = (
+            getattr(transformers, model_class).from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
+        )
 
     def tokens(self, prompt: list[int], count: int) -> Iterator[np.ndarray]:
         ids, cache = self._torch.tensor([prompt]), None
         for _ in range(count):
-            out = self._model(ids, use_cache=True, logits_to_keep=1, past_key_values=cache)
-            ids, cache = out.logits.argmax(-1), out.past_key_values
+            for chunk in ids.split(self._step_tokens, dim=1):
+                out = self._model(chunk, use_cache=True, logits_to_keep=1, cache=cache)
+                cache = out.cache
+            ids = out.logits.argmax(-1)
             yield out.logits[0, -1].float().numpy()
 
     def last_logits(self, prompt: list[int]) -> np.ndarray:
         return next(self.tokens(prompt, 1))
 
     def facts(self) -> dict[str, Any]:
-        return {"version": version("transformers")}
+        return {"version": version("transformers"), "step_tokens": self._step_tokens}
 
 
 class LlamaCpp:

@@ -75,7 +75,7 @@ def _add_settings(writer: Any, config: Any) -> None:
         "attention.value_length_mla": attention.value_width,
         "rope.dimension_count": attention.shared_key_width,
         "ssm.conv_kernel": kda.taps,
-        "kda.head_dim": kda.head_width,
+        "kda.head_dim": kda.key_width,
         "expert_count": moe.experts,
         "expert_used_count": moe.active,
         "expert_shared_count": moe.shared.width // moe.expert.width,
@@ -106,7 +106,7 @@ def _layer_tensors(layer: Any) -> dict[str, Any]:
     if is_kda:
         tensors["ssm_a"] = -np.exp(floats(mixer.log_rate)).reshape(1, 1, -1, 1)
         tensors["ssm_dt.bias"] = floats(mixer.decay_bias).ravel()
-        for letter, taps in zip("qkv", floats(mixer.taps), strict=True):
+        for letter, taps in zip("qkv", np.split(floats(mixer.taps), 3, axis=-1), strict=True):
             tensors[f"ssm_conv1d_{letter}.weight"] = taps.reshape(len(taps), -1).T[None, :, None, :]
     return tensors
 

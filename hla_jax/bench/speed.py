@@ -1,6 +1,7 @@
 """Prefill and decode on one shape, beside the peers and the machine's limits."""
 
 import contextlib
+import functools
 import importlib.util
 import operator
 import shutil
@@ -27,25 +28,30 @@ from pallas_kernels.cpu import limits
 OURS, LLAMA_CPP = "hla-jax", "llama.cpp"
 TRANSFORMERS = ("transformers float32", "transformers bfloat16")
 PHASES = ("prefill", "decode")
-_CHECKED_TOKENS = 32
+_CHECKED_TOKENS, _TRIAL_STEPS = 32, 3
 
 
 @dataclass(frozen=True)
 class Shape:
     config: dict[str, Any]
     peers: tuple[str, ...]
+    prompt_tokens: int = 1024
+    transformers_class: str = "KimiLinearForCausalLM"
+    transformers_step: int = 2**20
+    """The most tokens in a call. With GLM's heads, its KDA holds several tensors of 2 MB per token."""
 
 
 SHAPES = {
     "kimi-linear-cut": Shape(presets.kimi_linear_cut(), (LLAMA_CPP, *TRANSFORMERS)),
     "kimi-linear-cut-mxfp4": Shape(presets.kimi_linear_cut(mxfp4=True), (LLAMA_CPP,)),
     "k31-cut": Shape(presets.k31_cut(), ()),
+    "glm-cut": Shape(presets.glm_cut(), TRANSFORMERS, 4096, "Glm5NextForConditionalGeneration", 512),
 }
 
 
 @dataclass(frozen=True)
 class Settings:
-    prompt_tokens: int
+    prompt_tokens: int | None
     decode_tokens: int
     rounds: int
     backend: str
@@ -66,17 +72,21 @@ def measure_speed(
     say("writing random weights")
     write_random(folder, shape.config)
     skipped = {
-        peer: why for peer in shape.peers if (why := _why_absent(peer) if settings.peers else "--no-peers")
+        peer: why for peer in shape.peers if (why := why_absent(peer) if settings.peers else "--no-peers")
     }
-    prompt = (
-        np.random.default_rng(0).integers(release.config.vocab_size, size=settings.prompt_tokens).tolist()
-    )
+    length = settings.prompt_tokens or shape.prompt_tokens
+    prompt = np.random.default_rng(0).integers(release.config.vocab_size, size=length).tolist()
+    start, trials = functools.partial(_start, shape, folder, settings, length), {}
+    if length > shape.transformers_step and not skipped.keys() & TRANSFORMERS:
+        trials = _try_dtypes(start, prompt[: shape.transformers_step], say)
+        faster = {max(trials, key=lambda name: trials[name][phase]) for phase in PHASES}
+        skipped |= dict.fromkeys(trials.keys() - faster, "the slower dtype in both phases of a trial")
 
     with contextlib.ExitStack() as stack:
         workers = {}
         for name in (OURS, *(peer for peer in shape.peers if peer not in skipped)):
             say(f"loading {name}")
-            workers[name] = stack.enter_context(contextlib.closing(_start(name, folder, settings)))
+            workers[name] = stack.enter_context(start(name))
         last_logits = operator.methodcaller("last_logits", prompt[:_CHECKED_TOKENS])
         logits = {name: worker.call(last_logits) for name, worker in workers.items()}
         rounds: dict[str, list[dict[str, float]]] = {name: [] for name in workers}
@@ -97,11 +107,12 @@ def measure_speed(
             for name, worker in workers.items()
         }
 
-    report: dict[str, Any] = {"checkpoint_bytes": size, "contenders": results, "skipped": skipped}
+    report: dict[str, Any] = {"prompt_tokens": length, "checkpoint_bytes": size, "contenders": results}
+    report |= {"trials": trials, "skipped": skipped}
     report["ratios"] = {name: _ratios(results[OURS], results[name]) for name in results if name != OURS}
     if machine:
         operations, bandwidth = map(max, zip(*machine, strict=True))
-        context = settings.prompt_tokens + settings.decode_tokens // 2
+        context = length + settings.decode_tokens // 2
         best = {
             "prefill": operations * len(prompt) / work.prefill_operations(release, len(prompt)),
             "decode": bandwidth / work.decode_bytes(release, context),
@@ -111,13 +122,26 @@ def measure_speed(
     return report
 
 
+def _try_dtypes(start: Callable[[str], Any], prompt: list[int], say: Callable[[str], None]) -> dict[str, Any]:
+    """One after the other: on a long prompt the slower would take most of the run's time and memory."""
+    trials = {}
+    for name in TRANSFORMERS:
+        say(f"a trial of {name}")
+        with start(name) as worker:
+            worker.call(contenders.speed, prompt[:_CHECKED_TOKENS], 1)
+            trials[name] = worker.call(contenders.speed, prompt, _TRIAL_STEPS)
+    return trials
+
+
 def _ratios(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, float]:
     return {phase: ours[phase] / theirs[phase] for phase in PHASES}
 
 
-def _why_absent(peer: str) -> str:
+def why_absent(peer: str) -> str:
     extra, modules = (
-        ("bench", ("llama_cpp", "gguf")) if peer == LLAMA_CPP else ("reference", ("torch", "transformers"))
+        ("bench", ("llama_cpp", "gguf"))
+        if peer == LLAMA_CPP
+        else ("reference", ("torch", "transformers", "accelerate"))
     )
     return (
         ""
@@ -126,11 +150,16 @@ def _why_absent(peer: str) -> str:
     )
 
 
-def _start(name: str, folder: Path, settings: Settings) -> Worker:
+def _start(
+    shape: Shape, folder: Path, settings: Settings, length: int, name: str
+) -> contextlib.closing[Worker]:
     log = folder / "workers.log"
     if name == OURS:
-        return Worker(log, contenders.Ours, folder, settings.backend)
-    if name in TRANSFORMERS:
-        return Worker(log, contenders.Transformers, folder, name.split()[1])
-    Worker(log, export_gguf, folder).close()
-    return Worker(log, contenders.LlamaCpp, folder, settings.prompt_tokens + settings.decode_tokens + 1)
+        worker = Worker(log, contenders.Ours, folder, settings.backend)
+    elif name in TRANSFORMERS:
+        how = shape.transformers_class, name.split()[1], shape.transformers_step
+        worker = Worker(log, contenders.Transformers, folder, *how)
+    else:
+        Worker(log, export_gguf, folder).close()
+        worker = Worker(log, contenders.LlamaCpp, folder, length + settings.decode_tokens + 1)
+    return contextlib.closing(worker)

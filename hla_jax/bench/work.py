@@ -4,27 +4,47 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from hla_jax.checkpoint.description import describe_model, describe_weights
 from hla_jax.checkpoint.shards import DTYPES
-from hla_jax.config import KdaConfig, MoeConfig
+from hla_jax.config import AttentionConfig, KdaConfig, Mixer, MoeConfig
 from hla_jax.families.release import Release
-from hla_jax.layers.model import Model
-from hla_jax.layers.weights import named_weights
 
 
 def _weights_per_token(release: Release) -> Iterator[tuple[str, float, float]]:
-    """Each weight's path, and how many of its values and of its bytes one token uses."""
+    """Each text weight's path, and how many of its values and of its bytes one token uses."""
     config = release.config
-    for path, variable in named_weights(Model(config)):
-        described = variable.get_value()
-        used = described.size
+    for path, variable, pieces in describe_weights(release, describe_model(release)):
+        used = variable.get_value().size
+        if path.startswith("vision."):
+            continue
         if path == "embedding" and not config.tied_head:
             used = config.width
         elif variable.get_metadata()["logical_axes"][0] == "experts":
             moe = config.layers[int(path.split(".")[1])].feed_forward
             assert isinstance(moe, MoeConfig)
             used *= moe.active / moe.experts
-        dtype = DTYPES[next(release.pieces(path, described.shape)).tensor.dtype]
-        yield path, used * {"packed": 2, "scale": 0}.get(path.rpartition(".")[2], 1), used * dtype.itemsize
+        dtype = next(pieces).tensor.dtype
+        values = 0 if path.endswith(".scale") else 2 * used if dtype == "U8" else used
+        yield path, values, used * DTYPES[dtype].itemsize
+
+
+def _past_per_token(mixer: Mixer, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The multiply-adds, and the cached values read, of tokens that see so many positions."""
+    if isinstance(mixer, KdaConfig):
+        state = np.full_like(visible, mixer.heads * mixer.key_width * mixer.value_width)
+        return 3 * state, state
+    if isinstance(mixer, AttentionConfig):
+        return visible * mixer.heads * 2 * mixer.head_width, visible * mixer.key_heads * 2 * mixer.head_width
+    rows, scanned, indexer = visible, 0 * visible, mixer.indexer
+    if indexer:
+        rows = np.minimum(visible, indexer.top_k)
+        scanned = (
+            (visible > rows) * visible // (indexer.pool.tokens if indexer.pool else 1) * indexer.head_width
+        )
+    row = mixer.latent_rank + mixer.shared_key_width
+    return rows * mixer.heads * (row + mixer.latent_rank) + scanned * (
+        indexer.heads if indexer else 0
+    ), rows * row + scanned
 
 
 def prefill_operations(release: Release, tokens: int) -> float:
@@ -34,30 +54,12 @@ def prefill_operations(release: Release, tokens: int) -> float:
         for path, values, _ in _weights_per_token(release)
     )
     visible = np.arange(1, tokens + 1)
-    for layer in release.config.layers:
-        mixer = layer.mixer
-        if isinstance(mixer, KdaConfig):
-            total += 3 * tokens * mixer.heads * mixer.head_width**2
-            continue
-        top_k = mixer.indexer.top_k if mixer.indexer else tokens
-        total += (
-            np.minimum(visible, top_k).sum() * mixer.heads * (2 * mixer.latent_rank + mixer.shared_key_width)
-        )
-        if mixer.indexer:
-            total += visible[top_k:].sum() * mixer.indexer.heads * mixer.indexer.head_width
-    return 2 * float(total)
+    return 2 * float(
+        total + sum(_past_per_token(layer.mixer, visible)[0].sum() for layer in release.config.layers)
+    )
 
 
 def decode_bytes(release: Release, context: int) -> float:
     """What one step reads, with a float32 cache."""
-    total = sum(size for _, _, size in _weights_per_token(release))
-    for layer in release.config.layers:
-        mixer = layer.mixer
-        if isinstance(mixer, KdaConfig):
-            total += 4 * mixer.heads * mixer.head_width**2
-            continue
-        rows = min(context, mixer.indexer.top_k) if mixer.indexer else context
-        total += 4 * rows * (mixer.latent_rank + mixer.shared_key_width)
-        if mixer.indexer and rows < context:
-            total += 4 * context * mixer.indexer.head_width
-    return total
+    cached = sum(_past_per_token(layer.mixer, np.array(context))[1] for layer in release.config.layers)
+    return float(sum(size for _, _, size in _weights_per_token(release)) + 4 * cached)

@@ -1,42 +1,62 @@
-"""A checkpoint's weights from its config alone, and their match with the files."""
+"""A checkpoint's weights and the tensors that hold them, from its config alone or with its files."""
 
-import math
+import dataclasses
+import itertools
+import logging
+import operator
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 from flax import nnx
 
-from hla_jax.checkpoint.shards import DTYPES, Stored
-from hla_jax.errors import CheckpointError
-from hla_jax.families.release import Piece, Release, Tensor
+from hla_jax.checkpoint.shards import FP8, Stored
+from hla_jax.families.layout import Piece, Shape, Tensor
+from hla_jax.families.release import Release
 from hla_jax.layers.model import Model
-from hla_jax.layers.weights import named_weights
+from hla_jax.layers.weights import Fp8Weight, named_weights
+from pallas_kernels.matmul.formats import fp8_scale_shape
+
+_log = logging.getLogger("hla_jax")
+Found = Mapping[str, Stored]
 
 
-class Planned(NamedTuple):
-    """One weight, and the stored tensors that fill it."""
-
+class Described(NamedTuple):
+    path: str
     variable: nnx.Variable
-    dtype: np.dtype
-    parts: list[tuple[Piece, Stored]]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.variable.get_value().shape) * self.dtype.itemsize
+    pieces: Iterator[Piece]
 
 
-def _pieces(release: Release, model: Model) -> Iterator[tuple[nnx.Variable, Iterator[Piece]]]:
-    for path, variable in named_weights(model):
-        yield variable, release.pieces(path, variable.get_value().shape)
+def describe_model(
+    release: Release, backend: str = "auto", dtype: Any = "float32", found: Found | None = None
+) -> Model:
+    """A model without arrays. Where the tensors `found` and the config differ in kind, they decide."""
+    model = Model(release.config if found is None else _as_found(release, found), backend, dtype)
+    for path, variable in list(named_weights(model)) if release.fp8 else ():
+        if release.fp8 and _stays_fp8(release, path, variable, found):
+            owner, _, name = path.rpartition(".")
+            setattr(
+                operator.attrgetter(owner)(model) if owner else model,
+                name,
+                Fp8Weight(variable, release.fp8.block),
+            )
+    return model
+
+
+def describe_weights(release: Release, model: Model, found: Found | None = None) -> Iterator[Described]:
+    for path, held in named_weights(model, whole=Fp8Weight):
+        if not isinstance(held, Fp8Weight):
+            yield Described(path, held, _pieces(release, path, held.get_value().shape, found))
+            continue
+        pieces = list(_pieces(release, path, held.packed.get_value().shape, found))
+        codes = [piece._replace(tensor=piece.tensor._replace(dtype=FP8)) for piece in pieces]
+        yield Described(f"{path}.packed", held.packed, iter(codes))
+        yield Described(f"{path}.scale", held.scale, iter([_scales(piece, held.block) for piece in pieces]))
 
 
 def expected_tensors(release: Release) -> dict[str, Tensor]:
-    """Every tensor of the release, unused parts included."""
-    used = (piece.tensor for _, pieces in _pieces(release, Model(release.config)) for piece in pieces)
-    unused = (tensor for part in release.unused.values() for tensor in part)
-    return {tensor.name: tensor for tensors in (used, unused) for tensor in tensors}
+    """Every tensor that we use, as the config announces it."""
+    weights = describe_weights(release, describe_model(release))
+    return {piece.tensor.name: piece.tensor for weight in weights for piece in weight.pieces}
 
 
 def least_weight_bytes(model: Model) -> int:
@@ -45,42 +65,67 @@ def least_weight_bytes(model: Model) -> int:
     return sum(shape.size * min(2, shape.dtype.itemsize) for shape in shapes)
 
 
-def plan_weights(release: Release, model: Model, found: Mapping[str, Stored], folder: Path) -> list[Planned]:
-    """Accounts for every tensor: one that is missing, misshapen or unexpected is an error."""
-    plan, problems, claimed = [], [], set()
-    for variable, pieces in _pieces(release, model):
-        parts = []
-        for piece in pieces:
-            wanted = piece.tensor
-            stored = next((found[name] for name in (wanted.name, *wanted.other_names) if name in found), None)
-            if stored is None:
-                problems.append(f"{wanted.name} is missing")
-                continue
-            claimed.add(stored.name)
-            problems += _misfit(wanted, stored)
-            parts.append((piece, stored))
-        # Weights stay as stored. Float16, or a stack of mixed types, widens exactly to float32.
-        dtypes = {stored.dtype for _, stored in parts}
-        plan.append(Planned(variable, DTYPES[dtypes.pop() if dtypes in ({"BF16"}, {"U8"}) else "F32"], parts))
-    unused = tuple(release.unused)
-    unexpected = [
-        f"{name} is unexpected" for name in found if name not in claimed and not name.startswith(unused)
-    ]
-    if problems or unexpected:
-        listed = _first_few(list(dict.fromkeys(problems))) + _first_few(unexpected)
-        raise CheckpointError(
-            "\n  ".join([f"the tensors in {folder} do not match its config.json:", *listed])
-        )
-    return plan
+def fp8_scales_of(tensor: Tensor, block: tuple[int, int]) -> Tensor:
+    return Tensor(f"{tensor.name}_scale_inv", fp8_scale_shape(tensor.shape, block), "F32")
 
 
-def _misfit(wanted: Tensor, stored: Stored) -> list[str]:
-    if stored.shape != wanted.shape and not (wanted.other_shapes and wanted.other_shapes(stored.shape)):
-        return [f"{stored.name} has shape {list(stored.shape)}, not {list(wanted.shape)}"]
-    if stored.dtype not in (("U8",) if wanted.dtype == "U8" else ("F32", "BF16", "F16")):
-        return [f"{stored.name} is {stored.dtype}, not {wanted.dtype}"]
-    return []
+def _pieces(release: Release, path: str, shape: Shape, found: Found | None) -> Iterator[Piece]:
+    """By the first layout whose first tensor is there, or else by the released one."""
+    for layout in release.layouts if found else ():
+        first = next(pieces := layout.pieces(release.config, path, shape))
+        if found and first.tensor.name in found:
+            return itertools.chain([first], pieces)
+    return release.layouts[0].pieces(release.config, path, shape)
 
 
-def _first_few(problems: list[str], most: int = 8) -> list[str]:
-    return problems[:most] + ([f"and {len(problems) - most:,} more"] if len(problems) > most else [])
+def _as_found(release: Release, found: Found) -> Any:
+    config = release.config
+
+    def is_stored(path: str, shape: Shape) -> bool:
+        return next(_pieces(release, path, shape, found)).tensor.name in found
+
+    # As in `transformers`, a stored head is used even if the config ties it to the embedding.
+    if (
+        config.tied_head
+        and "head" in release.layouts[0].outer
+        and is_stored("head", (config.vocab_size, config.width))
+    ):
+        config = dataclasses.replace(config, tied_head=False)
+    tower = (
+        named_weights(Model(dataclasses.replace(config, layers=())).vision, "vision.")
+        if config.vision
+        else None
+    )
+    if tower and not any(is_stored(path, variable.get_value().shape) for path, variable in tower):
+        _log.warning("The checkpoint has none of its vision tower's tensors, so it takes text only.")
+        config = dataclasses.replace(config, vision=None)
+    return config
+
+
+def _stays_fp8(release: Release, path: str, variable: nnx.Variable, found: Found | None) -> bool:
+    """For the text model's matrices that are whole blocks of FP8 tensors. Any other widens as it is read."""
+    assert release.fp8
+    shape, axes = variable.get_value().shape, variable.get_metadata()["logical_axes"]
+    if len(shape) < 2 or axes[-1] is None or not path.startswith(("layers.", "head")):
+        return False
+
+    def fits(piece: Piece) -> bool:
+        assert release.fp8
+        name, stored_shape = piece.tensor[:2]
+        if piece.start is None:
+            whole_blocks = piece.view is None and stored_shape == shape[len(piece.place) :]
+        else:
+            whole_blocks = piece.start // shape[-1] % stored_shape[-2] % release.fp8.block[0] == 0
+        is_fp8 = release.fp8.announces(name) if found is None else name in found and found[name].dtype == FP8
+        return is_fp8 and whole_blocks
+
+    return all(map(fits, _pieces(release, path, shape, found)))
+
+
+def _scales(piece: Piece, block: tuple[int, int]) -> Piece:
+    scales = fp8_scales_of(piece.tensor, block)
+    if piece.start is None:
+        return piece._replace(tensor=scales)
+    (rows, columns), (row_blocks, column_blocks) = piece.tensor.shape[-2:], scales.shape[-2:]
+    matrix, row = divmod(piece.start // columns, rows)
+    return piece._replace(tensor=scales, start=(matrix * row_blocks + row // block[0]) * column_blocks)

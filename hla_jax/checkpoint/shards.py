@@ -14,16 +14,18 @@ import ml_dtypes
 import numpy as np
 
 from hla_jax.errors import CheckpointError, brief, is_integer
-from hla_jax.families.release import Shape, Tensor
+from hla_jax.families.layout import Shape, Tensor
 from hla_jax.files import parse_object, read_json, refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+FP8 = "F8_E4M3"
 DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "U8": np.dtype(np.uint8),
+    FP8: np.dtype(np.uint8),  # kept as bytes
 }
 
 
@@ -37,12 +39,12 @@ class Stored(NamedTuple):
     start: int
     size: int
 
-    def read_into(self, target: np.ndarray) -> None:
-        """`target` is contiguous, with this tensor's dtype and size."""
+    def read_into(self, target: np.ndarray, first: int = 0) -> None:
+        """From value number `first` on. `target` is contiguous, with this tensor's dtype."""
         rest = target.reshape(-1).view(np.uint8).data
         try:
             with self.file.open("rb", buffering=0) as file:
-                file.seek(self.start)
+                file.seek(self.start + first * target.itemsize)
                 while len(rest) and (count := file.readinto(rest)):
                     rest = rest[count:]
         except OSError as cause:

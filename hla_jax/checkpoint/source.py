@@ -14,7 +14,18 @@ from hla_jax.errors import CheckpointError, brief
 
 DEMO = "demo"
 # No code is among them: none that comes with a checkpoint is ever fetched or run.
-_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "tiktoken.model"]
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tiktoken.model",
+    "chat_template.jinja",
+    "chat_template.json",
+]
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 
 
@@ -28,9 +39,9 @@ class Source:
     def fetch_weights(self) -> None:
         if self.hub_id:
             commit = self.folder.name
-            _download(self.hub_id, commit, [INDEX])
-            places = read_index(self.folder)
-            _download(self.hub_id, commit, sorted(set(places.values())) if places else ["model.safetensors"])
+            _download(self.hub_id, commit, [INDEX, "model.safetensors"])
+            if places := read_index(self.folder):
+                _download(self.hub_id, commit, sorted(set(places.values())))
 
 
 @contextlib.contextmanager

@@ -9,17 +9,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from hla_jax.checkpoint.description import expected_tensors
-from hla_jax.checkpoint.shards import DTYPES, write_shards
+from hla_jax.checkpoint.shards import DTYPES, FP8, write_shards
 from hla_jax.families import read_release
+from hla_jax.families.layout import Tensor
 from hla_jax.families.presets import demo_config
-from hla_jax.families.release import Tensor
+from hla_jax.prompts.kimi_chat import MEDIA_MARKERS
 
 _PART = 1_000_003  # prime, so that the rows of a matrix differ although its parts repeat
 _MXFP4_RMS = 2.93  # of the sixteen codes
-_DEMO_MARKERS = ("[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>")
+_FP8_RMS = 64
+_DEMO_MARKERS = ("[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>", *MEDIA_MARKERS)
 
 
 def write_random(folder: Path, config: dict[str, Any], seed: int = 0) -> Path:
@@ -42,6 +45,8 @@ def write_demo(folder: Path) -> Path:
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"added_tokens_decoder": markers, "eos_token": "[EOS]"})
     )
+    limits = {"in_patch_limit": 256, "in_patch_limit_each_frame": 64, "patch_limit_on_one_side": 32}
+    (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": limits}))
     return folder
 
 
@@ -59,12 +64,16 @@ def _parts(tensor: Tensor, rng: np.random.Generator) -> Iterator[np.ndarray]:
 
 def _draw(tensor: Tensor, count: int, rng: np.random.Generator) -> np.ndarray:
     """Values that keep activations near unit size, and give a mix of slow and fast decay."""
-    name, inputs = tensor.name, tensor.shape[-1]
+    name, inputs = tensor.name, math.prod(tensor.shape[1:]) if len(tensor.shape) > 3 else tensor.shape[-1]
     if name.endswith("_packed"):
         return rng.integers(0, 256, count, np.uint8)
-    if name.endswith("_scale"):
+    if tensor.dtype == "U8":
         return round(127 - math.log2(_MXFP4_RMS * (32 * inputs) ** 0.5)) + rng.integers(-1, 1, count)
     noise = rng.standard_normal(count, np.float32)
+    if tensor.dtype == FP8:
+        return (_FP8_RMS * noise).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    if name.endswith("_scale_inv"):
+        return (1 + 0.1 * noise) / (_FP8_RMS * (128 * inputs) ** 0.5)
     if name.endswith("dt_bias"):
         return 1.5 * noise - 3
     if name.endswith("A_log"):

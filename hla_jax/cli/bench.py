@@ -13,19 +13,22 @@ import pallas_kernels as pk
 from hla_jax.bench.contenders import threads
 from hla_jax.bench.speed import OURS, PHASES, SHAPES, Settings, measure_speed
 from hla_jax.bench.startup import measure_startup
+from hla_jax.bench.towers import measure_towers
 from hla_jax.cli.terminal import AsJson, console, remark, show_json
 from hla_jax.errors import ConfigError, require_integer
 from hla_jax.memory import readable
 from pallas_kernels.cpu.library import fastest_library
 
-NAMES = (*SHAPES, "startup")
+NAMES = (*SHAPES, "towers", "startup")
 
 
 def bench(
     names: Annotated[
         list[str] | None, typer.Argument(help=f"Any of {', '.join(NAMES)}. By default, all.")
     ] = None,
-    prompt_tokens: int = 1024,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(help="By default 1,024, and 4,096 for glm-cut.")
+    ] = None,
     decode_tokens: int = 64,
     rounds: Annotated[int, typer.Option(help="Each figure is the median of this many.")] = 3,
     backend: str = "auto",
@@ -38,7 +41,7 @@ def bench(
     if unknown := [name for name in names if name not in NAMES]:
         raise ConfigError(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(NAMES)}")
     for option, value in (
-        ("--prompt-tokens", prompt_tokens),
+        ("--prompt-tokens", 1 if prompt_tokens is None else prompt_tokens),
         ("--decode-tokens", decode_tokens),
         ("--rounds", rounds),
     ):
@@ -57,7 +60,11 @@ def bench(
     report: dict[str, Any] = {"machine": machine, "settings": vars(settings)}
     if not as_json:
         for facts in (machine, vars(settings)):
-            print(", ".join(f"{key.replace('_', ' ')} {value}" for key, value in facts.items()))
+            print(
+                ", ".join(
+                    f"{key.replace('_', ' ')} {value}" for key, value in facts.items() if value is not None
+                )
+            )
     for name in names:
 
         def say(text: str, name: str = name) -> None:
@@ -66,17 +73,24 @@ def bench(
         with tempfile.TemporaryDirectory(prefix="hla-bench-", dir=folder) as scratch:
             if name in SHAPES:
                 report[name] = measure_speed(SHAPES[name], settings, Path(scratch), say)
+            elif name == "towers":
+                report[name] = measure_towers(backend, peers, Path(scratch), say)
             else:
                 report[name] = measure_startup(backend, rounds, Path(scratch), say)
         if not as_json:
-            (_show_speed if name in SHAPES else _show_startup)(name, report[name])
+            {"towers": _show_towers, "startup": _show_startup}.get(name, _show_speed)(name, report[name])
     if as_json:
         show_json(report)
 
 
 def _show_speed(name: str, report: dict[str, Any]) -> None:
     figures = (Column(header, justify="right") for header in ("Prefill", "Decode", "Ours to it", "Agreement"))
-    table = Table(f"{name}, tokens/s", *figures, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    table = Table(
+        f"{name}, {report['prompt_tokens']:,} tokens, per second",
+        *figures,
+        box=box.SIMPLE_HEAD,
+        padding=(0, 0, 0, 1),
+    )
     for contender, result in report["contenders"].items():
         speeds = [f"{result[phase]:,.1f}" for phase in PHASES]
         ratios = ", ".join(f"{ratio:.2f}x" for ratio in report["ratios"].get(contender, {}).values())
@@ -91,6 +105,28 @@ def _show_speed(name: str, report: dict[str, Any]) -> None:
     size, peak = readable(report["checkpoint_bytes"]), readable(ours["load_peak_bytes"])
     print(f"Loading {size} took {ours['load_seconds']:.1f} s and peaked at {peak}.")
     print(f"Compilations after warm-up: {ours['compilations_after_warm_up']}.")
+    for peer, trial in report["trials"].items():
+        print(f"Trial of {peer}: prefill {trial['prefill']:,.1f}, decode {trial['decode']:,.1f}.")
+    _show_skipped(report)
+
+
+def _show_towers(name: str, report: dict[str, Any]) -> None:
+    figures = (
+        Column(header, justify="right") for header in ("Weights", "Peak beyond them", "Seconds", "From ours")
+    )
+    table = Table(
+        f"{name}, {report['patches']:,} patches", *figures, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
+    )
+    for family, results in report["towers"].items():
+        for contender, result in results.items():
+            sizes = readable(result["weight_bytes"]), readable(result["bytes_beyond_weights"])
+            error = "" if contender == OURS else f"{result['feature_error']:.1e}"
+            table.add_row(f"{family}, {contender}", *sizes, f"{result['seconds']:.1f}", error)
+    console().print(table)
+    _show_skipped(report)
+
+
+def _show_skipped(report: dict[str, Any]) -> None:
     for peer, reason in report["skipped"].items():
         print(f"Skipped {peer}: {reason}.")
 

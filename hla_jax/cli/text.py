@@ -45,7 +45,7 @@ def _checked(**options: Any) -> dict[str, Any]:
 def demo(as_json: AsJson = False) -> None:
     """Run a small Kimi K3.1 with random weights."""
     prompt = "Hybrid models mix linear attention with a few layers of sparse attention."
-    llm = _load("demo", "auto", "auto", lambda prompts: prompts.ids(prompt))
+    llm = _load("demo", "auto", "auto", lambda prompts: prompts.read(prompt))
     layers = [
         (index, layer) for index, layer in enumerate(llm.trace(prompt).layers) if layer.index_ids is not None
     ]
@@ -70,6 +70,9 @@ def generate(
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="The prompt, as an option.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="A text file that holds the prompt.")] = None,
     ids: Annotated[str | None, typer.Option(help="The prompt as token ids, such as 1,2,3.")] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="An image file, which goes before the text. May be repeated.")
+    ] = None,
     max_new_tokens: MaxNewTokens = 256,
     temperature: Temperature = 0.0,
     top_k: TopK = None,
@@ -95,8 +98,11 @@ def generate(
         _parse_ids(ids) if ids is not None else _prompt_text(prompt if text is None else text, prompt_file)
     )
 
+    options["images"] = image or []
+
     def check(prompts: PromptReader) -> None:
-        prompts.ids(given)
+        options["images"] = prompts.pictures(options["images"])  # read once: a file may be a pipe
+        prompts.read(given, options["images"])
         if stop:
             prompts.require_tokenizer("a stop string")
 
@@ -131,7 +137,13 @@ def _prompt_text(text: str | None, file: Path | None) -> str:
 def chat(
     source: Source,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    thinking: Annotated[str, typer.Option(help="The effort: off, low, medium, high or max.")] = "max",
+    thinking: Annotated[
+        str | None,
+        typer.Option(help="on, off, or an effort: low, medium, high or max. By default, the model's."),
+    ] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="An image file for the first message. May be repeated.")
+    ] = None,
     max_new_tokens: MaxNewTokens = 4096,
     temperature: Temperature = 0.0,
     top_k: TopK = None,
@@ -144,27 +156,37 @@ def chat(
     """Talk to a model, one line per message. Reasoning goes to stderr, and answers to stdout."""
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
     options = _checked(max_new_tokens=max_new_tokens, **sampling)
-    effort = False if thinking.strip().lower() == "off" else thinking
+    effort = {"on": True, "off": False}.get(str(thinking).strip().lower(), thinking)
     opening = [{"role": "system", "content": system}] if system else []
+    pictures: list[Any] = list(image or [])
 
     def check(prompts: PromptReader) -> None:
-        shortest = [*opening, {"role": "user", "content": ""}]
-        prompts.ids(prompts.require_tokenizer("chat").encode_chat(shortest, thinking=effort))
+        pictures[:] = prompts.pictures(pictures)
+        prompts.read_chat([*opening, _question("", pictures)], thinking=effort)
 
     llm = _load(source, dtype, backend, check)
-    remark("/reset starts again, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+    attaching = "/image FILE adds an image to the next message, " if llm.image_placeholder else ""
+    remark(f"{attaching}/reset starts again, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
     history = opening
     for line in _messages():
-        if line.strip().lower() == "/reset":
-            history = opening
-            continue
-        asked = [*history, {"role": "user", "content": line}]
+        command, _, argument = line.strip().partition(" ")
         try:
-            history = [*asked, _show_reply(llm.stream_chat(asked, thinking=effort, **options)).message]
+            if line.strip().lower() == "/reset":
+                history, pictures = opening, []
+            elif command.lower() == "/image":
+                pictures.append(llm._prompts.picture(argument.strip().strip("'\""), "the image"))
+            else:
+                asked, pictures = [*history, _question(line, pictures)], []
+                history = [*asked, _show_reply(llm.stream_chat(asked, thinking=effort, **options)).message]
         except (KeyboardInterrupt, PromptError) as error:
             if not sys.stdin.isatty():
                 raise
             remark(f"\n{str(error) or 'Stopped'}. That message is left out of the conversation.")
+
+
+def _question(text: str, pictures: list[Any]) -> dict[str, Any]:
+    images = [{"type": "image", "image": picture} for picture in pictures]
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
 
 
 def _messages() -> Iterator[str]:

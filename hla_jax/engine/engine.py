@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 import pallas_kernels as pk
+from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.requests import Request
 from hla_jax.engine.runner import HEAD_ROWS, Runner
 from hla_jax.engine.sampling import choose
@@ -16,7 +17,10 @@ from hla_jax.engine.scheduler import Chunk, Scheduler
 from hla_jax.engine.tracing import Tracing
 from hla_jax.errors import NonFiniteError
 from hla_jax.layers.model import Model
-from hla_jax.layers.step import ALL_FINITE, BAD_EMBEDDING, CacheSize, Flow
+from hla_jax.layers.step import ALL_FINITE, BAD_EMBEDDING, BAD_IMAGE, CacheSize, Flow
+from hla_jax.prompts.pictures import Picture
+
+_BEFORE_LAYERS = {BAD_IMAGE: "the vision tower", BAD_EMBEDDING: "the embedding"}
 
 
 @dataclass(frozen=True)
@@ -31,15 +35,18 @@ class Stats:
     preemptions: int
     free_pages: int
     total_pages: int
+    images_encoded: int
+    """Images and clips that went through the vision tower."""
+    image_cache_hits: int
+    """Those that did not have to."""
 
 
 class Engine:
     """Whoever waits for a request runs steps for all, so threads and open streams share batches."""
 
-    def __init__(self, model: Model, size: CacheSize, step_tokens: int) -> None:
-        self.runner = Runner(model, size, step_tokens)
-        self.context_limit = min(model.config.max_positions, size.pages * size.page_size)
-        self._scheduler = Scheduler(size, step_tokens)
+    def __init__(self, model: Model, size: CacheSize, options: EngineConfig) -> None:
+        self.runner = Runner(model, size, options.step_tokens, options.image_cache_bytes)
+        self._scheduler = Scheduler(size, options.step_tokens)
         self._lock = threading.RLock()
         self._interrupted = False
         self._steps = self._mixed_steps = self._tokens = 0
@@ -63,16 +70,25 @@ class Engine:
             for request in requests:
                 request.done = True
 
-    def warm_up(self) -> None:
+    def image_features(self, picture: Picture) -> np.ndarray:
+        assert self.runner.images
+        with self._lock:
+            return self.runner.images.features(picture).copy()
+
+    def warm_up(self, most_patches: int) -> None:
         with self._exclusive():
             self.runner.warm_up()
+            if self.runner.images:
+                self.runner.images.warm_up(most_patches)
 
     def stats(self) -> Stats:
         with self._exclusive():
             scheduler = self._scheduler
             scheduler.retire()
             counts = self._steps, self._mixed_steps, self._tokens, scheduler.preemptions
-            return Stats(*counts, scheduler.ledger.free_pages, scheduler.ledger.total_pages)
+            images, ledger = self.runner.images, scheduler.ledger
+            pictures = (images.encoded, images.hits) if images else (0, 0)
+            return Stats(*counts, ledger.free_pages, ledger.total_pages, *pictures)
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -113,7 +129,7 @@ class Engine:
         bad_layers = np.asarray(first_bad)
         for chunk in chunks:
             if (layer := bad_layers[chunk.rows].min()) != ALL_FINITE:
-                _fail(chunk.request, "the embedding" if layer == BAD_EMBEDDING else f"layer {layer}")
+                _fail(chunk.request, _BEFORE_LAYERS.get(layer, f"layer {layer}"))
         wanted = [
             (chunk.request, position, chunk.row + position - chunk.start)
             for chunk in chunks

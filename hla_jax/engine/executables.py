@@ -12,8 +12,8 @@ from jaxtyping import Array
 
 import pallas_kernels as pk
 from hla_jax.layers.layer import PHASES
-from hla_jax.layers.model import embed
-from hla_jax.layers.step import BETWEEN_LAYERS, Flow, Step
+from hla_jax.layers.model import Features, embed
+from hla_jax.layers.step import Flow, Step, between_layers
 from hla_jax.layers.weights import named_weights
 
 
@@ -79,7 +79,7 @@ def run_of_phases(
                 )
                 added = added | new
             if phases[-1] == PHASES[-1] and not keep_all:
-                flow, added = {}, {name: added[name] for name in BETWEEN_LAYERS}
+                flow, added = {}, between_layers(added)
         return added, caches
 
     return jax.jit(run, donate_argnums=(0, 1))
@@ -87,10 +87,16 @@ def run_of_phases(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def begin(
-    port: Any, depth: int, port_weights: Sequence[Array], table: Array, ids: Array, sequences: pk.Sequences
+    port: Any,
+    depth: int,
+    port_weights: Sequence[Array],
+    table: Array,
+    ids: Array,
+    sequences: pk.Sequences,
+    features: Features | None,
 ) -> tuple[Flow, pk.Sequences]:
     """Embeds the tokens. Passing `sequences` through puts them on the device once for all layers."""
-    return embed(table, jax.tree.unflatten(port, port_weights), ids, depth), sequences
+    return embed(table, jax.tree.unflatten(port, port_weights), ids, depth, features), sequences
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

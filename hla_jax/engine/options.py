@@ -25,11 +25,14 @@ class EngineConfig:
     """Must be None: the cache has no disk tier."""
     prefix_cache: bool = True
     """Permits the reuse of prefixes. This engine reuses none, so it has no effect."""
+    image_cache_bytes: int = 512 << 20
+    """Host memory for the features of recent images. The newest are kept even if they are larger."""
 
     def __post_init__(self) -> None:
         require_integer("page_size", self.page_size, 1, 2**20)
         require_integer("step_tokens", self.step_tokens, 1, 2**20)
         require_integer("max_sequences", self.max_sequences, 1, 2**16)
+        require_integer("image_cache_bytes", self.image_cache_bytes, 0, 2**62)
         if self.device_tokens is not None:
             require_integer("device_tokens", self.device_tokens, 1, 2**31 - int(self.page_size))
         for name, value in vars(self).items():

@@ -1,7 +1,7 @@
 """What the engine can be asked to do with a sequence of tokens."""
 
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from hla_jax.cache.ledger import Holding
 from hla_jax.engine.options import Sampling
 from hla_jax.engine.sampling import Choice, Chosen
 from hla_jax.errors import HlaError
-from hla_jax.prompts.replies import Reply
+from hla_jax.prompts.inputs import Tokens
+from hla_jax.prompts.replies import NewReply
 
 
 class Request:
@@ -17,8 +18,8 @@ class Request:
 
     needs_logits = False
 
-    def __init__(self, tokens: list[int]) -> None:
-        self.tokens = tokens
+    def __init__(self, prompt: Tokens) -> None:
+        self.tokens, self.images = list(prompt.ids), prompt.images
         self.computed = 0
         self.holding: Holding | None = None
         self.done = False
@@ -41,9 +42,9 @@ class Request:
 class Logits(Request):
     needs_logits = True
 
-    def __init__(self, tokens: list[int], vocab_size: int) -> None:
-        super().__init__(tokens)
-        self.logits = np.empty((len(tokens), vocab_size), np.float32)
+    def __init__(self, prompt: Tokens, vocab_size: int) -> None:
+        super().__init__(prompt)
+        self.logits = np.empty((len(self.tokens), vocab_size), np.float32)
 
     def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
         self.logits[position] = logits
@@ -51,11 +52,11 @@ class Logits(Request):
 
 
 class Scoring(Request):
-    def __init__(self, context: list[int], continuation: list[int]) -> None:
-        super().__init__(context + continuation[:-1])
+    def __init__(self, context: Tokens, continuation: list[int]) -> None:
+        super().__init__(Tokens(context.ids + continuation[:-1], context.images))
         self.logprobs = np.empty(len(continuation), np.float32)
         self.done = not continuation
-        self._first, self._targets = len(context) - 1, continuation
+        self._first, self._targets = len(context.ids) - 1, continuation
 
     def first_wanted(self) -> int:
         return self._first
@@ -71,22 +72,22 @@ class Scoring(Request):
 class Generation(Request):
     def __init__(
         self,
-        prompt: list[int],
+        prompt: Tokens,
         options: Sampling,
-        new_reply: Callable[[Sequence[str]], Reply],
+        new_reply: NewReply,
         stop_ids: Collection[int],
         limit: int,
     ) -> None:
-        """`new_reply` takes the stop strings. `limit` is the most tokens that the model can be given."""
-        super().__init__(list(prompt))
-        self.options, self.prompt_tokens, self._new_reply = options, len(prompt), new_reply
+        """`limit` is the most tokens that the model can be given."""
+        super().__init__(prompt)
+        self.options, self.prompt_tokens, self._new_reply = options, len(prompt.ids), new_reply
         self.reply = new_reply(options.stop_strings)
         self.finish_reason = "length"
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.done = options.max_new_tokens == 0
         self._stop_ids = () if options.ignore_eos else stop_ids
-        self._most = min(len(prompt) + int(options.max_new_tokens), limit + 1)
+        self._most = min(self.prompt_tokens + int(options.max_new_tokens), limit + 1)
         seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
         self._key = divmod(seed, 2**32)
 

@@ -12,11 +12,12 @@ import pallas_kernels as pk
 from hla_jax.cache.pools import reserve_cache
 from hla_jax.engine import executables
 from hla_jax.engine.executables import Flat
+from hla_jax.engine.images import ImageEncoder
 from hla_jax.engine.sampling import Choice, choose
 from hla_jax.engine.scheduler import Chunk
 from hla_jax.layers.layer import PHASES
-from hla_jax.layers.model import Model
-from hla_jax.layers.step import BETWEEN_LAYERS, CacheSize, Flow
+from hla_jax.layers.model import Features, Model
+from hla_jax.layers.step import CacheSize, Flow, between_layers
 from hla_jax.layers.weights import stored
 
 HEAD_ROWS = (1, 16, 64)
@@ -41,10 +42,16 @@ def _fitting(sizes: Sequence[int], count: int) -> int:
 
 class Runner:
     def __init__(
-        self, model: Model, size: CacheSize, step_tokens: int, phases_per_run: int = len(PHASES)
+        self,
+        model: Model,
+        size: CacheSize,
+        step_tokens: int,
+        image_cache_bytes: int = 0,
+        phases_per_run: int = len(PHASES),
     ) -> None:
         self.model, self._size, self._buckets = model, size, token_buckets(step_tokens)
         self.caches = reserve_cache(model, size)
+        self.images = ImageEncoder(model, image_cache_bytes) if model.config.vision else None
         self._layers = [Flat.of(layer) for layer in model.layers]
         self._port, self._depth = Flat.of(model.output_port), 2 * len(model.layers)
         self._runs = self._plan(phases_per_run, keep_all=False)
@@ -59,13 +66,10 @@ class Runner:
         """
         if observe and not self._traced_runs:
             self._traced_runs = self._plan(1, keep_all=True)
-        port, port_weights = self._port.structure, self._port.leaves(self.model.output_port)
-        layers, table = list(self.model.layers), stored(self.model.embedding)
-        flow, sequences = executables.begin(
-            port, self._depth, port_weights, table, *self._pack(chunks, least_rows)
-        )
+        layers, (ids, sequences) = list(self.model.layers), self._pack(chunks, least_rows)
+        flow, sequences = self._begin(ids, sequences, self._features(chunks, len(ids)))
         for run in self._traced_runs if observe else self._runs:
-            carried = {name: flow.pop(name) for name in BETWEEN_LAYERS}
+            carried = {name: flow.pop(name) for name in between_layers(flow)}
             weights = list(map(Flat.leaves, self._layers[run.layers], layers[run.layers]))
             added, self.caches[run.layers] = run.execute(
                 carried, self.caches[run.layers], flow, weights, run.first_layer, sequences
@@ -74,7 +78,8 @@ class Runner:
             if run.ends_layer:
                 if observe:
                     observe(run.layers.start, flow)
-                flow = {name: flow[name] for name in BETWEEN_LAYERS}
+                flow = between_layers(flow)
+        port, port_weights = self._port.structure, self._port.leaves(self.model.output_port)
         arithmetic = self.model.backend, self.model.dtype
         hidden = executables.end(port, self._depth, *arithmetic, port_weights, flow["stream"], sequences)
         return hidden, flow["first_bad"]
@@ -90,6 +95,8 @@ class Runner:
         """Compiles every shape of step, by running steps that are all padding."""
         for bucket in self._buckets:
             hidden, _ = self.forward([], least_rows=bucket)
+            if self.images:
+                self._begin(*self._pack([], bucket), self._no_features(bucket))
             for count in HEAD_ROWS[: HEAD_ROWS.index(_fitting(HEAD_ROWS, min(bucket, HEAD_ROWS[-1]))) + 1]:
                 logits = self.logits(hidden, [0] * count)
                 choose(logits, [Choice()])
@@ -99,6 +106,31 @@ class Runner:
         """After an interrupted step, which may have consumed some arrays and not stored their heirs."""
         self.caches = []
         self.caches = reserve_cache(self.model, self._size)
+
+    def _begin(
+        self, ids: np.ndarray, sequences: pk.Sequences, features: Features | None
+    ) -> tuple[Flow, pk.Sequences]:
+        weights = self._port.leaves(self.model.output_port), stored(self.model.embedding)
+        return executables.begin(self._port.structure, self._depth, *weights, ids, sequences, features)
+
+    def _no_features(self, rows: int) -> Any:
+        return Features._make((np.zeros((rows, self.model.config.width), np.float32), np.zeros(rows, bool)))
+
+    def _features(self, chunks: Sequence[Chunk], rows: int) -> Features | None:
+        """The parts of pictures that lie in this step. None if it is all text."""
+        features = None
+        for chunk in chunks:
+            for span in chunk.request.images:
+                start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
+                if start < stop and self.images:
+                    whole = self.images.features(span.picture, counted=start == span.start)
+                    features = features or self._no_features(rows)
+                    place = slice(chunk.row + start - chunk.start, chunk.row + stop - chunk.start)
+                    features.rows[place], features.given[place] = (
+                        whole[start - span.start : stop - span.start],
+                        True,
+                    )
+        return features
 
     def _plan(self, phases_per_run: int, keep_all: bool) -> list[_Run]:
         runs = executables.cut_into_runs(len(self._layers), phases_per_run)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from hla_jax.config import KdaConfig, ModelConfig, MoeConfig
+from hla_jax.config import HyperConnections, KdaConfig, LatentAttentionConfig, ModelConfig, MoeConfig
 from hla_jax.engine.requests import Logits
 from hla_jax.layers.step import Flow
+from hla_jax.prompts.inputs import Tokens
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,8 +21,8 @@ class LayerTrace:
     attn_out: Float[np.ndarray, "tokens width"]
     ffn_in: Float[np.ndarray, "tokens width"]
     ffn_out: Float[np.ndarray, "tokens width"]
-    hidden: Float[np.ndarray, "tokens width"]
-    """The running sum after the layer. With attention residuals, it restarts at each block."""
+    hidden: Float[np.ndarray, "tokens *streams width"]
+    """The running sum after the layer. Attention residuals restart it, and hyper-connections have several."""
     expert_ids: Int[np.ndarray, "tokens active"] | None = None
     """Ascending."""
     expert_weights: Float[np.ndarray, "tokens active"] | None = None
@@ -51,19 +52,21 @@ _RECORDED = {field.name for field in dataclasses.fields(LayerTrace)} | {"final_h
 
 def trace_bytes(config: ModelConfig, tokens: int) -> int:
     per_token, states = config.vocab_size + config.width, 0
+    sums = config.residuals.streams if isinstance(config.residuals, HyperConnections) else 1
     for layer in config.layers:
-        per_token += 5 * config.width
+        per_token += (4 + sums) * config.width
         per_token += 2 * layer.feed_forward.active if isinstance(layer.feed_forward, MoeConfig) else 0
         if isinstance(layer.mixer, KdaConfig):
-            states += layer.mixer.heads * layer.mixer.head_width**2
-        elif layer.mixer.indexer:
-            per_token += layer.mixer.indexer.top_k
+            states += layer.mixer.heads * layer.mixer.key_width * layer.mixer.value_width
+        elif isinstance(layer.mixer, LatentAttentionConfig) and layer.mixer.indexer:
+            per_token += layer.mixer.indexer.most_selected
     return 4 * (tokens * per_token + states)
 
 
 class Tracing(Logits):
-    def __init__(self, tokens: list[int], config: ModelConfig) -> None:
-        super().__init__(tokens, config.vocab_size)
+    def __init__(self, prompt: Tokens, config: ModelConfig) -> None:
+        super().__init__(prompt, config.vocab_size)
+        self._config = config
         self._arrays: list[dict[str, Any]] = [{} for _ in range(len(config.layers) + 1)]
 
     def record(self, layer: int, flow: Flow, rows: slice) -> None:
@@ -73,12 +76,17 @@ class Tracing(Logits):
             values = np.asarray(flow[name])[rows]
             if name not in arrays:
                 dtype = np.int32 if name.endswith("_ids") else np.float32
-                arrays[name] = np.empty((len(self.tokens), values.shape[1]), dtype)
+                arrays[name] = np.empty((len(self.tokens), *values.shape[1:]), dtype)
             arrays[name][self.computed : self.computed + len(values)] = values
 
     def record_state(self, layer: int, state: np.ndarray) -> None:
         self._arrays[layer]["kda_state"] = state
 
     def result(self) -> Trace:
-        layers = [LayerTrace(**arrays) for arrays in self._arrays[:-1]]
+        layers, selection = [], None
+        for config, arrays in zip(self._config.layers, self._arrays, strict=False):
+            selection = arrays.get("index_ids", selection)
+            reuses = isinstance(config.mixer, LatentAttentionConfig) and config.mixer.reuses_selection
+            layer = LayerTrace(**arrays)
+            layers.append(dataclasses.replace(layer, index_ids=selection) if reuses else layer)
         return Trace(self.tokens, layers, self._arrays[-1]["final_hidden"], self.logits)

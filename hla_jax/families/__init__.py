@@ -1,15 +1,20 @@
-"""Released families: each turns its config.json into a `Release`."""
+"""Released families, and what it takes to write another: see docs/adding-a-family.md."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from hla_jax.families import kimi_k3, kimi_k31, kimi_linear
 from hla_jax.families.fields import Fields
+from hla_jax.families.layout import Layout, Piece, Wanted, reshaped
+from hla_jax.families.quantisation import read_fp8
+from hla_jax.families.registry import read_release
 from hla_jax.families.release import Release
+from hla_jax.families.rotary import read_rotary
 
-FAMILIES = {"kimi_k31": kimi_k31.read, "kimi_k3": kimi_k3.read, "kimi_linear": kimi_linear.read}
-
-
-def read_release(config: Mapping[str, Any], file: str = "config.json") -> Release:
-    fields = Fields(config, file)
-    return FAMILIES[fields.choice("model_type", *FAMILIES)](fields)
+__all__ = [
+    "Fields",
+    "Layout",
+    "Piece",
+    "Release",
+    "Wanted",
+    "read_fp8",
+    "read_release",
+    "read_rotary",
+    "reshaped",
+]

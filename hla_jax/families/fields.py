@@ -14,10 +14,15 @@ class Fields:
 
     def __init__(self, values: Mapping[str, Any], file: str, prefix: str = "") -> None:
         self._values = {key.strip().lower(): value for key, value in values.items() if value is not None}
+        self._mentioned = {key.strip().lower() for key in values}
         self._file, self._prefix = file, prefix
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
+
+    def mentions(self, key: str) -> bool:
+        """Whether it is there, even as null."""
+        return key in self._mentioned
 
     def first_of(self, *keys: str) -> str:
         """The first that is present, for a field with several spellings."""
@@ -76,6 +81,24 @@ class Fields:
             return all(is_integer(n) and least <= n <= most for n in _listed(value))
 
         return _listed(self._get(key, default, fits, f"whole numbers from {least} to {most:,}"))
+
+    def texts(self, key: str, default: Any = REQUIRED) -> list[str]:
+        """A list, for which a single string may stand."""
+
+        def fits(value: Any) -> bool:
+            return all(isinstance(text, str) and text for text in _listed(value))
+
+        return _listed(self._get(key, default, fits, "text"))
+
+    def colour(self, key: str, default: tuple[float, ...], positive: bool = False) -> tuple[float, ...]:
+        """A number each for red, green and blue, or one for all."""
+
+        def fits(value: Any) -> bool:
+            numbers = _listed(value)
+            return len(numbers) in (1, 3) and all(is_number(n) and (n > 0 or not positive) for n in numbers)
+
+        wanted = "three positive numbers" if positive else "three numbers"
+        return tuple(3 * _listed(self._get(key, list(default), fits, wanted)))[:3]
 
     def choices(self, key: str, count: int, *implemented: str) -> list[str]:
         def fits(value: Any) -> bool:

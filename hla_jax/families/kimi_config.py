@@ -13,21 +13,21 @@ from hla_jax.config import (
     MoeConfig,
     PlainResiduals,
 )
+from hla_jax.families import settings
 from hla_jax.families.fields import Fields
+from hla_jax.families.quantisation import is_mxfp4
 from pallas_kernels import Activation
 from pallas_kernels.matmul.formats import MXFP4_GROUP
-
-MAX_LAYERS, MAX_EXPERTS = 1024, 65536
 
 
 def read_text_config(text: Fields, top: Fields, latent_eps: float) -> ModelConfig:
     """`top` is the file's outermost object, which may be `text` itself."""
     text.expect(num_nextn_predict_layers=0, attention_bias=False, mlp_bias=False)
-    count = text.integer("num_hidden_layers", most=MAX_LAYERS)
+    count = settings.layer_count(text)
     is_kda, is_moe = _kda_layers(text, count), _moe_layers(text, count)
     mixers = _mixers(text, is_kda, latent_eps)
     activation = _activation(text)
-    moe = _moe(text, activation, _is_mxfp4(text) or _is_mxfp4(top)) if any(is_moe) else None
+    moe = _moe(text, activation, is_mxfp4(text) or is_mxfp4(top)) if any(is_moe) else None
     layers = tuple(
         LayerConfig(
             mixer, moe if moe and routed else MlpConfig(text.integer("intermediate_size"), activation)
@@ -35,15 +35,8 @@ def read_text_config(text: Fields, top: Fields, latent_eps: float) -> ModelConfi
         for mixer, routed in zip(mixers, is_moe, strict=True)
     )
     block = text.integer("attn_res_block_size", None, most=2**20)
-    return ModelConfig(
-        vocab_size=text.integer("vocab_size"),
-        width=text.integer("hidden_size"),
-        eps=text.number("rms_norm_eps", 1e-5),
-        layers=layers,
-        residuals=AttentionResiduals(block) if block else PlainResiduals(),
-        max_positions=text.integer(text.first_of("max_position_embeddings", "model_max_length"), 2**20),
-        tied_head=text.flag("tie_word_embeddings", False) or top.flag("tie_word_embeddings", False),
-    )
+    residuals = AttentionResiduals(block) if block else PlainResiduals()
+    return ModelConfig(layers=layers, residuals=residuals, **settings.outline(text, top, 1e-5, 2**20))
 
 
 def _kda_layers(text: Fields, count: int) -> list[bool]:
@@ -87,18 +80,16 @@ def _mixers(text: Fields, is_kda: list[bool], latent_eps: float) -> list[KdaConf
 
 def _kda(text: Fields) -> KdaConfig:
     linear = text.section("linear_attn_config")
-    sizes = {
-        "num_heads": "linear_num_heads",
-        "head_dim": "linear_head_dim",
-        "short_conv_kernel_size": "linear_conv_kernel_dim",
-    }
-    linear.expect_only(*sizes, "kda_layers", "full_attn_layers", "gate_lower_bound", "use_full_rank_gate")
-    heads, width, taps = (
-        text.integer(flat) if key not in linear and flat in text else linear.integer(key)
-        for key, flat in sizes.items()
+    heads, width, taps = settings.kda_sizes(text, "use_full_rank_gate")
+    return KdaConfig(
+        heads=heads,
+        key_heads=heads,
+        key_width=width,
+        value_width=width,
+        taps=taps,
+        lower_bound=linear.number("gate_lower_bound", None, sign=-1),
+        full_rank_gate=linear.flag("use_full_rank_gate", False),
     )
-    bound = linear.number("gate_lower_bound", None, sign=-1)
-    return KdaConfig(heads, width, taps, bound, linear.flag("use_full_rank_gate", False))
 
 
 def _latent_attention(text: Fields, eps: float) -> LatentAttentionConfig:
@@ -126,7 +117,7 @@ def _indexer(text: Fields, dsa: Fields) -> IndexerConfig:
     sizes = ("index_num_heads", "index_head_dim", "index_topk")
     dsa.expect_only(*fixed, *sizes, "dsa_layers", "index_skip_topk_offset", "index_norm_eps")
     heads, width, top_k = (dsa.integer(key, most=2**20) for key in sizes)
-    return IndexerConfig(heads, width, top_k, eps=dsa.number("index_norm_eps", 1e-5))
+    return IndexerConfig(heads=heads, head_width=width, top_k=top_k, eps=dsa.number("index_norm_eps", 1e-5))
 
 
 def _activation(text: Fields) -> Activation:
@@ -136,48 +127,10 @@ def _activation(text: Fields) -> Activation:
 
 
 def _moe(text: Fields, activation: Activation, mxfp4: bool) -> MoeConfig:
-    text.expect(moe_router_activation_func="sigmoid", topk_method="noaux_tc")
-    experts = text.integer(text.first_of("num_experts", "num_local_experts"), most=MAX_EXPERTS)
-    groups_key = text.first_of("num_expert_group", "n_group")
-    groups = text.integer(groups_key, 1)
-    if groups > 1 and not text.flag("use_grouped_topk", True):
-        text.refuse("use_grouped_topk", f"{groups_key} is {groups}; implementations differ on which counts")
-    if groups > 1 and (experts % groups or experts < 2 * groups):
-        text.refuse(groups_key, f"{experts} experts must make that many equal groups of two or more")
-    active_groups = text.integer("topk_group", 1, most=groups) if groups > 1 else 1
-    active_key = text.first_of("num_experts_per_token", "num_experts_per_tok")
-    width = text.integer("moe_intermediate_size")
-    shared = text.integer(text.first_of("num_shared_experts", "n_shared_experts"), 0, least=0)
+    moe = settings.sigmoid_experts(text, activation, scale=1.0, shared=0)
     latent_width = text.integer("routed_expert_hidden_size", None)
     for key in ("moe_intermediate_size", "routed_expert_hidden_size" if latent_width else "hidden_size"):
         if mxfp4 and text.integer(key) % MXFP4_GROUP:
             text.refuse(key, f"MXFP4 experts need a multiple of {MXFP4_GROUP}")
-    return MoeConfig(
-        experts=experts,
-        active=text.integer(active_key, most=experts // groups * active_groups),
-        expert=MlpConfig(width, activation),
-        shared=MlpConfig(shared * width, activation) if shared else None,
-        renormalise=text.flag(text.first_of("moe_renormalize", "norm_topk_prob"), True),
-        scale=text.number("routed_scaling_factor", 1.0),
-        groups=groups,
-        active_groups=active_groups,
-        latent_width=latent_width,
-        latent_norm=bool(latent_width) and text.flag("latent_moe_use_norm", False),
-        mxfp4=mxfp4,
-    )
-
-
-def _is_mxfp4(fields: Fields) -> bool:
-    """Only routed experts are ever packed. The `ignore` list is incomplete, so it is not read."""
-    if "quantization_config" not in fields:
-        return False
-    quantization = fields.section("quantization_config")
-    quantization.choice("quant_method", "compressed-tensors")
-    quantization.choice("format", "mxfp4-pack-quantized")
-    quantization.expect(kv_cache_scheme=None)
-    for group in quantization.section("config_groups").sections():
-        group.expect(format="mxfp4-pack-quantized", input_activations=None, output_activations=None)
-        group.section("weights").expect(
-            num_bits=4, group_size=MXFP4_GROUP, type="float", symmetric=True, strategy="group", actorder=None
-        )
-    return True
+    latent_norm = bool(latent_width) and text.flag("latent_moe_use_norm", False)
+    return dataclasses.replace(moe, latent_width=latent_width, latent_norm=latent_norm, mxfp4=mxfp4)

@@ -83,7 +83,7 @@ def k31_cut(vocab_size: int = 16384, layers: int = 4) -> dict[str, Any]:
 
 def demo_config(layers: int = 5) -> dict[str, Any]:
     """Kimi K3.1 Pro's architecture at a tiny width."""
-    config = k31_cut(vocab_size=262, layers=layers)
+    config = k31_cut(vocab_size=266, layers=layers)
     text = config["text_config"]
     text |= {
         "hidden_size": 96,
@@ -101,4 +101,66 @@ def demo_config(layers: int = 5) -> dict[str, Any]:
     }
     text["linear_attn_config"] |= {"num_heads": 4, "head_dim": 16}
     text["dsa_config"] |= {"index_topk": 16, "index_num_heads": 4, "index_head_dim": 16}
-    return config
+    tower = {
+        "vt_hidden_size": 32,
+        "qkv_hidden_size": 32,
+        "vt_intermediate_size": 64,
+        "vt_num_hidden_layers": 2,
+    }
+    tower |= {"vt_num_attention_heads": 2, "init_pos_emb_height": 8, "init_pos_emb_width": 8}
+    return config | {"vision_config": tower, "media_placeholder_token_id": 265}
+
+
+def glm_cut() -> dict[str, Any]:
+    """GLM-5.3-Flash's widths, with 4 layers, 16 experts and a short vocabulary, in FP8 where it is."""
+    text = {
+        "dtype": "bfloat16",
+        "vocab_size": 16384,
+        "pad_token_id": None,
+        "hidden_size": 4096,
+        "num_hidden_layers": 4,
+        "layer_types": 3 * ["linear_attention"] + ["deepseek_sparse_attention"],
+        "linear_attn_config": {"num_heads": 64, "head_dim": 128, "short_conv_kernel_size": 4},
+        "num_attention_heads": 64,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 256,
+        "v_head_dim": 256,
+        "index_n_heads": 32,
+        "index_head_dim": 128,
+        "index_topk": 2048,
+        "index_kpool": 4,
+        "mlp_layer_types": ["dense"] + 3 * ["sparse"],
+        "intermediate_size": 12288,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 16,
+        "num_experts_per_tok": 8,
+    }
+    left_out = [
+        "lm_head",
+        "visual",
+        "mlp.gate",
+        "indexer",
+        "kv_b_proj",
+        *(f"layers.{n}.self_attn" for n in range(3)),
+    ]
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": left_out}
+    return {"model_type": "glm5_next", "text_config": text, "quantization_config": fp8}
+
+
+def k31_tower() -> dict[str, Any]:
+    """Kimi K3.1 Pro's whole vision tower, before one layer that is thin but for its width."""
+    config = demo_config(layers=1)
+    config["text_config"]["hidden_size"] = 7168
+    sizes = {"vt_hidden_size": 1024, "qkv_hidden_size": 1536, "vt_intermediate_size": 4096}
+    return config | {"vision_config": sizes | {"vt_num_hidden_layers": 27, "vt_num_attention_heads": 12}}
+
+
+def glm_tower() -> dict[str, Any]:
+    """The same for GLM-5.3-Flash."""
+    text = glm_cut()["text_config"] | {"vocab_size": 256, "num_hidden_layers": 1, "intermediate_size": 32}
+    text |= {"layer_types": ["linear_attention"], "mlp_layer_types": ["dense"]}
+    text["linear_attn_config"] |= {"num_heads": 1}
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 4096}
+    vision = sizes | {"depth": 24, "num_heads": 16, "projection_intermediate_size": 10240}
+    return {"model_type": "glm5_next", "text_config": text, "vision_config": vision, "image_token_id": 255}

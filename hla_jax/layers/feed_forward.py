@@ -1,8 +1,5 @@
 """The dense MLP, and the mixture of experts with its optional latent space."""
 
-import functools
-import operator
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -11,8 +8,8 @@ from jaxtyping import Array, Float
 
 import pallas_kernels as pk
 from hla_jax.config import MlpConfig, MoeConfig
-from hla_jax.layers.step import Flow, Step, finite_rows
-from hla_jax.layers.weights import Mxfp4Weight, stored, weight
+from hla_jax.layers.step import Flow, Step, finite_rows, ordered_sum
+from hla_jax.layers.weights import Mxfp4Weight, stored, weight, weight_if
 
 
 class Mlp(nnx.Module):
@@ -20,14 +17,24 @@ class Mlp(nnx.Module):
         self.config = config
         embed, hidden = (width, "embed"), (config.width, "mlp")
         self.gate, self.up, self.down = weight(hidden, embed), weight(hidden, embed), weight(embed, hidden)
+        self.gate_bias, self.up_bias, self.down_bias = (
+            weight_if(config.bias, axis) for axis in (hidden, hidden, embed)
+        )
 
     def route(self, x: Float[Array, "tokens width"], step: Step) -> Flow:
         return {}
 
     def __call__(self, flow: Flow, step: Step) -> Float[Array, "tokens width"]:
-        matrices = map(stored, (self.gate, self.up, self.down))
-        out = pk.gated_mlp(flow["ffn_in"], *matrices, activation=self.config.activation, **step.options)
-        return out.astype(jnp.float32)
+        return self.apply(flow["ffn_in"], step)
+
+    def apply(self, x: Float[Array, "tokens width"], step: Step) -> Float[Array, "tokens width"]:
+        activation = self.config.activation
+        if not self.config.bias:
+            matrices = map(stored, (self.gate, self.up, self.down))
+            return pk.gated_mlp(x, *matrices, activation=activation, **step.options).astype(jnp.float32)
+        gate = step.project(x, self.gate, jnp.float32, self.gate_bias)
+        hidden = activation(gate, step.project(x, self.up, jnp.float32, self.up_bias))
+        return step.project(hidden.astype(x.dtype), self.down, jnp.float32, self.down_bias)
 
 
 class Moe(nnx.Module):
@@ -35,7 +42,9 @@ class Moe(nnx.Module):
         self.config, self.eps = config, eps
         embed, experts, hidden = (width, "embed"), (config.experts, "experts"), (config.expert.width, "mlp")
         inner = (config.latent_width, "rank") if config.latent_width else embed
-        self.router, self.router_bias = weight((config.experts, None), embed), weight((config.experts, None))
+        self.router = weight((config.experts, None), embed)
+        if not config.softmax:
+            self.router_bias = weight((config.experts, None))
         stack = Mxfp4Weight if config.mxfp4 else weight
         self.gate, self.up = stack(experts, hidden, inner), stack(experts, hidden, inner)
         self.down = stack(experts, inner, hidden)
@@ -45,16 +54,26 @@ class Moe(nnx.Module):
             self.latent_gain = weight(inner)
         if config.shared:
             self.shared = Mlp(config.shared, width, eps)
+        if config.shared_gate:
+            self.shared_gate = weight((1, None), embed)
 
     def route(self, x: Float[Array, "tokens width"], step: Step) -> Flow:
         config = self.config
-        scores = jax.nn.sigmoid(step.project(x, self.router, jnp.float32))
-        preference = lax.stop_gradient(scores + stored(self.router_bias))
+        logits = step.project(x, self.router, jnp.float32)
+        if config.softmax:
+            scores, preference = (
+                jnp.exp(logits - logits.max(axis=1, keepdims=True)),
+                lax.stop_gradient(logits),
+            )
+        else:
+            scores = jax.nn.sigmoid(logits)
+            preference = lax.stop_gradient(scores + stored(self.router_bias))
         ids = jnp.sort(lax.top_k(self._within_best_groups(preference), config.active)[1], axis=1)
         shares = jnp.take_along_axis(scores, ids, axis=1)
         if config.renormalise:
-            # Added one by one: XLA orders a reduction differently for each number of tokens.
-            shares /= functools.reduce(operator.add, jnp.split(shares, config.active, axis=1)) + 1e-20
+            shares /= ordered_sum(shares, 1) + 1e-20
+        elif config.softmax:
+            shares /= scores.sum(axis=1, keepdims=True)
         return {"expert_ids": ids, "expert_weights": shares * config.scale, "finite": finite_rows(preference)}
 
     def _within_best_groups(self, preference: Array) -> Array:
@@ -83,4 +102,7 @@ class Moe(nnx.Module):
         out = (
             step.project(out, self.latent_up, jnp.float32) if config.latent_width else out.astype(jnp.float32)
         )
-        return out + self.shared(flow, step) if config.shared else out
+        if not config.shared:
+            return out
+        share = jax.nn.sigmoid(step.project(x, self.shared_gate, jnp.float32)) if config.shared_gate else 1
+        return out + share * self.shared.apply(x, step)

@@ -1,6 +1,5 @@
-"""The KDA mixer."""
+"""The KDA mixer, of which Gated DeltaNet is a case."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
@@ -14,42 +13,58 @@ from hla_jax.layers.weights import stored, weight
 class Kda(nnx.Module):
     def __init__(self, config: KdaConfig, width: int, eps: float) -> None:
         self.config, self.eps = config, eps
-        embed, wide = (width, "embed"), (config.heads * config.head_width, "heads")
-        heads, channels, rank = (
-            (config.heads, "heads"),
-            (config.head_width, None),
-            (config.head_width, "rank"),
+        embed, heads, rank = (width, "embed"), (config.heads, "heads"), (config.key_width, "rank")
+        keys, values = (
+            (config.key_heads * config.key_width, "heads"),
+            (config.heads * config.value_width, "heads"),
         )
-        self.query, self.key, self.value = (weight(wide, embed) for _ in range(3))
-        self.taps = weight((3, None), (config.taps, None), heads, channels)
-        self.decay_down, self.decay_up = weight(rank, embed), weight(wide, rank)
-        self.decay_bias, self.log_rate = weight(heads, channels), weight(heads)
-        self.beta = weight(heads, embed)
-        if config.full_rank_gate:
-            self.gate = weight(wide, embed)
+        self.query, self.key, self.value = weight(keys, embed), weight(keys, embed), weight(values, embed)
+        self.taps = weight((config.taps, None), (config.key_heads, "heads"), (self._channels, None))
+        if config.decay_per_head:
+            self.decay = weight(heads, embed)
         else:
-            self.gate_down, self.gate_up = weight(rank, embed), weight(wide, rank)
-        self.gain = weight(channels)
-        self.output = weight(embed, wide)
+            self.decay_down = weight(rank, embed)
+            self.decay_up = weight((config.heads * config.key_width, "heads"), rank)
+        self.decay_bias = weight(heads, (1 if config.decay_per_head else config.key_width, None))
+        self.log_rate, self.beta = weight(heads), weight(heads, embed)
+        if config.full_rank_gate:
+            self.gate = weight(values, embed)
+        else:
+            self.gate_down, self.gate_up = weight(rank, embed), weight(values, rank)
+        self.gain = weight((config.value_width, None))
+        self.output = weight(embed, values)
+
+    @property
+    def _channels(self) -> int:
+        """Of the convolution, for each key head."""
+        config = self.config
+        return 2 * config.key_width + config.heads // config.key_heads * config.value_width
 
     def describe_cache(self, size: CacheSize) -> pk.KdaState:
-        heads, width = self.config.heads, self.config.head_width
-        shapes = (size.slots, heads, width, width), (size.slots, 3, self.config.taps - 1, heads, width)
-        return pk.KdaState._make(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+        config = self.config
+        recurrent = size.state(config.heads, config.key_width, config.value_width)
+        return pk.KdaState._make((recurrent, size.state(config.taps - 1, config.key_heads, self._channels)))
 
     def project(
         self, x: Float[Array, "tokens width"], state: pk.KdaState, step: Step
     ) -> tuple[Flow, pk.KdaState]:
-        if self.config.full_rank_gate:
+        config = self.config
+        if config.full_rank_gate:
             gate = step.project(x, self.gate)
         else:
             gate = step.project(step.project(x, self.gate_down), self.gate_up)
-        q, k, v = (step.project(x, matrix) for matrix in (self.query, self.key, self.value))
-        decay = step.project(step.project(x, self.decay_down), self.decay_up, jnp.float32)
-        q, k, v, decay, gate = (a.reshape(len(x), self.config.heads, -1) for a in (q, k, v, decay, gate))
-        return {
-            "projected": pk.KdaInputs(q, k, v, decay, step.project(x, self.beta, jnp.float32), gate)
-        }, state
+        if config.decay_per_head:
+            decay = step.project(x, self.decay, jnp.float32)
+        else:
+            decay = step.project(step.project(x, self.decay_down), self.decay_up, jnp.float32)
+        q, k = (
+            step.project(x, matrix).reshape(len(x), config.key_heads, -1) for matrix in (self.query, self.key)
+        )
+        v, decay, gate = (
+            a.reshape(len(x), config.heads, -1) for a in (step.project(x, self.value), decay, gate)
+        )
+        beta = step.project(x, self.beta, jnp.float32)
+        return {"projected": pk.KdaInputs(q, k, v, decay, beta, gate)}, state
 
     def attend(
         self, flow: Flow, state: pk.KdaState, step: Step
@@ -60,6 +75,7 @@ class Kda(nnx.Module):
             state,
             step.sequences,
             lower_bound=self.config.lower_bound,
+            silu_gate=self.config.silu_gate,
             eps=self.eps,
             backend=step.backend,
         )

@@ -1,4 +1,4 @@
-"""Latent attention in absorbed form, and the indexer that makes it sparse."""
+"""Latent attention in absorbed form, dense or sparse."""
 
 from typing import Any, NamedTuple
 
@@ -8,41 +8,17 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 import pallas_kernels as pk
-from hla_jax.config import IndexerConfig, LatentAttentionConfig
-from hla_jax.layers.step import CacheSize, Flow, Step, finite_rows
+from hla_jax.config import LatentAttentionConfig
+from hla_jax.layers.indexer import Indexer
+from hla_jax.layers.step import CacheSize, Flow, Step
 from hla_jax.layers.weights import weight
 
 
 class LatentPages(NamedTuple):
     latents: Any
     """[pages, page_size, 1, latent_rank + shared_key_width]"""
-    index_keys: Any
-    """[pages, page_size, index width], or None without an indexer."""
-
-
-class Indexer(nnx.Module):
-    def __init__(self, config: IndexerConfig, width: int, query_rank: int) -> None:
-        self.config = config
-        channels = (config.head_width, None)
-        self.query = weight((config.heads * config.head_width, None), (query_rank, "rank"))
-        self.key = weight(channels, (width, "embed"))
-        self.key_gain, self.key_bias = weight(channels), weight(channels)
-        self.head_weights = weight((config.heads, None), (width, "embed"))
-
-    def __call__(
-        self,
-        x: Float[Array, "tokens width"],
-        query_latent: Float[Array, "tokens rank"],
-        keys: Array,
-        step: Step,
-    ) -> tuple[Flow, Array]:
-        q = step.project(query_latent, self.query).reshape(len(x), self.config.heads, -1)
-        key = step.norm(step.project(x, self.key, jnp.float32), self.key_gain, self.config.eps, self.key_bias)
-        # The model's constant factor on the scores cannot change their order, so it is left out.
-        weights = step.project(x, self.head_weights, jnp.float32)
-        keys = pk.write_rows(keys, key, step.sequences)
-        ids = pk.select(q, weights, keys, step.sequences, top_k=self.config.top_k, backend=step.backend)
-        return {"index_ids": ids, "finite": finite_rows(q, key, weights)}, keys
+    index: Any
+    """The indexer's cache, or None."""
 
 
 class LatentAttention(nnx.Module):
@@ -70,12 +46,9 @@ class LatentAttention(nnx.Module):
             self.indexer = Indexer(config.indexer, width, config.query_rank or width)
 
     def describe_cache(self, size: CacheSize) -> LatentPages:
-        def pool(*row: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((size.pages, size.page_size, *row), size.dtype)
-
         config = self.config
-        index_keys = pool(config.indexer.head_width) if config.indexer else None
-        return LatentPages(pool(1, config.latent_rank + config.shared_key_width), index_keys)
+        index = self.indexer.describe_cache(size) if config.indexer else None
+        return LatentPages(size.pool(1, config.latent_rank + config.shared_key_width), index)
 
     def project(
         self, x: Float[Array, "tokens width"], pages: LatentPages, step: Step
@@ -94,8 +67,8 @@ class LatentAttention(nnx.Module):
         pages = pages._replace(latents=pk.write_rows(pages.latents, rows[:, None], step.sequences))
         if not config.indexer:
             return flow, pages
-        selection, index_keys = self.indexer(x, query_latent, pages.index_keys, step)
-        return flow | selection, pages._replace(index_keys=index_keys)
+        selection, index = self.indexer(x, query_latent, pages.index, pages.latents.shape[1], step)
+        return flow | selection, pages._replace(index=index)
 
     def attend(
         self, flow: Flow, pages: LatentPages, step: Step
@@ -107,7 +80,7 @@ class LatentAttention(nnx.Module):
             step.sequences,
             scale=(config.key_width + config.shared_key_width) ** -0.5,
             values=(0, config.latent_rank),
-            selected=flow.get("index_ids"),
+            selected=flow["shared_ids"] if config.reuses_selection else flow.get("index_ids"),
             backend=step.backend,
         )
         out = step.project(latents, self.value_up).reshape(len(latents), -1)

@@ -6,7 +6,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from hla_jax.config import KdaConfig, LatentAttentionConfig, LayerConfig, MlpConfig, ModelConfig, MoeConfig
+from hla_jax.config import (
+    AttentionConfig,
+    KdaConfig,
+    LatentAttentionConfig,
+    LayerConfig,
+    MlpConfig,
+    ModelConfig,
+    MoeConfig,
+)
+from hla_jax.layers.attention import Attention
 from hla_jax.layers.feed_forward import Mlp, Moe
 from hla_jax.layers.kda import Kda
 from hla_jax.layers.latent_attention import LatentAttention
@@ -16,6 +25,7 @@ from hla_jax.layers.step import Flow, Step, finite_rows
 PHASES = ("project", "attend", "route", "experts")
 
 _PARTS: dict[type, Any] = {
+    AttentionConfig: Attention,
     KdaConfig: Kda,
     LatentAttentionConfig: LatentAttention,
     MlpConfig: Mlp,
@@ -40,20 +50,20 @@ class Layer(nnx.Module):
         return new, cache
 
     def _project(self, flow: Flow, cache: Any, depth: Array | int, step: Step) -> tuple[Flow, Any]:
-        x = self.mixer_port.read(flow["stream"], depth, step)
+        x, mixing = self.mixer_port.enter(flow["stream"], depth, step)
         projected, cache = self.mixer.project(x, cache, step)
-        return {"attn_in": x, **projected}, cache
+        return {"attn_in": x, "mixing": mixing, **projected}, cache
 
     def _attend(self, flow: Flow, cache: Any, depth: Array | int, step: Step) -> tuple[Flow, Any]:
         out, cache = self.mixer.attend(flow, cache, step)
-        stream, _ = self.mixer_port.add(flow["stream"], out, depth)
+        stream, _ = self.mixer_port.add(flow["stream"], out, depth, flow["mixing"])
         return {"attn_out": out, "stream": stream}, cache
 
     def _route(self, flow: Flow, cache: Any, depth: Array | int, step: Step) -> tuple[Flow, Any]:
-        x = self.feed_forward_port.read(flow["stream"], depth + 1, step)
-        return {"ffn_in": x, **self.feed_forward.route(x, step)}, cache
+        x, mixing = self.feed_forward_port.enter(flow["stream"], depth + 1, step)
+        return {"ffn_in": x, "mixing": mixing, **self.feed_forward.route(x, step)}, cache
 
     def _experts(self, flow: Flow, cache: Any, depth: Array | int, step: Step) -> tuple[Flow, Any]:
         out = self.feed_forward(flow, step)
-        stream, hidden = self.feed_forward_port.add(flow["stream"], out, depth + 1)
+        stream, hidden = self.feed_forward_port.add(flow["stream"], out, depth + 1, flow["mixing"])
         return {"ffn_out": out, "hidden": hidden, "stream": stream, "finite": finite_rows(hidden)}, cache

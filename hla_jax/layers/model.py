@@ -1,20 +1,30 @@
-"""The whole text model."""
+"""The whole model."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.config import ModelConfig
 from hla_jax.errors import PromptError
 from hla_jax.layers.layer import PHASES, Layer
-from hla_jax.layers.residuals import PlainPort, port
-from hla_jax.layers.step import ALL_FINITE, BAD_EMBEDDING, BETWEEN_LAYERS, CacheSize, Flow, Step, finite_rows
+from hla_jax.layers.residuals import output_port
+from hla_jax.layers.step import (
+    ALL_FINITE,
+    BAD_EMBEDDING,
+    BAD_IMAGE,
+    CacheSize,
+    Flow,
+    Step,
+    between_layers,
+    finite_rows,
+)
+from hla_jax.layers.vision import Tower
 from hla_jax.layers.weights import stored, weight
 
 
@@ -26,9 +36,11 @@ class Model(nnx.Module):
         table = (config.vocab_size, "vocab"), (config.width, "embed")
         self.embedding = weight(*table)
         self.layers = nnx.List(Layer(layer, config) for layer in config.layers)
-        self.output_port = port(config)
+        self.output_port = output_port(config)
         if not config.tied_head:
             self.head = weight(*table)
+        if config.vision:
+            self.vision = Tower(config.vision, config.width)
 
     @property
     def output_matrix(self) -> nnx.Param:
@@ -39,7 +51,7 @@ class Model(nnx.Module):
         return [layer.mixer.describe_cache(size) for layer in self.layers]
 
     def __call__(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens vocab"]:
-        """Logits without a cache. Under `jit`, an id out of range gives NaN instead of an error."""
+        """Logits of text, without a cache. Under `jit`, an id out of range gives NaN instead of an error."""
         ids = self._checked(ids)
         batch, tokens = ids.shape
         step = Step(pk.Sequences.whole(batch, tokens), self.backend, self.dtype)
@@ -50,7 +62,7 @@ class Model(nnx.Module):
             for phase in PHASES:
                 new, cache = self.layers[index].run(phase, flow, cache, index, step)
                 flow = flow | new
-            flow = {name: flow[name] for name in BETWEEN_LAYERS}
+            flow = between_layers(flow)
         hidden = self.output_port.read(flow["stream"], depth, step)
         return step.project(hidden, self.output_matrix, jnp.float32).reshape(batch, tokens, -1)
 
@@ -67,8 +79,21 @@ class Model(nnx.Module):
         return jnp.asarray(given, jnp.int32)
 
 
-def embed(table: Array, any_port: PlainPort, ids: Int[Array, " tokens"], total_depth: int) -> Flow:
+class Features(NamedTuple):
+    """What replaces the embedding of the tokens that belong to images."""
+
+    rows: Float[Array, "tokens width"]
+    given: Bool[Array, " tokens"]
+
+
+def embed(
+    table: Array, ends: Any, ids: Int[Array, " tokens"], total_depth: int, features: Features | None = None
+) -> Flow:
     """The flow into the first layer."""
     rows = table.at[ids].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
-    first_bad = jnp.where(finite_rows(rows), ALL_FINITE, BAD_EMBEDDING).astype(jnp.int32)
-    return {"stream": any_port.start(rows, total_depth), "first_bad": first_bad}
+    source = jnp.full(len(ids), BAD_EMBEDDING)
+    if features is not None:
+        rows = jnp.where(features.given[:, None], features.rows, rows)
+        source = jnp.where(features.given, BAD_IMAGE, source)
+    first_bad = jnp.where(finite_rows(rows), ALL_FINITE, source).astype(jnp.int32)
+    return {"stream": ends.start(rows, total_depth), "first_bad": first_bad}

@@ -4,13 +4,16 @@ The stream is float32, `[sums, tokens, width]`. `depth` counts the sublayers bef
 is a value, so that equal layers share one executable.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
 import pallas_kernels as pk
-from hla_jax.config import AttentionResiduals, ModelConfig
+from hla_jax.config import AttentionResiduals, HyperConnections, ModelConfig
+from hla_jax.layers.hyper_connections import HyperEnds, HyperPort
 from hla_jax.layers.step import Step
 from hla_jax.layers.weights import stored, weight
 
@@ -21,8 +24,8 @@ Depth = Array | int
 class PlainPort(nnx.Module):
     """A sublayer's connection to a stream of one running sum."""
 
-    def __init__(self, width: int, eps: float) -> None:
-        self.eps = eps
+    def __init__(self, width: int, eps: float, gain_offset: float = 0.0) -> None:
+        self.eps, self.gain_offset = eps, gain_offset
         self.gain = weight((width, "embed"))
 
     def running(self, depth: Depth) -> Depth:
@@ -33,9 +36,15 @@ class PlainPort(nnx.Module):
         return jnp.pad(embedded[None], [(0, int(self.running(total_depth))), (0, 0), (0, 0)])
 
     def read(self, stream: Stream, depth: Depth, step: Step) -> Float[Array, "tokens width"]:
-        return step.norm(stream[0], self.gain, self.eps).astype(step.dtype)
+        return step.norm(stream[0], self.gain, self.eps, offset=self.gain_offset).astype(step.dtype)
 
-    def add(self, stream: Stream, out: Float[Array, "tokens width"], depth: Depth) -> tuple[Stream, Array]:
+    def enter(self, stream: Stream, depth: Depth, step: Step) -> tuple[Float[Array, "tokens width"], None]:
+        """A sublayer's input, and what `add` must be told about it."""
+        return self.read(stream, depth, step), None
+
+    def add(
+        self, stream: Stream, out: Float[Array, "tokens width"], depth: Depth, mixing: None
+    ) -> tuple[Stream, Array]:
         """The new stream, and its running sum."""
         index = self.running(depth + 1)
         stream = lax.dynamic_update_index_in_dim(stream, stream[index] + out, index, axis=0)
@@ -60,7 +69,17 @@ class AttentionPort(PlainPort):
         return mixed.astype(step.dtype)
 
 
-def port(config: ModelConfig) -> PlainPort:
+def port(config: ModelConfig) -> Any:
+    """A sublayer's, with `enter` and `add`."""
+    if isinstance(config.residuals, HyperConnections):
+        return HyperPort(config.residuals, config.width, config.eps)
     if isinstance(config.residuals, AttentionResiduals):
         return AttentionPort(config.width, config.eps, config.residuals.block_layers)
-    return PlainPort(config.width, config.eps)
+    return PlainPort(config.width, config.eps, config.residuals.gain_offset)
+
+
+def output_port(config: ModelConfig) -> PlainPort | HyperEnds:
+    """The model's own, with `start` and `read`."""
+    if isinstance(config.residuals, HyperConnections):
+        return HyperEnds(config.residuals, config.width, config.eps)
+    return port(config)

@@ -1,8 +1,11 @@
 """What every layer is told about the step that it computes."""
 
+import functools
+import operator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -11,12 +14,11 @@ from jaxtyping import Array, Float
 import pallas_kernels as pk
 from hla_jax.layers.weights import stored
 
-# The values that pass from phase to phase, by name. Only `BETWEEN_LAYERS` outlive their layer.
+# The values that pass from phase to phase, by name.
 Flow = dict[str, Any]
-BETWEEN_LAYERS = ("stream", "first_bad")
 
 # Values of flow["first_bad"], which otherwise holds each token's first layer that was not finite.
-BAD_EMBEDDING, ALL_FINITE = -1, 2**30
+BAD_IMAGE, BAD_EMBEDDING, ALL_FINITE = -2, -1, 2**30
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,14 @@ class CacheSize:
     pages: int
     page_size: int
     dtype: DTypeLike
+
+    def pool(self, *row: int) -> jax.ShapeDtypeStruct:
+        """Pages with such a row for each token."""
+        return jax.ShapeDtypeStruct((self.pages, self.page_size, *row), self.dtype)
+
+    def state(self, *shape: int) -> jax.ShapeDtypeStruct:
+        """Float32 of this shape for each sequence."""
+        return jax.ShapeDtypeStruct((self.slots, *shape), jnp.float32)
 
 
 @dataclass(frozen=True)
@@ -39,14 +49,39 @@ class Step:
         return {"rows": self.sequences.boundaries[-1], "backend": self.backend}
 
     def project(
-        self, x: Float[Array, "tokens *heads inputs"], matrix: nnx.Param, dtype: DTypeLike | None = None
+        self,
+        x: Float[Array, "tokens *heads inputs"],
+        matrix: nnx.Param,
+        dtype: DTypeLike | None = None,
+        bias: nnx.Param | None = None,
     ) -> Float[Array, "tokens *heads outputs"]:
-        return pk.matmul(x, stored(matrix), dtype=dtype, **self.options)
+        if bias is None:
+            return pk.matmul(x, stored(matrix), dtype=dtype, **self.options)
+        return (self.project(x, matrix, jnp.float32) + stored(bias)).astype(dtype or x.dtype)
 
     def norm(
-        self, x: Float[Array, "tokens width"], gain: nnx.Param, eps: float, bias: nnx.Param | None = None
-    ) -> Float[Array, "tokens width"]:
-        return pk.norm(x, stored(gain), None if bias is None else stored(bias), eps=eps, **self.options)
+        self,
+        x: Float[Array, "tokens *heads width"],
+        gain: nnx.Param,
+        eps: float,
+        bias: nnx.Param | None = None,
+        offset: float = 0.0,
+    ) -> Float[Array, "tokens *heads width"]:
+        """`offset` is added to the gain."""
+        factors = stored(gain).astype(jnp.float32) + offset if offset else stored(gain)
+        flat, shift = x.reshape(-1, x.shape[-1]), None if bias is None else stored(bias)
+        rows = self.sequences.boundaries[-1] * (len(flat) // len(x))
+        return pk.norm(flat, factors, shift, eps=eps, rows=rows, backend=self.backend).reshape(x.shape)
+
+
+def between_layers(flow: Flow) -> Flow:
+    """The values that outlive their layer."""
+    return {name: flow[name] for name in ("stream", "first_bad", "shared_ids") if name in flow}
+
+
+def ordered_sum(x: Array, axis: int) -> Array:
+    """Keeps the axis. Added one by one: XLA orders a reduction differently for each number of tokens."""
+    return functools.reduce(operator.add, jnp.split(x, x.shape[axis], axis))
 
 
 def finite_rows(*arrays: Float[Array, "tokens ..."]) -> Array:

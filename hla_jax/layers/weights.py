@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as pk
-from pallas_kernels.matmul.formats import MXFP4_GROUP
+from pallas_kernels.matmul.formats import MXFP4_GROUP, fp8_scale_shape
 
 Axis = tuple[int, str | None]
 
@@ -23,6 +23,10 @@ def weight(*axes: Axis) -> nnx.Param:
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), logical_axes=names)
 
 
+def weight_if(present: bool, *axes: Axis) -> nnx.Param | None:
+    return weight(*axes) if present else None
+
+
 class Mxfp4Weight(nnx.Module):
     def __init__(self, *axes: Axis) -> None:
         (*outer, inputs), names = zip(*axes, strict=True)
@@ -32,14 +36,35 @@ class Mxfp4Weight(nnx.Module):
         )
 
 
-def stored(held: nnx.Param | Mxfp4Weight) -> Any:
+class Fp8Weight(nnx.Module):
+    """Stands in for a described matrix that its checkpoint has in FP8."""
+
+    def __init__(self, matrix: nnx.Variable, block: tuple[int, int]) -> None:
+        self.block = block
+        shape, names = matrix.get_value().shape, matrix.get_metadata()["logical_axes"]
+        self.packed = Packed(jax.ShapeDtypeStruct(shape, jnp.uint8), logical_axes=names)
+        self.scale = Packed(
+            jax.ShapeDtypeStruct(fp8_scale_shape(shape, block), jnp.float32), logical_axes=names
+        )
+
+
+def stored(held: nnx.Param | Mxfp4Weight | Fp8Weight) -> Any:
     """A weight as the operators take it."""
     if isinstance(held, Mxfp4Weight):
         return pk.Mxfp4(held.packed.get_value(), held.scale.get_value())
+    if isinstance(held, Fp8Weight):
+        return pk.Fp8(held.packed.get_value(), held.scale.get_value(), held.block)
     return held.get_value()
 
 
-def named_weights(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Variable]]:
-    """Every weight with its dotted path, in the order of the module's pytree leaves."""
-    for path, variable in jax.tree.leaves_with_path(module, is_leaf=lambda x: isinstance(x, nnx.Variable)):
+def named_weights(
+    module: nnx.Module, prefix: str = "", whole: type = nnx.Variable
+) -> Iterator[tuple[str, Any]]:
+    """Every weight with its dotted path, in the order of the module's pytree leaves.
+
+    Modules of type `whole` come as one.
+    """
+    for path, variable in jax.tree.leaves_with_path(
+        module, is_leaf=lambda x: isinstance(x, nnx.Variable | whole)
+    ):
         yield prefix + jax.tree_util.keystr(path, simple=True, separator="."), variable

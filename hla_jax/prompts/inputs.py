@@ -1,13 +1,18 @@
-"""Turns what callers pass as a prompt into checked token ids."""
+"""Turns what callers pass as a prompt into checked token ids and pictures."""
 
+import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hla_jax.errors import PromptError, brief, is_integer
-from hla_jax.prompts.tokenizer import Tokenizer
+from hla_jax.prompts.messages import is_list, listed_images, read_conversation
+from hla_jax.prompts.pictures import ImageFormat, Picture
+from hla_jax.prompts.replies import NewReply, Reply
+from hla_jax.prompts.tokenizer import FILES, Tokenizer, chat_format, vocabulary_of
 
 Prompt = str | Sequence[int] | np.ndarray
 
@@ -23,23 +28,56 @@ def is_batch(prompt: Any) -> bool:
     return isinstance(prompt[0], Sequence) or getattr(prompt[0], "ndim", 0) > 0
 
 
-def refuse_images(images: Any) -> None:
-    if images is not None and not (isinstance(images, list | tuple) and not images):
-        raise PromptError("images are not implemented: hla-jax leaves the vision tower unused")
+class Span(NamedTuple):
+    """A picture, whose tokens begin at position `start`."""
+
+    start: int
+    picture: Picture
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.picture.tokens
+
+
+class Tokens(NamedTuple):
+    """A prompt as the engine takes it, with a placeholder for each feature of each picture."""
+
+    ids: list[int]
+    images: Sequence[Span] = ()
+
+
+def images_by_prompt(images: Any, prompts: int) -> Sequence[Any]:
+    """For a batch, which has an entry for each prompt, or none at all."""
+    if images is None or (is_list(images) and not images):
+        return [()] * prompts
+    if not is_list(images) or len(images) != prompts:
+        given = f"{len(images)} entries" if is_list(images) else "a single image"
+        raise PromptError(f"for {prompts} prompts, `images` needs a list of images for each, not {given}")
+    return images
 
 
 @dataclass(frozen=True)
 class PromptReader:
+    family: str
     tokenizer: Tokenizer | None
+    image_format: ImageFormat | None
     vocab_size: int
     max_positions: int
     context_limit: int
     """The model's limit, or the cache's if that is lower."""
 
+    @property
+    def most_patches(self) -> int:
+        """A bound on those of a picture that fits in a prompt."""
+        if self.image_format is None:
+            return 0
+        vision = self.image_format.vision
+        return min(self.image_format.most_patches, self.context_limit * vision.merge**2 * vision.clip_frames)
+
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise PromptError(
-                f"{purpose} needs a tokenizer, and this checkpoint has no tiktoken.model; use token ids"
+                f"{purpose} needs a tokenizer, and this checkpoint has no {FILES}; use token ids"
             )
         return self.tokenizer
 
@@ -54,21 +92,87 @@ class PromptReader:
                 "raise device_tokens"
             )
 
-    def ids(self, prompt: Any, may_be_empty: bool = False) -> list[int]:
+    def picture(self, source: Any, where: str) -> Picture:
+        if self.image_format is None:
+            raise PromptError(f"{where} was given, but this {self.family} model takes text only")
+        return self.image_format.prepare(source, where)
+
+    def pictures(self, images: Any) -> list[Picture]:
+        pictures, tokens = [], 0
+        for index, image in enumerate(listed_images(images)):
+            pictures.append(self.picture(image, f"images[{index}]"))
+            self.require_length(tokens := tokens + pictures[-1].tokens)
+        return pictures
+
+    def read(self, prompt: Any, images: Any = ()) -> Tokens:
+        pictures = self.pictures(images)
         if isinstance(prompt, str):
-            tokenizer = self.require_tokenizer("a text prompt")
-            if len(prompt) > _CHARACTERS_PER_TOKEN * self.context_limit:
-                raise PromptError(
-                    f"the prompt has {len(prompt):,} characters, "
-                    f"past the limit of {self.context_limit} tokens"
-                )
-            prompt = tokenizer.encode(prompt)
+            start = self.require_tokenizer("a text prompt").start_ids if prompt or pictures else []
+            prompt = start + self._encode(prompt, pictures)
+        if not (ids := self.ids(prompt)):
+            raise PromptError("the prompt is empty")
+        return self._expanded(ids, pictures)
+
+    def read_chat(
+        self, messages: Any, tools: Any = None, thinking: Any = None, images: Any = (), **instructions: Any
+    ) -> tuple[Tokens, NewReply]:
+        chat = chat_format(self.require_tokenizer("chat"))
+        conversation = read_conversation(messages, tools, thinking, images, self.picture, **instructions)
+        pictures = [
+            part for message in conversation.messages for part in message.parts if isinstance(part, Picture)
+        ]
+        ids = chat.encode(conversation)
+        if self.image_format and (written := ids.count(self.image_format.placeholder_id)) != len(pictures):
+            raise PromptError(
+                f"the messages have {len(pictures)} images, but the chat format wrote {written}"
+            )
+        return self.read(ids, pictures), functools.partial(chat.reply, conversation, ids)
+
+    def plain_reply(self, stop: Sequence[str]) -> Reply:
+        return Reply(vocabulary_of(self.tokenizer) if self.tokenizer else None, stop)
+
+    def _encode(self, text: str, pictures: Sequence[Picture] = ()) -> list[int]:
+        """Only with pictures is the text searched for their places. If it marks none, they go first."""
+        vocabulary = vocabulary_of(self.require_tokenizer("a text prompt"))
+        if len(text) > _CHARACTERS_PER_TOKEN * self.context_limit:
+            raise PromptError(
+                f"the prompt has {len(text):,} characters, past the limit of {self.context_limit} tokens"
+            )
+        if not pictures or not self.image_format:
+            return vocabulary.encode([text])
+        first, *rest = re.split("|".join(map(re.escape, self.image_format.spellings)), text)
+        if not rest:
+            first, rest = "", [""] * (len(pictures) - 1) + [text]
+        _require_count(len(rest), self.image_format.spellings[-1], len(pictures))
+        pieces = [first]
+        for picture, after in zip(pictures, rest, strict=True):
+            pieces += [*self.image_format.pieces(picture), after]
+        return vocabulary.encode(pieces)
+
+    def _expanded(self, ids: list[int], pictures: Sequence[Picture]) -> Tokens:
+        if self.image_format is None:
+            return Tokens(ids)
+        placeholder = self.image_format.placeholder_id
+        _require_count(ids.count(placeholder), f"id {placeholder}", len(pictures))
+        self.require_length(len(ids) + sum(picture.tokens - 1 for picture in pictures))
+        expanded: list[int] = []
+        spans, start = [], 0
+        for picture in pictures:
+            place = ids.index(placeholder, start)
+            expanded += ids[start:place]
+            spans.append(Span(len(expanded), picture))
+            expanded += [placeholder] * picture.tokens
+            start = place + 1
+        return Tokens(expanded + ids[start:], spans)
+
+    def ids(self, prompt: Any) -> list[int]:
+        """Of any text or ids, with nothing added."""
+        if isinstance(prompt, str):
+            prompt = self._encode(prompt)
         elif getattr(prompt, "ndim", None) == 1:
             prompt = prompt.tolist()
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
             raise PromptError(f"a prompt is a string or a sequence of token ids, not {brief(prompt)}")
-        if not prompt and not may_be_empty:
-            raise PromptError("the prompt is empty")
         self.require_length(len(prompt))
         return [
             token
@@ -87,3 +191,11 @@ class PromptReader:
                 f"token id {token}, at position {position}, is outside the vocabulary of {self.vocab_size}"
             )
         return int(token)
+
+
+def _require_count(placeholders: int, spelling: str, images: int) -> None:
+    if placeholders != images:
+        raise PromptError(
+            f"the number of images, {images}, differs from that of the prompt's placeholders ({spelling}), "
+            f"{placeholders}; one stands for each image"
+        )

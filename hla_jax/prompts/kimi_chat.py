@@ -3,15 +3,17 @@
 import contextlib
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hla_jax.errors import PromptError, brief
-from hla_jax.prompts.messages import Call, Message
-from hla_jax.prompts.vocabulary import Vocabulary
+from hla_jax.prompts.messages import Call, Conversation, Message
+from hla_jax.prompts.pictures import Outline
+from hla_jax.prompts.vocabulary import Marker, Vocabulary
 
 OPEN, CLOSE, SEP, END = MARKERS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
-EFFORTS = ("low", "medium", "high", "max")
+MEDIA_MARKERS = tuple(Marker(f"<|media_{name}|>") for name in ("begin", "content", "end", "pad"))
+_BEGIN_MEDIA, _MEDIA_CONTENT, _END_MEDIA, IMAGE = MEDIA_MARKERS
 _log = logging.getLogger("hla_jax")
 
 # Constants of the protocol, which must match byte for byte.
@@ -36,15 +38,16 @@ _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 _TYPES = ((str, "string"), (bool, "boolean"), (int | float, "number"), (type(None), "null"), (dict, "object"))
 
 
-def encode_conversation(
-    vocabulary: Vocabulary,
-    messages: Sequence[Message],
-    tools: Sequence[Any],
-    effort: str | None,
-    tool_choice: Any,
-    response_format: Any,
-) -> list[int]:
-    """The prompt for the assistant's next turn. An effort of None turns thinking off."""
+def image_pieces(picture: Outline) -> list[str]:
+    """A clip is written as a video that starts with it."""
+    kind, start = ("image", "") if picture.frames == 1 else ("video", "00:00:00.000")
+    return [_BEGIN_MEDIA, "{} {}x{}".format(kind, *picture.size), _MEDIA_CONTENT, start, IMAGE, _END_MEDIA]
+
+
+def encode_conversation(vocabulary: Vocabulary, conversation: Conversation) -> list[int]:
+    """The prompt for the assistant's next turn."""
+    messages, tools, thinking, tool_choice, response_format = conversation
+    effort = "max" if thinking is None or thinking is True else thinking
     writer = _Writer(vocabulary)
     if tools:
         writer.notice("tool-declare", _TOOLS.format(_sorted_json(tools)))
@@ -75,9 +78,9 @@ class _Writer:
         self.ids: list[int] = []
         self._vocabulary = vocabulary
 
-    def text(self, *pieces: str) -> None:
-        for piece in pieces:
-            self.ids += self._vocabulary.encode(piece, allow_special=False)
+    def text(self, *parts: str | Outline) -> None:
+        for part in parts:
+            self.ids += self._vocabulary.encode([part] if isinstance(part, str) else image_pieces(part))
 
     def marker(self, name: str) -> None:
         self.ids.append(self._vocabulary.markers[name])
@@ -100,9 +103,9 @@ class _Writer:
         if tag == "message":
             self.marker(END)
 
-    def leaf(self, tag: str, *pieces: str, **attributes: object) -> None:
+    def leaf(self, tag: str, *parts: str | Outline, **attributes: object) -> None:
         with self.element(tag, **attributes):
-            self.text(*pieces)
+            self.text(*parts)
 
     def notice(self, kind: str, text: str) -> None:
         self.leaf("message", text, role="system", type=kind)

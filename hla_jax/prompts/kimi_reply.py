@@ -5,13 +5,13 @@ It goes by token ids, so text that spells a marker stays text. Any tokens at all
 
 import json
 import re
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from hla_jax.prompts.kimi_chat import CLOSE, OPEN, SEP
 from hla_jax.prompts.replies import Reply
+from hla_jax.prompts.tool_calls import json_or_text, tool_call
 from hla_jax.prompts.vocabulary import Vocabulary
 
 _LONGEST_TAG = 1024  # bytes; anything longer was not a tag
@@ -83,10 +83,7 @@ class KimiReply(Reply):
         while any(element.tag == closer.tag for element in self._inside):
             element = self._inside.pop()
             if element.tag == closer.tag == "call" and element.attributes.get("tool"):
-                function = {"name": element.attributes["tool"], "arguments": _arguments(element)}
-                self.tool_calls.append(
-                    {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
-                )
+                self.tool_calls.append(tool_call(element.attributes["tool"], _arguments(element)))
 
 
 def _unescaped(value: str) -> str:
@@ -101,9 +98,5 @@ def _arguments(call: _Element) -> str:
 
 
 def _value(argument: _Element) -> Any:
-    if argument.attributes.get("type", "string") != "string":
-        try:
-            return json.loads(argument.text)
-        except (ValueError, RecursionError):
-            pass
-    return argument.text
+    is_string = argument.attributes.get("type", "string") == "string"
+    return argument.text if is_string else json_or_text(argument.text)

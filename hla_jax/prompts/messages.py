@@ -3,13 +3,20 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hla_jax.errors import PromptError, brief
+from hla_jax.prompts.pictures import Outline
 
 ROLES = ("system", "user", "assistant", "tool")
+PART_TYPES = ("text", "image", "image_url", "video")
+EFFORTS = ("low", "medium", "high", "max")
+
+Look = Callable[[Any, str], Outline]
+"""Reads an image or a clip, given the name for it in errors."""
+_EMPTY_PART = Outline((0, 0), 0)
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,7 @@ class Call:
 @dataclass(frozen=True)
 class Message:
     role: str
-    parts: tuple[str, ...]
+    parts: tuple[str | Outline, ...]
     name: str | None = None
     """The speaker's, or for a result the tool's."""
     reasoning: str = ""
@@ -32,19 +39,52 @@ class Message:
     call_id: Any = None
 
 
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: Sequence[Any]
+    thinking: bool | str | None
+    tool_choice: Any
+    response_format: Any
+
+
 def is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
 
 
-def read_messages(messages: Any) -> list[Message]:
+def listed_images(images: Any) -> Sequence[Any]:
+    """One prompt's images, for which a single one may stand."""
+    return () if images is None else images if is_list(images) else [images]
+
+
+def read_conversation(
+    messages: Any,
+    tools: Any,
+    thinking: Any,
+    images: Any,
+    look: Look,
+    tool_choice: Any = None,
+    response_format: Any = None,
+) -> Conversation:
+    effort = thinking if isinstance(thinking, bool | None) else str(thinking).strip().lower()
+    if isinstance(effort, str) and effort not in EFFORTS:
+        raise PromptError(
+            f"thinking must be True, False or one of {', '.join(EFFORTS)}, not {brief(thinking)}"
+        )
+    read = _messages(messages, listed_images(images), look)
+    return Conversation(read, _tools(tools, "tools"), effort, tool_choice, response_format)
+
+
+def _messages(messages: Any, images: Sequence[Any], look: Look) -> list[Message]:
     """Tool results come out in the order of their calls, and with their tools' names."""
     if not is_list(messages) or not messages:
         raise PromptError(f"messages must be a list of at least one message, not {brief(messages)}")
-    read = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    read = [_message(message, f"messages[{index}]", look) for index, message in enumerate(messages)]
     ordered: list[Message] = []
     calls: tuple[Call, ...] = ()
     answered = 0
-    for are_results, group in itertools.groupby(read, lambda message: message.role == "tool"):
+    for are_results, group in itertools.groupby(
+        _with_images(read, images, look), lambda message: message.role == "tool"
+    ):
         run = list(group)
         if are_results:
             run = _matched(run, calls, answered)
@@ -55,13 +95,13 @@ def read_messages(messages: Any) -> list[Message]:
     return ordered
 
 
-def read_tools(tools: Any, where: str) -> Sequence[Any]:
+def _tools(tools: Any, where: str) -> Sequence[Any]:
     if tools is not None and not (is_list(tools) and all(isinstance(tool, Mapping) for tool in tools)):
         raise PromptError(f"{where} must be a list of tool descriptions (dicts), not {brief(tools)}")
     return tools or ()
 
 
-def _message(message: Any, where: str) -> Message:
+def _message(message: Any, where: str, look: Look) -> Message:
     if not isinstance(message, Mapping):
         raise PromptError(f"{where} must be a dict with a role and content, not {brief(message)}")
     role = str(message.get("role")).strip().lower()
@@ -70,7 +110,7 @@ def _message(message: Any, where: str) -> Message:
         raise PromptError(
             f"{where} has the role {brief(message.get('role'))}; choose from {', '.join(ROLES)}"
         )
-    tools = read_tools(message.get("tools"), f"{where}.tools") if role == "system" else ()
+    tools = _tools(message.get("tools"), f"{where}.tools") if role == "system" else ()
     if message.get("content") is None and role != "assistant" and not tools:
         raise PromptError(f"{where} has no content")
     calls = message.get("tool_calls") or ()
@@ -78,7 +118,7 @@ def _message(message: Any, where: str) -> Message:
         raise PromptError(f"{where}.tool_calls must be a list, not {brief(calls)}")
     return Message(
         role=role,
-        parts=_parts(message.get("content"), f"{where}.content"),
+        parts=_parts(message.get("content"), f"{where}.content", look),
         name=_text(message.get("tool") or message.get("name") or "", f"{where}.name") or None,
         reasoning=_text(
             message.get("reasoning_content") or message.get("reasoning") or "", f"{where}.reasoning"
@@ -95,14 +135,40 @@ def _text(value: Any, where: str) -> str:
     return value
 
 
-def _parts(content: Any, where: str) -> tuple[str, ...]:
+def _parts(content: Any, where: str, look: Look) -> tuple[Any, ...]:
     if not is_list(content):
         return () if content is None else (_text(content, where),)
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else part
-        if not isinstance(part, Mapping) or kind != "text":
-            raise PromptError(f"{where} has a part of type {brief(kind)}; only text parts are implemented")
-    return tuple(_text(part.get("text"), f"{where}[{index}].text") for index, part in enumerate(content))
+    return tuple(_part(part, f"{where}[{index}]", look) for index, part in enumerate(content))
+
+
+def _part(part: Any, where: str, look: Look) -> Any:
+    kind = part.get("type") if isinstance(part, Mapping) else part
+    if not isinstance(part, Mapping) or kind not in PART_TYPES:
+        raise PromptError(f"{where} is a part of type {brief(kind)}; choose from {', '.join(PART_TYPES)}")
+    if kind == "text":
+        return _text(part.get("text"), f"{where}.text")
+    source = next((part[key] for key in (kind, "url", "path") if part.get(key) is not None), None)
+    if isinstance(source, Mapping):
+        source = _text(source.get("url"), f"{where}.{kind}.url")
+    return _EMPTY_PART if source is None else look(source, where)
+
+
+def _with_images(messages: list[Message], images: Sequence[Any], look: Look) -> list[Message]:
+    """Images that came beside the messages fill their empty parts, or else open the last question."""
+    empty = sum(part is _EMPTY_PART for message in messages for part in message.parts)
+    users = [index for index, message in enumerate(messages) if message.role == "user"]
+    if images and users and not empty:
+        last, empty = messages[users[-1]], len(images)
+        messages[users[-1]] = dataclasses.replace(last, parts=(*[_EMPTY_PART] * empty, *last.parts))
+    if empty != len(images):
+        raise PromptError(f"the messages have places for {empty} images, but `images` has {len(images)}")
+    given = (look(image, f"images[{index}]") for index, image in enumerate(images))
+    return [
+        dataclasses.replace(
+            message, parts=tuple(next(given) if part is _EMPTY_PART else part for part in message.parts)
+        )
+        for message in messages
+    ]
 
 
 def _call(call: Any, where: str) -> Call:

@@ -1,7 +1,7 @@
 """Turns generated tokens into text as they arrive, and watches for stop strings."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from hla_jax.prompts.vocabulary import Vocabulary
@@ -63,3 +63,7 @@ class Reply:
     def _write(self, kind: Literal["reasoning", "text"], data: bytes, final: bool = False) -> None:
         if text := self._channels[kind].add(data, final):
             self.deltas.append(Delta(kind, text))
+
+
+NewReply = Callable[[Sequence[str]], Reply]
+"""From the stop strings."""

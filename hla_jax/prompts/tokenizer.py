@@ -5,31 +5,58 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hla_jax.errors import PromptError, brief, is_integer
+from hla_jax.errors import CheckpointError, PromptError, brief, is_integer
 from hla_jax.files import read_json
 from hla_jax.prompts import kimi_chat
+from hla_jax.prompts.json_vocabulary import JSON_FILE, JsonVocabulary
 from hla_jax.prompts.kimi_reply import KimiReply
-from hla_jax.prompts.messages import read_messages, read_tools
+from hla_jax.prompts.messages import Conversation, read_conversation
+from hla_jax.prompts.pictures import outline
 from hla_jax.prompts.replies import Reply
-from hla_jax.prompts.vocabulary import CONFIG_FILE, RANKS_FILE, Vocabulary
+from hla_jax.prompts.template_chat import TEMPLATE_FILE, TemplateChat, find_templates
+from hla_jax.prompts.tiktoken_vocabulary import RANKS_FILE, TiktokenVocabulary
+from hla_jax.prompts.vocabulary import CONFIG_FILE, Vocabulary
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 Thinking = bool | str | None
+FILES = f"{JSON_FILE} or {RANKS_FILE}"
+
+
+class _KimiChat:
+    def __init__(self, vocabulary: Vocabulary, folder: Path) -> None:
+        self._vocabulary = vocabulary
+        config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        self._has_medium = str(config.get("model_type")).lower() != "kimi_k3"
+
+    def encode(self, conversation: Conversation) -> list[int]:
+        if conversation.thinking == "medium" and not self._has_medium:
+            raise PromptError(
+                "for Kimi K3, thinking must be True, False or one of low, high, max, not 'medium'"
+            )
+        return kimi_chat.encode_conversation(self._vocabulary, conversation)
+
+    def reply(self, conversation: Conversation, prompt: Sequence[int], stop: Sequence[str]) -> Reply:
+        return KimiReply(self._vocabulary, stop, thinking=conversation.thinking is not False)
 
 
 class Tokenizer:
-    """Kimi's vocabulary and chat format."""
+    """A checkpoint's vocabulary and chat format."""
 
     def __init__(self, folder: Path) -> None:
-        self._vocabulary = Vocabulary(folder)
-        config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-        lacks_medium = str(config.get("model_type")).lower() == "kimi_k3"
-        self._efforts = [effort for effort in kimi_chat.EFFORTS if effort != "medium" or not lacks_medium]
+        if not self.exists_in(folder):
+            raise CheckpointError(f"{folder} has no {FILES}")
+        kind = TiktokenVocabulary if os.path.lexists(folder / RANKS_FILE) else JsonVocabulary
+        self._vocabulary: Vocabulary = kind(folder)
+        self._chat: _KimiChat | TemplateChat | None = None
+        if set(kimi_chat.MARKERS) <= self._vocabulary.markers.keys():
+            self._chat = _KimiChat(self._vocabulary, folder)
+        elif (found := find_templates(folder, self._vocabulary.config))[1] is not None:
+            self._chat = TemplateChat(self._vocabulary, *found)
 
     @staticmethod
     def exists_in(folder: Path) -> bool:
-        return os.path.lexists(folder / RANKS_FILE)
+        return any(os.path.lexists(folder / name) for name in (RANKS_FILE, JSON_FILE))
 
     @property
     def vocab_size(self) -> int:
@@ -40,17 +67,21 @@ class Tokenizer:
         return dict(self._vocabulary.markers)
 
     @property
+    def start_ids(self) -> list[int]:
+        """What the model's calls put before a text prompt, such as Llama's BOS. `encode` adds nothing."""
+        return list(self._vocabulary.start_ids)
+
+    @property
     def stop_ids(self) -> set[int]:
-        """The end of a message, and the end of text, with which K3 also ends turns."""
-        return {
-            i for i in (self._vocabulary.markers.get(kimi_chat.END), self._vocabulary.eos_id) if i is not None
-        }
+        """The end of text, and the end of a message in Kimi K3's format."""
+        names = kimi_chat.END, self._vocabulary.named_tokens.get("eos_token")
+        return {number for name, number in self._vocabulary.markers.items() if name in names}
 
     def encode(self, text: str, *, allow_special: bool = False) -> list[int]:
         """Text that spells a control marker stays text, unless `allow_special`."""
         if not isinstance(text, str):
             raise PromptError(f"text must be a string, not {brief(text)}")
-        return self._vocabulary.encode(text, allow_special)
+        return self._vocabulary.encode(self._vocabulary.with_markers(text) if allow_special else [text])
 
     def decode(self, ids: Iterable[int] | int, *, skip_special: bool = False) -> str:
         given = _as_python(ids)
@@ -60,7 +91,7 @@ class Tokenizer:
             if not is_integer(token) or not 0 <= token < self.vocab_size:
                 raise PromptError(f"{brief(token)} is not an id in the vocabulary of {self.vocab_size:,}")
             pieces.append(self._vocabulary.token_bytes(token, skip_special))
-        return b"".join(pieces).decode(errors="replace")
+        return b"".join(pieces).decode(errors="replace").removeprefix(" " * self._vocabulary.adds_space)
 
     def encode_chat(
         self,
@@ -68,38 +99,34 @@ class Tokenizer:
         tools: Tools = None,
         thinking: Thinking = None,
         *,
+        images: Sequence[Any] = (),
         tool_choice: str | None = None,
         response_format: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The prompt for the assistant's next turn.
+        """The prompt for the assistant's next turn, with one placeholder id for each image.
 
-        `thinking` is False, or an effort: "low", "medium", "high" or "max". None and True mean "max".
+        `thinking` is True, False, or an effort: "low", "medium", "high" or "max". None leaves the default.
+        `images` fill the image parts that name none; without such parts, they open the last user message.
         """
-        if lacking := [name for name in kimi_chat.MARKERS if name not in self._vocabulary.markers]:
-            raise PromptError(
-                f"{CONFIG_FILE} names no {lacking[0]}, and only Kimi K3's chat format is implemented; "
-                "write the prompt out and give generate() its ids, from encode(text, allow_special=True)"
-            )
-        conversation = read_messages(messages), read_tools(tools, "tools"), self._effort(thinking)
-        return kimi_chat.encode_conversation(self._vocabulary, *conversation, tool_choice, response_format)
-
-    def _effort(self, thinking: Thinking) -> str | None:
-        if thinking is None or isinstance(thinking, bool):
-            return None if thinking is False else "max"
-        if (effort := str(thinking).strip().lower()) not in self._efforts:
-            raise PromptError(
-                f"thinking must be True, False or one of {', '.join(self._efforts)}, not {brief(thinking)}"
-            )
-        return effort
+        conversation = read_conversation(
+            messages, tools, thinking, images, outline, tool_choice, response_format
+        )
+        return chat_format(self).encode(conversation)
 
 
 def _as_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def plain_reply(tokenizer: Tokenizer | None, stop: Sequence[str]) -> Reply:
-    return Reply(tokenizer._vocabulary if tokenizer else None, stop)
+def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+    return tokenizer._vocabulary
 
 
-def chat_reply(tokenizer: Tokenizer, stop: Sequence[str], thinking: Thinking) -> Reply:
-    return KimiReply(tokenizer._vocabulary, stop, thinking=thinking is not False)
+def chat_format(tokenizer: Tokenizer) -> _KimiChat | TemplateChat:
+    if tokenizer._chat is None:
+        raise PromptError(
+            f"this checkpoint has no chat format: there is no {TEMPLATE_FILE}, and {CONFIG_FILE} has neither "
+            f"a chat_template nor Kimi K3's {kimi_chat.OPEN}. Use generate(); markers can be written with "
+            "encode(text, allow_special=True)"
+        )
+    return tokenizer._chat

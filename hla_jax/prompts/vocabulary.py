@@ -1,111 +1,81 @@
-"""Kimi's byte-level BPE vocabulary, from tiktoken.model and tokenizer_config.json."""
+"""What every kind of vocabulary offers."""
 
-import base64
+import abc
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import tiktoken
+from hla_jax.errors import CheckpointError, PromptError, brief
+from hla_jax.files import read_json
 
-from hla_jax.errors import CheckpointError, brief
-from hla_jax.files import read_json, read_text
-
-RANKS_FILE, CONFIG_FILE = "tiktoken.model", "tokenizer_config.json"
-RESERVED_IDS = 256
-
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_WORDS = (
-    r"[\p{Han}]+",
-    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
-    f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
-    r"\p{N}{1,3}",
-    r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-    r"\s*[\r\n]+",
-    r"\s+(?!\S)",
-    r"\s+",
-)
-# Moonshot's tokenizer cuts text at these lengths, in characters, and its ids depend on the cuts.
-_LONGEST_PIECE, _LONGEST_RUN = 400_000, 25_000
-_LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN + 1},}}|(?<!\S)\S{{{_LONGEST_RUN + 1},}}")
+CONFIG_FILE = "tokenizer_config.json"
 
 
-class Vocabulary:
+class Marker(str):
+    """A piece of a prompt that is a control token. A plain string with the same letters is text."""
+
+
+class Vocabulary(abc.ABC):
+    size: int
+    markers: dict[str, int]
+    start_ids: tuple[int, ...] = ()
+    """What the model expects before a text."""
+    adds_space = False
+    """Whether encoding puts a space before a text, which decoding then drops."""
+
     def __init__(self, folder: Path) -> None:
-        ranks = _read_ranks(folder / RANKS_FILE)
-        config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
-        added = _added_tokens(config, folder / CONFIG_FILE, len(ranks))
-        ids = sorted({*range(len(ranks), len(ranks) + RESERVED_IDS), *added})
-        self._names = {i: added[i]["content"] if i in added else f"<|reserved_token_{i}|>" for i in ids}
-        self._ordinary = len(ranks)
-        self._shown = {i for i, token in added.items() if not token.get("special", True)}
-        self.size = ids[-1] + 1
-        self.markers = {name: i for i, name in self._names.items()}
-        eos = config.get("eos_token")
-        self.eos_id = self.markers.get(str(eos.get("content") if isinstance(eos, dict) else eos))
-        self._bpe = tiktoken.Encoding(
-            "kimi", pat_str="|".join(_WORDS), mergeable_ranks=ranks, special_tokens=self.markers
+        self.config: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", CONFIG_FILE):
+            self.config |= read_json(folder / name) if (folder / name).exists() else {}
+
+    @abc.abstractmethod
+    def encode(self, pieces: Iterable[str]) -> list[int]:
+        """Only a `Marker` becomes a control token."""
+
+    @abc.abstractmethod
+    def token_bytes(self, token: int, skip_special: bool) -> bytes: ...
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """Such as `eos_token`."""
+        named = {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in self.config.items()
+        }
+        return {
+            key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)
+        }
+
+    def marker_id(self, name: str) -> int:
+        if name not in self.markers:
+            raise PromptError(f"this prompt needs the token {name}, and the checkpoint's tokenizer has none")
+        return self.markers[name]
+
+    def with_markers(self, text: str) -> list[str]:
+        """`text` in pieces, where all that spells a marker is one."""
+        pieces = self._any_marker.split(text)
+        return [Marker(piece) if index % 2 else piece for index, piece in enumerate(pieces) if piece]
+
+    @functools.cached_property
+    def _any_marker(self) -> re.Pattern[str]:
+        return re.compile(
+            f"({'|'.join(map(re.escape, sorted(self.markers, key=len, reverse=True))) or '(?!)'})"
         )
 
-    def encode(self, text: str, allow_special: bool) -> list[int]:
-        if allow_special:
-            return [i for piece in _pieces(text) for i in self._bpe.encode(piece, allowed_special="all")]
-        return [i for piece in _pieces(text) for i in self._bpe.encode_ordinary(piece)]
 
-    def token_bytes(self, token: int, skip_special: bool) -> bytes:
-        if token < self._ordinary:
-            return self._bpe.decode_single_token_bytes(token)
-        if skip_special and token not in self._shown:
-            return b""
-        return self._names.get(token, f"<|reserved_token_{token}|>").encode()
-
-
-def _pieces(text: str) -> Iterator[str]:
-    for offset in range(0, len(text), _LONGEST_PIECE):
-        piece, start = text[offset : offset + _LONGEST_PIECE], 0
-        for run in _LONG_RUN.finditer(piece):
-            for cut in range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN):
-                yield piece[start:cut]
-                start = cut
-        yield piece[start:]
-
-
-def _read_ranks(path: Path) -> dict[bytes, int]:
-    ranks = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            try:
-                token, rank = line.split()
-                ranks[base64.b64decode(token, validate=True)] = int(rank)
-            except ValueError:
-                raise CheckpointError(
-                    f"{path}, line {number}: {brief(line)} is not base64 and a rank"
-                ) from None
-    if sorted(ranks.values()) != list(range(len(ranks))):
-        raise CheckpointError(f"{path} is damaged: its ranks do not run from 0 to {len(ranks) - 1}")
-    if lacking := [byte for byte in range(256) if bytes([byte]) not in ranks]:
-        raise CheckpointError(f"{path} is damaged: it has no token for byte {lacking[0]}")
-    return ranks
-
-
-def _added_tokens(config: dict[str, Any], path: Path, first_id: int) -> dict[int, dict[str, Any]]:
+def added_tokens(config: dict[str, Any], path: Path, first_id: int = 0) -> dict[int, dict[str, Any]]:
     entries = config.get("added_tokens_decoder") or {}
     if not isinstance(entries, dict):
         raise CheckpointError(f"{path}: added_tokens_decoder must be an object")
-    for key, token in entries.items():
-        named = isinstance(token, dict) and isinstance(token.get("content"), str) and token["content"]
-        if not (named and key.isdecimal() and first_id <= int(key) < 2**31):
-            raise CheckpointError(
-                f"{path}: added token {brief(key)} needs a content, and an id from {first_id} up"
-            )
-    added = {int(key): token for key, token in entries.items()}
-    # Otherwise a file cut at the end of a line would pass, and give other ids for the same text.
-    if added and min(added) > first_id and max(added) >= first_id + RESERVED_IDS:
+    return {checked_id(key, token, path, first_id): token for key, token in entries.items()}
+
+
+def checked_id(key: str, token: Any, path: Path, first_id: int = 0) -> int:
+    named = isinstance(token, dict) and isinstance(token.get("content"), str) and token["content"]
+    if not (named and key.isdecimal() and first_id <= int(key) < 2**31):
         raise CheckpointError(
-            f"{path.with_name(RANKS_FILE)} is cut short: it has {first_id:,} tokens, "
-            f"and the special ids in {path.name} start at {min(added):,}"
+            f"{path}: added token {brief(key)} needs a content, and an id from {first_id} up"
         )
-    return added
+    return int(key)

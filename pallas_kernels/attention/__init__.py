@@ -20,14 +20,16 @@ def attention(
     scale: float,
     values: tuple[int, int],
     selected: Int[Array, "tokens picks"] | None = None,
+    causal: bool = True,
     backend: str = "auto",
 ) -> Float[Array, "tokens heads value"]:
-    """Causal attention, over all positions up to a token's own or over the `selected` among them.
+    """Attention over all positions up to a token's own or over the `selected` among them.
 
     A cached row's key is its first `key` channels, and its value is channels `values[0]` to
     `values[1]`. They overlap in latent attention, and lie side by side in grouped-query attention.
     Consecutive query heads share a key head. Entries of `selected` that are negative or ahead of
-    the token add nothing. The tokens' own rows must be in the pool already.
+    the token add nothing. The tokens' own rows must be in the pool already. Unless `causal`, each
+    token sees as far as the last of its sequence does.
     """
     require_shape("q", q, (None, None, None))
     require_shape("pool", pool, (None, None, None, None))
@@ -40,4 +42,5 @@ def attention(
     if selected is not None:
         selected = jnp.asarray(selected, jnp.int32)
         require_shape("selected", selected, (tokens, max(1, selected.shape[-1])))
-    return _ATTENTION(backend, q, pool, sequences.checked(), selected, scale=scale, values=tuple(values))
+    options = {"scale": scale, "values": tuple(values), "causal": causal}
+    return _ATTENTION(backend, q, pool, sequences.checked(), selected, **options)

@@ -9,38 +9,55 @@
 namespace hla::attention {
 
 constexpr Index kBlock = 64;  // rows between two updates of the softmax
+constexpr Index kRowsAhead = 4;
 
 struct RowShape {
   Index width, key_width, value_start, value_width;
+  bool scattered;
 };
 
-// The attention of up to Vectors * kLanes heads of one token, which share their keys.
+// Consecutive heads of consecutive tokens, which share their keys. Tokens are `stride` heads apart.
+struct Queries {
+  Index first, tokens, heads, stride;
+  Index seen_by_all;  // each later token sees one row more
+
+  Index start(Index token) const { return first + token * stride; }
+};
+
+// The attention of up to Vectors * kLanes queries. A hidden row adds an exact zero, so a query's
+// result does not depend on its neighbours.
 template <int Vectors>
 class Softmax {
  public:
   static constexpr Index kHeads = Vectors * kLanes;
 
-  Softmax(const float* queries, Index heads, float scale, RowShape shape) : shape_(shape), heads_(heads) {
+  Softmax(const float* all, Queries own, float scale, RowShape shape) : shape_(shape), own_(own) {
     static thread_local Scratch memory;
     queries_ = memory.floats((shape.key_width + shape.value_width + kBlock) * kHeads + kBlock * shape.width);
     sums_ = queries_ + shape.key_width * kHeads;
     weights_ = sums_ + shape.value_width * kHeads;
     widened_ = weights_ + kBlock * kHeads;
-    spread_heads(queries, heads, shape.key_width, scale, kHeads, queries_);
-    std::fill(sums_, weights_, 0.f);
+    std::fill(queries_, weights_, 0.f);
+    for (Index t = 0; t < own.tokens; ++t)
+      spread_heads(all + own.start(t) * shape.key_width, own.heads, shape.key_width, scale, kHeads,
+                   queries_ + t * own.heads);
     for (Vec& peak : peaks_) peak = splat(std::numeric_limits<float>::lowest());
   }
 
   void add(const Reals& pool, Index row) {
-    rows_[count_] = pool.floats(row * shape_.width, shape_.width, widened_ + count_ * shape_.width);
+    float* spare = widened_ + count_ * shape_.width;
+    // In the pool, one key head's rows lie far apart, and would evict each other from the cache.
+    rows_[count_] = shape_.scattered ? pool.copy(row * shape_.width, shape_.width, spare)
+                                     : pool.floats(row * shape_.width, shape_.width, spare);
     if (++count_ == kBlock) absorb();
   }
 
   void write(float* out) {
     if (count_ > 0) absorb();
-    for (Index head = 0; head < heads_; ++head) {
-      const float total = totals_[head / kLanes][head % kLanes], factor = total == 0 ? 0 : 1 / total;
-      for (Index i = 0; i < shape_.value_width; ++i) *out++ = sums_[i * kHeads + head] * factor;
+    for (Index lane = 0; lane < own_.tokens * own_.heads; ++lane) {
+      const float total = totals_[lane / kLanes][lane % kLanes], factor = total == 0 ? 0 : 1 / total;
+      float* to = out + (own_.start(lane / own_.heads) + lane % own_.heads) * shape_.value_width;
+      for (Index i = 0; i < shape_.value_width; ++i) to[i] = sums_[i * kHeads + lane] * factor;
     }
   }
 
@@ -48,11 +65,15 @@ class Softmax {
   void absorb() {
     std::fill(rows_ + count_, rows_ + round_up(count_, kRowsAtOnce), rows_[0]);
     for (Index first = 0; first < count_; first += kRowsAtOnce) score(first);
+    for (Index r = std::max<Index>(0, own_.seen_by_all - absorbed_); r < count_; ++r) {
+      const Index too_early = absorbed_ + r + 1 - own_.seen_by_all;
+      std::fill_n(weights_ + r * kHeads, too_early * own_.heads, -std::numeric_limits<float>::infinity());
+    }
     for (int v = 0; v < Vectors; ++v) weigh(v);
     Index i = 0;
     for (; i + kRowsAtOnce <= shape_.value_width; i += kRowsAtOnce) add_values<kRowsAtOnce>(i);
     for (; i < shape_.value_width; ++i) add_values<1>(i);
-    count_ = 0;
+    absorbed_ += std::exchange(count_, 0);
   }
 
   void score(Index first) {
@@ -96,7 +117,8 @@ class Softmax {
   }
 
   RowShape shape_;
-  Index heads_, count_ = 0;
+  Queries own_;
+  Index count_ = 0, absorbed_ = 0;
   float *queries_, *sums_, *weights_, *widened_;
   const float* rows_[kBlock];
   Vec peaks_[Vectors], totals_[Vectors] = {}, shrink_[Vectors];
@@ -104,12 +126,12 @@ class Softmax {
 
 // `selected` has no columns for dense attention.
 ffi::Error attend(ffi::ThreadPool pool, Floats queries, Any cache, Ints edges, Ints past, Ints table, Ints selected,
-                  float scale, int64_t value_start, FloatsOut result) {
-  const PagedSequences sequences(edges, past, table, cache);
+                  float scale, int64_t value_start, int64_t causal, FloatsOut result) {
+  const PagedSequences sequences(edges, past, table, cache, 1, dim(cache, 1));
   HLA_REQUIRE(sequences.fit(dim(queries, 0)), kBadBoundaries);
   HLA_REQUIRE(sequences.pages_exist(), kBadPages);
   const Index tokens = sequences.tokens(), heads = dim(queries, 1), key_heads = dim(cache, 2), picks = dim(selected, 1);
-  const RowShape shape{dim(cache, 3), dim(queries, 2), value_start, dim(*result, 2)};
+  const RowShape shape{dim(cache, 3), dim(queries, 2), value_start, dim(*result, 2), key_heads > 1};
   const Reals rows(cache);
   float* out = writable(result, tokens, dim(queries, 0));
 
@@ -121,19 +143,32 @@ ffi::Error attend(ffi::ThreadPool pool, Floats queries, Any cache, Ints edges, I
       std::max(ceil_div(vectors, kHeadVectors), ceil_div(threads, std::max<Index>(1, tokens * key_heads)));
   const Index group_size = ceil_div(vectors, wanted) * kLanes, groups = ceil_div(sharing, group_size);
 
-  parallel_for(pool, threads, tokens * key_heads * groups, [&](Index item) {
-    const Index token = item / groups / key_heads, key_head = item / groups % key_heads;
-    const Index first = item % groups * group_size, count = std::min(group_size, sharing - first);
-    const Index at = token * heads + key_head * sharing + first;
-    const Index sequence = sequences.sequence_of(token), visible = sequences.visible(sequence, token);
-    with_constant<kHeadVectors>(ceil_div(count, kLanes), [&](auto width) {
-      Softmax<width> softmax(queries.typed_data() + at * shape.key_width, count, scale, shape);
-      for (Index i = 0; i < (picks ? picks : visible); ++i) {
+  // Where few heads share a key, neighbouring tokens fill the lanes, unless each has its own selection.
+  const Index together = picks || groups > 1 ? 1 : std::max<Index>(1, kHeadVectors * kLanes / sharing);
+  std::vector<Index> starts;
+  for (Index s = 0; s < sequences.count(); ++s)
+    for (Index t = 0; t < sequences.length(s); t += together) starts.push_back(sequences.start(s) + t);
+  const Index tiles = starts.size();
+  starts.push_back(tokens);
+
+  parallel_for(pool, threads, key_heads * tiles * groups, [&](Index item) {
+    const Index key_head = item / groups / tiles, tile = item / groups % tiles, first = item % groups * group_size;
+    const Index token = starts[tile], count = starts[tile + 1] - token, sequence = sequences.sequence_of(token);
+    const Index visible = sequences.visible(sequence, causal ? token + count - 1 : sequences.start(sequence + 1) - 1);
+    const Index added = picks ? picks : visible;
+    const Queries own{token * heads + key_head * sharing + first, count, std::min(group_size, sharing - first), heads,
+                      causal ? added - count + 1 : added};
+    const auto row_of = [&](Index position) { return sequences.row(sequence, position) * key_heads + key_head; };
+    with_constant<kHeadVectors>(ceil_div(count * own.heads, kLanes), [&](auto width) {
+      Softmax<width> softmax(queries.typed_data(), own, scale, shape);
+      for (Index i = 0; i < added; ++i) {
         const Index position = picks ? selected.typed_data()[token * picks + i] : i;
-        if (0 <= position && position < visible)
-          softmax.add(rows, sequences.row(sequence, position) * key_heads + key_head);
+        if (position < 0 || position >= visible) continue;
+        if (shape.scattered && position + kRowsAhead < visible)
+          rows.prefetch(row_of(position + kRowsAhead) * shape.width, shape.width);
+        softmax.add(rows, row_of(position));
       }
-      softmax.write(out + at * shape.value_width);
+      softmax.write(out);
     });
   });
   return ffi::Error::Success();
@@ -141,6 +176,6 @@ ffi::Error attend(ffi::ThreadPool pool, Floats queries, Any cache, Ints edges, I
 
 HLA_HANDLER(hla_attention, attend,
             .Arg<Floats>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
-                .Attr<float>("scale").Attr<int64_t>("value_start").Ret<Floats>());
+                .Attr<float>("scale").Attr<int64_t>("value_start").Attr<int64_t>("causal").Ret<Floats>());
 
 }  // namespace hla::attention

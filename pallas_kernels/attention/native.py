@@ -16,6 +16,7 @@ def attention(
     *,
     scale: float,
     values: tuple[int, int],
+    causal: bool,
 ) -> Array:
     out = library.call(
         "attention",
@@ -28,5 +29,6 @@ def attention(
         jnp.zeros((len(q), 0), jnp.int32) if selected is None else selected,
         scale=float(scale),
         value_start=values[0],
+        causal=causal,
     )
     return out.astype(q.dtype)

@@ -28,6 +28,7 @@ def attention(
     *,
     scale: float,
     values: tuple[int, int],
+    causal: bool,
 ) -> Array:
     def token(row: tuple[Array, Array, Array, Array | None]) -> Array:
         query, sequence, position, picks = row
@@ -35,4 +36,6 @@ def attention(
         visible = (positions >= 0) & (positions <= position)
         return attend(query, read_rows(pool, sequences, sequence, positions, visible), visible, scale, values)
 
-    return lax.map(token, (q, *sequences.locate(len(q)), selected))
+    sequence, position = sequences.locate(len(q))
+    horizon = position if causal else jnp.where(position < 0, -1, sequences.last_positions()[sequence])
+    return lax.map(token, (q, sequence, horizon, selected))

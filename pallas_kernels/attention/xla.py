@@ -25,9 +25,11 @@ def attention(
     *,
     scale: float,
     values: tuple[int, int],
+    causal: bool,
 ) -> Array:
     def one_tile(tile: Tile, out: Array) -> Array:
-        own = jnp.where(tile.real, sequences.past[tile.sequence] + tile.offsets, -1)[:, None]
+        own = sequences.past[tile.sequence] + tile.offsets
+        own = jnp.where(tile.real, own if causal else sequences.last_positions()[tile.sequence], -1)[:, None]
         if selected is None:
             query = tile.take(q).astype(jnp.float32) * scale
             return tile.put(out, _dense(loop, query, own, pool, sequences, tile.sequence, values))

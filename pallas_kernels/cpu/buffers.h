@@ -51,9 +51,12 @@ class Reals {
 
   // `count` floats from `at`: in place, or else widened into `spare`.
   const float* floats(Index at, Index count, float* spare) const {
-    if (is_float_) return static_cast<const float*>(data_) + at;
-    for (Index i = 0; i < count; i += kLanes) store(spare + i, load(at + i, count - i), count - i);
-    return spare;
+    return is_float_ ? static_cast<const float*>(data_) + at : copy(at, count, spare);
+  }
+
+  const float* copy(Index at, Index count, float* to) const {
+    for (Index i = 0; i < count; i += kLanes) store(to + i, load(at + i, count - i), count - i);
+    return to;
   }
 
  private:

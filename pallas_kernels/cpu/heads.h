@@ -1,4 +1,4 @@
-// Products of one token's heads with cached rows. Each head has a vector lane to itself, so no
+// Products of query heads with cached rows. Each head has a vector lane to itself, so no
 // sum crosses lanes and a head's result does not depend on how the heads are grouped.
 #pragma once
 
@@ -9,9 +9,8 @@ namespace hla {
 constexpr int kHeadVectors = 3;                        // the widest group of heads
 constexpr int kRowsAtOnce = kRegisters == 32 ? 8 : 4;  // with kHeadVectors, fills the registers
 
-// Turns queries [heads, width] into [width, lanes], scaled, with zeros in the spare lanes.
+// Turns queries [heads, width] into the first lanes of [width, lanes], scaled.
 inline void spread_heads(const float* queries, Index heads, Index width, float scale, Index lanes, float* to) {
-  if (heads < lanes) std::fill_n(to, width * lanes, 0.f);
   for (Index head = 0; head < heads; ++head)
     for (Index i = 0; i < width; ++i) to[i * lanes + head] = queries[head * width + i] * scale;
 }

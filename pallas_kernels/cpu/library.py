@@ -28,7 +28,7 @@ class Library:
         results: Any,
         *arguments: Any,
         aliases: dict[int, int] | None = None,
-        **attributes: float | int,
+        **attributes: float | int | tuple[int, ...],
     ) -> Any:
         """Calls a kernel. `aliases` maps arguments to the results that overwrite them."""
         target = f"hla_{kernel}_{self.name}"
@@ -37,7 +37,7 @@ class Library:
             jax.ffi.register_ffi_target(target, handler, platform="cpu")
             self._registered.add(target)
         typed = {
-            key: np.float32(value) if isinstance(value, float) else np.int64(value)
+            key: np.float32(value) if isinstance(value, float) else np.array(value, np.int64)[()]
             for key, value in attributes.items()
         }
         call = jax.ffi.ffi_call(target, results, vmap_method="sequential", input_output_aliases=aliases)

@@ -28,26 +28,30 @@ constexpr char kBadPages[] = "a sequence is longer than its page table, or names
 
 class PagedSequences : public Boundaries {
  public:
-  PagedSequences(const Ints& edges, const Ints& past, const Ints& table, const Any& pool)
+  // `pooled` tokens share a row, as in pages.Pooling.
+  PagedSequences(const Ints& edges, const Ints& past, const Ints& table, const Any& pool, Index pooled, Index page_size)
       : Boundaries(edges),
         past_(past.typed_data()),
         table_(table.typed_data()),
         table_width_(dim(table, 1)),
         pages_(dim(pool, 0)),
-        page_size_(dim(pool, 1)) {}
+        page_rows_(dim(pool, 1)),
+        pooled_(pooled),
+        page_size_(page_size) {}
 
-  // The positions that a token may see: all up to its own.
-  Index visible(Index sequence, Index token) const { return past_[sequence] + token - start(sequence) + 1; }
+  // The rows that a token may see: all that are complete with it.
+  Index visible(Index sequence, Index token) const { return (past_[sequence] + token - start(sequence) + 1) / pooled_; }
 
-  // Where a position lies in the pool, counted in rows.
-  Index row(Index sequence, uint32_t position) const {
-    return Index{table_[sequence * table_width_ + position / page_size_]} * page_size_ + position % page_size_;
+  // Where a sequence's nth row lies in the pool.
+  Index row(Index sequence, uint32_t nth) const {
+    const uint32_t last = (nth + 1) * pooled_ - 1, offset = last % page_size_;
+    return table_[sequence * table_width_ + last / page_size_] * page_rows_ + (pooled_ > 1 ? offset / pooled_ : offset);
   }
 
-  // An upper bound on the pairs of a token and a position, with at most `most` for each token.
+  // An upper bound on the pairs of a token and a row, with at most `most` for each token.
   Index pairs(Index most) const {
     Index total = 0;
-    for (Index s = 0; s < count(); ++s) total += length(s) * std::min(most, past_[s] + length(s));
+    for (Index s = 0; s < count(); ++s) total += length(s) * std::min(most, (past_[s] + length(s)) / pooled_);
     return total;
   }
 
@@ -64,8 +68,8 @@ class PagedSequences : public Boundaries {
 
  private:
   const int32_t *past_, *table_;
-  Index table_width_, pages_;
-  uint32_t page_size_;
+  Index table_width_, pages_, page_rows_;
+  uint32_t pooled_, page_size_;
 };
 
 }  // namespace hla

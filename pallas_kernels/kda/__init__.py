@@ -59,28 +59,37 @@ def gated_kda(
     *,
     lower_bound: float | None,
     eps: float,
+    silu_gate: bool = False,
     backend: str = "auto",
-) -> tuple[Float[Array, "tokens heads width"], KdaState]:
+) -> tuple[Float[Array, "tokens heads value"], KdaState]:
     """Everything between a KDA layer's projections: convolution, gates, recurrence, output norm.
 
     The log-decay is `lower_bound * sigmoid(rate * z)`, or `-rate * softplus(z)` without a bound.
-    Returns the output and `state` with the sequences' slots advanced.
+    The output's gate is a sigmoid, or SiLU. Returns the output, and `state` with the sequences'
+    slots advanced.
     """
     require_shape("q", inputs.q, (None, None, None))
-    tokens, heads, width = inputs.q.shape
-    for name in ("k", "v", "decay", "gate"):
-        require_shape(name, getattr(inputs, name), inputs.q.shape)
+    tokens, key_heads, key = inputs.q.shape
+    require_shape("k", inputs.k, inputs.q.shape)
+    require_shape("v", inputs.v, (tokens, None, None))
+    _, heads, value = inputs.v.shape
+    if heads % key_heads:
+        raise ValueError(f"{heads} heads do not divide among {key_heads} key heads")
+    decays, channels = 1 if inputs.decay.shape[-1] == 1 else key, 2 * key + heads // key_heads * value
+    require_shape("decay", inputs.decay, (tokens, heads, decays))
     require_shape("beta", inputs.beta, (tokens, heads))
-    require_shape("taps", weights.taps, (3, None, heads, width))
+    require_shape("gate", inputs.gate, inputs.v.shape)
+    require_shape("taps", weights.taps, (None, key_heads, channels))
     require_shape("log_rate", weights.log_rate, (heads,))
-    require_shape("decay_bias", weights.decay_bias, (heads, width))
-    require_shape("gain", weights.gain, (width,))
-    require_shape("recurrent", state.recurrent, (None, heads, width, width))
+    require_shape("decay_bias", weights.decay_bias, (heads, decays))
+    require_shape("gain", weights.gain, (value,))
+    require_shape("recurrent", state.recurrent, (None, heads, key, value))
     require_shape(
-        "history", state.history, (len(state.recurrent), 3, weights.taps.shape[1] - 1, heads, width)
+        "history", state.history, (len(state.recurrent), len(weights.taps) - 1, key_heads, channels)
     )
     if any(part.dtype != jnp.float32 for part in state):
         raise ValueError("KDA's state must be float32")
     if lower_bound is not None and not lower_bound < 0:
         raise ValueError(f"lower_bound must be negative or None, not {lower_bound}")
-    return _GATED(backend, inputs, weights, state, sequences.checked(), lower_bound=lower_bound, eps=eps)
+    options = {"lower_bound": lower_bound, "silu_gate": silu_gate, "eps": eps}
+    return _GATED(backend, inputs, weights, state, sequences.checked(), **options)

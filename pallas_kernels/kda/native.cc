@@ -91,15 +91,16 @@ ffi::Error recurrence(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats
   return ffi::Error::Success();
 }
 
-// The short causal convolution over one head's channels. All three arrays have rows `stride` apart.
+// The short causal convolution over one head's channels. Rows of the inputs are `inputs_stride`
+// apart, and those of the history and the weights `stride`.
 struct Convolution {
   const float* inputs;  // from the sequence's first token in this step
   float* history;       // the taps - 1 inputs before that
   const Reals& weights;
-  Index weights_at, taps, width, stride;
+  Index weights_at, taps, width, inputs_stride, stride;
 
   const float* input(Index token) const {
-    return token < 0 ? history + (token + taps - 1) * stride : inputs + token * stride;
+    return token < 0 ? history + (token + taps - 1) * stride : inputs + token * inputs_stride;
   }
 
   void apply(Index token, float* to) const {
@@ -136,67 +137,85 @@ void prefetch_row(const float* row, Index width) {
 // Everything between a KDA layer's projections. A lower bound of zero selects the softplus decay.
 ffi::Error gated(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats decay, Floats beta, Floats gate,
                  Any taps_buffer, Any log_rate_buffer, Any bias_buffer, Any gain_buffer, Ints edges, Ints past,
-                 Ints slots, Floats, Floats, float lower_bound, float eps, FloatsOut result, FloatsOut states,
-                 FloatsOut histories) {
+                 Ints slots, Floats, Floats, float lower_bound, int64_t silu_gate, float eps, FloatsOut result,
+                 FloatsOut states, FloatsOut histories) {
   const Boundaries sequences(edges);
   HLA_REQUIRE(sequences.fit(dim(q, 0)), kBadBoundaries);
   for (Index s = 0; s < sequences.count(); ++s) {
     const Index slot = slots.typed_data()[s];
     HLA_REQUIRE(sequences.length(s) == 0 || (0 <= slot && slot < dim(*states, 0)), "a state slot is out of range");
   }
-  const Index heads = dim(q, 1), width = dim(q, 2), stride = heads * width, taps = dim(taps_buffer, 1);
+  const Index key_heads = dim(q, 1), keys = dim(q, 2), heads = dim(v, 1), values = dim(v, 2), decays = dim(decay, 2);
+  const Index sharing = heads / key_heads, taps = dim(taps_buffer, 0), channels = dim(taps_buffer, 2);
   const Reals tap_weights(taps_buffer), log_rates(log_rate_buffer), biases(bias_buffer), gains(gain_buffer);
   float* out = writable(result, sequences.tokens(), dim(q, 0));
 
-  const Index threads = threads_for(pool, 4 * sequences.tokens() * stride * width);
-  parallel_for(pool, threads, sequences.count() * heads, [&](Index item) {
-    const Index sequence = item / heads, head = item % heads, length = sequences.length(sequence);
+  const Index threads = threads_for(pool, 4 * sequences.tokens() * heads * keys * values);
+  parallel_for(pool, threads, sequences.count() * key_heads, [&](Index item) {
+    const Index sequence = item / key_heads, key_head = item % key_heads;
+    const Index start = sequences.start(sequence), length = sequences.length(sequence);
     if (length == 0) return;
-    const Index slot = slots.typed_data()[sequence], first = sequences.start(sequence) * stride + head * width;
-    const auto convolution = [&](Index part, const Floats& inputs) {
-      float* history = histories->typed_data() + (slot * 3 + part) * (taps - 1) * stride + head * width;
-      const Index weights_at = part * taps * stride + head * width;
-      return Convolution{inputs.typed_data() + first, history, tap_weights, weights_at, taps, width, stride};
+    const Index slot = slots.typed_data()[sequence], first_head = key_head * sharing;
+    // Over `width` of this key head's channels, from `channel` on, which come from `head` of `inputs`.
+    const auto convolution = [&](const Floats& inputs, Index head, Index channel, Index width) {
+      const Index stride = key_heads * channels, at = key_head * channels + channel;
+      const float* from = inputs.typed_data() + (start * dim(inputs, 1) + head) * dim(inputs, 2);
+      float* history = histories->typed_data() + slot * (taps - 1) * stride + at;
+      return Convolution{from, history, tap_weights, at, taps, width, dim(inputs, 1) * dim(inputs, 2), stride};
     };
-    const Convolution convolutions[] = {convolution(0, q), convolution(1, k), convolution(2, v)};
-    float* state = states->typed_data() + (slot * heads + head) * width * width;
+    const Convolution all[] = {convolution(q, key_head, 0, keys), convolution(k, key_head, keys, keys),
+                               convolution(v, first_head, 2 * keys, sharing * values)};
+    float* first_state = states->typed_data() + (slot * heads + first_head) * keys * values;
     if (past.typed_data()[sequence] == 0) {
-      std::fill_n(state, width * width, 0.f);
-      for (const Convolution& each : convolutions) each.forget();
+      std::fill_n(first_state, sharing * keys * values, 0.f);
+      for (const Convolution& each : all) each.forget();
     }
-    const float rate = exp(log_rates.load(head, 1))[0];
-    Chunk chunk(width, width);
+    Chunk chunk(keys, values);
 
-    const auto prepare = [&](Index token, Index t) {
-      const Index row = t * chunk.stride, at = first + token * stride;
-      prefetch_row(gate.typed_data() + at, width);
-      for (const Floats* input : {&q, &k, &v, &decay}) prefetch_row(input->typed_data() + at + 4 * stride, width);
-      convolutions[0].apply(token, chunk.q + row);
-      convolutions[1].apply(token, chunk.k + row);
-      convolutions[2].apply(token, chunk.v + row);
-      normalise(chunk.q + row, width, 1 / std::sqrt(float(width)));
-      normalise(chunk.k + row, width, 1);
-      for (Index i = 0; i < width; i += kLanes) {
-        const Vec z = load(decay.typed_data() + at + i, width - i) + biases.load(head * width + i, width - i);
-        store(chunk.decay + row + i, exp(lower_bound == 0 ? -rate * softplus(z) : lower_bound * sigmoid(rate * z)));
-      }
-      chunk.beta[t] = sigmoid(splat(beta.typed_data()[at / width]))[0];
+    const auto prepare_keys = [&](Index token, Index t) {
+      for (const Convolution& each : all) prefetch_row(each.input(token + 4), each.width);
+      all[0].apply(token, chunk.q + t * chunk.stride);
+      all[1].apply(token, chunk.k + t * chunk.stride);
+      normalise(chunk.q + t * chunk.stride, keys, 1 / std::sqrt(float(keys)));
+      normalise(chunk.k + t * chunk.stride, keys, 1);
     };
-    const auto finish = [&](Index token, Index t) {
+    // `at` counts heads, from the step's first token.
+    const auto prepare_gates = [&](Index head, float rate, Index at, Index t) {
+      const float* z = decay.typed_data() + at * decays;
+      prefetch_row(gate.typed_data() + at * values, values);
+      prefetch_row(z + 4 * heads * decays, decays);
+      float* keep = chunk.decay + t * chunk.stride;
+      for (Index i = 0; i < decays; i += kLanes) {
+        const Vec biased = load(z + i, decays - i) + biases.load(head * decays + i, decays - i);
+        store(keep + i, exp(lower_bound == 0 ? -rate * softplus(biased) : lower_bound * sigmoid(rate * biased)));
+      }
+      std::fill(keep + decays, keep + keys, keep[0]);
+      chunk.beta[t] = sigmoid(splat(beta.typed_data()[at]))[0];
+    };
+    const auto finish = [&](Index at, Index t) {
       const float* read = chunk.out + t * chunk.stride;
-      const float factor = 1 / std::sqrt(dot(read, read, width) / width + eps);
-      for (Index i = 0, at = first + token * stride; i < width; i += kLanes) {
-        const Vec open = sigmoid(load(gate.typed_data() + at + i, width - i));
-        store(out + at + i, load(read + i) * factor * gains.load(i, width - i) * open, width - i);
+      const float factor = 1 / std::sqrt(dot(read, read, values) / values + eps);
+      for (Index i = 0; i < values; i += kLanes) {
+        const Vec z = load(gate.typed_data() + at * values + i, values - i), open = silu_gate ? silu(z) : sigmoid(z);
+        store(out + at * values + i, load(read + i) * factor * gains.load(i, values - i) * open, values - i);
       }
     };
     for (Index done = 0; done < length; done += kChunk) {
       const Index tokens = std::min(kChunk, length - done);
-      for (Index t = 0; t < tokens; ++t) prepare(done + t, t);
-      chunk.advance(state, tokens);
-      for (Index t = 0; t < tokens; ++t) finish(done + t, t);
+      for (Index t = 0; t < tokens; ++t) prepare_keys(done + t, t);
+      for (Index nth = 0; nth < sharing; ++nth) {
+        const Index head = first_head + nth, first = (start + done) * heads + head;
+        const Convolution own_values = convolution(v, head, 2 * keys + nth * values, values);
+        const float rate = exp(log_rates.load(head, 1))[0];
+        for (Index t = 0; t < tokens; ++t) {
+          own_values.apply(done + t, chunk.v + t * chunk.stride);
+          prepare_gates(head, rate, first + t * heads, t);
+        }
+        chunk.advance(first_state + nth * keys * values, tokens);
+        for (Index t = 0; t < tokens; ++t) finish(first + t * heads, t);
+      }
     }
-    for (const Convolution& each : convolutions) each.remember(length);
+    for (const Convolution& each : all) each.remember(length);
   });
   return ffi::Error::Success();
 }
@@ -208,7 +227,7 @@ HLA_HANDLER(hla_gated_kda, gated,
                 .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
                 .Arg<Ints>().Arg<Ints>().Arg<Ints>()
                 .Arg<Floats>().Arg<Floats>()
-                .Attr<float>("lower_bound").Attr<float>("eps")
+                .Attr<float>("lower_bound").Attr<int64_t>("silu_gate").Attr<float>("eps")
                 .Ret<Floats>().Ret<Floats>().Ret<Floats>());
 
 }  // namespace hla::kda

@@ -30,6 +30,7 @@ def gated_kda(
     sequences: Sequences,
     *,
     lower_bound: float | None,
+    silu_gate: bool,
     eps: float,
 ) -> tuple[Array, KdaState]:
     read = (*as_float32(*inputs), *as_stored(*weights), sequences.boundaries, sequences.past, sequences.slots)
@@ -40,6 +41,7 @@ def gated_kda(
         *state,
         aliases={len(read): 1, len(read) + 1: 2},
         lower_bound=float(lower_bound or 0),
+        silu_gate=silu_gate,
         eps=float(eps),
     )
     return out.astype(inputs.v.dtype), KdaState(*advanced)

@@ -11,13 +11,17 @@ from jaxtyping import Array
 class Activation:
     """`cap(gate) * sigmoid(gate) * cap(up)`, where `cap(x) = c * tanh(x / c)`.
 
-    That is SiTU, and without caps it is SwiGLU.
+    That is SiTU, and without caps it is SwiGLU. A `limit` first clamps the gate from above, and `up`
+    from both sides.
     """
 
     gate_cap: float | None = None
     up_cap: float | None = None
+    limit: float | None = None
 
     def __call__(self, gate: Array, up: Array) -> Array:
+        if self.limit is not None:
+            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
         return _capped(gate, self.gate_cap) * jax.nn.sigmoid(gate) * _capped(up, self.up_cap)
 
 

@@ -42,8 +42,9 @@ void multiply(ffi::ThreadPool& pool, const std::vector<Job>& jobs, const Weights
 
 // x [rows, heads, inputs] and weights [groups * heads, outputs, inputs]. A dense product has one
 // group and one head.
-ffi::Error grouped(ffi::ThreadPool pool, Floats x, Any values, Any scales, Ints edges, FloatsOut result) {
-  const Weights weights(values, scales);
+ffi::Error grouped(ffi::ThreadPool pool, Floats x, Any values, Any scales, Ints edges, Blocks blocks,
+                   FloatsOut result) {
+  const Weights weights(values, scales, blocks, 0);
   const Boundaries groups(edges);
   HLA_REQUIRE(groups.fit(dim(x, 0)), kBadBoundaries);
   const Index heads = dim(x, 1), inputs = weights.inputs, outputs = weights.outputs;
@@ -62,12 +63,13 @@ ffi::Error grouped(ffi::ThreadPool pool, Floats x, Any values, Any scales, Ints 
   return ffi::Error::Success();
 }
 
-// cap(gate) * sigmoid(gate) * cap(up). A cap of zero stands for none, which gives SwiGLU.
+// cap(gate) * sigmoid(gate) * cap(up). A cap or a limit of zero stands for none, which gives SwiGLU.
 struct Activation {
-  float gate_cap, up_cap;
+  float gate_cap, up_cap, limit;
 
   static HLA_INLINE Vec capped(Vec x, float cap) { return cap == 0 ? x : cap * tanh(x * (1 / cap)); }
   HLA_INLINE Vec operator()(Vec gate, Vec up) const {
+    if (limit != 0) gate = at_most(gate, splat(limit)), up = at_least(at_most(up, splat(limit)), splat(-limit));
     return capped(gate, gate_cap) * sigmoid(gate) * capped(up, up_cap);
   }
 };
@@ -90,9 +92,10 @@ void expand(ffi::ThreadPool& pool, const std::vector<Job>& jobs, const Weights& 
 
 // `hidden` is working memory: the rows go through it in waves.
 ffi::Error mlp(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_scales, Any up_values, Any up_scales,
-               Any down_values, Any down_scales, Ints edges, float gate_cap, float up_cap, FloatsOut result,
-               FloatsOut hidden) {
-  const Weights gate(gate_values, gate_scales), up(up_values, up_scales), down(down_values, down_scales);
+               Any down_values, Any down_scales, Ints edges, Blocks blocks, float gate_cap, float up_cap, float limit,
+               FloatsOut result, FloatsOut hidden) {
+  const Weights gate(gate_values, gate_scales, blocks, 0), up(up_values, up_scales, blocks, 1);
+  const Weights down(down_values, down_scales, blocks, 2);
   const Boundaries used(edges);
   HLA_REQUIRE(used.fit(dim(x, 0)), kBadBoundaries);
   float *out = writable(result, used.tokens(), dim(x, 0)), *between = writable(hidden);
@@ -105,7 +108,7 @@ ffi::Error mlp(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_scales,
       widen.push_back({{from, gate.inputs, nullptr, rows, 0}, middle, gate.outputs});
       narrow.push_back({{middle, gate.outputs, nullptr, rows, 0}, out + (start + first) * down.outputs, down.outputs});
     });
-    expand(pool, widen, gate, up, {gate_cap, up_cap});
+    expand(pool, widen, gate, up, {gate_cap, up_cap, limit});
     multiply(pool, narrow, down);
   }
   return ffi::Error::Success();
@@ -153,9 +156,10 @@ void combine(ffi::ThreadPool& pool, const std::vector<Job>& expanded, const Weig
 }
 
 ffi::Error experts(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_scales, Any up_values, Any up_scales,
-                   Any down_values, Any down_scales, Ints edges, Ints ids, Floats shares, float gate_cap, float up_cap,
-                   FloatsOut result, FloatsOut hidden) {
-  const Weights gate(gate_values, gate_scales), up(up_values, up_scales), down(down_values, down_scales);
+                   Any down_values, Any down_scales, Ints edges, Ints ids, Floats shares, Blocks blocks, float gate_cap,
+                   float up_cap, float limit, FloatsOut result, FloatsOut hidden) {
+  const Weights gate(gate_values, gate_scales, blocks, 0), up(up_values, up_scales, blocks, 1);
+  const Weights down(down_values, down_scales, blocks, 2);
   const Boundaries used(edges);
   HLA_REQUIRE(used.fit(dim(x, 0)), kBadBoundaries);
   const Index count = dim(gate_values, 0), pairs = used.tokens() * dim(ids, 1), capacity = dim(*hidden, 0);
@@ -168,7 +172,7 @@ ffi::Error experts(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_sca
   std::vector<Job> wave;
   Index filled = 0;
   const auto finish_wave = [&] {
-    expand(pool, wave, gate, up, {gate_cap, up_cap});
+    expand(pool, wave, gate, up, {gate_cap, up_cap, limit});
     combine(pool, wave, down, assigned, out);
     wave.clear();
     filled = 0;
@@ -188,8 +192,10 @@ ffi::Error experts(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_sca
 
 #define HLA_MATRIX .Arg<Any>().Arg<Any>()
 #define HLA_MLP_INPUTS .Arg<Floats>() HLA_MATRIX HLA_MATRIX HLA_MATRIX.Arg<Ints>()
-#define HLA_MLP_RESULTS .Attr<float>("gate_cap").Attr<float>("up_cap").Ret<Floats>().Ret<Floats>()
-HLA_HANDLER(hla_matmul, grouped, .Arg<Floats>() HLA_MATRIX.Arg<Ints>().Ret<Floats>());
+#define HLA_BLOCKS .Attr<Blocks>("blocks")
+#define HLA_MLP_RESULTS \
+  HLA_BLOCKS.Attr<float>("gate_cap").Attr<float>("up_cap").Attr<float>("limit").Ret<Floats>().Ret<Floats>()
+HLA_HANDLER(hla_matmul, grouped, .Arg<Floats>() HLA_MATRIX.Arg<Ints>() HLA_BLOCKS.Ret<Floats>());
 HLA_HANDLER(hla_mlp, mlp, HLA_MLP_INPUTS HLA_MLP_RESULTS);
 HLA_HANDLER(hla_experts, experts, HLA_MLP_INPUTS.Arg<Ints>().Arg<Floats>() HLA_MLP_RESULTS);
 

@@ -5,7 +5,7 @@ from jaxtyping import Array
 
 from pallas_kernels.cpu.library import Library, as_stored, floats, used_rows
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.formats import Mxfp4, Weight
+from pallas_kernels.matmul.formats import Fp8, Mxfp4, Weight
 
 # The hidden values of an MLP that are held at once, and the rows of one block of the kernel.
 WAVE_VALUES, BLOCK_ROWS = 1 << 22, 128
@@ -14,14 +14,18 @@ WAVE_VALUES, BLOCK_ROWS = 1 << 22, 128
 def _parts(*weights: Weight) -> list[Array]:
     """Each weight's values and scales."""
     none = jnp.zeros(0, jnp.uint8)
-    pairs = ((w.packed, w.scale) if isinstance(w, Mxfp4) else (*as_stored(w), none) for w in weights)
+    pairs = ((w.packed, w.scale) if isinstance(w, Mxfp4 | Fp8) else (*as_stored(w), none) for w in weights)
     return [part for pair in pairs for part in pair]
+
+
+def _blocks(*weights: Weight) -> tuple[int, ...]:
+    return tuple(side for w in weights for side in (w.block if isinstance(w, Fp8) else (0, 0)))
 
 
 def grouped_matmul(library: Library, x: Array, weights: Weight, boundaries: Array) -> Array:
     result = floats(*x.shape[:-1], weights.shape[-2])
-    by_head = x[:, None] if x.ndim == 2 else x
-    return library.call("matmul", result, by_head.astype(jnp.float32), *_parts(weights), boundaries)
+    by_head = (x[:, None] if x.ndim == 2 else x).astype(jnp.float32)
+    return library.call("matmul", result, by_head, *_parts(weights), boundaries, blocks=_blocks(weights))
 
 
 def matmul(library: Library, x: Array, weight: Weight, rows: Array) -> Array:
@@ -47,8 +51,10 @@ def _mlp(
         *_parts(*weights),
         used_rows(rows),
         *routing,
+        blocks=_blocks(*weights),
         gate_cap=float(activation.gate_cap or 0),
         up_cap=float(activation.up_cap or 0),
+        limit=float(activation.limit or 0),
     )
     return out
 

@@ -5,7 +5,7 @@
 // lanes, then slice by slice. That is what keeps a token's result independent of its batch.
 #pragma once
 
-#include "pallas_kernels/matmul/formats.h"
+#include "pallas_kernels/matmul/weights.h"
 
 namespace hla::matmul {
 
@@ -54,9 +54,10 @@ void tile_from_panel(const float* x, const float* panel, Index width, float* til
   add_tile(sums, tile);
 }
 
-// Reads kTileColumns rows of weights, `stride` apart, and asks for what follows each.
+// Reads kTileColumns rows of weights, `apart` rows apart, and asks for what follows each.
 template <int Rows, class Reader>
-void tile_from_weights(const float* x, const Reader weights, Index at, Index stride, Index width, float* tile) {
+void tile_from_weights(const float* x, const Reader weights, Index row, Index apart, Index column, Index width,
+                       float* tile) {
   Vec sums[Rows * kTileColumns] = {};
   constexpr int kValues = Reader::kSteps * kStep;
   for (Index i = 0; i < width; i += kValues, x += Rows * kValues) {
@@ -64,7 +65,7 @@ void tile_from_weights(const float* x, const Reader weights, Index at, Index str
     for (int c = 0; c < kTileColumns; ++c) {
       HLA_UNROLL
       for (int nth = 0; nth < Reader::kSteps; ++nth) {
-        const Pair pair = weights.from(at + c * stride).step(i, nth);
+        const Pair pair = weights.from(row + c * apart, column).step(i, nth);
         HLA_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const float* even = x + nth * Rows * kStep + r * kLanes;
@@ -77,7 +78,7 @@ void tile_from_weights(const float* x, const Reader weights, Index at, Index str
     HLA_UNROLL
     for (int c = 0; c < kTileColumns; ++c) {
       for (int j = 0; j < kValues; j += Reader::kValuesPerLine)
-        weights.from(at + c * stride).prefetch(i + j + kLinesAhead * Reader::kValuesPerLine);
+        weights.from(row + c * apart, column).prefetch(i + j + kLinesAhead * Reader::kValuesPerLine);
     }
   }
   add_tile(sums, tile);
@@ -85,7 +86,8 @@ void tile_from_weights(const float* x, const Reader weights, Index at, Index str
 
 // Writes `width` values of a row as steps of an even and an odd vector, `stride` floats apart.
 template <class Reader>
-HLA_INLINE void arrange(const Reader reader, Index at, Index width, float* to, Index stride) {
+HLA_INLINE void arrange(const Reader reader, Index width, float* to, Index stride) {
+  Index at = 0;
   const auto write = [&](Pair pair) {
     store(to, pair.even);
     store(to + stride, pair.odd);
@@ -107,7 +109,7 @@ class Product {
   Product(const Block& block, const Weights& weights, Index first, Index columns, Scratch& memory)
       : block_(block),
         inputs_(weights.inputs),
-        origin_((block.matrix * weights.outputs + first) * inputs_),
+        first_(first),
         columns_(columns),
         row_tiles_(ceil_div(block.rows, kTileRows)),
         direct_tiles_(block.rows <= kDirectRows && inputs_ % kStep == 0 ? columns / kTileColumns : 0),
@@ -115,7 +117,10 @@ class Product {
     const Index size = row_tiles_ * ceil_div(columns, kTileColumns) * kTileFloats;
     tiles_ = memory.floats(size);
     std::fill_n(tiles_, size, 0.f);
-    weights.read([&](auto reader) { compute(reader); });
+    weights.read(block.matrix, [&](auto reader) {
+      compute(reader);
+      if (reader.kFactor != 1) std::for_each(tiles_, tiles_ + size, [&](float& sum) { sum *= reader.kFactor; });
+    });
   }
 
   void copy_row(Index row, float* to) const {
@@ -144,17 +149,16 @@ class Product {
         const Index columns = std::min<Index>(kTileColumns, columns_ - c);
         for (Index i = begin; i < end; i += slice_) {
           const float* slice = x + (i - begin) * block_.rows;
-          const Index at = origin_ + c * inputs_ + i, width = std::min(slice_, inputs_ - i);
+          const Index row = first_ + c, width = std::min(slice_, inputs_ - i);
           if (const Index tile = c / kTileColumns; tile < direct_tiles_) {
             with_constant<kDirectRows>(block_.rows, [&](auto rows) {
-              const Index first = origin_ + tile * inputs_ + i;
-              tile_from_weights<rows>(slice, weights, first, direct_tiles_ * inputs_, width, tiles);
+              tile_from_weights<rows>(slice, weights, first_ + tile, direct_tiles_, i, width, tiles);
             });
             continue;
           }
           for (Index j = 0; j < kTileColumns; ++j)
-            arrange(weights, at + std::min(j, columns - 1) * inputs_, width, panel + j * kLanes, kTileColumns * kLanes);
-          sweep(slice, panel, round_up(width, kStep), tiles, weights, at + kTileColumns * inputs_);
+            arrange(weights.from(row + std::min(j, columns - 1), i), width, panel + j * kLanes, kTileColumns * kLanes);
+          sweep(slice, panel, round_up(width, kStep), tiles, weights.from(row + kTileColumns, i));
         }
       }
     }
@@ -166,17 +170,17 @@ class Product {
     const Index width = std::min(slice_, inputs_ - begin);
     for (Index r = 0; r < block_.rows; ++r) {
       float* place = to + (r - r % kTileRows) * slice_ + r % kTileRows * kLanes;
-      arrange(Float32Reader{block_.row(r)}, begin, width, place, tile_rows(r / kTileRows) * kLanes);
+      arrange(Float32Reader{block_.row(r) + begin, 0}, width, place, tile_rows(r / kTileRows) * kLanes);
     }
   }
 
   // Runs all rows past one panel, and meanwhile asks for the weights of a later one.
   template <class Reader>
-  void sweep(const float* x, const float* panel, Index width, float* tiles, const Reader weights, Index later) const {
+  void sweep(const float* x, const float* panel, Index width, float* tiles, const Reader later) const {
     const Index share = round_up(ceil_div(width, row_tiles_), Reader::kValuesPerLine);
     for (Index t = 0; t < row_tiles_; ++t) {
       for (Index i = t * share; i < std::min(width, (t + 1) * share); i += Reader::kValuesPerLine)
-        for (Index j = 0; j < kTileColumns; ++j) weights.prefetch(later + j * inputs_ + i);
+        for (Index j = 0; j < kTileColumns; ++j) later.prefetch(j * inputs_ + i);
       with_constant<kTileRows>(tile_rows(t), [&](auto rows) {
         tile_from_panel<rows>(x + t * kTileRows * slice_, panel, width, tiles + t * kTileFloats);
       });
@@ -184,7 +188,7 @@ class Product {
   }
 
   Block block_;
-  Index inputs_, origin_, columns_, row_tiles_;
+  Index inputs_, first_, columns_, row_tiles_;
   // Direct tile t has columns t, t + direct_tiles_ and so on. Memory is then read in a few long
   // streams, which is faster than many short ones.
   Index direct_tiles_, slice_;

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.backends import Operator
 from pallas_kernels.errors import require_shape
-from pallas_kernels.pages import require_pool
+from pallas_kernels.pages import Pooling, checked_pooling, require_pool
 from pallas_kernels.select import native, reference, xla
 from pallas_kernels.sequences import Sequences
 
@@ -19,6 +19,7 @@ def select(
     sequences: Sequences,
     *,
     top_k: int,
+    pooling: Pooling | None = None,
     backend: str = "auto",
 ) -> Int[Array, "tokens top_k"]:
     """For each token, the `top_k` positions up to its own with the highest score,
@@ -26,7 +27,8 @@ def select(
         sum over heads of weights * max(0, q . key)
 
     Exact, with ties going to the lower position. They come in ascending order, padded with -1.
-    The tokens' own keys must be in the pool already.
+    The tokens' own keys must be in the pool already. With `pooling`, each key stands for a group
+    of tokens, and the result numbers groups, among those that are complete at the token.
     """
     require_shape("q", q, (None, None, None))
     require_shape("weights", weights, q.shape[:2])
@@ -34,4 +36,5 @@ def select(
     require_pool("keys", keys)
     if top_k < 1:
         raise ValueError(f"top_k must be at least 1, not {top_k}")
-    return _SELECT(backend, *lax.stop_gradient((q, weights, keys)), sequences.checked(), top_k=top_k)
+    arrays = *lax.stop_gradient((q, weights, keys)), sequences.checked()
+    return _SELECT(backend, *arrays, top_k=top_k, pooling=checked_pooling(keys, pooling))

@@ -62,6 +62,7 @@ class Scorer {
     queries_ = memory.floats(groups_ * kGroup * (width + 1) + kRowsAtOnce * width);
     weights_ = queries_ + groups_ * kGroup * width;
     widened_ = weights_ + groups_ * kGroup;
+    if (heads % kGroup) std::fill(queries_ + (groups_ - 1) * kGroup * width, weights_, 0.f);
     std::fill(std::copy_n(weights, heads, weights_), widened_, 0.f);
     for (Index head = 0; head < heads; head += kGroup)
       spread_heads(queries + head * width, std::min(kGroup, heads - head), width, 1, kGroup, queries_ + head * width);
@@ -100,8 +101,8 @@ class Scorer {
 };
 
 ffi::Error top_positions(ffi::ThreadPool pool, Floats queries, Floats weights, Any keys, Ints edges, Ints past,
-                         Ints table, IntsOut result) {
-  const PagedSequences sequences(edges, past, table, keys);
+                         Ints table, int64_t pooled, int64_t page_size, IntsOut result) {
+  const PagedSequences sequences(edges, past, table, keys, pooled, page_size);
   HLA_REQUIRE(sequences.fit(dim(queries, 0)), kBadBoundaries);
   HLA_REQUIRE(sequences.pages_exist(), kBadPages);
   const Index tokens = sequences.tokens(), heads = dim(queries, 1), width = dim(queries, 2), k = dim(*result, 1);
@@ -136,6 +137,7 @@ ffi::Error top_positions(ffi::ThreadPool pool, Floats queries, Floats weights, A
 }
 
 HLA_HANDLER(hla_select, top_positions,
-            .Arg<Floats>().Arg<Floats>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Ret<Ints>());
+            .Arg<Floats>().Arg<Floats>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                .Attr<int64_t>("tokens").Attr<int64_t>("page_size").Ret<Ints>());
 
 }  // namespace hla::select

@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import einsum
-from pallas_kernels.pages import addressable, read_rows
+from pallas_kernels.pages import Pooling, addressable, read_rows
 from pallas_kernels.sequences import Sequences
 
 
@@ -22,13 +22,16 @@ def in_order(positions: Array, real: Array) -> Array:
     return jnp.where(ordered == last, -1, ordered)
 
 
-def select(q: Array, weights: Array, keys: Array, sequences: Sequences, *, top_k: int) -> Array:
+def select(
+    q: Array, weights: Array, keys: Array, sequences: Sequences, *, top_k: int, pooling: Pooling
+) -> Array:
     positions = jnp.arange(max(top_k, addressable(keys, sequences)))
 
     def token(row: tuple[Array, ...]) -> Array:
         query, weight, sequence, position = row
-        visible = positions <= position
-        score = scores(query[None], weight[None], read_rows(keys, sequences, sequence, positions, visible))
+        visible = positions <= pooling.last_complete(position)
+        rows = read_rows(keys, sequences, sequence, positions, visible, pooling)
+        score = scores(query[None], weight[None], rows)
         best = lax.top_k(jnp.where(visible, score[0], -jnp.inf), top_k)[1]
         return in_order(best, visible[best])
 

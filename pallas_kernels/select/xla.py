@@ -5,24 +5,27 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.loops import Loop, Tile, over_tiles
-from pallas_kernels.pages import addressable, read_rows
+from pallas_kernels.pages import Pooling, addressable, read_rows
 from pallas_kernels.select.reference import in_order, scores
 from pallas_kernels.sequences import Sequences
 
 QUERIES, KEYS = 64, 512
 
 
-def select(loop: Loop, q: Array, weights: Array, keys: Array, sequences: Sequences, *, top_k: int) -> Array:
+def select(
+    loop: Loop, q: Array, weights: Array, keys: Array, sequences: Sequences, *, top_k: int, pooling: Pooling
+) -> Array:
     most = addressable(keys, sequences)
     block = min(most, max(KEYS, top_k))
 
     def choose(tile: Tile, out: Array) -> Array:
         query, weight = tile.take(q), tile.take(weights)
-        own = jnp.where(tile.real, sequences.past[tile.sequence] + tile.offsets, -1)[:, None]
+        own = jnp.where(tile.real, sequences.past[tile.sequence] + tile.offsets, -1)
+        own = pooling.last_complete(own)[:, None]
 
         def merge(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
             positions = index * block + jnp.arange(block, dtype=jnp.int32)
-            rows = read_rows(keys, sequences, tile.sequence, positions, positions <= own.max())
+            rows = read_rows(keys, sequences, tile.sequence, positions, positions <= own.max(), pooling)
             score = jnp.where(positions <= own, scores(query, weight, rows), -jnp.inf)
             # top_k is stable, and the earlier positions come first.
             score, picks = lax.top_k(jnp.concatenate([best[0], score], axis=1), top_k)

@@ -66,7 +66,7 @@ def test_updated_and_replaced_weights_take_effect_in_the_engine(demo_folder, dem
     within(llm.logits("abc"), -equations([97, 98, 99])["logits"])
 
 
-@pytest.mark.parametrize("ids", [[1, 2], [[0.5]], [[262]], [[-1]], [[2**32 + 1]], [[1], [1, 2]], "text"])
+@pytest.mark.parametrize("ids", [[1, 2], [[0.5]], [[266]], [[-1]], [[2**32 + 1]], [[1], [1, 2]], "text"])
 def test_bad_ids_are_refused(demo, ids):
     with pytest.raises(hla_jax.PromptError):
         demo.model(ids)

@@ -25,7 +25,7 @@ def test_the_demo_says_that_its_weights_are_random(caplog):
 )
 def test_ids_in_any_form_equal_their_text(demo, form):
     logits = demo.logits(form([97, 98, 99]))
-    assert (logits.dtype, logits.shape) == (np.float32, (3, 262))
+    assert (logits.dtype, logits.shape) == (np.float32, (3, 266))
     np.testing.assert_array_equal(logits, demo.logits("abc"))
 
 
@@ -115,7 +115,7 @@ def test_ids_work_without_a_tokenizer_and_text_says_why_not():
         ("", "empty"),
         ([], "empty"),
         (["fine", ""], "empty"),
-        ([1, 262], "262, at position 1"),
+        ([1, 266], "266, at position 1"),
         ([-1], "-1"),
         ([2**70], str(2**70)),
         ([1.0], "1.0"),

@@ -33,6 +33,7 @@ def in_float64(query, rows, scale, values):
         pytest.param([1, 300, 9, 80], [1, 70, 0, 1], 5, (1, 13), 13, (0, 11), 7, np.float32, id="odd"),
         pytest.param([150], [1], 96, (1, 576), 576, (0, 512), 64, np.float32, id="latent"),
         pytest.param([90, 20], [9, 20], 54, (3, 40), 16, (16, 40), 1, np.uint16, id="key-heads"),
+        pytest.param([200, 70], [141, 70], 3, (3, 9), 4, (4, 9), 16, np.float32, id="own-keys"),
     ],
 )
 def test_against_float64(backend, picks, totals, new, heads, row, key, values, page_size, dtype):
@@ -52,6 +53,31 @@ def test_against_float64(backend, picks, totals, new, heads, row, key, values, p
         pk.attention(q, pool, sequences, scale=scale, values=values, selected=selected, backend=backend),
         expected,
     )
+
+
+@every_backend
+def test_attention_that_is_not_causal_stays_within_its_sequence(backend):
+    rng, totals, new = np.random.default_rng(4), [300, 1, 40], [300, 1, 30]
+    contexts = [normal(rng, total, 2, 12) for total in totals]
+    pool, sequences = paged(rng, contexts, new, 50)
+    q, owners = normal(rng, sum(new) + 2, 2, 6), np.repeat(range(3), new)
+    expected = [in_float64(query, contexts[s], 0.5, (6, 12)) for query, s in zip(q, owners, strict=False)]
+    out = pk.attention(q, pool, sequences, scale=0.5, values=(6, 12), causal=False, backend=backend)
+    close(out, np.pad(expected, [(0, 2), (0, 0), (0, 0)]))
+
+
+@every_native
+def test_a_token_has_the_same_bits_whichever_tokens_share_its_tile(backend):
+    rng = np.random.default_rng(5)
+    context, q = normal(rng, 150, 2, 16), normal(rng, 150, 6, 8)
+
+    def last(new, total):
+        pool, sequences = paged(rng, [context[:total]], [new], 16)
+        return pk.attention(q[total - new : total], pool, sequences, scale=1, values=(8, 16), backend=backend)
+
+    whole = last(150, 150)
+    for new, total in ((1, 64), (1, 65), (7, 130), (90, 149)):
+        np.testing.assert_array_equal(last(new, total), whole[total - new : total])
 
 
 @every_backend

@@ -132,57 +132,69 @@ def test_kernels_refuse_boundaries_outside_the_rows(backend, boundaries):
         jax.block_until_ready(pk.kda(*draw(4), backend, boundaries=boundaries))
 
 
-HEADS, WIDTH, TAPS, ROWS = 3, 20, 4, 40
+TAPS, ROWS = 4, 40
+# Heads, key heads, and the widths of a key, a value and a decay; then the options.
+LAYERS = {
+    "bounded": ((3, 3, 20, 20, 20), {"lower_bound": -5.0}),
+    "softplus": ((3, 3, 20, 20, 20), {"lower_bound": None}),
+    "gated-delta-net": ((6, 2, 20, 11, 1), {"lower_bound": None, "silu_gate": True}),
+}
 
 
-def draw_layer():
-    rng = np.random.default_rng(2)
-    wide = [normal(rng, ROWS, HEADS, WIDTH) for _ in range(5)]
-    inputs = pk.KdaInputs(*wide[:3], 8 * wide[3], normal(rng, ROWS, HEADS), wide[4])
-    weights = pk.KdaWeights(
-        normal(rng, 3, TAPS, HEADS, WIDTH), normal(rng, HEADS), normal(rng, HEADS, WIDTH), normal(rng, WIDTH)
-    )
-    shapes = (3, HEADS, WIDTH, WIDTH), (3, 3, TAPS - 1, HEADS, WIDTH)
-    return inputs, weights, pk.KdaState(*(np.full(shape, np.nan, np.float32) for shape in shapes))
+def draw_layer(heads, key_heads, key, value, decays):
+    rng, channels = np.random.default_rng(2), 2 * key + heads // key_heads * value
+    shapes = (key_heads, key), (key_heads, key), (heads, value), (heads, decays), (heads,), (heads, value)
+    inputs = pk.KdaInputs(*(normal(rng, ROWS, *shape) for shape in shapes))
+    shapes = (TAPS, key_heads, channels), (heads,), (heads, decays), (value,)
+    weights = pk.KdaWeights(*(normal(rng, *shape) for shape in shapes))
+    shapes = (3, heads, key, value), (3, TAPS - 1, key_heads, channels)
+    state = pk.KdaState(*(np.full(shape, np.nan, np.float32) for shape in shapes))
+    return inputs._replace(decay=8 * inputs.decay), weights, state
 
 
-def layer_in_float64(inputs, weights, bound):
+def layer_in_float64(inputs, weights, lower_bound, silu_gate=False):
     def sigmoid(x):
         return 0.5 + 0.5 * np.tanh(x.astype(np.float64) / 2)
 
     def convolve(x, taps):
         padded = np.pad(x.astype(np.float64), [(TAPS - 1, 0), (0, 0), (0, 0)])
-        total = sum(taps[j] * padded[j : j + len(x)] for j in range(TAPS))
+        total = sum(taps[j].reshape(x.shape[1:]) * padded[j : j + len(x)] for j in range(TAPS))
         return total * sigmoid(total)
 
-    q, k, v = map(convolve, inputs[:3], weights.taps)
+    _, key_heads, key = inputs.q.shape
+    q, k, v = map(convolve, inputs[:3], np.split(weights.taps, [key, 2 * key], axis=-1))
+    q, k = (np.repeat(unit(x), v.shape[1] // key_heads, axis=1) for x in (q, k))
     z, rate = inputs.decay + weights.decay_bias, np.exp(weights.log_rate)[:, None]
-    decay = -rate * np.logaddexp(0, z) if bound is None else bound * sigmoid(rate * z)
-    out, state = in_float64(unit(q) / WIDTH**0.5, unit(k), v, decay, sigmoid(inputs.beta))
-    return out / np.sqrt((out**2).mean(-1, keepdims=True) + 1e-5) * weights.gain * sigmoid(inputs.gate), state
+    decay = -rate * np.logaddexp(0, z) if lower_bound is None else lower_bound * sigmoid(rate * z)
+    out, state = in_float64(q / key**0.5, k, v, np.broadcast_to(decay, k.shape), sigmoid(inputs.beta))
+    gate = sigmoid(inputs.gate) * (inputs.gate if silu_gate else 1)
+    return out / np.sqrt((out**2).mean(-1, keepdims=True) + 1e-5) * weights.gain * gate, state
 
 
-def feed(inputs, weights, state, start, stop, backend, bound=-5.0):
+def feed(inputs, weights, state, start, stop, backend, options):
     """Rows start to stop, in slot 2, beside an empty sequence and padded with NaN."""
     padded = [np.concatenate([x[start:stop], np.full_like(x[stop - start :], np.nan)]) for x in inputs]
     sequences = pk.Sequences(
         edges([0, stop - start]), np.array([0, start]), np.array([2, 2]), np.zeros((2, 1))
     )
     out, state = pk.gated_kda(
-        pk.KdaInputs(*padded), weights, state, sequences, lower_bound=bound, eps=1e-5, backend=backend
+        pk.KdaInputs(*padded), weights, state, sequences, eps=1e-5, backend=backend, **options
     )
     np.testing.assert_array_equal(np.asarray(out)[stop - start :], 0)
     return np.asarray(out)[: stop - start], state
 
 
 @every_backend
-@pytest.mark.parametrize("bound", [-5.0, None])
-def test_layer_split_at_every_position_in_a_slot_full_of_nan(backend, bound):
-    inputs, weights, dirty = draw_layer()
-    expected_out, expected_state = layer_in_float64(pk.KdaInputs(*(x[:37] for x in inputs)), weights, bound)
+@pytest.mark.parametrize("kind", LAYERS)
+def test_layer_split_at_every_position_in_a_slot_full_of_nan(backend, kind):
+    sizes, options = LAYERS[kind]
+    inputs, weights, dirty = draw_layer(*sizes)
+    expected_out, expected_state = layer_in_float64(
+        pk.KdaInputs(*(x[:37] for x in inputs)), weights, **options
+    )
     for cut in range(1, 38):
-        first, state = feed(inputs, weights, dirty, 0, cut, backend, bound)
-        second, state = feed(inputs, weights, state, cut, 37, backend, bound)
+        first, state = feed(inputs, weights, dirty, 0, cut, backend, options)
+        second, state = feed(inputs, weights, state, cut, 37, backend, options)
         close(np.concatenate([first, second]), expected_out, 5e-5)
         close(np.asarray(state.recurrent)[2], expected_state)
         assert all(np.isnan(np.asarray(part)[:2]).all() for part in state)
@@ -190,9 +202,10 @@ def test_layer_split_at_every_position_in_a_slot_full_of_nan(backend, bound):
 
 @every_backend
 def test_a_call_of_only_padding_changes_no_bit(backend):
-    inputs, weights, dirty = draw_layer()
-    _, before = feed(inputs, weights, dirty, 0, 9, backend)
-    _, after = feed(inputs, weights, before, 9, 9, backend)
+    sizes, options = LAYERS["bounded"]
+    inputs, weights, dirty = draw_layer(*sizes)
+    _, before = feed(inputs, weights, dirty, 0, 9, backend, options)
+    _, after = feed(inputs, weights, before, 9, 9, backend, options)
     for old, new in zip(before, after, strict=True):
         assert np.asarray(old).tobytes() == np.asarray(new).tobytes()
 

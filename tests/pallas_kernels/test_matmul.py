@@ -8,11 +8,29 @@ import pallas_kernels as pk
 from support.operators import close, edges, every_backend, every_native, main_backends, normal
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-every_format = pytest.mark.parametrize("stored", ["float32", "bfloat16", "mxfp4"])
+every_format = pytest.mark.parametrize("stored", ["float32", "bfloat16", "mxfp4", "fp8", "fp8-odd"])
+FP8_BLOCKS = {"fp8": (128, 128), "fp8-odd": (5, 12)}
+FP8_CODES = np.array([code for code in range(256) if code % 128 != 127], np.uint8)
+
+
+def e4m3(codes):
+    exponent, fraction = (codes >> 3 & 15).astype(int), codes & 7
+    magnitude = np.where(exponent == 0, fraction / 8 * 2.0**-6, (1 + fraction / 8) * 2.0 ** (exponent - 7))
+    return np.where(codes >= 128, -magnitude, magnitude)
+
+
+def fp8_weight(rng, block, *shape):
+    rows, columns = (np.arange(size) // side for size, side in zip(shape[-2:], block, strict=True))
+    codes = rng.choice(FP8_CODES, shape)
+    scale = (0.5 + rng.random((*shape[:-2], rows[-1] + 1, columns[-1] + 1))) / (100 * shape[-1] ** 0.5)
+    scale = scale.astype(np.float32)
+    return pk.Fp8(codes, scale, block), e4m3(codes) * scale[..., rows[:, None], columns]
 
 
 def weight(rng, stored, *shape):
     """A stored weight, and its values in float64."""
+    if stored in FP8_BLOCKS:
+        return fp8_weight(rng, FP8_BLOCKS[stored], *shape)
     if stored != "mxfp4":
         values = (normal(rng, *shape) * shape[-1] ** -0.5).astype(jnp.dtype(stored))
         return values, values.astype(np.float64)
@@ -78,6 +96,32 @@ def test_every_mxfp4_code_in_both_nibbles(backend):
 
 
 @every_backend
+@pytest.mark.parametrize("rows_at_once", [1, 136])
+def test_every_fp8_code_and_partial_blocks(backend, rows_at_once):
+    codes, scale = np.resize(FP8_CODES, (200, 136)), np.array([[0.3, 7], [1e-4, -2]], np.float32)
+    expected = e4m3(codes).astype(np.float32) * np.kron(scale, np.ones((128, 128), np.float32))[:200, :136]
+    for columns in (136, 128):  # whole steps take another path
+        matrix = pk.Fp8(codes[:, :columns], scale[:, : -(-columns // 128)])
+        x = np.eye(columns, dtype=np.float32)[-rows_at_once:]
+        np.testing.assert_array_equal(pk.matmul(x, matrix, backend=backend), x @ expected[:, :columns].T)
+
+
+def test_too_few_fp8_scales_are_refused():
+    matrix = pk.Fp8(np.zeros((576, 128), np.uint8), np.ones((4, 1), np.float32))
+    with pytest.raises(ValueError, match=r"scale of weight has shape \[4, 1\], but \[5, 1\]"):
+        pk.matmul(np.ones((1, 128), np.float32), matrix)
+
+
+@every_backend
+def test_the_limit_clamps_the_gate_from_above_and_up_from_both_sides(backend):
+    x = np.array([[-9, 1], [9, 1], [1, -9], [1, 9], [1, 1]], np.float32)
+    gate, up = np.eye(2, dtype=np.float32)[:, None]
+    out = pk.gated_mlp(x, gate, up, gate[:, :1], activation=pk.Activation(limit=2.0), backend=backend)
+    a, b = np.array([[-9, 2, 1, 1, 1], [1, 1, -2, 2, 1]])
+    close(out[:, 0], a / (1 + np.exp(-a)) * b)
+
+
+@every_backend
 @pytest.mark.parametrize(
     ("caps", "tokens", "hidden"), [((4.0, 25.0), 5, 45), ((4.0, None), 5, 45), ((None, None), 270, 17000)]
 )
@@ -100,7 +144,8 @@ def draw_experts(rng, stored, count, inputs, hidden):
 
 @every_backend
 @pytest.mark.parametrize(
-    ("stored", "tokens", "hidden"), [("float32", 1, 19), ("mxfp4", 150, 64), ("bfloat16", 140, 17000)]
+    ("stored", "tokens", "hidden"),
+    [("float32", 1, 19), ("mxfp4", 150, 64), ("fp8", 9, 200), ("bfloat16", 140, 17000)],
 )
 def test_routed_mlp_with_one_busy_and_one_idle_expert(backend, stored, tokens, hidden):
     rng = np.random.default_rng(4)

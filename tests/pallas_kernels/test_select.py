@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -46,3 +47,23 @@ def test_negative_scores_do_not_lose_to_hidden_positions_and_a_token_may_skip_it
     ones = np.ones((12, 1), np.float32)
     picks = pk.select(ones[..., None], -ones, pool, sequences, top_k=3, backend=backend)
     assert picks.tolist() == [[0, -1, -1], [0, 1, -1]] + [[0, 1, 2]] * 10
+
+
+@every_backend
+@pytest.mark.parametrize("page_size", [1, 6, 8])
+def test_pooled_keys_written_in_chunks_to_shuffled_pages(backend, page_size):
+    rng, pooling = np.random.default_rng(1), pk.Pooling(4, page_size)
+    keys, q, weights = (small_integers(rng, 37, *shape) for shape in ((5,), (3, 5), (3,)))
+    pool = jnp.full((40, pooling.rows_per_page, 5), jnp.nan)
+    table, picks = rng.permutation(40)[None], []
+    for start in range(0, 37, 5):
+        rows = np.minimum(np.arange(start, start + 5), 36)
+        sequences = pk.Sequences([0, min(5, 37 - start)], [start], [0], table).checked()
+        pool = pk.write_rows(pool, keys[rows], sequences, pooling)
+        picks += pk.select(
+            q[rows], weights[rows], pool, sequences, top_k=3, pooling=pooling, backend=backend
+        ).tolist()
+    for t in range(37):
+        scores = weights[t] @ np.maximum(q[t] @ keys[3 : t + 1 : 4].T, 0)
+        best = sorted(np.argsort(-scores, kind="stable")[:3])
+        assert picks[t] == best + [-1] * (3 - len(best))

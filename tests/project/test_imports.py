@@ -1,13 +1,26 @@
+import re
 import subprocess
 import sys
-
-from importlinter.cli import lint_imports
 
 from support.checkpoints import ROOT
 
 
 def test_imports_go_one_way():
-    assert lint_imports(config_filename=str(ROOT / "pyproject.toml"), no_cache=True) == 0
+    # In a process of its own, since it turns off every other logger.
+    program = "from importlinter.cli import lint_imports; raise SystemExit(lint_imports(no_cache=True))"
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
+
+
+def test_no_layer_or_engine_file_knows_a_family():
+    files = [
+        path for part in ("layers", "engine", "cache") for path in (ROOT / "hla_jax" / part).glob("*.py")
+    ]
+    assert len(files) > 20
+    assert [
+        path.name
+        for path in files
+        if re.search(r"(?i)kimi|glm|qwen|llama|family|model_type", path.read_text())
+    ] == []
 
 
 def test_the_command_starts_without_the_peers_or_the_hub():

@@ -64,9 +64,8 @@ def test_text_files_as_editors_save_them(folder, demo, save):
     np.testing.assert_array_equal(load_small(folder).logits("é!"), demo.logits("é!"))
 
 
-def test_one_file_without_an_index_with_float16_and_an_unused_tower(folder, demo):
+def test_one_file_without_an_index_and_with_float16(folder, demo):
     with editing_tensors(folder) as tensors:
-        tensors["vision_tower.anything.weight"] = np.zeros(3, np.float32)
         name = "language_model.model.norm.weight"
         tensors[name] = tensors[name].astype(np.float16)
     within(load_small(folder).logits("abc"), demo.logits("abc"), 1e-6)

@@ -11,15 +11,14 @@ import pytest
 
 import pallas_kernels as pk
 from hla_jax.bench.observers import CompilationCounter
+from hla_jax.checkpoint.description import describe_model, describe_weights
 from hla_jax.checkpoint.shards import DTYPES
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine import executables
 from hla_jax.families import read_release
 from hla_jax.families.presets import demo_config, k31_cut
 from hla_jax.layers.layer import PHASES
-from hla_jax.layers.model import Model
 from hla_jax.layers.step import CacheSize
-from hla_jax.layers.weights import named_weights
 
 from support.checkpoints import changed, load_small, random_ids
 from support.operators import fast_engine_backends
@@ -75,12 +74,10 @@ print(events["cache_hits"], events["cache_misses"])
 def described_k31(backend, dtype):
     """Released widths, with weights as shapes alone."""
     release = read_release(k31_cut(vocab_size=163840))
-    model = Model(release.config, backend, dtype)
-    for path, variable in named_weights(model):
+    model = describe_model(release, backend, dtype)
+    for _, variable, pieces in describe_weights(release, model):
         shape = variable.get_value().shape
-        variable.set_value(
-            jax.ShapeDtypeStruct(shape, DTYPES[next(release.pieces(path, shape)).tensor.dtype])
-        )
+        variable.set_value(jax.ShapeDtypeStruct(shape, DTYPES[next(pieces).tensor.dtype]))
     return model
 
 
@@ -109,7 +106,7 @@ def test_at_released_widths_no_weight_or_cache_is_copied(backend, dtype, tokens,
     table = model.embedding.get_value()
     steps = {
         "embedding": executables.begin.lower(
-            port.structure, 186, port.leaves(model.output_port), table, ints(tokens), sequences
+            port.structure, 186, port.leaves(model.output_port), table, ints(tokens), sequences, None
         ),
         "head": executables.head.lower(backend, model.head.get_value(), hidden, ints(1), ints()),
     }

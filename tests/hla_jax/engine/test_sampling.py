@@ -67,11 +67,12 @@ def test_a_stop_string_ends_the_text_before_it(demo):
 
 
 def test_a_stop_token_ends_generation_unless_ignored(folder, demo):
-    tokens = demo.generate("abc", max_new_tokens=6, ignore_eos=True).tokens
+    tokens = demo.generate("abd", max_new_tokens=6, ignore_eos=True).tokens
+    assert demo.tokenizer.stop_ids.isdisjoint(tokens)
     with editing_json(folder / "config.json") as config:
         config["eos_token_id"] = tokens[3]
     llm, end = load_small(folder), tokens.index(tokens[3])
-    stopped = llm.generate("abc")
+    stopped = llm.generate("abd")
     assert (stopped.tokens, stopped.finish_reason) == (tokens[: end + 1], "stop")
     assert stopped.text == llm.tokenizer.decode(tokens[:end], skip_special=True)
-    assert llm.generate("abc", max_new_tokens=6, ignore_eos=True).finish_reason == "length"
+    assert llm.generate("abd", max_new_tokens=6, ignore_eos=True).finish_reason == "length"

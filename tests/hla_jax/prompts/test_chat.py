@@ -6,8 +6,9 @@ import random
 import pytest
 
 import hla_jax
+from hla_jax.prompts.kimi_reply import KimiReply
 from hla_jax.prompts.replies import Channel
-from hla_jax.prompts.tokenizer import chat_reply
+from hla_jax.prompts.tokenizer import vocabulary_of
 
 from support.checkpoints import editing_json
 
@@ -111,7 +112,8 @@ def test_calls_and_their_results_in_the_order_of_the_calls(written):
         ([USER, {"role": "robot", "content": "x"}], {}, r"messages\[1\].*robot"),
         ([{"role": "user"}], {}, "no content"),
         ([{"role": "user", "content": 5}], {}, "must be text"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "image_url"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "places for 1 images"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "input_audio"),
         ([{"role": "tool", "content": "x"}], {}, "no earlier call"),
         ([USER], {"thinking": "hard"}, "hard"),
         ([USER], {"tools": "f"}, "tools"),
@@ -128,12 +130,12 @@ def test_a_bad_conversation_is_refused(tokenizer, messages, options, phrase):
 def test_a_vocabulary_of_another_format_is_refused(folder):
     with editing_json(folder / "tokenizer_config.json") as config:
         config["added_tokens_decoder"]["259"]["content"] = "<|im_user|>"
-    with pytest.raises(hla_jax.PromptError, match=r"tokenizer_config\.json names no <\|open\|>"):
+    with pytest.raises(hla_jax.PromptError, match="no chat format"):
         hla_jax.load_tokenizer(folder).encode_chat([USER])
 
 
 def read_reply(tokenizer, ids, thinking=True, stop=()):
-    reply = chat_reply(tokenizer, stop, thinking)
+    reply = KimiReply(vocabulary_of(tokenizer), stop, thinking)
     for token in ids:
         reply.add(token)
     reply.finish()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import hla_jax
-from hla_jax.prompts.vocabulary import _pieces
+from hla_jax.prompts.tiktoken_vocabulary import _cuts
 
 from support.checkpoints import editing_json, released
 
@@ -71,9 +71,9 @@ def test_markers_can_be_asked_for(kimi):
 
 
 def test_long_text_is_cut_where_moonshot_cuts_it():
-    assert [len(piece) for piece in _pieces("a " + "b" * 50_001)] == [25_002, 25_000, 1]
-    assert [len(piece) for piece in _pieces("a" + " " * 25_000 + "b")] == [25_002]
-    assert [len(piece) for piece in _pieces("a " * 200_001)] == [400_000, 2]
+    assert [len(piece) for piece in _cuts("a " + "b" * 50_001)] == [25_002, 25_000, 1]
+    assert [len(piece) for piece in _cuts("a" + " " * 25_000 + "b")] == [25_002]
+    assert [len(piece) for piece in _cuts("a " * 200_001)] == [400_000, 2]
 
 
 def test_gaps_between_special_ids_are_kept(folder):

@@ -1,0 +1,124 @@
+"""Runs the vision tower, and remembers its results by the picture's content."""
+
+import functools
+import itertools
+import math
+import operator
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from hla_jax import memory
+from hla_jax.config import VisionConfig
+from hla_jax.engine.executables import Flat
+from hla_jax.layers.model import Model
+from hla_jax.layers.vision import image_step
+from hla_jax.prompts.pictures import Picture
+
+
+def patch_buckets(config: VisionConfig) -> Iterator[int]:
+    """The sizes to which a picture's patches are padded. Large ones lie close: padding takes memory."""
+    large = (size << doublings for doublings in itertools.count() for size in (1024, 1536))
+    return (tokens * config.merge**2 for tokens in itertools.chain((16, 64, 256, 512), large))
+
+
+def padded_patches(picture: Picture) -> int:
+    return next(size for size in patch_buckets(picture.format.vision) if size >= math.prod(picture.grid))
+
+
+def working_bytes(picture: Picture) -> int:
+    """About the most that the tower holds at once."""
+    config = picture.format.vision
+    pixels = 3 * config.patch_frames * config.patch**2
+    values = 2 * pixels + 4 * config.width + max(8 * config.heads * config.head_width, 3 * config.mlp.width)
+    return 4 * values * padded_patches(picture)
+
+
+def require_room_for(picture: Picture) -> None:
+    what = f"the vision tower on {math.prod(picture.grid):,} patches"
+    memory.require_room(what, working_bytes(picture), memory.device_bytes(), "scale the image down")
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _apply(
+    structure: Any, backend: str, dtype: str, weights: Sequence[Array], rows: Array, *inputs: Array
+) -> Any:
+    return jax.tree.unflatten(structure, weights)(*inputs, image_step(rows, backend, dtype))
+
+
+class ImageEncoder:
+    """One picture at a time, so its features do not depend on the others. All blocks share an executable."""
+
+    def __init__(self, model: Model, cache_bytes: int) -> None:
+        self.encoded = self.hits = 0
+        self._model, self._cache_bytes = model, cache_bytes
+        self._flats = [Flat.of(part) for part in self._parts()]
+        self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()
+        self._cached_for: list[Array] = []
+
+    def features(self, picture: Picture, counted: bool = True) -> Float[np.ndarray, "tokens width"]:
+        """The newest stay whatever their size, since the next step may need the rest of them."""
+        weights = self._weights()
+        leaves = [leaf for part in weights for leaf in part]
+        if not self._cached_for or any(map(operator.is_not, leaves, self._cached_for)):
+            self._cache.clear()
+            self._cached_for = leaves
+        if picture.digest in self._cache:
+            self._cache.move_to_end(picture.digest)
+            self.hits += counted
+            return self._cache[picture.digest]
+        self._cache[picture.digest] = self._encode(picture, weights)
+        self.encoded += 1
+        size = sum(features.nbytes for features in self._cache.values())
+        while size > self._cache_bytes and len(self._cache) > 1:
+            size -= self._cache.popitem(last=False)[1].nbytes
+        return self._cache[picture.digest]
+
+    def warm_up(self, most_patches: int) -> None:
+        """Compiles without running, which would take the memory of the largest picture."""
+        config, weights = self._model.vision.embedding.config, self._weights()
+        grid, values = np.zeros(3, np.int32), 3 * config.patch_frames * config.patch**2
+
+        def compiled(part: int, *inputs: Any) -> Any:
+            traced = _apply.trace(*self._arguments(part, weights, 0), *inputs)
+            traced.lower().compile()
+            return jax.tree.map(lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype), traced.out_info)
+
+        for size in patch_buckets(config):
+            x, angles = compiled(0, jax.ShapeDtypeStruct((size, values), np.float32), grid)
+            if config.layers:
+                compiled(1, x, angles)
+            compiled(-1, x, grid)
+            if size >= most_patches:
+                return
+
+    def _encode(self, picture: Picture, weights: list[list[Array]]) -> np.ndarray:
+        rows, grid = math.prod(picture.grid), np.array(picture.grid, np.int32)
+        pixels = np.pad(picture.patches(), [(0, padded_patches(picture) - rows), (0, 0)])
+        x, angles = _apply(*self._arguments(0, weights, rows), pixels, grid)
+        del pixels
+        for block in range(1, len(weights) - 1):
+            # Waiting lets Ctrl-C in, and keeps queued blocks from each holding memory.
+            x = _apply(*self._arguments(block, weights, rows), x, angles).block_until_ready()
+        return np.asarray(_apply(*self._arguments(-1, weights, rows), x, grid))[: picture.tokens].copy()
+
+    def _parts(self) -> list[nnx.Module]:
+        tower = self._model.vision
+        return [tower.embedding, *tower.blocks, tower.merger]
+
+    def _weights(self) -> list[list[Array]]:
+        return list(map(Flat.leaves, self._flats, self._parts()))
+
+    def _arguments(self, part: int, weights: list[list[Array]], rows: int) -> tuple[Any, ...]:
+        return (
+            self._flats[part].structure,
+            self._model.backend,
+            self._model.dtype,
+            weights[part],
+            np.int32(rows),
+        )

@@ -1,0 +1,157 @@
+"""GLM-5.3-Flash: KDA and sparse attention with pooled index keys, between hyper-connections."""
+
+import dataclasses
+import functools
+
+from hla_jax.config import (
+    HyperConnections,
+    IndexerConfig,
+    KdaConfig,
+    KeyPoolConfig,
+    LatentAttentionConfig,
+    LayerConfig,
+    Mixer,
+    MlpConfig,
+    ModelConfig,
+    MoeConfig,
+)
+from hla_jax.families import glm_vision, names, settings
+from hla_jax.families.fields import Fields
+from hla_jax.families.layout import Layout
+from hla_jax.families.quantisation import read_fp8
+from hla_jax.families.release import Release
+from pallas_kernels import Activation
+
+_BODY = "model.language_model."
+_LAYER: names.Rules = {
+    **names.NORMS,
+    **names.KDA,
+    **names.LATENT_ATTENTION,
+    **names.mlp("mlp", "mlp"),
+    **names.mlp("moe", "mlp.experts.{expert}"),
+    **names.mlp("moe.shared", "mlp.shared_experts"),
+    "moe.router": "mlp.gate.weight",
+    "moe.router_bias": "mlp.gate.e_score_correction_bias",
+    "latent_attention.indexer.pool_gate": "self_attn.indexer.index_kpool_compress_gate",
+    "latent_attention.indexer.pool_bias": "self_attn.indexer.index_kpool_compress_ape",
+    "mixer_port.mixing": "hc_attn_fn",
+    "mixer_port.mixing_bias": "hc_attn_base",
+    "mixer_port.mixing_scales": "hc_attn_scale",
+    "feed_forward_port.mixing": "hc_ffn_fn",
+    "feed_forward_port.mixing_bias": "hc_ffn_base",
+    "feed_forward_port.mixing_scales": "hc_ffn_scale",
+}
+_FLOAT32 = ("A_log", "dt_bias", "conv1d.weight", "e_score_correction_bias", "_base", "_scale")
+_SPARSE = ("deepseek_sparse_attention", "indexed_attention", "full_attention")
+
+
+def read(fields: Fields) -> Release:
+    text = fields.section("text_config", required=True)
+    text.expect(hidden_act="silu", attention_bias=False, mhc=True)
+    count, outline = settings.layer_count(text), settings.outline(text, fields, 1e-5, 2**20)
+    vision, images = None, None
+    if "vision_config" in fields:
+        vision = glm_vision.read_tower(fields.section("vision_config"), outline["width"])
+        images = functools.partial(glm_vision.read_images, fields, vision)
+    residuals = HyperConnections(
+        streams=text.integer("hc_mult", 4, most=16),
+        iterations=text.integer("hc_sinkhorn_iters", 20, most=1000),
+        eps=text.number("hc_eps", 1e-6),
+    )
+    layers = tuple(map(LayerConfig, _mixers(text, count, outline["eps"]), _feed_forwards(text, count)))
+    config = ModelConfig(layers=layers, residuals=residuals, vision=vision, **outline)
+    outer, dtype = names.outer(_BODY) | glm_vision.NAMES, settings.stored_dtype(text, fields)
+    # The layers after the last draft tokens for speculative decoding.
+    drafts = range(count, count + text.integer("num_nextn_predict_layers", 0, least=0, most=64))
+    return Release(
+        "glm5_next",
+        config,
+        [Layout(outer, _BODY + "layers.{}.", _LAYER, dtype, _FLOAT32)],
+        settings.stop_ids(fields, text),
+        unused=[rf"model\.language_model\.layers\.{number}\." for number in drafts],
+        fp8=read_fp8(fields, text),
+        images=images,
+    )
+
+
+def _feed_forwards(text: Fields, count: int) -> list[MlpConfig | MoeConfig]:
+    activation = Activation(limit=text.number("swiglu_limit", 10.0))
+    if "mlp_layer_types" in text:
+        kinds = text.choices("mlp_layer_types", count, "dense", "sparse")
+    else:
+        first = text.integer("first_k_dense_replace", 3, least=0)
+        kinds = ["dense" if index < first else "sparse" for index in range(count)]
+    return [
+        MlpConfig(text.integer("intermediate_size"), activation)
+        if kind == "dense"
+        else settings.sigmoid_experts(text, activation, scale=2.5, shared=1)
+        for kind in kinds
+    ]
+
+
+def _mixers(text: Fields, count: int, eps: float) -> list[Mixer]:
+    if "layer_types" in text:
+        kinds = text.choices("layer_types", count, "linear_attention", *_SPARSE)
+        sparse = [index for index, kind in enumerate(kinds) if kind in _SPARSE]
+    else:
+        sparse = list(range(3, count, 4))
+    reuses = _reuses_selection(text, count)
+    if sparse and reuses[sparse[0]]:
+        text.refuse("indexer_types", f"layer {sparse[0]} has no earlier selection to share")
+    attention: dict[int, Mixer] = {}
+    for index, following in zip(sparse, [*sparse[1:], None], strict=False):
+        shared = following is not None and reuses[following]
+        indexer = None if reuses[index] else _indexer(text, shared)
+        attention[index] = dataclasses.replace(
+            _attention(text, eps), indexer=indexer, reuses_selection=reuses[index]
+        )
+    return [attention.get(index) or _kda(text) for index in range(count)]
+
+
+def _reuses_selection(text: Fields, count: int) -> list[bool]:
+    if "indexer_types" in text:
+        return [kind == "shared" for kind in text.choices("indexer_types", count, "full", "shared")]
+    text.expect(index_topk_pattern=None)
+    period, offset = text.integer("index_topk_freq", 1), text.integer("index_skip_topk_offset", 2, least=0)
+    return [max(index + 1 - offset, 0) % period != 0 for index in range(count)]
+
+
+def _kda(text: Fields) -> KdaConfig:
+    linear = text.section("linear_attn_config")
+    heads, width, taps = settings.kda_sizes(text, "safe_gate")
+    section, key = (
+        (linear, "gate_lower_bound") if linear.mentions("gate_lower_bound") else (text, "linear_lower_bound")
+    )
+    # An explicit null selects the softplus decay, unless `linear_attn_config` asks for a safe gate.
+    unbounded = section.mentions(key) and not linear.flag("safe_gate", "linear_attn_config" in text)
+    bound = section.number(key, None if unbounded else -5.0, sign=-1)
+    return KdaConfig(
+        heads=heads, key_heads=heads, key_width=width, value_width=width, taps=taps, lower_bound=bound
+    )
+
+
+def _attention(text: Fields, eps: float) -> LatentAttentionConfig:
+    heads = text.integer("num_attention_heads")
+    text.expect(qk_rope_head_dim=0, mla_use_nope=True, num_key_value_heads=heads)
+    return LatentAttentionConfig(
+        heads=heads,
+        query_rank=text.integer("q_lora_rank"),
+        latent_rank=text.integer("kv_lora_rank"),
+        key_width=text.integer("qk_nope_head_dim"),
+        shared_key_width=0,
+        value_width=text.integer("v_head_dim"),
+        gated=False,
+        eps=eps,
+    )
+
+
+def _indexer(text: Fields, shared: bool) -> IndexerConfig:
+    text.expect(index_kpool_compress=True)
+    heads, width, top_k = (
+        text.integer(f"index_{key}", most=2**20) for key in ("n_heads", "head_dim", "topk")
+    )
+    pool = KeyPoolConfig(
+        tokens=settings.divisor(text, "index_kpool", top_k),
+        selects_tail=text.flag("index_kpool_always_select_tail", True),
+    )
+    return IndexerConfig(heads=heads, head_width=width, top_k=top_k, eps=1e-6, pool=pool, shared=shared)

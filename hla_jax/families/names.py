@@ -1,0 +1,110 @@
+"""Names of tensors that several families share."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from hla_jax.families.layout import Piece, Rule, Tensor, Wanted, reshaped
+
+Rules = dict[str, Rule]
+
+
+def outer(body: str = "model.", head: str = "") -> Rules:
+    """The embedding, the last norm and the head, under these prefixes."""
+    return {
+        "embedding": f"{body}embed_tokens.weight",
+        "output_port.gain": f"{body}norm.weight",
+        "head": f"{head}lm_head.weight",
+    }
+
+
+def mlp(ours: str, theirs: str) -> Rules:
+    """A gated MLP, with the biases that it may have."""
+    weights = {f"{ours}.{part}": f"{theirs}.{part}_proj.weight" for part in ("gate", "up", "down")}
+    return {
+        **weights,
+        **{f"{key}_bias": name.removesuffix("weight") + "bias" for key, name in weights.items()},
+    }
+
+
+def taps(wanted: Wanted, parts: Sequence[tuple[Tensor, int]]) -> Iterator[Piece]:
+    """KDA's convolution, from the tensor and the first channel of each of q, k and v."""
+    key_heads, key = wanted.part.key_heads, wanted.part.key_width
+    edges = 0, key, 2 * key, wanted.shape[2]
+    for (tensor, first), start, stop in zip(parts, edges, edges[1:], strict=False):
+        rows = slice(first, first + key_heads * (stop - start))
+        yield Piece(tensor, np.s_[:, :, start:stop], functools.partial(_transposed_rows, rows))
+
+
+def _transposed_rows(rows: slice, tensor: np.ndarray) -> np.ndarray:
+    return tensor[rows].T
+
+
+def _three_convolutions(wanted: Wanted) -> Iterator[Piece]:
+    kda = wanted.part
+    shape = (kda.heads * kda.key_width, 1, kda.taps)
+    return taps(wanted, [(wanted.tensor(f"self_attn.{letter}_conv1d.weight", shape), 0) for letter in "qkv"])
+
+
+def _latent_up(wanted: Wanted, of_keys: bool) -> Iterator[Piece]:
+    mla = wanted.part
+
+    def view(both: np.ndarray) -> np.ndarray:
+        keys, values = np.split(both.reshape(mla.heads, -1, mla.latent_rank), [mla.key_width], axis=1)
+        return keys.swapaxes(1, 2) if of_keys else values
+
+    shape = (mla.heads * (mla.key_width + mla.value_width), mla.latent_rank)
+    yield Piece(wanted.tensor("self_attn.kv_b_proj.weight", shape), view=view)
+
+
+NORMS: Rules = {
+    "mixer_port.gain": "input_layernorm.weight",
+    "feed_forward_port.gain": "post_attention_layernorm.weight",
+}
+ATTENTION: Rules = {
+    "attention.query": "self_attn.q_proj.weight",
+    "attention.key": "self_attn.k_proj.weight",
+    "attention.value": "self_attn.v_proj.weight",
+    "attention.output": "self_attn.o_proj.weight",
+    "attention.query_bias": "self_attn.q_proj.bias",
+    "attention.key_bias": "self_attn.k_proj.bias",
+    "attention.value_bias": "self_attn.v_proj.bias",
+    "attention.output_bias": "self_attn.o_proj.bias",
+    "attention.query_gain": "self_attn.q_norm.weight",
+    "attention.key_gain": "self_attn.k_norm.weight",
+}
+KDA: Rules = {
+    "kda.query": "self_attn.q_proj.weight",
+    "kda.key": "self_attn.k_proj.weight",
+    "kda.value": "self_attn.v_proj.weight",
+    "kda.taps": _three_convolutions,
+    "kda.decay_down": "self_attn.f_a_proj.weight",
+    "kda.decay_up": "self_attn.f_b_proj.weight",
+    "kda.decay_bias": reshaped("self_attn.dt_bias", lambda wanted: (math.prod(wanted.shape),)),
+    "kda.log_rate": "self_attn.A_log",
+    "kda.beta": "self_attn.b_proj.weight",
+    "kda.gate": "self_attn.g_proj.weight",
+    "kda.gate_down": "self_attn.g_a_proj.weight",
+    "kda.gate_up": "self_attn.g_b_proj.weight",
+    "kda.gain": "self_attn.o_norm.weight",
+    "kda.output": "self_attn.o_proj.weight",
+}
+LATENT_ATTENTION: Rules = {
+    "latent_attention.query": "self_attn.q_proj.weight",
+    "latent_attention.query_down": "self_attn.q_a_proj.weight",
+    "latent_attention.query_gain": "self_attn.q_a_layernorm.weight",
+    "latent_attention.query_up": "self_attn.q_b_proj.weight",
+    "latent_attention.latent_down": "self_attn.kv_a_proj_with_mqa.weight",
+    "latent_attention.latent_gain": "self_attn.kv_a_layernorm.weight",
+    "latent_attention.key_up": functools.partial(_latent_up, of_keys=True),
+    "latent_attention.value_up": functools.partial(_latent_up, of_keys=False),
+    "latent_attention.gate": "self_attn.g_proj.weight",
+    "latent_attention.output": "self_attn.o_proj.weight",
+    "latent_attention.indexer.query": "self_attn.indexer.wq_b.weight",
+    "latent_attention.indexer.key": "self_attn.indexer.wk.weight",
+    "latent_attention.indexer.key_gain": "self_attn.indexer.k_norm.weight",
+    "latent_attention.indexer.key_bias": "self_attn.indexer.k_norm.bias",
+    "latent_attention.indexer.head_weights": "self_attn.indexer.weights_proj.weight",
+}

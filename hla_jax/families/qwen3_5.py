@@ -1,0 +1,149 @@
+"""Qwen3.5's text models, dense and with experts: Gated DeltaNet, and gated grouped-query attention."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from hla_jax.config import (
+    AttentionConfig,
+    KdaConfig,
+    LayerConfig,
+    MlpConfig,
+    ModelConfig,
+    MoeConfig,
+    PlainResiduals,
+)
+from hla_jax.families import names, settings
+from hla_jax.families.fields import Fields
+from hla_jax.families.layout import Layout, Piece, Wanted, reshaped
+from hla_jax.families.quantisation import read_fp8
+from hla_jax.families.release import Release
+from hla_jax.families.rotary import read_rotary
+
+MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+_GAIN_OFFSET = 1.0  # every norm but DeltaNet's multiplies by 1 + weight
+
+
+def _qkv_edges(kda: KdaConfig) -> tuple[int, ...]:
+    keys = kda.key_heads * kda.key_width
+    return 0, keys, 2 * keys, 2 * keys + kda.heads * kda.value_width
+
+
+def _qkv_rows(wanted: Wanted, nth: int) -> Iterator[Piece]:
+    edges, inputs = _qkv_edges(wanted.part), wanted.shape[1]
+    yield Piece(
+        wanted.tensor("linear_attn.in_proj_qkv.weight", (edges[3], inputs)), start=edges[nth] * inputs
+    )
+
+
+def _taps(wanted: Wanted) -> Iterator[Piece]:
+    *firsts, channels = _qkv_edges(wanted.part)
+    tensor = wanted.tensor("linear_attn.conv1d.weight", (channels, 1, wanted.part.taps))
+    return names.taps(wanted, [(tensor, first) for first in firsts])
+
+
+def _half_of_each_expert(wanted: Wanted, nth: int) -> Iterator[Piece]:
+    experts, hidden, inputs = wanted.shape
+    tensor = wanted.tensor("mlp.experts.gate_up_proj", (experts, 2 * hidden, inputs))
+    return (Piece(tensor, (expert,), start=(2 * expert + nth) * hidden * inputs) for expert in range(experts))
+
+
+_LAYER: names.Rules = {
+    **names.NORMS,
+    **names.ATTENTION,
+    **names.mlp("mlp", "mlp"),
+    **names.mlp("moe.shared", "mlp.shared_expert"),
+    "moe.shared_gate": "mlp.shared_expert_gate.weight",
+    "moe.router": "mlp.gate.weight",
+    "kda.query": functools.partial(_qkv_rows, nth=0),
+    "kda.key": functools.partial(_qkv_rows, nth=1),
+    "kda.value": functools.partial(_qkv_rows, nth=2),
+    "kda.taps": _taps,
+    "kda.decay": "linear_attn.in_proj_a.weight",
+    "kda.decay_bias": reshaped("linear_attn.dt_bias", lambda wanted: (math.prod(wanted.shape),)),
+    "kda.log_rate": "linear_attn.A_log",
+    "kda.beta": "linear_attn.in_proj_b.weight",
+    "kda.gate": "linear_attn.in_proj_z.weight",
+    "kda.gain": "linear_attn.norm.weight",
+    "kda.output": "linear_attn.out_proj.weight",
+}
+_STACKED_EXPERTS: names.Rules = {
+    "moe.gate": functools.partial(_half_of_each_expert, nth=0),
+    "moe.up": functools.partial(_half_of_each_expert, nth=1),
+    "moe.down": "mlp.experts.down_proj",
+}
+_SEPARATE_EXPERTS = names.mlp("moe", "mlp.experts.{expert}")
+
+
+def read(fields: Fields) -> Release:
+    family = fields.choice("model_type", *MODEL_TYPES).removesuffix("_text")
+    text = fields.section("text_config") if "text_config" in fields else fields
+    text.expect(hidden_act="silu", attn_output_gate=True, mlp_only_layers=[])
+    count = settings.layer_count(text)
+    if "layer_types" in text:
+        kinds = text.choices("layer_types", count, "linear_attention", "full_attention")
+        is_linear = [kind == "linear_attention" for kind in kinds]
+    else:
+        period = text.integer("full_attention_interval", 4)
+        is_linear = [(index + 1) % period != 0 for index in range(count)]
+    feed_forward = _experts(text) if family.endswith("moe") else MlpConfig(text.integer("intermediate_size"))
+    config = ModelConfig(
+        layers=tuple(
+            LayerConfig(_delta_net(text) if each else _attention(text), feed_forward) for each in is_linear
+        ),
+        residuals=PlainResiduals(_GAIN_OFFSET),
+        **settings.outline(text, fields, 1e-6, 32768),
+    )
+
+    fp8, dtype = read_fp8(fields, text), settings.stored_dtype(text, fields)
+    bodies = ["model.language_model.", "model."][:: 1 if "text_config" in fields else -1]
+    layouts = [
+        Layout(names.outer(body), body + "layers.{}.", _LAYER | experts, dtype)
+        for body in bodies
+        for experts in [_STACKED_EXPERTS, _SEPARATE_EXPERTS][:: -1 if fp8 else 1]
+    ]
+    unused = r"model\.visual\.", r"mtp\."
+    return Release(family, config, layouts, settings.stop_ids(fields, text), unused, fp8)
+
+
+def _delta_net(text: Fields) -> KdaConfig:
+    heads = text.integer("linear_num_value_heads")
+    return KdaConfig(
+        heads=heads,
+        key_heads=settings.divisor(text, "linear_num_key_heads", heads),
+        key_width=text.integer("linear_key_head_dim"),
+        value_width=text.integer("linear_value_head_dim"),
+        taps=text.integer("linear_conv_kernel_dim", 4),
+        full_rank_gate=True,
+        decay_per_head=True,
+        silu_gate=True,
+    )
+
+
+def _attention(text: Fields) -> AttentionConfig:
+    heads, width = text.integer("num_attention_heads"), text.integer("head_dim", most=2**16)
+    bias = text.flag("attention_bias", False)
+    return AttentionConfig(
+        heads=heads,
+        key_heads=settings.divisor(text, "num_key_value_heads", heads),
+        head_width=width,
+        rotary=read_rotary(text, width, share=0.25),  # for text, its three axes of position are equal
+        gated=True,
+        head_norm=True,
+        gain_offset=_GAIN_OFFSET,
+        bias=bias,
+        output_bias=bias,
+    )
+
+
+def _experts(text: Fields) -> MoeConfig:
+    text.expect(norm_topk_prob=True)
+    experts = text.integer("num_experts", most=settings.MAX_EXPERTS)
+    return MoeConfig(
+        experts=experts,
+        active=text.integer("num_experts_per_tok", most=experts),
+        expert=MlpConfig(text.integer("moe_intermediate_size")),
+        shared=MlpConfig(text.integer("shared_expert_intermediate_size")),
+        shared_gate=True,
+        softmax=True,
+    )

@@ -1,0 +1,53 @@
+"""Grouped-query attention."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+import pallas_kernels as pk
+from hla_jax.config import AttentionConfig
+from hla_jax.layers.rotary import rotate
+from hla_jax.layers.step import CacheSize, Flow, Step
+from hla_jax.layers.weights import weight, weight_if
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: AttentionConfig, width: int, eps: float) -> None:
+        self.config, self.eps = config, eps
+        embed, channels = (width, "embed"), (config.head_width, None)
+        queries = ((1 + config.gated) * config.heads * config.head_width, "heads")
+        keys = (config.key_heads * config.head_width, "heads")
+        self.query, self.query_bias = weight(queries, embed), weight_if(config.bias, queries)
+        self.key, self.key_bias = weight(keys, embed), weight_if(config.bias, keys)
+        self.value, self.value_bias = weight(keys, embed), weight_if(config.bias, keys)
+        self.query_gain, self.key_gain = (weight_if(config.head_norm, channels) for _ in range(2))
+        self.output = weight(embed, (config.heads * config.head_width, "heads"))
+        self.output_bias = weight_if(config.output_bias, embed)
+
+    def describe_cache(self, size: CacheSize) -> jax.ShapeDtypeStruct:
+        """A row is a key, then its value."""
+        return size.pool(self.config.key_heads, 2 * self.config.head_width)
+
+    def project(self, x: Float[Array, "tokens width"], pages: Array, step: Step) -> tuple[Flow, Array]:
+        config, width = self.config, self.config.head_width
+        both = step.project(x, self.query, bias=self.query_bias).reshape(len(x), config.heads, -1)
+        q, gate = both[..., :width], both[..., width:]
+        k = step.project(x, self.key, bias=self.key_bias).reshape(len(x), -1, width)
+        v = step.project(x, self.value, bias=self.value_bias).reshape(k.shape)
+        if self.query_gain is not None and self.key_gain is not None:
+            q = step.norm(q, self.query_gain, self.eps, offset=config.gain_offset)
+            k = step.norm(k, self.key_gain, self.eps, offset=config.gain_offset)
+        _, positions = step.sequences.locate(len(x))
+        angles = positions[:, None].astype(jnp.float32) * jnp.array(config.rotary.frequencies, jnp.float32)
+        q, k = (rotate(heads, angles, config.rotary.scale) for heads in (q, k))
+        return {"projected": (q, gate)}, pk.write_rows(pages, jnp.concatenate([k, v], -1), step.sequences)
+
+    def attend(self, flow: Flow, pages: Array, step: Step) -> tuple[Float[Array, "tokens width"], Array]:
+        (q, gate), width = flow["projected"], self.config.head_width
+        out = pk.attention(
+            q, pages, step.sequences, scale=width**-0.5, values=(width, 2 * width), backend=step.backend
+        )
+        if self.config.gated:
+            out = (out * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(out.dtype)
+        return step.project(out.reshape(len(out), -1), self.output, jnp.float32, self.output_bias), pages

@@ -1,0 +1,134 @@
+"""Decodes images as people have them, into upright 8-bit pixels."""
+
+import base64
+import binascii
+import contextlib
+import io
+import os
+import re
+import urllib.parse
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from hla_jax.errors import PromptError, brief
+
+MAX_PIXELS = 80_000_000
+# Others are rare, and some of them make Pillow start another program.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+_TOO_LARGE = Image.DecompressionBombError, Image.DecompressionBombWarning
+
+
+def is_clip(source: Any) -> bool:
+    return isinstance(source, list | tuple) or getattr(source, "ndim", None) == 4
+
+
+def read_image(source: Any, where: str) -> Image.Image:
+    """From a path, bytes, an open file, a data URL, a PIL image or an array. Errors say `where`."""
+    if isinstance(source, str | os.PathLike) and not str(source).lower().startswith("data:"):
+        where = f"{where}, {brief(os.fspath(source))},"
+    try:
+        with warnings.catch_warnings(), _opened(source, where) as image:
+            warnings.simplefilter("ignore")  # about damaged metadata
+            _require_size(image.size, where)
+            return _eight_bit(_upright(image), where)
+    except PromptError:
+        raise
+    except _TOO_LARGE as cause:
+        size = re.search(r"\((\d+) pixels\)", str(cause))
+        raise PromptError(
+            f"{where} has {int(size[1]) if size else 0:,} pixels, past the limit of {MAX_PIXELS:,}"
+        ) from None
+    except UnidentifiedImageError:
+        raise PromptError(
+            f"{where} is not an image, or is cut short; the formats are {', '.join(FORMATS)}"
+        ) from None
+    except Exception as cause:  # each of Pillow's decoders has errors of its own
+        if isinstance(cause, OSError) and cause.strerror:
+            raise PromptError(f"{where} cannot be read: {cause.strerror}") from None
+        raise PromptError(f"{where} is damaged or cut short: {cause}") from None
+
+
+@contextlib.contextmanager
+def _opened(source: Any, where: str) -> Iterator[Image.Image]:
+    """Reads no pixels yet."""
+    if isinstance(source, Image.Image):
+        yield source
+    elif hasattr(source, "__array__"):
+        yield _from_array(np.asarray(source), where)
+    else:
+        Image.init()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            image = Image.open(_file(source, where), formats=[name for name in FORMATS if name in Image.OPEN])
+        with image:
+            yield image
+
+
+def _file(source: Any, where: str) -> Any:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if isinstance(source, str) and (scheme := re.match(r"(?i)(data):|(\w\w+)://", source)):
+        if scheme[1]:
+            try:
+                return io.BytesIO(base64.b64decode(urllib.parse.unquote(source.partition(",")[2]) + "=="))
+            except binascii.Error:
+                raise PromptError(f"{where} is a data URL, but not in base64") from None
+        if scheme[2].lower() != "file":
+            raise PromptError(f"{where} is a URL, and hla-jax fetches none; give its bytes or a data URL")
+        source = urllib.parse.unquote(urllib.parse.urlsplit(source).path)
+    if isinstance(source, str | os.PathLike):
+        return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's form raises on an unknown user)
+    if not hasattr(source, "read"):
+        raise PromptError(f"{where} must be a path, bytes, a PIL image or a uint8 array, not {brief(source)}")
+    return source
+
+
+def _from_array(pixels: np.ndarray, where: str) -> Image.Image:
+    if pixels.dtype != np.uint8 or pixels.ndim not in (2, 3) or not 1 <= (*pixels.shape, 1)[2] <= 4:
+        raise PromptError(
+            f"{where} must be uint8 [height, width] or [height, width, 1 to 4 channels], "
+            f"not {pixels.dtype} {list(pixels.shape)}"
+        )
+    _require_size((pixels.shape[1], pixels.shape[0]), where)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _require_size(size: tuple[int, int], where: str) -> None:
+    width, height = size
+    if not 0 < width * height <= MAX_PIXELS:
+        problem = f"past the limit of {MAX_PIXELS:,}" if width * height else "so it is empty"
+        raise PromptError(f"{where} has {width} x {height} pixels, {problem}")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """A decoded copy."""
+    image.load()
+    try:
+        return ImageOps.exif_transpose(image)
+    except Exception:  # damaged EXIF data, which viewers pass over too
+        return image.copy()
+
+
+def _eight_bit(image: Image.Image, where: str) -> Image.Image:
+    """Keeps the mode where it can, since models' own code resizes an image before converting it."""
+    key = image.info.get("transparency")
+    if image.mode == "F":
+        raise PromptError(
+            f"{where} has floating-point pixels, whose range is unknown; convert it to 8 or 16 bits"
+        )
+    if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() > 65535:
+            raise PromptError(f"{where} has values beyond 16 bits; convert it to 8 or 16 bits")
+        grey = (values >> 8).astype(np.uint8)
+        return Image.fromarray(grey if key is None else np.dstack([grey, np.uint8(255) * (values != key)]))
+    if image.mode in ("RGBa", "La") or (
+        key is not None and image.mode != "P"
+    ):  # a resize would smear the key colour
+        return image.convert("LA" if image.mode == "La" else "RGBA")
+    return image

@@ -1,0 +1,143 @@
+"""A vocabulary from tokenizer.json, through the `tokenizers` library.
+
+That library turns any text which spells an added token into that token. So it is given the control
+tokens under secret names, which no text spells.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from hla_jax.errors import CheckpointError, PromptError
+from hla_jax.files import read_json
+from hla_jax.prompts.vocabulary import CONFIG_FILE, Marker, Vocabulary, added_tokens, checked_id
+
+JSON_FILE = "tokenizer.json"
+
+# Tokens such as <think> steer a model too, though they are not flagged as special.
+_MARKUP = re.compile(r"<.+>|\[.+\]")
+_ONE_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 on.
+_UNPRINTABLE = [byte for byte in range(256) if not chr(byte).isprintable() or byte == 32]
+_BYTE_OF_LETTER = {256 + nth: byte for nth, byte in enumerate(_UNPRINTABLE)}
+
+
+class JsonVocabulary(Vocabulary):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        path = folder / JSON_FILE
+        definition, self._secret = read_json(path), secrets.token_hex(12)
+        self._added = added_tokens(self.config, folder / CONFIG_FILE)
+        try:
+            listed = definition.get("added_tokens") or []
+            self._added |= {checked_id(str(token.get("id")), token, path): token for token in listed}
+            self._name_tokens_of(definition["model"])
+            self.markers = {
+                token["content"]: number
+                for number, token in self._added.items()
+                if token.get("special") or _MARKUP.fullmatch(token["content"])
+            }
+            self._library = tokenizers.Tokenizer.from_str(json.dumps(self._disguised(definition)))
+        except CheckpointError:
+            raise
+        except Exception as cause:  # the library raises nothing narrower
+            raise CheckpointError(f"{path} does not describe a tokenizer: {cause!r}") from None
+        self.size = max(self._library.get_vocab().values(), default=-1) + 1
+        self._is_byte_level = '"ByteLevel"' in json.dumps(definition.get("decoder"))
+        self._has_bytes = bool(definition["model"].get("byte_fallback"))
+        probe = self._probe()
+        self._anchor = probe.ids[probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else 0
+        self.start_ids = tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)])
+        self.adds_space = self.token_bytes(self._anchor, False).decode(
+            errors="replace"
+        ) == " " + self._library.decode([self._anchor])
+
+    def _probe(self) -> tokenizers.Encoding:
+        try:
+            return self._library.encode("a")
+        except Exception:  # a vocabulary of a few words, with no token for the unknown
+            return self._library.encode("")
+
+    def _name_tokens_of(self, model: dict[str, Any]) -> None:
+        """A plain token that the config names, as `eos_token` for instance, is special too."""
+        plain, known = _ids_by_text(model), {token["content"] for token in self._added.values()}
+        for name in set(self.named_tokens.values()) & plain.keys() - known:
+            self._added[plain[name]] = {"content": name, "special": True}
+
+    def _secret_name(self, number: int) -> str:
+        return f"~{self._secret}x{number}~"
+
+    def _alias(self, name: str) -> str:
+        return self._secret_name(self.markers[name]) if name in self.markers else name
+
+    def _disguised(self, definition: dict[str, Any]) -> dict[str, Any]:
+        """Added tokens also join the model's own vocabulary. Otherwise the library renumbers them."""
+        model, ids = dict(definition["model"]), _ids_by_text(definition["model"])
+        texts = {number: text for text, number in ids.items()}
+        texts |= {
+            number: self._alias(token["content"])
+            for number, token in self._added.items()
+            if number not in texts or token["content"] in self.markers
+        }
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {text: number for number, text in texts.items()}
+        else:
+            scores = dict(enumerate(score for _, score in model["vocab"]))
+            numbers = range(min(max(texts), 2 * len(texts)) + 1)
+            model["vocab"] = [(texts.get(n, self._secret_name(n)), scores.get(n, 0.0)) for n in numbers]
+        if hidden := ids.keys() - _ids_by_text(model).keys():
+            pairs = (
+                merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", ())
+            )
+            model["merges"] = [pair for pair in pairs if hidden.isdisjoint([*pair, "".join(pair)])]
+        model |= {"dropout": None, "unk_token": model.get("unk_token") and self._alias(model["unk_token"])}
+        added = [
+            {
+                "id": number,
+                "content": self._alias(token["content"]),
+                **{flag: bool(token.get(flag)) for flag in _FLAGS},
+            }
+            for number, token in sorted(self._added.items())
+        ]
+        return definition | {"model": model, "added_tokens": added, "truncation": None, "padding": None}
+
+    def encode(self, pieces: Iterable[str]) -> list[int]:
+        # As one text, since a piece's tokens can depend on what stands before it.
+        named = [
+            self._secret_name(self.marker_id(piece)) if isinstance(piece, Marker) else piece
+            for piece in pieces
+        ]
+        text = "".join(named).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        try:
+            return self._library.encode(text, add_special_tokens=False).ids
+        except Exception as cause:
+            raise PromptError(f"the tokenizer cannot encode this text: {cause}") from None
+
+    def token_bytes(self, token: int, skip_special: bool) -> bytes:
+        if added := self._added.get(token):
+            return b"" if skip_special and added.get("special") else added["content"].encode()
+        if (text := self._library.id_to_token(token)) is None:  # a model's vocabulary is often padded
+            return b""
+        if self._is_byte_level:
+            return text.translate(_BYTE_OF_LETTER).encode("latin-1", "replace")
+        if self._has_bytes and (byte := _ONE_BYTE.fullmatch(text)):
+            return bytes.fromhex(byte[1])
+        # After another token, since decoders treat the first one differently.
+        return (
+            self._library.decode([self._anchor, token])
+            .removeprefix(self._library.decode([self._anchor]))
+            .encode()
+        )
+
+
+def _ids_by_text(model: dict[str, Any]) -> dict[str, int]:
+    entries = model["vocab"]
+    return (
+        entries if isinstance(entries, dict) else {text: number for number, (text, _) in enumerate(entries)}
+    )
