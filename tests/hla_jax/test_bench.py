@@ -2,10 +2,11 @@
 
 import pytest
 
-from hla_jax.bench import speed, work
+from hla_jax.bench import speed, towers, work
 from hla_jax.families import presets, read_release
 
 from support.checkpoints import changed
+from support.family_cases import GLM
 
 
 def test_work_per_token_of_kimi_linear_cut():
@@ -29,3 +30,33 @@ def test_transformers_runs_the_model_that_we_are_timed_on(tmp_path):
     report = speed.measure_speed(shape, speed.Settings(8, 2, 1, "auto", True), tmp_path, print)
     assert report["contenders"][speed.TRANSFORMERS[0]]["logit_correlation"] > 0.9999
     assert list(report["ratios"]) == [speed.TRANSFORMERS[0]]
+
+
+@pytest.mark.slow
+def test_a_long_prompt_goes_to_the_faster_dtype_of_transformers_in_chunks(tmp_path):
+    pytest.importorskip("transformers")
+    shape = speed.Shape(
+        {"model_type": "glm5_next", **GLM, "image_token_id": 96},
+        speed.TRANSFORMERS,
+        40,
+        "Glm5NextForConditionalGeneration",
+        16,
+    )
+    report = speed.measure_speed(shape, speed.Settings(None, 2, 1, "auto", True), tmp_path, print)
+    for phase in speed.PHASES:
+        assert max(speed.TRANSFORMERS, key=lambda name: report["trials"][name][phase]) in report["ratios"]
+    assert all(result["logit_correlation"] > 0.9 for result in report["contenders"].values())
+
+
+@pytest.mark.slow
+def test_both_sides_of_the_tower_benchmark_compute_the_same_features(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    small = {"depth": 1, "hidden_size": 64, "projection_intermediate_size": 8}
+    monkeypatch.setattr(towers, "SIDE", 8)
+    monkeypatch.setattr(
+        towers,
+        "TOWERS",
+        {"glm5_next": changed(presets.glm_tower(), {f"vision_config.{k}": v for k, v in small.items()})},
+    )
+    results = towers.measure_towers("auto", True, tmp_path, print)["towers"]["glm5_next"]
+    assert 0 < results[towers.PEER]["feature_error"] < 1e-4

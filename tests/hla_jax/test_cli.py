@@ -11,6 +11,7 @@ from hla_jax.cli import terminal
 from hla_jax.families.presets import demo_config
 
 from support.checkpoints import golden
+from support.images import noise, saved
 
 
 @pytest.fixture
@@ -44,6 +45,41 @@ def test_generate_on_the_golden_model_as_ids_and_as_json(hla):
     command = "generate", folder, "-n", 12, "--ignore-eos", "--ids", ",".join(map(str, expected["input_ids"]))
     assert hla(*command).out.split() == [str(token) for token in expected["greedy_ids"]]
     assert json.loads(hla(*command, "--json").out)["tokens"] == expected["greedy_ids"].tolist()
+
+
+def test_generate_and_chat_take_images(hla, demo, demo_folder, tmp_path):
+    first, second = images = [tmp_path / "a cat.png", tmp_path / "b.webp"]
+    first.write_bytes(saved(noise(0)))
+    second.write_bytes(saved(noise(1), "WEBP"))
+    shown = hla(
+        "generate",
+        demo_folder,
+        "What?",
+        "--image",
+        first,
+        "--image",
+        second,
+        "-n",
+        6,
+        "--logprobs",
+        0,
+        "--json",
+    )
+    assert (
+        json.loads(shown.out)["logprobs"]
+        == demo.generate("What?", images, max_new_tokens=6, logprobs=0).logprobs
+    )
+    reply = demo.chat([{"role": "user", "content": "What?"}], images=images, thinking=False, max_new_tokens=6)
+    command = "chat", demo_folder, "--thinking", "off", "-n", 6, "--image", first
+    assert hla(*command, stdin=f"/image '{second}'\nWhat?\n".encode()).out == reply.text + "\n"
+
+
+def test_a_bad_image_is_refused_before_the_weights_are_read(hla, demo_folder, tmp_path, monkeypatch):
+    monkeypatch.delattr(loading, "read_weights")
+    (path := tmp_path / "notes.png").write_text("Notes")
+    shown = hla("generate", demo_folder, "What?", "--image", path, status=2)
+    assert "notes.png" in shown.err.replace("\n", "")
+    assert "not an image" in shown.err
 
 
 def test_chat_keeps_the_conversation_until_it_is_reset(hla, demo, demo_folder):

@@ -17,14 +17,20 @@ ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 INDEX = "model.safetensors.index.json"
 TOLERANCE = 3e-4
-_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
+_DTYPES = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "U8": np.uint8,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+}
 
 
-def golden(family="kimi-k3.1", kind="mxfp4"):
+def golden(family="kimi-k3.1", kind="mxfp4", part="text"):
     """A checkpoint's folder, and its expected outputs."""
     for base in (ROOT / "tests/golden" / family, SHARED / "golden" / family):
         if (base / kind).is_dir():
-            return base / kind, dict(np.load(base / f"text-{kind}.npz"))
+            return base / kind, dict(np.load(base / f"{part}-{kind}.npz"))
     pytest.skip(f"{SHARED / 'golden'} is absent")
 
 

@@ -14,6 +14,7 @@ def _backend(name, *marks):
 
 NATIVE = [_backend(name) for name in pk.BACKENDS if name.startswith("native:")]
 every_backend = pytest.mark.parametrize("backend", ["reference", "xla", *NATIVE])
+needs_native = pytest.mark.skipif(bool(pk.backend_problem("native")), reason="no native kernels")
 every_native = pytest.mark.parametrize("backend", NATIVE)
 main_backends = pytest.mark.parametrize("backend", ["reference", "xla", _backend("native")])
 

@@ -7,15 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import pallas_kernels as pk
 from hla_jax.engine.runner import Runner
 
 from support.checkpoints import golden, load_small, random_ids, within
 from support.equations import Equations, log_softmax
-from support.operators import engine_backends, fast_engine_backends
+from support.operators import engine_backends, fast_engine_backends, needs_native
 
 GREEDY = {"ignore_eos": True, "logprobs": 20}
-needs_native = pytest.mark.skipif(bool(pk.backend_problem("native")), reason="no native kernels")
 
 
 def assert_same_completions(actual, expected):

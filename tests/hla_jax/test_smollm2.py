@@ -1,0 +1,56 @@
+"""The whole engine on released, trained weights, from Hugging Face, against `transformers`."""
+
+import pytest
+
+import hla_jax
+
+pytestmark = pytest.mark.slow
+
+NAME, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32
+QUESTIONS = [
+    "What is the capital of France?",
+    "Hi",
+    "Write a haiku about winter.",
+    "Explain gravity to a child.",
+    "Write a Python function that reverses a string.",
+    "Name three primary colours.",
+    "What is 17 + 25?",
+    "Translate 'good morning' into Spanish.",
+    "¿Cuál es el río más largo del mundo?",
+    "用一句话介绍北京。",
+    "I feel great today 😀🎉 What should I do?",
+    "Fix this:\n\n\tdef f(x):\n\t    return  x+1 \n",
+    "Is <b>bold</b> valid HTML, and is a[0] > 1?",
+    "List the planets, as JSON.",
+    "  Why is the sky blue?  ",
+    "Who wrote Pride and Prejudice, and in which year?",
+    "Summarise: " + "The river rose in the night, and by morning the village had moved to the hill. " * 12,
+]
+CONVERSATIONS = [
+    *([{"role": "user", "content": question}] for question in QUESTIONS),
+    [{"role": "system", "content": "You are a pirate."}, {"role": "user", "content": "How is the weather?"}],
+    [{"role": "system", "content": "Answer in one word."}, {"role": "user", "content": "What do bees make?"}],
+    [
+        {"role": "user", "content": "My name is Ada."},
+        {"role": "assistant", "content": "Hello, Ada."},
+        {"role": "user", "content": "What is my name?"},
+    ],
+]
+
+
+def test_twenty_chats_give_the_same_prompts_greedy_tokens_and_text():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    llm = hla_jax.load(NAME, "float32", engine=hla_jax.EngineConfig(step_tokens=256), progress=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    replies = llm.chat(CONVERSATIONS, max_new_tokens=NEW_TOKENS)
+    assert len(replies) == 20
+    assert "Paris" in replies[0].text
+    for messages, reply in zip(CONVERSATIONS, replies, strict=True):
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        assert llm.tokenizer.encode_chat(messages) == prompt["input_ids"][0].tolist()
+        tokens = model.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False)[
+            0, reply.prompt_tokens :
+        ]
+        assert reply.tokens == tokens.tolist()
+        assert reply.text == tokenizer.decode(tokens, skip_special_tokens=True)
