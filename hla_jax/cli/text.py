@@ -166,13 +166,15 @@ def chat(
 
     llm = _load(source, dtype, backend, check)
     attaching = "/image FILE adds an image to the next message, " if llm.image_placeholder else ""
-    remark(f"{attaching}/reset starts again, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+    remark(usage := f"{attaching}/reset starts again, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
     history = opening
     for line in _messages():
         command, _, argument = line.strip().partition(" ")
         try:
             if line.strip().lower() == "/reset":
                 history, pictures = opening, []
+            elif line.strip().lower() == "/help":
+                remark(usage)
             elif command.lower() == "/image":
                 pictures.append(llm._prompts.picture(argument.strip().strip("'\""), "the image"))
             else:

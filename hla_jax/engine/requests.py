@@ -126,7 +126,7 @@ class Generation(Request):
         if not ended:
             self.reply.add(token)
         if ended or self.reply.stopped or length >= self._most:
-            self.reply.finish()
+            self.reply.finish(cut=not ended)
             if ended or self.reply.stopped:
                 self.finish_reason = "tool_calls" if self.reply.tool_calls else "stop"
             self.done = True

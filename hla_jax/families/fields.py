@@ -20,6 +20,9 @@ class Fields:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
+    def replacing(self, **values: Any) -> "Fields":
+        return Fields(dict.fromkeys(self._mentioned) | self._values | values, self._file, self._prefix)
+
     def mentions(self, key: str) -> bool:
         """Whether it is there, even as null."""
         return key in self._mentioned

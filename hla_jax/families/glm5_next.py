@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 from hla_jax.config import (
     HyperConnections,
@@ -28,7 +29,7 @@ _LAYER: names.Rules = {
     **names.KDA,
     **names.LATENT_ATTENTION,
     **names.mlp("mlp", "mlp"),
-    **names.mlp("moe", "mlp.experts.{expert}"),
+    **names.SEPARATE_EXPERTS,
     **names.mlp("moe.shared", "mlp.shared_experts"),
     "moe.router": "mlp.gate.weight",
     "moe.router_bias": "mlp.gate.e_score_correction_bias",
@@ -41,12 +42,22 @@ _LAYER: names.Rules = {
     "feed_forward_port.mixing_bias": "hc_ffn_base",
     "feed_forward_port.mixing_scales": "hc_ffn_scale",
 }
+# As `transformers` holds them, and saves them with `save_original_format=False`.
+_RENAMED: names.Rules = {
+    **{key: re.sub(r"hc_(\w+)_", r"\1_hc.", str(name)) for key, name in _LAYER.items() if ".mixing" in key},
+    **names.STACKED_EXPERTS,
+    "kda.taps": functools.partial(names.one_convolution, "self_attn.conv1d.weight"),
+    "kda.decay_down": "self_attn.forget_gate.f_a_proj.weight",
+    "kda.decay_up": "self_attn.forget_gate.f_b_proj.weight",
+    "kda.decay_bias": names.flat("self_attn.forget_gate.dt_bias"),
+    "kda.log_rate": "self_attn.forget_gate.A_log",
+}
 _FLOAT32 = ("A_log", "dt_bias", "conv1d.weight", "e_score_correction_bias", "_base", "_scale")
 _SPARSE = ("deepseek_sparse_attention", "indexed_attention", "full_attention")
 
 
 def read(fields: Fields) -> Release:
-    text = fields.section("text_config", required=True)
+    text = fields.section("text_config") if "text_config" in fields else fields
     text.expect(hidden_act="silu", attention_bias=False, mhc=True)
     count, outline = settings.layer_count(text), settings.outline(text, fields, 1e-5, 2**20)
     vision, images = None, None
@@ -66,7 +77,10 @@ def read(fields: Fields) -> Release:
     return Release(
         "glm5_next",
         config,
-        [Layout(outer, _BODY + "layers.{}.", _LAYER, dtype, _FLOAT32)],
+        [
+            Layout(outer, _BODY + "layers.{}.", layer, dtype, _FLOAT32)
+            for layer in (_LAYER, _LAYER | _RENAMED)
+        ],
         settings.stop_ids(fields, text),
         unused=[rf"model\.language_model\.layers\.{number}\." for number in drafts],
         fp8=read_fp8(fields, text),

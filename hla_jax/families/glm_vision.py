@@ -127,7 +127,9 @@ def read_images(top: Fields, vision: VisionConfig, settings: Fields) -> GlmImage
     settings.expect(
         do_resize=True, do_rescale=True, do_normalize=True, do_convert_rgb=True, patch_expand_factor=1
     )
-    settings.expect(resample=int(Image.Resampling.BICUBIC), rescale_factor=1 / 255)
+    settings.expect(resample=int(Image.Resampling.BICUBIC))
+    if not math.isclose(settings.number("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-6):
+        settings.refuse("rescale_factor", "hla-jax implements only 1/255")
     return GlmImages(
         vision=vision,
         placeholder=_IMAGE,

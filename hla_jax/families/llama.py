@@ -14,12 +14,16 @@ _LAYER = names.NORMS | names.ATTENTION | names.mlp("mlp", "mlp")
 
 def read(fields: Fields) -> Release:
     family = fields.choice("model_type", *MODEL_TYPES)
-    fields.expect(hidden_act="silu", rope_interleaved=False, use_sliding_window=False)
+    fields.choice("hidden_act", "silu", "swish", default="silu")
+    fields.expect(rope_interleaved=False, use_sliding_window=False)
     outline = settings.outline(fields, fields, eps=1e-6, max_positions=2048)
     if family == "mistral" and "sliding_window" in fields:  # up to its window, it attends to every token
         outline["max_positions"] = min(outline["max_positions"], fields.integer("sliding_window"))
 
-    heads, bias = fields.integer("num_attention_heads"), fields.flag("attention_bias", False)
+    heads, bias = (
+        fields.integer("num_attention_heads"),
+        family in ("llama", "qwen3") and fields.flag("attention_bias", False),
+    )
     head_width = fields.integer("head_dim", outline["width"] // heads, most=2**16)
     attention = AttentionConfig(
         heads=heads,
@@ -30,7 +34,9 @@ def read(fields: Fields) -> Release:
         bias=bias or family == "qwen2",
         output_bias=bias,
     )
-    mlp = MlpConfig(fields.integer("intermediate_size"), bias=fields.flag("mlp_bias", False))
+    mlp = MlpConfig(
+        fields.integer("intermediate_size"), bias=family == "llama" and fields.flag("mlp_bias", False)
+    )
     config = ModelConfig(layers=(LayerConfig(attention, mlp),) * settings.layer_count(fields), **outline)
 
     layout = Layout(names.outer(), "model.layers.{}.", _LAYER, settings.stored_dtype(fields))

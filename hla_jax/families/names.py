@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from hla_jax.config import KdaConfig
 from hla_jax.families.layout import Piece, Rule, Tensor, Wanted, reshaped
 
 Rules = dict[str, Rule]
@@ -29,7 +30,11 @@ def mlp(ours: str, theirs: str) -> Rules:
     }
 
 
-def taps(wanted: Wanted, parts: Sequence[tuple[Tensor, int]]) -> Iterator[Piece]:
+def flat(name: str) -> Rule:
+    return reshaped(name, lambda wanted: (math.prod(wanted.shape),))
+
+
+def _taps(wanted: Wanted, parts: Sequence[tuple[Tensor, int]]) -> Iterator[Piece]:
     """KDA's convolution, from the tensor and the first channel of each of q, k and v."""
     key_heads, key = wanted.part.key_heads, wanted.part.key_width
     edges = 0, key, 2 * key, wanted.shape[2]
@@ -45,7 +50,24 @@ def _transposed_rows(rows: slice, tensor: np.ndarray) -> np.ndarray:
 def _three_convolutions(wanted: Wanted) -> Iterator[Piece]:
     kda = wanted.part
     shape = (kda.heads * kda.key_width, 1, kda.taps)
-    return taps(wanted, [(wanted.tensor(f"self_attn.{letter}_conv1d.weight", shape), 0) for letter in "qkv"])
+    return _taps(wanted, [(wanted.tensor(f"self_attn.{letter}_conv1d.weight", shape), 0) for letter in "qkv"])
+
+
+def qkv_edges(kda: KdaConfig) -> tuple[int, ...]:
+    keys = kda.key_heads * kda.key_width
+    return 0, keys, 2 * keys, 2 * keys + kda.heads * kda.value_width
+
+
+def one_convolution(name: str, wanted: Wanted) -> Iterator[Piece]:
+    *firsts, channels = qkv_edges(wanted.part)
+    tensor = wanted.tensor(name, (channels, 1, wanted.part.taps))
+    return _taps(wanted, [(tensor, first) for first in firsts])
+
+
+def _half_of_each_expert(wanted: Wanted, nth: int) -> Iterator[Piece]:
+    experts, hidden, inputs = wanted.shape
+    tensor = wanted.tensor("mlp.experts.gate_up_proj", (experts, 2 * hidden, inputs))
+    return (Piece(tensor, (expert,), start=(2 * expert + nth) * hidden * inputs) for expert in range(experts))
 
 
 def _latent_up(wanted: Wanted, of_keys: bool) -> Iterator[Piece]:
@@ -63,6 +85,12 @@ NORMS: Rules = {
     "mixer_port.gain": "input_layernorm.weight",
     "feed_forward_port.gain": "post_attention_layernorm.weight",
 }
+STACKED_EXPERTS: Rules = {
+    "moe.gate": functools.partial(_half_of_each_expert, nth=0),
+    "moe.up": functools.partial(_half_of_each_expert, nth=1),
+    "moe.down": "mlp.experts.down_proj",
+}
+SEPARATE_EXPERTS = mlp("moe", "mlp.experts.{expert}")
 ATTENTION: Rules = {
     "attention.query": "self_attn.q_proj.weight",
     "attention.key": "self_attn.k_proj.weight",
@@ -82,7 +110,7 @@ KDA: Rules = {
     "kda.taps": _three_convolutions,
     "kda.decay_down": "self_attn.f_a_proj.weight",
     "kda.decay_up": "self_attn.f_b_proj.weight",
-    "kda.decay_bias": reshaped("self_attn.dt_bias", lambda wanted: (math.prod(wanted.shape),)),
+    "kda.decay_bias": flat("self_attn.dt_bias"),
     "kda.log_rate": "self_attn.A_log",
     "kda.beta": "self_attn.b_proj.weight",
     "kda.gate": "self_attn.g_proj.weight",

@@ -1,7 +1,6 @@
 """Qwen3.5's text models, dense and with experts: Gated DeltaNet, and gated grouped-query attention."""
 
 import functools
-import math
 from collections.abc import Iterator
 
 from hla_jax.config import (
@@ -15,7 +14,7 @@ from hla_jax.config import (
 )
 from hla_jax.families import names, settings
 from hla_jax.families.fields import Fields
-from hla_jax.families.layout import Layout, Piece, Wanted, reshaped
+from hla_jax.families.layout import Layout, Piece, Wanted
 from hla_jax.families.quantisation import read_fp8
 from hla_jax.families.release import Release
 from hla_jax.families.rotary import read_rotary
@@ -24,28 +23,11 @@ MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 _GAIN_OFFSET = 1.0  # every norm but DeltaNet's multiplies by 1 + weight
 
 
-def _qkv_edges(kda: KdaConfig) -> tuple[int, ...]:
-    keys = kda.key_heads * kda.key_width
-    return 0, keys, 2 * keys, 2 * keys + kda.heads * kda.value_width
-
-
 def _qkv_rows(wanted: Wanted, nth: int) -> Iterator[Piece]:
-    edges, inputs = _qkv_edges(wanted.part), wanted.shape[1]
+    edges, inputs = names.qkv_edges(wanted.part), wanted.shape[1]
     yield Piece(
         wanted.tensor("linear_attn.in_proj_qkv.weight", (edges[3], inputs)), start=edges[nth] * inputs
     )
-
-
-def _taps(wanted: Wanted) -> Iterator[Piece]:
-    *firsts, channels = _qkv_edges(wanted.part)
-    tensor = wanted.tensor("linear_attn.conv1d.weight", (channels, 1, wanted.part.taps))
-    return names.taps(wanted, [(tensor, first) for first in firsts])
-
-
-def _half_of_each_expert(wanted: Wanted, nth: int) -> Iterator[Piece]:
-    experts, hidden, inputs = wanted.shape
-    tensor = wanted.tensor("mlp.experts.gate_up_proj", (experts, 2 * hidden, inputs))
-    return (Piece(tensor, (expert,), start=(2 * expert + nth) * hidden * inputs) for expert in range(experts))
 
 
 _LAYER: names.Rules = {
@@ -58,21 +40,15 @@ _LAYER: names.Rules = {
     "kda.query": functools.partial(_qkv_rows, nth=0),
     "kda.key": functools.partial(_qkv_rows, nth=1),
     "kda.value": functools.partial(_qkv_rows, nth=2),
-    "kda.taps": _taps,
+    "kda.taps": functools.partial(names.one_convolution, "linear_attn.conv1d.weight"),
     "kda.decay": "linear_attn.in_proj_a.weight",
-    "kda.decay_bias": reshaped("linear_attn.dt_bias", lambda wanted: (math.prod(wanted.shape),)),
+    "kda.decay_bias": names.flat("linear_attn.dt_bias"),
     "kda.log_rate": "linear_attn.A_log",
     "kda.beta": "linear_attn.in_proj_b.weight",
     "kda.gate": "linear_attn.in_proj_z.weight",
     "kda.gain": "linear_attn.norm.weight",
     "kda.output": "linear_attn.out_proj.weight",
 }
-_STACKED_EXPERTS: names.Rules = {
-    "moe.gate": functools.partial(_half_of_each_expert, nth=0),
-    "moe.up": functools.partial(_half_of_each_expert, nth=1),
-    "moe.down": "mlp.experts.down_proj",
-}
-_SEPARATE_EXPERTS = names.mlp("moe", "mlp.experts.{expert}")
 
 
 def read(fields: Fields) -> Release:
@@ -100,7 +76,7 @@ def read(fields: Fields) -> Release:
     layouts = [
         Layout(names.outer(body), body + "layers.{}.", _LAYER | experts, dtype)
         for body in bodies
-        for experts in [_STACKED_EXPERTS, _SEPARATE_EXPERTS][:: -1 if fp8 else 1]
+        for experts in [names.STACKED_EXPERTS, names.SEPARATE_EXPERTS][:: -1 if fp8 else 1]
     ]
     unused = r"model\.visual\.", r"mtp\."
     return Release(family, config, layouts, settings.stop_ids(fields, text), unused, fp8)

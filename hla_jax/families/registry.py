@@ -1,5 +1,6 @@
 """Which function reads the config of each `model_type`."""
 
+import functools
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any
@@ -22,14 +23,22 @@ FAMILIES: dict[str, Reader] = {
 }
 
 
-def register_family(model_type: str, read: Reader) -> None:
+def register_family(model_type: str, read: Reader | str) -> None:
     """From now on, `load` gives `read` the config.json of any checkpoint of this `model_type`.
 
-    It replaces an earlier family of that name, also one of ours. Loaded models are not affected.
+    `read` may also be a known `model_type`, of which this is another name. The new family replaces
+    an earlier one of its name, also one of ours. Loaded models are not affected.
     """
+    if isinstance(read, str) and read in FAMILIES:
+        read = functools.partial(_read_as, read, FAMILIES[read])
     if not isinstance(model_type, str) or not model_type.strip() or not callable(read):
-        raise ConfigError(f"a family needs a model_type and a function, not {brief((model_type, read))}")
+        given = brief((model_type, read))
+        raise ConfigError(f"a family needs a model_type and a function or a known model_type, not {given}")
     FAMILIES[model_type.strip().lower()] = read
+
+
+def _read_as(model_type: str, read: Reader, fields: Fields) -> Release:
+    return read(fields.replacing(model_type=model_type))
 
 
 def read_release(config: Mapping[str, Any], file: str = "config.json") -> Release:
@@ -45,4 +54,10 @@ def _reader(fields: Fields) -> Reader:
         return FAMILIES[fields.choice("model_type", *FAMILIES)]
     except ConfigError:
         installed = {entry.name.lower(): entry for entry in entry_points(group=ENTRY_POINTS)}
-    return installed[fields.choice("model_type", *FAMILIES, *installed)].load()
+    entry = installed[fields.choice("model_type", *FAMILIES, *installed)]
+    try:
+        return entry.load()
+    except (ImportError, AttributeError) as cause:
+        raise ConfigError(
+            f"the family {entry.name} cannot be imported from {entry.value}: {cause}"
+        ) from cause

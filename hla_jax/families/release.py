@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hla_jax.config import ModelConfig
+from hla_jax.errors import ConfigError, brief
 from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout
 from hla_jax.families.quantisation import Fp8Storage
@@ -22,3 +23,11 @@ class Release:
     fp8: Fp8Storage | None = None
     images: Callable[[Fields], ImageFormat] | None = None
     """From the image processor's settings."""
+
+    def __post_init__(self) -> None:
+        for name, kind in (("layouts", Layout), ("stop_ids", int), ("unused", str)):
+            given = getattr(self, name)
+            if not isinstance(given, list | tuple) or not all(isinstance(each, kind) for each in given):
+                raise ConfigError(f"a Release's {name} must be a list of {kind.__name__}, not {brief(given)}")
+        if not self.layouts:
+            raise ConfigError("a Release's layouts must hold at least one Layout")

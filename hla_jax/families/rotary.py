@@ -8,12 +8,14 @@ from hla_jax.config import RotaryConfig
 from hla_jax.families.fields import Fields
 
 
-def read_rotary(text: Fields, head_width: int, share: float = 1.0) -> RotaryConfig:
-    """`share` is the part of a head that turns, unless the config says otherwise."""
+def read_rotary(text: Fields, head_width: int, share: float | None = None) -> RotaryConfig:
+    """`share` is the part of a head that turns, unless the config says otherwise. None: all of it must."""
     rope = text.section(text.first_of("rope_scaling", "rope_parameters"))
     base = rope.number("rope_theta", text.number("rope_theta", 10000.0))
     partial = rope if "partial_rotary_factor" in rope else text
-    width = int(head_width * partial.number("partial_rotary_factor", share))
+    if share is None:
+        partial.expect(partial_rotary_factor=1)
+    width = int(head_width * partial.number("partial_rotary_factor", share or 1))
     if width % 2 or not 0 < width <= head_width:
         partial.refuse(
             "partial_rotary_factor", f"{width} of a head's {head_width} channels cannot turn in pairs"

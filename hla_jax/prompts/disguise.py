@@ -13,6 +13,23 @@ from hla_jax.errors import PromptError, brief
 
 # Printable and caseless, so that `string`, `trim` and `lower` leave them as they are.
 _STAND_INS = range(0x20000, 0x2A6D7)
+# Templates look these up, or compare with them.
+_PROTOCOL_WORDS = (
+    "role",
+    "content",
+    "type",
+    "text",
+    "image",
+    "function",
+    "name",
+    "description",
+    "arguments",
+    "parameters",
+    "id",
+    "messages",
+    "tools",
+    "tool_calls",
+)
 
 
 class Disguise:
@@ -24,7 +41,11 @@ class Disguise:
         signs = {letter for letter in edges if not letter.isalnum() and not letter.isspace()}
         # A marker that begins with a letter is broken only where it stands: templates compare words.
         words = [marker for marker in markers if marker[0] not in signs]
-        swapped = sorted(signs | {word[0] for word in words})
+        # A template may put brackets around a whole string, such as a key of a tool's schema.
+        cores = {marker[1:-1] for marker in markers if marker[1:2].strip() and marker[1] not in signs}
+        cores -= {"", *_PROTOCOL_WORDS}
+        swapped = sorted(signs | {word[0] for word in (*words, *cores)})
+        self._cores = cores
         free = (letter for letter in map(chr, _STAND_INS) if letter not in taken)
         self._stand_ins = dict(zip(swapped, free, strict=False))
         if len(self._stand_ins) < len(swapped):
@@ -37,7 +58,12 @@ class Disguise:
         )
 
     def put_on(self, value: Any) -> Any:
-        return _mapped(value, lambda text: self._places.sub(lambda place: self._stand_ins[place[0]], text))
+        return _mapped(value, self._disguised)
+
+    def _disguised(self, text: str) -> str:
+        if (core := text.strip()) in self._cores:
+            text = text.replace(core[0], self._stand_ins[core[0]], 1)
+        return self._places.sub(lambda place: self._stand_ins[place[0]], text)
 
     def take_off(self, value: Any) -> Any:
         return _mapped(value, lambda text: text.translate(self._originals))

@@ -35,7 +35,7 @@ def read_image(source: Any, where: str) -> Image.Image:
         with warnings.catch_warnings(), _opened(source, where) as image:
             warnings.simplefilter("ignore")  # about damaged metadata
             _require_size(image.size, where)
-            return _eight_bit(_upright(image), where)
+            return _eight_bit(_upright(image), image.format, where)
     except PromptError:
         raise
     except _TOO_LARGE as cause:
@@ -50,7 +50,7 @@ def read_image(source: Any, where: str) -> Image.Image:
     except Exception as cause:  # each of Pillow's decoders has errors of its own
         if isinstance(cause, OSError) and cause.strerror:
             raise PromptError(f"{where} cannot be read: {cause.strerror}") from None
-        raise PromptError(f"{where} is damaged or cut short: {cause}") from None
+        raise PromptError(f"{where} is damaged or cut short: {str(cause) or 'it has no data'}") from None
 
 
 @contextlib.contextmanager
@@ -114,7 +114,7 @@ def _upright(image: Image.Image) -> Image.Image:
         return image.copy()
 
 
-def _eight_bit(image: Image.Image, where: str) -> Image.Image:
+def _eight_bit(image: Image.Image, form: str | None, where: str) -> Image.Image:
     """Keeps the mode where it can, since models' own code resizes an image before converting it."""
     key = image.info.get("transparency")
     if image.mode == "F":
@@ -125,7 +125,9 @@ def _eight_bit(image: Image.Image, where: str) -> Image.Image:
         values = np.asarray(image)
         if values.min() < 0 or values.max() > 65535:
             raise PromptError(f"{where} has values beyond 16 bits; convert it to 8 or 16 bits")
-        grey = (values >> 8).astype(np.uint8)
+        # Mode I has no range of its own: it holds 16-bit PGM files, and whatever was converted to it.
+        is_wide = image.mode != "I" or form == "PPM" or values.max() > 255
+        grey = (values >> 8 * is_wide).astype(np.uint8)
         return Image.fromarray(grey if key is None else np.dstack([grey, np.uint8(255) * (values != key)]))
     if image.mode in ("RGBa", "La") or (
         key is not None and image.mode != "P"

@@ -1,6 +1,7 @@
 """Turns what callers pass as a prompt into checked token ids and pictures."""
 
 import functools
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ Prompt = str | Sequence[int] | np.ndarray
 
 # No token is this long, so longer text can be refused without tokenising it.
 _CHARACTERS_PER_TOKEN = 1024
+_log = logging.getLogger("hla_jax")
 
 
 def is_batch(prompt: Any) -> bool:
@@ -138,6 +140,8 @@ class PromptReader:
             raise PromptError(
                 f"the prompt has {len(text):,} characters, past the limit of {self.context_limit} tokens"
             )
+        if not pictures and self.image_format and (spelling := self.image_format.spellings[-1]) in text:
+            _log.warning("The prompt has %s but no images, so that is read as text.", spelling)
         if not pictures or not self.image_format:
             return vocabulary.encode([text])
         first, *rest = re.split("|".join(map(re.escape, self.image_format.spellings)), text)

@@ -33,16 +33,11 @@ class JsonVocabulary(Vocabulary):
         super().__init__(folder)
         path = folder / JSON_FILE
         definition, self._secret = read_json(path), secrets.token_hex(12)
-        self._added = added_tokens(self.config, folder / CONFIG_FILE)
+        configured = added_tokens(self.config, folder / CONFIG_FILE)
         try:
             listed = definition.get("added_tokens") or []
-            self._added |= {checked_id(str(token.get("id")), token, path): token for token in listed}
-            self._name_tokens_of(definition["model"])
-            self.markers = {
-                token["content"]: number
-                for number, token in self._added.items()
-                if token.get("special") or _MARKUP.fullmatch(token["content"])
-            }
+            self._added = {checked_id(str(token.get("id")), token, path): token for token in listed}
+            self._find_markers(configured, _ids_by_text(definition["model"]))
             self._library = tokenizers.Tokenizer.from_str(json.dumps(self._disguised(definition)))
         except CheckpointError:
             raise
@@ -54,9 +49,8 @@ class JsonVocabulary(Vocabulary):
         probe = self._probe()
         self._anchor = probe.ids[probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else 0
         self.start_ids = tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)])
-        self.adds_space = self.token_bytes(self._anchor, False).decode(
-            errors="replace"
-        ) == " " + self._library.decode([self._anchor])
+        first = self._library.decode([self._anchor]).encode()
+        self.adds_space = self.token_bytes(self._anchor, skip_special=False) == b" " + first
 
     def _probe(self) -> tokenizers.Encoding:
         try:
@@ -64,11 +58,29 @@ class JsonVocabulary(Vocabulary):
         except Exception:  # a vocabulary of a few words, with no token for the unknown
             return self._library.encode("")
 
-    def _name_tokens_of(self, model: dict[str, Any]) -> None:
-        """A plain token that the config names, as `eos_token` for instance, is special too."""
-        plain, known = _ids_by_text(model), {token["content"] for token in self._added.values()}
-        for name in set(self.named_tokens.values()) & plain.keys() - known:
-            self._added[plain[name]] = {"content": name, "special": True}
+    def _find_markers(self, configured: dict[int, dict[str, Any]], plain: dict[str, int]) -> None:
+        """The config may add tokens, change their flags, or make a plain one its `eos_token`."""
+        known = {token["content"]: number for number, token in self._added.items()}
+        named = set(self.named_tokens.values()) & plain.keys() - known.keys()
+        self._added |= {
+            plain[name]: {"content": name, "special": True} for name in named if _MARKUP.search(name)
+        }
+        self._added |= {
+            number: token
+            for number, token in configured.items()
+            if known.get(token["content"], number) == number
+        }
+        self.markers = {}
+        for number, token in self._added.items():
+            text = token["content"]
+            # A word of the language, such as a "!" that serves as padding, must stay usable in text.
+            is_special = token.get("special") and (text not in plain or _MARKUP.search(text))
+            if is_special or _MARKUP.fullmatch(text):
+                self.markers[text] = number
+                # Where these two make the library pass a marker over, its secret name would become text.
+                self._added[number] = token | {"normalized": False, "single_word": False}
+            else:
+                self._added[number] = token | {"special": False}
 
     def _secret_name(self, number: int) -> str:
         return f"~{self._secret}x{number}~"

@@ -112,7 +112,7 @@ class _Writer:
 
     def turn(self, message: Message, result_number: int, thinking: bool) -> None:
         if message.role == "tool":
-            self.leaf("message", *message.parts, role="tool", tool=message.name, index=result_number)
+            self.leaf("message", *message.parts, role="tool", tool=message.tool, index=result_number)
         elif message.role != "assistant":
             self.leaf("message", *message.parts, role=message.role, name=message.name)
         else:

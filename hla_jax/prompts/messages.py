@@ -32,7 +32,8 @@ class Message:
     role: str
     parts: tuple[str | Outline, ...]
     name: str | None = None
-    """The speaker's, or for a result the tool's."""
+    tool: str | None = None
+    """For a result, the name of the tool that was called."""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     tools: Sequence[Any] = ()
@@ -196,10 +197,10 @@ def _matched(results: list[Message], calls: Sequence[Call], answered: int) -> li
     ids = [call.id for call in calls]
     if all(result.call_id is not None and result.call_id in ids for result in results):
         results = sorted(results, key=lambda result: ids.index(result.call_id))
-        return [dataclasses.replace(result, name=calls[ids.index(result.call_id)].name) for result in results]
+        return [dataclasses.replace(result, tool=calls[ids.index(result.call_id)].name) for result in results]
     named = []
     for position, result in enumerate(results, answered):
         if result.name is None and position >= len(calls):
             raise PromptError(f"a tool result (tool_call_id {brief(result.call_id)}) answers no earlier call")
-        named.append(dataclasses.replace(result, name=result.name or calls[position].name))
+        named.append(dataclasses.replace(result, tool=result.name or calls[position].name))
     return named

@@ -53,7 +53,8 @@ class Reply:
         if self._vocabulary:
             self._write("text", self._vocabulary.token_bytes(token, skip_special=True))
 
-    def finish(self) -> None:
+    def finish(self, cut: bool = False) -> None:
+        """`cut` says that the model had not ended its reply."""
         self._write("reasoning", b"", final=True)
         self._write("text", b"", final=True)
 

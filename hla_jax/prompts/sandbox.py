@@ -101,7 +101,7 @@ class Template:
             tree = _Limits().visit(sandbox.parse(source)).set_environment(sandbox)
             self._template = sandbox.from_string(tree)
             self.variables = meta.find_undeclared_variables(tree)
-        except (jinja2.TemplateError, SyntaxError, RecursionError) as cause:
+        except (jinja2.TemplateError, SyntaxError, ValueError, RecursionError) as cause:
             line = f", line {cause.lineno}" if isinstance(cause, jinja2.TemplateSyntaxError) else ""
             raise CheckpointError(f"the chat template in {name}{line} is not valid Jinja: {cause}") from None
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,10 @@ _template = functools.lru_cache(maxsize=8)(Template)
 def find_templates(folder: Path, config: dict[str, Any]) -> tuple[Path, Any]:
     """The file, and what it holds: a template, a list of named ones, or None."""
     if (path := folder / TEMPLATE_FILE).exists():
-        return path, read_text(path)
+        files = {"default": path, "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+        return path, [
+            {"name": name, "template": read_text(file)} for name, file in files.items() if file.exists()
+        ]
     if not config.get("chat_template") and (path := folder / "chat_template.json").exists():
         return path, read_json(path).get("chat_template")
     return folder / CONFIG_FILE, config.get("chat_template")
@@ -33,6 +37,7 @@ def find_templates(folder: Path, config: dict[str, Any]) -> tuple[Path, Any]:
 class TemplateChat:
     def __init__(self, vocabulary: Vocabulary, path: Path, templates: Any) -> None:
         self._vocabulary, self._path, self._templates = vocabulary, path, templates
+        self._reported: set[str] = set()
 
     def encode(self, conversation: Conversation) -> list[int]:
         source = self._source(bool(conversation.tools))
@@ -51,12 +56,18 @@ class TemplateChat:
             variables |= dict.fromkeys(_SWITCHES, conversation.thinking is not False)
         if isinstance(conversation.thinking, str):
             variables["reasoning_effort"] = conversation.thinking
-        pieces = self._vocabulary.with_markers(template.render(variables, disguise.to_json))
+        try:
+            text = template.render(variables, disguise.to_json)
+        except PromptError as error:
+            raise PromptError(disguise.take_off(str(error))) from None
+        pieces = self._vocabulary.with_markers(text)
         ids = self._vocabulary.encode(
             piece if isinstance(piece, Marker) else disguise.take_off(piece) for piece in pieces
         )
-        if conversation.thinking is not None and template.variables.isdisjoint(_SWITCHES):
-            self._warn_if_ignored(conversation.thinking, "reasoning_effort" in template.variables, ids)
+        ignored = self._ignored(conversation.thinking, template, source, text, ids)
+        if ignored and ignored not in self._reported:
+            self._reported.add(ignored)
+            _log.warning("This model's chat template %s.", ignored)
         return ids
 
     def reply(self, conversation: Conversation, prompt: Sequence[int], stop: Sequence[str]) -> Reply:
@@ -73,10 +84,18 @@ class TemplateChat:
             raise CheckpointError(f"{self._path} must hold a chat template, not {brief(self._templates)}")
         return source
 
-    def _warn_if_ignored(self, thinking: bool | str, has_efforts: bool, ids: Sequence[int]) -> None:
+    def _ignored(
+        self, thinking: bool | str | None, template: Template, source: str, text: str, ids: Sequence[int]
+    ) -> str:
+        """What the template lacks for this `thinking`, if anything."""
+        has_efforts = "reasoning_effort" in template.variables
+        if isinstance(thinking, str):
+            is_known = re.search(f"['\"]{thinking}['\"]", source) or re.search(rf"(?i)\b{thinking}\b", text)
+            return "" if has_efforts and is_known else f"has no thinking effort {thinking!r}"
+        if thinking is None or not template.variables.isdisjoint(_SWITCHES):
+            return ""
         thinks = starts_in_reasoning(self._vocabulary, ids)
-        if thinks != bool(thinking) and not (has_efforts and thinking):
-            _log.warning("This model's chat template cannot turn thinking %s.", "on" if thinking else "off")
+        return "" if thinks == thinking else f"cannot turn thinking {'on' if thinking else 'off'}"
 
 
 def _require_support(conversation: Conversation, template: Template) -> None:

@@ -3,16 +3,17 @@
 import json
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-_KIMI = re.compile(r"((?:functions\.)?(\S+?)(?::\d+)?)\s*<\|tool_call_argument_begin\|>(.*)", re.S)
-# A whole call with its name and body, and one argument with its key and value: Qwen3.5's, then GLM's.
-_TAGGED = (
-    (r"<function=([^>\n]+)>(.*)</function>", r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"),
-    (r"([\w.:-]+)\s*(<arg_key>.*|)", r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
-)
+from hla_jax.prompts.vocabulary import Marker
+
+Tools = Sequence[Mapping[str, Any]]
+Arguments = list[tuple[str, str]]
+
+_KIMI_ARGUMENTS = "<|tool_call_argument_begin|>"
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_BREAK = "\ufdd0"  # not a character, so no text has it
 
 
 def tool_call(name: str, arguments: str, call_id: str | None = None) -> dict[str, Any]:
@@ -21,39 +22,88 @@ def tool_call(name: str, arguments: str, call_id: str | None = None) -> dict[str
 
 
 def json_or_text(text: str) -> Any:
+    """NaN and infinity are not JSON."""
     try:
-        return json.loads(text)
+        json.dumps(value := json.loads(text), allow_nan=False)
     except (ValueError, RecursionError):
         return text
+    return value
 
 
-def read_call(body: str, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
-    """From what stands between a call's markers. None if it is in no dialect that we know."""
+def as_text(pieces: Sequence[str]) -> str:
+    """For `read_call`: ordinary tokens' text, cut at what spells a marker, which must not count as one."""
+    return "".join(piece[0] + _BREAK + piece[1:] if isinstance(piece, Marker) else piece for piece in pieces)
+
+
+def read_call(body: str, tools: Tools) -> dict[str, Any] | None:
+    """From what stands between a call's markers. None unless all of it is in a dialect that we know."""
     body = body.strip()
-    if isinstance(parsed := json_or_text(body), dict):
-        name, arguments = parsed.get("name"), parsed.get("arguments", {})
+    if isinstance(parsed := json_or_text(_mended(body)), dict):
+        name, arguments = parsed.get("name"), parsed.get("arguments", parsed.get("parameters", {}))
         written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         return tool_call(name, written) if isinstance(name, str) and name else None
-    if kimi := _KIMI.fullmatch(body):
-        return tool_call(kimi[2], kimi[3].strip(), call_id=kimi[1])  # its template writes the id back
-    for whole, argument in _TAGGED:
-        if call := re.fullmatch(whole, body, re.S):
-            pairs = re.findall(argument, call[2], re.S)
-            values = {key: _typed(text, _declared_type(tools, call[1], key)) for key, text in pairs}
-            return tool_call(call[1], json.dumps(values, ensure_ascii=False))
+    call_id, is_kimis, arguments = (part.strip() for part in body.partition(_KIMI_ARGUMENTS))
+    if is_kimis:  # its template writes the id back
+        name = re.sub(r"^functions\.|:\d+$", "", call_id)
+        return tool_call(name, _mended(arguments), call_id) if name else None
+    if call := _qwens(body) or _glms(body):
+        name, pairs = call
+        values = {key: _typed(_mended(text), _declared_types(tools, name, key)) for key, text in pairs}
+        return tool_call(name, json.dumps(values, ensure_ascii=False))
     return None
 
 
-def _declared_type(tools: Sequence[Mapping[str, Any]], name: str, key: str) -> Any:
-    functions = (tool.get("function", tool) for tool in tools)
-    found: Any = next(
-        (each for each in functions if isinstance(each, Mapping) and each.get("name") == name), None
+def _mended(text: str) -> str:
+    return text.replace(_BREAK, "")
+
+
+def _qwens(body: str) -> tuple[str, Arguments] | None:
+    call = re.fullmatch(r"<function=([^>\n]+)>(.*)</function>", body, re.S)
+    if not call or re.search(r"</function>\s*<function=", body):
+        return None
+    if not (inner := call[2].strip()):
+        return call[1], []
+    if not (inner.startswith("<parameter=") and inner.endswith("</parameter>")):
+        return None
+    parts = re.split(
+        r"</parameter>\s*<parameter=", inner.removeprefix("<parameter=").removesuffix("</parameter>")
     )
-    for step in ("parameters", "properties", key):
-        found = found.get(step) if isinstance(found, Mapping) else None
-    choices = [found, *found.get("anyOf", ())] if isinstance(found, Mapping) else []
-    kinds = [choice.get("type") for choice in choices if isinstance(choice, Mapping)]
-    return [each for kind in kinds for each in (kind if isinstance(kind, list) else [kind])]
+    pairs = (part.partition(">")[::2] for part in parts)
+    return call[1], [(key, value.removeprefix("\n").removesuffix("\n")) for key, value in pairs]
+
+
+def _glms(body: str) -> tuple[str, Arguments] | None:
+    name, *parts = (part.strip() for part in body.split("<arg_key>"))
+    pairs = []
+    for key, _, rest in (part.partition("</arg_key>") for part in parts):
+        if not (value := re.fullmatch(r"\s*<arg_value>(.*)</arg_value>", rest, re.S)):
+            return None
+        pairs.append((key, value[1]))
+    return (name, pairs) if re.fullmatch(r"[\w.:-]+", name) else None
+
+
+def _declared_types(tools: Tools, name: str, key: str) -> list[Any]:
+    functions = (tool.get("function", tool) for tool in tools)
+    function = next((each for each in functions if _at(each, "name") == name), None)
+    root = _at(function, "parameters")
+    return list(_types(_at(root, "properties", key), root, depth=4))
+
+
+def _at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _types(schema: Any, root: Any, depth: int) -> Iterator[Any]:
+    def listed(key: str) -> list[Any]:
+        return value if isinstance(value := _at(schema, key), list) else [] if value is None else [value]
+
+    yield from listed("type")
+    yield from ("string" for value in (*listed("enum"), *listed("const")) if isinstance(value, str))
+    referred = [_at(root, *str(path).split("/")[1:]) for path in listed("$ref")]
+    for choice in (*listed("anyOf"), *listed("oneOf"), *listed("allOf"), *referred) if depth else ():
+        yield from _types(choice, root, depth - 1)
 
 
 def _typed(text: str, kinds: list[Any]) -> Any:

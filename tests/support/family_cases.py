@@ -44,7 +44,7 @@ GLM = {
         "kv_lora_rank": 16,
         "qk_nope_head_dim": 8,
         "v_head_dim": 12,
-        "index_n_heads": 16,
+        "index_n_heads": 16,  # with few, scores tie at 0, and torch.topk breaks ties in no fixed way
         "index_head_dim": 8,
         "index_topk": 12,
         "index_kpool": 4,
@@ -113,6 +113,7 @@ CASES = {
         _GLM,
         _glm(linear_lower_bound=None, hc_mult=3, hc_sinkhorn_iters=2, index_kpool=3, norm_topk_prob=False),
     ),
+    "glm-renamed": Case(_GLM, GLM, saving={"save_original_format": False}),
     "glm-no-pooling": Case(_GLM, _glm(index_kpool=1, indexer_types=4 * ["full"], n_group=1, topk_group=1)),
     "qwen3.5-with-tower": Case(
         "Qwen3_5ForConditionalGeneration", {"text_config": QWEN | _rope("yarn"), "vision_config": _QWEN_TOWER}

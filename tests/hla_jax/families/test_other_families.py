@@ -39,6 +39,7 @@ def config_of(name, changes):
         ("llama", "hidden_act", "gelu"),
         ("llama", "num_key_value_heads", 3),
         ("llama", "rope_parameters.rope_type", "dynamic"),
+        ("llama", "partial_rotary_factor", 0.5),
         ("llama", "use_sliding_window", True),
         ("llama", "quantization_config.quant_method", "awq"),
     ],
@@ -53,6 +54,14 @@ def test_the_older_spelling_of_rotary_settings():
     scaling = dict(new["rope_parameters"])
     old = new | {"rope_parameters": None, "rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
     assert read_release(old).config == read_release(new).config
+
+
+def test_glms_config_may_be_flat():
+    nested = config_of("glm", {"vision_config": None})
+    assert (
+        read_release(nested["text_config"] | {"model_type": "glm5_next"}).config
+        == read_release(nested).config
+    )
 
 
 def test_mistral_stops_at_its_sliding_window():

@@ -1,12 +1,13 @@
 """A family from a user's own code."""
 
 import dataclasses
+import importlib
 import re
 
 import pytest
 
 import hla_jax
-from hla_jax.families import llama, registry
+from hla_jax.families import Layout, llama, registry
 
 from support.checkpoints import ROOT, copy_of, editing_json, load_small, within
 from support.family_cases import committed
@@ -26,9 +27,9 @@ def example():
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(), re.DOTALL)[0]
 
 
-def assert_loads(folder):
+def assert_loads(folder, family="my_llama"):
     llm, expected = load_small(folder, step_tokens=16), committed("llama")[1]
-    assert llm.family == "my_llama"
+    assert llm.family == family
     within(llm.logits(expected["input_ids"]), expected["logits"])
 
 
@@ -40,30 +41,41 @@ def test_the_manuals_example(foreign, example):
 
 
 def test_a_family_from_an_installed_package(foreign, example, tmp_path, monkeypatch):
-    (tmp_path / "my_family.py").write_text(example.replace("hla_jax.register_family", "print"))
     (about := tmp_path / "my_family-1.0.dist-info").mkdir()
     (about / "METADATA").write_text("Name: my-family\nVersion: 1.0\n")
     (about / "entry_points.txt").write_text("[hla_jax.families]\nmy_llama = my_family:read\n")
     monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(hla_jax.ConfigError, match="cannot be imported from my_family:read"):
+        load_small(foreign)
+    (tmp_path / "my_family.py").write_text(example.replace("hla_jax.register_family", "print"))
+    importlib.invalidate_caches()
     assert_loads(foreign)
 
 
-def test_mistakes_in_a_family_are_named(foreign):
-    def without_layer_rules(fields):
-        release = llama.read(
-            hla_jax.families.Fields({**fields._values, "model_type": "llama"}, "config.json")
-        )
-        return dataclasses.replace(release, layouts=[dataclasses.replace(release.layouts[0], layer={})])
+def test_another_name_for_a_family_of_ours(foreign):
+    hla_jax.register_family("My_Llama", "llama")
+    assert_loads(foreign, "llama")
+    with pytest.raises(hla_jax.ConfigError, match="a function or a known model_type"):
+        hla_jax.register_family("my_llama", "alpaca")
 
-    for read, phrase in (
-        (lambda fields: None, "must return a Release"),
-        (without_layer_rules, "no rule .*'mlp.down'"),
-    ):
-        hla_jax.register_family("My_Llama", read)
-        with pytest.raises(hla_jax.ConfigError, match=phrase):
-            load_small(foreign)
-    with pytest.raises(hla_jax.ConfigError, match="a model_type and a function"):
-        hla_jax.register_family(llama.read, "my_llama")
+
+@pytest.mark.parametrize(
+    ("changes", "phrase"),
+    [
+        (None, "must return a Release"),
+        ({"layouts": [Layout({}, "", {})]}, "no rule for the weight 'embedding'"),
+        ({"layouts": Layout({}, "", {})}, "layouts must be a list"),
+        ({"layouts": []}, "at least one"),
+        ({"unused": r".*inv_freq"}, "unused must be a list"),
+    ],
+)
+def test_mistakes_in_a_family_are_named(foreign, changes, phrase):
+    def read(fields):
+        return changes and dataclasses.replace(llama.read(fields.replacing(model_type="llama")), **changes)
+
+    hla_jax.register_family("my_llama", read)
+    with pytest.raises(hla_jax.ConfigError, match=phrase):
+        load_small(foreign)
 
 
 def test_a_familys_file_is_small():

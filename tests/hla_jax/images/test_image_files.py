@@ -65,6 +65,7 @@ OPAQUE = {
     "16-bit PNG": (lambda: saved(GREY * np.uint16(257)), AS_RGB),
     "16-bit TIFF, big-endian": (lambda: saved((GREY * np.uint16(256) + 9).astype(">u2"), "TIFF"), AS_RGB),
     "16-bit PGM": (lambda: b"P5 44 30 65535\n" + (GREY * np.uint16(257)).astype(">u2").tobytes(), AS_RGB),
+    "8 bits in mode I": (lambda: Image.fromarray(GREY).convert("I"), AS_RGB),
     "mirrored": (lambda: tagged(RGB[:, ::-1], 2), RGB),
     "upside down": (lambda: tagged(RGB[::-1, ::-1], 3, "WEBP", lossless=True), RGB),
     "turned left": (lambda: tagged(np.rot90(RGB), 6), RGB),

@@ -59,6 +59,11 @@ def test_a_quoted_placeholder_in_a_message_stays_text(demo, count):
     )
 
 
+def test_a_placeholder_without_images_stays_text_with_a_warning(demo, caplog):
+    assert demo._prompts.read(MARKER).ids == list(MARKER.encode())
+    assert "no images" in caplog.text
+
+
 def test_every_way_to_put_an_image_in_a_chat_gives_the_same_reply(demo, tmp_path):
     (path := tmp_path / "a.png").write_bytes(saved(A))
     url = "data:image/png;base64," + base64.b64encode(saved(A)).decode()

@@ -54,6 +54,29 @@ def test_gaps_between_special_ids_are_kept_and_the_config_may_add_more(tmp_path)
     assert ours.decode([400, 420, 450]) == "<|image|><|audio|>"
 
 
+def test_markers_are_found_whatever_their_flags_and_the_normaliser(tmp_path):
+    library = write_tokenizer(tmp_path, "sentencepiece")
+    with editing_json(tmp_path / "tokenizer.json") as definition:
+        definition["normalizer"] = {"type": "Prepend", "prepend": "▁"}
+        for token in definition["added_tokens"]:
+            token |= {"normalized": True, "single_word": True}
+    ids = hla_jax.load_tokenizer(tmp_path).encode("the</s>the", allow_special=True)
+    assert ids == [
+        *library.encode("the").ids[1:],
+        library.token_to_id("</s>"),
+        *library.encode("the").ids[1:],
+    ]
+
+
+def test_a_word_that_serves_as_padding_stays_usable_in_text(tmp_path):
+    library = write_tokenizer(tmp_path)
+    with editing_json(tmp_path / "tokenizer_config.json") as config:
+        config["pad_token"] = "!"
+        config["added_tokens_decoder"] = {library.token_to_id("?"): {"content": "?", "special": True}}
+    ours = hla_jax.load_tokenizer(tmp_path)
+    assert ours.decode(ours.encode("a != b?"), skip_special=True) == "a != b?"
+
+
 def test_a_lone_surrogate_is_replaced(tmp_path):
     write_tokenizer(tmp_path)
     ours = hla_jax.load_tokenizer(tmp_path)

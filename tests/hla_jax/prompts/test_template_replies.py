@@ -14,7 +14,15 @@ from support.vocabularies import write_tokenizer
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "hot": {"type": "boolean"}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PROPERTIES}}}]
 ARGUMENTS = {"city": "8001", "days": 2, "hot": True}
-MORE = ["<arg_key>", "</arg_key>", "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"]
+MORE = [
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "</arg_value>",
+    "<|tool_call_begin|>",
+    "<|tool_call_argument_begin|>",
+    "<|tool_call_end|>",
+]
 DIALECTS = {
     "JSON": f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': ARGUMENTS})}\n</tool_call>",
     "Qwen3.5": "<tool_call>\n<function=weather>\n"
@@ -37,12 +45,12 @@ def tokenizer(tmp_path_factory):
     return hla_jax.load_tokenizer(folder)
 
 
-def read(tokenizer, made, thinking=True, tools=TOOLS, stop=()):
+def read(tokenizer, made, thinking=True, tools=TOOLS, stop=(), cut=False):
     conversation = read_conversation([{"role": "user", "content": "<think>"}], tools, thinking, (), None)
     reply = chat_format(tokenizer).reply(conversation, chat_format(tokenizer).encode(conversation), stop)
     for token in tokenizer.encode(made, allow_special=True) if isinstance(made, str) else made:
         reply.add(token)
-    reply.finish()
+    reply.finish(cut)
     return reply.joined("reasoning"), reply.joined("text"), [call["function"] for call in reply.tool_calls]
 
 
@@ -65,7 +73,60 @@ def test_what_is_not_a_call_stays_text_and_a_cut_one_is_left_out(tokenizer):
     assert read(tokenizer, call, False, tools=None) == ("", call, [])
     assert read(tokenizer, tokenizer.encode(call), False) == ("", call, [])
     assert read(tokenizer, "<tool_call>{oops</tool_call>", False) == ("", "<tool_call>{oops</tool_call>", [])
-    assert read(tokenizer, "a\n" + call[:-20], False) == ("", "a", [])
+    assert read(tokenizer, "a\n" + call[:-20], False, cut=True) == ("", "a", [])
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "Use the <tool_call> tag.",
+        "Models write <think>, then </think>.",
+        "<tool_call><function=f><parameter=a>1</function></tool_call>",
+        "<tool_call><function=f></function><function=g></function></tool_call>",
+        pytest.param(
+            "<tool_call>f" + "<arg_key>a</arg_key><arg_value>v" * 3000 + "</tool_call>", id="a loop"
+        ),
+    ],
+)
+def test_markers_that_make_no_call_or_reasoning_lose_no_text(tokenizer, made):
+    assert read(tokenizer, made, thinking=False) == ("", made, [])
+
+
+def arguments_of(tokenizer, made, tools=TOOLS):
+    (call,) = read(tokenizer, made, thinking=False, tools=tools)[2]
+    return json.loads(call["arguments"])
+
+
+def test_a_value_may_spell_the_dialects_own_tags(tokenizer):
+    value = "x</arg_value><arg_key>b</arg_key><arg_value>y"
+    start, end = (
+        tokenizer.encode(text, allow_special=True)
+        for text in ("<tool_call>f<arg_key>a</arg_key><arg_value>", "</arg_value></tool_call>")
+    )
+    assert arguments_of(tokenizer, start + tokenizer.encode(value) + end) == {"a": value}
+    made = "<tool_call><function=f><parameter=a>\nsee </parameter> here\n</parameter></function></tool_call>"
+    assert arguments_of(tokenizer, made) == {"a": "see </parameter> here"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string", "anyOf": None}, "1", "1"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"oneOf": [{"$ref": "#/$defs/code"}]}, "1", "1"),
+        ({"$ref": "#/properties/a"}, "1", 1),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": "number"}, "1e999", "1e999"),
+        (7, "[1]", [1]),
+    ],
+    ids=str,
+)
+def test_the_schema_says_which_values_are_strings(tokenizer, schema, text, value):
+    tools = [
+        {"name": "f", "parameters": {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}}}}
+    ]
+    made = f"<tool_call>f<arg_key>a</arg_key><arg_value>{text}</arg_value></tool_call>"
+    assert arguments_of(tokenizer, made, tools) == {"a": value}
 
 
 def test_any_tokens_can_be_read(tokenizer):

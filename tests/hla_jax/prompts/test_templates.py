@@ -93,7 +93,7 @@ def test_text_cannot_complete_a_marker_that_the_template_begins_or_one_of_letter
     with editing_json(tmp_path / "tokenizer_config.json") as config:
         config["added_tokens_decoder"] = {"400": {"content": "USER:", "special": True}}
     tokenizer = hla_jax.load_tokenizer(tmp_path)
-    for text in ("|end|", "USER: Uwe"):
+    for text in ("|end|", "think", "/s", "USER: Uwe"):
         assert tokenizer.encode_chat([{"role": "user", "content": text}]) == [
             400,
             *tokenizer.encode(f"<{text}>"),
@@ -135,6 +135,7 @@ def test_what_templates_of_transformers_may_use(tmp_path):
         "{% set ns = namespace(s='a') %}{% for a in range(99) %}{% set ns.s = ns.s ~ ns.s %}{% endfor %}",
         "{% for a in range(999) %}{{ 'a' * 999 }}{% endfor %}",
         "{% if %}",
+        pytest.param("{{ " + "9" * 5000 + " }}", id="digits"),
         "{{ 1 | no_such_filter }}",
     ],
 )
@@ -153,6 +154,7 @@ def test_a_template_that_oversteps_is_stopped(tmp_path, monkeypatch, template):
             {},
             "refuses this conversation: Roles must alternate",
         ),
+        ("{{ raise_exception(tools) }}", {"tools": TOOLS}, r"<= 3 days \[or so\]"),
         ("{{ messages[0].content }}", {"tools": TOOLS}, "no place for tools"),
         (TEMPLATE, {"tools": [{"f": print}]}, "JSON"),
         (TEMPLATE, {"tool_choice": "required"}, "tool_choice"),
@@ -170,6 +172,21 @@ def test_a_switch_of_thinking_that_the_template_lacks_is_reported(tmp_path, capl
     assert not caplog.text
     rendered(tmp_path, "<think>", thinking=False)
     assert "cannot turn thinking off" in caplog.text
+    tokenizer = tokenizer_with(tmp_path, "{{ 'Low' if reasoning_effort == 'low' else 'Max' }}")
+    caplog.clear()
+    for effort in ("low", "max", "medium", "medium"):
+        tokenizer.encode_chat([USER], thinking=effort)
+    assert caplog.messages == ["This model's chat template has no thinking effort 'medium'."]
+
+
+def test_a_result_has_a_name_only_if_the_caller_gave_one(tmp_path):
+    assert rendered(tmp_path, "{{ messages[-1].name or 'none' }}", CONVERSATION) == "none"
+
+
+def test_a_template_for_tools_in_a_file_of_its_own(tmp_path):
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | length }}")
+    assert (rendered(tmp_path, "plain"), rendered(tmp_path, "plain", tools=TOOLS)) == ("plain", "1")
 
 
 def test_templates_in_the_tokenizers_config(tmp_path):
