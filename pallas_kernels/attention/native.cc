@@ -9,7 +9,7 @@
 namespace hla::attention {
 
 constexpr Index kBlock = 64;  // rows between two updates of the softmax
-constexpr Index kRowsAhead = 4;
+constexpr Index kRowsAhead = 8;
 
 struct RowShape {
   Index width, key_width, value_start, value_width;
@@ -30,6 +30,7 @@ template <int Vectors>
 class Softmax {
  public:
   static constexpr Index kHeads = Vectors * kLanes;
+  static constexpr int kRows = Vectors == 1 ? 8 : kRowsAtOnce;  // fewer sums would wait for each other
 
   Softmax(const float* all, Queries own, float scale, RowShape shape) : shape_(shape), own_(own) {
     static thread_local Scratch memory;
@@ -63,21 +64,21 @@ class Softmax {
 
  private:
   void absorb() {
-    std::fill(rows_ + count_, rows_ + round_up(count_, kRowsAtOnce), rows_[0]);
-    for (Index first = 0; first < count_; first += kRowsAtOnce) score(first);
+    std::fill(rows_ + count_, rows_ + round_up(count_, kRows), rows_[0]);
+    for (Index first = 0; first < count_; first += kRows) score(first);
     for (Index r = std::max<Index>(0, own_.seen_by_all - absorbed_); r < count_; ++r) {
       const Index too_early = absorbed_ + r + 1 - own_.seen_by_all;
       std::fill_n(weights_ + r * kHeads, too_early * own_.heads, -std::numeric_limits<float>::infinity());
     }
     for (int v = 0; v < Vectors; ++v) weigh(v);
     Index i = 0;
-    for (; i + kRowsAtOnce <= shape_.value_width; i += kRowsAtOnce) add_values<kRowsAtOnce>(i);
+    for (; i + kRows <= shape_.value_width; i += kRows) add_values<kRows>(i);
     for (; i < shape_.value_width; ++i) add_values<1>(i);
     absorbed_ += std::exchange(count_, 0);
   }
 
   void score(Index first) {
-    Vec scores[kRowsAtOnce][Vectors] = {};
+    Vec scores[kRows][Vectors] = {};
     const float* const* keys = rows_ + first;
     accumulate(scores, queries_, shape_.key_width, [&](int r, Index i) { return keys[r][i]; });
     put(scores, weights_ + first * kHeads);

@@ -39,6 +39,7 @@ GLM = {
         "mlp_layer_types": ["dense", "sparse", "dense", "sparse"],
         "linear_num_heads": 2,
         "linear_head_dim": 16,
+        "linear_conv_kernel_dim": 4,
         "num_key_value_heads": 4,
         "q_lora_rank": 32,
         "kv_lora_rank": 16,
