@@ -1,18 +1,21 @@
 """A checkpoint's weights and the tensors that hold them, from its config alone or with its files."""
 
 import dataclasses
+import functools
 import itertools
 import logging
-import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from flax import nnx
 
 from hla_jax.checkpoint.shards import FP8, Stored
+from hla_jax.config import ModelConfig
 from hla_jax.families.layout import Piece, Shape, Tensor
+from hla_jax.families.quantisation import Fp8Storage
 from hla_jax.families.release import Release
 from hla_jax.layers.model import Model
+from hla_jax.layers.vision import Tower
 from hla_jax.layers.weights import Fp8Weight, named_weights
 from pallas_kernels.matmul.formats import fp8_scale_shape
 
@@ -31,14 +34,11 @@ def describe_model(
 ) -> Model:
     """A model without arrays. Where the tensors `found` and the config differ in kind, they decide."""
     model = Model(release.config if found is None else _as_found(release, found), backend, dtype)
-    for path, variable in list(named_weights(model)) if release.fp8 else ():
-        if release.fp8 and _stays_fp8(release, path, variable, found):
-            owner, _, name = path.rpartition(".")
-            setattr(
-                operator.attrgetter(owner)(model) if owner else model,
-                name,
-                Fp8Weight(variable, release.fp8.block),
-            )
+    if fp8 := release.fp8:
+        for path, variable in list(named_weights(model)):
+            if _stays_fp8(release, fp8, path, variable, found):
+                *owners, name = path.split(".")
+                setattr(functools.reduce(getattr, owners, model), name, Fp8Weight(variable, fp8.block))
     return model
 
 
@@ -78,45 +78,40 @@ def _pieces(release: Release, path: str, shape: Shape, found: Found | None) -> I
     return release.layouts[0].pieces(release.config, path, shape)
 
 
-def _as_found(release: Release, found: Found) -> Any:
+def _as_found(release: Release, found: Found) -> ModelConfig:
     config = release.config
 
     def is_stored(path: str, shape: Shape) -> bool:
         return next(_pieces(release, path, shape, found)).tensor.name in found
 
     # As in `transformers`, a stored head is used even if the config ties it to the embedding.
-    if (
-        config.tied_head
-        and "head" in release.layouts[0].outer
-        and is_stored("head", (config.vocab_size, config.width))
-    ):
-        config = dataclasses.replace(config, tied_head=False)
-    tower = (
-        named_weights(Model(dataclasses.replace(config, layers=())).vision, "vision.")
-        if config.vision
-        else None
-    )
-    if tower and not any(is_stored(path, variable.get_value().shape) for path, variable in tower):
-        _log.warning("The checkpoint has none of its vision tower's tensors, so it takes text only.")
-        config = dataclasses.replace(config, vision=None)
+    if config.tied_head and "head" in release.layouts[0].outer:
+        config = dataclasses.replace(
+            config, tied_head=not is_stored("head", (config.vocab_size, config.width))
+        )
+    if config.vision:
+        tower = named_weights(Tower(config.vision, config.width), "vision.")
+        if not any(is_stored(path, variable.get_value().shape) for path, variable in tower):
+            _log.warning("The checkpoint has none of its vision tower's tensors, so it takes text only.")
+            config = dataclasses.replace(config, vision=None)
     return config
 
 
-def _stays_fp8(release: Release, path: str, variable: nnx.Variable, found: Found | None) -> bool:
+def _stays_fp8(
+    release: Release, fp8: Fp8Storage, path: str, variable: nnx.Variable, found: Found | None
+) -> bool:
     """For the text model's matrices that are whole blocks of FP8 tensors. Any other widens as it is read."""
-    assert release.fp8
     shape, axes = variable.get_value().shape, variable.get_metadata()["logical_axes"]
     if len(shape) < 2 or axes[-1] is None or not path.startswith(("layers.", "head")):
         return False
 
     def fits(piece: Piece) -> bool:
-        assert release.fp8
         name, stored_shape = piece.tensor[:2]
         if piece.start is None:
             whole_blocks = piece.view is None and stored_shape == shape[len(piece.place) :]
         else:
-            whole_blocks = piece.start // shape[-1] % stored_shape[-2] % release.fp8.block[0] == 0
-        is_fp8 = release.fp8.announces(name) if found is None else name in found and found[name].dtype == FP8
+            whole_blocks = piece.start // shape[-1] % stored_shape[-2] % fp8.block[0] == 0
+        is_fp8 = fp8.announces(name) if found is None else name in found and found[name].dtype == FP8
         return is_fp8 and whole_blocks
 
     return all(map(fits, _pieces(release, path, shape, found)))

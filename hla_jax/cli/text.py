@@ -1,51 +1,37 @@
-"""The commands that run a model: demo, generate and chat."""
+"""`hla demo` and `hla generate`."""
 
-import contextlib
 import dataclasses
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-import hla_jax
-from hla_jax.cli.terminal import AsJson, remark, show_json, show_text
-from hla_jax.engine.options import Sampling
+from hla_jax.cli.options import (
+    Backend,
+    Dtype,
+    MaxNewTokens,
+    Seed,
+    Source,
+    Stop,
+    Temperature,
+    TopK,
+    TopP,
+    checked_options,
+    load_model,
+)
+from hla_jax.cli.terminal import AsJson, show_json, show_text
 from hla_jax.errors import PromptError, brief
-from hla_jax.files import decode_text, read_all, read_text
-from hla_jax.loading import load_for
+from hla_jax.files import read_all, read_text
 from hla_jax.prompts.inputs import PromptReader
-
-Source = Annotated[str, typer.Argument(help="A checkpoint's folder, a Hugging Face id, or demo.")]
-Backend = Annotated[str, typer.Option(help="auto, native, xla or reference.")]
-Dtype = Annotated[str, typer.Option(help="Of arithmetic and cache: auto, float32 or bfloat16.")]
-MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", help="The most tokens in a reply.")]
-Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
-TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
-TopP = Annotated[float | None, typer.Option(help="Sample among the fewest with this total probability.")]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
-Stop = Annotated[list[str] | None, typer.Option(help="A string that ends the text. May be repeated.")]
-
-
-def _load(source: str, dtype: str, backend: str, check: Callable[[PromptReader], object]) -> hla_jax.LLM:
-    llm = load_for(check, source, dtype, backend, hla_jax.EngineConfig(max_sequences=1))
-    remark(f"{llm.family}: {len(llm.model.layers)} layers, {llm.model.dtype}, {llm.model.backend} backend")
-    return llm
-
-
-def _checked(**options: Any) -> dict[str, Any]:
-    """Fails on a bad option now, and not after a long load."""
-    Sampling(**options)
-    return options
 
 
 def demo(as_json: AsJson = False) -> None:
     """Run a small Kimi K3.1 with random weights."""
     prompt = "Hybrid models mix linear attention with a few layers of sparse attention."
-    llm = _load("demo", "auto", "auto", lambda prompts: prompts.read(prompt))
+    llm = load_model("demo", "auto", "auto", lambda prompts: prompts.read(prompt))
     layers = [
         (index, layer) for index, layer in enumerate(llm.trace(prompt).layers) if layer.index_ids is not None
     ]
@@ -93,7 +79,9 @@ def generate(
             "give the prompt in one way only: as an argument, or by --prompt, --prompt-file or --ids"
         )
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
-    options = _checked(max_new_tokens=max_new_tokens, ignore_eos=ignore_eos, logprobs=logprobs, **sampling)
+    options = checked_options(
+        max_new_tokens=max_new_tokens, ignore_eos=ignore_eos, logprobs=logprobs, **sampling
+    )
     given = (
         _parse_ids(ids) if ids is not None else _prompt_text(prompt if text is None else text, prompt_file)
     )
@@ -106,7 +94,7 @@ def generate(
         if stop:
             prompts.require_tokenizer("a stop string")
 
-    llm = _load(source, dtype, backend, check)
+    llm = load_model(source, dtype, backend, check)
     if as_json:
         show_json(dataclasses.asdict(llm.generate(given, **options)))
     elif llm.tokenizer is None:
@@ -132,100 +120,3 @@ def _prompt_text(text: str | None, file: Path | None) -> str:
     if sys.stdin is None or (text is None and sys.stdin.isatty()):
         raise PromptError("there is no prompt: give one as an argument, or on standard input")
     return read_all(sys.stdin.buffer, "standard input", PromptError)
-
-
-def chat(
-    source: Source,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    thinking: Annotated[
-        str | None,
-        typer.Option(help="on, off, or an effort: low, medium, high or max. By default, the model's."),
-    ] = None,
-    image: Annotated[
-        list[str] | None, typer.Option(help="An image file for the first message. May be repeated.")
-    ] = None,
-    max_new_tokens: MaxNewTokens = 4096,
-    temperature: Temperature = 0.0,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    seed: Seed = None,
-    stop: Stop = None,
-    dtype: Dtype = "auto",
-    backend: Backend = "auto",
-) -> None:
-    """Talk to a model, one line per message. Reasoning goes to stderr, and answers to stdout."""
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
-    options = _checked(max_new_tokens=max_new_tokens, **sampling)
-    effort = {"on": True, "off": False}.get(str(thinking).strip().lower(), thinking)
-    opening = [{"role": "system", "content": system}] if system else []
-    pictures: list[Any] = list(image or [])
-
-    def check(prompts: PromptReader) -> None:
-        pictures[:] = prompts.pictures(pictures)
-        prompts.read_chat([*opening, _question("", pictures)], thinking=effort)
-
-    llm = _load(source, dtype, backend, check)
-    attaching = "/image FILE adds an image to the next message, " if llm.image_placeholder else ""
-    remark(usage := f"{attaching}/reset starts again, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
-    history = opening
-    for line in _messages():
-        command, _, argument = line.strip().partition(" ")
-        try:
-            if line.strip().lower() == "/reset":
-                history, pictures = opening, []
-            elif line.strip().lower() == "/help":
-                remark(usage)
-            elif command.lower() == "/image":
-                pictures.append(llm._prompts.picture(argument.strip().strip("'\""), "the image"))
-            else:
-                asked, pictures = [*history, _question(line, pictures)], []
-                history = [*asked, _show_reply(llm.stream_chat(asked, thinking=effort, **options)).message]
-        except (KeyboardInterrupt, PromptError) as error:
-            if not sys.stdin.isatty():
-                raise
-            remark(f"\n{str(error) or 'Stopped'}. That message is left out of the conversation.")
-
-
-def _question(text: str, pictures: list[Any]) -> dict[str, Any]:
-    images = [{"type": "image", "image": picture} for picture in pictures]
-    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
-
-
-def _messages() -> Iterator[str]:
-    if sys.stdin is None:
-        return
-    for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
-        if line.strip().lower() in ("/exit", "/quit"):
-            return
-        if line.strip():
-            yield line
-
-
-def _typed_lines() -> Iterator[str]:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 (importing it gives input() line editing)
-    with contextlib.suppress(EOFError):
-        while True:
-            yield input("> ")
-    print()
-
-
-def _piped_lines() -> Iterator[str]:
-    for line in sys.stdin.buffer:
-        yield decode_text(line, "standard input", PromptError).rstrip("\n")
-
-
-def _show_reply(stream: hla_jax.Stream[hla_jax.Delta]) -> hla_jax.Completion:
-    reasoning = False
-    with contextlib.closing(stream):
-        for delta in stream:
-            if reasoning and delta.kind == "text":
-                show_text("\n", aside=True)
-            reasoning = delta.kind == "reasoning"
-            show_text(delta.text, aside=reasoning)
-    show_text("\n", aside=reasoning)
-    assert stream.completion is not None
-    if stream.completion.finish_reason == "length":
-        advice = "raise --max-new-tokens" + (", or lower --thinking" if reasoning else "")
-        remark(f"The reply was cut after {len(stream.completion.tokens)} tokens; {advice}.")
-    return stream.completion

@@ -1,0 +1,124 @@
+"""`hla chat`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+import hla_jax
+from hla_jax.cli.options import (
+    Backend,
+    Dtype,
+    MaxNewTokens,
+    Seed,
+    Source,
+    Stop,
+    Temperature,
+    TopK,
+    TopP,
+    checked_options,
+    load_model,
+)
+from hla_jax.cli.terminal import remark, show_text
+from hla_jax.errors import PromptError
+from hla_jax.files import decode_text
+from hla_jax.prompts.inputs import PromptReader
+
+
+def chat(
+    source: Source,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    thinking: Annotated[
+        str | None,
+        typer.Option(help="on, off, or an effort: low, medium, high or max. By default, the model's."),
+    ] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="An image file for the first message. May be repeated.")
+    ] = None,
+    max_new_tokens: MaxNewTokens = 4096,
+    temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    stop: Stop = None,
+    dtype: Dtype = "auto",
+    backend: Backend = "auto",
+) -> None:
+    """Talk to a model, one line per message. Reasoning goes to stderr, and answers to stdout."""
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
+    options = checked_options(max_new_tokens=max_new_tokens, **sampling)
+    effort = {"on": True, "off": False}.get(str(thinking).strip().lower(), thinking)
+    opening = [{"role": "system", "content": system}] if system else []
+    pictures: list[Any] = list(image or [])
+
+    def check(prompts: PromptReader) -> None:
+        pictures[:] = prompts.pictures(pictures)
+        prompts.read_chat([*opening, _question("", pictures)], thinking=effort)
+
+    llm = load_model(source, dtype, backend, check)
+    attaching = "/image FILE adds an image to the next message, " if llm.image_placeholder else ""
+    remark(usage := f"{attaching}/reset starts again, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+    history = opening
+    for line in _messages():
+        command, _, argument = line.strip().partition(" ")
+        try:
+            if line.strip().lower() == "/reset":
+                history, pictures = opening, []
+            elif line.strip().lower() == "/help":
+                remark(usage)
+            elif command.lower() == "/image":
+                pictures.append(llm._prompts.picture(argument.strip().strip("'\""), "the image"))
+            else:
+                asked, pictures = [*history, _question(line, pictures)], []
+                history = [*asked, _show_reply(llm.stream_chat(asked, thinking=effort, **options)).message]
+        except (KeyboardInterrupt, PromptError) as error:
+            if not sys.stdin.isatty():
+                raise
+            remark(f"\n{str(error) or 'Stopped'}. That message is left out of the conversation.")
+
+
+def _question(text: str, pictures: list[Any]) -> dict[str, Any]:
+    images = [{"type": "image", "image": picture} for picture in pictures]
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
+
+
+def _messages() -> Iterator[str]:
+    if sys.stdin is None:
+        return
+    for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
+        if line.strip().lower() in ("/exit", "/quit"):
+            return
+        if line.strip():
+            yield line
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives input() line editing)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> ")
+    print()
+
+
+def _piped_lines() -> Iterator[str]:
+    for line in sys.stdin.buffer:
+        yield decode_text(line, "standard input", PromptError).rstrip("\n")
+
+
+def _show_reply(stream: hla_jax.Stream[hla_jax.Delta]) -> hla_jax.Completion:
+    reasoning = False
+    with contextlib.closing(stream):
+        for delta in stream:
+            if reasoning and delta.kind == "text":
+                show_text("\n", aside=True)
+            reasoning = delta.kind == "reasoning"
+            show_text(delta.text, aside=reasoning)
+    show_text("\n", aside=reasoning)
+    assert stream.completion is not None
+    if stream.completion.finish_reason == "length":
+        advice = "raise --max-new-tokens" + (", or lower --thinking" if reasoning else "")
+        remark(f"The reply was cut after {len(stream.completion.tokens)} tokens; {advice}.")
+    return stream.completion

@@ -1,0 +1,34 @@
+"""What the commands that run a model share."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import hla_jax
+from hla_jax.cli.terminal import remark
+from hla_jax.engine.options import Sampling
+from hla_jax.loading import load_for
+from hla_jax.prompts.inputs import PromptReader
+
+Source = Annotated[str, typer.Argument(help="A checkpoint's folder, a Hugging Face id, or demo.")]
+Backend = Annotated[str, typer.Option(help="auto, native, xla or reference.")]
+Dtype = Annotated[str, typer.Option(help="Of arithmetic and cache: auto, float32 or bfloat16.")]
+MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", help="The most tokens in a reply.")]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
+TopP = Annotated[float | None, typer.Option(help="Sample among the fewest with this total probability.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, typer.Option(help="A string that ends the text. May be repeated.")]
+
+
+def load_model(source: str, dtype: str, backend: str, check: Callable[[PromptReader], object]) -> hla_jax.LLM:
+    llm = load_for(check, source, dtype, backend, hla_jax.EngineConfig(max_sequences=1))
+    remark(f"{llm.family}: {len(llm.model.layers)} layers, {llm.model.dtype}, {llm.model.backend} backend")
+    return llm
+
+
+def checked_options(**options: Any) -> dict[str, Any]:
+    """Fails on a bad option now, and not after a long load."""
+    Sampling(**options)
+    return options
