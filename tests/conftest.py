@@ -12,6 +12,7 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="hla-tests-")
         config.add_cleanup(cache.cleanup)
         os.environ["XDG_CACHE_HOME"] = cache.name
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would starve other tests
 
 
 @pytest.fixture(scope="session")

@@ -122,6 +122,7 @@ def _for_template(message: Message) -> dict[str, Any]:
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning,
+        "thinking": message.reasoning,
         "tool_calls": calls,
         "tool_call_id": message.call_id,
     }

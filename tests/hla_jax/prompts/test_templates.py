@@ -179,6 +179,11 @@ def test_a_switch_of_thinking_that_the_template_lacks_is_reported(tmp_path, capl
     assert caplog.messages == ["This model's chat template has no thinking effort 'medium'."]
 
 
+def test_reasoning_has_both_names_that_templates_use(tmp_path):
+    template = "{{ messages[2].reasoning_content }}, {{ messages[2].thinking }}"
+    assert rendered(tmp_path, template, CONVERSATION) == "a tool, a tool"
+
+
 def test_a_result_has_a_name_only_if_the_caller_gave_one(tmp_path):
     assert rendered(tmp_path, "{{ messages[-1].name or 'none' }}", CONVERSATION) == "none"
 
