@@ -193,6 +193,10 @@ class VisionConfig:
     attention_bias: bool = False
     head_norm: bool = False
 
+    @property
+    def patch_values(self) -> int:
+        return 3 * self.patch_frames * self.patch**2
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:

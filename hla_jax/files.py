@@ -54,3 +54,7 @@ def parse_object(text: str | bytes, name: object) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     return parse_object(read_text(path), path)
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

@@ -23,7 +23,7 @@ from hla_jax.engine.engine import Engine
 from hla_jax.engine.options import EngineConfig
 from hla_jax.errors import CheckpointError, ConfigError, brief
 from hla_jax.families import Fields, Release, read_release
-from hla_jax.files import read_json
+from hla_jax.files import read_json, read_optional_json
 from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.tokenizer import Tokenizer
@@ -122,7 +122,7 @@ def _backend(name: str) -> str:
 
 def _generation_stop_ids(folder: Path) -> list[int]:
     path = folder / "generation_config.json"
-    return Fields(read_json(path), str(path)).integers("eos_token_id", []) if path.exists() else []
+    return Fields(read_optional_json(path), str(path)).integers("eos_token_id", [])
 
 
 def _prompt_reader(release: Release, folder: Path) -> PromptReader:
@@ -147,4 +147,4 @@ def _image_settings(folder: Path) -> Fields:
         if "image_processor" in processor:
             return processor.section("image_processor")
     path = folder / "preprocessor_config.json"
-    return Fields(read_json(path) if path.exists() else {}, str(path))
+    return Fields(read_optional_json(path), str(path))

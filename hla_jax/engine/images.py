@@ -34,8 +34,8 @@ def padded_patches(picture: Picture) -> int:
 def working_bytes(picture: Picture) -> int:
     """About the most that the tower holds at once."""
     config = picture.format.vision
-    pixels = 3 * config.patch_frames * config.patch**2
-    values = 2 * pixels + 4 * config.width + max(8 * config.heads * config.head_width, 3 * config.mlp.width)
+    widest = max(8 * config.heads * config.head_width, 3 * config.mlp.width)
+    values = 2 * config.patch_values + 4 * config.width + widest
     return 4 * values * padded_patches(picture)
 
 
@@ -82,7 +82,7 @@ class ImageEncoder:
     def warm_up(self, most_patches: int) -> None:
         """Compiles without running, which would take the memory of the largest picture."""
         config, weights = self._model.vision.embedding.config, self._weights()
-        grid, values = np.zeros(3, np.int32), 3 * config.patch_frames * config.patch**2
+        grid, values = np.zeros(3, np.int32), config.patch_values
 
         def compiled(part: int, *inputs: Any) -> Any:
             traced = _apply.trace(*self._arguments(part, weights, 0), *inputs)

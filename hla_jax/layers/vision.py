@@ -112,7 +112,7 @@ class PatchEmbedding(nnx.Module):
     def __init__(self, config: VisionConfig) -> None:
         self.config = config
         embed = (config.width, None)
-        self.matrix = weight(embed, (3 * config.patch_frames * config.patch**2, None))
+        self.matrix = weight(embed, (config.patch_values, None))
         self.bias = weight_if(config.patch_bias, embed)
         if config.position_grid:
             self.positions = weight(*((side, None) for side in config.position_grid), embed)

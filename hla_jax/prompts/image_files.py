@@ -32,8 +32,8 @@ def read_image(source: Any, where: str) -> Image.Image:
     if isinstance(source, str | os.PathLike) and not str(source).lower().startswith("data:"):
         where = f"{where}, {brief(os.fspath(source))},"
     try:
-        with warnings.catch_warnings(), _opened(source, where) as image:
-            warnings.simplefilter("ignore")  # about damaged metadata
+        # Pillow warns about damaged metadata.
+        with warnings.catch_warnings(action="ignore"), _opened(source, where) as image:
             _require_size(image.size, where)
             return _eight_bit(_upright(image), image.format, where)
     except PromptError:
@@ -62,10 +62,8 @@ def _opened(source: Any, where: str) -> Iterator[Image.Image]:
         yield _from_array(np.asarray(source), where)
     else:
         Image.init()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            image = Image.open(_file(source, where), formats=[name for name in FORMATS if name in Image.OPEN])
-        with image:
+        formats = [name for name in FORMATS if name in Image.OPEN]
+        with Image.open(_file(source, where), formats=formats) as image:
             yield image
 
 
@@ -129,8 +127,7 @@ def _eight_bit(image: Image.Image, form: str | None, where: str) -> Image.Image:
         is_wide = image.mode != "I" or form == "PPM" or values.max() > 255
         grey = (values >> 8 * is_wide).astype(np.uint8)
         return Image.fromarray(grey if key is None else np.dstack([grey, np.uint8(255) * (values != key)]))
-    if image.mode in ("RGBa", "La") or (
-        key is not None and image.mode != "P"
-    ):  # a resize would smear the key colour
+    has_key_colour = key is not None and image.mode != "P"  # which a resize would smear
+    if image.mode in ("RGBa", "La") or has_key_colour:
         return image.convert("LA" if image.mode == "La" else "RGBA")
     return image

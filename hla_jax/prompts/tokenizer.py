@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hla_jax.errors import CheckpointError, PromptError, brief, is_integer
-from hla_jax.files import read_json
+from hla_jax.files import read_optional_json
 from hla_jax.prompts import kimi_chat
 from hla_jax.prompts.json_vocabulary import JSON_FILE, JsonVocabulary
 from hla_jax.prompts.kimi_reply import KimiReply
@@ -26,7 +26,7 @@ FILES = f"{JSON_FILE} or {RANKS_FILE}"
 class _KimiChat:
     def __init__(self, vocabulary: Vocabulary, folder: Path) -> None:
         self._vocabulary = vocabulary
-        config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        config = read_optional_json(folder / "config.json")
         self._has_medium = str(config.get("model_type")).lower() != "kimi_k3"
 
     def encode(self, conversation: Conversation) -> list[int]:

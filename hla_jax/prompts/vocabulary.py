@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hla_jax.errors import CheckpointError, PromptError, brief
-from hla_jax.files import read_json
+from hla_jax.files import read_optional_json
 
 CONFIG_FILE = "tokenizer_config.json"
 
@@ -28,7 +28,7 @@ class Vocabulary(abc.ABC):
     def __init__(self, folder: Path) -> None:
         self.config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", CONFIG_FILE):
-            self.config |= read_json(folder / name) if (folder / name).exists() else {}
+            self.config |= read_optional_json(folder / name)
 
     @abc.abstractmethod
     def encode(self, pieces: Iterable[str]) -> list[int]:

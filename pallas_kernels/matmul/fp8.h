@@ -1,7 +1,7 @@
 // The reader of FP8 (E4M3) weights with a scale for each block.
 //
 // A code's bits, moved into a float16, give its value divided by 256, subnormal ones too. The two
-// codes for NaN are read as numbers: telling them apart would cost a third of the speed.
+// codes for NaN are read as numbers: telling them apart would add work to every load.
 #pragma once
 
 #include <cmath>
