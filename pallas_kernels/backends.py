@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +13,28 @@ from pallas_kernels import loops
 from pallas_kernels.cpu import library as cpu
 from pallas_kernels.errors import BackendError
 
-BACKENDS = ("reference", "xla", "native", *(f"native:{name}" for name in cpu.INSTRUCTION_SETS))
+LOOP_FREE = "xla:loop-free"
+TILED = ("ascend", "ascend:interpret", "ascend:simulate", "gpu", "gpu:interpret")
+BACKENDS = (
+    "reference",
+    "xla",
+    LOOP_FREE,
+    "native",
+    *(f"native:{name}" for name in cpu.INSTRUCTION_SETS),
+    *TILED,
+)
+
+_log = logging.getLogger("pallas_kernels")
 
 
 def backend_problem(backend: str) -> str:
     """Why a backend cannot run here; empty if it can."""
     if backend not in BACKENDS:
         return f"there is no such backend; choose from auto, {', '.join(BACKENDS)}"
+    if backend in TILED:
+        from pallas_kernels.tiles import availability  # imports Pallas, which takes a while
+
+        return availability.problem(backend)
     kind, _, instruction_set = backend.partition(":")
     if kind != "native":
         return ""
@@ -31,26 +47,42 @@ def backend_problem(backend: str) -> str:
     return ""
 
 
+# For each platform: the fastest backend, the one to use if that cannot run, and what to say then.
+_AUTO = {
+    "cpu": (
+        "native",
+        "xla",
+        "hla-jax is on the slower `xla` path, without its native kernels: %s. "
+        "Install a C++17 compiler, then install hla-jax again.",
+    ),
+    "gpu": ("gpu", "xla", "hla-jax is on the slower `xla` path, without its GPU kernels: %s."),
+    "npu": (
+        "ascend",
+        LOOP_FREE,
+        f"hla-jax is on the slower `{LOOP_FREE}` path, which has a context limit, "
+        "without its Ascend kernels: %s.",
+    ),
+}
+
+
 def resolve_backend(backend: str = "auto") -> str:
     """The backend that a name stands for. `auto` gives the fastest; any other runs or raises."""
     if backend == "auto":
-        if not backend_problem("native"):
-            return "native"
-        if jax.default_backend() == "cpu":
-            _say_once_that_native_is_absent()
-        return "xla"
+        if jax.default_backend() not in _AUTO:
+            return "xla"
+        fastest, otherwise, warning = _AUTO[jax.default_backend()]
+        if not (problem := backend_problem(fastest)):
+            return fastest
+        _warn_once(warning % problem)
+        return otherwise
     if problem := backend_problem(backend):
         raise BackendError(f"backend {backend!r} cannot run: {problem}")
     return backend
 
 
 @functools.cache
-def _say_once_that_native_is_absent() -> None:
-    logging.getLogger("pallas_kernels").warning(
-        "hla-jax is on the slower `xla` path, without its native kernels: %s. "
-        "Install a C++17 compiler, then install hla-jax again.",
-        cpu.why_absent(),
-    )
+def _warn_once(warning: str) -> None:
+    _log.warning(warning)
 
 
 def native_library(backend: str) -> cpu.Library:
@@ -60,32 +92,50 @@ def native_library(backend: str) -> cpu.Library:
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    """The forms of one operator. Arrays go by position, and static options by keyword.
+    """The function `name` in each module of `package`: reference, xla, loop_free, native and tile.
 
-    `xla` also takes a `loops.Loop` first, and `native` a library.
+    Arrays go by position, and static options by keyword. `xla` also takes a `loops.Loop` first,
+    `native` a library, and `tile` a target. A module is imported when it is first needed.
     """
 
-    reference: Callable[..., Any]
-    xla: Callable[..., Any]
-    native: Callable[..., Any]
+    package: str
+    name: str
+
+    def form(self, module: str) -> Callable[..., Any]:
+        return getattr(importlib.import_module(f"{self.package}.{module}"), self.name)
+
+    def on(self, backend: str) -> Callable[..., Any]:
+        """Whether or not the backend can run here, so that it can be compiled for another machine."""
+        if backend in TILED:
+            from pallas_kernels.tiles.targets import target_of
+
+            return functools.partial(self.form("tile"), target_of(backend))
+        if backend == "xla":
+            return functools.partial(self.form("xla"), loops.as_needed)
+        if backend.startswith("native"):
+            return functools.partial(self.form("native"), native_library(backend))
+        return self.form("loop_free" if backend == LOOP_FREE else "reference")
 
     def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
-        return _run(self, resolve_backend(backend), tuple(options.items()), *arrays)
+        backend = backend if isinstance(backend, Elsewhere) else resolve_backend(backend)
+        return _run(self, str(backend), tuple(options.items()), *arrays)
+
+
+class Elsewhere(str):
+    """A backend's name, for tracing and compiling on a machine that cannot run it."""
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...], *arrays: Any) -> Any:
     keywords = dict(options)
     if backend == "reference":
-        return operator.reference(*arrays, **keywords)
+        return operator.on(backend)(*arrays, **keywords)
 
     @jax.custom_jvp
     def forward(*arrays: Any) -> Any:
-        if backend == "xla":
-            return operator.xla(loops.as_needed, *arrays, **keywords)
-        return operator.native(native_library(backend), *arrays, **keywords)
+        return operator.on(backend)(*arrays, **keywords)
 
     # Neither a kernel nor a loop whose length is a value can be differentiated in reverse.
-    differentiable = functools.partial(operator.xla, loops.to_the_bound, **keywords)
+    differentiable = functools.partial(operator.form("xla"), loops.to_the_bound, **keywords)
     forward.defjvp(lambda primals, tangents: jax.jvp(differentiable, primals, tangents))
     return forward(*arrays)

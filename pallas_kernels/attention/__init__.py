@@ -3,13 +3,12 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from pallas_kernels.attention import native, reference, xla
 from pallas_kernels.backends import Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.pages import require_pool
 from pallas_kernels.sequences import Sequences
 
-_ATTENTION = Operator(reference.attention, xla.attention, native.attention)
+_ATTENTION = Operator(__name__, "attention")
 
 
 def attention(

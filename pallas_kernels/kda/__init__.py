@@ -6,12 +6,11 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Operator
 from pallas_kernels.errors import require_shape
-from pallas_kernels.kda import native, reference, xla
 from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
 from pallas_kernels.sequences import Sequences
 
-_BARE = Operator(reference.kda, xla.kda, native.kda)
-_GATED = Operator(reference.gated_kda, xla.gated_kda, native.gated_kda)
+_BARE = Operator(__name__, "kda")
+_GATED = Operator(__name__, "gated_kda")
 
 
 def kda(

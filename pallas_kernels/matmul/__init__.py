@@ -10,15 +10,14 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Operator
 from pallas_kernels.errors import require_shape
-from pallas_kernels.matmul import native, reference, xla
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, require_weight
 from pallas_kernels.sequences import row_count
 
-_DENSE = Operator(reference.matmul, xla.matmul, native.matmul)
-_GROUPED = Operator(reference.grouped_matmul, xla.grouped_matmul, native.grouped_matmul)
-_MLP = Operator(reference.gated_mlp, xla.gated_mlp, native.gated_mlp)
-_ROUTED = Operator(reference.routed_mlp, xla.routed_mlp, native.routed_mlp)
+_DENSE = Operator(__name__, "matmul")
+_GROUPED = Operator(__name__, "grouped_matmul")
+_MLP = Operator(__name__, "gated_mlp")
+_ROUTED = Operator(__name__, "routed_mlp")
 
 
 def matmul(

@@ -5,11 +5,10 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Operator
 from pallas_kernels.errors import require_shape
-from pallas_kernels.residual import native, reference, xla
 from pallas_kernels.sequences import row_count
 
-_NORM = Operator(reference.norm, xla.norm, native.norm)
-_MIX_NORM = Operator(reference.mix_norm, xla.mix_norm, native.mix_norm)
+_NORM = Operator(__name__, "norm")
+_MIX_NORM = Operator(__name__, "mix_norm")
 
 
 def norm(

@@ -6,10 +6,9 @@ from jaxtyping import Array, Float, Int, Shaped
 from pallas_kernels.backends import Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.pages import Pooling, checked_pooling, require_pool
-from pallas_kernels.select import native, reference, xla
 from pallas_kernels.sequences import Sequences
 
-_SELECT = Operator(reference.select, xla.select, native.select)
+_SELECT = Operator(__name__, "select")
 
 
 def select(

@@ -19,7 +19,7 @@ def test_an_unknown_backend_is_refused_with_the_choices():
 
 def test_without_the_library_auto_says_so_once_and_native_raises(monkeypatch, caplog):
     monkeypatch.setattr(library, "_open_all", lambda: ({}, "no compiler"))
-    backends._say_once_that_native_is_absent.cache_clear()
+    backends._warn_once.cache_clear()
     assert [pk.resolve_backend("auto") for _ in range(3)] == ["xla"] * 3
     assert caplog.text.count("slower `xla` path") == 1
     with pytest.raises(pk.BackendError, match="no compiler"):

@@ -1,0 +1,124 @@
+"""Pallas to Triton IR, to linalg, to HIVM; and on to a device binary where CANN's `hivmc` is present."""
+
+import dataclasses
+import re
+import tempfile
+from pathlib import Path
+
+from pallas_kernels.ascend import cache, hivm, tools
+from pallas_kernels.ascend.triton_ir import triton_ir
+from pallas_kernels.errors import BackendError
+from pallas_kernels.tiles.calls import KernelCall
+
+CHIPS = {"910B": "Ascend910B3", "A3": "Ascend910_9382", "950": "Ascend950PR_9599"}
+"""One part of each generation. `compile_kernel` takes any name that the compiler knows."""
+
+_ADAPTER_PASSES = (
+    "--discrete-mask-access-conversion",
+    "--triton-to-annotation",
+    "--triton-to-unstructure",
+    "--triton-to-hivm",
+    "--triton-to-hfusion",
+    "--triton-to-llvm",
+    "--bubble-up-operation",
+    "--triton-to-linalg=global-kernel=false named-ops=true",
+)
+_OPTIONS = (
+    "--enable-hfusion-compile=true",
+    "--enable-triton-kernel-compile=true",
+    "--enable-auto-multi-buffer=true",
+)
+_MATH = {f"__nv_{name}f": name for name in ("exp", "exp2", "log", "log1p", "sqrt", "rsqrt", "tanh")}
+_MATH["__nv_fabsf"] = "absf"
+_OVERFLOW = re.compile(r"(\w+) overflow, requires (\d+) bits while (\d+) bits available")
+
+
+class CompileError(BackendError):
+    """Huawei's compiler refused a kernel."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    name: str
+    chip: str
+    grid: tuple[int, ...]
+    hivm: str = dataclasses.field(repr=False)
+    """The last IR before `hivmc`: split over the cube and vector units, with its memory planned."""
+    binary: bytes | None = dataclasses.field(repr=False)
+    """None without `hivmc`."""
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The global memory that each program of the grid needs, to pass tiles between its units."""
+        return hivm.workspace_bytes(self.hivm)
+
+    @property
+    def buffers(self) -> dict[str, int]:
+        """The bytes that it uses of UB, L1 and L0C."""
+        return hivm.buffer_use(self.hivm)
+
+
+def compile_kernel(call: KernelCall, chip: str = CHIPS["910B"]) -> Kernel:
+    """The same Triton IR compiles only once: results are kept on disk."""
+    if problem := tools.problem():
+        raise BackendError(problem)
+    source, grid = triton_ir(call)
+    programs = [tools.find(tool) for tool in (tools.ADAPTER, tools.COMPILER, tools.LINKER)]
+    key = cache.key([source, chip, *_ADAPTER_PASSES, *_OPTIONS], programs)
+    if not (entry := cache.read(key)):
+        try:
+            entry = _to_hivm(_to_linalg(source), chip)
+        except CompileError as error:
+            raise CompileError(f"kernel {call.name} (tile: {call.tile}) on {chip}: {error}") from None
+        cache.write(key, entry)
+    return Kernel(call.name, chip, grid, *entry)
+
+
+def _to_linalg(source: str) -> str:
+    def portable(call: re.Match[str]) -> str:
+        if call[2] not in _MATH:
+            raise CompileError(f"it calls {call[2]}, which only CUDA has")
+        return f"math.{_MATH[call[2]]} {call[1]} : "
+
+    source = re.sub(r'tt.extern_elementwise (.*) \{.*symbol = "(\w+)"\} : .* -> ', portable, source)
+    done = tools.run(tools.ADAPTER, *_ADAPTER_PASSES, text=source)
+    if done.returncode:
+        raise CompileError(_first_error(tools.ADAPTER, done.stderr, done.returncode))
+    # It passes on what it cannot convert, and still reports success.
+    if left := re.search(r"= \"?(tt\.\w+)[\" ](?!=)", done.stdout):
+        raise CompileError(f"{tools.ADAPTER} cannot convert {left[1]}")
+    return done.stdout
+
+
+def _to_hivm(linalg: str, chip: str) -> cache.Entry:
+    with tempfile.TemporaryDirectory(prefix="hla-ascend-") as scratch:
+        folder = Path(scratch)
+        (source := folder / "kernel.mlir").write_text(linalg)
+        places = f"--save-temps={folder}", "-o", folder / "kernel"
+        done = tools.run(tools.COMPILER, source, f"--target={chip}", *_OPTIONS, *places)
+        # Without `hivmc` it always reports failure, so the files tell.
+        if not (result := folder / "module.hivm.opt.mlir").exists():
+            raise CompileError(
+                _overflow(done.stderr) or _first_error(tools.COMPILER, done.stderr, done.returncode)
+            )
+        if not tools.find(tools.LINKER):
+            return cache.Entry(result.read_text(), None)
+        binaries = [path for name in ("kernel.o", "kernel_reloc.o") if (path := folder / name).exists()]
+        if done.returncode or not binaries:
+            raise CompileError(_first_error(tools.LINKER, done.stderr, done.returncode))
+        return cache.Entry(result.read_text(), binaries[0].read_bytes())
+
+
+def _overflow(log: str) -> str:
+    """The compiler retries with fewer optimisations, so its last figure is the least."""
+    if not (found := _OVERFLOW.findall(log)):
+        return ""
+    space, needed, there = found[-1]
+    sizes = f"it needs {int(needed) // 8:,} bytes, and the chip has {int(there) // 8:,}"
+    return f"the {hivm.BUFFERS.get(space, space)} buffer overflows: {sizes}. Use a smaller tile"
+
+
+def _first_error(tool: str, log: str, status: int) -> str:
+    errors = re.findall(r"(?:error:|Assertion|LLVM ERROR:|\[ERROR\]) *(.*)", log)
+    cause = next((error for error in errors if "Failed to run" not in error), log.strip()[-300:])
+    return f"{tool} failed with status {status}: {cause[:300]}"

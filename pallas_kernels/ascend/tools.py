@@ -1,0 +1,65 @@
+"""Finds and runs the executables of Huawei's compiler."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from pallas_kernels.errors import BackendError
+
+WHEELS = ("triton-ascend==3.2.0", "ascendnpu-ir==1.2.0")
+ADAPTER, COMPILER, OPTIMISER = "triton-adapter-opt", "bishengir-compile", "bishengir-opt"
+LINKER = "hivmc"
+"""Makes the device binary. It comes with CANN, and with no wheel."""
+
+_SECONDS = 600
+
+
+def home() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "hla-jax/ascend-tools"
+
+
+def install_command() -> str:
+    """Only the executables are used, so any Python will do, and the wheels stay out of its environment."""
+    options = "--upgrade", "--no-deps", "--only-binary", ":all:", "--python-version", "3.11"
+    return shlex.join([sys.executable, "-m", "pip", "install", *options, "--target", str(home()), *WHEELS])
+
+
+def _search_path() -> str:
+    """Ours come first, since they are the tested versions."""
+    ours = home() / "triton/backends/ascend", home() / "ascendnpuir/bin"
+    return os.pathsep.join([*map(str, ours), os.environ.get("PATH", os.defpath)])
+
+
+def find(tool: str) -> str | None:
+    return shutil.which(tool, path=_search_path())
+
+
+def problem() -> str:
+    """Why kernels cannot be compiled to HIVM here; empty if they can."""
+    if not (missing := [tool for tool in (ADAPTER, COMPILER, OPTIMISER) if not find(tool)]):
+        return ""
+    if platform.system() != "Linux":
+        return "Huawei's compiler exists only for Linux"
+    return f"Huawei's compiler is missing ({', '.join(missing)}). Install it with: {install_command()}"
+
+
+def run(tool: str, *arguments: str | Path, text: str = "") -> subprocess.CompletedProcess[str]:
+    """`text` is its standard input. The caller judges the exit status."""
+    if not (path := find(tool)):
+        raise BackendError(problem() or f"{tool} is not on PATH")
+    try:
+        return subprocess.run(
+            [path, *map(str, arguments)],
+            input=text,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS,
+            env=os.environ | {"PATH": _search_path()},
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BackendError(f"{path} did not run: {error}") from None

@@ -1,0 +1,42 @@
+"""The only use of JAX's Triton lowering on the way to Ascend. JAX plans to remove that lowering."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir, passmanager
+
+from pallas_kernels.errors import BackendError
+from pallas_kernels.tiles.calls import KernelCall
+
+
+def triton_ir(call: KernelCall) -> tuple[str, tuple[int, ...]]:
+    """A kernel as Triton IR, and the three sides of its grid. This needs no CUDA package."""
+    try:
+        from jax._src.pallas.triton.lowering import _new_ir_context  # knows the `tt` dialect
+    except ImportError:
+        raise BackendError(f"JAX {jax.__version__} has no Triton lowering; install jax<0.13") from None
+
+    known = {"device_kind": "NVIDIA H100", "num_cores": None, "platform": "cuda"}
+    kind = jax.sharding.AbstractDevice
+    device: Any = kind(**{field.name: known[field.name] for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        module: Any = jax.jit(call.bind).trace(*call.inputs).lower(lowering_platforms=("cuda",)).compiler_ir()
+    configs = []
+
+    def visit(operation: Any) -> Any:
+        if operation.name == "stablehlo.custom_call" and "mhlo.backend_config" in operation.attributes:
+            configs.append(ir.DictAttr(operation.attributes["mhlo.backend_config"]))
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    (config,) = configs
+    grid = tuple(ir.IntegerAttr(config[f"grid_{axis}"]).value for axis in "xyz")
+    with _new_ir_context():
+        kernel = ir.Module.parse(ir.StringAttr(config["ir"]).value_bytes).operation
+        # Triton's own front end does this, and Huawei's tools expect it.
+        passmanager.PassManager.parse("builtin.module(canonicalize,cse)").run(kernel)
+        return str(kernel.get_asm(enable_debug_info=False)), grid

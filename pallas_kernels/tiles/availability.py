@@ -1,0 +1,18 @@
+"""Whether the tile kernels can run here."""
+
+from pallas_kernels.ascend import tools
+
+
+def problem(backend: str) -> str:
+    """Why a tiled backend cannot run; empty if it can."""
+    if backend.endswith(":interpret"):
+        return ""
+    if backend == "ascend:simulate":
+        return tools.problem()
+    if backend == "ascend":
+        from pallas_kernels.ascend import device
+
+        return device.problem()
+    from pallas_kernels.tiles import gpu
+
+    return gpu.problem()
