@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 from hla_jax import memory
+from hla_jax.cache.limits import CONTEXT_LIMIT
 from hla_jax.cache.pools import size_cache
 from hla_jax.checkpoint.description import describe_model, least_weight_bytes
 from hla_jax.checkpoint.planning import plan_weights
@@ -27,6 +28,7 @@ from hla_jax.files import read_json, read_optional_json
 from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.tokenizer import Tokenizer
+from pallas_kernels.backends import LOOP_FREE
 
 _log = logging.getLogger("hla_jax")
 
@@ -65,12 +67,13 @@ def load_for(
 ) -> LLM:
     """`load`, where `check` can refuse the work ahead before weights are fetched, or read."""
     dtype, backend = _arithmetic_dtype(dtype), _backend(backend)
+    engine = engine.for_backend(backend)
     with open_source(source) as opened:
         folder = opened.folder
         release = read_release(read_json(folder / "config.json"), str(folder / "config.json"))
         least = least_weight_bytes(describe_model(release))
         memory.require_room(f"the weights of {source}", least, memory.device_bytes())
-        check(prompts := _prompt_reader(release, folder))
+        check(prompts := _prompt_reader(release, folder, backend))
         stop_ids = {
             *release.stop_ids,
             *_generation_stop_ids(folder),
@@ -85,7 +88,7 @@ def load_for(
         as_loaded = dataclasses.replace(
             prompts,
             image_format=prompts.image_format if model.config.vision else None,
-            context_limit=min(prompts.max_positions, size.pages * size.page_size),
+            context_limit=min(prompts.context_limit, size.pages * size.page_size),
         )
         if as_loaded != prompts:
             check(as_loaded)
@@ -125,7 +128,7 @@ def _generation_stop_ids(folder: Path) -> list[int]:
     return Fields(read_optional_json(path), str(path)).integers("eos_token_id", [])
 
 
-def _prompt_reader(release: Release, folder: Path) -> PromptReader:
+def _prompt_reader(release: Release, folder: Path, backend: str) -> PromptReader:
     config = release.config
     tokenizer = Tokenizer(folder) if Tokenizer.exists_in(folder) else None
     images = release.images(_image_settings(folder)) if release.images else None
@@ -137,7 +140,10 @@ def _prompt_reader(release: Release, folder: Path) -> PromptReader:
                 f"but the tokenizer has {images.placeholder} at id {known}"
             )
     limit = config.max_positions
-    return PromptReader(release.family, tokenizer, images, config.vocab_size, limit, limit)
+    reader = PromptReader(release.family, tokenizer, images, config.vocab_size, limit, limit)
+    if backend != LOOP_FREE or limit <= CONTEXT_LIMIT:
+        return reader
+    return dataclasses.replace(reader, context_limit=CONTEXT_LIMIT, backend_limit=(backend, CONTEXT_LIMIT))
 
 
 def _image_settings(folder: Path) -> Fields:

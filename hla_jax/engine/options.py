@@ -1,10 +1,13 @@
 """Settings of the engine, and of one request."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hla_jax.cache.limits import CONTEXT_LIMIT, STEP_LIMIT
 from hla_jax.errors import ConfigError, brief, is_integer, is_number, require_integer
+from pallas_kernels.backends import LOOP_FREE
 
 MAX_TOP_LOGPROBS = 20
 
@@ -42,6 +45,18 @@ class EngineConfig:
             raise ConfigError(
                 "host_tokens and disk_dir are not implemented: the whole cache is on the device"
             )
+
+    def for_backend(self, backend: str) -> "EngineConfig":
+        """Within the backend's bounds. Shorter steps change no result, but a smaller cache would."""
+        if backend != LOOP_FREE:
+            return self
+        for name in ("device_tokens", "page_size"):
+            if (tokens := getattr(self, name) or 0) > CONTEXT_LIMIT:
+                raise ConfigError(
+                    f"{name} is {tokens:,}, past the {LOOP_FREE} backend's context limit of "
+                    f"{CONTEXT_LIMIT} tokens; lower it, or choose another backend"
+                )
+        return dataclasses.replace(self, step_tokens=min(self.step_tokens, STEP_LIMIT))
 
 
 @dataclass(frozen=True)
