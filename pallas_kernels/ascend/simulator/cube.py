@@ -1,0 +1,86 @@
+"""The cube unit's routines. It keeps a matrix in tiles, as [columns / c, rows / 16, 16, c]."""
+
+from typing import Any
+
+import numpy as np
+
+from pallas_kernels.ascend.simulator.errors import SimulationError
+from pallas_kernels.ascend.simulator.routines import TYPE, Routine, named
+
+_TILE = 16
+_FLOAT = "(?:half|float|bfloat16_t)"
+
+
+def _strips(tiles: np.ndarray) -> np.ndarray:
+    """The same memory as [rows, columns / c, c]."""
+    strips, row_tiles, rows, columns = tiles.shape
+    if row_tiles > 1 and tiles.strides[1] != rows * tiles.strides[2]:
+        raise SimulationError("unknown layout of a matrix: there are gaps between its tiles")
+    return tiles.reshape(strips, row_tiles * rows, columns).transpose(1, 0, 2)
+
+
+def _matrix(tiles: np.ndarray) -> np.ndarray:
+    strips = _strips(tiles)
+    return strips.astype(np.float32, order="C").reshape(len(strips), -1)
+
+
+@named(rf"nd2nz_{TYPE}")
+def _load_matrix() -> Routine:
+    def load(matrix: np.ndarray, tiles: np.ndarray) -> None:
+        if not matrix.size:
+            return
+        strips, (rows, columns), width = _strips(tiles), matrix.shape, tiles.shape[3]
+        whole, rest = divmod(columns, width)
+        strips[:rows, :whole] = matrix[:, : whole * width].reshape(rows, whole, width)
+        if rest:  # the last strip is filled up with zeros, but the rows below stay as they were
+            strips[:rows, whole, :rest] = matrix[:, whole * width :]
+            strips[:rows, whole, rest:] = 0
+
+    return Routine(load, 2)
+
+
+@named(rf"mma_tile_{_FLOAT}_to_float(_ta)?(_tb)?")
+def _multiply(transpose_left: str | None, transpose_right: str | None) -> Routine:
+    def multiply(left: np.ndarray, right: np.ndarray, first: int, m: int, k: int, n: int, out: Any) -> None:
+        if not k:
+            raise SimulationError("a product whose inner axis is empty, which stops a real core")
+        if not n:
+            return
+        x, y = _matrix(left), _matrix(right)
+        x, y = x.T if transpose_left else x, y.T if transpose_right else y
+        if k > min(x.shape[1], y.shape[0]):
+            raise SimulationError(f"access outside the matrices {x.shape} and {y.shape}: a sum of {k} terms")
+        # Whole tiles are computed, in every row whatever `m` is. L0C's other columns stay stale.
+        target = _strips(out)[:, : -(-n // _TILE)]
+        rows, strips, _ = target.shape
+        columns = strips * _TILE
+        product = np.dot(_at_least(x[:rows, :k], rows, k), _at_least(y[:k, :columns], k, columns))
+        if first:
+            target[...] = product.reshape(rows, strips, _TILE)
+        else:
+            target += product.reshape(rows, strips, _TILE)
+
+    return Routine(multiply, 7)
+
+
+def _at_least(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """A strip of float32 is half a tile wide. What lies beside the last one is undefined."""
+    if matrix.shape == (rows, columns):
+        return matrix
+    padded = np.full((rows, columns), np.nan, np.float32)
+    padded[: len(matrix), : matrix.shape[1]] = matrix
+    return padded
+
+
+@named(rf"fixpipe_nz2nd_float_to_({_FLOAT})_4d_to_2d(?:_gm)?")
+def _store_matrix(result_type: str) -> Routine:
+    conversion = {"float": 0, "half": 1, "bfloat16_t": 16}[result_type]
+
+    def store(tiles: np.ndarray, matrix: np.ndarray, quantise: int, relu: int, split: int) -> None:
+        if quantise != conversion or relu not in (0, 1) or split:
+            raise SimulationError(f"unknown modes of fixpipe: {quantise}, {relu}, {split}")
+        if matrix.size:
+            result = _matrix(tiles)[: len(matrix), : matrix.shape[1]]
+            matrix[...] = np.maximum(result, 0) if relu else result
+
+    return Routine(store, 5)

@@ -1,0 +1,107 @@
+"""Byte-addressed memories, and views of them that are checked against their bounds."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pallas_kernels.ascend.simulator.errors import SimulationError
+
+POISON = 0xFF
+"""What unwritten memory holds. It is NaN in every float type."""
+
+Sides = tuple[int, ...]
+
+
+class Bits:
+    """A view of booleans, which a core packs eight to a byte. `start` and `strides` count bits."""
+
+    def __init__(self, memory: "Memory", start: int, shape: Sides, strides: Sides) -> None:
+        self.shape = shape
+        axes = (np.arange(size) * stride for size, stride in zip(shape, strides, strict=True))
+        self._places = np.asarray(start % 8 + sum(np.ix_(*axes)))
+        length = int(self._places.max(initial=-1)) // 8 + 1
+        self._bytes = memory.view(np.dtype(np.uint8), start // 8, (length,), (1,))
+        self._fills_its_bytes = np.array_equal(self._places.ravel(), np.arange(8 * length))
+
+    def read(self) -> np.ndarray:
+        bits = np.unpackbits(self._bytes, bitorder="little").view(np.bool_)
+        return bits.reshape(self.shape) if self._fills_its_bytes else bits[self._places]
+
+    def write(self, value: Any) -> None:
+        if self._fills_its_bytes and getattr(value, "shape", None) == self.shape:
+            bits = value
+        else:
+            bits = np.unpackbits(self._bytes, bitorder="little")
+            bits[self._places] = value
+        self._bytes[:] = np.packbits(bits, bitorder="little")
+
+
+class Memory:
+    """In its methods, `start` and `strides` count bytes."""
+
+    def __init__(self, name: str, content: np.ndarray) -> None:
+        self.name = name
+        self.bytes = content
+
+    @classmethod
+    def poisoned(cls, name: str, size: int) -> "Memory":
+        return cls(name, np.full(size, POISON, np.uint8))
+
+    def view(self, dtype: np.dtype[Any], start: int, shape: Sides, strides: Sides) -> np.ndarray:
+        if 0 in shape:  # touches nothing, wherever it lies
+            return np.empty([max(size, 0) for size in shape], dtype)
+        try:
+            if self.bytes.size:  # NumPy checks the bounds of every buffer but an empty one
+                return np.ndarray(shape, dtype, self.bytes, start, strides)
+        except (ValueError, TypeError, OverflowError):
+            pass
+        access = f"{dtype}{list(shape)} at byte {start:,} with strides {list(strides)}"
+        raise SimulationError(f"access outside {self.name}, which has {self.bytes.size:,} bytes: {access}")
+
+    def bits(self, start: int, shape: Sides, strides: Sides) -> Bits:
+        return Bits(self, start, shape, strides)
+
+    def cells(self, dtype: np.dtype[Any]) -> Any:
+        """All of it, for single elements: integers come out as Python's own."""
+        typed = self.bytes.view(dtype)
+        return typed.data if dtype.kind == "i" else typed
+
+
+class GlobalArray(Memory):
+    """An argument of the kernel. It counts the bytes that are moved."""
+
+    def __init__(self, name: str, array: np.ndarray) -> None:
+        if not array.flags.c_contiguous:
+            raise SimulationError(f"{name} is not contiguous")
+        super().__init__(name, array.reshape(-1).view(np.uint8))
+        self._writable = array.flags.writeable
+        self.loaded = self.stored = 0
+
+    def source(self, dtype: np.dtype[Any], start: int, shape: Sides, strides: Sides) -> np.ndarray:
+        view = self.view(dtype, start, shape, strides)
+        self.loaded += view.nbytes
+        return view
+
+    def target(self, dtype: np.dtype[Any], start: int, shape: Sides, strides: Sides) -> np.ndarray:
+        if not self._writable and math.prod(shape):
+            raise SimulationError(f"write to {self.name}, which is read-only")
+        view = self.view(dtype, start, shape, strides)
+        self.stored += view.nbytes
+        return view
+
+
+class Views(dict[Any, Any]):
+    """The views that one place in a kernel has asked for, by the values that they depend on."""
+
+    _MOST = 1024
+
+    def __init__(self, make: Callable[..., Any]) -> None:
+        self._make = make
+
+    def __missing__(self, key: Any) -> Any:
+        if len(self) >= self._MOST:
+            self.clear()
+        view = self[key] = self._make(*key) if isinstance(key, tuple) else self._make(key)
+        return view
