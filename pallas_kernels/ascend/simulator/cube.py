@@ -19,9 +19,19 @@ def _strips(tiles: np.ndarray) -> np.ndarray:
     return tiles.reshape(strips, row_tiles * rows, columns).transpose(1, 0, 2)
 
 
+def _runs(array: np.ndarray, width: int) -> np.ndarray:
+    """Takes each `width` elements of the last axis as one, which NumPy copies several times as fast."""
+    return array.view(f"V{width * array.itemsize}")
+
+
 def _matrix(tiles: np.ndarray) -> np.ndarray:
-    strips = _strips(tiles)
-    return strips.astype(np.float32, order="C").reshape(len(strips), -1)
+    matrix = _runs(_strips(tiles), tiles.shape[3])[..., 0].copy().view(tiles.dtype)
+    return matrix.astype(np.float32, copy=False)
+
+
+def _require_dense_rows(matrix: np.ndarray) -> None:
+    if matrix.shape[1] > 1 and matrix.strides[1] != matrix.itemsize:
+        raise SimulationError("the cube unit cannot move a matrix with gaps between its columns")
 
 
 @named(rf"nd2nz_{TYPE}")
@@ -29,9 +39,10 @@ def _load_matrix() -> Routine:
     def load(matrix: np.ndarray, tiles: np.ndarray) -> None:
         if not matrix.size:
             return
+        _require_dense_rows(matrix)
         strips, (rows, columns), width = _strips(tiles), matrix.shape, tiles.shape[3]
         whole, rest = divmod(columns, width)
-        strips[:rows, :whole] = matrix[:, : whole * width].reshape(rows, whole, width)
+        _runs(strips, width)[:rows, :whole, 0] = _runs(matrix[:, : whole * width], width)
         if rest:  # the last strip is filled up with zeros, but the rows below stay as they were
             strips[:rows, whole, :rest] = matrix[:, whole * width :]
             strips[:rows, whole, rest:] = 0
@@ -56,7 +67,7 @@ def _multiply(transpose_left: str | None, transpose_right: str | None) -> Routin
         columns = strips * _TILE
         product = np.dot(_at_least(x[:rows, :k], rows, k), _at_least(y[:k, :columns], k, columns))
         if first:
-            target[...] = product.reshape(rows, strips, _TILE)
+            _runs(target, _TILE)[..., 0] = _runs(product, _TILE)
         else:
             target += product.reshape(rows, strips, _TILE)
 
@@ -80,6 +91,7 @@ def _store_matrix(result_type: str) -> Routine:
         if quantise != conversion or relu not in (0, 1) or split:
             raise SimulationError(f"unknown modes of fixpipe: {quantise}, {relu}, {split}")
         if matrix.size:
+            _require_dense_rows(matrix)
             result = _matrix(tiles)[: len(matrix), : matrix.shape[1]]
             matrix[...] = np.maximum(result, 0) if relu else result
 

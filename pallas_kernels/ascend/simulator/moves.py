@@ -60,7 +60,7 @@ def _interleave() -> Routine:
     return Routine(lambda even, odd, target: _assign(np.stack([even, odd], -1).ravel(), target), 3)
 
 
-@named(rf"transpose_2d_with_last_axis_{TYPE}")
+@named(rf"transpose_[23]d_with_last_axis_{TYPE}")
 def _transpose() -> Routine:
     return Routine(lambda value, target: _assign(value.T, target), 2)
 
