@@ -100,9 +100,14 @@ def read_rows(
     """The rows at `positions` in float32, and zeros where they are not `wanted`."""
     nth, offset = checked_pooling(pool, pooling).place(positions)
     rows = pool[sequences.page_table[sequence, nth], offset]
-    if pool.dtype == jnp.uint16:
+    return jnp.where(wanted.reshape(wanted.shape + (1,) * (pool.ndim - 2)), in_float32(rows), 0)
+
+
+def in_float32(rows: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The values of a pool, or of some of its rows."""
+    if rows.dtype == jnp.uint16:
         rows = lax.bitcast_convert_type(rows, jnp.bfloat16)
-    return jnp.where(wanted.reshape(wanted.shape + (1,) * (pool.ndim - 2)), rows.astype(jnp.float32), 0)
+    return rows.astype(jnp.float32)
 
 
 def addressable(pool: Pool, sequences: Sequences) -> int:

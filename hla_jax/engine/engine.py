@@ -12,7 +12,6 @@ import pallas_kernels as pk
 from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.requests import Request
 from hla_jax.engine.runner import HEAD_ROWS, Runner
-from hla_jax.engine.sampling import choose
 from hla_jax.engine.scheduler import Chunk, Scheduler
 from hla_jax.engine.tracing import Tracing
 from hla_jax.errors import NonFiniteError
@@ -112,7 +111,7 @@ class Engine:
             for request, chunk in traced:
                 request.record(layer, flow, chunk.rows)
                 if layer >= 0 and isinstance(cache, pk.KdaState):
-                    request.record_state(layer, np.array(cache.recurrent[chunk.holding.slot]))
+                    request.record_state(layer, self.runner.recurrent_state(layer, chunk.holding.slot))
 
         hidden, first_bad = self.runner.forward(chunks, observe if traced else None)
         observe(-1, {"final_hidden": hidden})
@@ -138,7 +137,7 @@ class Engine:
         for start in range(0, len(wanted), HEAD_ROWS[-1]):
             block = wanted[start : start + HEAD_ROWS[-1]]
             logits = self.runner.logits(hidden, [row for _, _, row in block])
-            results = choose(logits, [request.choice(position) for request, position, _ in block])
+            results = self.runner.choose(logits, [request.choice(position) for request, position, _ in block])
             for index, ((request, position, _), chosen) in enumerate(zip(block, results, strict=True)):
                 if not chosen.finite:
                     _fail(request, "the final norm or the output head")

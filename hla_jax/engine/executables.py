@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,18 @@ from hla_jax.layers.layer import PHASES
 from hla_jax.layers.model import Features, embed
 from hla_jax.layers.step import Flow, Step, between_layers
 from hla_jax.layers.weights import named_weights
+from pallas_kernels.backends import LOOP_FREE
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def suited_to(backend: str, function: Function) -> Function:
+    """Every executable's body goes through this, so that no layer has to know what its device lacks."""
+    if backend != LOOP_FREE:
+        return function
+    from pallas_kernels.loop_free import rewritten
+
+    return cast(Function, rewritten(function))
 
 
 class Flat(NamedTuple):
@@ -82,13 +94,14 @@ def run_of_phases(
                 flow, added = {}, between_layers(added)
         return added, caches
 
-    return jax.jit(run, donate_argnums=(0, 1))
+    return jax.jit(suited_to(backend, run), donate_argnums=(0, 1))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def begin(
     port: Any,
     depth: int,
+    backend: str,
     port_weights: Sequence[Array],
     table: Array,
     ids: Array,
@@ -96,7 +109,8 @@ def begin(
     features: Features | None,
 ) -> tuple[Flow, pk.Sequences]:
     """Embeds the tokens. Passing `sequences` through puts them on the device once for all layers."""
-    return embed(table, jax.tree.unflatten(port, port_weights), ids, depth, features), sequences
+    ends = jax.tree.unflatten(port, port_weights)
+    return suited_to(backend, embed)(table, ends, ids, depth, features), sequences
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -109,9 +123,13 @@ def end(
     stream: Array,
     sequences: pk.Sequences,
 ) -> Array:
-    return jax.tree.unflatten(port, port_weights).read(stream, depth, Step(sequences, backend, dtype))
+    read = suited_to(backend, jax.tree.unflatten(port, port_weights).read)
+    return read(stream, depth, Step(sequences, backend, dtype))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def head(backend: str, matrix: Array, hidden: Array, rows: Array, count: Array) -> Array:
-    return pk.matmul(hidden[rows], matrix, rows=count, dtype=jnp.float32, backend=backend)
+    def logits() -> Array:
+        return pk.matmul(hidden[rows], matrix, rows=count, dtype=jnp.float32, backend=backend)
+
+    return suited_to(backend, logits)()

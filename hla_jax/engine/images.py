@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from hla_jax import memory
 from hla_jax.config import VisionConfig
-from hla_jax.engine.executables import Flat
+from hla_jax.engine.executables import Flat, suited_to
 from hla_jax.layers.model import Model
 from hla_jax.layers.vision import image_step
 from hla_jax.prompts.pictures import Picture
@@ -48,7 +48,10 @@ def require_room_for(picture: Picture) -> None:
 def _apply(
     structure: Any, backend: str, dtype: str, weights: Sequence[Array], rows: Array, *inputs: Array
 ) -> Any:
-    return jax.tree.unflatten(structure, weights)(*inputs, image_step(rows, backend, dtype))
+    def part() -> Any:
+        return jax.tree.unflatten(structure, weights)(*inputs, image_step(rows, backend, dtype))
+
+    return suited_to(backend, part)()
 
 
 class ImageEncoder:

@@ -13,12 +13,13 @@ from hla_jax.cache.pools import reserve_cache
 from hla_jax.engine import executables
 from hla_jax.engine.executables import Flat
 from hla_jax.engine.images import ImageEncoder
-from hla_jax.engine.sampling import Choice, choose
+from hla_jax.engine.sampling import Choice, Chosen, choose
 from hla_jax.engine.scheduler import Chunk
 from hla_jax.layers.layer import PHASES
 from hla_jax.layers.model import Features, Model
 from hla_jax.layers.step import CacheSize, Flow, between_layers
 from hla_jax.layers.weights import stored
+from pallas_kernels.backends import LOOP_FREE
 
 HEAD_ROWS = (1, 16, 64)
 
@@ -40,6 +41,14 @@ def _fitting(sizes: Sequence[int], count: int) -> int:
     return next(size for size in sizes if size >= count)
 
 
+def _sampler(backend: str) -> Callable[[Array, Sequence[Choice]], list[Chosen]]:
+    if backend != LOOP_FREE:
+        return choose
+    from hla_jax.engine import host_sampling
+
+    return host_sampling.choose
+
+
 class Runner:
     def __init__(
         self,
@@ -51,6 +60,7 @@ class Runner:
     ) -> None:
         self.model, self._size, self._buckets = model, size, token_buckets(step_tokens)
         self.caches = reserve_cache(model, size)
+        self.choose = _sampler(model.backend)
         self.images = ImageEncoder(model, image_cache_bytes) if model.config.vision else None
         self._layers = [Flat.of(layer) for layer in model.layers]
         self._port, self._depth = Flat.of(model.output_port), 2 * len(model.layers)
@@ -91,6 +101,11 @@ class Runner:
         matrix = stored(self.model.output_matrix)
         return executables.head(self.model.backend, matrix, hidden, padded, np.int32(len(rows)))
 
+    def recurrent_state(self, layer: int, slot: int) -> Float[np.ndarray, "heads key value"]:
+        states = self.caches[layer].recurrent
+        # Indexing on the device is a dynamic slice, which the loop-free backend may not use.
+        return np.array((np.asarray(states) if self.model.backend == LOOP_FREE else states)[slot])
+
     def warm_up(self) -> None:
         """Compiles every shape of step, by running steps that are all padding."""
         for bucket in self._buckets:
@@ -99,8 +114,8 @@ class Runner:
                 self._begin(*self._pack([], bucket), self._no_features(bucket))
             for count in HEAD_ROWS[: HEAD_ROWS.index(_fitting(HEAD_ROWS, min(bucket, HEAD_ROWS[-1]))) + 1]:
                 logits = self.logits(hidden, [0] * count)
-                choose(logits, [Choice()])
-                choose(logits, [Choice(temperature=1.0)])
+                self.choose(logits, [Choice()])
+                self.choose(logits, [Choice(temperature=1.0)])
 
     def replace_cache(self) -> None:
         """After an interrupted step, which may have consumed some arrays and not stored their heirs."""
@@ -111,7 +126,8 @@ class Runner:
         self, ids: np.ndarray, sequences: pk.Sequences, features: Features | None
     ) -> tuple[Flow, pk.Sequences]:
         weights = self._port.leaves(self.model.output_port), stored(self.model.embedding)
-        return executables.begin(self._port.structure, self._depth, *weights, ids, sequences, features)
+        static = self._port.structure, self._depth, self.model.backend
+        return executables.begin(*static, *weights, ids, sequences, features)
 
     def _no_features(self, rows: int) -> Any:
         return Features._make((np.zeros((rows, self.model.config.width), np.float32), np.zeros(rows, bool)))

@@ -65,8 +65,11 @@ class Fp8:
         scale = jnp.repeat(self.scale, self.block[0], axis=-2)[..., : self.shape[-2], :]
         return type(self)(self.packed, scale, (1, self.block[1]))
 
+    def scale_of_each(self) -> Float32[Array, "*stack outputs inputs"]:
+        return jnp.repeat(self.by_row().scale, self.block[1], axis=-1)[..., : self.shape[-1]]
+
     def unpack(self) -> Float[Array, "*stack outputs inputs"]:
-        scale = jnp.repeat(self.by_row().scale, self.block[1], axis=-1)[..., : self.shape[-1]]
+        scale = self.scale_of_each()
         return lax.bitcast_convert_type(self.packed, jnp.float8_e4m3fn).astype(jnp.float32) * scale
 
 

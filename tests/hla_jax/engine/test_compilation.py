@@ -122,7 +122,7 @@ def test_at_released_widths_no_weight_or_cache_is_copied(backend, dtype, tokens,
     table = model.embedding.get_value()
     steps = {
         "embedding": executables.begin.lower(
-            port.structure, 186, port.leaves(model.output_port), table, ints(tokens), sequences, None
+            port.structure, 186, backend, port.leaves(model.output_port), table, ints(tokens), sequences, None
         ),
         "head": executables.head.lower(backend, model.head.get_value(), hidden, ints(1), ints()),
     }

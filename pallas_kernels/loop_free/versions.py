@@ -1,0 +1,21 @@
+"""What the rewriter must know about JAX's own primitives, which changes between its versions."""
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jaxtyping import Array
+
+# Primitives that only run a program, and the parameter that holds it.
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+def called_program(equation: JaxprEqn) -> ClosedJaxpr | None:
+    name = equation.primitive.name
+    return equation.params[_CALLS[name]] if name in _CALLS else None
+
+
+def parts_of_scan(
+    scan: JaxprEqn, operands: list[Array]
+) -> tuple[ClosedJaxpr, list[Array], list[Array], list[Array]]:
+    """Its body; and its operands that are fixed, carried and scanned."""
+    fixed = scan.params["num_consts"]
+    scanned = fixed + scan.params["num_carry"]
+    return scan.params["jaxpr"], operands[:fixed], operands[fixed:scanned], operands[scanned:]
