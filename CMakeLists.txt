@@ -19,6 +19,7 @@ if(NOT FFI_HEADERS)
 endif()
 find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS pallas_kernels/*/*.cc)
+list(FILTER sources EXCLUDE REGEX "/pallas_kernels/ascend/[^/]*$")
 
 # One library per instruction set. In a shared one, the linker could hand an inline function
 # compiled for AVX-512 to the portable code.
@@ -38,4 +39,16 @@ add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")  # every CPU with AVX2 also has F16C
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+# The handler that launches Ascend kernels. It opens CANN's library at run time, so it needs none here.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_library(acl_launcher MODULE pallas_kernels/ascend/launch.cc)
+  set_target_properties(acl_launcher PROPERTIES
+    PREFIX "" SUFFIX ".so" CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_include_directories(acl_launcher PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_include_directories(acl_launcher SYSTEM PRIVATE "${FFI_HEADERS}")
+  target_compile_options(acl_launcher PRIVATE -Wall)
+  target_link_libraries(acl_launcher PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  install(TARGETS acl_launcher DESTINATION pallas_kernels/ascend)
 endif()

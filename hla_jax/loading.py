@@ -29,6 +29,7 @@ from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.tokenizer import Tokenizer
 from pallas_kernels.backends import LOOP_FREE
+from sharding import all_reduce_problem
 
 _log = logging.getLogger("hla_jax")
 
@@ -51,6 +52,7 @@ def load(
     progress: whether to show a progress bar. By default, for 256 MiB of weights or more.
     """
     if mesh is not None:
+        _require_collectives(mesh)
         raise ConfigError(f"mesh={brief(mesh)} is not implemented: the model runs on one device")
     if not isinstance(engine := EngineConfig() if engine is None else engine, EngineConfig):
         raise ConfigError(f"engine must be an EngineConfig, not {brief(engine)}")
@@ -104,6 +106,14 @@ def load_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer:
     """The tokenizer of any source that `load` takes. It needs no weights."""
     with open_source(folder) as opened:
         return Tokenizer(opened.folder)
+
+
+def _require_collectives(mesh: Any) -> None:
+    """The published Ascend plugin has none, and does not say so."""
+    if jax.default_backend() == "npu":
+        devices = list(mesh.devices.flat) if isinstance(mesh, jax.sharding.Mesh) else jax.devices()
+        if problem := all_reduce_problem(devices):
+            raise ConfigError(f"mesh={brief(mesh)} cannot run on npu: {problem}. Leave mesh as None")
 
 
 def _arithmetic_dtype(dtype: Any) -> str:

@@ -1,7 +1,54 @@
 """Whether the tile kernels can run on an Ascend card."""
 
-import jax
+import functools
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from pallas_kernels.ascend import handler, known_answers, lowering, plugin, tools
+
+_log = logging.getLogger("pallas_kernels")
 
 
+@functools.cache
 def problem() -> str:
-    return f"it is for Ascend cards, and JAX computes on a {jax.default_backend()}"
+    """Why they cannot; empty if they can. On `npu`, it also gives `pallas_call` its lowering rule."""
+    return _missing() or _known_answer_problem()
+
+
+def facts() -> dict[str, Any]:
+    """The set-up, as plain values. On a card this runs the known-answer test, if nothing has yet."""
+    library = plugin.path()
+    return {
+        "plugin": str(library) if library else None,
+        "active": not plugin.absence(),
+        "chip": plugin.chip() or None,
+        "hivmc": tools.find(tools.LINKER),
+        "acl": handler.problem() or "ok",
+        "known_answer": "not run" if _missing() else "failed" if problem() else "passed",
+        "problem": problem() or None,
+    }
+
+
+def _missing() -> str:
+    if reason := plugin.absence():
+        return reason
+    lowering.register()
+    return plugin.environment_problem() or tools.problem() or lowering.linker_problem() or handler.problem()
+
+
+def _known_answer_problem() -> str:
+    # The caller may be inside `jax.jit`. Another thread is not, and has none of its settings.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_try_the_card).result()
+
+
+def _try_the_card() -> str:
+    # Kernels come first: a plugin without them is then never given an operation that might abort it.
+    if reason := known_answers.kernel_problem() or known_answers.operations_problem():
+        return reason
+    plugin.allow_donation(True)
+    if reason := known_answers.donation_problem():
+        plugin.allow_donation(False)
+        _log.warning("hla-jax copies its cache at every step, since %s.", reason)
+    return ""

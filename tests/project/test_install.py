@@ -48,6 +48,9 @@ def test_the_wheel_with_only_its_declared_dependencies(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     assert tops == {"hla_jax", "pallas_kernels", "sharding"}
+    assert ("pallas_kernels/ascend/acl_launcher.so" in zipfile.ZipFile(wheel).namelist()) == (
+        sys.platform == "linux"
+    )
     venv.create(tmp_path / "venv", symlinks=True, with_pip=True)
     run(tmp_path / "venv/bin/pip", "install", "-c", ROOT / "constraints.txt", wheel)
     assert "native backend" in generate(tmp_path)
@@ -70,7 +73,7 @@ def test_without_a_compiler_it_installs_and_says_so_once(tmp_path):
     assert remarks.count(SLOWER_PATH) == 1
 
 
-def test_the_portable_kernels_build_for_aarch64(tmp_path):
+def test_the_portable_kernels_and_the_ascend_launcher_build_for_aarch64(tmp_path):
     if not (compiler := shutil.which("aarch64-linux-gnu-g++")):
         pytest.skip("no cross compiler")
     source, library = tmp_path / "all.cc", tmp_path / "kernels.so"
@@ -87,5 +90,6 @@ def test_the_portable_kernels_build_for_aarch64(tmp_path):
         source,
         "-o",
         library,
+        "-ldl",
     )
     assert library.read_bytes()[18:20] == (183).to_bytes(2, "little")  # ELF's number for the machine

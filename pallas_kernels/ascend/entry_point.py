@@ -1,0 +1,47 @@
+"""How a compiled kernel is called, read from its HIVM."""
+
+import dataclasses
+import re
+
+from pallas_kernels.errors import BackendError
+
+SYNC_ADDRESS, LOCKS, WORKSPACE = "ffts_base_address", "sync_block_lock", "workspace"
+
+
+@dataclasses.dataclass(frozen=True)
+class EntryPoint:
+    """Its arguments are `leading`, then `arrays` pointers, then the grid's three sides as int32."""
+
+    symbol: str
+    vector_only: bool
+    leading: tuple[str, ...]
+    """What the compiler added: some of SYNC_ADDRESS, LOCKS and WORKSPACE."""
+    arrays: int
+    uses_sync_address: bool
+    """Every kernel has a place for it, but those for the 950 (core c310) do not read it."""
+
+
+def entry_point(hivm: str) -> EntryPoint:
+    # A kernel for both kinds of unit is two functions with the same arguments, and one name in ACL.
+    if not (found := re.search(r"func\.func @(\w+)\((.*)\) attributes (\{.*\bhacc\.entry\b.*)", hivm)):
+        raise BackendError("the compiled kernel has no entry point")
+    name, arguments, attributes = found.groups()
+    kinds = [_kind(argument) for argument in re.split(r"%\w+: ", arguments)[1:]]
+    leading = tuple(kind for kind in kinds if kind in (SYNC_ADDRESS, LOCKS, WORKSPACE))
+    arrays = kinds.count("memref")
+    if kinds != [*leading, *["memref"] * arrays, "i32", "i32", "i32"]:
+        raise BackendError(f"kernel {name} takes arguments that hla-jax cannot pass: {', '.join(kinds)}")
+    if "_infer_sync_block_lock_num_function" in hivm:
+        raise BackendError(f"kernel {name} needs locks between its programs, which hla-jax does not provide")
+    return EntryPoint(
+        symbol=re.sub(r"_mix_ai[cv]$", "", name) if "hivm.part_of_mix" in attributes else name,
+        vector_only='mix_mode = "aiv"' in attributes,
+        leading=leading,
+        arrays=arrays,
+        uses_sync_address="dav-c310" not in attributes or "set_ffts_base_addr" in hivm,
+    )
+
+
+def _kind(argument: str) -> str:
+    role = re.search(r"#hacc\.arg_type<(\w+)>", argument)
+    return role[1] if role else re.split(r"\W", argument)[0]

@@ -1,0 +1,92 @@
+"""Small computations that show what a plugin really does. Today's skips custom calls and reports success.
+
+Inputs are drawn anew each time, so that no answer can be left in memory from an earlier run. They are
+small integers, so that every answer is exact.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+_TILE, _GRID = 32, (2, 3)
+
+
+def kernel_problem() -> str:
+    """ACL loads a kernel that uses the cube unit in another way than one that does not, so both are tried."""
+    rows, columns = _TILE * _GRID[0], _TILE * _GRID[1]
+    a, b, c = _integers(rows, _TILE), _integers(_TILE, columns), _integers(rows, columns)
+    tile = (_TILE, _TILE)
+    row, column = pl.BlockSpec(tile, lambda i, j: (i, 0)), pl.BlockSpec(tile, lambda i, j: (0, j))
+    own = pl.BlockSpec(tile, lambda i, j: (i, j))
+
+    def known_answer_mixed(a: Any, b: Any, c: Any, out: Any) -> None:
+        product = jnp.dot(a[...], b[...], precision="highest", preferred_element_type=jnp.float32)
+        out[...] = product * c[...] + 1
+
+    def known_answer_vector(c: Any, out: Any) -> None:
+        out[...] = c[...] * c[...] + 1
+
+    def call(kernel: Callable[..., None], *specs: pl.BlockSpec, **options: Any) -> Any:
+        shape, params = jax.ShapeDtypeStruct(c.shape, c.dtype), triton.CompilerParams()
+        return pl.pallas_call(
+            kernel, shape, grid=_GRID, in_specs=specs, out_specs=own, compiler_params=params, **options
+        )
+
+    mixed = call(known_answer_mixed, row, column, own)
+    in_place = call(known_answer_vector, own, input_output_aliases={0: 0})
+    hint = ": the plugin may skip custom calls, as the published XLA-NPU does"
+    problem = _problem("a kernel on cube and vector units", lambda: mixed(a, b, c), a @ b * c + 1, hint)
+    return problem or _problem("a kernel on vector units", lambda: in_place(c), c * c + 1)
+
+
+def operations_problem() -> str:
+    """What a step leaves to XLA, between its kernels."""
+    random = np.random.default_rng()
+    x, order = 1 + random.permutation(64).astype(np.float32), random.permutation(64).astype(np.int32)
+    n = np.int32(random.integers(2, 8))
+
+    def loop(x: jax.Array, n: jax.Array) -> jax.Array:
+        return lax.fori_loop(0, n, lambda _, total: total + x, x)
+
+    def overwrite(x: jax.Array, n: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice(x, -x[:8], (n,))
+
+    cases: dict[str, tuple[Callable[..., Any], tuple[Any, ...], Any]] = {
+        "scatter": (lambda x, order: x.at[order].set(-x), (x, order), -x[np.argsort(order)]),
+        "sort": (jnp.argsort, (x,), np.argsort(x)),
+        "top_k": (lambda x: lax.top_k(x, 8)[1], (x,), np.argsort(-x)[:8]),
+        "while": (loop, (x, n), (n + 1) * x),
+        "dynamic-update-slice": (overwrite, (x, n), np.concatenate([x[:n], -x[:8], x[n + 8 :]])),
+        "conditional": (lambda x, n: lax.cond(n > 0, jnp.negative, jnp.square, x), (x, n), -x),
+        "cumsum": (jnp.cumsum, (x,), np.cumsum(x)),
+    }
+    for name, (function, inputs, expected) in cases.items():
+        if problem := _problem(f"XLA's {name}", functools.partial(jax.jit(function), *inputs), expected):
+            return problem
+    return ""
+
+
+def donation_problem() -> str:
+    x = _integers(64)
+    step = jax.jit(lambda x: x.at[:8].add(x[8:16] ** 2 + 1), donate_argnums=0)
+    expected = np.concatenate([x[:8] + 2 * (x[8:16] ** 2 + 1), x[8:]])
+    return _problem("an update of a donated buffer", lambda: step(step(jnp.array(x))), expected)
+
+
+def _integers(*shape: int) -> np.ndarray:
+    return np.random.default_rng().integers(-8, 9, shape).astype(np.float32)
+
+
+def _problem(what: str, compute: Callable[[], Any], expected: np.ndarray, hint: str = "") -> str:
+    try:
+        actual = np.asarray(compute())
+    except Exception as error:  # whatever a plugin or a compiler raises is the reason that is asked for
+        return f"the known-answer test of {what} failed: {' '.join(str(error).split())[:500]}"
+    return "" if np.array_equal(actual, expected) else f"{what} gave a wrong answer{hint}"
