@@ -5,9 +5,13 @@ from typing import Any
 import numpy as np
 
 from pallas_kernels.ascend.simulator.errors import SimulationError
-from pallas_kernels.ascend.simulator.routines import TYPE, Routine, named
+from pallas_kernels.ascend.simulator.routines import TYPE, Library, Routine
+
+LIBRARY = Library()
 
 _TILE = 16
+_ONE_THREAD_TERMS = 2**18
+"""OpenBLAS spreads a larger product over threads, which is a hundred times slower on a busy machine."""
 _FLOAT = "(?:half|float|bfloat16_t)"
 
 
@@ -34,7 +38,7 @@ def _require_dense_rows(matrix: np.ndarray) -> None:
         raise SimulationError("the cube unit cannot move a matrix with gaps between its columns")
 
 
-@named(rf"nd2nz_{TYPE}")
+@LIBRARY.named(rf"nd2nz_{TYPE}")
 def _load_matrix() -> Routine:
     def load(matrix: np.ndarray, tiles: np.ndarray) -> None:
         if not matrix.size:
@@ -50,7 +54,7 @@ def _load_matrix() -> Routine:
     return Routine(load, 2)
 
 
-@named(rf"mma_tile_{_FLOAT}_to_float(_ta)?(_tb)?")
+@LIBRARY.named(rf"mma_tile_{_FLOAT}_to_float(_ta)?(_tb)?")
 def _multiply(transpose_left: str | None, transpose_right: str | None) -> Routine:
     def multiply(left: np.ndarray, right: np.ndarray, first: int, m: int, k: int, n: int, out: Any) -> None:
         if not k:
@@ -62,14 +66,16 @@ def _multiply(transpose_left: str | None, transpose_right: str | None) -> Routin
         if k > min(x.shape[1], y.shape[0]):
             raise SimulationError(f"access outside the matrices {x.shape} and {y.shape}: a sum of {k} terms")
         # Whole tiles are computed, in every row whatever `m` is. L0C's other columns stay stale.
-        target = _strips(out)[:, : -(-n // _TILE)]
-        rows, strips, _ = target.shape
-        columns = strips * _TILE
-        product = np.dot(_at_least(x[:rows, :k], rows, k), _at_least(y[:k, :columns], k, columns))
+        target = _strips(out)[:, : -(-n // _TILE)].swapaxes(0, 1)
+        strips, rows, _ = target.shape
+        height = rows if rows * k * _TILE <= _ONE_THREAD_TERMS else _TILE
+        x = _at_least(x[:rows, :k], rows, k).reshape(-1, height, k)
+        y = _at_least(y[:k, : strips * _TILE], k, strips * _TILE).reshape(k, strips, 1, _TILE)
+        y, target = y.transpose(1, 2, 0, 3), target.reshape(strips, -1, height, _TILE)
         if first:
-            _runs(target, _TILE)[..., 0] = _runs(product, _TILE)
+            np.matmul(x, y, target)
         else:
-            target += product.reshape(rows, strips, _TILE)
+            target += x @ y
 
     return Routine(multiply, 7)
 
@@ -83,7 +89,7 @@ def _at_least(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
     return padded
 
 
-@named(rf"fixpipe_nz2nd_float_to_({_FLOAT})_4d_to_2d(?:_gm)?")
+@LIBRARY.named(rf"fixpipe_nz2nd_float_to_({_FLOAT})_4d_to_2d(?:_gm)?")
 def _store_matrix(result_type: str) -> Routine:
     conversion = {"float": 0, "half": 1, "bfloat16_t": 16}[result_type]
 

@@ -1,6 +1,5 @@
 """Byte-addressed memories, and views of them that are checked against their bounds."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,24 +17,25 @@ class Bits:
     """A view of booleans, which a core packs eight to a byte. `start` and `strides` count bits."""
 
     def __init__(self, memory: "Memory", start: int, shape: Sides, strides: Sides) -> None:
-        self.shape = shape
-        axes = (np.arange(size) * stride for size, stride in zip(shape, strides, strict=True))
-        self._places = np.asarray(start % 8 + sum(np.ix_(*axes)))
-        length = int(self._places.max(initial=-1)) // 8 + 1
-        self._bytes = memory.view(np.dtype(np.uint8), start // 8, (length,), (1,))
-        self._fills_its_bytes = np.array_equal(self._places.ravel(), np.arange(8 * length))
+        self.shape, self._strides, self._first = shape, strides, start % 8
+        last = self._first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        self.bytes = memory.view(np.dtype(np.uint8), start // 8, (0 if 0 in shape else last // 8 + 1,), (1,))
+        own = self._within(np.empty(8 * self.bytes.size, np.uint8))
+        self.fills_its_bytes = own.flags.c_contiguous and own.size == 8 * self.bytes.size
+
+    def _within(self, unpacked: np.ndarray) -> np.ndarray:
+        return np.ndarray(self.shape, np.bool_, unpacked, self._first, self._strides)
 
     def read(self) -> np.ndarray:
-        bits = np.unpackbits(self._bytes, bitorder="little").view(np.bool_)
-        return bits.reshape(self.shape) if self._fills_its_bytes else bits[self._places]
+        return self._within(np.unpackbits(self.bytes, bitorder="little"))
 
     def write(self, value: Any) -> None:
-        if self._fills_its_bytes and getattr(value, "shape", None) == self.shape:
-            bits = value
+        if self.fills_its_bytes and getattr(value, "shape", None) == self.shape:
+            unpacked = value
         else:
-            bits = np.unpackbits(self._bytes, bitorder="little")
-            bits[self._places] = value
-        self._bytes[:] = np.packbits(bits, bitorder="little")
+            unpacked = np.unpackbits(self.bytes, bitorder="little")
+            self._within(unpacked)[...] = value
+        self.bytes[:] = np.packbits(unpacked, bitorder="little")
 
 
 class Memory:
@@ -85,7 +85,7 @@ class GlobalArray(Memory):
         return view
 
     def target(self, dtype: np.dtype[Any], start: int, shape: Sides, strides: Sides) -> np.ndarray:
-        if not self._writable and math.prod(shape):
+        if not self._writable and 0 not in shape:
             raise SimulationError(f"write to {self.name}, which is read-only")
         view = self.view(dtype, start, shape, strides)
         self.stored += view.nbytes

@@ -99,7 +99,7 @@ def _subview(source: Source, parent: Memref, operation: Operation, dynamic: Iter
     offsets, sizes, steps = _layout(operation, dynamic)
     axes = list(zip(sizes, map(source.product, steps, parent.strides), strict=True))
     # It may drop axes of size 1. Which of several goes makes no difference to any address.
-    kept = []
+    kept: list[tuple[Scalar, Scalar]] = []
     for wanted in kind.shape:
         while axes[0][0] == 1 and wanted != 1 and len(kept) + len(axes) > len(kind.shape):
             del axes[0]

@@ -1,7 +1,7 @@
 """The library routines that a kernel calls, found by their names."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pallas_kernels.ascend.simulator.errors import SimulationError
@@ -16,21 +16,20 @@ class Routine(NamedTuple):
 
 
 Maker = Callable[..., Routine]
-_MAKERS: list[tuple[re.Pattern[str], Maker]] = []
 
 
-def named(pattern: str) -> Callable[[Maker], Maker]:
-    """Registers what makes the routines whose names match. It is given the pattern's groups."""
+class Library:
+    def __init__(self) -> None:
+        self.makers: dict[str, Maker] = {}
 
-    def register(maker: Maker) -> Maker:
-        _MAKERS.append((re.compile(pattern), maker))
-        return maker
-
-    return register
+    def named(self, pattern: str) -> Callable[[Maker], Maker]:
+        """Registers what makes the routines whose names match. It is given the pattern's groups."""
+        return lambda maker: self.makers.setdefault(pattern, maker)
 
 
-def resolve(name: str) -> Routine:
-    for pattern, maker in _MAKERS:
-        if found := pattern.fullmatch(name):
-            return maker(*found.groups())
+def resolve(name: str, libraries: Sequence[Library]) -> Routine:
+    for library in libraries:
+        for pattern, maker in library.makers.items():
+            if found := re.fullmatch(pattern, name):
+                return maker(*found.groups())
     raise SimulationError(f"unknown routine {name}")

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pallas_kernels.ascend.simulator import cube, memrefs, moves, routines, scalars, vector  # noqa: F401
+from pallas_kernels.ascend.simulator import cube, memrefs, moves, scalars, vector
 from pallas_kernels.ascend.simulator.errors import SimulationError
 from pallas_kernels.ascend.simulator.ir import Block, Operation, memref_type
 from pallas_kernels.ascend.simulator.memory import POISON, Memory, Views
 from pallas_kernels.ascend.simulator.memrefs import WORKSPACE, Memref
+from pallas_kernels.ascend.simulator.routines import resolve
 from pallas_kernels.ascend.simulator.source import Scalar, Source
 
 Value = Scalar | Memref
@@ -22,6 +23,7 @@ _WITHOUT_EFFECT = {
     f"hivm.hir.{name}"
     for name in ("set_flag", "wait_flag", "pipe_barrier", "set_mask_norm", "set_ffts_base_addr", "dcci")
 }
+_LIBRARIES = moves.LIBRARY, vector.LIBRARY, cube.LIBRARY
 _BEYOND_ANY_BUFFER = 2**62
 _GRID_AXES = 3
 
@@ -107,7 +109,7 @@ class Translation:
         return []
 
     def _call(self, name: str, operands: list[Value]) -> None:
-        source, (function, arity) = self._source, routines.resolve(name)
+        source, (function, arity) = self._source, resolve(name, _LIBRARIES)
         # Only transfers reach global memory, and they take their source first.
         arguments = [
             operand.array(source, written=place > 0) if isinstance(operand, Memref) else str(operand)
@@ -124,9 +126,11 @@ class Translation:
         source = self._source
         if element.dtype == np.bool_:
             raise SimulationError("unknown operation: a scalar access to packed booleans")
-        if element.is_global or isinstance(element.base, str):
+        if element.is_global:
             return f"{element.array(source, written)}[0]"
-        index = source.sum(element.base // element.dtype.itemsize, element.offset)
+        base, size = element.base, element.dtype.itemsize
+        first = base // size if isinstance(base, int) else source.compute(f"{base} // {size}")
+        index = source.sum(first, element.offset)
         cells = source.once(f"{element.memory}.cells({source.refer(element.dtype)})")
         return f"{cells}[{index} if {index} >= 0 else {_BEYOND_ANY_BUFFER}]"
 
