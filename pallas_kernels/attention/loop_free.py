@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 from pallas_kernels.arithmetic import einsum
 from pallas_kernels.attention.reference import HIDDEN, attend
 from pallas_kernels.loop_free import rewritten
-from pallas_kernels.loop_free.pieces import by_rows
+from pallas_kernels.loop_free.pieces import joined
 from pallas_kernels.pages import in_float32, read_rows
 from pallas_kernels.sequences import Sequences
 
@@ -36,7 +36,7 @@ def attention(
         return jax.vmap(functools.partial(attend, scale=scale, values=values))(q, rows, visible)
 
     values_each = selected.shape[1] * (pool.shape[2] * pool.shape[3] + q.shape[1])
-    return by_rows(sparse, values_each, q, selected, sequence, horizon)
+    return joined(sparse, values_each, q, selected, sequence, horizon)
 
 
 def _dense(
@@ -63,7 +63,7 @@ def _dense(
         out = einsum("gths,gsv->tghv", weights, contents).reshape(len(q), heads, -1)
         return jnp.where(horizon[:, None, None] >= 0, out, 0).astype(q.dtype)
 
-    return by_rows(piece, heads * rows.shape[1], q, sequence, horizon)
+    return joined(piece, heads * rows.shape[1], q, sequence, horizon)
 
 
 def _positions_of_rows(pool: Array, sequences: Sequences) -> Int[Array, "sequences rows"]:

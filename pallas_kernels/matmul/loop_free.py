@@ -7,7 +7,7 @@ from jaxtyping import Array
 from pallas_kernels.arithmetic import einsum, zero_from
 from pallas_kernels.loop_free import rewritten
 from pallas_kernels.loop_free.elementwise import POWERS
-from pallas_kernels.loop_free.pieces import by_rows, cuts
+from pallas_kernels.loop_free.pieces import joined, summed
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import MXFP4_GROUP, Fp8, Mxfp4, Weight
 
@@ -43,19 +43,19 @@ def _matmul(x: Array, weight: Weight, rows: Array) -> Array:
     if x.ndim == 3 or (not isinstance(weight, Mxfp4 | Fp8) and weight.dtype == x.dtype):
         return _product("t...i,...oi->t...o", x, weight)
     weight = weight.by_row() if isinstance(weight, Fp8) else weight
-    return jnp.concatenate([_product("ti,oi->to", x, weight[piece]) for piece in cuts(*weight.shape)], axis=1)
+    return joined(lambda piece: _product("ti,oi->ot", x, piece), x.shape[1], weight).T
 
 
 @rewritten
 def grouped_matmul(x: Array, weights: Weight, boundaries: Array) -> Array:
     """Every group's matrix meets every row."""
-    (groups, outputs, inputs), row = weights.shape, jnp.arange(len(x))
-    member = ((boundaries[:-1, None] <= row) & (row < boundaries[1:, None]))[..., None]
-    parts = [
-        jnp.where(member[piece], _product("ti,goi->gto", x, weights[piece]), 0).sum(axis=0)
-        for piece in cuts(groups, outputs * max(inputs, len(x)))
-    ]
-    return sum(parts[1:], parts[0])
+    (_, outputs, inputs), row = weights.shape, jnp.arange(len(x))[:, None]
+
+    def products(stack: Weight, starts: Array, ends: Array) -> Array:
+        member = (starts[:, None, None] <= row) & (row < ends[:, None, None])
+        return jnp.where(member, _product("ti,goi->gto", x, stack), 0).sum(axis=0)
+
+    return summed(products, outputs * max(inputs, len(x)), weights, boundaries[:-1], boundaries[1:])
 
 
 @rewritten
@@ -80,22 +80,26 @@ def routed_mlp(
     """A few tokens each gather their own experts. With more picks than experts, all meet all tokens."""
     (count, hidden, inputs), (tokens, picks) = gate.shape, experts.shape
 
-    def answers(x: Array, which: Array | slice) -> Array:
+    def answers(x: Array, gate: Weight, up: Weight, down: Weight) -> Array:
         """[experts, tokens, outputs], for `x` [experts, tokens, inputs]."""
-        gated = activation(*(_product("eti,eoi->eto", x, stack[which]) for stack in (gate, up)))
-        return _product("eti,eoi->eto", gated.astype(x.dtype), down[which])
+        gated = activation(_product("eti,eoi->eto", x, gate), _product("eti,eoi->eto", x, up))
+        return _product("eti,eoi->eto", gated.astype(x.dtype), down)
 
-    def weighted_answers(piece: slice) -> Array:
-        chosen = experts == jnp.arange(count)[piece, None, None]
+    def of_picks(x: Array, chosen: Array) -> Array:
+        return answers(x[:, None], gate[chosen], up[chosen], down[chosen])
+
+    def of_all_tokens(numbers: Array, *stacks: Weight) -> Array:
+        chosen = experts == numbers[:, None, None]
         share = jnp.where(chosen, shares, 0).sum(axis=-1, keepdims=True)
-        weighted = share * answers(jnp.broadcast_to(x, (len(share), *x.shape)), piece)
+        weighted = share * answers(jnp.broadcast_to(x, (len(numbers), *x.shape)), *stacks)
         return jnp.where(chosen.any(axis=-1, keepdims=True), weighted, 0).sum(axis=0)
 
     if tokens * picks < count:
-        each = by_rows(answers, hidden * inputs, jnp.repeat(x, picks, axis=0)[:, None], experts.ravel())
+        each = joined(of_picks, hidden * inputs, jnp.repeat(x, picks, axis=0), experts.ravel())
         return zero_from(rows, (shares[..., None] * each.reshape(tokens, picks, -1)).sum(axis=1))
-    parts = list(map(weighted_answers, cuts(count, hidden * max(inputs, tokens))))
-    return zero_from(rows, sum(parts[1:], parts[0]))
+    return zero_from(
+        rows, summed(of_all_tokens, hidden * max(inputs, tokens), jnp.arange(count), gate, up, down)
+    )
 
 
 matmul = rewritten(_matmul)

@@ -5,7 +5,7 @@ from jaxtyping import Array
 
 from pallas_kernels.loop_free import rewritten
 from pallas_kernels.loop_free.ordering import MOST_RANKED, largest, marked_positions
-from pallas_kernels.loop_free.pieces import by_rows
+from pallas_kernels.loop_free.pieces import joined
 from pallas_kernels.pages import Pooling, addressable, in_float32
 from pallas_kernels.select.reference import scores
 from pallas_kernels.sequences import Sequences
@@ -26,4 +26,4 @@ def select(
         return marked_positions(largest(jnp.where(visible, score, -jnp.inf), top_k) & visible, top_k)
 
     compared = len(positions) * (len(positions) if len(positions) <= MOST_RANKED else 32)
-    return by_rows(choose, max(q.shape[1] * len(rows), compared), q, weights, *sequences.locate(len(q)))
+    return joined(choose, max(q.shape[1] * len(rows), compared), q, weights, *sequences.locate(len(q)))
