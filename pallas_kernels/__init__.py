@@ -3,6 +3,7 @@
 Each has one function, which takes a `backend`, and is differentiable on all of them.
 """
 
+from pallas_kernels.ascend import plugin as _ascend_plugin
 from pallas_kernels.attention import attention
 from pallas_kernels.backends import BACKENDS, backend_problem, resolve_backend
 from pallas_kernels.errors import BackendError
@@ -13,8 +14,9 @@ from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Fp8, Mxfp4
 from pallas_kernels.pages import Pooling, write_rows
 from pallas_kernels.residual import mix_norm, norm
-from pallas_kernels.select import select
+from pallas_kernels.select import project_and_select, select
 from pallas_kernels.sequences import Sequences
+from pallas_kernels.sparse import select_and_attend
 
 __all__ = [
     "BACKENDS",
@@ -36,8 +38,12 @@ __all__ = [
     "matmul",
     "mix_norm",
     "norm",
+    "project_and_select",
     "resolve_backend",
     "routed_mlp",
     "select",
+    "select_and_attend",
     "write_rows",
 ]
+
+_ascend_plugin.register()

@@ -85,6 +85,18 @@ def _warn_once(warning: str) -> None:
     _log.warning(warning)
 
 
+class Elsewhere(str):
+    """A backend's name, for tracing and compiling on a machine that cannot run it."""
+
+
+def _chosen(backend: str) -> str:
+    return str(backend) if isinstance(backend, Elsewhere) else resolve_backend(backend)
+
+
+def is_tiled(backend: str) -> bool:
+    return _chosen(backend) in TILED
+
+
 def native_library(backend: str) -> cpu.Library:
     instruction_set = resolve_backend(backend).partition(":")[2]
     return cpu.libraries()[instruction_set or list(cpu.libraries())[-1]]
@@ -117,12 +129,7 @@ class Operator:
         return self.form("loop_free" if backend == LOOP_FREE else "reference")
 
     def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
-        backend = backend if isinstance(backend, Elsewhere) else resolve_backend(backend)
-        return _run(self, str(backend), tuple(options.items()), *arrays)
-
-
-class Elsewhere(str):
-    """A backend's name, for tracing and compiling on a machine that cannot run it."""
+        return _run(self, _chosen(backend), tuple(options.items()), *arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
@@ -135,7 +142,9 @@ def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...],
     def forward(*arrays: Any) -> Any:
         return operator.on(backend)(*arrays, **keywords)
 
-    # Neither a kernel nor a loop whose length is a value can be differentiated in reverse.
-    differentiable = functools.partial(operator.form("xla"), loops.to_the_bound, **keywords)
+    def differentiable(*arrays: Any) -> Any:
+        """Neither a kernel nor a loop whose length is a value can be differentiated in reverse."""
+        return operator.form("xla")(loops.to_the_bound, *arrays, **keywords)
+
     forward.defjvp(lambda primals, tangents: jax.jvp(differentiable, primals, tangents))
     return forward(*arrays)

@@ -51,7 +51,6 @@ class Indexer(nnx.Module):
         step: Step,
     ) -> tuple[Flow, IndexCache]:
         config, pooling, (keys, unfinished) = self.config, self._pooling(page_size), cache
-        q = step.project(query_latent, self.query).reshape(len(x), config.heads, -1)
         key = step.norm(step.project(x, self.key, jnp.float32), self.key_gain, config.eps, self.key_bias)
         if config.pool:
             both = jnp.concatenate([key, step.project(x, self.pool_gate, jnp.float32)], axis=-1)
@@ -61,7 +60,8 @@ class Indexer(nnx.Module):
         weights = step.project(x, self.head_weights, jnp.float32)
         keys = pk.write_rows(keys, key, step.sequences, pooling)
         top_k = config.top_k // pooling.tokens
-        ids = pk.select(q, weights, keys, step.sequences, top_k=top_k, pooling=pooling, backend=step.backend)
+        arrays = query_latent, stored(self.query), weights, keys, step.sequences
+        ids, q = pk.project_and_select(*arrays, top_k=top_k, pooling=pooling, backend=step.backend)
         if config.pool:
             ids = _tokens_of(ids, step.sequences.locate(len(x))[1], config.pool, config.most_selected)
         flow = {"index_ids": ids, "finite": finite_rows(q, key, weights)}

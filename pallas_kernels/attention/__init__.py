@@ -3,12 +3,15 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from pallas_kernels.backends import Operator
+from pallas_kernels.attention.reference import positions_of
+from pallas_kernels.backends import Operator, is_tiled
 from pallas_kernels.errors import require_shape
 from pallas_kernels.pages import require_pool
 from pallas_kernels.sequences import Sequences
 
 _ATTENTION = Operator(__name__, "attention")
+_BLOCK_ATTENTION = Operator(__name__, "block_attention")
+_LEAST_BLOCK = 16  # smaller ones would leave most of a tile empty
 
 
 def attention(
@@ -19,6 +22,7 @@ def attention(
     scale: float,
     values: tuple[int, int],
     selected: Int[Array, "tokens picks"] | None = None,
+    block: int = 1,
     causal: bool = True,
     backend: str = "auto",
 ) -> Float[Array, "tokens heads value"]:
@@ -28,18 +32,28 @@ def attention(
     `values[1]`. They overlap in latent attention, and lie side by side in grouped-query attention.
     Consecutive query heads share a key head. Entries of `selected` that are negative or ahead of
     the token add nothing. The tokens' own rows must be in the pool already. Unless `causal`, each
-    token sees as far as the last of its sequence does.
+    token sees as far as the last of its sequence does. With a `block`, entry `n` of `selected`
+    stands for the positions from `n * block` up to the next block.
     """
+    require_attention(q, pool, values)
+    if block < 1:
+        raise ValueError(f"block must be at least 1, not {block}")
+    options = {"scale": scale, "values": tuple(values), "causal": causal}
+    if selected is not None:
+        selected = jnp.asarray(selected, jnp.int32)
+        require_shape("selected", selected, (len(q), max(1, selected.shape[-1])))
+        if block >= _LEAST_BLOCK and is_tiled(backend):
+            return _BLOCK_ATTENTION(backend, q, pool, sequences.checked(), selected, block=block, **options)
+        selected = positions_of(selected, block)
+    return _ATTENTION(backend, q, pool, sequences.checked(), selected, **options)
+
+
+def require_attention(q: Array, pool: Array, values: tuple[int, int]) -> None:
     require_shape("q", q, (None, None, None))
     require_shape("pool", pool, (None, None, None, None))
     require_pool("pool", pool)
-    (tokens, heads, key), (key_heads, width) = q.shape, pool.shape[2:]
+    (_, heads, key), (key_heads, width) = q.shape, pool.shape[2:]
     if heads % key_heads:
         raise ValueError(f"{heads} query heads do not divide among {key_heads} key heads")
     if key > width or not 0 <= values[0] < values[1] <= width:
         raise ValueError(f"keys of {key} channels and values {values} do not fit rows of {width}")
-    if selected is not None:
-        selected = jnp.asarray(selected, jnp.int32)
-        require_shape("selected", selected, (tokens, max(1, selected.shape[-1])))
-    options = {"scale": scale, "values": tuple(values), "causal": causal}
-    return _ATTENTION(backend, q, pool, sequences.checked(), selected, **options)

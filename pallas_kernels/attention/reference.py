@@ -12,6 +12,14 @@ from pallas_kernels.sequences import Sequences
 HIDDEN = -1e30  # finite, so that a token which sees nothing gets zeros and not NaN
 
 
+def positions_of(blocks: Array, size: int) -> Array:
+    if size == 1:
+        return blocks
+    there = (blocks >= 0) & (blocks < (2**31 - 1) // size)
+    positions = jnp.where(there[..., None], blocks[..., None] * size + jnp.arange(size), -1)
+    return positions.reshape(len(blocks), blocks.shape[1] * size)
+
+
 def attend(q: Array, rows: Array, visible: Array, scale: float, values: tuple[int, int]) -> Array:
     """One token's q [heads, key] over rows [positions, key heads, width], zero where not visible."""
     heads, key = q.shape

@@ -1,6 +1,7 @@
 """Attention in tiles of queries: a gather of their selections, or a running softmax over blocks."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import einsum
-from pallas_kernels.attention.reference import HIDDEN, attend
+from pallas_kernels.attention.reference import HIDDEN, attend, positions_of
 from pallas_kernels.loops import Loop, Tile, over_tiles
 from pallas_kernels.pages import addressable, read_rows
 from pallas_kernels.sequences import Sequences
@@ -42,6 +43,12 @@ def attention(
     out = jnp.zeros((*q.shape[:2], values[1] - values[0]), q.dtype)
     size = DENSE_QUERIES if selected is None else SPARSE_QUERIES
     return over_tiles(loop, sequences.boundaries, len(q), size, one_tile, out)
+
+
+def block_attention(
+    loop: Loop, q: Array, pool: Array, sequences: Sequences, selected: Array, *, block: int, **options: Any
+) -> Array:
+    return attention(loop, q, pool, sequences, positions_of(selected, block), **options)
 
 
 def _dense(

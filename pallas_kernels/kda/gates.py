@@ -11,6 +11,8 @@ from jaxtyping import Array, Float
 from pallas_kernels.arithmetic import rms_normalise, zero_from
 from pallas_kernels.sequences import Sequences
 
+UNIT_EPS = 1e-6
+
 
 class KdaInputs(NamedTuple):
     """A layer's projections, before any convolution or activation. Consecutive heads share a key head."""
@@ -73,4 +75,4 @@ def around(
 
 
 def _unit(x: Array) -> Array:
-    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
+    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_EPS)

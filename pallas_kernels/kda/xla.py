@@ -14,7 +14,7 @@ from pallas_kernels.loops import Loop, Tile, over_tiles
 
 CHUNK = 16
 # Its exponential is zero in float32, and unlike minus infinity it can be multiplied by zero.
-_FORGET_ALL = -200.0
+FORGET_ALL = -200.0
 
 
 def kda(
@@ -36,7 +36,7 @@ def kda(
 def _chunk(state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:
     size = len(q)
     i, j, t = np.ogrid[:size, :size, :size]
-    log_decay = jnp.maximum(log_decay, _FORGET_ALL)
+    log_decay = jnp.maximum(log_decay, FORGET_ALL)
     # Each span's decay is summed by itself. A difference of running sums would lose a slow decay
     # that follows a fast one, and a quotient of exponentials would overflow.
     between = jnp.exp(einsum("ijt,thk->ijhk", jnp.asarray((j < t) & (t <= i), jnp.float32), log_decay))

@@ -21,8 +21,13 @@ class Activation:
 
     def __call__(self, gate: Array, up: Array) -> Array:
         if self.limit is not None:
-            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+            gate, up = _at_most(gate, self.limit), -_at_most(-_at_most(up, self.limit), self.limit)
         return _capped(gate, self.gate_cap) * jax.nn.sigmoid(gate) * _capped(up, self.up_cap)
+
+
+def _at_most(x: Array, limit: float) -> Array:
+    """Keeps NaN, which `minimum` in a tile kernel would hide."""
+    return jnp.where(x > limit, limit, x)
 
 
 def _capped(x: Array, cap: float | None) -> Array:

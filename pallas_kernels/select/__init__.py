@@ -3,12 +3,15 @@
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from pallas_kernels.backends import Operator
+from pallas_kernels.backends import Operator, is_tiled
 from pallas_kernels.errors import require_shape
+from pallas_kernels.matmul import matmul
+from pallas_kernels.matmul.formats import Weight, require_weight
 from pallas_kernels.pages import Pooling, checked_pooling, require_pool
 from pallas_kernels.sequences import Sequences
 
 _SELECT = Operator(__name__, "select")
+_PROJECTED = Operator(__name__, "project_and_select")
 
 
 def select(
@@ -30,10 +33,43 @@ def select(
     of tokens, and the result numbers groups, among those that are complete at the token.
     """
     require_shape("q", q, (None, None, None))
-    require_shape("weights", weights, q.shape[:2])
-    require_shape("keys", keys, (None, None, q.shape[2]))
+    require_selection(q.shape, weights, keys, top_k)
+    arrays = *lax.stop_gradient((q, weights, keys)), sequences.checked()
+    return _SELECT(backend, *arrays, top_k=top_k, pooling=checked_pooling(keys, pooling))
+
+
+def project_and_select(
+    x: Float[Array, "tokens inputs"],
+    projection: Weight,
+    weights: Float[Array, "tokens heads"],
+    keys: Shaped[Array, "pages page_size width"],
+    sequences: Sequences,
+    *,
+    top_k: int,
+    pooling: Pooling | None = None,
+    backend: str = "auto",
+) -> tuple[Int[Array, "tokens top_k"], Float[Array, "tokens heads width"]]:
+    """`select` with the queries `matmul(x, projection)`, and those queries. Neither has a gradient.
+
+    On Ascend and GPUs, the kernel that scores also projects, unless that would leave cores idle.
+    """
+    require_shape("x", x, (None, None))
+    require_shape("weights", weights, (len(x), None))
+    require_shape("keys", keys, (None, None, None))
+    shape, sequences = (*weights.shape, keys.shape[2]), sequences.checked()
+    require_selection(shape, weights, keys, top_k)
+    require_weight("projection", projection, (shape[1] * shape[2], x.shape[1]))
+    x, projection, weights, keys = lax.stop_gradient((x, projection, weights, keys))
+    pooling = checked_pooling(keys, pooling)
+    if is_tiled(backend):
+        return _PROJECTED(backend, x, projection, weights, keys, sequences, top_k=top_k, pooling=pooling)
+    q = matmul(x, projection, rows=sequences.boundaries[-1], backend=backend).reshape(shape)
+    return select(q, weights, keys, sequences, top_k=top_k, pooling=pooling, backend=backend), q
+
+
+def require_selection(q_shape: tuple[int, ...], weights: Array, keys: Array, top_k: int) -> None:
+    require_shape("weights", weights, q_shape[:2])
+    require_shape("keys", keys, (None, None, q_shape[2]))
     require_pool("keys", keys)
     if top_k < 1:
         raise ValueError(f"top_k must be at least 1, not {top_k}")
-    arrays = *lax.stop_gradient((q, weights, keys)), sequences.checked()
-    return _SELECT(backend, *arrays, top_k=top_k, pooling=checked_pooling(keys, pooling))

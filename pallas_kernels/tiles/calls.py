@@ -35,7 +35,7 @@ class KernelCall:
     @property
     def tile(self) -> str:
         """Its tile sizes, in words."""
-        return str((self.params.get("metadata") or {}).get("tile", "not stated"))
+        return str(dict(self.params.get("metadata") or {}).get("tile", "not stated"))
 
     def bind(self, *arrays: Any) -> Any:
         return pallas_call_p.bind(*arrays, **self.params)

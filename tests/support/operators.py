@@ -13,7 +13,9 @@ def _backend(name, *marks):
 
 
 NATIVE = [_backend(name) for name in pk.BACKENDS if name.startswith("native:")]
-every_backend = pytest.mark.parametrize("backend", ["reference", "xla", *NATIVE])
+TILED = [_backend(name) for name in ("ascend:interpret", "gpu:interpret", "ascend:simulate")]
+every_backend = pytest.mark.parametrize("backend", ["reference", "xla", "xla:loop-free", *NATIVE, *TILED])
+every_tiled = pytest.mark.parametrize("backend", TILED)
 needs_native = pytest.mark.skipif(bool(pk.backend_problem("native")), reason="no native kernels")
 every_native = pytest.mark.parametrize("backend", NATIVE)
 main_backends = pytest.mark.parametrize("backend", ["reference", "xla", _backend("native")])

@@ -1,0 +1,143 @@
+"""Paged attention as tile kernels, which read only the rows that they attend to.
+
+A tile's rows are query heads that share a key head: those of one token if it has a selection, and
+otherwise of several tokens of a sequence. Where tiles are few, several programs share one's keys.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from pallas_kernels.attention.tile_softmax import Context, Fetch, Shape, attend
+from pallas_kernels.sequences import Sequences
+from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load, store, tiles_in
+from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.rows import RowTiles
+from pallas_kernels.tiles.targets import Target
+
+_MOST_SPLITS, _LEAST_STEPS = 32, 2
+
+# Inside a kernel, from the context, the tile's rows and one more reference: how to fetch, and the steps.
+Reading = Callable[[Context, Span, Ref], tuple[Fetch, Index]]
+
+
+def attention(
+    target: Target,
+    q: Array,
+    pool: Array,
+    sequences: Sequences,
+    selected: Array | None,
+    *,
+    scale: float,
+    values: tuple[int, int],
+    causal: bool,
+    block: int = 1,
+) -> Array:
+    (tokens, heads, _), page_size, group = q.shape, pool.shape[1], q.shape[1] // pool.shape[2]
+    sequence, horizons = sequences.locate(tokens)
+    if not causal:
+        horizons = jnp.where(horizons < 0, -1, sequences.last_positions()[sequence])
+    if selected is None:
+        name, most_keys = "dense_attention", sequences.page_table.shape[1] * page_size
+        shape = Shape.of(target, q, pool, values, tokens * group, page_size)
+        tiles = RowTiles.of_groups(sequences.boundaries * group, tokens * group, shape.queries)
+        reading, extra = _dense(shape), jnp.repeat(horizons, group)
+    else:
+        name, most_keys = "token_attention" if block == 1 else "block_attention", selected.shape[1] * block
+        shape = Shape.of(
+            target, q, pool, values, group, most_keys if block == 1 else math.gcd(block, page_size)
+        )
+        tiles = _tiles_of_tokens(sequence, horizons, group, shape.queries)
+        visible = (selected >= 0) & (selected <= (horizons // block)[:, None])
+        counts = jnp.max(jnp.where(visible, jnp.arange(selected.shape[1]) + 1, 0), axis=1)
+        reading, extra = _sparse(shape, group, block), (selected, counts)
+    lasts = jnp.where(tiles.used > 0, horizons[(tiles.start + tiles.used - 1) // group], -1)
+    busy = -(-tokens * group // shape.queries) * pool.shape[2]
+    splits = max(1, min(target.cores // max(busy, 1), _MOST_SPLITS, most_keys // (_LEAST_STEPS * shape.keys)))
+
+    def kernel(
+        tiles: RowTiles, lasts: Ref, q: Ref, pool: Ref, page_table: Ref, extra: Any, *outs: Ref
+    ) -> None:
+        tile, (key_head, split) = pl.program_id(0), divide(pl.program_id(1), splits)
+        (used, owned), last = tiles.spans(tile, shape.queries), lasts[tile]
+        context = Context(pool, page_table, page_size, tiles.group[tile], key_head, last)
+        fetch, steps = reading(context, used, extra)
+        each = tiles_in(steps, splits)
+        own = split * each, jnp.minimum((split + 1) * each, steps)
+        results, log_total = attend(shape, lambda span: load(q, key_head, used, span), fetch, own, scale)
+        for result, span in zip(results, shape.value_spans, strict=True):
+            store(
+                outs[0],
+                keep_real(result, used, 0),
+                split,
+                key_head,
+                owned,
+                span._replace(start=span.start - values[0]),
+            )
+        if splits > 1:
+            store(outs[1], keep_real(log_total, used), split, key_head, owned)
+
+    by_key_head = q.astype(shape.dtype).reshape(tokens, pool.shape[2], group, q.shape[2]).swapaxes(0, 1)
+    rows = pool.shape[2], tokens * group
+    result = jax.ShapeDtypeStruct(
+        (splits, *rows, values[1] - values[0]), q.dtype if splits == 1 else jnp.float32
+    )
+    out, *log_totals = launch(
+        target,
+        kernel,
+        (
+            tiles,
+            lasts,
+            by_key_head.reshape(*rows, q.shape[2]),
+            pool.reshape(-1, *pool.shape[2:]),
+            sequences.page_table,
+            extra,
+        ),
+        [result, jax.ShapeDtypeStruct((splits, *rows), jnp.float32)][: min(splits, 2)],
+        name=name,
+        grid=(len(tiles.start), pool.shape[2] * splits),
+        tile=shape.tile,
+        warps=shape.warps,
+    )
+    out = out[0] if splits == 1 else jnp.sum(jax.nn.softmax(log_totals[0], axis=0)[..., None] * out, axis=0)
+    out = out.reshape(pool.shape[2], tokens, group, out.shape[-1]).swapaxes(0, 1)
+    return out.reshape(tokens, heads, out.shape[-1]).astype(q.dtype)
+
+
+block_attention = attention
+
+
+def _tiles_of_tokens(sequence: Array, horizons: Array, group: int, size: int) -> RowTiles:
+    token, within = jnp.arange(len(sequence))[:, None], jnp.arange(0, group, size)
+    owned = jnp.minimum(group - within, size)
+    fields = sequence[:, None], token * group + within, jnp.where(horizons[:, None] < 0, 0, owned), owned
+    return RowTiles._make(field.ravel() for field in jnp.broadcast_arrays(*fields))
+
+
+def _dense(shape: Shape) -> Reading:
+    def reading(context: Context, rows: Span, horizons: Ref) -> tuple[Fetch, Index]:
+        size = context.page_size
+        pages, rest = divide(context.last + 1, size)
+        steps = pages * context.steps_per_block(size, shape.keys) + tiles_in(rest, shape.keys)
+        return context.blocks(lambda n: n, size, shape.keys, load(horizons, rows)), steps
+
+    return reading
+
+
+def _sparse(shape: Shape, group: int, block: int) -> Reading:
+    def reading(context: Context, rows: Span, selection: Any) -> tuple[Fetch, Index]:
+        (selected, counts), token = selection, divide(rows.start, group)[0]
+        if block > 1:
+            fetch = context.blocks(lambda n: selected[token, n], block, shape.keys)
+            return fetch, counts[token] * context.steps_per_block(block, shape.keys)
+        fetch = context.tokens(
+            lambda step: load(selected, token, Span.nth(step, shape.keys, selected.shape[1]), other=-1)
+        )
+        return fetch, tiles_in(counts[token], shape.keys)
+
+    return reading

@@ -1,0 +1,155 @@
+"""Inside a kernel: attention of a tile of queries, with a running softmax, and ways to fetch its rows."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from pallas_kernels.attention.reference import HIDDEN
+from pallas_kernels.tiles.access import (
+    Index,
+    Ref,
+    Span,
+    cached_rows,
+    clamp,
+    divide,
+    dot,
+    gather,
+    lanes,
+    load,
+    product_dtype,
+)
+from pallas_kernels.tiles.targets import Target, side
+
+# For a step: a function from channels to those of the step's cached rows, and which rows each query sees.
+Fetch = Callable[[Index], tuple[Callable[[Span], Array], Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    dtype: Any
+    queries: int
+    keys: int
+    """Cached rows in a step."""
+    key_spans: tuple[Span, ...]
+    value_spans: tuple[Span, ...]
+
+    @classmethod
+    def of(
+        cls, target: Target, q: Array, pool: Array, values: tuple[int, int], queries: int, keys: int
+    ) -> "Shape":
+        """For at most that many queries and keys."""
+        dtype, spans = product_dtype(q.dtype, pool.dtype), (_cover(0, q.shape[2]), _cover(*values))
+        channels = sum(span.size for span in {*spans[0], *spans[1]})
+        row_bytes = channels * jnp.dtype(dtype).itemsize
+        most = min(
+            64,
+            target.attention_sums // sum(span.size for span in spans[1]),
+            target.attention_bytes // row_bytes,
+        )
+        return cls(
+            dtype, side(queries, most), side(keys, min(64, target.attention_bytes // row_bytes)), *spans
+        )
+
+    @property
+    def tile(self) -> dict[str, int]:
+        return {"queries": self.queries, "keys": self.keys}
+
+    @property
+    def warps(self) -> int:
+        return 8 if self.queries * sum(span.size for span in self.value_spans) > 8192 else 4
+
+
+def _cover(start: int, stop: int) -> tuple[Span, ...]:
+    """576 channels are 512 and 64, and in latent attention the first tile serves as key and as value."""
+    width = stop - start
+    if width <= 128 or width == side(width):
+        return (Span.covering(width, start),)
+    first = side(width) // 2
+    return Span(start, first, first), *_cover(start + first, stop)
+
+
+def attend(
+    shape: Shape, query: Callable[[Span], Array], fetch: Fetch, steps: tuple[Index, Index], scale: float
+) -> tuple[list[Array], Array]:
+    """The result in pieces, and the logarithm of the softmax's denominator."""
+    q = [query(span) for span in shape.key_spans]
+
+    def absorb(step: Index, carry: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
+        (peak, total, sums), (read, visible) = carry, fetch(step)
+        spans = dict.fromkeys((*shape.key_spans, *shape.value_spans))
+        rows = {span: cached_rows(read(span), shape.dtype) for span in spans}
+        products = [dot(piece, rows[span].T) for piece, span in zip(q, shape.key_spans, strict=True)]
+        scores = jnp.where(visible, sum(products[1:], products[0]) * scale, 2 * HIDDEN)
+        higher = jnp.maximum(peak, scores.max(axis=1))
+        weights, shrink = jnp.exp(scores - higher[:, None]), jnp.exp(peak - higher)
+        sums = [
+            piece * shrink[:, None] + dot(weights.astype(shape.dtype), rows[span])
+            for piece, span in zip(sums, shape.value_spans, strict=True)
+        ]
+        return higher, total * shrink + weights.sum(axis=1), sums
+
+    zeros = jnp.zeros(shape.queries, jnp.float32)
+    sums = [jnp.zeros((shape.queries, span.size), jnp.float32) for span in shape.value_spans]
+    peak, total, sums = lax.fori_loop(*steps, absorb, (zeros + HIDDEN, zeros, sums))
+    total = jnp.where(total == 0, 1, total)  # a query that sees nothing gives zeros
+    return [piece / total[:, None] for piece in sums], peak + jnp.log(total)
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """The cached rows of one sequence and key head, up to position `last`."""
+
+    pool: Ref
+    """[pages * page_size, key heads, width]"""
+    page_table: Ref
+    page_size: int
+    sequence: Index
+    key_head: Index
+    last: Array
+
+    def tokens(self, picks: Callable[[Index], Array]) -> Fetch:
+        """A gather of single rows. `picks` gives a step's positions."""
+
+        def fetch(step: Index) -> tuple[Callable[[Span], Array], Array]:
+            positions = picks(step)
+            visible = (positions >= 0) & (positions <= self.last)
+            # A gather has no mask, so hidden picks read the first row, which is always written.
+            nth, offset = divide(jnp.where(visible, positions, 0), self.page_size)
+            rows = self.page_table[self.sequence, nth] * self.page_size + offset
+            return lambda span: gather(self.pool, rows, self.key_head, span), visible[None, :]
+
+        return fetch
+
+    def steps_per_block(self, block: int, keys: int) -> int:
+        run = math.gcd(block, self.page_size)
+        return block // run * -(-run // keys)
+
+    def blocks(
+        self, number: Callable[[Index], Index], block: int, keys: int, horizons: Array | None = None
+    ) -> Fetch:
+        """Runs of rows, one copy each. The nth block is `number(n)`, and a query may stop before `last`."""
+        run = math.gcd(block, self.page_size)  # no run crosses a page
+
+        def fetch(step: Index) -> tuple[Callable[[Span], Array], Array]:
+            pick, part = divide(step, self.steps_per_block(block, keys))
+            nth_run, nth_tile = divide(part, -(-run // keys))
+            chosen, within = number(pick), nth_run * run + nth_tile * keys
+            there = (chosen >= 0) & (chosen <= divide(self.last, block)[0])
+            position = jnp.where(there, chosen * block + within, 0)
+            count = jnp.where(there, clamp(self.last + 1 - position, clamp(run - nth_tile * keys, keys)), 0)
+            nth, offset = divide(jnp.minimum(position, self.last), self.page_size)
+            # An Ascend core traps on a product over no rows.
+            rows = Span(
+                self.page_table[self.sequence, nth] * self.page_size + offset, keys, jnp.maximum(count, 1)
+            )
+            seen = jnp.full((1, 1), count, jnp.float32)
+            if horizons is not None:
+                seen = jnp.minimum(seen, (horizons - position + 1).astype(jnp.float32)[:, None])
+            return lambda span: load(self.pool, rows, self.key_head, span), lanes(keys)[None, :] < seen
+
+        return fetch

@@ -1,0 +1,185 @@
+"""KDA as two tile kernels, each with a program for every sequence and head.
+
+`kda_step` takes a sequence's first tokens one by one: the only one in decoding, and otherwise those
+whose convolution reads the history. `kda_chunks` takes the rest, as matrix products.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
+from pallas_kernels.kda.tile_inputs import Bare, Gated
+from pallas_kernels.kda.xla import FORGET_ALL
+from pallas_kernels.sequences import Sequences
+from pallas_kernels.tiles.access import (
+    Index,
+    Ref,
+    Span,
+    await_stores,
+    clamp,
+    dot,
+    load,
+    pieces,
+    store,
+    tiles_in,
+)
+from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.targets import Target, side
+
+# Takes the arrays, and the head, slot, first row and whether the sequence has a past.
+Source = Callable[..., Bare | Gated]
+
+
+def _step(target: Target, source: Source, lead: int, across: int, *refs: Any) -> None:
+    arrays, (boundaries, past, slots), out, states = refs
+    sequence, head = pl.program_id(0), pl.program_id(1)
+    first_row, slot, continues = boundaries[sequence], slots[sequence], past[sequence] > 0
+    inputs = source(arrays, head, slot, first_row, continues)
+    keys, spans = Span.covering(states.shape[2]), pieces(states.shape[3], across)
+
+    @pl.loop(first_row, jnp.minimum(first_row + lead, boundaries[sequence + 1]))
+    def token(row: Array) -> None:
+        q, k, beta = inputs.query(row, keys)[:, None], inputs.key(row, keys)[:, None], inputs.beta(row)
+        decay, reads = jnp.exp(inputs.log_decay(row, keys))[:, None], []
+        for values in spans:
+            state = decay * load(states, slot, head, keys.only_if(continues | (row > first_row)), values)
+            state += k * (beta * (inputs.value(row, values) - (k * state).sum(axis=0)))
+            store(states, state, slot, head, keys, values)
+            reads.append((q * state).sum(axis=0))
+        inputs.finish(out, row, reads, spans)
+        await_stores(target)
+
+
+def _patterns(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Matrices of 0 and 1, which say whose decays to sum, and which pairs of tokens to take.
+
+    Level n has the pairs j < i that are parted by the middle of a block of 2^(n + 1) tokens. Their
+    decay is that from j to the middle times that from the middle to i. Neither factor exceeds 1, and
+    no sum is subtracted from another, so any decay is exact. The last two sums are those from the
+    chunk's start and to its end, and the last pairs are the diagonal.
+    """
+    i, j = np.ogrid[:size, :size]
+    sums, pairs = [], []
+    for half in 1 << np.arange(size.bit_length() - 1):
+        upper = i // half % 2 == 1
+        sums.append((i // half == j // half) & np.where(upper, j <= i, j > i))
+        pairs.append(upper & (j // half == i // half - 1))
+    return np.array([*sums, j <= i, j > i], np.float32), np.array([*pairs, i == j], np.float32)
+
+
+def _chunks(source: Source, lead: int, exact: bool, *refs: Any) -> None:
+    arrays, (boundaries, past, slots), (sums, pairs), out, states = refs
+    sequence, head, (levels, size) = pl.program_id(0), pl.program_id(1), (pairs.shape[0] - 1, pairs.shape[1])
+    start, slot = boundaries[sequence] + lead, slots[sequence]
+    length = jnp.maximum(boundaries[sequence + 1] - start, 0)
+    inputs, times = source(arrays, head, slot, start, True), functools.partial(dot, exact=exact)
+    keys, values = Span.covering(states.shape[2]), Span.covering(states.shape[3])
+
+    def chunk(number: Index, state: Array) -> Array:
+        rows = Span(start + number * size, size, clamp(length - number * size, size))
+        q, k, beta = inputs.query(rows, keys), inputs.key(rows, keys), inputs.beta(rows)
+        log_decay = inputs.log_decay(rows, keys)
+        log_decay = jnp.where(log_decay < FORGET_ALL, FORGET_ALL, log_decay)
+
+        def level(n: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            decay, taken = jnp.exp(times(sums[n], log_decay)), pairs[n]
+            (scores, inverse), decayed = carry, k * decay
+            overlaps = beta * taken * times(decayed, decayed.T)
+            # Block substitution. A power series for the inverse cancels badly when keys repeat.
+            inverse -= times(inverse, times(overlaps, inverse))
+            return scores + taken * times(q * decay, decayed.T), inverse
+
+        identity = pairs[levels]
+        scores, inverse = lax.fori_loop(0, levels, level, (identity * (q * k).sum(axis=1)[:, None], identity))
+        since_start = jnp.exp(times(sums[levels], log_decay))
+        updates = times(inverse, beta * (inputs.value(rows, values) - times(k * since_start, state)))
+        inputs.finish(out, rows, [times(q * since_start, state) + times(scores, updates)], [values])
+        until_end = jnp.exp(times(sums[levels + 1], log_decay))
+        return jnp.exp(log_decay.sum(axis=0))[:, None] * state + times((k * until_end).T, updates)
+
+    place = slot, head, keys.only_if(length > 0), values
+    store(states, lax.fori_loop(0, tiles_in(length, size), chunk, load(states, *place)), *place)
+
+
+def _recur(
+    target: Target, source: Source, arrays: Any, v: Array, layout: tuple[Array, ...], states: Array, lead: int
+) -> list[Array]:
+    grid, (key, value) = (len(layout[1]), v.shape[1]), states.shape[2:]
+    across = side(value, target.vector_values // side(key))
+    results = launch(
+        target,
+        functools.partial(_step, target, source, lead, across),
+        (arrays, layout),
+        [jnp.zeros_like(v), states],
+        name="kda_step",
+        grid=grid,
+        tile={"keys": side(key), "values": across},
+    )
+    if len(v) <= lead:
+        return results
+    return launch(
+        target,
+        functools.partial(_chunks, source, lead, v.dtype != jnp.bfloat16),
+        (arrays, layout, _patterns(target.kda_chunk)),
+        results,
+        name="kda_chunks",
+        grid=grid,
+        tile={"tokens": target.kda_chunk, "keys": side(key), "values": side(value)},
+        warps=8,
+        stages=1,
+    )
+
+
+def kda(
+    target: Target,
+    q: Array,
+    k: Array,
+    v: Array,
+    log_decay: Array,
+    beta: Array,
+    boundaries: Array,
+    states: Array,
+) -> tuple[Array, Array]:
+    each = jnp.arange(len(states), dtype=jnp.int32)
+    layout, arrays = (boundaries, each + 1, each), (q, k, v, log_decay, beta)
+    out, states = _recur(target, lambda arrays, head, *_: Bare(arrays, head), arrays, v, layout, states, 1)
+    return out, states
+
+
+def gated_kda(
+    target: Target,
+    inputs: KdaInputs,
+    weights: KdaWeights,
+    state: KdaState,
+    sequences: Sequences,
+    *,
+    lower_bound: float | None,
+    silu_gate: bool,
+    eps: float,
+) -> tuple[Array, KdaState]:
+    def source(arrays: Any, head: Index, *sequence: Any) -> Gated:
+        return Gated(arrays, head, lower_bound, silu_gate, eps, *sequence)
+
+    kept, layout = state.history.shape[1], (sequences.boundaries, sequences.past, sequences.slots)
+    arrays = inputs, weights, state.history if kept else None
+    out, recurrent = _recur(target, source, arrays, inputs.v, layout, state.recurrent, max(kept, 1))
+    return out, KdaState(recurrent, _advanced(inputs, state.history, sequences))
+
+
+def _advanced(inputs: KdaInputs, history: Array, sequences: Sequences) -> Array:
+    """Outside the kernels, where heads that share a history cannot race. It moves only a few rows."""
+    kept = history.shape[1]
+    if not kept:
+        return history
+    offsets = jnp.diff(sequences.boundaries)[:, None] + jnp.arange(-kept, 0)
+    rows = jnp.maximum(sequences.boundaries[:-1, None] + offsets, 0)
+    new = jnp.concatenate([x[rows].reshape(*rows.shape, history.shape[2], -1) for x in inputs[:3]], axis=-1)
+    old = sequences.load(history)[jnp.arange(len(rows))[:, None], jnp.minimum(kept + offsets, kept - 1)]
+    return sequences.save(history, jnp.where((offsets >= 0)[..., None, None], new.astype(jnp.float32), old))

@@ -1,0 +1,133 @@
+"""Products as one tile kernel. A program owns a tile of the result, and reads only its group's weights."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from pallas_kernels.arithmetic import zero_from
+from pallas_kernels.matmul.activation import Activation
+from pallas_kernels.matmul.formats import Weight
+from pallas_kernels.matmul.tile_weights import prepared
+from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load, repeats, store
+from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.rows import RowTiles
+from pallas_kernels.tiles.targets import Target, side
+
+Cut = tuple[RowTiles, int]
+"""The tiles of rows, and their size."""
+
+
+def _product(
+    target: Target,
+    x: Array,
+    stacks: Sequence[Weight],
+    cut: Cut,
+    combine: Callable[..., Array] | None = None,
+) -> Array:
+    """[rows, heads, inputs] to [rows, heads, outputs]. A stack has a matrix for each head or each group.
+
+    With two stacks, the result is `combine` of both products, in the dtype of `x`.
+    """
+    (rows, heads, _), outputs, (tiles, height) = x.shape, stacks[0].shape[1], cut
+    # Few rows leave cores idle, unless the tiles are narrow.
+    narrow = outputs * heads * len(tiles.start) // target.cores
+    most = side(outputs, min(target.product_columns // len(stacks), max(narrow, 32)))
+    weights, readers = zip(*(prepared(target, stack, x, most, len(stacks)) for stack in stacks), strict=True)
+    reader = readers[0]
+    if reader != readers[-1]:
+        assert combine
+        return combine(*(_product(target, x, [stack], cut) for stack in stacks)).astype(x.dtype)
+    across = -(-outputs // reader.columns)
+
+    def kernel(tiles: RowTiles, x: Ref, weights: Sequence[Any], out: Ref) -> None:
+        used, owned = tiles.spans(pl.program_id(0), height)
+        head, column = divide(pl.program_id(1), across) if heads > 1 else (0, pl.program_id(1))
+        matrix = head if heads > 1 else tiles.group[pl.program_id(0)]
+        columns = Span.nth(column, reader.columns, outputs)
+
+        def add(step: Index, totals: list[Array]) -> list[Array]:
+            words = reader.span(step)
+            parts = [load(x, used, head, part, words) for part in range(reader.parts)]
+            return [
+                reader.add_product(total, parts, weight, matrix, columns, words)
+                for total, weight in zip(totals, weights, strict=True)
+            ]
+
+        zeros = [jnp.zeros((height, reader.columns), jnp.float32)] * len(weights)
+        totals = lax.fori_loop(0, repeats(used.count > 0, reader.steps), add, zeros)
+        store(out, keep_real(combine(*totals) if combine else totals[0], used, 0), owned, head, columns)
+
+    in_parts = x.astype(reader.dtype).reshape(rows, heads, reader.words, reader.parts).swapaxes(2, 3)
+    return launch(
+        target,
+        kernel,
+        (tiles, in_parts, weights),
+        [jax.ShapeDtypeStruct((rows, heads, outputs), x.dtype if combine else jnp.float32)],
+        name="gated_product" if combine else "product",
+        grid=(len(tiles.start), heads * across),
+        tile={"rows": height, "columns": reader.columns, "inputs": reader.depth * reader.parts},
+        warps=8 if height * reader.columns * len(stacks) >= 128 * 128 else 4,
+        stages=3,
+    )[0]
+
+
+def _first_rows(target: Target, x: Array, rows: Array) -> Cut:
+    height = side(len(x), target.product_rows)
+    return RowTiles.of_first(rows, len(x), height), height
+
+
+def _groups(target: Target, x: Array, boundaries: Array) -> Cut:
+    height = side(-(-len(x) // (len(boundaries) - 1)), target.product_rows)
+    return RowTiles.of_groups(boundaries, len(x), height), height
+
+
+def _mlp(target: Target, x: Array, stacks: Sequence[Weight], cut: Cut, activation: Activation) -> Array:
+    hidden = _product(target, x[:, None], stacks[:2], cut, activation)
+    return _product(target, hidden, stacks[2:], cut)[:, 0]
+
+
+def matmul(target: Target, x: Array, weight: Weight, rows: Array) -> Array:
+    cut = _first_rows(target, x, rows)
+    return (
+        _product(target, x, [weight], cut)
+        if x.ndim == 3
+        else _product(target, x[:, None], [weight[None]], cut)[:, 0]
+    )
+
+
+def grouped_matmul(target: Target, x: Array, weights: Weight, boundaries: Array) -> Array:
+    return _product(target, x[:, None], [weights], _groups(target, x, boundaries))[:, 0]
+
+
+def gated_mlp(
+    target: Target, x: Array, gate: Weight, up: Weight, down: Weight, rows: Array, *, activation: Activation
+) -> Array:
+    return _mlp(target, x, [gate[None], up[None], down[None]], _first_rows(target, x, rows), activation)
+
+
+def routed_mlp(
+    target: Target,
+    x: Array,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    experts: Array,
+    shares: Array,
+    rows: Array,
+    *,
+    activation: Activation,
+) -> Array:
+    count, (tokens, picks) = gate.shape[0], experts.shape
+    used = (jnp.arange(tokens)[:, None] < rows) & (experts >= 0)
+    pairs = jnp.where(used, experts, count).ravel()
+    order = jnp.argsort(pairs)
+    boundaries = jnp.sum(pairs < jnp.arange(count + 1)[:, None], axis=1, dtype=jnp.int32)
+    inputs = x[order // picks]
+    answers = _mlp(target, inputs, [gate, up, down], _groups(target, inputs, boundaries), activation)
+    by_token = answers[jnp.argsort(order)].reshape(tokens, picks, down.shape[1])
+    return zero_from(rows, jnp.sum(shares[:, :, None] * by_token, axis=1))

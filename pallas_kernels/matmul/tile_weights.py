@@ -1,0 +1,121 @@
+"""How a kernel reads a tile of weights, in each format. Packed ones are unpacked on the chip."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from pallas_kernels.matmul.formats import MXFP4_GROUP, Fp8, Mxfp4, Weight
+from pallas_kernels.tiles.access import Index, Span, clamp, divide, dot, load, product_dtype
+from pallas_kernels.tiles.targets import LEAST_SIDE, Target, side
+
+# Pallas has 32-bit offsets for arrays of up to 4 GiB, but they are signed: bytes past 2 GiB are missed.
+BEYOND_BYTE_OFFSETS = range(2**31 + 1, 2**32 + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """A word of a packed weight has several values, its `parts`. Each part gets a product of its own,
+    with the matching columns of `x`, which costs less than to interleave them."""
+
+    dtype: Any
+    """Of both factors."""
+    parts: int
+    words: int
+    """In a row of the weight."""
+    block: int
+    """No step crosses a multiple of this many words."""
+    columns: int
+    depth: int
+    """Words in a step."""
+
+    @property
+    def steps(self) -> int:
+        blocks, rest = divmod(self.words, self.block)
+        return blocks * -(-self.block // self.depth) - (-rest // self.depth)
+
+    def span(self, step: Index) -> Span:
+        if self.block % self.depth == 0 or self.block >= self.words:
+            return Span.nth(step, self.depth, self.words)
+        block, within = divide(step, -(-self.block // self.depth))
+        start = block * self.block + within * self.depth
+        return Span(
+            start, self.depth, clamp(clamp(self.words - start, self.block - within * self.depth), self.depth)
+        )
+
+    def add_product(
+        self, total: Array, x: list[Array], weight: Any, matrix: Index, rows: Span, words: Span
+    ) -> Array:
+        """`total` plus the parts of `x` times a tile of `weight`, which holds references."""
+        if isinstance(weight, Fp8):
+            block, codes = divide(words.start, self.block)[0], load(weight.packed, matrix, rows, words)
+            products = [
+                dot(part, _small_floats(codes, n, 8, 4).astype(self.dtype).T) for n, part in enumerate(x)
+            ]
+            # Scaled after the product, since a scaled code is not exact in BF16.
+            by_row = weight.block[0] == 1
+            scale = load(
+                weight.scale, matrix, rows if by_row else divide(rows.start, weight.block[0])[0], block
+            )
+            return total + sum(products[1:], products[0]) * scale
+        if isinstance(weight, Mxfp4):
+            codes, scale = load(weight.packed, matrix, rows, words), self._powers(weight, matrix, rows, words)
+            tiles = [_small_floats(codes, n, 4, 2) * scale for n in range(self.parts)]
+        else:
+            tiles = [load(weight, matrix, rows, words)]
+        for part, tile in zip(x, tiles, strict=True):
+            total += dot(part, tile.astype(self.dtype).T)
+        return total
+
+    def _powers(self, weight: Mxfp4, matrix: Index, rows: Span, words: Span) -> Array:
+        """Each word's scale."""
+        shared = MXFP4_GROUP // self.parts
+        groups = Span(divide(words.start, shared)[0], words.size // shared, divide(words.count, shared)[0])
+        exponents = load(weight.scale, matrix, rows, groups).astype(jnp.int32)
+        powers = lax.bitcast_convert_type(exponents << 23, jnp.float32)
+        powers += 0 * powers  # byte 255 has become infinity, and stands for NaN
+        return jnp.broadcast_to(powers[:, :, None], (*powers.shape, shared)).reshape(rows.size, words.size)
+
+
+def _small_floats(words: Array, part: int, bits: int, exponent_bits: int) -> Array:
+    """One code of each word, in float32. In a float16's place, a code is its value times a constant."""
+    code = words.astype(jnp.int16) << 16 - bits * (part + 1)
+    magnitude = (1 << bits - 1) - 1 << 11 - bits + exponent_bits
+    half = lax.bitcast_convert_type(code >> 5 - exponent_bits & magnitude - (1 << 15), jnp.float16)
+    return half.astype(jnp.float32) * 2.0 ** (16 - 2 ** (exponent_bits - 1))
+
+
+def prepared(target: Target, weight: Weight, x: Array, columns: int, weights: int) -> tuple[Any, Reader]:
+    """A stack as the kernel takes it, and its reader, for tiles of at most `columns` outputs.
+
+    That many `weights` are read side by side.
+    """
+    stored: Any = weight
+    if not isinstance(weight, Mxfp4 | Fp8):
+        dtype, parts = product_dtype(x.dtype, weight.dtype), 1
+    else:
+        stored = _addressable(weight)
+        dtype, parts = product_dtype(x.dtype), weight.shape[-1] // stored.packed.shape[-1]
+    words = block = weight.shape[-1] // parts
+    if isinstance(weight, Fp8):
+        block = weight.block[1] // parts
+    depth = side(min(words, block), target.product_bytes // jnp.dtype(dtype).itemsize)
+    if isinstance(weight, Mxfp4 | Fp8) or weight.dtype != dtype:
+        depth = min(depth, 128)
+        columns = side(columns, target.unpacked_values // (depth * weights), LEAST_SIDE)
+    if isinstance(weight, Fp8) and weight.block[0] % columns:
+        stored = stored.by_row()
+    return stored, Reader(dtype, parts, words, block, columns, depth)
+
+
+def _addressable(weight: Mxfp4 | Fp8) -> Mxfp4 | Fp8:
+    """Bytes, or pairs of them where single ones could not be addressed."""
+    *stack, width = weight.packed.shape
+    if weight.packed.size not in BEYOND_BYTE_OFFSETS:
+        return weight
+    if width % 2 or (isinstance(weight, Fp8) and weight.block[1] % 2):
+        raise ValueError("a stack of 2 to 4 GiB of FP8 needs an even number of inputs, also in a block")
+    pairs = lax.bitcast_convert_type(weight.packed.reshape(*stack, width // 2, 2), jnp.int16)
+    return dataclasses.replace(weight, packed=pairs)

@@ -1,0 +1,95 @@
+"""Norms and the residual mix as tile kernels. A wide row goes in pieces, and is read again from cache."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from pallas_kernels.tiles.access import (
+    Index,
+    Ref,
+    Span,
+    clamp,
+    is_real,
+    keep_real,
+    load_floats,
+    pieces,
+    store,
+)
+from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.targets import Target, side
+
+
+def norm(target: Target, x: Array, gain: Array, bias: Array | None, rows: Array, *, eps: float) -> Array:
+    tokens, width = x.shape
+    across = side(width, target.vector_values)
+    down, steps = side(target.vector_values // across, 16, least=1), -(-width // across)
+
+    def kernel(counts: Ref, x: Ref, gain: Ref, bias: Ref, out: Ref) -> None:
+        used, owned = (Span.nth(pl.program_id(0), down, counts[n]) for n in range(2))
+
+        def mean(function: Any) -> Array:
+            def add(step: Index, total: Array) -> Array:
+                columns = Span.nth(step, across, width)
+                return total + function(load_floats(x, used, columns), columns).sum(axis=1)
+
+            return (lax.fori_loop(0, steps, add, jnp.zeros(down, jnp.float32)) / width)[:, None]
+
+        centre = 0.0 if bias is None else mean(lambda piece, columns: piece)
+        scale = lax.rsqrt(mean(lambda piece, columns: keep_real(piece - centre, columns) ** 2) + eps)
+
+        @pl.loop(0, steps)
+        def write(step: Index) -> None:
+            columns = Span.nth(step, across, width)
+            piece = (load_floats(x, used, columns) - centre) * scale * load_floats(gain, columns)
+            piece += 0.0 if bias is None else load_floats(bias, columns)
+            store(out, keep_real(piece, used, 0), owned, columns)
+
+    inputs = jnp.stack([clamp(rows, tokens), tokens]), x, gain, bias
+    tile, shape = {"rows": down, "columns": across}, jax.ShapeDtypeStruct(x.shape, jnp.float32)
+    return launch(target, kernel, inputs, [shape], name="norm", grid=(-(-tokens // down),), tile=tile)[0]
+
+
+def mix_norm(
+    target: Target,
+    sources: Array,
+    count: Array,
+    score_gain: Array,
+    score_weight: Array,
+    gain: Array,
+    rows: Array,
+    *,
+    eps: float,
+) -> Array:
+    most, tokens, width = sources.shape
+    down = side(most, least=8)
+    across = side(width, 2 * target.vector_values // down)
+
+    def kernel(counts: Ref, sources: Ref, score_gain: Ref, score_weight: Ref, gain: Ref, out: Ref) -> None:
+        token = pl.program_id(0)
+        present = Span(0, down, counts[1]).only_if(token < counts[0])
+
+        def score(step: Index, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            columns = Span.nth(step, across, width)
+            piece = load_floats(sources, present, token, columns)
+            probe = load_floats(score_gain, columns) * load_floats(score_weight, columns)
+            return sums[0] + (piece * piece).sum(axis=1), sums[1] + (piece * probe).sum(axis=1)
+
+        squares, scores = lax.fori_loop(0, -(-width // across), score, (jnp.zeros(down, jnp.float32),) * 2)
+        scores = jnp.where(is_real(present), scores * lax.rsqrt(squares / width + eps), -1e30)
+        shares = jnp.exp(scores - scores.max())
+        shares = (shares / shares.sum())[:, None]
+        spans = pieces(width, across)
+        mixed = [(shares * load_floats(sources, present, token, columns)).sum(axis=0) for columns in spans]
+        squares = sum((piece * piece for piece in mixed[1:]), mixed[0] * mixed[0]).sum()
+        scale = lax.rsqrt(jnp.full(across, squares / width + eps))
+        for piece, columns in zip(mixed, spans, strict=True):
+            result = keep_real(piece * scale * load_floats(gain, columns), columns.only_if(token < counts[0]))
+            store(out, result, token, columns)
+
+    inputs = jnp.stack([rows, clamp(count, most)]), sources, score_gain, score_weight, gain
+    tile, shape = {"sources": down, "columns": across}, jax.ShapeDtypeStruct((tokens, width), jnp.float32)
+    return launch(target, kernel, inputs, [shape], name="mix_norm", grid=(tokens,), tile=tile)[0]

@@ -1,0 +1,133 @@
+"""Selection as tile kernels: scores into a scratch array of bounded size, then top-k.
+
+When a step's scores do not fit the scratch, its tokens go in waves.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from pallas_kernels.matmul import tile as products
+from pallas_kernels.matmul.formats import Fp8, Mxfp4, Weight
+from pallas_kernels.pages import Pooling, addressable
+from pallas_kernels.select import tile_top_k
+from pallas_kernels.select.tile_scores import Keys, project, score
+from pallas_kernels.sequences import Sequences
+from pallas_kernels.tiles.access import Index, Ref, await_stores, tiles_in
+from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.rows import RowTiles
+from pallas_kernels.tiles.targets import LEAST_SIDE, Target
+
+SCRATCH_SCORES = 1 << 26
+_TOKENS = LEAST_SIDE
+_LEAST_STEPS = 4
+_SMALL_WEIGHT = 1 << 19
+
+
+def _select(
+    target: Target,
+    q: Array,
+    projection: tuple[Array, Array] | None,
+    weights: Array,
+    keys: Array,
+    sequences: Sequences,
+    top_k: int,
+    pooling: Pooling,
+) -> tuple[Array, Array]:
+    """With a `projection`, which is an input and a weight, the kernel fills in `q`."""
+    tokens, most, size = len(q), addressable(keys, sequences), Keys.step_size(target, pooling)
+    if not tokens:
+        return jnp.zeros((0, top_k), jnp.int32), q
+    lengths = pooling.last_complete(sequences.locate(tokens)[1]) + 1
+    room = max(most, min(tokens * most, SCRATCH_SCORES))
+    together = 1 if tokens <= len(sequences.past) else target.index_queries
+    splits = max(1, min(target.cores // -(-(room // most) // _TOKENS), most // (_LEAST_STEPS * size)))
+    # Each program repeats the projection, so it takes enough keys to outweigh that.
+    least = _LEAST_STEPS if projection is None else max(_LEAST_STEPS, 8 * projection[0].shape[1] // size)
+
+    def kernel(
+        tiles: RowTiles, given: Any, weights: Ref, pool: Ref, layout: Any, out: Ref, *made: Ref
+    ) -> None:
+        (page_table, places, lengths), tile, split = layout, pl.program_id(0), pl.program_id(1)
+        rows = tiles.spans(tile, _TOKENS)[0]
+        reader, last = Keys(pool, page_table, pooling, tiles.group[tile], size), rows.start + rows.count - 1
+        steps = reader.steps(lengths[jnp.maximum(last, 0)])
+        each = jnp.maximum(tiles_in(steps, splits), least)
+        rows = rows.only_if((split == 0) | (split * each < steps))
+        if made:
+            project(target, given[0], given[1], made[0], rows)
+            await_stores(target)
+
+        @pl.loop(0, tiles_in(rows.count, together))
+        def one_group(group: Index) -> None:
+            members = [rows.start + group * together + n for n in range(together)]
+            real = [jnp.minimum(row, last) for row in members]
+            few = [
+                (row, places[row], jnp.where(at <= last, lengths[row], 0))
+                for at, row in zip(members, real, strict=True)
+            ]
+            length = lengths[real[-1]]
+            own = split * each, jnp.minimum((split + 1) * each, reader.steps(length))
+            score(reader, made[0] if made else given, weights, few, own, length, out)
+
+    stride = jnp.maximum(lengths.max(), 1)
+    per_wave, row = jnp.minimum(room // stride, tokens), jnp.arange(tokens)
+
+    def wave(number: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (ids, q), first = carry, number * per_wave
+        inside = (first <= row) & (row < first + per_wave)
+        places, needed = jnp.where(inside, row - first, 0) * stride, jnp.where(inside, lengths, 0)
+        tiles = RowTiles.of_groups(jnp.clip(sequences.boundaries, first, first + per_wave), tokens, _TOKENS)
+        scores, *made = launch(
+            target,
+            kernel,
+            (tiles, projection or q, weights, keys, (sequences.page_table, places, needed)),
+            [jax.ShapeDtypeStruct((room,), jnp.float32), *([q] if projection else [])],
+            name="projected_scores" if projection else "scores",
+            grid=(len(tiles.start), splits),
+            tile={"tokens": together, "heads": q.shape[1], "keys": size},
+        )
+        return jnp.maximum(ids, tile_top_k.top_k(target, scores, places, needed, most, top_k)), [q, *made][-1]
+
+    start = jnp.full((tokens, top_k), -1, jnp.int32), q
+    if tokens * most <= room:
+        return wave(0, start)
+    return lax.fori_loop(0, -(-sequences.boundaries[-1] // per_wave), wave, start)
+
+
+def select(
+    target: Target,
+    q: Array,
+    weights: Array,
+    keys: Array,
+    sequences: Sequences,
+    *,
+    top_k: int,
+    pooling: Pooling,
+) -> Array:
+    return _select(target, q, None, weights, keys, sequences, top_k, pooling)[0]
+
+
+def project_and_select(
+    target: Target,
+    x: Array,
+    projection: Weight,
+    weights: Array,
+    keys: Array,
+    sequences: Sequences,
+    *,
+    top_k: int,
+    pooling: Pooling,
+) -> tuple[Array, Array]:
+    shape, rest = (*weights.shape, keys.shape[2]), (weights, keys, sequences, top_k, pooling)
+    # With few tokens, a few cores would each read the whole weight while the others wait.
+    if isinstance(projection, Mxfp4 | Fp8) or (
+        projection.size > _SMALL_WEIGHT and 2 * len(x) < target.cores * _TOKENS
+    ):
+        q = products.matmul(target, x, projection, sequences.boundaries[-1])
+        return _select(target, q.astype(x.dtype).reshape(shape), None, *rest)
+    return _select(target, jnp.zeros(shape, x.dtype), (x, projection.reshape(*shape[1:], -1)), *rest)

@@ -1,0 +1,112 @@
+"""Inside a kernel: the indexer's queries, and their scores against a sequence's keys."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from pallas_kernels.pages import Pooling
+from pallas_kernels.tiles.access import (
+    Index,
+    Ref,
+    Span,
+    cached_rows,
+    clamp,
+    divide,
+    dot,
+    keep_real,
+    load,
+    load_floats,
+    product_dtype,
+    repeats,
+    store,
+    tiles_in,
+)
+from pallas_kernels.tiles.targets import Target, side
+
+
+def project(target: Target, x: Ref, weight: Ref, q: Ref, tokens: Span) -> None:
+    """Stores `x` times the transpose of `weight` [heads, width, inputs] in `q`, head by head."""
+    (heads, width, inputs), dtype = weight.shape, product_dtype(x.dtype, weight.dtype)
+    depth, channels = side(inputs, target.product_bytes // 4), Span.covering(width)
+
+    @pl.loop(0, repeats(tokens.count > 0, heads))
+    def one_head(head: Index) -> None:
+        def add(step: Index, total: Array) -> Array:
+            span = Span.nth(step, depth, inputs)
+            return total + dot(
+                load(x, tokens, span).astype(dtype), load(weight, head, channels, span).astype(dtype).T
+            )
+
+        zeros = jnp.zeros((tokens.size, channels.size), jnp.float32)
+        store(q, lax.fori_loop(0, -(-inputs // depth), add, zeros), tokens, head, channels)
+
+
+@dataclasses.dataclass(frozen=True)
+class Keys:
+    """A sequence's index keys. A step takes consecutive ones, from one page."""
+
+    pool: Ref
+    page_table: Ref
+    pooling: Pooling
+    sequence: Index
+    size: int
+
+    @staticmethod
+    def step_size(target: Target, pooling: Pooling) -> int:
+        return side(pooling.rows_per_page, target.index_keys)
+
+    def steps(self, length: Index) -> Index:
+        """Those that reach `length` keys."""
+        page = divide(jnp.maximum(length * self.pooling.tokens - 1, 0), self.pooling.page_size)[0]
+        return page * self._per_page + tiles_in(length - self._first(page), self.size)
+
+    def read(self, step: Index, length: Index) -> tuple[Array, Span]:
+        """The keys, and their numbers."""
+        nth, part = divide(step, self._per_page)
+        start = self._first(nth) + part * self.size
+        count = clamp(jnp.minimum(self._first(nth + 1), length) - start, self.size)
+        place = self.page_table[self.sequence, nth], Span(part * self.size, self.size, count)
+        return load(self.pool, *place, Span.covering(self.pool.shape[2])), Span(start, self.size, count)
+
+    @property
+    def _per_page(self) -> int:
+        return -(-self.pooling.rows_per_page // self.size)
+
+    def _first(self, page: Index) -> Index:
+        return divide(page * self.pooling.page_size, self.pooling.tokens)[0]
+
+
+def score(
+    keys: Keys,
+    q: Ref,
+    weights: Ref,
+    tokens: Sequence[tuple[Index, Index, Index]],
+    steps: tuple[Index, Index],
+    length: Index,
+    out: Ref,
+) -> None:
+    """Stores the scores of a few tokens, which share each tile of the first `length` keys.
+
+    A token is its row, the place of its scores in `out`, and how many of them it needs.
+    """
+    dtype: Any = product_dtype(q.dtype, keys.pool.dtype)
+    heads, channels = Span.covering(q.shape[1]), Span.covering(q.shape[2])
+    queries = [load(q, row, heads, channels).astype(dtype) for row, _, _ in tokens]
+    factors = [load_floats(weights, row, heads)[:, None] for row, _, _ in tokens]
+
+    @pl.loop(*steps)
+    def one_step(step: Index) -> None:
+        tile, numbers = keys.read(step, length)
+        tile = cached_rows(tile, dtype)
+        for query, factor, (_, place, needed) in zip(queries, factors, tokens, strict=True):
+            scores = keep_real(factor * jnp.maximum(dot(query, tile.T), 0), heads, 0).sum(axis=0)
+            store(
+                out,
+                scores,
+                Span(place + numbers.start, numbers.size, clamp(needed - numbers.start, numbers.count)),
+            )

@@ -1,0 +1,125 @@
+"""Exact top-k without a sort: a search for the k-th score, then one pass that writes down who made it."""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from pallas_kernels.tiles.access import (
+    Index,
+    Ref,
+    Span,
+    await_stores,
+    clamp,
+    is_real,
+    lanes,
+    load,
+    repeats,
+    store,
+    tiles_in,
+)
+from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.targets import Target, side
+
+_INFINITY = 0x7F800000  # its bits
+_PLACED_AT_ONCE = 64
+_LEAST_SEGMENT = 4  # times top-k
+
+
+def _ranked(rank: Array) -> Array:
+    """The float of this rank. Ranks are integers in the order of the floats, with 0 for zero."""
+    return lax.bitcast_convert_type(jnp.where(rank < 0, -rank | -(2**31), rank), jnp.float32)
+
+
+def _tile(scores: Ref, place: Index, length: Index, step: Index, size: int) -> tuple[Array, Span]:
+    span = Span(place + step * size, size, clamp(length - step * size, size))
+    return load(scores, span, other=-jnp.inf), span
+
+
+def _threshold(scores: Ref, place: Index, length: Index, top_k: int, size: int) -> tuple[Array, Array]:
+    """The k-th highest score, and how many are higher."""
+
+    def halve(_: Index, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, high, higher = carry
+        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+
+        def add(step: Index, counts: Array) -> Array:
+            return counts + jnp.where(
+                _tile(scores, place, length, step, size)[0] >= _ranked(middle), 1.0, 0.0
+            )
+
+        count = lax.fori_loop(0, tiles_in(length, size), add, jnp.zeros(size, jnp.float32)).sum()
+        enough = count >= top_k
+        return (
+            jnp.where(enough, middle, low),
+            jnp.where(enough, high, middle - 1),
+            jnp.where(enough, higher, count),
+        )
+
+    start = jnp.int32(-_INFINITY), jnp.int32(_INFINITY), jnp.float32(0)
+    low, _, higher = lax.fori_loop(0, repeats(length > top_k, 32), halve, start)
+    return _ranked(low), higher
+
+
+def choose(target: Target, scores: Ref, place: Index, length: Index, most: int, out: Ref, row: Index) -> None:
+    """Inside a kernel: stores in a row of `out` which of `length` scores are best, in ascending order.
+
+    `length` is at most `most`. `out` comes from `unchosen`.
+    """
+    top_k, size = out.shape[1] - 1, side(most, target.vector_values // 2, _PLACED_AT_ONCE)
+    threshold, higher = _threshold(scores, place, length, top_k, size)
+    size = size if target.scatters else _PLACED_AT_ONCE
+
+    def write(step: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (written, room_for_ties), (tile, span) = carry, _tile(scores, place, length, step, size)
+        ties = jnp.where((tile == threshold) & is_real(span), 1.0, 0.0)
+        chosen = jnp.where(tile > threshold, 1.0, jnp.where(jnp.cumsum(ties) <= room_for_ties, ties, 0.0))
+        ranks, count = jnp.cumsum(chosen), clamp(chosen.sum().astype(jnp.int32), top_k - written)
+        if target.scatters:
+            places = jnp.where(chosen > 0, jnp.minimum(written + ranks.astype(jnp.int32) - 1, top_k), top_k)
+            out[row, places] = step * size + jnp.arange(size)
+        else:  # the nth chosen comes after all whose rank is at most n
+            offsets = jnp.where(ranks[:, None] <= lanes(size)[None, :], 1.0, 0.0).sum(axis=0)
+            store(out, step * size + offsets.astype(jnp.int32), row, Span(written, size, count))
+        return written + count, room_for_ties - ties.sum()
+
+    lax.fori_loop(0, tiles_in(length, size), write, (jnp.int32(0), top_k - higher))
+    await_stores(target)
+
+
+def unchosen(rows: int, top_k: int) -> Array:
+    """The last column takes what a scatter has no place for."""
+    return jnp.full((rows, top_k + 1), -1, jnp.int32)
+
+
+def _best(target: Target, scores: Array, places: Array, lengths: Array, most: int, top_k: int) -> Array:
+    def kernel(scores: Ref, places: Ref, lengths: Ref, out: Ref) -> None:
+        row = pl.program_id(0)
+        choose(target, scores, places[row], lengths[row], most, out, row)
+
+    inputs, out = (scores, places.ravel(), lengths.ravel()), unchosen(places.size, top_k)
+    tile = {"scores": side(most, target.vector_values // 2, _PLACED_AT_ONCE)}
+    (out,) = launch(target, kernel, inputs, [out], name="top_k", grid=(places.size,), tile=tile, stages=1)
+    return out[:, :top_k].reshape(*places.shape, top_k)
+
+
+def top_k(target: Target, scores: Array, places: Array, lengths: Array, most: int, k: int) -> Array:
+    """For each row, the best of its `lengths` scores from `places` on. No length exceeds `most`.
+
+    Few rows are cut into segments, whose best then meet in a second round.
+    """
+    rows = len(places)
+    segments = min(target.cores // max(rows, 1), most // (_LEAST_SEGMENT * k))
+    if segments < 2:
+        return _best(target, scores, places, lengths, most, k)
+    size = jnp.maximum(-(-lengths // segments), _LEAST_SEGMENT * k)[:, None]
+    starts = jnp.arange(segments) * size
+    counts = jnp.clip(lengths[:, None] - starts, 0, size)
+    best = _best(target, scores, places[:, None] + starts, counts, most, k)
+    # Only the last segment in use can have fewer than k, so the candidates are consecutive.
+    candidates = jnp.where(best < 0, -1, starts[:, :, None] + best).reshape(rows, segments * k)
+    finalists = scores[places[:, None] + jnp.maximum(candidates, 0)].ravel()
+    final = _best(
+        target, finalists, jnp.arange(rows) * segments * k, jnp.minimum(counts, k).sum(axis=1), most, k
+    )
+    return jnp.where(final < 0, -1, jnp.take_along_axis(candidates, jnp.maximum(final, 0), axis=1))

@@ -1,0 +1,155 @@
+"""Loads, stores and products inside a kernel. Tiles are powers of two, and masks cut them to size."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+from jaxtyping import Array
+
+from pallas_kernels.tiles.targets import Target, side
+
+Ref = Any
+Index = Array | int
+
+
+class Span(NamedTuple):
+    """`size` consecutive places along an axis, of which the first `count` are real."""
+
+    start: Index
+    size: int
+    count: Index
+
+    @classmethod
+    def covering(cls, width: int, start: Index = 0) -> "Span":
+        return cls(start, side(width), width)
+
+    @classmethod
+    def nth(cls, number: Index, size: int, total: Index) -> "Span":
+        """Of the tiles that cut an axis of `total` places."""
+        if isinstance(total, int) and (total % size == 0 or total < size):
+            return cls(number * size, size, min(size, total))
+        return cls(number * size, size, clamp(total - number * size, size))
+
+    @property
+    def whole(self) -> bool:
+        return isinstance(self.count, int) and self.count >= self.size
+
+    def only_if(self, condition: Array) -> "Span":
+        return self._replace(count=repeats(condition, self.count))
+
+
+def pieces(width: int, size: int, start: Index = 0) -> list[Span]:
+    """Tiles of `size` that cover an axis."""
+    return [Span(start + at, size, min(size, width - at)) for at in range(0, width, size)]
+
+
+def repeats(condition: Array, count: Index) -> Array:
+    """`count` or 0. Not `where`, to whose result Pallas gives the condition's type if both are constants."""
+    return condition.astype(jnp.int32) * count
+
+
+def clamp(count: Index, most: Index) -> Index:
+    if isinstance(count, int) and isinstance(most, int):
+        return max(0, min(count, most))
+    return jnp.maximum(jnp.minimum(count, most), 0)
+
+
+def divide(number: Index, by: int) -> tuple[Index, Index]:
+    """Quotient and remainder of a number that is not negative, without the code for those that are."""
+    if by == 1 or isinstance(number, int):
+        return (number, 0) if by == 1 else divmod(number, by)
+    if by & by - 1 == 0:  # an Ascend core divides vectors of integers as floats
+        return number >> by.bit_length() - 1, number & by - 1
+    return lax.div(number, jnp.int32(by)), lax.rem(number, jnp.int32(by))
+
+
+def tiles_in(count: Index, size: int) -> Index:
+    return divide(count + size - 1, size)[0]
+
+
+def _place(ref: Ref, index: tuple[Any, ...]) -> tuple[Ref, Array | None]:
+    spans = [part for part in index if isinstance(part, Span)]
+    shape = tuple(span.size for span in spans)
+    masks = [
+        lax.broadcast_in_dim(jnp.arange(span.size) < span.count, shape, (axis,))
+        for axis, span in enumerate(spans)
+        if not span.whole
+    ]
+
+    def traced(place: Index) -> Index:
+        """Under a mask, Pallas refuses a constant index, and a constant slice that passes the end."""
+        return lax.add(place, 0) if masks and isinstance(place, int) else place
+
+    view = ref.at[
+        tuple(pl.ds(traced(at.start), at.size) if isinstance(at, Span) else traced(at) for at in index)
+    ]
+    return view, functools.reduce(operator.and_, masks) if masks else None
+
+
+def load(ref: Ref, *index: Span | Index, other: float = 0) -> Array:
+    """A tile, with `other` where it is not real. Only real places are read."""
+    view, mask = _place(ref, index)
+    return view[...] if mask is None else triton.load(view, mask=mask, other=jnp.asarray(other, ref.dtype))
+
+
+def load_floats(ref: Ref, *index: Span | Index) -> Array:
+    return load(ref, *index).astype(jnp.float32)
+
+
+def gather(ref: Ref, rows: Array, head: Index, columns: Span) -> Array:
+    """Of an array [rows, heads, columns]."""
+    if columns.whole:
+        return ref[rows, head, pl.ds(columns.start, columns.size)]
+    places = columns.start + jnp.minimum(jnp.arange(columns.size), columns.count - 1)
+    return keep_real(ref[rows[:, None], head, places[None, :]], columns)
+
+
+def store(ref: Ref, value: Array, *index: Span | Index) -> None:
+    view, mask = _place(ref, index)
+    if mask is None:
+        view[...] = value.astype(ref.dtype)
+    else:
+        triton.store(view, value.astype(ref.dtype), mask=mask)
+
+
+def lanes(size: int) -> Array:
+    """0, 1, 2 and so on, as floats: an Ascend core compares integers one at a time."""
+    return jnp.arange(size).astype(jnp.float32)
+
+
+def is_real(span: Span) -> Array:
+    return lanes(span.size) < jnp.asarray(span.count, jnp.float32)
+
+
+def keep_real(x: Array, span: Span, axis: int = -1) -> Array:
+    """Zeros where `span` is not real. An Ascend core leaves stale values there after a product."""
+    if span.whole:
+        return x
+    place = lax.broadcast_in_dim(lanes(span.size), x.shape, (axis % x.ndim,))
+    return jnp.where(place < jnp.asarray(span.count, jnp.float32), x, 0)
+
+
+def cached_rows(rows: Array, dtype: Any) -> Array:
+    """What was loaded from a pool, which may hold BF16 as its bits."""
+    return (lax.bitcast_convert_type(rows, jnp.bfloat16) if rows.dtype == jnp.uint16 else rows).astype(dtype)
+
+
+def product_dtype(*dtypes: Any) -> Any:
+    """BF16 if that rounds no factor."""
+    return jnp.bfloat16 if all(dtype in (jnp.bfloat16, jnp.uint16) for dtype in dtypes) else jnp.float32
+
+
+def dot(a: Array, b: Array, *, exact: bool = True) -> Array:
+    """Summed in float32. Unless `exact`, a GPU rounds float32 factors to 11 bits, for its tensor cores."""
+    precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
+    return jnp.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def await_stores(target: Target) -> None:
+    """Before a program loads what it stored. On Ascend, the compiler orders the two by itself."""
+    if target.chip == "gpu" and not target.mode:
+        triton.debug_barrier()

@@ -1,0 +1,73 @@
+"""Runs a tile kernel on its target: the chip, Pallas's interpreter, or the Ascend core simulator."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+from pallas_kernels.tiles.calls import kernel_calls
+from pallas_kernels.tiles.targets import Target
+
+
+def launch(
+    target: Target,
+    kernel: Callable[..., None],
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    *,
+    name: str,
+    grid: tuple[int, ...],
+    tile: Mapping[str, int],
+    warps: int = 4,
+    stages: int = 2,
+) -> list[Any]:
+    """Calls `kernel(*inputs, *outputs)` with a reference to each whole array. Inputs may be pytrees.
+
+    An output is a shape, for an array of unspecified contents, or an array to update in place.
+    """
+    updated = {n: out for n, out in enumerate(outputs) if not isinstance(out, jax.ShapeDtypeStruct)}
+    shapes = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs]
+    if 0 in grid:
+        return [updated.get(n, jnp.zeros_like(shape)) for n, shape in enumerate(shapes)]
+    read, structure = jax.tree.flatten(tuple(inputs))
+    arrays = [*read, *updated.values()]
+
+    def body(*refs: Any) -> None:
+        kernel(*structure.unflatten(refs[: len(read)]), *refs[len(arrays) :])
+
+    call = pl.pallas_call(
+        body,
+        shapes,
+        grid=grid,
+        name=name,
+        input_output_aliases=dict(enumerate(updated, len(read))),
+        metadata={"tile": ", ".join(f"{size} {what}" for what, size in tile.items())},
+        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
+        interpret=target.mode == "interpret",
+    )
+    return list(_simulated(call, arrays) if target.mode == "simulate" else call(*arrays))
+
+
+def _simulated(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+    from pallas_kernels.ascend import compiler, simulator
+
+    (call,) = kernel_calls(function, *arrays)
+    kernel = compiler.compile_kernel(call)
+
+    def run(*given: Any) -> list[np.ndarray]:
+        inputs = [np.ascontiguousarray(array) for array in given]
+        # Bytes of 255 are NaN, which shows what a kernel leaves unwritten.
+        outputs = [np.full((out.size, out.dtype.itemsize), 255, np.uint8) for out in call.outputs]
+        outputs = [
+            raw.view(out.dtype).reshape(out.shape) for raw, out in zip(outputs, call.outputs, strict=True)
+        ]
+        for source, heir in call.aliases.items():
+            inputs[source] = outputs[heir] = inputs[source].copy()
+        simulator.launch(kernel.hivm, kernel.grid, [*inputs, *outputs])
+        return outputs
+
+    return jax.pure_callback(run, list(call.outputs), *arrays, vmap_method="sequential")

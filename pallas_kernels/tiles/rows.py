@@ -1,0 +1,42 @@
+"""Cuts groups of rows into tiles, one for each program of a grid. No tile has rows of two groups."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from pallas_kernels.tiles.access import Index, Ref, Span
+
+
+class RowTiles(NamedTuple):
+    """The grid is fixed, so the last tiles are empty. Inside a kernel, each field is a reference."""
+
+    group: Int[Array, " tiles"]
+    start: Int[Array, " tiles"]
+    used: Int[Array, " tiles"]
+    """Rows to compute."""
+    owned: Int[Array, " tiles"]
+    """Rows to store: those, or padding that must become zeros."""
+
+    @classmethod
+    def of_groups(cls, boundaries: Int[Array, " groups+1"], rows: int, size: int) -> "RowTiles":
+        groups = len(boundaries) - 1
+        edges = jnp.append(boundaries, rows)  # padding is one more group
+        counts = -(-jnp.diff(edges) // size)
+        ends, tile = jnp.cumsum(counts), jnp.arange(min(rows, -(-rows // size) + groups))
+        group = jnp.minimum(jnp.sum(ends <= tile[:, None], axis=1), groups)
+        start = jnp.minimum(edges[group] + (tile - ends[group] + counts[group]) * size, rows)
+        owned = jnp.clip(edges[group + 1] - start, 0, size)
+        return cls(jnp.minimum(group, groups - 1), start, jnp.where(group < groups, owned, 0), owned)
+
+    @classmethod
+    def of_first(cls, used: Int[Array, ""], rows: int, size: int) -> "RowTiles":
+        """One group, of the first `used` rows."""
+        start = jnp.arange(0, rows, size, dtype=jnp.int32)
+        owned = jnp.minimum(rows - start, size)
+        return cls(0 * start, start, jnp.clip(used - start, 0, owned), owned)
+
+    def spans(self: Ref, tile: Index, size: int) -> tuple[Span, Span]:
+        """Inside a kernel: a tile's used rows, and those that it owns."""
+        start = self.start[tile]
+        return Span(start, size, self.used[tile]), Span(start, size, self.owned[tile])
