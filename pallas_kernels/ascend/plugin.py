@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,8 @@ def register() -> None:
         os.environ[_PLUGINS] = ",".join(filter(None, [os.environ.get(_PLUGINS), f"{PLATFORM}:{library}"]))
     if (platforms := _platforms()) and "cpu" not in platforms:
         jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))
+    # Until `allow_donation`, JAX would say this of every executable, and a user can do nothing about it.
+    warnings.filterwarnings("ignore", f"(?s)Some donated buffers.*not implemented for ..{PLATFORM}")
     optional = library == _found()  # also in a child process, which inherits the variable set above
     xla_bridge.register_plugin_callbacks(lambda c_api: _explain_failure_to_start(c_api, optional))
 

@@ -1,7 +1,5 @@
 """Models on the `npu` test double."""
 
-import re
-
 import pytest
 
 from support import npu
@@ -53,8 +51,8 @@ def test_the_golden_continuation_through_the_kernels():
     found = npu.run(CONTINUATION)
     assert found["backends"] == ["ascend"]
     assert found["tokens"] == expected
-    for operator in ("kda_chunks", "kda_step", "select|scores", "attention", "product", "mix_norm"):
-        assert any(re.search(operator, kernel) for kernel in found["kernels"]), found["kernels"]
+    for operator in ("kda_chunks", "kda_step", "scores", "top_k", "attention", "product", "mix_norm"):
+        assert any(operator in kernel for kernel in found["kernels"]), found["kernels"]
 
 
 @pytest.mark.slow

@@ -186,6 +186,7 @@ def test_a_plugin_that_skips_custom_calls_is_caught():
     npu.need_compiler()
     program = """
 report(auto=[pk.resolve_backend(), pk.resolve_backend()], named=error_of(pk.resolve_backend, "ascend"))
+jax.jit(jnp.negative, donate_argnums=0)(jnp.asarray(x))
 report(cpu=len(jax.devices("cpu")), facts=device.facts())
 """
     by_its_manual = {  # which leaves the CPU out
@@ -196,7 +197,7 @@ report(cpu=len(jax.devices("cpu")), facts=device.facts())
     found = npu.run(KERNELS + program, **npu.PUBLISHED_PLUGIN, **by_its_manual)
     assert found["auto"] == ["xla:loop-free"] * 2
     assert found["log"].count("slower `xla:loop-free` path") == 1
-    assert "may skip custom calls" in found["log"]
+    assert "may skip custom calls" in found["log"] and "donated" not in found["log"]
     assert found["named"].startswith("BackendError: backend 'ascend' cannot run")
     assert "may skip custom calls" in found["named"]
     assert found["facts"]["known_answer"] == "failed"
