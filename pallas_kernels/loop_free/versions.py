@@ -16,6 +16,9 @@ def parts_of_scan(
     scan: JaxprEqn, operands: list[Array]
 ) -> tuple[ClosedJaxpr, list[Array], list[Array], list[Array]]:
     """Its body; and its operands that are fixed, carried and scanned."""
-    fixed = scan.params["num_consts"]
-    scanned = fixed + scan.params["num_carry"]
-    return scan.params["jaxpr"], operands[:fixed], operands[fixed:scanned], operands[scanned:]
+    if "ft_in" in scan.params:  # newer JAX
+        fixed, carried, scanned = map(list, scan.params["ft_in"].update(operands).unpack())
+        return scan.params["jaxpr"], fixed, carried, scanned
+    start = scan.params["num_consts"]
+    stop = start + scan.params["num_carry"]
+    return scan.params["jaxpr"], operands[:start], operands[start:stop], operands[stop:]
