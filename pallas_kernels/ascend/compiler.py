@@ -27,6 +27,9 @@ _OPTIONS = (
     "--enable-hfusion-compile=true",
     "--enable-triton-kernel-compile=true",
     "--enable-auto-multi-buffer=true",
+    # The graph solvers take minutes on KDA's chunks. The plain passes place flags in seconds.
+    "--enable-hivm-cross-core-gss=false",
+    "--enable-hivm-graph-sync-solver=false",
 )
 _MATH = {f"__nv_{name}f": name for name in ("exp", "exp2", "log", "log1p", "sqrt", "rsqrt", "tanh")}
 _MATH["__nv_fabsf"] = "absf"
@@ -63,7 +66,8 @@ def compile_kernel(call: KernelCall, chip: str = CHIPS["910B"]) -> Kernel:
     if problem := tools.problem():
         raise BackendError(problem)
     source, grid = triton_ir(call)
-    programs = [tools.find(tool) for tool in (tools.ADAPTER, tools.COMPILER, tools.LINKER)]
+    programs = [tools.find(tool) for tool in (tools.ADAPTER, tools.COMPILER, tools.linker(chip))]
+    source = _portable(source)
     key = cache.key([source, chip, *_ADAPTER_PASSES, *_OPTIONS], programs)
     if not (entry := cache.read(key)):
         try:
@@ -74,13 +78,20 @@ def compile_kernel(call: KernelCall, chip: str = CHIPS["910B"]) -> Kernel:
     return Kernel(call.name, chip, grid, *entry)
 
 
-def _to_linalg(source: str) -> str:
+def _portable(source: str) -> str:
+    """Triton IR without what is only good on CUDA."""
+
     def portable(call: re.Match[str]) -> str:
-        if call[2] not in _MATH:
-            raise CompileError(f"it calls {call[2]}, which only CUDA has")
-        return f"math.{_MATH[call[2]]} {call[1]} : "
+        return f"math.{_MATH[call[2]]} {call[1]} : " if call[2] in _MATH else call[0]
 
     source = re.sub(r'tt.extern_elementwise (.*) \{.*symbol = "(\w+)"\} : .* -> ', portable, source)
+    # Offsets in arrays over 4 GiB. None is negative, and the adapter would load value by value.
+    return re.sub(r"arith.extui( %\S+ : (?:tensor<[\dx]+)?i32)", r"arith.extsi\1", source)
+
+
+def _to_linalg(source: str) -> str:
+    if left := re.search(r'symbol = "(__nv_\w+)"', source):
+        raise CompileError(f"it calls {left[1]}, which only CUDA has")
     done = tools.run(tools.ADAPTER, *_ADAPTER_PASSES, text=source)
     if done.returncode:
         raise CompileError(_first_error(tools.ADAPTER, done.stderr, done.returncode))
@@ -101,11 +112,11 @@ def _to_hivm(linalg: str, chip: str) -> cache.Entry:
             raise CompileError(
                 _overflow(done.stderr) or _first_error(tools.COMPILER, done.stderr, done.returncode)
             )
-        if not tools.find(tools.LINKER):
+        if not tools.find(tools.linker(chip)):
             return cache.Entry(result.read_text(), None)
         binaries = [path for name in ("kernel.o", "kernel_reloc.o") if (path := folder / name).exists()]
         if done.returncode or not binaries:
-            raise CompileError(_first_error(tools.LINKER, done.stderr, done.returncode))
+            raise CompileError(_first_error(tools.linker(chip), done.stderr, done.returncode))
         return cache.Entry(result.read_text(), binaries[0].read_bytes())
 
 

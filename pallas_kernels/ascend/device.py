@@ -23,7 +23,7 @@ def facts() -> dict[str, Any]:
         "plugin": str(library) if library else None,
         "active": not plugin.absence(),
         "chip": plugin.chip() or None,
-        "hivmc": tools.find(tools.LINKER),
+        "hivmc": tools.find(tools.linker(plugin.chip())),
         "acl": handler.problem() or "ok",
         "known_answer": "not run" if _missing() else "failed" if problem() else "passed",
         "problem": problem() or None,

@@ -30,9 +30,9 @@ def register() -> None:
 
 
 def linker_problem() -> str:
-    if tools.find(tools.LINKER):
+    if tools.find(linker := tools.linker(plugin.chip())):
         return ""
-    return f"`{tools.LINKER}`, which makes a kernel's binary, is not on PATH. {plugin.CANN_REMEDY}"
+    return f"`{linker}`, which makes a kernel's binary, is not on PATH. {plugin.CANN_REMEDY}"
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:

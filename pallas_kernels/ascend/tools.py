@@ -12,10 +12,13 @@ from pallas_kernels.errors import BackendError
 
 WHEELS = ("triton-ascend==3.2.0", "ascendnpu-ir==1.2.0")
 ADAPTER, COMPILER, OPTIMISER = "triton-adapter-opt", "bishengir-compile", "bishengir-opt"
-LINKER = "hivmc"
-"""Makes the device binary. It comes with CANN, and with no wheel."""
 
 _SECONDS = 600
+
+
+def linker(chip: str) -> str:
+    """The tool that makes a chip's binary. It comes with CANN, and with no wheel."""
+    return "hivmc-a5" if chip.startswith(("Ascend950", "Ascend910_95")) else "hivmc"
 
 
 def home() -> Path:

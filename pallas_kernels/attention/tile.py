@@ -10,13 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.attention.tile_softmax import Context, Fetch, Shape, attend
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load, store, tiles_in
-from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
 from pallas_kernels.tiles.targets import Target
 
@@ -61,9 +60,9 @@ def attention(
     splits = max(1, min(target.cores // max(busy, 1), _MOST_SPLITS, most_keys // (_LEAST_STEPS * shape.keys)))
 
     def kernel(
-        tiles: RowTiles, lasts: Ref, q: Ref, pool: Ref, page_table: Ref, extra: Any, *outs: Ref
+        place: Place, tiles: RowTiles, lasts: Ref, q: Ref, pool: Ref, page_table: Ref, extra: Any, *outs: Ref
     ) -> None:
-        tile, (key_head, split) = pl.program_id(0), divide(pl.program_id(1), splits)
+        tile, (key_head, split) = place[0], divide(place[1], splits)
         (used, owned), last = tiles.spans(tile, shape.queries), lasts[tile]
         context = Context(pool, page_table, page_size, tiles.group[tile], key_head, last)
         fetch, steps = reading(context, used, extra)

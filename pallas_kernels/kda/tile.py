@@ -38,8 +38,7 @@ Source = Callable[..., Bare | Gated]
 
 
 def _step(target: Target, source: Source, lead: int, across: int, *refs: Any) -> None:
-    arrays, (boundaries, past, slots), out, states = refs
-    sequence, head = pl.program_id(0), pl.program_id(1)
+    (sequence, head), arrays, (boundaries, past, slots), out, states = refs
     first_row, slot, continues = boundaries[sequence], slots[sequence], past[sequence] > 0
     inputs = source(arrays, head, slot, first_row, continues)
     keys, spans = Span.covering(states.shape[2]), pieces(states.shape[3], across)
@@ -74,15 +73,15 @@ def _patterns(size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.array([*sums, j <= i, j > i], np.float32), np.array([*pairs, i == j], np.float32)
 
 
-def _chunks(source: Source, lead: int, exact: bool, *refs: Any) -> None:
-    arrays, (boundaries, past, slots), (sums, pairs), out, states = refs
-    sequence, head, (levels, size) = pl.program_id(0), pl.program_id(1), (pairs.shape[0] - 1, pairs.shape[1])
+def _chunks(source: Source, lead: int, exact: bool, across: int, *refs: Any) -> None:
+    (sequence, head), arrays, (boundaries, _, slots), (sums, pairs), out, states = refs
+    levels, size = pairs.shape[0] - 1, pairs.shape[1]
     start, slot = boundaries[sequence] + lead, slots[sequence]
     length = jnp.maximum(boundaries[sequence + 1] - start, 0)
     inputs, times = source(arrays, head, slot, start, True), functools.partial(dot, exact=exact)
-    keys, values = Span.covering(states.shape[2]), Span.covering(states.shape[3])
+    keys, spans = Span.covering(states.shape[2]), pieces(states.shape[3], across)
 
-    def chunk(number: Index, state: Array) -> Array:
+    def chunk(number: Index, before: list[Array]) -> list[Array]:
         rows = Span(start + number * size, size, clamp(length - number * size, size))
         q, k, beta = inputs.query(rows, keys), inputs.key(rows, keys), inputs.beta(rows)
         log_decay = inputs.log_decay(rows, keys)
@@ -98,14 +97,20 @@ def _chunks(source: Source, lead: int, exact: bool, *refs: Any) -> None:
 
         identity = pairs[levels]
         scores, inverse = lax.fori_loop(0, levels, level, (identity * (q * k).sum(axis=1)[:, None], identity))
-        since_start = jnp.exp(times(sums[levels], log_decay))
-        updates = times(inverse, beta * (inputs.value(rows, values) - times(k * since_start, state)))
-        inputs.finish(out, rows, [times(q * since_start, state) + times(scores, updates)], [values])
-        until_end = jnp.exp(times(sums[levels + 1], log_decay))
-        return jnp.exp(log_decay.sum(axis=0))[:, None] * state + times((k * until_end).T, updates)
+        since_start, until_end = (jnp.exp(times(sums[levels + n], log_decay)) for n in range(2))
+        q_in, k_in, k_out = q * since_start, k * since_start, k * until_end
+        whole, reads, after = jnp.exp(log_decay.sum(axis=0))[:, None], [], []
+        for state, values in zip(before, spans, strict=True):
+            updates = times(inverse, beta * (inputs.value(rows, values) - times(k_in, state)))
+            reads.append(times(q_in, state) + times(scores, updates))
+            after.append(whole * state + times(k_out.T, updates))
+        inputs.finish(out, rows, reads, spans)
+        return after
 
-    place = slot, head, keys.only_if(length > 0), values
-    store(states, lax.fori_loop(0, tiles_in(length, size), chunk, load(states, *place)), *place)
+    places = [(slot, head, keys.only_if(length > 0), values) for values in spans]
+    final = lax.fori_loop(0, tiles_in(length, size), chunk, [load(states, *place) for place in places])
+    for state, place in zip(final, places, strict=True):
+        store(states, state, *place)
 
 
 def _recur(
@@ -124,14 +129,15 @@ def _recur(
     )
     if len(v) <= lead:
         return results
+    across = side(value, target.kda_state_values // side(key))
     return launch(
         target,
-        functools.partial(_chunks, source, lead, v.dtype != jnp.bfloat16),
+        functools.partial(_chunks, source, lead, v.dtype != jnp.bfloat16, across),
         (arrays, layout, _patterns(target.kda_chunk)),
         results,
         name="kda_chunks",
         grid=grid,
-        tile={"tokens": target.kda_chunk, "keys": side(key), "values": side(value)},
+        tile={"tokens": target.kda_chunk, "keys": side(key), "values": across},
         warps=8,
         stages=1,
     )

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import zero_from
@@ -14,7 +13,7 @@ from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight
 from pallas_kernels.matmul.tile_weights import prepared
 from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load, repeats, store
-from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
 from pallas_kernels.tiles.targets import Target, side
 
@@ -44,10 +43,10 @@ def _product(
         return combine(*(_product(target, x, [stack], cut) for stack in stacks)).astype(x.dtype)
     across = -(-outputs // reader.columns)
 
-    def kernel(tiles: RowTiles, x: Ref, weights: Sequence[Any], out: Ref) -> None:
-        used, owned = tiles.spans(pl.program_id(0), height)
-        head, column = divide(pl.program_id(1), across) if heads > 1 else (0, pl.program_id(1))
-        matrix = head if heads > 1 else tiles.group[pl.program_id(0)]
+    def kernel(place: Place, tiles: RowTiles, x: Ref, weights: Sequence[Any], out: Ref) -> None:
+        used, owned = tiles.spans(place[0], height)
+        head, column = divide(place[1], across) if heads > 1 else (0, place[1])
+        matrix = head if heads > 1 else tiles.group[place[0]]
         columns = Span.nth(column, reader.columns, outputs)
 
         def add(step: Index, totals: list[Array]) -> list[Array]:

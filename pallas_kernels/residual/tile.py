@@ -19,7 +19,7 @@ from pallas_kernels.tiles.access import (
     pieces,
     store,
 )
-from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.targets import Target, side
 
 
@@ -28,8 +28,8 @@ def norm(target: Target, x: Array, gain: Array, bias: Array | None, rows: Array,
     across = side(width, target.vector_values)
     down, steps = side(target.vector_values // across, 16, least=1), -(-width // across)
 
-    def kernel(counts: Ref, x: Ref, gain: Ref, bias: Ref, out: Ref) -> None:
-        used, owned = (Span.nth(pl.program_id(0), down, counts[n]) for n in range(2))
+    def kernel(place: Place, counts: Ref, x: Ref, gain: Ref, bias: Ref, out: Ref) -> None:
+        used, owned = (Span.nth(place[0], down, counts[n]) for n in range(2))
 
         def mean(function: Any) -> Array:
             def add(step: Index, total: Array) -> Array:
@@ -68,8 +68,10 @@ def mix_norm(
     down = side(most, least=8)
     across = side(width, 2 * target.vector_values // down)
 
-    def kernel(counts: Ref, sources: Ref, score_gain: Ref, score_weight: Ref, gain: Ref, out: Ref) -> None:
-        token = pl.program_id(0)
+    def kernel(
+        place: Place, counts: Ref, sources: Ref, score_gain: Ref, score_weight: Ref, gain: Ref, out: Ref
+    ) -> None:
+        (token,) = place
         present = Span(0, down, counts[1]).only_if(token < counts[0])
 
         def score(step: Index, sums: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ from pallas_kernels.select import tile_top_k
 from pallas_kernels.select.tile_scores import Keys, project, score
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.tiles.access import Index, Ref, await_stores, tiles_in
-from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
 from pallas_kernels.tiles.targets import LEAST_SIDE, Target
 
@@ -50,9 +50,9 @@ def _select(
     least = _LEAST_STEPS if projection is None else max(_LEAST_STEPS, 8 * projection[0].shape[1] // size)
 
     def kernel(
-        tiles: RowTiles, given: Any, weights: Ref, pool: Ref, layout: Any, out: Ref, *made: Ref
+        place: Place, tiles: RowTiles, given: Any, weights: Ref, pool: Ref, layout: Any, out: Ref, *made: Ref
     ) -> None:
-        (page_table, places, lengths), tile, split = layout, pl.program_id(0), pl.program_id(1)
+        (page_table, places, lengths), (tile, split) = layout, place
         rows = tiles.spans(tile, _TOKENS)[0]
         reader, last = Keys(pool, page_table, pooling, tiles.group[tile], size), rows.start + rows.count - 1
         steps = reader.steps(lengths[jnp.maximum(last, 0)])

@@ -2,7 +2,6 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.tiles.access import (
@@ -18,7 +17,7 @@ from pallas_kernels.tiles.access import (
     store,
     tiles_in,
 )
-from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.targets import Target, side
 
 _INFINITY = 0x7F800000  # its bits
@@ -93,8 +92,8 @@ def unchosen(rows: int, top_k: int) -> Array:
 
 
 def _best(target: Target, scores: Array, places: Array, lengths: Array, most: int, top_k: int) -> Array:
-    def kernel(scores: Ref, places: Ref, lengths: Ref, out: Ref) -> None:
-        row = pl.program_id(0)
+    def kernel(place: Place, scores: Ref, places: Ref, lengths: Ref, out: Ref) -> None:
+        (row,) = place
         choose(target, scores, places[row], lengths[row], most, out, row)
 
     inputs, out = (scores, places.ravel(), lengths.ravel()), unchosen(places.size, top_k)

@@ -24,7 +24,7 @@ from pallas_kernels.tiles.access import (
     store,
     tiles_in,
 )
-from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.targets import Target
 
 
@@ -50,8 +50,10 @@ def select_and_attend(
         )
     shape, size = Shape.of(target, q, pool, values, group, top_k), Keys.step_size(target, pooling)
 
-    def kernel(index: Any, q: Ref, pool: Ref, layout: Any, out: Ref, ids: Ref, scores: Ref) -> None:
-        (index_q, weights, keys), (page_table, owners, positions), token = index, layout, pl.program_id(0)
+    def kernel(
+        place: Place, index: Any, q: Ref, pool: Ref, layout: Any, out: Ref, ids: Ref, scores: Ref
+    ) -> None:
+        (index_q, weights, keys), (page_table, owners, positions), (token,) = index, layout, place
         sequence, length = owners[token], positions[token] + 1
         reader = Keys(keys, page_table, pooling, sequence, size)
         score(

@@ -1,16 +1,23 @@
 """Runs a tile kernel on its target: the chip, Pallas's interpreter, or the Ascend core simulator."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
+from jaxtyping import Array
 
+from pallas_kernels.tiles.access import tiles_in
 from pallas_kernels.tiles.calls import kernel_calls
 from pallas_kernels.tiles.targets import Target
+
+Place = tuple[Array, ...]
+"""In the grid."""
 
 
 def launch(
@@ -25,24 +32,38 @@ def launch(
     warps: int = 4,
     stages: int = 2,
 ) -> list[Any]:
-    """Calls `kernel(*inputs, *outputs)` with a reference to each whole array. Inputs may be pytrees.
+    """Calls `kernel(place, *inputs, *outputs)` for each place in a grid of one or two axes.
 
-    An output is a shape, for an array of unspecified contents, or an array to update in place.
+    It gets a reference to each whole array. Inputs may be pytrees. An output is a shape, for an
+    array of unspecified contents, or an array to update in place.
     """
     updated = {n: out for n, out in enumerate(outputs) if not isinstance(out, jax.ShapeDtypeStruct)}
     shapes = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs]
     if 0 in grid:
         return [updated.get(n, jnp.zeros_like(shape)) for n, shape in enumerate(shapes)]
-    read, structure = jax.tree.flatten(tuple(inputs))
+    programs, places = target.most_programs, math.prod(grid)
+    # A value, so that steps of all sizes share one binary.
+    extent = np.array([grid[0], places], np.int32) if programs else None
+    read, structure = jax.tree.flatten((extent, *inputs))
     arrays = [*read, *updated.values()]
 
     def body(*refs: Any) -> None:
-        kernel(*structure.unflatten(refs[: len(read)]), *refs[len(arrays) :])
+        extent, *given = *structure.unflatten(refs[: len(read)]), *refs[len(arrays) :]
+        if not programs:
+            return kernel(tuple(map(pl.program_id, range(len(grid)))), *given)
+        program = pl.program_id(0)
+
+        @pl.loop(0, tiles_in(extent[1] - program, programs))
+        def one_place(turn: Array) -> None:
+            number = turn * programs + program
+            kernel(
+                (lax.rem(number, extent[0]), lax.div(number, extent[0])) if grid[1:] else (number,), *given
+            )
 
     call = pl.pallas_call(
         body,
         shapes,
-        grid=grid,
+        grid=(min(places, programs),) if programs else grid,
         name=name,
         input_output_aliases=dict(enumerate(updated, len(read))),
         metadata={"tile": ", ".join(f"{size} {what}" for what, size in tile.items())},

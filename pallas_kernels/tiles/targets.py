@@ -11,6 +11,8 @@ class Target:
     chip: str
     cores: int
     """Work is split further when a grid has fewer programs than this."""
+    most_programs: int | None
+    """Beyond it, each takes several places of a grid. On Ascend, every program has a workspace."""
     scatters: bool
     """Whether a store to scattered places is fast. An Ascend core makes one copy for each."""
     vector_values: int
@@ -22,6 +24,8 @@ class Target:
     unpacked_values: int
     """The most in a tile of weights that must be unpacked or widened."""
     kda_chunk: int
+    kda_state_values: int
+    """In a piece of a state."""
     attention_sums: int
     """Query rows times value channels."""
     attention_bytes: int
@@ -38,6 +42,7 @@ _TARGETS = {
     "ascend": Target(
         chip="ascend",
         cores=20,
+        most_programs=360,  # a multiple of 20, 24 and 36 cores
         scatters=False,
         vector_values=4096,
         product_rows=64,
@@ -45,6 +50,7 @@ _TARGETS = {
         product_bytes=512,
         unpacked_values=8192,
         kda_chunk=16,
+        kda_state_values=8192,
         attention_sums=8192,
         attention_bytes=40 << 10,
         index_keys=128,
@@ -53,6 +59,7 @@ _TARGETS = {
     "gpu": Target(
         chip="gpu",
         cores=132,
+        most_programs=None,
         scatters=True,
         vector_values=4096,
         product_rows=128,
@@ -60,6 +67,7 @@ _TARGETS = {
         product_bytes=128,
         unpacked_values=8192,
         kda_chunk=32,
+        kda_state_values=16384,
         attention_sums=16384,
         attention_bytes=80 << 10,
         index_keys=128,

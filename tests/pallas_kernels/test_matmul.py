@@ -44,6 +44,11 @@ def fitting(stored, inputs):
     return -(-inputs // 32) * 32 if stored == "mxfp4" else inputs
 
 
+def affordable(hidden, backend):
+    """The widest MLPs are for the waves of `native`. Pallas's interpreter copies an array for each tile."""
+    return min(hidden, 300) if backend.endswith((":interpret", ":simulate")) else hidden
+
+
 def mlp_in_float64(x, gate, up, down, caps):
     a, b = x @ gate.T, x @ up.T
     capped = [v if cap is None else cap * np.tanh(v / cap) for v, cap in zip((a, b), caps, strict=True)]
@@ -126,7 +131,7 @@ def test_the_limit_clamps_the_gate_from_above_and_up_from_both_sides(backend):
     ("caps", "tokens", "hidden"), [((4.0, 25.0), 5, 45), ((4.0, None), 5, 45), ((None, None), 270, 17000)]
 )
 def test_gated_mlp(backend, caps, tokens, hidden):
-    rng = np.random.default_rng(3)
+    rng, hidden = np.random.default_rng(3), affordable(hidden, backend)
     stored, values = zip(
         *(weight(rng, "bfloat16", *s) for s in [(hidden, 9), (hidden, 9), (7, hidden)]), strict=True
     )
@@ -148,7 +153,7 @@ def draw_experts(rng, stored, count, inputs, hidden):
     [("float32", 1, 19), ("mxfp4", 150, 64), ("fp8", 9, 200), ("bfloat16", 140, 17000)],
 )
 def test_routed_mlp_with_one_busy_and_one_idle_expert(backend, stored, tokens, hidden):
-    rng = np.random.default_rng(4)
+    rng, hidden = np.random.default_rng(4), affordable(hidden, backend)
     stacks, values = draw_experts(rng, stored, 5, 32, hidden)
     x, shares = normal(rng, tokens + 1, 32), rng.random((tokens + 1, 2), np.float32)
     experts = np.stack([np.full(tokens + 1, 4), rng.integers(1, 4, tokens + 1)], axis=1)

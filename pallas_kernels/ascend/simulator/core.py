@@ -135,6 +135,8 @@ class _Kernel:
             program(block, number, own, *arguments)
             for (program, number), own in zip(self._units, flags, strict=True)
         ]
+        if block % 2:  # a missing flag shows in one order or the other
+            running.reverse()
         signals = 0
         while running := [unit for unit in running if next(unit, "finished") is None]:
             before, signals = signals, sum(own.signals for own in flags)
