@@ -26,10 +26,17 @@ _ADAPTER_PASSES = (
 _OPTIONS = (
     "--enable-hfusion-compile=true",
     "--enable-triton-kernel-compile=true",
-    "--enable-auto-multi-buffer=true",
+    # One attempt. Otherwise it starts again several times when only `hivmc` is missing.
+    "--enable-tuning-mode",
     # The graph solvers take minutes on KDA's chunks. The plain passes place flags in seconds.
     "--enable-hivm-cross-core-gss=false",
     "--enable-hivm-graph-sync-solver=false",
+)
+# Each needs less memory on the chip than the one before.
+_ATTEMPTS = (
+    ("--enable-auto-multi-buffer=true",),
+    ("--enable-auto-multi-buffer=false",),
+    ("--enable-auto-multi-buffer=false", "--enable-code-motion=false"),
 )
 _MATH = {f"__nv_{name}f": name for name in ("exp", "exp2", "log", "log1p", "sqrt", "rsqrt", "tanh")}
 _MATH["__nv_fabsf"] = "absf"
@@ -68,7 +75,7 @@ def compile_kernel(call: KernelCall, chip: str = CHIPS["910B"]) -> Kernel:
     source, grid = triton_ir(call)
     programs = [tools.find(tool) for tool in (tools.ADAPTER, tools.COMPILER, tools.linker(chip))]
     source = _portable(source)
-    key = cache.key([source, chip, *_ADAPTER_PASSES, *_OPTIONS], programs)
+    key = cache.key([source, chip, *_ADAPTER_PASSES, *_OPTIONS, repr(_ATTEMPTS)], programs)
     if not (entry := cache.read(key)):
         try:
             entry = _to_hivm(_to_linalg(source), chip)
@@ -106,7 +113,10 @@ def _to_hivm(linalg: str, chip: str) -> cache.Entry:
         folder = Path(scratch)
         (source := folder / "kernel.mlir").write_text(linalg)
         places = f"--save-temps={folder}", "-o", folder / "kernel"
-        done = tools.run(tools.COMPILER, source, f"--target={chip}", *_OPTIONS, *places)
+        for attempt in _ATTEMPTS:
+            done = tools.run(tools.COMPILER, source, f"--target={chip}", *_OPTIONS, *attempt, *places)
+            if not _overflow(done.stderr):
+                break
         # Without `hivmc` it always reports failure, so the files tell.
         if not (result := folder / "module.hivm.opt.mlir").exists():
             raise CompileError(
@@ -121,7 +131,6 @@ def _to_hivm(linalg: str, chip: str) -> cache.Entry:
 
 
 def _overflow(log: str) -> str:
-    """The compiler retries with fewer optimisations, so its last figure is the least."""
     if not (found := _OVERFLOW.findall(log)):
         return ""
     space, needed, there = found[-1]

@@ -39,4 +39,27 @@ def triton_ir(call: KernelCall) -> tuple[str, tuple[int, ...]]:
         kernel = ir.Module.parse(ir.StringAttr(config["ir"]).value_bytes).operation
         # Triton's own front end does this, and Huawei's tools expect it.
         passmanager.PassManager.parse("builtin.module(canonicalize,cse)").run(kernel)
+        _accumulate_in_products(kernel)
         return str(kernel.get_asm(enable_debug_info=False)), grid
+
+
+def _accumulate_in_products(kernel: Any) -> None:
+    """`total + dot(a, b)` becomes a product that starts from `total`, so a sum can stay in the cube unit.
+
+    Pallas starts every product from zeros.
+    """
+    sums = []
+
+    def visit(operation: Any) -> Any:
+        if operation.name == "tt.dot" and len(uses := list(operation.result.uses)) == 1:
+            if (user := uses[0].owner.operation).name == "arith.addf" and uses[0].operand_number == 1:
+                sums.append((operation, user))
+        return ir.WalkResult.ADVANCE
+
+    kernel.walk(visit)
+    for product, addition in sums:
+        if product.parent == addition.parent:
+            product.move_before(addition)
+            product.operands[2] = addition.operands[0]
+            addition.result.replace_all_uses_with(product.result)
+            addition.erase()

@@ -1,6 +1,7 @@
 """The activation of a gated MLP."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +20,10 @@ class Activation:
     up_cap: float | None = None
     limit: float | None = None
 
-    def __call__(self, gate: Array, up: Array) -> Array:
+    def __call__(self, gate: Array, up: Array, tanh: Callable[[Array], Array] = jnp.tanh) -> Array:
         if self.limit is not None:
             gate, up = _at_most(gate, self.limit), -_at_most(-_at_most(up, self.limit), self.limit)
-        return _capped(gate, self.gate_cap) * jax.nn.sigmoid(gate) * _capped(up, self.up_cap)
+        return _capped(gate, self.gate_cap, tanh) * jax.nn.sigmoid(gate) * _capped(up, self.up_cap, tanh)
 
 
 def _at_most(x: Array, limit: float) -> Array:
@@ -30,5 +31,5 @@ def _at_most(x: Array, limit: float) -> Array:
     return jnp.where(x > limit, limit, x)
 
 
-def _capped(x: Array, cap: float | None) -> Array:
-    return x if cap is None else cap * jnp.tanh(x / cap)
+def _capped(x: Array, cap: float | None, tanh: Callable[[Array], Array]) -> Array:
+    return x if cap is None else cap * tanh(x / cap)

@@ -1,5 +1,6 @@
 """Products as one tile kernel. A program owns a tile of the result, and reads only its group's weights."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,9 +58,11 @@ def _product(
                 for total, weight in zip(totals, weights, strict=True)
             ]
 
-        zeros = [jnp.zeros((height, reader.columns), jnp.float32)] * len(weights)
+        sides = (reader.columns, height) if reader.transposed else (height, reader.columns)
+        zeros = [jnp.zeros(sides, jnp.float32)] * len(weights)
         totals = lax.fori_loop(0, repeats(used.count > 0, reader.steps), add, zeros)
-        store(out, keep_real(combine(*totals) if combine else totals[0], used, 0), owned, head, columns)
+        result = combine(*totals) if combine else totals[0]
+        store(out, keep_real(result.T if reader.transposed else result, used, 0), owned, head, columns)
 
     in_parts = x.astype(reader.dtype).reshape(rows, heads, reader.words, reader.parts).swapaxes(2, 3)
     return launch(
@@ -85,8 +88,15 @@ def _groups(target: Target, x: Array, boundaries: Array) -> Cut:
     return RowTiles.of_groups(boundaries, len(x), height), height
 
 
+def _tanh(x: Array) -> Array:
+    """Ascend's is a quotient of exponentials, which loses its digits near zero. There, this is a series."""
+    square = x * x
+    series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return jnp.where(square > 1 / 16, jnp.tanh(x), x * series)
+
+
 def _mlp(target: Target, x: Array, stacks: Sequence[Weight], cut: Cut, activation: Activation) -> Array:
-    hidden = _product(target, x[:, None], stacks[:2], cut, activation)
+    hidden = _product(target, x[:, None], stacks[:2], cut, functools.partial(activation, tanh=_tanh))
     return _product(target, hidden, stacks[2:], cut)[:, 0]
 
 

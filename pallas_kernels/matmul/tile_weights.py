@@ -30,6 +30,8 @@ class Reader:
     columns: int
     depth: int
     """Words in a step."""
+    transposed: bool
+    """Whether a total is [outputs, rows]. Ascend's vector unit would transpose every tile of MXFP4."""
 
     @property
     def steps(self) -> int:
@@ -62,12 +64,10 @@ class Reader:
             return total + sum(products[1:], products[0]) * scale
         if isinstance(weight, Mxfp4):
             codes, scale = load(weight.packed, matrix, rows, words), self._powers(weight, matrix, rows, words)
-            tiles = [_small_floats(codes, n, 4, 2) * scale for n in range(self.parts)]
-        else:
-            tiles = [load(weight, matrix, rows, words)]
-        for part, tile in zip(x, tiles, strict=True):
-            total += dot(part, tile.astype(self.dtype).T)
-        return total
+            for n, part in enumerate(x):
+                total += dot((_small_floats(codes, n, 4, 2) * scale).astype(self.dtype), part.T)
+            return total
+        return total + dot(x[0], load(weight, matrix, rows, words).astype(self.dtype).T)
 
     def _powers(self, weight: Mxfp4, matrix: Index, rows: Span, words: Span) -> Array:
         """Each word's scale."""
@@ -107,7 +107,7 @@ def prepared(target: Target, weight: Weight, x: Array, columns: int, weights: in
         columns = side(columns, target.unpacked_values // (depth * weights), LEAST_SIDE)
     if isinstance(weight, Fp8) and weight.block[0] % columns:
         stored = stored.by_row()
-    return stored, Reader(dtype, parts, words, block, columns, depth)
+    return stored, Reader(dtype, parts, words, block, columns, depth, isinstance(weight, Mxfp4))
 
 
 def _addressable(weight: Mxfp4 | Fp8) -> Mxfp4 | Fp8:
