@@ -14,9 +14,11 @@ import numpy as np
 
 import pallas_kernels as pk
 from hla_jax.config import AttentionResiduals, KdaConfig, LatentAttentionConfig, MoeConfig
+from hla_jax.families import presets
 from hla_jax.families.release import Release
 from pallas_kernels.matmul.formats import MXFP4_GROUP, fp8_scale_shape
 
+MODELS = {"Kimi K3.1 Pro": presets.k31_cut, "GLM-5.3-Flash": presets.glm_cut}
 PAGE_SIZE, BLOCK, RESIDUAL_SOURCES = 64, 64, 9
 _PERIOD = 1_000_003  # large arrays repeat this many values, which is far quicker than drawing all
 
@@ -80,6 +82,12 @@ class Call:
     """Twice the multiply-adds of the definition."""
     traffic: float
     """Bytes of the arguments that it must read, and of its results."""
+    state: int | None = None
+    """The argument that the second result replaces, and that the engine donates."""
+
+    @property
+    def argument_bytes(self) -> int:
+        return _bytes(self.arguments)
 
     def shapes(self) -> Any:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), self.arguments)
@@ -93,8 +101,13 @@ def _bytes(*trees: Any) -> int:
     return sum(math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in jax.tree.leaves(trees))
 
 
-def _with(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def with_options(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     return lambda *arrays, backend: function(*arrays, backend=backend, **options)
+
+
+def packed_kda(*arrays: Any, backend: str) -> Any:
+    q, k, v, decay, beta, boundaries, states = arrays
+    return pk.kda(q, k, v, decay, beta, backend, boundaries=boundaries, initial_state=states)
 
 
 def calls(release: Release, batch: Batch, dtype: Any) -> Iterator[Call]:
@@ -110,7 +123,9 @@ def calls(release: Release, batch: Batch, dtype: Any) -> Iterator[Call]:
     yield from _sparse_attention(attention, batch, dtype)
     yield from _products(release, moe, kda.heads * kda.key_width, batch, dtype)
     x, gain = Drawn((batch.tokens, config.width), np.float32), Drawn((config.width,), jnp.bfloat16)
-    yield Call("norm", _with(pk.norm, eps=config.eps), (x, gain), 4 * math.prod(x.shape), _bytes(x, x, gain))
+    yield Call(
+        "norm", with_options(pk.norm, eps=config.eps), (x, gain), 4 * math.prod(x.shape), _bytes(x, x, gain)
+    )
     if isinstance(config.residuals, AttentionResiduals):
         sources, probe = (
             Drawn((RESIDUAL_SOURCES, *x.shape), np.float32),
@@ -119,7 +134,7 @@ def calls(release: Release, batch: Batch, dtype: Any) -> Iterator[Call]:
         arguments = sources, np.int32(RESIDUAL_SOURCES), gain, probe, gain
         yield Call(
             "mix_norm",
-            _with(pk.mix_norm, eps=config.eps),
+            with_options(pk.mix_norm, eps=config.eps),
             arguments,
             6 * math.prod(sources.shape),
             _bytes(arguments, x),
@@ -133,11 +148,8 @@ def _kda(config: KdaConfig, batch: Batch, dtype: Any) -> Iterator[Call]:
     states = Drawn((batch.sequences, heads, width, width), np.float32)
     operations = 6 * batch.tokens * heads * width**2
 
-    def bare(*arrays: Any, backend: str) -> Any:
-        return pk.kda(*arrays[:5], backend, boundaries=arrays[5], initial_state=arrays[6])
-
     arguments: tuple[Any, ...] = rows, rows, rows, decay, beta, layout.boundaries, states
-    yield Call("kda", bare, arguments, operations, _bytes(arguments, rows, states))
+    yield Call("kda", packed_kda, arguments, operations, _bytes(arguments, rows, states), state=6)
     rows, decay = Drawn(rows.shape, dtype), Drawn(rows.shape, np.float32, -6, 1)
     shapes = (config.taps, heads, 3 * width), (heads,), (heads, width), (width,)
     state = pk.KdaState._make(
@@ -145,8 +157,8 @@ def _kda(config: KdaConfig, batch: Batch, dtype: Any) -> Iterator[Call]:
     )
     inputs = pk.KdaInputs._make((rows, rows, rows, decay, beta, rows))
     arguments = inputs, pk.KdaWeights._make(Drawn(shape, np.float32) for shape in shapes), state, layout
-    gated = _with(pk.gated_kda, lower_bound=config.lower_bound, eps=1e-5)
-    yield Call("gated_kda", gated, arguments, operations, _bytes(arguments, rows, state))
+    gated = with_options(pk.gated_kda, lower_bound=config.lower_bound, eps=1e-5)
+    yield Call("gated_kda", gated, arguments, operations, _bytes(arguments, rows, state), state=2)
 
 
 def _sparse_attention(config: LatentAttentionConfig, batch: Batch, dtype: Any) -> Iterator[Call]:
@@ -167,7 +179,7 @@ def _sparse_attention(config: LatentAttentionConfig, batch: Batch, dtype: Any) -
     scoring = 2 * index.heads * index.head_width * (visible // pooling.tokens).sum()
     yield Call(
         "project_and_select",
-        _with(pk.project_and_select, top_k=index.top_k // pooling.tokens, pooling=pooling),
+        with_options(pk.project_and_select, top_k=index.top_k // pooling.tokens, pooling=pooling),
         (x, projection, weights, keys, layout),
         scoring + 2 * batch.tokens * math.prod(projection.shape),
         _bytes(x, projection, weights, keys) + 4 * batch.tokens * index.top_k // pooling.tokens,
@@ -191,11 +203,14 @@ def _sparse_attention(config: LatentAttentionConfig, batch: Batch, dtype: Any) -
 
         arguments = q, pool, layout, batch.picks(count, block)
         yield Call(f"attention, {name}s", sparse, arguments, *cost(np.minimum(visible, count * block)))
-    yield Call("attention, dense", _with(pk.attention, **options), (q, pool, layout), *cost(visible))
+    yield Call("attention, dense", with_options(pk.attention, **options), (q, pool, layout), *cost(visible))
     if batch.new == 1 and not index.pool:
         index_q = Drawn((batch.tokens, index.heads, index.head_width), dtype)
         operations, traffic = cost(np.minimum(visible, index.top_k))
-        fused, first = _with(pk.select_and_attend, top_k=index.top_k, **options), (index_q, weights, keys)
+        fused, first = (
+            with_options(pk.select_and_attend, top_k=index.top_k, **options),
+            (index_q, weights, keys),
+        )
         yield Call(
             "select_and_attend",
             fused,
@@ -208,7 +223,7 @@ def _sparse_attention(config: LatentAttentionConfig, batch: Batch, dtype: Any) -
 def _weight(kind: str, shape: tuple[int, ...]) -> Any:
     """Scaled so that a product is about as large as its input."""
     *outer, inputs = shape
-    parts: tuple[Any, ...]
+    parts: Any
     if kind == "mxfp4":
         exponent = 127 - round(math.log2(9 * inputs) / 2)
         scale = Drawn((*outer, inputs // MXFP4_GROUP), np.uint8, exponent - 1, exponent + 2)
@@ -228,7 +243,7 @@ def _products(release: Release, moe: MoeConfig, outputs: int, batch: Batch, dtyp
     tokens, width = batch.tokens, release.config.width
     x, matrix = Drawn((tokens, width), dtype), _weight("", (outputs, width))
     traffic = _bytes(x, matrix, Drawn((tokens, outputs), dtype))
-    yield Call("matmul", _with(pk.matmul), (x, matrix), 2 * tokens * outputs * width, traffic)
+    yield Call("matmul", with_options(pk.matmul), (x, matrix), 2 * tokens * outputs * width, traffic)
 
     inputs, hidden = moe.latent_width or width, moe.expert.width
     kind = "mxfp4" if moe.mxfp4 else "fp8" if release.fp8 else ""
@@ -239,7 +254,7 @@ def _products(release: Release, moe: MoeConfig, outputs: int, batch: Batch, dtyp
     x, shares = Drawn((tokens, inputs), dtype), Drawn(experts.shape, np.float32, 0, 2 / moe.active)
     yield Call(
         "routed_mlp",
-        _with(pk.routed_mlp, activation=moe.expert.activation),
+        with_options(pk.routed_mlp, activation=moe.expert.activation),
         (x, *stacks, experts, shares),
         6 * experts.size * inputs * hidden,
         _bytes(x, x) + _bytes(stacks) * len(np.unique(experts)) / moe.experts,

@@ -1,5 +1,6 @@
 """`hla bench`."""
 
+import os
 import platform
 import tempfile
 from pathlib import Path
@@ -11,15 +12,17 @@ from rich.table import Column, Table
 
 import pallas_kernels as pk
 from hla_jax.bench.contenders import threads
+from hla_jax.bench.kernels import measure_kernels, require_timeable
 from hla_jax.bench.speed import OURS, PHASES, SHAPES, Settings, measure_speed
 from hla_jax.bench.startup import measure_startup
 from hla_jax.bench.towers import measure_towers
+from hla_jax.cli.kernel_tables import show_kernels
 from hla_jax.cli.terminal import AsJson, console, remark, show_json
 from hla_jax.errors import ConfigError, require_integer
 from hla_jax.memory import readable
 from pallas_kernels.cpu.library import fastest_library
 
-NAMES = (*SHAPES, "towers", "startup")
+NAMES = (*SHAPES, "towers", "startup", "kernels")
 
 
 def bench(
@@ -27,12 +30,14 @@ def bench(
         list[str] | None, typer.Argument(help=f"Any of {', '.join(NAMES)}. By default, all.")
     ] = None,
     prompt_tokens: Annotated[
-        int | None, typer.Option(help="By default 1,024, and 4,096 for glm-cut.")
+        int | None, typer.Option(help="By default 1,024; 4,096 for glm-cut; for kernels, to suit the device.")
     ] = None,
     decode_tokens: int = 64,
     rounds: Annotated[int, typer.Option(help="Each figure is the median of this many.")] = 3,
     backend: str = "auto",
-    peers: Annotated[bool, typer.Option(help="Also run llama.cpp and transformers, if installed.")] = True,
+    peers: Annotated[
+        bool, typer.Option(help="Also run llama.cpp, transformers and flash-linear-attention, if installed.")
+    ] = True,
     folder: Annotated[Path | None, typer.Option(help="Where to put temporary weights, up to 8 GB.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -46,6 +51,10 @@ def bench(
         ("--rounds", rounds),
     ):
         require_integer(option, value, 1, 2**19)
+    if "kernels" in names:
+        require_timeable(backend)
+        # Read when JAX starts, which otherwise takes three quarters of a GPU before torch asks for any.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if backend != "auto" and (problem := pk.backend_problem(backend)):
         raise ConfigError(f"backend {backend!r} cannot run: {problem}")
     if folder and not folder.is_dir():
@@ -75,12 +84,17 @@ def bench(
                 report[name] = measure_speed(SHAPES[name], settings, Path(scratch), say)
             elif name == "towers":
                 report[name] = measure_towers(backend, peers, Path(scratch), say)
+            elif name == "kernels":
+                report[name] = measure_kernels(backend, prompt_tokens, rounds, peers, say)
             else:
                 report[name] = measure_startup(backend, rounds, Path(scratch), say)
         if not as_json:
-            {"towers": _show_towers, "startup": _show_startup}.get(name, _show_speed)(name, report[name])
+            shows = {"towers": _show_towers, "startup": _show_startup, "kernels": show_kernels}
+            shows.get(name, _show_speed)(name, report[name])
     if as_json:
         show_json(report)
+    if any("failed" in row for row in report.get("kernels", {}).get("calls", ())):
+        raise typer.Exit(1)
 
 
 def _show_speed(name: str, report: dict[str, Any]) -> None:

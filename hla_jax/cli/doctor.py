@@ -1,69 +1,77 @@
 """`hla doctor`: what is installed, and whether each backend computes correctly here."""
 
+import collections
 import platform
-from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import jax
-import numpy as np
 import typer
 
-import hla_jax
 import pallas_kernels as pk
 from hla_jax import memory
-from hla_jax.checkpoint.source import DEMO, open_source
-from hla_jax.cli.terminal import AsJson, show_json
+from hla_jax.bench.device import is_emulated
+from hla_jax.cli.terminal import AsJson, remark, show_json
+from hla_jax.diagnosis import installation
+from hla_jax.diagnosis.backends import check_backends
+from hla_jax.diagnosis.cases import released_cases, small_cases
+from hla_jax.diagnosis.report import Report
+from hla_jax.diagnosis.suite import run_suite
 from hla_jax.engine.compile_cache import enable_compile_cache
+from hla_jax.errors import ConfigError
+from pallas_kernels.ascend.tools import COMPILER
 from pallas_kernels.cpu.library import fastest_library
 
-TOLERANCE = 3e-4
-_PACKAGES = ("hla-jax", "jax", "jaxlib", "flax", "numpy", "transformers", "llama-cpp-python")
+
+def doctor(
+    device: Annotated[
+        bool, typer.Option("--device", help="Run the operator suite on the device, and write a report.")
+    ] = False,
+    backend: Annotated[str | None, typer.Option(help="The suite's backend. By default, auto.")] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="A new file for the report. By default, one named for the time.")
+    ] = None,
+    only: Annotated[str | None, typer.Option(help="Run only the cases whose names contain this.")] = None,
+    released: Annotated[
+        bool | None, typer.Option(help="Include calls at released widths. By default, on an accelerator.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the set-up, and check backends against the reference: on a small model, or each operator."""
+    for option, value in ("backend", backend), ("report", report), ("only", only), ("released", released):
+        if value is not None and not device:
+            raise ConfigError(f"--{option} needs --device")
+    if device:
+        statuses = _check_device(backend or "auto", report, only or "", released, as_json)
+    else:
+        statuses = _check_set_up(as_json)
+    if {"wrong", "failed"} & set(statuses):
+        raise typer.Exit(1)
 
 
-def doctor(as_json: AsJson = False) -> None:
-    """Show the set-up, and check each backend against the reference on a small model."""
+def _check_set_up(as_json: bool) -> list[str]:
     library = fastest_library()
     report: dict[str, Any] = {
         "python": platform.python_version(),
-        "packages": {name: _version(name) for name in _PACKAGES},
+        "packages": installation.packages(),
         "devices": [f"{device.platform}:{device.id}" for device in jax.devices()],
         "free_bytes": memory.device_bytes(),
         "compilation_cache": enable_compile_cache(),
         "instruction_set": library.name if library else None,
+        "tools": installation.ascend_tools(),
+        "ascend": installation.ascend_facts(),
         "auto_backend": pk.resolve_backend(),
-        "backends": _check_backends(),
+        "backends": check_backends(),
     }
-    (show_json if as_json else _show)(report)
-    if any(check["status"] == "wrong" for check in report["backends"].values()):
-        raise typer.Exit(1)
+    (show_json if as_json else _show_set_up)(report)
+    return [check["status"] for check in report["backends"].values()]
 
 
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
-
-
-def _check_backends() -> dict[str, dict[str, Any]]:
-    checks: dict[str, dict[str, Any]] = {}
-    with open_source(DEMO) as demo:
-
-        def logits(backend: str) -> np.ndarray:
-            engine = hla_jax.EngineConfig(max_sequences=1, device_tokens=64)
-            return hla_jax.load(demo.folder, "float32", backend, engine=engine).logits(range(40))
-
-        expected = logits("reference")
-        for backend in ("native", "xla"):
-            if problem := pk.backend_problem(backend):
-                checks[backend] = {"status": "unavailable", "reason": problem}
-                continue
-            error = float(np.abs(logits(backend) - expected).max())
-            checks[backend] = {"status": "ok" if error <= TOLERANCE else "wrong", "logit_error": error}
-    return checks
-
-
-def _show(report: dict[str, Any]) -> None:
+def _show_set_up(report: dict[str, Any]) -> None:
+    tools, ascend = report["tools"], report["ascend"]
+    compiler = tools["problem"] or tools["paths"][COMPILER]
+    if tools["install"]:  # on a line of its own, to be copied
+        compiler = f"missing. Install it with:\n{tools['install']}"
     lines = {
         "Python": report["python"],
         "Packages": ", ".join(f"{name} {found}" for name, found in report["packages"].items() if found),
@@ -71,10 +79,53 @@ def _show(report: dict[str, Any]) -> None:
         "Free memory": memory.readable(report["free_bytes"]),
         "Compilation cache": report["compilation_cache"] or "off",
         "Native kernels": report["instruction_set"] or "none",
+        "Huawei's compiler": compiler,
+        "hivmc": ascend["hivmc"] or "not found. It comes with CANN, and only a card needs it",
+        "Ascend plugin": f"{ascend['plugin']}, {'in use' if ascend['active'] else 'not in use'}"
+        if ascend["plugin"]
+        else "not found",
+        "Ascend chip": ascend["chip"] or "SOC_VERSION is not set",
+        "ACL": ascend["acl"],
+        "Known-answer test": ascend["known_answer"],
         "Backend auto": report["auto_backend"],
     }
     for backend, check in report["backends"].items():
-        detail = check.get("reason") or f"logits are within {check['logit_error']:.1e} of the reference"
-        lines[f"Backend {backend}"] = f"{check['status']}: {detail}"
+        detail = check.get("reason")
+        if "logit_error" in check:
+            detail = f"logits are within {check['logit_error']:.1e} of the reference"
+        elif detail and detail == tools["problem"]:
+            detail = "it needs Huawei's compiler"
+        lines[f"Backend {backend}"] = f"{check['status']}: {detail}" if detail else check["status"]
     for label, value in lines.items():
-        print(f"{label:<19}{value}")
+        print(f"{label:<25}{value}")
+
+
+def _check_device(
+    backend: str, path: Path | None, only: str, released: bool | None, as_json: bool
+) -> list[str]:
+    if backend not in ("auto", *pk.BACKENDS):
+        raise ConfigError(f"backend {backend!r} cannot run: {pk.backend_problem(backend)}")
+    if released is None:
+        released = jax.default_backend() != "cpu" and not is_emulated(backend)
+    cases = [*small_cases(), *(released_cases() if released else ())]
+    if not (cases := [case for case in cases if only.lower() in case.name.lower()]):
+        raise ConfigError(f"no case has {only!r} in its name; try an operator, such as kda, or a dtype")
+    report = Report(path)
+    remark(f"Writing {report.path}")
+
+    def show(name: str, outcome: dict[str, Any]) -> None:
+        detail = outcome.get("message") or f"error {outcome['error']:.1e}"
+        line = f"{outcome['status']:<8}{name}: {detail}"
+        if as_json:
+            remark(line)
+        else:
+            print(line, flush=True)
+
+    run_suite(cases, backend, report, show)
+    statuses = [outcome["status"] for outcome in report.contents["cases"].values()]
+    if as_json:
+        show_json(report.contents)
+    else:
+        counts = ", ".join(f"{count} {status}" for status, count in collections.Counter(statuses).items())
+        print(f"On {report.contents['backend']}: {counts}. The report is {report.path}.")
+    return statuses

@@ -2,13 +2,16 @@ import io
 import json
 import sys
 
+import numpy as np
 import pytest
 
 import hla_jax
 from hla_jax import cli, loading
 from hla_jax.bench import speed
 from hla_jax.cli import terminal
+from hla_jax.diagnosis import backends
 from hla_jax.families.presets import demo_config
+from pallas_kernels.ascend import tools
 
 from support.checkpoints import golden
 from support.images import noise, saved
@@ -97,6 +100,7 @@ def test_demo_says_that_its_weights_are_random(hla):
     assert "random weights" in hla("demo").out
 
 
+@pytest.mark.slow
 def test_doctor_checks_backends_and_fails_on_a_wrong_one(hla, monkeypatch):
     report = json.loads(hla("doctor", "--json").out)
     assert report["backends"]["xla"]["status"] == report["backends"][report["auto_backend"]]["status"] == "ok"
@@ -105,6 +109,16 @@ def test_doctor_checks_backends_and_fails_on_a_wrong_one(hla, monkeypatch):
         hla_jax.LLM, "logits", lambda llm, ids: logits(llm, ids) + (llm.model.backend == "xla")
     )
     assert "wrong" in hla("doctor", status=1).out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Huawei's compiler exists only for Linux")
+def test_doctor_gives_the_install_command_a_line_and_says_why_backends_are_unavailable(hla, monkeypatch):
+    monkeypatch.setattr(tools, "find", lambda tool: None)
+    monkeypatch.setattr(backends, "_logits", lambda folder, backend: np.float32(backend == "xla"))
+    shown = hla("doctor", status=1).out
+    assert tools.install_command() in shown.splitlines()
+    for phrase in "wrong: logits", "it needs Huawei's compiler", "for NVIDIA GPUs", "for Ascend cards":
+        assert phrase in shown
 
 
 @pytest.mark.slow
@@ -133,6 +147,12 @@ def test_bench_reports_speed_and_names_a_skipped_peer(hla, monkeypatch):
         (["chat", golden()[0]], "needs a tokenizer"),
         (["chat", "demo", "--thinking", "hard"], "hard"),
         (["bench", "nothing"], "kimi-linear-cut"),
+        (["bench", "kernels", "--backend", "gpu:interpret"], "times mean nothing"),
+        (["bench", "kernels", "--backend", "ascend:simulate"], "times mean nothing"),
+        (["doctor", "--backend", "xla"], "needs --device"),
+        (["doctor", "--device", "--backend", "cuda"], "cuda"),
+        (["doctor", "--device", "--only", "nothing"], "no case"),
+        (["doctor", "--device", "--report", "/no/such/folder/report.json"], "cannot write"),
     ],
 )
 def test_an_error_is_one_message_and_status_2_before_weights_are_read(hla, arguments, phrase, monkeypatch):

@@ -1,0 +1,80 @@
+"""Random inputs that are the same on every machine, with NaN wherever an operator must not read."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_kernels as pk
+from pallas_kernels.matmul.formats import MXFP4_GROUP, fp8_scale_shape
+
+FP8_CODES = np.array([code for code in range(256) if code % 128 != 127], np.uint8)
+PADDING = 3
+
+
+def edges(lengths: Sequence[int]) -> np.ndarray:
+    return np.cumsum([0, *lengths], dtype=np.int32)
+
+
+def padded(rows: np.ndarray) -> np.ndarray:
+    return np.concatenate([rows, np.full((PADDING, *rows.shape[1:]), np.nan, rows.dtype)])
+
+
+class Inputs:
+    def __init__(self, dtype: Any) -> None:
+        self.dtype, self.rng = dtype, np.random.default_rng(0)
+
+    def float32(self, *shape: int) -> np.ndarray:
+        return self.rng.standard_normal(shape, np.float32)
+
+    def normal(self, *shape: int) -> np.ndarray:
+        return self.float32(*shape).astype(self.dtype)
+
+    def unit(self, *shape: int) -> np.ndarray:
+        x = self.float32(*shape)
+        return (x / np.linalg.norm(x, axis=-1, keepdims=True)).astype(self.dtype)
+
+    def integers(self, *shape: int) -> np.ndarray:
+        """Scores from these are exact in any order, and they often tie."""
+        return self.rng.integers(-3, 4, shape).astype(self.dtype)
+
+    def weight(self, stored: str, *shape: int) -> Any:
+        """Scaled so that a product is about as large as its input."""
+        parts: Any
+        if stored == "MXFP4":
+            scale = self.rng.integers(121, 124, (*shape[:-1], shape[-1] // MXFP4_GROUP), np.uint8)
+            parts = self.rng.integers(0, 256, (*shape[:-1], shape[-1] // 2), np.uint8), scale
+            return pk.Mxfp4(*parts)
+        if stored == "FP8":
+            scales = (0.5 + self.rng.random(fp8_scale_shape(shape, (128, 128)))) / (100 * shape[-1] ** 0.5)
+            parts = self.rng.choice(FP8_CODES, shape), scales.astype(np.float32)
+            return pk.Fp8(*parts)
+        return (self.float32(*shape) * shape[-1] ** -0.5).astype(jnp.bfloat16)
+
+    def layout(self, totals: Sequence[int], new: Sequence[int], page_size: int) -> pk.Sequences:
+        """On shuffled pages. Unused entries of the table name a page that does not exist."""
+        counts = [-(-total // page_size) for total in totals]
+        table = np.full((len(totals), max(counts) + 1), 10**6)
+        table[np.arange(table.shape[1]) < np.c_[counts]] = self.rng.permutation(sum(counts))
+        fields = edges(new), np.subtract(totals, new), np.arange(len(new)), table
+        return pk.Sequences._make(field.astype(np.int32) for field in fields)
+
+    def pool(
+        self, layout: pk.Sequences, pooling: pk.Pooling, draw: Callable[..., np.ndarray], *row: int
+    ) -> np.ndarray:
+        """NaN, but for the rows of the layout's tokens."""
+        table, totals = np.asarray(layout.page_table), layout.past + np.diff(layout.boundaries)
+        pool = np.full((table.size, pooling.rows_per_page, *row), np.nan, self.dtype)
+        for pages, total in zip(table, totals, strict=True):
+            rows: Any = np.arange(total // pooling.tokens)
+            nth, offset = pooling.place(rows)
+            pool[pages[nth], offset] = draw(len(rows), *row)
+        return pool
+
+    def picks(self, layout: pk.Sequences, count: int, block: int) -> np.ndarray:
+        """In no order, with some that are negative or ahead of their token."""
+        totals = np.repeat(layout.past + np.diff(layout.boundaries), np.diff(layout.boundaries))
+        choices = [np.arange(-2, max(count, total // block + 1)).clip(-1) for total in totals]
+        rows = [self.rng.permutation(each)[:count] for each in choices]
+        return np.array(rows + PADDING * [np.full(count, -1)], np.int32)
