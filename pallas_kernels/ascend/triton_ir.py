@@ -51,9 +51,9 @@ def _accumulate_in_products(kernel: Any) -> None:
     sums = []
 
     def visit(operation: Any) -> Any:
-        if operation.name == "tt.dot" and len(uses := list(operation.result.uses)) == 1:
-            if (user := uses[0].owner.operation).name == "arith.addf" and uses[0].operand_number == 1:
-                sums.append((operation, user))
+        uses = list(operation.result.uses) if operation.name == "tt.dot" else []
+        if len(uses) == 1 and uses[0].owner.operation.name == "arith.addf" and uses[0].operand_number == 1:
+            sums.append((operation, uses[0].owner.operation))
         return ir.WalkResult.ADVANCE
 
     kernel.walk(visit)

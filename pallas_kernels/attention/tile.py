@@ -41,6 +41,7 @@ def attention(
     sequence, horizons = sequences.locate(tokens)
     if not causal:
         horizons = jnp.where(horizons < 0, -1, sequences.last_positions()[sequence])
+    extra: Any
     if selected is None:
         name, most_keys = "dense_attention", sequences.page_table.shape[1] * page_size
         shape = Shape.of(target, q, pool, values, tokens * group, page_size)

@@ -20,7 +20,6 @@ from pallas_kernels.kda.xla import FORGET_ALL
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.tiles.access import (
     Index,
-    Ref,
     Span,
     await_stores,
     clamp,

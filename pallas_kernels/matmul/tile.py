@@ -60,7 +60,7 @@ def _product(
 
         sides = (reader.columns, height) if reader.transposed else (height, reader.columns)
         zeros = [jnp.zeros(sides, jnp.float32)] * len(weights)
-        totals = lax.fori_loop(0, repeats(used.count > 0, reader.steps), add, zeros)
+        totals = lax.fori_loop(0, repeats(used.real > 0, reader.steps), add, zeros)
         result = combine(*totals) if combine else totals[0]
         store(out, keep_real(result.T if reader.transposed else result, used, 0), owned, head, columns)
 

@@ -72,7 +72,7 @@ class Reader:
     def _powers(self, weight: Mxfp4, matrix: Index, rows: Span, words: Span) -> Array:
         """Each word's scale."""
         shared = MXFP4_GROUP // self.parts
-        groups = Span(divide(words.start, shared)[0], words.size // shared, divide(words.count, shared)[0])
+        groups = Span(divide(words.start, shared)[0], words.size // shared, divide(words.real, shared)[0])
         exponents = load(weight.scale, matrix, rows, groups).astype(jnp.int32)
         powers = lax.bitcast_convert_type(exponents << 23, jnp.float32)
         powers += 0 * powers  # byte 255 has become infinity, and stands for NaN

@@ -54,7 +54,7 @@ def _select(
     ) -> None:
         (page_table, places, lengths), (tile, split) = layout, place
         rows = tiles.spans(tile, _TOKENS)[0]
-        reader, last = Keys(pool, page_table, pooling, tiles.group[tile], size), rows.start + rows.count - 1
+        reader, last = Keys(pool, page_table, pooling, tiles.group[tile], size), rows.start + rows.real - 1
         steps = reader.steps(lengths[jnp.maximum(last, 0)])
         each = jnp.maximum(tiles_in(steps, splits), least)
         rows = rows.only_if((split == 0) | (split * each < steps))
@@ -62,7 +62,7 @@ def _select(
             project(target, given[0], given[1], made[0], rows)
             await_stores(target)
 
-        @pl.loop(0, tiles_in(rows.count, together))
+        @pl.loop(0, tiles_in(rows.real, together))
         def one_group(group: Index) -> None:
             members = [rows.start + group * together + n for n in range(together)]
             real = [jnp.minimum(row, last) for row in members]

@@ -34,7 +34,7 @@ def project(target: Target, x: Ref, weight: Ref, q: Ref, tokens: Span) -> None:
     (heads, width, inputs), dtype = weight.shape, product_dtype(x.dtype, weight.dtype)
     depth, channels = side(inputs, target.product_bytes // 4), Span.covering(width)
 
-    @pl.loop(0, repeats(tokens.count > 0, heads))
+    @pl.loop(0, repeats(tokens.real > 0, heads))
     def one_head(head: Index) -> None:
         def add(step: Index, total: Array) -> Array:
             span = Span.nth(step, depth, inputs)
@@ -108,5 +108,5 @@ def score(
             store(
                 out,
                 scores,
-                Span(place + numbers.start, numbers.size, clamp(needed - numbers.start, numbers.count)),
+                Span(place + numbers.start, numbers.size, clamp(needed - numbers.start, numbers.real)),
             )

@@ -19,7 +19,6 @@ from pallas_kernels.tiles.access import (
     Span,
     await_stores,
     divide,
-    keep_real,
     load,
     store,
     tiles_in,

@@ -17,11 +17,11 @@ Index = Array | int
 
 
 class Span(NamedTuple):
-    """`size` consecutive places along an axis, of which the first `count` are real."""
+    """`size` consecutive places along an axis, of which only the first so many are `real`."""
 
     start: Index
     size: int
-    count: Index
+    real: Index
 
     @classmethod
     def covering(cls, width: int, start: Index = 0) -> "Span":
@@ -36,10 +36,10 @@ class Span(NamedTuple):
 
     @property
     def whole(self) -> bool:
-        return isinstance(self.count, int) and self.count >= self.size
+        return isinstance(self.real, int) and self.real >= self.size
 
-    def only_if(self, condition: Array) -> "Span":
-        return self._replace(count=repeats(condition, self.count))
+    def only_if(self, condition: Array | bool) -> "Span":
+        return self._replace(real=repeats(condition, self.real))
 
 
 def pieces(width: int, size: int, start: Index = 0) -> list[Span]:
@@ -47,9 +47,9 @@ def pieces(width: int, size: int, start: Index = 0) -> list[Span]:
     return [Span(start + at, size, min(size, width - at)) for at in range(0, width, size)]
 
 
-def repeats(condition: Array, count: Index) -> Array:
+def repeats(condition: Array | bool, count: Index) -> Array:
     """`count` or 0. Not `where`, to whose result Pallas gives the condition's type if both are constants."""
-    return condition.astype(jnp.int32) * count
+    return jnp.asarray(condition, jnp.int32) * count
 
 
 def clamp(count: Index, most: Index) -> Index:
@@ -75,7 +75,7 @@ def _place(ref: Ref, index: tuple[Any, ...]) -> tuple[Ref, Array | None]:
     spans = [part for part in index if isinstance(part, Span)]
     shape = tuple(span.size for span in spans)
     masks = [
-        lax.broadcast_in_dim(jnp.arange(span.size) < span.count, shape, (axis,))
+        lax.broadcast_in_dim(jnp.arange(span.size) < span.real, shape, (axis,))
         for axis, span in enumerate(spans)
         if not span.whole
     ]
@@ -104,7 +104,7 @@ def gather(ref: Ref, rows: Array, head: Index, columns: Span) -> Array:
     """Of an array [rows, heads, columns]."""
     if columns.whole:
         return ref[rows, head, pl.ds(columns.start, columns.size)]
-    places = columns.start + jnp.minimum(jnp.arange(columns.size), columns.count - 1)
+    places = columns.start + jnp.minimum(jnp.arange(columns.size), columns.real - 1)
     return keep_real(ref[rows[:, None], head, places[None, :]], columns)
 
 
@@ -122,7 +122,7 @@ def lanes(size: int) -> Array:
 
 
 def is_real(span: Span) -> Array:
-    return lanes(span.size) < jnp.asarray(span.count, jnp.float32)
+    return lanes(span.size) < jnp.asarray(span.real, jnp.float32)
 
 
 def keep_real(x: Array, span: Span, axis: int = -1) -> Array:
@@ -130,7 +130,7 @@ def keep_real(x: Array, span: Span, axis: int = -1) -> Array:
     if span.whole:
         return x
     place = lax.broadcast_in_dim(lanes(span.size), x.shape, (axis % x.ndim,))
-    return jnp.where(place < jnp.asarray(span.count, jnp.float32), x, 0)
+    return jnp.where(place < jnp.asarray(span.real, jnp.float32), x, 0)
 
 
 def cached_rows(rows: Array, dtype: Any) -> Array:

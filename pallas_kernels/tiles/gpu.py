@@ -1,12 +1,40 @@
 """Whether the tile kernels can run on this machine's GPU."""
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
+import numpy as np
+
+from pallas_kernels.matmul.tile import matmul
+from pallas_kernels.tiles.targets import target_of
+
+_GENERATIONS = ("9.", "10.")  # compute capabilities with the shared memory that the tiles take
 
 
 def problem() -> str:
+    """Why they cannot; empty if they can."""
     if jax.default_backend() != "gpu":
         return (
             f"it is for NVIDIA GPUs, and JAX computes on a {jax.default_backend()}. "
             'With a GPU, install "jax[cuda13]"; without one, use gpu:interpret'
         )
-    return ""
+    device = jax.local_devices()[0]
+    if not str(getattr(device, "compute_capability", "")).startswith(_GENERATIONS):
+        return f"its tiles need compute capability 9 or 10, which {device.device_kind} lacks; use xla"
+    return _known_answer_problem()
+
+
+@functools.cache
+def _known_answer_problem() -> str:
+    x, matrix = np.random.default_rng().integers(-8, 9, (2, 40, 70)).astype(np.float32)
+
+    def product() -> np.ndarray:
+        return np.asarray(jax.jit(functools.partial(matmul, target_of("gpu")))(x, matrix, np.int32(len(x))))
+
+    try:
+        with ThreadPoolExecutor(1) as thread:  # the caller may be inside `jax.jit`
+            actual = thread.submit(product).result()
+    except Exception as error:  # whatever the compiler raises is the reason that is asked for
+        return f"a small kernel failed: {' '.join(str(error).split())[:500]}"
+    return "" if np.array_equal(actual, x @ matrix.T) else "a small kernel gave a wrong answer"

@@ -44,11 +44,11 @@ def launch(
     programs, places = target.most_programs, math.prod(grid)
     # A value, so that steps of all sizes share one binary.
     extent = np.array([grid[0], places], np.int32) if programs else None
-    read, structure = jax.tree.flatten((extent, *inputs))
+    read, structure = jax.tree.flatten([extent, *inputs])
     arrays = [*read, *updated.values()]
 
     def body(*refs: Any) -> None:
-        extent, *given = *structure.unflatten(refs[: len(read)]), *refs[len(arrays) :]
+        extent, *given = jax.tree.unflatten(structure, refs[: len(read)]) + list(refs[len(arrays) :])
         if not programs:
             return kernel(tuple(map(pl.program_id, range(len(grid)))), *given)
         program = pl.program_id(0)

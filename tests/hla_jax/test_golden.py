@@ -24,6 +24,18 @@ def test_logits_and_the_greedy_continuation(family, kind, backend):
     within(completion.logprobs, log_softmax(expected["greedy_logits"]).max(axis=1))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["ascend:interpret", "gpu:interpret"])
+def test_the_tile_kernels_in_the_interpreters(backend):
+    folder, expected = golden()
+    llm = load_small(folder, backend, step_tokens=20, device_tokens=128)
+    assert set(llm.backends.values()) == {backend}
+    within(llm.logits(expected["input_ids"]), expected["logits"])
+    completion = llm.generate(expected["input_ids"], max_new_tokens=12, ignore_eos=True, logprobs=True)
+    assert completion.tokens == expected["greedy_ids"].tolist()
+    within(completion.logprobs, log_softmax(expected["greedy_logits"]).max(axis=1))
+
+
 @every_engine_backend
 @every_case
 def test_every_layer_its_selected_tokens_and_its_experts(family, kind, backend):

@@ -8,12 +8,14 @@ from pallas_kernels.pages import reserve, reserving_is_free
 
 from support.operators import (
     as_bfloat16,
+    best_positions,
     close,
     every_backend,
     every_native,
     main_backends,
     normal,
     paged,
+    small_integers,
     visible_rows,
 )
 
@@ -53,6 +55,39 @@ def test_against_float64(backend, picks, totals, new, heads, row, key, values, p
         pk.attention(q, pool, sequences, scale=scale, values=values, selected=selected, backend=backend),
         expected,
     )
+
+
+@every_backend
+@pytest.mark.parametrize(("block", "page_size"), [(64, 64), (16, 64), (80, 32), (3, 4)])
+def test_blocks_in_any_order_with_gaps_and_cut_at_the_token(backend, block, page_size):
+    rng, totals, new = np.random.default_rng(6), [5 * block + 2, 3], [4, 3]
+    contexts = [normal(rng, total, 2, 12) for total in totals]
+    pool, sequences = paged(rng, contexts, new, page_size)
+    q, selected = normal(rng, 8, 4, 12), np.tile([5, -1, 2, 2**31 - 1, 0, 4], (8, 1))
+    selected[1] = -1
+    expected = np.zeros((8, 4, 8))
+    for t, rows in enumerate(visible_rows(contexts, new)):
+        if t != 1:
+            expected[t] = in_float64(
+                q[t], rows[np.isin(np.arange(len(rows)) // block, selected[t])], 0.3, (0, 8)
+            )
+    options = {"scale": 0.3, "values": (0, 8), "block": block, "backend": backend}
+    close(pk.attention(q, pool, sequences, selected=selected, **options), expected)
+
+
+@every_backend
+def test_selection_and_attention_together(backend):
+    rng, totals, new = np.random.default_rng(7), [300, 5, 41], [1, 1, 2]
+    contexts = [small_integers(rng, total, 2, 24) for total in totals]
+    pool, sequences = paged(rng, contexts, new, 16)
+    index_q, weights, q = small_integers(rng, 5, 3, 24), small_integers(rng, 5, 3), normal(rng, 5, 40, 24)
+    options = {"top_k": 20, "scale": 0.1, "values": (0, 16), "backend": backend}
+    out, ids = pk.select_and_attend(index_q, weights, pool[:, :, 0], q, pool, sequences, **options)
+    for t, rows in enumerate(visible_rows(contexts, new)):
+        best = best_positions(index_q[t], weights[t], rows[:, 0], 20)
+        assert ids[t].tolist() == best
+        close(out[t], in_float64(q[t], rows[best[: len(rows)]], 0.1, (0, 16)))
+    assert (ids[4] == -1).all() and not out[4].any()
 
 
 @every_backend

@@ -4,12 +4,7 @@ import pytest
 
 import pallas_kernels as pk
 
-from support.operators import every_backend, paged, visible_rows
-
-
-def small_integers(rng, *shape):
-    """Scores from these are exact in any order and in BF16, and they often tie."""
-    return rng.integers(-3, 4, shape).astype(np.float32)
+from support.operators import best_positions, every_backend, paged, small_integers, visible_rows
 
 
 @every_backend
@@ -33,8 +28,7 @@ def test_exact_top_k_with_ties_to_the_lower_position(
     q, weights = small_integers(rng, rows, heads, width), small_integers(rng, rows, heads)
     expected = np.full((rows, top_k), -1)
     for t, keys in enumerate(visible_rows(contexts, new)):
-        best = np.argsort(-(weights[t] @ np.maximum(q[t] @ keys.T, 0)), kind="stable")[:top_k]
-        expected[t, : len(best)] = np.sort(best)
+        expected[t] = best_positions(q[t], weights[t], keys, top_k)
     np.testing.assert_array_equal(
         pk.select(q, weights, pool, sequences, top_k=top_k, backend=backend), expected
     )
@@ -64,6 +58,29 @@ def test_pooled_keys_written_in_chunks_to_shuffled_pages(backend, page_size):
             q[rows], weights[rows], pool, sequences, top_k=3, pooling=pooling, backend=backend
         ).tolist()
     for t in range(37):
-        scores = weights[t] @ np.maximum(q[t] @ keys[3 : t + 1 : 4].T, 0)
-        best = sorted(np.argsort(-scores, kind="stable")[:3])
-        assert picks[t] == best + [-1] * (3 - len(best))
+        assert picks[t] == best_positions(q[t], weights[t], keys[3 : t + 1 : 4], 3)
+
+
+@every_backend
+def test_scores_of_any_size_and_sign_that_differ_in_the_last_bit(backend):
+    rng = np.random.default_rng(2)
+    sizes = np.float32([1e-30, 1, 1e30]).view(np.int32)
+    keys = (rng.choice(sizes, 200) + rng.integers(0, 9, 200, np.int32)).view(np.float32)[:, None]
+    pool, sequences = paged(rng, [keys], [150], 50)
+    q, weights = np.ones((150, 1, 1), np.float32), rng.choice(np.float32([-1, 1]), (150, 1))
+    picks = pk.select(q, weights, pool, sequences, top_k=30, backend=backend)
+    assert picks.tolist() == [best_positions(q[t], weights[t], keys[: 51 + t], 30) for t in range(150)]
+
+
+@every_backend
+def test_queries_that_the_operator_projects(backend):
+    rng, new = np.random.default_rng(3), [19, 1]
+    contexts = [small_integers(rng, total, 6) for total in (90, 40)]
+    pool, sequences = paged(rng, contexts, new, 8)
+    x, projection, weights = (small_integers(rng, *shape) for shape in ((22, 150), (3 * 6, 150), (22, 3)))
+    expected = (x @ projection.T).reshape(22, 3, 6)
+    x[20:], expected[20:] = np.nan, 0
+    picks, q = pk.project_and_select(x, projection, weights, pool, sequences, top_k=9, backend=backend)
+    np.testing.assert_array_equal(q, expected)
+    rows = visible_rows(contexts, new)
+    assert picks.tolist() == [*map(best_positions, expected, weights, rows, [9] * 20), [-1] * 9, [-1] * 9]

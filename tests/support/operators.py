@@ -31,6 +31,16 @@ def normal(rng, *shape):
     return rng.standard_normal(shape).astype(np.float32)
 
 
+def small_integers(rng, *shape):
+    """Scores from these are exact in any order and in BF16, and they often tie."""
+    return rng.integers(-3, 4, shape).astype(np.float32)
+
+
+def best_positions(q, weights, keys, top_k):
+    best = np.argsort(-(weights @ np.maximum(q @ keys.T, 0)), kind="stable")[:top_k]
+    return sorted(best.tolist()) + [-1] * (top_k - len(best))
+
+
 def close(actual, expected, tolerance=2e-5):
     actual = np.asarray(actual, np.float64)
     np.testing.assert_allclose(

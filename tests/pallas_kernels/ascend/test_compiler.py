@@ -1,0 +1,72 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.ascend import cache, tools
+from pallas_kernels.ascend.compiler import CompileError, compile_kernel
+from pallas_kernels.tiles.calls import kernel_calls
+from pallas_kernels.tiles.launch import launch
+from pallas_kernels.tiles.targets import target_of
+
+needs_compiler = pytest.mark.skipif(bool(tools.problem()), reason=tools.problem())
+
+
+def call_of(function, side):
+    def kernel(place, x, out):
+        out[...] = function(x[...])
+
+    shape, options = jax.ShapeDtypeStruct((side, side), jnp.float32), {"grid": (1,), "tile": {"rows": side}}
+    return kernel_calls(
+        lambda x: launch(target_of("ascend"), kernel, [x], [shape], name="toy", **options), shape
+    )[0]
+
+
+@needs_compiler
+@pytest.mark.parametrize(("function", "buffer"), [(jnp.exp, "UB"), (lambda x: x @ x, "L0C")])
+def test_an_overflow_names_the_kernel_the_tile_and_the_buffer(function, buffer):
+    message = (
+        rf"kernel toy \(tile: 256 rows\) on Ascend910B3: the {buffer} buffer overflows: it needs 262,144"
+    )
+    with pytest.raises(CompileError, match=message):
+        compile_kernel(call_of(function, 256))
+
+
+@needs_compiler
+def test_what_only_cuda_has_is_named():
+    with pytest.raises(CompileError, match=r"kernel toy .* __nv_atanf"):
+        compile_kernel(call_of(jnp.arctan, 16))
+
+
+@needs_compiler
+def test_a_kernel_compiles_once_and_again_if_its_entry_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    runs, run = [], tools.run
+    monkeypatch.setattr(
+        tools, "run", lambda tool, *rest, **text: runs.append(tool) or run(tool, *rest, **text)
+    )
+    first = compile_kernel(call_of(jnp.exp, 32))
+    assert first.buffers["UB"] >= 32 * 32 * 4
+    assert compile_kernel(call_of(jnp.exp, 32)) == first
+    assert runs.count(tools.COMPILER) == 1
+    (entry,) = cache.folder().iterdir()
+    whole = entry.read_bytes()
+    for damaged in (b"", whole[:-40], whole[:100] + bytes([whole[100] ^ 1]) + whole[101:]):
+        entry.write_bytes(damaged)
+        assert compile_kernel(call_of(jnp.exp, 32)) == first
+    assert runs.count(tools.COMPILER) == 4
+    assert compile_kernel(call_of(jnp.exp, 32), "Ascend910_9382").hivm != first.hivm
+
+
+@needs_compiler
+def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert "vexp" in compile_kernel(call_of(jnp.exp, 16)).hivm
+
+
+def test_missing_tools_give_the_command_that_installs_them(tmp_path, monkeypatch):
+    for variable in ("XDG_DATA_HOME", "PATH"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    with pytest.raises(pk.BackendError, match=rf"pip install .* --target {tmp_path}.* triton-ascend=="):
+        pk.resolve_backend("ascend:simulate")

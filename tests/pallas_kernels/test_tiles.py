@@ -1,0 +1,173 @@
+"""What the tile kernels must show beyond the shared suite."""
+
+import functools
+import importlib
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.ascend import simulator, tools
+from pallas_kernels.backends import Elsewhere
+from pallas_kernels.tiles import gpu
+from pallas_kernels.tiles.calls import kernel_calls
+
+from support.operators import best_positions, close, every_tiled, normal, paged, small_integers, visible_rows
+
+needs_compiler = pytest.mark.skipif(bool(tools.problem()), reason=tools.problem())
+
+
+def kernels_of(function, *arguments):
+    return [call.name for call in kernel_calls(function, *arguments)]
+
+
+def loaded_from(array, function, *arguments):
+    """The bytes that a function's only kernel loads from `array`, and its result."""
+    (call,) = kernel_calls(functools.partial(function, backend=Elsewhere("ascend")), *arguments)
+    (place,) = [n for n, x in enumerate(call.inputs) if (x.size, x.dtype) == (array.size, array.dtype)]
+    with simulator.recording() as launches:
+        result = jax.block_until_ready(function(*arguments, backend="ascend:simulate"))
+    (launch,) = launches
+    return launch.counts.loaded[place], result
+
+
+@needs_compiler
+@pytest.mark.parametrize("block", [1, 32])
+def test_sparse_loads_follow_top_k_and_dense_loads_the_context(block):
+    rng = np.random.default_rng(0)
+    q, context = normal(rng, 1, 16, 64), normal(rng, 4096, 1, 64)
+    pool, longest = paged(rng, [context], [1], 64)
+
+    def loads(length, top_k):
+        sequences, selected = longest._replace(past=np.int32([length - 1])), None
+        if top_k:
+            selected = np.full((1, 256 // block), -1)
+            selected[0, : top_k // block] = rng.permutation(length // block)[: top_k // block]
+        attend = functools.partial(pk.attention, scale=0.1, values=(0, 64), selected=selected, block=block)
+        count, out = loaded_from(pool, attend, q, pool, sequences)
+        close(out, attend(q, pool, sequences, backend="reference"))
+        return count / context[0].nbytes
+
+    rows = loads(512, 64)
+    assert rows in (64, 128)  # both vector units may load a row
+    assert (loads(4096, 64), loads(4096, 256)) == (rows, 4 * rows)
+    assert (loads(512, None), loads(4096, None)) == (512, 4096)
+
+
+@needs_compiler
+def test_a_grouped_product_loads_only_the_groups_with_rows():
+    rng = np.random.default_rng(1)
+    x, stack = normal(rng, 8, 64), normal(rng, 50, 32, 64)
+    boundaries = np.repeat([0, 3, 8], [7, 30, 14])
+    count, _ = loaded_from(stack, pk.grouped_matmul, x, stack, boundaries)
+    assert count == 2 * stack[0].nbytes
+
+
+@pytest.mark.parametrize("backend", ["ascend", "gpu"])
+def test_preprocessing_is_fused_and_a_lone_token_takes_only_the_step(backend):
+    backend, floats = Elsewhere(backend), functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+
+    def layer(tokens):
+        rows, sequences = floats((tokens, 2, 8)), pk.Sequences.whole(1, tokens)
+        inputs = pk.KdaInputs(rows, rows, rows, rows, floats((tokens, 2)), rows)
+        weights = pk.KdaWeights(*map(floats, [(4, 2, 24), (2,), (2, 8), (8,)]))
+        state = pk.KdaState(floats((1, 2, 8, 8)), floats((1, 3, 2, 24)))
+        gated = functools.partial(pk.gated_kda, lower_bound=-5.0, eps=1e-5, backend=backend)
+        return kernels_of(gated, inputs, weights, state, sequences)
+
+    def selection(tokens):
+        arrays = map(floats, [(tokens, 1536), (4096, 1536), (tokens, 32), (1, 2048, 128)])
+        select = functools.partial(pk.project_and_select, top_k=2048, backend=backend)
+        return kernels_of(select, *arrays, pk.Sequences.whole(1, tokens))
+
+    assert (layer(1), layer(40)) == (["kda_step"], ["kda_step", "kda_chunks"])
+    assert (selection(1), selection(2048)) == (["product", "scores", "top_k"], ["projected_scores", "top_k"])
+
+
+@every_tiled
+def test_scores_that_exceed_the_scratch_go_in_waves(backend, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("pallas_kernels.select.tile"), "SCRATCH_SCORES", 700)
+    rng, new = np.random.default_rng(2), [23, 1, 6]
+    contexts = [small_integers(rng, total, 4) for total in (100, 30, 6)]
+    pool, sequences = paged(rng, contexts, new, 32)
+    x, projection, weights = (small_integers(rng, *shape) for shape in ((31, 5), (8, 5), (31, 2)))
+    select = functools.partial(pk.project_and_select, top_k=40, backend=backend)
+    with simulator.recording() as launches:
+        picks, q = jax.block_until_ready(select(x, projection, weights, pool, sequences))
+    if backend == "ascend:simulate":
+        assert [launch.name for launch in launches].count("projected_scores") == 5  # of 7 tokens each
+    np.testing.assert_array_equal(q[:30], (x @ projection.T).reshape(31, 2, 4)[:30])
+    rows = visible_rows(contexts, new)
+    assert picks.tolist() == [*map(best_positions, np.asarray(q), weights, rows, [40] * 30), [-1] * 40]
+
+
+@every_tiled
+@pytest.mark.parametrize("kind", ["mxfp4", "fp8"])
+def test_stacks_of_two_to_four_gibibytes_are_read_in_pairs_of_bytes(backend, kind, monkeypatch):
+    rng = np.random.default_rng(3)
+    codes, x = (
+        rng.integers(0, 127, (3, 18, 160), np.uint8) * 2,
+        normal(rng, 6, 320 if kind == "mxfp4" else 160),
+    )
+    stack = pk.Mxfp4(codes + 1, rng.integers(119, 123, (3, 18, 10), np.uint8))
+    if kind == "fp8":
+        stack = pk.Fp8(codes, normal(rng, 3, 1, 2) / 1000)
+    readers = importlib.import_module("pallas_kernels.matmul.tile_weights")
+    monkeypatch.setattr(readers, "BEYOND_BYTE_OFFSETS", [codes.size])
+    product = functools.partial(pk.grouped_matmul, x, stack, [0, 1, 1, 6])
+    (call,) = kernel_calls(functools.partial(product, backend=Elsewhere(backend.partition(":")[0])))
+    assert jax.ShapeDtypeStruct((3, 18, 80), jnp.int16) in call.inputs
+    close(product(backend=backend), product(backend="reference"))
+
+
+@every_tiled
+def test_gradients_come_from_the_xla_form(backend):
+    rng = np.random.default_rng(4)
+    q, pool, sequences = normal(rng, 20, 2, 6), normal(rng, 1, 20, 1, 6), pk.Sequences.whole(1, 20)
+
+    def loss(q, pool, backend):
+        options = {"scale": 0.5, "values": (0, 6), "backend": backend}
+        fused, _ = pk.select_and_attend(q, q[..., 0], pool[:, :, 0], q, pool, sequences, top_k=4, **options)
+        blocks = pk.attention(fused, pool, sequences, selected=np.zeros((20, 1)), block=16, **options)
+        return jnp.sum(jnp.sin(pk.kda(q, q / 4, blocks, -q * q, q[..., 1] / 4, backend)[0]))
+
+    gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
+    for actual, expected in zip(gradient(q, pool, backend), gradient(q, pool, "reference"), strict=True):
+        assert np.abs(expected).max() > 0
+        close(actual, expected, 1e-4)
+
+
+@every_tiled
+def test_nan_is_not_hidden_by_a_clamp(backend):
+    ones = np.ones((20, 1, 4), np.float32)
+    decay = -ones
+    decay[9] = np.nan
+    assert np.isnan(pk.kda(ones, ones / 2, ones, decay, ones[..., 0], backend)[0][9:]).all()
+    x = ones[:, 0]
+    for activation in (pk.Activation(limit=2.0), pk.Activation(4.0, 25.0)):
+        assert np.isnan(pk.gated_mlp(x, x, x * np.nan, x.T, activation=activation, backend=backend)).all()
+
+
+@pytest.mark.parametrize(
+    ("backend", "remedy"), [("gpu", "gpu:interpret"), ("ascend", "pjrt_c_api_npu_plugin")]
+)
+def test_a_device_that_is_absent_is_an_error_with_the_remedy(backend, remedy):
+    if jax.default_backend() != "cpu":
+        pytest.skip("there is an accelerator")
+    with pytest.raises(pk.BackendError, match=remedy):
+        pk.norm(np.ones((1, 4)), np.ones(4), eps=0.1, backend=backend)
+
+
+@pytest.mark.parametrize(("capability", "reason"), [("7.5", "compute capability"), ("9.0", "kernel failed")])
+def test_auto_leaves_the_kernels_on_a_gpu_that_cannot_run_them(capability, reason, monkeypatch, caplog):
+    if jax.default_backend() != "cpu":
+        pytest.skip("there is an accelerator")
+    card = types.SimpleNamespace(compute_capability=capability, device_kind="this card")
+    monkeypatch.setattr(gpu, "jax", types.SimpleNamespace(**vars(jax) | {"local_devices": lambda: [card]}))
+    for module in (jax, gpu.jax):
+        monkeypatch.setattr(module, "default_backend", lambda: "gpu")
+    assert pk.resolve_backend("auto") == "xla"
+    assert reason in caplog.text
