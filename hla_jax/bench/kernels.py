@@ -24,7 +24,7 @@ from pallas_kernels.backends import LOOP_FREE
 # Prefill, then decode. Contexts are longer than top-k. But for the loop-free backend, whose step and cache
 # are limited, a decode step reads more than the device's caches hold.
 BATCHES = {
-    "cpu": (Batch(1, 128, 4096), Batch(16, 1, 8192)),
+    "cpu": (Batch(1, 64, 4096), Batch(16, 1, 4096)),
     "accelerator": (Batch(1, 8192, 8192), Batch(128, 1, 16384)),
     LOOP_FREE: (Batch(1, 256, 4096), Batch(2, 1, 4096)),
 }
