@@ -13,8 +13,9 @@ from pallas_kernels.tiles.calls import KernelCall
 CHIPS = {"910B": "Ascend910B3", "A3": "Ascend910_9382", "950": "Ascend950PR_9599"}
 """One part of each generation. `compile_kernel` takes any name that the compiler knows."""
 
+# Without `--discrete-mask-access-conversion`. For a mask that is not a rectangle, that pass reads every
+# place and writes it back: past an array's end, and racing with other programs. Such a kernel is refused.
 _ADAPTER_PASSES = (
-    "--discrete-mask-access-conversion",
     "--triton-to-annotation",
     "--triton-to-unstructure",
     "--triton-to-hivm",
@@ -100,6 +101,8 @@ def _to_linalg(source: str) -> str:
     if left := re.search(r'symbol = "(__nv_\w+)"', source):
         raise CompileError(f"it calls {left[1]}, which only CUDA has")
     done = tools.run(tools.ADAPTER, *_ADAPTER_PASSES, text=source)
+    if done.returncode and "!tt.ptr" in done.stderr and "unresolved materialization" in done.stderr:
+        raise CompileError("it has a load or store that Ascend cannot make; a mask must be a rectangle")
     if done.returncode:
         raise CompileError(_first_error(tools.ADAPTER, done.stderr, done.returncode))
     # It passes on what it cannot convert, and still reports success.

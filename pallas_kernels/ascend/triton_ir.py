@@ -58,8 +58,16 @@ def _accumulate_in_products(kernel: Any) -> None:
 
     kernel.walk(visit)
     for product, addition in sums:
-        if product.parent == addition.parent:
+        if product.parent == addition.parent and _surely_runs(product.parent):
             product.move_before(addition)
             product.operands[2] = addition.operands[0]
             addition.result.replace_all_uses_with(product.result)
             addition.erase()
+
+
+def _surely_runs(parent: Any) -> bool:
+    """After a loop of no steps, Huawei's compiler would give whatever the cube unit last held."""
+    if parent.name != "scf.for":
+        return parent.name != "scf.while"
+    makers = [getattr(bound.owner, "operation", None) for bound in list(parent.operands)[:2]]
+    return all(maker is not None and maker.name == "arith.constant" for maker in makers)

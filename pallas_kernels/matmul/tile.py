@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import zero_from
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight
 from pallas_kernels.matmul.tile_weights import prepared
-from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load, repeats, store
+from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load, store
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
 from pallas_kernels.tiles.targets import Target, side
@@ -58,11 +59,16 @@ def _product(
                 for total, weight in zip(totals, weights, strict=True)
             ]
 
-        sides = (reader.columns, height) if reader.transposed else (height, reader.columns)
-        zeros = [jnp.zeros(sides, jnp.float32)] * len(weights)
-        totals = lax.fori_loop(0, repeats(used.real > 0, reader.steps), add, zeros)
-        result = combine(*totals) if combine else totals[0]
-        store(out, keep_real(result.T if reader.transposed else result, used, 0), owned, head, columns)
+        @pl.when(used.real > 0)
+        def multiply() -> None:
+            sides = (reader.columns, height) if reader.transposed else (height, reader.columns)
+            totals = lax.fori_loop(0, reader.steps, add, [jnp.zeros(sides, jnp.float32)] * len(weights))
+            result = combine(*totals) if combine else totals[0]
+            store(out, keep_real(result.T if reader.transposed else result, used, 0), owned, head, columns)
+
+        @pl.when(used.real == 0)
+        def clear() -> None:
+            store(out, jnp.zeros((height, reader.columns), jnp.float32), owned, head, columns)
 
     in_parts = x.astype(reader.dtype).reshape(rows, heads, reader.words, reader.parts).swapaxes(2, 3)
     return launch(

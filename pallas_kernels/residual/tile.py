@@ -25,8 +25,8 @@ from pallas_kernels.tiles.targets import Target, side
 
 def norm(target: Target, x: Array, gain: Array, bias: Array | None, rows: Array, *, eps: float) -> Array:
     tokens, width = x.shape
-    across = side(width, target.vector_values)
-    down, steps = side(target.vector_values // across, 16, least=1), -(-width // across)
+    across = side(width, target.vector_values // 2)  # Huawei's tools cannot mask a tile of one row
+    down, steps = side(target.vector_values // across, 16, least=2), -(-width // across)
 
     def kernel(place: Place, counts: Ref, x: Ref, gain: Ref, bias: Ref, out: Ref) -> None:
         used, owned = (Span.nth(place[0], down, counts[n]) for n in range(2))

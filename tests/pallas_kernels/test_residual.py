@@ -28,9 +28,10 @@ def test_mix_of_the_first_sources(backend, width):
 
 
 @every_backend
-def test_rms_and_layer_norm(backend):
+@pytest.mark.parametrize("width", [37, 7168])
+def test_rms_and_layer_norm(backend, width):
     rng = np.random.default_rng(1)
-    x, gain, bias = normal(rng, 11, 37) + 5, normal(rng, 37), normal(rng, 37)
+    x, gain, bias = normal(rng, 11, width) + 5, normal(rng, width), normal(rng, width)
     close(pk.norm(x, gain, eps=0.1, backend=backend), rms(x, gain, 0.1))
     close(
         pk.norm(x, gain, bias, eps=0.1, backend=backend), rms(x - x.mean(1, keepdims=True), gain, 0.1) + bias

@@ -2,12 +2,14 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 
 from hla_jax.bench.operators import Batch, calls
 from hla_jax.families import read_release
 from hla_jax.families.presets import glm_cut, k31_cut
 from pallas_kernels.backends import Elsewhere
+from pallas_kernels.tiles.calls import kernel_calls
 
 from support.checkpoints import changed
 
@@ -19,6 +21,30 @@ BATCHES = {"decode": Batch(16, 1, 1 << 20), "prefill": Batch(1, 2048, 1 << 20)}
 
 
 def released_calls(model, phase, backend, dtype=jnp.bfloat16):
-    """Each call's name, function and arguments."""
+    """Each call's name, function and arguments. Pools are as on an accelerator."""
+
+    def stored(x):
+        return jax.ShapeDtypeStruct(x.shape, jnp.bfloat16) if x.dtype == jnp.uint16 else x
+
     for call in calls(read_release(MODELS[model], model), BATCHES[phase], dtype):
-        yield call.name, functools.partial(call.function, backend=Elsewhere(backend)), call.shapes()
+        function = functools.partial(call.function, backend=Elsewhere(backend))
+        yield call.name, function, jax.tree.map(stored, call.shapes())
+
+
+def distinct_calls(model, backend):
+    """Those that have a kernel, or a tile, that no earlier call has. Each comes with those kernels."""
+    seen = set()
+    for phase in BATCHES:
+        for name, function, arguments in released_calls(model, phase, backend):
+            new = [
+                call
+                for call in kernel_calls(function, *arguments)
+                if (name, call.name, call.tile) not in seen
+            ]
+            seen |= {(name, call.name, call.tile) for call in new}
+            if new:
+                yield phase, function, arguments, new
+
+
+def distinct_kernels(model, backend):
+    return [call for *_, new in distinct_calls(model, backend) for call in new]

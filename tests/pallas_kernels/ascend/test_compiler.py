@@ -1,6 +1,9 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.pallas import triton
 
 import pallas_kernels as pk
 from pallas_kernels.ascend import cache, tools
@@ -30,6 +33,17 @@ def test_an_overflow_names_the_kernel_the_tile_and_the_buffer(function, buffer):
     )
     with pytest.raises(CompileError, match=message):
         compile_kernel(call_of(function, 256))
+
+
+@needs_compiler
+def test_a_mask_that_is_no_rectangle_is_refused():
+    def kernel(place, x, out):
+        triton.store(out, x[...], mask=x[...] > 0)
+
+    shape = jax.ShapeDtypeStruct((16, 16), jnp.float32)
+    masked = functools.partial(launch, target_of("ascend"), kernel, name="toy", grid=(1,), tile={})
+    with pytest.raises(CompileError, match="mask"):
+        compile_kernel(*kernel_calls(lambda x: masked([x], [shape]), shape))
 
 
 @needs_compiler

@@ -1,0 +1,84 @@
+"""The tile kernels at the sizes of K3.1 Pro and GLM-5.3-Flash."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from hla_jax.bench.operators import Batch, calls
+from hla_jax.families import read_release
+from pallas_kernels.ascend import hivm, tools
+from pallas_kernels.ascend.compiler import CHIPS, compile_kernel
+from pallas_kernels.ascend.lowering import MOST_BLOCKS
+
+from support.checkpoints import ROOT, changed
+from support.released_kernels import MODELS, distinct_kernels
+
+pytestmark = pytest.mark.slow
+needs_compiler = pytest.mark.skipif(bool(tools.problem()), reason=tools.problem())
+CUDA_PLUGIN = Path(sys.prefix) / "cuda-plugin"
+
+BOTH = {"kda_step", "kda_chunks", "scores", "projected_scores", "top_k", "product", "gated_product", "norm"}
+BOTH |= {"token_attention", "block_attention", "dense_attention"}
+KERNELS = {"K3.1 Pro": BOTH | {"select_and_attend", "mix_norm"}, "GLM-5.3-Flash": BOTH}
+
+
+@needs_compiler
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("model", MODELS)
+def test_every_kernel_compiles_for_ascend_within_its_buffers(model, chip):
+    kernels = [compile_kernel(call, CHIPS[chip]) for call in distinct_kernels(model, "ascend")]
+    assert {kernel.name for kernel in kernels} == KERNELS[model]
+    for kernel in kernels:
+        sizes = hivm.buffer_sizes(kernel.hivm)
+        assert kernel.buffers["UB"] > 0 and all(kernel.buffers[name] <= sizes[name] for name in sizes), kernel
+        assert np.prod(kernel.grid) <= MOST_BLOCKS
+        gathers = kernel.name in ("token_attention", "select_and_attend")
+        assert ("DiscreteMemAccess" in kernel.hivm) == gathers, f"{kernel} loads value by value"
+
+
+@pytest.mark.skipif(not CUDA_PLUGIN.exists(), reason="`make slow` installs JAX's CUDA plugin")
+@pytest.mark.parametrize("model", MODELS)
+def test_every_kernel_compiles_for_an_h100_and_copies_no_weights_or_pages(model):
+    variables = os.environ | {"PYTHONPATH": f"{CUDA_PLUGIN}:{ROOT / 'tests'}", "JAX_PLATFORMS": "cpu"}
+    command = sys.executable, "-m", "support.h100", model
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert set(report["kernels"]) == KERNELS[model]
+    assert report["working_bytes"]["decode"] < 100e6
+    assert report["working_bytes"]["prefill"] < 700e6
+    assert "Shared memory size limit exceeded" in report["oversized"]
+
+
+FEWER = {
+    "K3.1 Pro": {"num_experts": 2, "num_experts_per_token": 1, "moe_intermediate_size": 256},
+    "GLM-5.3-Flash": {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 256},
+}
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("model", "batch"),
+    [("K3.1 Pro", Batch(2, 1, 2200)), ("K3.1 Pro", Batch(1, 37, 70)), ("GLM-5.3-Flash", Batch(1, 5, 2200))],
+)
+def test_the_released_tiles_are_right_in_bfloat16_on_the_simulator(model, batch):
+    """Heads and experts are fewer, and as wide."""
+    fewer = FEWER[model] | {"linear_attn_config.num_heads": 2, "num_attention_heads": 16}
+    config = changed(MODELS[model], {f"text_config.{name}": value for name, value in fewer.items()})
+    for call in calls(read_release(config, model), batch, jnp.bfloat16):
+        results = (call.function(*call.arrays(), backend=backend) for backend in ("ascend:simulate", "xla"))
+        for actual, expected in zip(*map(jax.tree.leaves, results), strict=True):
+            if expected.dtype == jnp.int32:  # a query that rounds the other way can move a score at the edge
+                assert all(
+                    len(set(a) - set(b)) <= 2 for a, b in zip(expected.tolist(), actual.tolist(), strict=True)
+                )
+            else:
+                error = np.abs(np.float32(actual) - np.float32(expected)).max()
+                assert error <= 2**-7 * np.abs(np.float32(expected)).max(), call.name
