@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 KERNELS := CMakeLists.txt $(wildcard pallas_kernels/*/*.cc pallas_kernels/*/*.h)
 
-.PHONY: install demo test lint slow bench
+.PHONY: install demo test lint slow bench compilers
 
 install: $(VENV)/.installed
 
@@ -18,11 +18,22 @@ lint: $(VENV)/.with-dev
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
-slow: $(VENV)/.with-dev $(VENV)/.with-reference
+slow: $(VENV)/.with-dev $(VENV)/.with-reference compilers
 	$(VENV)/bin/$(PYTEST) -m slow
 
 bench: $(VENV)/.with-bench $(VENV)/.with-reference
 	$(VENV)/bin/hla bench
+
+# Huawei's and NVIDIA's, for Linux. They need no card, and take 1.4 GB.
+compilers: $(VENV)/.with-cuda-compiler | install
+	@$(VENV)/bin/python -c "from pallas_kernels.ascend import tools; \
+	    print(tools.install_command() + ' -q' if tools.problem() else '')" | sh
+
+# Outside the environment's packages, where every process would look for a GPU.
+$(VENV)/.with-cuda-compiler: constraints.txt | install
+	$(VENV)/bin/pip install -q -c constraints.txt --upgrade --no-deps --target $(VENV)/cuda-plugin \
+	    jax-cuda13-pjrt jax-cuda13-plugin nvidia-cuda-nvcc nvidia-cuda-runtime nvidia-nvvm absl-py
+	@touch $@
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
