@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 import pallas_kernels as pk
 from hla_jax.config import MlpConfig, MoeConfig
-from hla_jax.layers.step import Flow, Step, finite_rows, ordered_sum
+from hla_jax.layers.step import Flow, Step, finite_rows, ordered_sum, rounded
 from hla_jax.layers.weights import Mxfp4Weight, stored, weight, weight_if
 
 
@@ -105,4 +105,4 @@ class Moe(nnx.Module):
         if not config.shared:
             return out
         share = jax.nn.sigmoid(step.project(x, self.shared_gate, jnp.float32)) if config.shared_gate else 1
-        return out + share * self.shared.apply(x, step)
+        return out + rounded(share * self.shared.apply(x, step))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 import pallas_kernels as pk
 from hla_jax.config import HyperConnections
-from hla_jax.layers.step import Step, ordered_sum
+from hla_jax.layers.step import Step, ordered_sum, rounded
 from hla_jax.layers.weights import stored, weight
 
 Streams = Float[Array, "tokens streams width"]
@@ -50,7 +50,7 @@ class HyperPort(nnx.Module):
         flat = stream.reshape(tokens, -1)
         normalised = pk.norm(flat, jnp.ones(flat.shape[1], jnp.float32), eps=self.eps, **step.options)
         scales = stored(self.mixing_scales)[jnp.array([0] * count + [1] * count + [2] * count**2)]
-        logits = step.project(normalised, self.mixing) * scales + stored(self.mixing_bias)
+        logits = rounded(step.project(normalised, self.mixing) * scales) + stored(self.mixing_bias)
         reads, writes, mixes = jnp.split(logits, [count, 2 * count], axis=1)
         x = ordered_sum((jax.nn.sigmoid(reads) + self.config.eps)[..., None] * stream, 1)[:, 0]
         mixing = Mixing(2 * jax.nn.sigmoid(writes), self._doubly_stochastic(mixes.reshape(-1, count, count)))
@@ -61,7 +61,7 @@ class HyperPort(nnx.Module):
             return matrix / (ordered_sum(matrix, axis) + self.config.eps)
 
         shares = jnp.exp(logits - lax.stop_gradient(logits.max(axis=2, keepdims=True)))
-        first = balanced(shares / ordered_sum(shares, 2) + self.config.eps, 1)
+        first = balanced(rounded(shares / ordered_sum(shares, 2)) + self.config.eps, 1)
         return lax.fori_loop(
             1, self.config.iterations, lambda _, matrix: balanced(balanced(matrix, 2), 1), first
         )
@@ -69,7 +69,7 @@ class HyperPort(nnx.Module):
     def add(
         self, stream: Streams, out: Float[Array, "tokens width"], depth: Any, mixing: Mixing
     ) -> tuple[Streams, Streams]:
-        new = mixing.output[..., None] * out[:, None]
+        new = rounded(mixing.output[..., None] * out[:, None])
         for old in range(self.config.streams):
-            new += mixing.streams[:, old, :, None] * stream[:, old, None]
+            new += rounded(mixing.streams[:, old, :, None] * stream[:, old, None])
         return new, new

@@ -1,8 +1,9 @@
 """Rotary position embedding."""
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
+
+from hla_jax.layers.step import rounded
 
 
 def rotate(
@@ -16,7 +17,6 @@ def rotate(
     cos, sin = scale * jnp.cos(angles)[:, None], scale * jnp.sin(angles)[:, None]
     turning, still = x[..., : 2 * pairs], x[..., 2 * pairs :]
     a, b = (turning[..., ::2], turning[..., 1::2]) if interleaved else jnp.split(turning, 2, axis=-1)
-    # Otherwise XLA fuses either product into the sum, by the number of tokens, and so rounds differently.
-    a_sin, b_sin = lax.optimization_barrier((a * sin, b * sin))
-    turned = jnp.stack([a * cos - b_sin, b * cos + a_sin], axis=-1 if interleaved else -2)
+    sides = rounded(a * cos) - rounded(b * sin), rounded(b * cos) + rounded(a * sin)
+    turned = jnp.stack(sides, axis=-1 if interleaved else -2)
     return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), still], axis=-1)

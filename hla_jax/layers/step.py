@@ -79,9 +79,14 @@ def between_layers(flow: Flow) -> Flow:
     return {name: flow[name] for name in ("stream", "first_bad", "shared_ids") if name in flow}
 
 
+def rounded(product: Array) -> Array:
+    """The same value, before a sum. XLA would fuse the two for some numbers of tokens, and not for others."""
+    return jnp.where(jnp.isnan(product), jnp.nan, product)
+
+
 def ordered_sum(x: Array, axis: int) -> Array:
     """Keeps the axis. Added one by one: XLA orders a reduction differently for each number of tokens."""
-    return functools.reduce(operator.add, jnp.split(x, x.shape[axis], axis))
+    return functools.reduce(operator.add, jnp.split(rounded(x), x.shape[axis], axis))
 
 
 def finite_rows(*arrays: Float[Array, "tokens ..."]) -> Array:

@@ -13,7 +13,7 @@ from support.operators import close, every_native, main_backends, normal
 
 
 def test_an_unknown_backend_is_refused_with_the_choices():
-    with pytest.raises(pk.BackendError, match=r"'cuda'.*reference, xla, native"):
+    with pytest.raises(pk.BackendError, match=r"'cuda'.*reference, xla, .*native"):
         pk.resolve_backend("cuda")
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from hla_jax.layers.step import rounded
+
 from support.checkpoints import copy_of, editing_json, load_small, within
 from support.family_cases import COMMITTED, check_against, committed
 from support.operators import engine_backends, needs_native
@@ -47,6 +49,11 @@ def test_glms_attention_is_dense_up_to_top_k_and_sparse_after(tmp_path):
     assert np.abs(dense[15:] - expected["logits"][15:]).max() > 0.1
 
 
+def test_a_rounded_product_is_not_fused_into_its_sum():
+    a, b = np.random.default_rng(0).standard_normal((2, 64, 4), np.float32)
+    np.testing.assert_array_equal(jax.jit(lambda a, b: rounded(a * b) + b)(a, b), a * b + b)
+
+
 @needs_native
 @each_architecture
 def test_the_same_bits_in_any_batch_and_after_a_preemption(name):
@@ -81,8 +88,8 @@ def test_the_module_gives_the_same_logits_and_has_gradients(name):
 @each_architecture
 def test_bfloat16_stays_near_float32_before_any_choice_can_flip(name):
     folder, expected = committed(name)
-    exact, rounded = (
+    exact, coarse = (
         load_small(folder, dtype=dtype, step_tokens=16).trace(expected["input_ids"][:12]).layers[1].attn_out
         for dtype in ("float32", "bfloat16")
     )
-    assert 0 < np.median(np.linalg.norm(rounded - exact, axis=1) / np.linalg.norm(exact, axis=1)) < 0.03
+    assert 0 < np.median(np.linalg.norm(coarse - exact, axis=1) / np.linalg.norm(exact, axis=1)) < 0.03
