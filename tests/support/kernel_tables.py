@@ -1,0 +1,28 @@
+"""Prints the figures of docs/backends.md. Run it as a program, with any of 910B, A3 and 950."""
+
+import sys
+
+import jax.numpy as jnp
+
+from hla_jax.bench.operators import Batch, calls
+from hla_jax.families import read_release
+from pallas_kernels.ascend.compiler import CHIPS, compile_kernel
+
+from support.released_kernels import BATCHES, MODELS, distinct_kernels
+
+STEPS = {"decode": Batch(1, 1, BATCHES["decode"].context), "prefill": BATCHES["prefill"]}
+
+if __name__ == "__main__":
+    for model, config in MODELS.items():
+        for phase, batch in STEPS.items():
+            for call in calls(read_release(config, model), batch, jnp.bfloat16):
+                mega = 1e6 * batch.tokens
+                costs = f"{call.operations / mega:,.2f} MFLOP, {call.traffic / mega:,.2f} MB"
+                print(model, phase, call.name, costs, sep=" | ")
+        for call in distinct_kernels(model, "gpu"):
+            print(model, "GPU", call.name, call.tile, sep=" | ")
+        for chip in sys.argv[1:]:
+            for call in distinct_kernels(model, "ascend"):
+                used = compile_kernel(call, CHIPS[chip]).buffers
+                sizes = ", ".join(f"{name} {-(-size // 1024)} KiB" for name, size in used.items())
+                print(model, chip, call.name, call.tile, sizes, sep=" | ")
