@@ -146,5 +146,9 @@ def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...],
         """Neither a kernel nor a loop whose length is a value can be differentiated in reverse."""
         return operator.form("xla")(loops.to_the_bound, *arrays, **keywords)
 
-    forward.defjvp(lambda primals, tangents: jax.jvp(differentiable, primals, tangents))
+    @forward.defjvp
+    def derivative(primals: Any, tangents: Any) -> Any:
+        value, change = jax.jvp(differentiable, primals, tangents)
+        return value if backend == "xla" else forward(*primals), change
+
     return forward(*arrays)

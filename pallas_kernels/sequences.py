@@ -1,8 +1,10 @@
 """How one flat run of tokens divides into sequences, and where each keeps its past."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int, Shaped
 
 from pallas_kernels.errors import require_shape
@@ -28,7 +30,8 @@ class Sequences(NamedTuple):
         each = jnp.arange(count, dtype=jnp.int32)
         return cls(jnp.arange(count + 1, dtype=jnp.int32) * length, 0 * each, each, each[:, None])
 
-    def checked(self) -> Self:
+    def checked(self, rows: int) -> Self:
+        require_boundaries(self.boundaries, rows)
         checked = type(self)(*(jnp.asarray(part, jnp.int32) for part in self))
         require_shape("past", checked.past, (None,))
         count = len(checked.past)
@@ -72,6 +75,15 @@ class Sequences(NamedTuple):
         sequence, row = sequence_of_rows(self.boundaries, len(x)), jnp.arange(len(x))
         last = at(jnp.arange(count)[:, None], self.boundaries[1:, None] + jnp.arange(-kept, 0))
         return [*(at(sequence, row - back) for back in range(kept, 0, -1)), x], self.save(history, last)
+
+
+def require_boundaries(boundaries: Any, rows: int) -> None:
+    """Only for those on the host. To read a JAX array would wait for its device."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(boundaries)):
+        return
+    edges = np.ravel(boundaries)
+    if edges.size and (edges[0] != 0 or edges[-1] > rows or (edges[1:] < edges[:-1]).any()):
+        raise ValueError(f"boundaries must rise from 0 to at most the {rows} rows, but they are {edges}")
 
 
 def sequence_of_rows(boundaries: Int[Array, " sequences+1"], rows: int) -> Int[Array, " rows"]:

@@ -38,14 +38,15 @@ def attention(
     require_attention(q, pool, values)
     if block < 1:
         raise ValueError(f"block must be at least 1, not {block}")
+    sequences = sequences.checked(len(q))
     options = {"scale": scale, "values": tuple(values), "causal": causal}
     if selected is not None:
         selected = jnp.asarray(selected, jnp.int32)
         require_shape("selected", selected, (len(q), max(1, selected.shape[-1])))
         if block >= _LEAST_BLOCK and is_tiled(backend):
-            return _BLOCK_ATTENTION(backend, q, pool, sequences.checked(), selected, block=block, **options)
+            return _BLOCK_ATTENTION(backend, q, pool, sequences, selected, block=block, **options)
         selected = positions_of(selected, block)
-    return _ATTENTION(backend, q, pool, sequences.checked(), selected, **options)
+    return _ATTENTION(backend, q, pool, sequences, selected, **options)
 
 
 def require_attention(q: Array, pool: Array, values: tuple[int, int]) -> None:

@@ -55,7 +55,8 @@ def attention(
         tiles = _tiles_of_tokens(sequence, horizons, group, shape.queries)
         visible = (selected >= 0) & (selected <= (horizons // block)[:, None])
         counts = jnp.max(jnp.where(visible, jnp.arange(selected.shape[1]) + 1, 0), axis=1)
-        reading, extra = _sparse(shape, group, block), (selected, counts)
+        spares = jnp.max(jnp.where(visible, selected, 0), axis=1)
+        reading, extra = _sparse(shape, group, block), (selected, counts, spares)
     lasts = jnp.where(tiles.used > 0, horizons[(tiles.start + tiles.used - 1) // group], -1)
     busy = -(-tokens * group // shape.queries) * pool.shape[2]
     splits = max(1, min(target.cores // max(busy, 1), _MOST_SPLITS, most_keys // (_LEAST_STEPS * shape.keys)))
@@ -124,19 +125,20 @@ def _dense(shape: Shape) -> Reading:
         size = context.page_size
         pages, rest = divide(context.last + 1, size)
         steps = pages * context.steps_per_block(size, shape.keys) + tiles_in(rest, shape.keys)
-        return context.blocks(lambda n: n, size, shape.keys, load(horizons, rows)), steps
+        return context.blocks(lambda n: n, 0, size, shape.keys, load(horizons, rows)), steps
 
     return reading
 
 
 def _sparse(shape: Shape, group: int, block: int) -> Reading:
     def reading(context: Context, rows: Span, selection: Any) -> tuple[Fetch, Index]:
-        (selected, counts), token = selection, divide(rows.start, group)[0]
+        (selected, counts, spares), token = selection, divide(rows.start, group)[0]
         if block > 1:
-            fetch = context.blocks(lambda n: selected[token, n], block, shape.keys)
+            fetch = context.blocks(lambda n: selected[token, n], spares[token], block, shape.keys)
             return fetch, counts[token] * context.steps_per_block(block, shape.keys)
         fetch = context.tokens(
-            lambda step: load(selected, token, Span.nth(step, shape.keys, selected.shape[1]), other=-1)
+            lambda step: load(selected, token, Span.nth(step, shape.keys, selected.shape[1]), other=-1),
+            spares[token],
         )
         return fetch, tiles_in(counts[token], shape.keys)
 

@@ -112,14 +112,14 @@ class Context:
     key_head: Index
     last: Array
 
-    def tokens(self, picks: Callable[[Index], Array]) -> Fetch:
-        """A gather of single rows. `picks` gives a step's positions."""
+    def tokens(self, picks: Callable[[Index], Array], spare: Index) -> Fetch:
+        """A gather of single rows. `picks` gives a step's positions, and `spare` is any that is visible."""
 
         def fetch(step: Index) -> tuple[Callable[[Span], Array], Array]:
             positions = picks(step)
             visible = (positions >= 0) & (positions <= self.last)
-            # A gather has no mask, so hidden picks read the first row, which is always written.
-            nth, offset = divide(jnp.where(visible, positions, 0), self.page_size)
+            # A gather has no mask, and the weight 0 would not cancel a row that is not finite.
+            nth, offset = divide(jnp.where(visible, positions, spare), self.page_size)
             rows = self.page_table[self.sequence, nth] * self.page_size + offset
             return lambda span: gather(self.pool, rows, self.key_head, span), visible[None, :]
 
@@ -130,7 +130,12 @@ class Context:
         return block // run * -(-run // keys)
 
     def blocks(
-        self, number: Callable[[Index], Index], block: int, keys: int, horizons: Array | None = None
+        self,
+        number: Callable[[Index], Index],
+        spare: Index,
+        block: int,
+        keys: int,
+        horizons: Array | None = None,
     ) -> Fetch:
         """Runs of rows, one copy each. The nth block is `number(n)`, and a query may stop before `last`."""
         run = math.gcd(block, self.page_size)  # no run crosses a page
@@ -140,7 +145,7 @@ class Context:
             nth_run, nth_tile = divide(part, -(-run // keys))
             chosen, within = number(pick), nth_run * run + nth_tile * keys
             there = (chosen >= 0) & (chosen <= divide(self.last, block)[0])
-            position = jnp.where(there, chosen * block + within, 0)
+            position = jnp.where(there, chosen * block + within, spare * block)
             count = jnp.where(there, clamp(self.last + 1 - position, clamp(run - nth_tile * keys, keys)), 0)
             nth, offset = divide(jnp.minimum(position, self.last), self.page_size)
             # An Ascend core traps on a product over no rows.

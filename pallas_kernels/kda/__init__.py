@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.backends import Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
-from pallas_kernels.sequences import Sequences
+from pallas_kernels.sequences import Sequences, require_boundaries
 
 _BARE = Operator(__name__, "kda")
 _GATED = Operator(__name__, "gated_kda")
@@ -38,7 +38,9 @@ def kda(
     require_shape("log_decay", log_decay, q.shape)
     require_shape("v", v, (tokens, heads, None))
     require_shape("beta", beta, (tokens, heads))
-    edges = jnp.asarray([0, tokens] if boundaries is None else boundaries, jnp.int32)
+    boundaries = [0, tokens] if boundaries is None else boundaries
+    require_boundaries(boundaries, tokens)
+    edges = jnp.asarray(boundaries, jnp.int32)
     require_shape("boundaries", edges, (max(2, edges.size),))
     shape = (len(edges) - 1, heads, key, v.shape[2])
     state = (
@@ -90,5 +92,7 @@ def gated_kda(
         raise ValueError("KDA's state must be float32")
     if lower_bound is not None and not lower_bound < 0:
         raise ValueError(f"lower_bound must be negative or None, not {lower_bound}")
+    if tokens == 0:
+        return jnp.asarray(inputs.v), state
     options = {"lower_bound": lower_bound, "silu_gate": silu_gate, "eps": eps}
-    return _GATED(backend, inputs, weights, state, sequences.checked(), **options)
+    return _GATED(backend, inputs, weights, state, sequences.checked(tokens), **options)

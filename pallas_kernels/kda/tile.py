@@ -1,7 +1,8 @@
 """KDA as two tile kernels, each with a program for every sequence and head.
 
 `kda_step` takes a sequence's first tokens one by one: the only one in decoding, and otherwise those
-whose convolution reads the history. `kda_chunks` takes the rest, as matrix products.
+whose convolution reads the history. `kda_chunks` takes the rest, as matrix products. It keeps a
+head's whole state on the chip, so with a larger state than fits there, `kda_step` takes all.
 """
 
 import functools
@@ -31,6 +32,8 @@ from pallas_kernels.tiles.access import (
 )
 from pallas_kernels.tiles.launch import launch
 from pallas_kernels.tiles.targets import Target, side
+
+_WIDEST_CHUNKED_KEY = 128
 
 # Takes the arrays, and the head, slot, first row and whether the sequence has a past.
 Source = Callable[..., Bare | Gated]
@@ -116,7 +119,9 @@ def _recur(
     target: Target, source: Source, arrays: Any, v: Array, layout: tuple[Array, ...], states: Array, lead: int
 ) -> list[Array]:
     grid, (key, value) = (len(layout[1]), v.shape[1]), states.shape[2:]
-    across = side(value, target.vector_values // side(key))
+    if side(key) > _WIDEST_CHUNKED_KEY or side(key) * side(value) > 2 * target.kda_state_values:
+        lead = len(v)
+    across = side(value, target.vector_values // side(key), least=8)
     results = launch(
         target,
         functools.partial(_step, target, source, lead, across),

@@ -12,7 +12,7 @@ from pallas_kernels.backends import Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, require_weight
-from pallas_kernels.sequences import row_count
+from pallas_kernels.sequences import require_boundaries, row_count
 
 _DENSE = Operator(__name__, "matmul")
 _GROUPED = Operator(__name__, "grouped_matmul")
@@ -44,9 +44,13 @@ def grouped_matmul(
     *,
     backend: str = "auto",
 ) -> Float[Array, "rows outputs"]:
-    """Rows `boundaries[g]` to `boundaries[g + 1]` times the transpose of `weights[g]`."""
+    """Rows `boundaries[g]` to `boundaries[g + 1]` times the transpose of `weights[g]`.
+
+    `boundaries` rise from 0. Rows after the last give zeros.
+    """
     require_shape("x", x, (None, None))
     require_weight("weights", weights, (None, None, x.shape[1]))
+    require_boundaries(boundaries, len(x))
     edges = jnp.asarray(boundaries, jnp.int32)
     require_shape("boundaries", edges, (weights.shape[0] + 1,))
     return _GROUPED(backend, x, weights, edges).astype(x.dtype)

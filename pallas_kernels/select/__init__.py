@@ -29,12 +29,13 @@ def select(
         sum over heads of weights * max(0, q . key)
 
     Exact, with ties going to the lower position. They come in ascending order, padded with -1.
+    A score that is NaN counts as highest.
     The tokens' own keys must be in the pool already. With `pooling`, each key stands for a group
     of tokens, and the result numbers groups, among those that are complete at the token.
     """
     require_shape("q", q, (None, None, None))
     require_selection(q.shape, weights, keys, top_k)
-    arrays = *lax.stop_gradient((q, weights, keys)), sequences.checked()
+    arrays = *lax.stop_gradient((q, weights, keys)), sequences.checked(len(weights))
     return _SELECT(backend, *arrays, top_k=top_k, pooling=checked_pooling(keys, pooling))
 
 
@@ -56,7 +57,7 @@ def project_and_select(
     require_shape("x", x, (None, None))
     require_shape("weights", weights, (len(x), None))
     require_shape("keys", keys, (None, None, None))
-    shape, sequences = (*weights.shape, keys.shape[2]), sequences.checked()
+    shape, sequences = (*weights.shape, keys.shape[2]), sequences.checked(len(weights))
     require_selection(shape, weights, keys, top_k)
     require_weight("projection", projection, (shape[1] * shape[2], x.shape[1]))
     x, projection, weights, keys = lax.stop_gradient((x, projection, weights, keys))

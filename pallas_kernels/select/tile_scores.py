@@ -70,7 +70,8 @@ class Keys:
         nth, part = divide(step, self._per_page)
         start = self._first(nth) + part * self.size
         count = clamp(jnp.minimum(self._first(nth + 1), length) - start, self.size)
-        place = self.page_table[self.sequence, nth], Span(part * self.size, self.size, count)
+        rows = Span(part * self.size, self.size, jnp.maximum(count, 1))  # no product may be empty
+        place = self.page_table[self.sequence, nth], rows
         return load(self.pool, *place, Span.covering(self.pool.shape[2])), Span(start, self.size, count)
 
     @property
@@ -104,9 +105,10 @@ def score(
         tile, numbers = keys.read(step, length)
         tile = cached_rows(tile, dtype)
         for query, factor, (_, place, needed) in zip(queries, factors, tokens, strict=True):
-            scores = keep_real(factor * jnp.maximum(dot(query, tile.T), 0), heads, 0).sum(axis=0)
+            products = dot(query, tile.T)  # `maximum` would hide a NaN
+            scores = keep_real(factor * jnp.where(products < 0, 0, products), heads, 0).sum(axis=0)
             store(
                 out,
-                scores,
+                jnp.where(scores < jnp.inf, scores, jnp.inf),
                 Span(place + numbers.start, numbers.size, clamp(needed - numbers.start, numbers.real)),
             )

@@ -36,7 +36,7 @@ def select_and_attend(
     require_shape("q", q, (len(index_q), None, None))
     require_shape("keys", keys, (None, pool.shape[1], None))
     if is_tiled(backend):
-        arrays = *lax.stop_gradient((index_q, weights, keys)), q, pool, sequences.checked()
+        arrays = *lax.stop_gradient((index_q, weights, keys)), q, pool, sequences.checked(len(q))
         return _FUSED(backend, *arrays, top_k=top_k, scale=scale, values=tuple(values))
     ids = select(index_q, weights, keys, sequences, top_k=top_k, backend=backend)
     return attention(q, pool, sequences, scale=scale, values=values, selected=ids, backend=backend), ids

@@ -66,6 +66,7 @@ def select_and_attend(
         )
         await_stores(target)
         tile_top_k.choose(target, scores, token * most, length, most, ids, token)
+        spare = jnp.maximum(ids[token, 0], 0)  # Ascend's second vector unit stores nothing, and may run ahead
 
         @pl.loop(0, key_heads * -(-group // shape.queries))
         def one_tile(number: Index) -> None:
@@ -73,7 +74,9 @@ def select_and_attend(
             rows = Span.nth(nth, shape.queries, group)
             rows = rows._replace(start=key_head * group + rows.start)
             context = Context(pool, page_table, page_size, sequence, key_head, length - 1)
-            fetch = context.tokens(lambda step: load(ids, token, Span.nth(step, shape.keys, top_k), other=-1))
+            fetch = context.tokens(
+                lambda step: load(ids, token, Span.nth(step, shape.keys, top_k), other=-1), spare
+            )
             steps = 0, tiles_in(jnp.minimum(length, top_k), shape.keys)
             results, _ = attend(shape, lambda span: load(q, token, rows, span), fetch, steps, scale)
             for result, span in zip(results, shape.value_spans, strict=True):

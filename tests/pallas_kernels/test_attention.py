@@ -76,6 +76,18 @@ def test_blocks_in_any_order_with_gaps_and_cut_at_the_token(backend, block, page
 
 
 @every_backend
+@pytest.mark.parametrize("block", [1, 16])
+def test_a_row_that_is_not_selected_cannot_spoil_the_result(backend, block):
+    rng = np.random.default_rng(8)
+    q, rows = normal(rng, 1, 2, 8), normal(rng, 3 * block, 1, 8)
+    rows[0] = np.inf
+    pool, sequences = paged(rng, [rows], [1], 16)
+    options = {"scale": 0.3, "values": (0, 8), "block": block, "backend": backend}
+    out = pk.attention(q, pool, sequences, selected=[[1, -1, 2]], **options)
+    close(out[0], in_float64(q[0], rows[block:], 0.3, (0, 8)))
+
+
+@every_backend
 def test_selection_and_attention_together(backend):
     rng, totals, new = np.random.default_rng(7), [300, 5, 41], [1, 1, 2]
     contexts = [small_integers(rng, total, 2, 24) for total in totals]

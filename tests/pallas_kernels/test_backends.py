@@ -9,7 +9,7 @@ import pallas_kernels as pk
 from pallas_kernels import backends
 from pallas_kernels.cpu import library
 
-from support.operators import close, every_native, main_backends, normal
+from support.operators import close, every_backend, every_native, normal
 
 
 def test_an_unknown_backend_is_refused_with_the_choices():
@@ -36,7 +36,7 @@ def test_more_callers_than_threads_do_not_deadlock(backend):
             close(out, x @ sum(matrices).T)
 
 
-@main_backends
+@every_backend
 def test_operators_work_under_vmap(backend):
     rng = np.random.default_rng(1)
     x, matrix = normal(rng, 3, 4, 8), normal(rng, 5, 8)

@@ -39,7 +39,7 @@ def check(inputs, backend):
 
 
 @every_backend
-@pytest.mark.parametrize("shape", [(1, 2, 128, 128), (37, 1, 5, 3), (50, 2, 24, 83)])
+@pytest.mark.parametrize("shape", [(1, 2, 128, 128), (37, 1, 5, 3), (50, 2, 24, 83), (5, 1, 160, 260)])
 def test_any_size(backend, shape):
     check(draw(*shape), backend)
 
@@ -129,7 +129,21 @@ def test_wrong_shapes_are_named():
 @pytest.mark.parametrize("boundaries", [[0, 9], [0, 3, 2], [-1, 4]])
 def test_kernels_refuse_boundaries_outside_the_rows(backend, boundaries):
     with pytest.raises(Exception, match="boundaries must rise"):
-        jax.block_until_ready(pk.kda(*draw(4), backend, boundaries=boundaries))
+        jax.block_until_ready(pk.kda(*draw(4), backend, boundaries=jnp.array(boundaries)))
+
+
+@pytest.mark.parametrize("boundaries", [[0, 9], [0, 3, 2], [1, 4]])
+def test_boundaries_on_the_host_are_checked_before_any_kernel(boundaries):
+    x, weights, *_ = inputs = draw(4)
+    sequences, backend = pk.Sequences(np.array(boundaries), [0], [0], [[0]]), "gpu:interpret"
+    for call in (
+        lambda: pk.kda(*inputs, backend, boundaries=boundaries),
+        lambda: pk.grouped_matmul(x[:, 0], weights, boundaries, backend=backend),
+        lambda: pk.select(x, x[..., 0], x, sequences, top_k=1, backend=backend),
+        lambda: pk.attention(x, x[None], sequences, scale=1, values=(0, 8), backend=backend),
+    ):
+        with pytest.raises(ValueError, match="must rise from 0 to at most the 4 rows"):
+            call()
 
 
 TAPS, ROWS = 4, 40
@@ -208,6 +222,14 @@ def test_a_call_of_only_padding_changes_no_bit(backend):
     _, after = feed(inputs, weights, before, 9, 9, backend, options)
     for old, new in zip(before, after, strict=True):
         assert np.asarray(old).tobytes() == np.asarray(new).tobytes()
+
+
+def test_a_layer_without_tokens_keeps_its_state():
+    sizes, options = LAYERS["bounded"]
+    inputs, weights, state = draw_layer(*sizes)
+    nothing = pk.KdaInputs(*(x[:0] for x in inputs))
+    out, after = pk.gated_kda(nothing, weights, state, pk.Sequences.whole(1, 0), eps=1e-5, **options)
+    assert out.shape == (0, 3, 20) and after is state
 
 
 def test_the_bound_is_reached_by_saturation_not_a_clamp():

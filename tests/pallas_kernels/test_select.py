@@ -44,6 +44,17 @@ def test_negative_scores_do_not_lose_to_hidden_positions_and_a_token_may_skip_it
 
 
 @every_backend
+def test_a_score_that_is_nan_is_chosen_so_that_it_shows(backend):
+    keys = np.arange(1.0, 13.0, dtype=np.float32)[:, None]
+    keys[4] = np.nan
+    pool, sequences = paged(np.random.default_rng(0), [keys], [12], 5)
+    weights = np.ones((12, 1), np.float32)
+    weights[10] = np.nan
+    picks = pk.select(np.ones((12, 1, 1), np.float32), weights, pool, sequences, top_k=3, backend=backend)
+    assert picks[10:].tolist() == [[0, 1, 2], [4, 10, 11]]
+
+
+@every_backend
 @pytest.mark.parametrize("page_size", [1, 6, 8])
 def test_pooled_keys_written_in_chunks_to_shuffled_pages(backend, page_size):
     rng, pooling = np.random.default_rng(1), pk.Pooling(4, page_size)
@@ -52,7 +63,7 @@ def test_pooled_keys_written_in_chunks_to_shuffled_pages(backend, page_size):
     table, picks = rng.permutation(40)[None], []
     for start in range(0, 37, 5):
         rows = np.minimum(np.arange(start, start + 5), 36)
-        sequences = pk.Sequences([0, min(5, 37 - start)], [start], [0], table).checked()
+        sequences = pk.Sequences([0, min(5, 37 - start)], [start], [0], table).checked(5)
         pool = pk.write_rows(pool, keys[rows], sequences, pooling)
         picks += pk.select(
             q[rows], weights[rows], pool, sequences, top_k=3, pooling=pooling, backend=backend

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import mmap
 import types
 
 import jax
@@ -11,6 +12,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.ascend import simulator, tools
+from pallas_kernels.ascend.compiler import compile_kernel
 from pallas_kernels.backends import Elsewhere
 from pallas_kernels.tiles import gpu
 from pallas_kernels.tiles.calls import kernel_calls
@@ -124,7 +126,7 @@ def test_stacks_of_two_to_four_gibibytes_are_read_in_pairs_of_bytes(backend, kin
 
 
 @every_tiled
-def test_gradients_come_from_the_xla_form(backend):
+def test_values_come_from_the_kernels_and_gradients_from_the_xla_form(backend):
     rng = np.random.default_rng(4)
     q, pool, sequences = normal(rng, 20, 2, 6), normal(rng, 1, 20, 1, 6), pk.Sequences.whole(1, 20)
 
@@ -134,10 +136,42 @@ def test_gradients_come_from_the_xla_form(backend):
         blocks = pk.attention(fused, pool, sequences, selected=np.zeros((20, 1)), block=16, **options)
         return jnp.sum(jnp.sin(pk.kda(q, q / 4, blocks, -q * q, q[..., 1] / 4, backend)[0]))
 
+    differentiated = kernels_of(jax.grad(functools.partial(loss, backend=backend)), q, pool)
+    assert "kda_chunks" in differentiated or backend == "ascend:simulate"  # whose kernels are callbacks
     gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
     for actual, expected in zip(gradient(q, pool, backend), gradient(q, pool, "reference"), strict=True):
         assert np.abs(expected).max() > 0
         close(actual, expected, 1e-4)
+
+
+@needs_compiler
+@pytest.mark.parametrize("selected", [None, np.arange(0, 96, 3)[None]], ids=["dense", "tokens"])
+def test_pages_past_two_to_the_32_elements_on_the_simulator(selected, monkeypatch):
+    """The launch is repeated by hand, since JAX would copy a pool of 17 GB."""
+    rng, pages, launches, launch = np.random.default_rng(5), (1 << 20) + 5, [], simulator.launch
+    q, pool = normal(rng, 1, 16, 64), normal(rng, 2, 64, 1, 64)
+    sequences = pk.Sequences(*map(np.int32, ([0, 1], [100], [0], [[0, 1]])))
+    options = {"sequences": sequences, "selected": selected, "scale": 0.2, "values": (0, 64)}
+    attend = functools.partial(pk.attention, q, **options)
+    monkeypatch.setattr(simulator, "launch", lambda *given: launches.append(given[2]) or launch(*given))
+    close(attend(pool, backend="ascend:simulate"), attend(pool, backend="reference"))
+
+    unreserved = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
+    large = np.frombuffer(mmap.mmap(-1, pages * pool[0].nbytes, unreserved), np.float32).reshape(
+        -1, 64, 1, 64
+    )
+    large[table := np.int32([[pages - 1, pages // 2 + 1]])] = pool
+    *inputs, expected = launches[0]
+    inputs = [{(128, 1, 64): large, (1, 2): table}.get(x.shape, x) for x in inputs]
+    shape = jax.ShapeDtypeStruct(large.shape, large.dtype)
+    kernel = compile_kernel(*kernel_calls(functools.partial(attend, backend=Elsewhere("ascend")), shape))
+    launch(kernel.hivm, kernel.grid, [*inputs, out := np.zeros_like(expected)])
+    np.testing.assert_array_equal(out, expected)
+
+
+def test_64_bit_mode_is_refused_with_the_remedy():
+    with jax.enable_x64(), pytest.raises(pk.BackendError, match="turn jax_enable_x64 off"):
+        pk.resolve_backend("gpu:interpret")
 
 
 @every_tiled
