@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -24,6 +25,7 @@ _ADAPTER_PASSES = (
     "--bubble-up-operation",
     "--triton-to-linalg=global-kernel=false named-ops=true",
 )
+_ADAPTER_RUNS = 8
 _OPTIONS = (
     "--enable-hfusion-compile=true",
     "--enable-triton-kernel-compile=true",
@@ -97,10 +99,23 @@ def _portable(source: str) -> str:
     return re.sub(r"arith.extui( %\S+ : (?:tensor<[\dx]+)?i32)", r"arith.extsi\1", source)
 
 
+def _adapted(source: str) -> subprocess.CompletedProcess[str]:
+    """The adapter reads freed memory on some kernels, which now and then spoils a run. So two must agree."""
+    seen = set()
+    for _ in range(_ADAPTER_RUNS):
+        done = tools.run(tools.ADAPTER, *_ADAPTER_PASSES, text=source)
+        if done.returncode >= 0 and (done.returncode, done.stdout) in seen:
+            return done
+        seen.add((done.returncode, done.stdout))
+    if done.returncode < 0:
+        return done
+    raise CompileError(f"no two of {_ADAPTER_RUNS} runs of {tools.ADAPTER} agree")
+
+
 def _to_linalg(source: str) -> str:
     if left := re.search(r'symbol = "(__nv_\w+)"', source):
         raise CompileError(f"it calls {left[1]}, which only CUDA has")
-    done = tools.run(tools.ADAPTER, *_ADAPTER_PASSES, text=source)
+    done = _adapted(source)
     if done.returncode and "!tt.ptr" in done.stderr and "unresolved materialization" in done.stderr:
         raise CompileError("it has a load or store that Ascend cannot make; a mask must be a rectangle")
     if done.returncode:

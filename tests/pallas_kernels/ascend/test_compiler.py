@@ -73,6 +73,25 @@ def test_a_kernel_compiles_once_and_again_if_its_entry_is_damaged(tmp_path, monk
 
 
 @needs_compiler
+def test_an_adapter_that_crashes_or_errs_by_chance_is_run_again(tmp_path, monkeypatch):
+    expected, run = compile_kernel(call_of(jnp.exp, 32)), tools.run
+
+    def unsteady(tool, *rest, **text):
+        done = run(tool, *rest, **text)
+        if tool == tools.ADAPTER and faults:
+            done.returncode, done.stdout = faults.pop(), done.stdout.replace("math.exp", "math.log")
+        return done
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(tools, "run", unsteady)
+    faults = [-11, -11, 0]
+    assert compile_kernel(call_of(jnp.exp, 32)) == expected
+    faults = [-11] * 8
+    with pytest.raises(CompileError, match="triton-adapter-opt failed with status -11"):
+        compile_kernel(call_of(jnp.exp, 16))
+
+
+@needs_compiler
 def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
