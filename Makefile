@@ -24,10 +24,13 @@ slow: $(VENV)/.with-dev $(VENV)/.with-reference compilers
 bench: $(VENV)/.with-bench $(VENV)/.with-reference
 	$(VENV)/bin/hla bench
 
-# Huawei's and NVIDIA's, for Linux. They need no card, and take 1.4 GB.
-compilers: $(VENV)/.with-cuda-compiler | install
-	@$(VENV)/bin/python -c "from pallas_kernels.ascend import tools; \
-	    print(tools.install_command() + ' -q' if tools.problem() else '')" | sh
+# Huawei's and NVIDIA's. They need no card, and take 1.4 GB. Tests skip without them.
+compilers: | install
+ifeq ($(shell uname -sm),Linux x86_64)
+compilers: $(VENV)/.with-cuda-compiler
+	@$(VENV)/bin/python -c "import subprocess; from pallas_kernels.ascend import tools; \
+	    tools.problem() and subprocess.run(tools.install_command() + ' -q', shell=True, check=True)"
+endif
 
 # Outside the environment's packages, where every process would look for a GPU.
 $(VENV)/.with-cuda-compiler: constraints.txt | install

@@ -6,7 +6,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.kda.gates import log_decay as decay_gate
 
-from support.operators import close, edges, every_backend, every_native, main_backends, normal
+from support.operators import close, edges, every_backend, every_native, every_tiled, main_backends, normal
 
 
 def unit(x):
@@ -222,6 +222,16 @@ def test_a_call_of_only_padding_changes_no_bit(backend):
     _, after = feed(inputs, weights, before, 9, 9, backend, options)
     for old, new in zip(before, after, strict=True):
         assert np.asarray(old).tobytes() == np.asarray(new).tobytes()
+
+
+@every_tiled
+def test_a_layer_whose_state_is_too_large_for_chunks(backend):
+    inputs, weights, state = draw_layer(1, 1, 130, 20, 130)
+    options = {"lower_bound": -5.0}
+    expected, _ = layer_in_float64(pk.KdaInputs(*(x[:11] for x in inputs)), weights, **options)
+    for start, stop in (0, 5), (5, 11):
+        out, state = feed(inputs, weights, state, start, stop, backend, options)
+        close(out, expected[start:stop], 5e-5)
 
 
 def test_a_layer_without_tokens_keeps_its_state():

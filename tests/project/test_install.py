@@ -52,7 +52,7 @@ def test_the_wheel_with_only_its_declared_dependencies(tmp_path):
         sys.platform == "linux"
     )
     venv.create(tmp_path / "venv", symlinks=True, with_pip=True)
-    run(tmp_path / "venv/bin/pip", "install", "-c", ROOT / "constraints.txt", wheel)
+    run(tmp_path / "venv/bin/pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
     assert "native backend" in generate(tmp_path)
     assert "random weights" in run(tmp_path / "venv/bin/hla", "generate", "demo", "Hi", cwd=tmp_path).stderr
 

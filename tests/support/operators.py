@@ -13,7 +13,11 @@ def _backend(name, *marks):
 
 
 NATIVE = [_backend(name) for name in pk.BACKENDS if name.startswith("native:")]
-TILED = [_backend(name) for name in ("ascend:interpret", "gpu:interpret", "ascend:simulate")]
+TILED = [
+    _backend("gpu:interpret"),
+    *(_backend(f"ascend:{mode}", pytest.mark.slow) for mode in ("interpret", "simulate")),
+]
+TILED += [name for name in ("gpu", "ascend") if not pk.backend_problem(name)]
 every_backend = pytest.mark.parametrize("backend", ["reference", "xla", "xla:loop-free", *NATIVE, *TILED])
 every_tiled = pytest.mark.parametrize("backend", TILED)
 needs_native = pytest.mark.skipif(bool(pk.backend_problem("native")), reason="no native kernels")
