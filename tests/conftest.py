@@ -1,5 +1,7 @@
+import gc
 import os
 import tempfile
+from pathlib import Path
 
 import jax
 import pytest
@@ -17,17 +19,29 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def quick_compilation(request):
+def quick_compilation(request, monkeypatch):
     """Halves the time of tests that mostly compile, by turning off LLVM's optimiser. XLA's own passes stay.
 
-    `native` keeps it throughout, and `xla` in the operator suite: that is what users run.
+    It stays on for what users run: `native`, `xla` in the operator suite, installs and examples.
     """
     backend = getattr(request.node, "callspec", None) and request.node.callspec.params.get("backend")
-    whole_model = request.node.get_closest_marker("slow")
-    quick = bool(backend) and not backend.startswith("native") and (backend != "xla" or bool(whole_model))
+    if request.node.get_closest_marker("slow"):
+        quick = request.path.parent.name != "project" and request.path.name != "test_smollm2.py"
+    else:
+        quick = backend not in (None, "native", "xla")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))  # for subprocesses
     jax.config.update("jax_disable_most_optimizations", quick)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(autouse=True)
+def room_for_executables():
+    """Each kernel that XLA compiles takes memory maps, and past Linux's limit of 65,530 it crashes."""
+    yield
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
