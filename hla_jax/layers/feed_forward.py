@@ -1,6 +1,5 @@
 """The dense MLP, and the mixture of experts with its optional latent space."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
@@ -8,7 +7,7 @@ from jaxtyping import Array, Float
 
 import pallas_kernels as pk
 from hla_jax.config import MlpConfig, MoeConfig
-from hla_jax.layers.step import Flow, Step, finite_rows, ordered_sum, rounded
+from hla_jax.layers.step import Flow, Step, finite_rows, narrow_sigmoid, ordered_sum, rounded
 from hla_jax.layers.weights import Mxfp4Weight, stored, weight, weight_if
 
 
@@ -66,7 +65,7 @@ class Moe(nnx.Module):
                 lax.stop_gradient(logits),
             )
         else:
-            scores = jax.nn.sigmoid(logits)
+            scores = narrow_sigmoid(logits)
             preference = lax.stop_gradient(scores + stored(self.router_bias))
         ids = jnp.sort(lax.top_k(self._within_best_groups(preference), config.active)[1], axis=1)
         shares = jnp.take_along_axis(scores, ids, axis=1)
@@ -104,5 +103,5 @@ class Moe(nnx.Module):
         )
         if not config.shared:
             return out
-        share = jax.nn.sigmoid(step.project(x, self.shared_gate, jnp.float32)) if config.shared_gate else 1
+        share = narrow_sigmoid(step.project(x, self.shared_gate, jnp.float32)) if config.shared_gate else 1
         return out + rounded(share * self.shared.apply(x, step))

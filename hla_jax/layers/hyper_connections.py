@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
@@ -10,7 +9,7 @@ from jaxtyping import Array, Float
 
 import pallas_kernels as pk
 from hla_jax.config import HyperConnections
-from hla_jax.layers.step import Step, ordered_sum, rounded
+from hla_jax.layers.step import Step, narrow_sigmoid, ordered_sum, rounded
 from hla_jax.layers.weights import stored, weight
 
 Streams = Float[Array, "tokens streams width"]
@@ -52,8 +51,8 @@ class HyperPort(nnx.Module):
         scales = stored(self.mixing_scales)[jnp.array([0] * count + [1] * count + [2] * count**2)]
         logits = rounded(step.project(normalised, self.mixing) * scales) + stored(self.mixing_bias)
         reads, writes, mixes = jnp.split(logits, [count, 2 * count], axis=1)
-        x = ordered_sum((jax.nn.sigmoid(reads) + self.config.eps)[..., None] * stream, 1)[:, 0]
-        mixing = Mixing(2 * jax.nn.sigmoid(writes), self._doubly_stochastic(mixes.reshape(-1, count, count)))
+        x = ordered_sum((narrow_sigmoid(reads) + self.config.eps)[..., None] * stream, 1)[:, 0]
+        mixing = Mixing(2 * narrow_sigmoid(writes), self._doubly_stochastic(mixes.reshape(-1, count, count)))
         return step.norm(x, self.gain, self.eps).astype(step.dtype), mixing
 
     def _doubly_stochastic(self, logits: Float[Array, "tokens old new"]) -> Float[Array, "tokens old new"]:
