@@ -22,7 +22,7 @@ def pytest_configure(config):
 def quick_compilation(request, monkeypatch):
     """Halves the time of tests that mostly compile, by turning off LLVM's optimiser. XLA's own passes stay.
 
-    It stays on for what users run: `native`, `xla` in the operator suite, installs and examples.
+    It stays on for what users run: `native` and `xla` in the fast suite, installs, examples and SmolLM2.
     """
     backend = getattr(request.node, "callspec", None) and request.node.callspec.params.get("backend")
     if request.node.get_closest_marker("slow"):

@@ -13,15 +13,15 @@ import pytest
 
 from hla_jax.bench.operators import Batch, calls
 from hla_jax.families import read_release
-from pallas_kernels.ascend import hivm, tools
+from pallas_kernels.ascend import hivm
 from pallas_kernels.ascend.compiler import CHIPS, compile_kernel
 from pallas_kernels.ascend.lowering import MOST_BLOCKS
 
 from support.checkpoints import ROOT, changed
+from support.operators import needs_compiler
 from support.released_kernels import MODELS, distinct_kernels
 
 pytestmark = pytest.mark.slow
-needs_compiler = pytest.mark.skipif(bool(tools.problem()), reason=tools.problem())
 CUDA_PLUGIN = Path(sys.prefix) / "cuda-plugin"
 
 BOTH = {"kda_step", "kda_chunks", "scores", "projected_scores", "top_k", "product", "gated_product", "norm"}

@@ -11,15 +11,22 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.ascend import simulator, tools
+from pallas_kernels.ascend import simulator
 from pallas_kernels.ascend.compiler import compile_kernel
 from pallas_kernels.backends import Elsewhere
 from pallas_kernels.tiles import gpu
 from pallas_kernels.tiles.calls import kernel_calls
 
-from support.operators import best_positions, close, every_tiled, normal, paged, small_integers, visible_rows
-
-needs_compiler = pytest.mark.skipif(bool(tools.problem()), reason=tools.problem())
+from support.operators import (
+    best_positions,
+    close,
+    every_tiled,
+    needs_compiler,
+    normal,
+    paged,
+    small_integers,
+    visible_rows,
+)
 
 
 def kernels_of(function, *arguments):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.ascend import tools
 
 
 def _backend(name, *marks):
@@ -20,6 +21,7 @@ TILED = [
 TILED += [name for name in ("gpu", "ascend") if not pk.backend_problem(name)]
 every_backend = pytest.mark.parametrize("backend", ["reference", "xla", "xla:loop-free", *NATIVE, *TILED])
 every_tiled = pytest.mark.parametrize("backend", TILED)
+needs_compiler = pytest.mark.skipif(bool(tools.problem()), reason=tools.problem())
 needs_native = pytest.mark.skipif(bool(pk.backend_problem("native")), reason="no native kernels")
 every_native = pytest.mark.parametrize("backend", NATIVE)
 main_backends = pytest.mark.parametrize("backend", ["reference", "xla", _backend("native")])

@@ -12,7 +12,7 @@ from pallas_kernels.tiles.calls import kernel_calls
 from pallas_kernels.tiles.launch import launch
 from pallas_kernels.tiles.targets import target_of
 
-needs_compiler = pytest.mark.skipif(bool(tools.problem()), reason=tools.problem())
+from support.operators import needs_compiler
 
 
 def call_of(function, side):

@@ -10,12 +10,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from pallas_kernels.ascend import tools
 from pallas_kernels.ascend.compiler import compile_kernel
 from pallas_kernels.ascend.simulator import Counts, SimulationError, launch, recording
 from pallas_kernels.tiles.calls import kernel_calls
 
-pytestmark = pytest.mark.skipif(bool(tools.problem()), reason=tools.problem())
+from support.operators import needs_compiler
+
+pytestmark = needs_compiler
 
 BF16 = jnp.bfloat16
 
