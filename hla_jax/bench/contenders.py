@@ -7,11 +7,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
+import jax
 import numpy as np
 import psutil
 
 import hla_jax
-from hla_jax.bench.observers import CompilationCounter, peak_memory
+from hla_jax.bench.observers import CompilationCounter, forget_peak_memory, peak_memory
 from hla_jax.engine.options import Sampling
 from hla_jax.engine.requests import Generation
 from hla_jax.prompts.inputs import Tokens
@@ -41,6 +42,11 @@ def threads() -> int:
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
 
 
+def _memory(weight_bytes: int) -> dict[str, int]:
+    peak = peak_memory()
+    return {"peak_bytes": peak, "weight_bytes": weight_bytes, "bytes_beyond_weights": peak - weight_bytes}
+
+
 class Ours:
     def __init__(self, folder: Path, backend: str, step_tokens: int) -> None:
         start, engine = time.perf_counter(), hla_jax.EngineConfig(step_tokens=step_tokens)
@@ -62,7 +68,8 @@ class Ours:
 
     def facts(self) -> dict[str, Any]:
         ran = {"backend": self._llm.model.backend, "compilations_after_warm_up": self._compilations.count}
-        return {"version": hla_jax.__version__, **self._facts, "peak_bytes": peak_memory(), **ran}
+        held = _memory(sum(x.nbytes for x in jax.tree.leaves(self._llm.model)))
+        return {"version": hla_jax.__version__, **self._facts, **held, **ran}
 
 
 def import_transformers() -> tuple[Any, Any]:
@@ -86,6 +93,7 @@ class Transformers:
             # As on a CPU. Its FP8 kernels are downloaded, and round the activations too.
             options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
         self._model = load(folder, **options).eval()
+        forget_peak_memory()  # converting the weights is not held against it
 
     def tokens(self, prompt: list[int], count: int) -> Iterator[np.ndarray]:
         ids, cache = self._torch.tensor([prompt], device=self._device), None
@@ -101,7 +109,8 @@ class Transformers:
 
     def facts(self) -> dict[str, Any]:
         ran = {"step_tokens": self._step_tokens, "device": self._device, "fla_kernels": self._ran_fla()}
-        return {"version": version("transformers"), **ran}
+        held = _memory(sum(x.nbytes for x in self._model.parameters())) if self._device == "cpu" else {}
+        return {"version": version("transformers"), **held, **ran}
 
     @staticmethod
     def _ran_fla() -> bool:

@@ -4,13 +4,14 @@ import contextlib
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import hla_jax
 from hla_jax.bench.decoding import Decoding, in_turns
 from hla_jax.bench.observers import peak_memory
+from hla_jax.bench.settings import Say, Settings
 from hla_jax.bench.workers import Worker
 from hla_jax.display import new_figure
 from hla_jax.errors import require_integer
@@ -93,18 +94,16 @@ def require_longest(tokens: int | None) -> None:
     require_integer("--prompt-tokens for context", tokens or LONGEST, SHORTEST, LONGEST)
 
 
-def measure_context(
-    backend: str, longest: int | None, rounds: int, folder: Path, say: Callable[[str], None]
-) -> dict[str, Any]:
-    longest = longest or LONGEST
+def measure_context(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
+    backend, longest, rounds = settings.backend, settings.prompt_tokens or LONGEST, settings.rounds
     lengths = [length for power in range(6) if (length := SHORTEST * 4**power) < longest] + [longest]
     rows: dict[str, list[dict[str, Any]]] = {name: [] for name in SELECTIONS}
     with contextlib.ExitStack() as stack:
         workers = {
             name: stack.enter_context(
-                contextlib.closing(Worker(folder / "workers.log", Reader, backend, longest, settings))
+                contextlib.closing(Worker(folder / "workers.log", Reader, backend, longest, own))
             )
-            for name, settings in SELECTIONS.items()
+            for name, own in SELECTIONS.items()
         }
         for length in lengths:
             for name, worker in workers.items():

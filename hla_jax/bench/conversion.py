@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from hla_jax.bench.settings import Say, Settings
 from hla_jax.checkpoint import disk
 from hla_jax.checkpoint.description import expected_tensors
 from hla_jax.checkpoint.shards import tensor_bytes, write_shards
@@ -30,7 +31,8 @@ _NOISE_BYTES = 16_777_259  # prime, so that no two chunks are alike
 _POLL_SECONDS = 0.005
 
 
-def measure_conversion(rounds: int, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
+def measure_conversion(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
+    rounds = settings.rounds
     if (needed := 2.05 * max(SIZES)) > (free := shutil.disk_usage(folder).free):
         raise CapacityError(f"the benchmark needs {readable(needed)} of disk; --folder has {readable(free)}")
     tensors, results = _k31_tensors(), []

@@ -2,14 +2,44 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
+import hla_jax
 from hla_jax.cache.kept import Kept
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sampling import Chosen
+from hla_jax.engine.sizing import plan_cache
+from hla_jax.layers.model import Model
 from hla_jax.prompts.inputs import Tokens
+
+
+def model_of(source: str | Path, backend: str) -> Model:
+    engine = hla_jax.EngineConfig(max_sequences=1, device_tokens=1)
+    return hla_jax.load(source, backend=backend, engine=engine, progress=False).model
+
+
+def engine_on(model: Model, options: hla_jax.EngineConfig) -> Engine:
+    """Several may share one model's weights."""
+    return Engine(model, plan_cache(model, options, ()), options)
+
+
+def filled_at_random(engine: Engine, context: list[int]) -> Kept | None:
+    """At released widths, a prefill would take hours."""
+    storage, rng, kept = engine.runner.storage, np.random.default_rng(0), engine.room_for(len(context))
+    assert kept
+    for layer, parts in enumerate(storage.parts):
+        for nth, part in enumerate(parts):
+            if not part.tokens_per_row:
+                state = storage.state_from_host(layer, nth, np.zeros(part.shape, np.float32))
+                kept.state.setdefault(layer, []).append(state)
+                continue
+            for piece in storage.pieces(layer, nth, len(context)):
+                rows = rng.standard_normal((len(piece), *part.shape), np.float32)
+                storage.write_rows(layer, nth, kept.pages, piece, rows.astype(storage.size.dtype))
+    return kept
 
 
 class Decoding(Request):

@@ -1,4 +1,4 @@
-"""Writes a Kimi Linear checkpoint as GGUF, so that llama.cpp runs the very same weights."""
+"""Writes a Kimi Linear or Llama checkpoint as GGUF, so that llama.cpp runs the very same weights."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 import hla_jax
 import pallas_kernels as pk
 from hla_jax.bench.contenders import GGUF_FILE
-from hla_jax.config import KdaConfig
+from hla_jax.config import AttentionConfig, KdaConfig, LatentAttentionConfig
 from hla_jax.layers.weights import stored
 
 _KDA = {
@@ -23,7 +23,7 @@ _KDA = {
     "gain": "ssm_norm",
     "output": "attn_output",
 }
-_ATTENTION = {
+_LATENT_ATTENTION = {
     "query": "attn_q",
     "latent_down": "attn_kv_a_mqa",
     "latent_gain": "attn_kv_a_norm",
@@ -31,16 +31,31 @@ _ATTENTION = {
     "value_up": "attn_v_b",
     "output": "attn_output",
 }
+_ATTENTION = {"query": "attn_q", "key": "attn_k", "value": "attn_v", "output": "attn_output"}
+_MIXERS = {KdaConfig: _KDA, LatentAttentionConfig: _LATENT_ATTENTION, AttentionConfig: _ATTENTION}
 
 
 def export_gguf(folder: Path) -> None:
-    """For the schedule of `kimi-linear-cut`: a dense KDA layer first, attention with experts last."""
     import gguf
 
     model: Any = hla_jax.load(folder, progress=False).model
-    writer, kinds = gguf.GGUFWriter(folder / GGUF_FILE, "kimi-linear"), gguf.GGMLQuantizationType
-    _add_settings(writer, model.config)
-    tensors = {"token_embd": model.embedding, "output": model.head, "output_norm": model.output_port.gain}
+    config, kinds = model.config, gguf.GGMLQuantizationType
+    is_llama = isinstance(config.layers[0].mixer, AttentionConfig)
+    writer = gguf.GGUFWriter(folder / GGUF_FILE, "llama" if is_llama else "kimi-linear")
+    sizes = {
+        "block_count": len(config.layers),
+        "context_length": config.max_positions,
+        "embedding_length": config.width,
+        "vocab_size": config.vocab_size,
+        "feed_forward_length": config.layers[0].feed_forward.width,
+        "attention.head_count": config.layers[-1].mixer.heads,
+    }
+    for key, value in (sizes | (_llama_sizes if is_llama else _kimi_sizes)(writer, config)).items():
+        writer.add_uint32(f"{writer.arch}.{key}", value)
+    writer.add_layer_norm_rms_eps(config.eps)
+    writer.add_tokenizer_model("none")
+    tensors = {"token_embd": model.embedding, "output_norm": model.output_port.gain}
+    tensors |= {} if config.tied_head else {"output": model.head}
     named = {f"{name}.weight": stored(held) for name, held in tensors.items()}
     for index, layer in enumerate(model.layers):
         named |= {f"blk.{index}.{name}": value for name, value in _layer_tensors(layer).items()}
@@ -57,17 +72,21 @@ def export_gguf(folder: Path) -> None:
     writer.close()
 
 
-def _add_settings(writer: Any, config: Any) -> None:
+def _llama_sizes(writer: Any, config: Any) -> dict[str, int]:
+    """The settings that are no sizes go to the writer."""
+    attention = config.layers[0].mixer
+    writer.add_rope_freq_base(attention.rotary.frequencies[1] ** (-attention.head_width / 2))
+    return {"attention.head_count_kv": attention.key_heads, "rope.dimension_count": attention.head_width}
+
+
+def _kimi_sizes(writer: Any, config: Any) -> dict[str, int]:
+    """The same, for `kimi-linear-cut`: a dense KDA layer first, attention with experts last."""
     first, last = config.layers[0], config.layers[-1]
     kda, attention, moe = first.mixer, last.mixer, last.feed_forward
-    sizes = {
-        "block_count": len(config.layers),
-        "context_length": config.max_positions,
-        "embedding_length": config.width,
-        "vocab_size": config.vocab_size,
-        "feed_forward_length": first.feed_forward.width,
+    writer.add_head_count_kv([int(not isinstance(layer.mixer, KdaConfig)) for layer in config.layers])
+    writer.add_expert_weights_scale(moe.scale)
+    return {
         "leading_dense_block_count": 1,
-        "attention.head_count": attention.heads,
         "attention.kv_lora_rank": attention.latent_rank,
         "attention.key_length": attention.latent_rank + attention.shared_key_width,
         "attention.value_length": attention.latent_rank,
@@ -82,12 +101,6 @@ def _add_settings(writer: Any, config: Any) -> None:
         "expert_feed_forward_length": moe.expert.width,
         "expert_gating_func": 2,  # sigmoid
     }
-    for key, value in sizes.items():
-        writer.add_uint32(f"kimi-linear.{key}", value)
-    writer.add_head_count_kv([int(not isinstance(layer.mixer, KdaConfig)) for layer in config.layers])
-    writer.add_layer_norm_rms_eps(config.eps)
-    writer.add_expert_weights_scale(moe.scale)
-    writer.add_tokenizer_model("none")
 
 
 def _layer_tensors(layer: Any) -> dict[str, Any]:
@@ -96,13 +109,18 @@ def _layer_tensors(layer: Any) -> dict[str, Any]:
 
     mixer, ffn = layer.mixer, layer.feed_forward
     is_kda, routed = isinstance(mixer.config, KdaConfig), hasattr(ffn, "router")
-    held = {theirs: getattr(mixer, ours) for ours, theirs in (_KDA if is_kda else _ATTENTION).items()}
+    held = {theirs: getattr(mixer, ours) for ours, theirs in _MIXERS[type(mixer.config)].items()}
     held |= {"attn_norm": layer.mixer_port.gain, "ffn_norm": layer.feed_forward_port.gain}
     for suffix, mlp in ({"_exps": ffn, "_shexp": ffn.shared} if routed else {"": ffn}).items():
         held |= {f"ffn_{part}{suffix}": getattr(mlp, part) for part in ("gate", "up", "down")}
     tensors = {f"{name}.weight": stored(value) for name, value in held.items()}
     if routed:
         tensors |= {"ffn_gate_inp.weight": floats(ffn.router), "exp_probs_b.bias": floats(ffn.router_bias)}
+    if isinstance(mixer.config, AttentionConfig):  # llama.cpp turns neighbouring channels together
+        for name in ("attn_q.weight", "attn_k.weight"):
+            matrix = np.asarray(tensors[name])
+            halves = matrix.reshape(-1, 2, mixer.config.head_width // 2, matrix.shape[1])
+            tensors[name] = halves.swapaxes(1, 2).reshape(matrix.shape)
     if is_kda:
         tensors["ssm_a"] = -np.exp(floats(mixer.log_rate)).reshape(1, 1, -1, 1)
         tensors["ssm_dt.bias"] = floats(mixer.decay_bias).ravel()

@@ -7,17 +7,17 @@ import operator
 import random
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import hla_jax
 from hla_jax.bench.contenders import import_transformers
-from hla_jax.bench.speed import OURS
+from hla_jax.bench.settings import Say, Settings
+from hla_jax.bench.speed import OURS, SMOLLM2
 from hla_jax.bench.workers import Worker
 from hla_jax.tasks.filler import filler
 
-MODEL, PEER, QUESTIONS, PEER_BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", "transformers", 48, 16
+PEER, QUESTIONS, PEER_BATCH = "transformers", 48, 16
 TASKS = "choice", "rolling", "generation"
 
 
@@ -50,14 +50,14 @@ def write_tasks(folder: Path, questions: int = QUESTIONS) -> None:
 
 def our_model(backend: str, prefix_cache: bool = True) -> hla_jax.LLM:
     engine = hla_jax.EngineConfig(prefix_cache=prefix_cache)
-    return hla_jax.load(MODEL, "float32", backend, engine=engine, progress=False)
+    return hla_jax.load(SMOLLM2, "float32", backend, engine=engine, progress=False)
 
 
 def their_model() -> Any:
     import_transformers()
     from lm_eval.models.huggingface import HFLM
 
-    return HFLM(MODEL, dtype="float32", device="cpu", batch_size=PEER_BATCH)
+    return HFLM(SMOLLM2, dtype="float32", device="cpu", batch_size=PEER_BATCH)
 
 
 def run_task(model: Any, folder: Path, task: str, shots: int = 0) -> dict[str, Any]:
@@ -89,9 +89,8 @@ def largest_difference(ours: list[Any], theirs: list[Any]) -> float:
     return max(abs(first(a) - first(b)) for a, b in zip(ours, theirs, strict=True))
 
 
-def measure_harness(
-    backend: str, rounds: int, peers: bool, folder: Path, say: Callable[[str], None]
-) -> dict[str, Any]:
+def measure_harness(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
+    backend, rounds, peers = settings.backend, settings.rounds, settings.peers
     if not importlib.util.find_spec("lm_eval"):
         return {"tasks": {}, "skipped": dict.fromkeys((OURS, PEER), "it needs the `eval` extra")}
     write_tasks(folder)

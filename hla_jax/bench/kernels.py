@@ -6,6 +6,7 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from hla_jax.bench import fla, timing
 from hla_jax.bench.agreement import largest_error
 from hla_jax.bench.device import describe_device, failure_text, is_emulated, xla_problem
 from hla_jax.bench.operators import MODELS, Batch, Call, calls
+from hla_jax.bench.settings import Say, Settings
 from hla_jax.errors import ConfigError
 from hla_jax.families import read_release
 from pallas_kernels.backends import LOOP_FREE
@@ -40,18 +42,16 @@ def require_timeable(backend: str) -> None:
         )
 
 
-def measure_kernels(
-    backend: str, prompt_tokens: int | None, rounds: int, peers: bool, say: Callable[[str], None]
-) -> dict[str, Any]:
-    require_timeable(backend)
-    backend, on_cpu = pk.resolve_backend(backend), jax.default_backend() == "cpu"
+def measure_kernels(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
+    require_timeable(settings.backend)
+    backend, on_cpu = pk.resolve_backend(settings.backend), jax.default_backend() == "cpu"
     baseline, skipped = "xla", {}
     if problem := xla_problem():
         baseline, skipped["xla"] = LOOP_FREE, f"{problem}; {LOOP_FREE} stands in"
-    if problem := fla.why_absent() if peers else "--no-peers":
+    if problem := fla.why_absent() if settings.peers else "--no-peers":
         skipped[fla.NAME] = problem
     dtype = jnp.float32 if on_cpu else jnp.bfloat16  # as `load` chooses
-    batches = _batches(LOOP_FREE in (backend, baseline), on_cpu, prompt_tokens)
+    batches = _batches(LOOP_FREE in (backend, baseline), on_cpu, settings.prompt_tokens)
     planned = list(_planned(batches, dtype))
 
     say("measuring memory bandwidth")
@@ -59,7 +59,7 @@ def measure_kernels(
     for model, phase, call in planned:
         say(f"{model}, {phase}: {call.name}")
         fla_batch = batches[phase] if call.name == "kda" and fla.NAME not in skipped else None
-        stopwatches, failures = _race(call, (backend, baseline), fla_batch, rounds)
+        stopwatches, failures = _race(call, (backend, baseline), fla_batch, settings.rounds)
         row: dict[str, Any] = {"model": model, "phase": phase, "operator": call.name}
         row |= {"operations": float(call.operations), "bytes": float(call.traffic)}
         row["programs"] = _figures(call, stopwatches, backend, baseline, bandwidth)

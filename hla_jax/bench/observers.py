@@ -1,5 +1,6 @@
 """Watches this process: its compilations and its peak memory."""
 
+import contextlib
 import re
 import sys
 from pathlib import Path
@@ -16,6 +17,12 @@ class CompilationCounter:
 
     def _hear(self, event: str, duration_secs: float, **details: str | int) -> None:
         self.count += event == "/jax/core/compile/backend_compile_duration"
+
+
+def forget_peak_memory() -> None:
+    """Where the system allows it."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_memory() -> int:

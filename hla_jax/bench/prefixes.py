@@ -10,6 +10,7 @@ from typing import Any
 
 import hla_jax
 from hla_jax.bench import harness
+from hla_jax.bench.settings import Say, Settings
 from hla_jax.tasks import retrieval
 from hla_jax.tasks.filler import filler
 
@@ -18,10 +19,8 @@ SHOTS, QUESTIONS = 5, 12
 _DOCUMENT_TOKENS, _FIRST_QUESTION = 2**16, "\nWhat does this text say?"
 
 
-def measure_prefixes(
-    backend: str, tokens: int | None, rounds: int, folder: Path, say: Callable[[str], None]
-) -> dict[str, Any]:
-    tokens = tokens or _DOCUMENT_TOKENS
+def measure_prefixes(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
+    backend, tokens, rounds = settings.backend, settings.prompt_tokens or _DOCUMENT_TOKENS, settings.rounds
     say("a second question")
     report = {f"second question on {tokens:,} tokens": _second_question(backend, tokens, rounds)}
     if not importlib.util.find_spec("lm_eval"):

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 import hla_jax
-from hla_jax.bench.speed import SHAPES, require_room_for
+from hla_jax.bench.settings import Say, Settings
+from hla_jax.bench.speed import SHAPES
+from hla_jax.bench.weights import write_weights
 from hla_jax.bench.workers import Worker
-from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.stress.client import Answer, Client
 from hla_jax.stress.local import local_server
 from hla_jax.tasks.filler import filler
@@ -25,22 +26,21 @@ _PRIMER_TOKENS = 4  # so that the time of many streams is that of decoding
 _ROUTE = "/v1/completions"
 
 
-def measure_serving(
-    backend: str, tokens: int | None, new_tokens: int, rounds: int, folder: Path, say: Callable[[str], None]
-) -> dict[str, Any]:
+def measure_serving(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
+    backend, new_tokens, rounds = settings.backend, settings.decode_tokens, settings.rounds
     report: dict[str, Any] = {"overhead": {}}
     with local_server("demo", "--backend", backend) as url:
         say("short requests, idle and beside a long prompt")
-        report["stall"] = asyncio.run(_stall(url, tokens or _LONG_TOKENS, new_tokens))
+        report["stall"] = asyncio.run(_stall(url, settings.prompt_tokens or _LONG_TOKENS, new_tokens))
         report["overhead"]["demo"] = _overhead(url, "demo", backend, new_tokens, 10 * rounds, folder)
     say("writing random weights")
-    require_room_for(config := SHAPES[SHAPE].config, folder, copies=1)
-    write_random(weights := folder / "weights", config)
+    (weights := folder / "weights").mkdir()
+    write_weights(SHAPES[SHAPE].model, weights)
     with local_server(str(weights), "--backend", backend, "--engine", "device_tokens=65536") as url:
         say(f"{STREAMS} streams and one")
         report["streams"] = asyncio.run(_streams(url, new_tokens, rounds))
         say("the server and the library")
-        report["overhead"][SHAPE] = _overhead(url, str(weights), backend, new_tokens, 3 * rounds, folder)
+        report["overhead"][SHAPE] = _overhead(url, str(weights), backend, new_tokens, 10 * rounds, folder)
     return report
 
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.util
 import operator
-import shutil
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,15 +15,12 @@ import numpy as np
 
 import hla_jax
 import pallas_kernels as pk
-from hla_jax import memory
 from hla_jax.bench import contenders, work
 from hla_jax.bench.gguf_export import export_gguf
+from hla_jax.bench.settings import Say, Settings
+from hla_jax.bench.weights import checkpoint_bytes, write_weights
 from hla_jax.bench.workers import Worker
-from hla_jax.checkpoint.description import expected_tensors
-from hla_jax.checkpoint.shards import tensor_bytes
-from hla_jax.checkpoint.synthetic import write_random
-from hla_jax.errors import CapacityError
-from hla_jax.families import presets, read_release
+from hla_jax.families import presets
 from pallas_kernels.cpu import limits
 
 OURS, LLAMA_CPP = "hla-jax", "llama.cpp"
@@ -35,7 +31,8 @@ _CHECKED_TOKENS, _TRIAL_STEPS = 32, 3
 
 @dataclass(frozen=True)
 class Shape:
-    config: dict[str, Any]
+    model: dict[str, Any] | str
+    """A config, which gets random weights, or a Hugging Face id."""
     peers: tuple[str, ...]
     prompt_tokens: int = 1024
     transformers_class: str = "KimiLinearForCausalLM"
@@ -43,42 +40,21 @@ class Shape:
     """The most tokens in a call. With GLM's heads, its KDA holds several tensors of 2 MB per token."""
 
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {
     "kimi-linear-cut": Shape(presets.kimi_linear_cut(), (LLAMA_CPP, *TRANSFORMERS)),
     "kimi-linear-cut-mxfp4": Shape(presets.kimi_linear_cut(mxfp4=True), (LLAMA_CPP,)),
     "k31-cut": Shape(presets.k31_cut(), ()),
     "glm-cut": Shape(presets.glm_cut(), TRANSFORMERS, 4096, "Glm5NextForConditionalGeneration", 512),
+    "smollm2": Shape(SMOLLM2, (LLAMA_CPP,)),
 }
 
 
-@dataclass(frozen=True)
-class Settings:
-    prompt_tokens: int | None
-    decode_tokens: int
-    rounds: int
-    backend: str
-    peers: bool
-
-
-def require_room_for(config: dict[str, Any], folder: Path, copies: int) -> int:
-    """Gives the weights' bytes."""
-    size = sum(map(tensor_bytes, expected_tensors(read_release(config)).values()))
-    memory.require_room("this benchmark's weights", size, memory.host_bytes())
-    if shutil.disk_usage(folder).free < size * copies:
-        raise CapacityError(
-            f"{folder} has no room for weights of {memory.readable(size)}; choose another --folder"
-        )
-    return size
-
-
-def measure_speed(
-    shape: Shape, settings: Settings, folder: Path, say: Callable[[str], None]
-) -> dict[str, Any]:
+def measure_speed(shape: Shape, settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
     """The contenders take turns in each round, so that a noisy machine treats them alike."""
-    release = read_release(shape.config)
-    size = require_room_for(shape.config, folder, copies=1 + (LLAMA_CPP in shape.peers))
-    say("writing random weights")
-    write_random(folder, shape.config)
+    say("writing the weights")
+    release = write_weights(shape.model, folder, copies=1 + (LLAMA_CPP in shape.peers))
+    size = checkpoint_bytes(release)
     skipped = {
         peer: why for peer in shape.peers if (why := why_absent(peer) if settings.peers else "--no-peers")
     }
@@ -137,7 +113,7 @@ def measure_speed(
     return report
 
 
-def _try_dtypes(start: Callable[[str], Any], prompt: list[int], say: Callable[[str], None]) -> dict[str, Any]:
+def _try_dtypes(start: Callable[[str], Any], prompt: list[int], say: Say) -> dict[str, Any]:
     """One after the other: on a long prompt the slower would take most of the run's time and memory."""
     trials = {}
     for name in TRANSFORMERS:

@@ -1,21 +1,27 @@
-"""How the time until a model is ready grows with its depth."""
+"""The time until a model is ready: as its depth grows, and when the command starts a second time."""
 
 import contextlib
 import operator
+import os
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 
 import hla_jax
+from hla_jax.bench.settings import Say, Settings
 from hla_jax.bench.workers import Worker
 from hla_jax.checkpoint.synthetic import write_random
+from hla_jax.errors import HlaError
 from hla_jax.families.presets import tiny_config
 
 DEPTHS = (13, 93)
+_PROMPT = "The pass key is 48213. What is the pass key? The pass key is"
+_IMPORTS = "-c", "import jax, flax.nnx"
 
 
 def time_until_ready(folder: Path, backend: str) -> dict[str, float]:
@@ -26,7 +32,8 @@ def time_until_ready(folder: Path, backend: str) -> dict[str, float]:
     return {"seconds": time.perf_counter() - start}
 
 
-def measure_startup(backend: str, rounds: int, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
+def measure_startup(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
+    backend, rounds = settings.backend, settings.rounds
     folders = {depth: write_random(folder / str(depth), tiny_config(depth)) for depth in DEPTHS}
     seconds: dict[int, list[float]] = {depth: [] for depth in DEPTHS}
     for number in range(rounds):
@@ -38,4 +45,33 @@ def measure_startup(backend: str, rounds: int, folder: Path, say: Callable[[str]
                 seconds[depth].append(worker.call(operator.itemgetter("seconds")))
     medians = {str(depth): statistics.median(seconds[depth]) for depth in DEPTHS}
     shallow, deep = medians.values()
-    return {"ready_seconds": medians, "ratio": deep / shallow}
+    say("the command, beside the imports alone")
+    command = _command_starts(backend, 3 * rounds, folder)
+    return {"ready_seconds": medians, "ratio": deep / shallow, "command": command}
+
+
+def _command_starts(backend: str, rounds: int, folder: Path) -> dict[str, float]:
+    """The first start has an empty cache, and fills it."""
+    unset = "JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"
+    own = {name: x for name, x in os.environ.items() if name not in unset}
+    own |= {"XDG_CACHE_HOME": str(folder), "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+    _seconds_to_output(
+        ("-c", "import hla_jax.cli"), own
+    )  # both sides have bytecode, however they were installed
+    generate = "-m", "hla_jax.cli", "generate", "demo", _PROMPT, "--backend", backend, "-n", "1"
+    first = _seconds_to_output(generate, own)
+    pairs = [[_seconds_to_output(each, own) for each in (generate, _IMPORTS)] for _ in range(rounds)]
+    second, imports = map(statistics.median, zip(*pairs, strict=True))
+    return {"first": first, "second": second, "imports": imports, "ratio": second / imports}
+
+
+def _seconds_to_output(arguments: tuple[str, ...], environment: dict[str, str]) -> float:
+    """Until Python writes its first byte, or ends without one."""
+    start, pipes = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, *arguments], env=environment, **pipes) as process:  # type: ignore[call-overload]
+        process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        errors = process.communicate()[1]
+    if process.returncode:
+        raise HlaError(f"python {' '.join(arguments)} failed: {errors.decode(errors='replace')[-500:]}")
+    return seconds

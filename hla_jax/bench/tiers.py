@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import hla_jax
-from hla_jax.bench.decoding import Decoding, in_turns
-from hla_jax.bench.speed import require_room_for
+from hla_jax.bench.decoding import Decoding, engine_on, filled_at_random, in_turns, model_of
+from hla_jax.bench.settings import Say, Settings
+from hla_jax.bench.weights import write_weights
 from hla_jax.cache.kept import Kept
-from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.requests import Reading
-from hla_jax.engine.sizing import plan_cache
 from hla_jax.families import presets
 from hla_jax.layers.model import Model
 from hla_jax.prompts.inputs import Tokens
@@ -38,25 +37,18 @@ class _Work(NamedTuple):
     fill: Callable[[Engine, list[int]], Kept | None]
 
 
-def measure_tiers(
-    backend: str, tokens: int | None, steps: int, folder: Path, say: Callable[[str], None]
-) -> dict[str, Any]:
+def measure_tiers(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
+    backend, tokens, steps = settings.backend, settings.prompt_tokens, settings.decode_tokens
     say("demo")
     work = _lookups(tokens or _DEMO_TOKENS, steps * _DEMO_STEPS_FOR_ONE)
-    report = {"demo": _compare(_model("demo", backend), work)}
+    report = {"demo": _compare(model_of("demo", backend), work)}
     for name, config in WIDE.items():
         say(name)
-        require_room_for(config, folder, copies=1)
-        write_random(folder, config)
-        model = _model(folder, backend)
+        write_weights(config, folder)
+        model = model_of(folder, backend)
         text = np.random.default_rng(0).integers(model.config.vocab_size, size=steps).tolist()
-        report[name] = _compare(model, _Work([0] * (tokens or _WIDE_TOKENS), text, _filled_at_random))
+        report[name] = _compare(model, _Work([0] * (tokens or _WIDE_TOKENS), text, filled_at_random))
     return report
-
-
-def _model(source: str | Path, backend: str) -> Model:
-    engine = hla_jax.EngineConfig(max_sequences=1, device_tokens=1)
-    return hla_jax.load(source, backend=backend, engine=engine, progress=False).model
 
 
 def _lookups(tokens: int, steps: int) -> _Work:
@@ -77,22 +69,6 @@ def _computed(engine: Engine, context: list[int]) -> Kept | None:
     return request.kept
 
 
-def _filled_at_random(engine: Engine, context: list[int]) -> Kept | None:
-    """At these widths, a prefill would take hours."""
-    storage, rng, kept = engine.runner.storage, np.random.default_rng(0), engine.room_for(len(context))
-    assert kept
-    for layer, parts in enumerate(storage.parts):
-        for nth, part in enumerate(parts):
-            if not part.tokens_per_row:
-                state = storage.state_from_host(layer, nth, np.zeros(part.shape, np.float32))
-                kept.state.setdefault(layer, []).append(state)
-                continue
-            for piece in storage.pieces(layer, nth, len(context)):
-                rows = rng.standard_normal((len(piece), *part.shape), np.float32)
-                storage.write_rows(layer, nth, kept.pages, piece, rows.astype(storage.size.dtype))
-    return kept
-
-
 def _compare(model: Model, work: _Work) -> dict[str, Any]:
     """The engines share the weights. The first quarter of the steps warms them up."""
     turn = max(1, len(work.text) // _TURNS)
@@ -103,10 +79,7 @@ def _compare(model: Model, work: _Work) -> dict[str, Any]:
         "host_tokens": resident.device_tokens,
     }
     settings = {name: dataclasses.replace(resident, **tenth | own) for name, own in TIERED.items()}
-    engines = {
-        name: Engine(model, plan_cache(model, options, ()), options)
-        for name, options in ({RESIDENT: resident} | settings).items()
-    }
+    engines = {name: engine_on(model, options) for name, options in ({RESIDENT: resident} | settings).items()}
     decodings = {
         name: Decoding(engine, work.context, work.fill(engine, work.context), text)
         for name, engine in engines.items()

@@ -14,6 +14,7 @@ from PIL import Image
 import hla_jax
 from hla_jax.bench.contenders import import_transformers
 from hla_jax.bench.observers import peak_memory
+from hla_jax.bench.settings import Say, Settings
 from hla_jax.bench.speed import OURS, why_absent
 from hla_jax.bench.workers import Worker
 from hla_jax.checkpoint.synthetic import write_random
@@ -64,7 +65,8 @@ def _transformers(folder: Path, side: int) -> dict[str, Any]:
     return _measured(encode, sum(x.nbytes for x in model.parameters()))
 
 
-def measure_towers(backend: str, peers: bool, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
+def measure_towers(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
+    backend, peers = settings.backend, settings.peers
     why = why_absent(PEER) if peers else "--no-peers"
     report: dict[str, Any] = {"patches": SIDE**2, "towers": {}, "skipped": {PEER: why} if why else {}}
     for family, config in TOWERS.items():

@@ -3,21 +3,23 @@
 import os
 import platform
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
-from rich import box
-from rich.table import Column, Table
 
 import pallas_kernels as pk
 from hla_jax.bench.contenders import threads
 from hla_jax.bench.context import measure_context, plot_context, require_longest
 from hla_jax.bench.conversion import measure_conversion
+from hla_jax.bench.depth import measure_depth
 from hla_jax.bench.harness import measure_harness
 from hla_jax.bench.kernels import measure_kernels, require_timeable
 from hla_jax.bench.prefixes import measure_prefixes
-from hla_jax.bench.speed import OURS, PHASES, SHAPES, Settings, measure_speed
+from hla_jax.bench.settings import Say, Settings
+from hla_jax.bench.speed import SHAPES, measure_speed
 from hla_jax.bench.startup import measure_startup
 from hla_jax.bench.tiers import measure_tiers
 from hla_jax.bench.towers import measure_towers
@@ -26,24 +28,51 @@ from hla_jax.cli.kernel_tables import show_kernels
 from hla_jax.cli.options import require_plottable
 from hla_jax.cli.serve import require_serve_extra
 from hla_jax.cli.serving_tables import show_serving
-from hla_jax.cli.terminal import AsJson, console, remark, show_json
+from hla_jax.cli.speed_tables import (
+    show_conversion,
+    show_depth,
+    show_harness,
+    show_speed,
+    show_startup,
+    show_towers,
+)
+from hla_jax.cli.terminal import AsJson, remark, show_json
 from hla_jax.display import saved
 from hla_jax.errors import ConfigError, require_integer
-from hla_jax.memory import readable
 from pallas_kernels.cpu.library import fastest_library
 
-NAMES = (
-    *SHAPES,
-    "towers",
-    "startup",
-    "kernels",
-    "convert",
-    "harness",
-    "context",
-    "tiers",
-    "prefixes",
-    "serve",
-)
+Report = dict[str, Any]
+
+
+class _Benchmark(NamedTuple):
+    measure: Callable[[Settings, Path, Say], Report]
+    show: Callable[[str, Report], None]
+
+
+def _speed(name: str, settings: Settings, folder: Path, say: Say) -> Report:
+    return measure_speed(SHAPES[name], settings, folder, say)
+
+
+def _serving(settings: Settings, folder: Path, say: Say) -> Report:
+    from hla_jax.bench.serving import measure_serving  # needs the `serve` extra
+
+    return measure_serving(settings, folder, say)
+
+
+_BENCHMARKS = {
+    **{name: _Benchmark(partial(_speed, name), show_speed) for name in SHAPES},
+    "depth": _Benchmark(measure_depth, show_depth),
+    "towers": _Benchmark(measure_towers, show_towers),
+    "startup": _Benchmark(measure_startup, show_startup),
+    "kernels": _Benchmark(measure_kernels, show_kernels),
+    "convert": _Benchmark(measure_conversion, show_conversion),
+    "harness": _Benchmark(measure_harness, show_harness),
+    "context": _Benchmark(measure_context, show_context),
+    "tiers": _Benchmark(measure_tiers, show_tiers),
+    "prefixes": _Benchmark(measure_prefixes, show_prefixes),
+    "serve": _Benchmark(_serving, show_serving),
+}
+NAMES = tuple(_BENCHMARKS)
 
 
 def bench(
@@ -105,48 +134,11 @@ def bench(
                 )
             )
     for name in names:
-
-        def say(text: str, name: str = name) -> None:
-            remark(f"{name}: {text}")
-
+        measure, show = _BENCHMARKS[name]
         with tempfile.TemporaryDirectory(prefix="hla-bench-", dir=folder) as scratch:
-            if name in SHAPES:
-                report[name] = measure_speed(SHAPES[name], settings, Path(scratch), say)
-            elif name == "towers":
-                report[name] = measure_towers(backend, peers, Path(scratch), say)
-            elif name == "kernels":
-                report[name] = measure_kernels(backend, prompt_tokens, rounds, peers, say)
-            elif name == "harness":
-                report[name] = measure_harness(backend, rounds, peers, Path(scratch), say)
-            elif name == "context":
-                report[name] = measure_context(backend, prompt_tokens, rounds, Path(scratch), say)
-            elif name == "tiers":
-                report[name] = measure_tiers(backend, prompt_tokens, decode_tokens, Path(scratch), say)
-            elif name == "prefixes":
-                report[name] = measure_prefixes(backend, prompt_tokens, rounds, Path(scratch), say)
-            elif name == "serve":
-                from hla_jax.bench.serving import measure_serving
-
-                report[name] = measure_serving(
-                    backend, prompt_tokens, decode_tokens, rounds, Path(scratch), say
-                )
-            elif name == "convert":
-                report[name] = measure_conversion(rounds, Path(scratch), say)
-            else:
-                report[name] = measure_startup(backend, rounds, Path(scratch), say)
+            report[name] = measure(settings, Path(scratch), partial(_say, name))
         if not as_json:
-            shows = {
-                "towers": _show_towers,
-                "startup": _show_startup,
-                "kernels": show_kernels,
-                "convert": _show_conversion,
-                "harness": _show_harness,
-                "context": show_context,
-                "tiers": show_tiers,
-                "prefixes": show_prefixes,
-                "serve": show_serving,
-            }
-            shows.get(name, _show_speed)(name, report[name])
+            show(name, report[name])
             for peer, reason in report[name].get("skipped", {}).items():
                 print(f"Skipped {peer}: {reason}.")
     if as_json:
@@ -157,77 +149,5 @@ def bench(
         raise typer.Exit(1)
 
 
-def _show_speed(name: str, report: dict[str, Any]) -> None:
-    figures = (Column(header, justify="right") for header in ("Prefill", "Decode", "Ours to it", "Agreement"))
-    table = Table(
-        f"{name}, {report['prompt_tokens']:,} tokens, per second",
-        *figures,
-        box=box.SIMPLE_HEAD,
-        padding=(0, 0, 0, 1),
-    )
-    for contender, result in report["contenders"].items():
-        speeds = [f"{result[phase]:,.1f}" for phase in PHASES]
-        ratios = ", ".join(f"{ratio:.2f}x" for ratio in report["ratios"].get(contender, {}).values())
-        table.add_row(contender, *speeds, ratios, f"{result['logit_correlation']:.4f}" if ratios else "")
-    if limits := report.get("limits"):
-        rates = limits["operations_per_second"] / 1e9, limits["bytes_per_second"] / 1e9
-        label = "limits: {:.0f} GFLOP/s, {:.0f} GB/s".format(*rates)
-        shares = ", ".join(f"{share:.0%}" for share in report["share_of_limits"].values())
-        table.add_row(label, *(f"{limits[phase]:,.1f}" for phase in PHASES), shares)
-    console().print(table)
-    ours = report["contenders"][OURS]
-    size, peak = readable(report["checkpoint_bytes"]), readable(ours["load_peak_bytes"])
-    print(f"Loading {size} took {ours['load_seconds']:.1f} s and peaked at {peak}.")
-    if planned := report.get("planned_bytes"):
-        print(f"The whole run peaked at {readable(ours['peak_bytes'])}; `hla plan` says {readable(planned)}.")
-    print(f"Compilations after warm-up: {ours['compilations_after_warm_up']}.")
-    for peer, result in report["contenders"].items():
-        if result.get("device") == "cuda":
-            print(f"{peer} ran on the GPU, {'with' if result['fla_kernels'] else 'without'} fla's kernels.")
-    for peer, trial in report["trials"].items():
-        print(f"Trial of {peer}: prefill {trial['prefill']:,.1f}, decode {trial['decode']:,.1f}.")
-
-
-def _show_towers(name: str, report: dict[str, Any]) -> None:
-    figures = (
-        Column(header, justify="right") for header in ("Weights", "Peak beyond them", "Seconds", "From ours")
-    )
-    table = Table(
-        f"{name}, {report['patches']:,} patches", *figures, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
-    )
-    for family, results in report["towers"].items():
-        for contender, result in results.items():
-            sizes = readable(result["weight_bytes"]), readable(result["bytes_beyond_weights"])
-            error = "" if contender == OURS else f"{result['feature_error']:.1e}"
-            table.add_row(f"{family}, {contender}", *sizes, f"{result['seconds']:.1f}", error)
-    console().print(table)
-
-
-def _show_conversion(name: str, report: dict[str, Any]) -> None:
-    headers = "Tensors", "Peak anonymous memory", "Seconds", "Plain copy", "Ratio"
-    table = Table(name, *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
-    for row in report["checkpoints"]:
-        size, peak = readable(row["checkpoint_bytes"]), readable(row["peak_anonymous_bytes"])
-        times = (f"{row[key]:.1f}" for key in ("convert_seconds", "copy_seconds", "ratio"))
-        table.add_row(size, f"{row['tensors']:,}", peak, *times)
-    console().print(table)
-
-
-def _show_harness(name: str, report: dict[str, Any]) -> None:
-    figures = (Column(header, justify="right") for header in ("Metric", "First run", "Seconds", "From ours"))
-    table = Table(name, *figures, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
-    for task, results in report["tasks"].items():
-        for contender, result in results.items():
-            metric = "{} {:.4f}".format(*next(iter(result["metrics"].items())))
-            times = (f"{result[key]:.1f}" for key in ("first_seconds", "seconds"))
-            table.add_row(
-                f"{task}, {contender}", metric, *times, f"{result['difference']:.1e}" * (contender != OURS)
-            )
-    console().print(table)
-
-
-def _show_startup(name: str, report: dict[str, Any]) -> None:
-    times = " and ".join(
-        f"{seconds:.2f} s with {depth} layers" for depth, seconds in report["ready_seconds"].items()
-    )
-    print(f"\n{name}: ready in {times}, a ratio of {report['ratio']:.2f}.")
+def _say(name: str, text: str) -> None:
+    remark(f"{name}: {text}")

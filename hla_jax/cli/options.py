@@ -16,6 +16,8 @@ from hla_jax.errors import ConfigError, PromptError, brief
 from hla_jax.loading import load_for
 from hla_jax.prompts.inputs import PromptReader
 
+ENGINE_SETTINGS = [each.name for each in dataclasses.fields(hla_jax.EngineConfig)]
+
 Source = Annotated[str, typer.Argument(help="A checkpoint's folder, a Hugging Face id, or demo.")]
 Backend = Annotated[str, typer.Option(help="auto, native, xla, reference, gpu, tpu or ascend.")]
 Mesh = Annotated[
@@ -65,12 +67,9 @@ def engine_config(settings: list[str]) -> hla_jax.EngineConfig:
 
 def _setting(text: str) -> tuple[str, Any]:
     name, equals, value = map(str.strip, text.lstrip("\ufeff").partition("="))
-    name, names = (
-        name.lower().replace("-", "_"),
-        [each.name for each in dataclasses.fields(hla_jax.EngineConfig)],
-    )
-    if not equals or name not in names:
-        raise ConfigError(f"--engine takes NAME=VALUE, not {brief(text)}; the names are {', '.join(names)}")
+    if not equals or (name := name.lower().replace("-", "_")) not in ENGINE_SETTINGS:
+        known = ", ".join(ENGINE_SETTINGS)
+        raise ConfigError(f"--engine takes NAME=VALUE, not {brief(text)}; the names are {known}")
     if name == "disk_dir":
         return name, value
     if re.fullmatch(r"-?\d{1,19}", digits := re.sub(r"(?<=\d)[,_](?=\d{3})", "", value)):

@@ -1,6 +1,5 @@
 """`hla serve`."""
 
-import dataclasses
 import functools
 import importlib.util
 import logging
@@ -11,8 +10,16 @@ from typing import Annotated, Any
 import jax
 import typer
 
-import hla_jax
-from hla_jax.cli.options import Backend, Dtype, Engine, Mesh, Source, engine_config, load_model
+from hla_jax.cli.options import (
+    ENGINE_SETTINGS,
+    Backend,
+    Dtype,
+    Engine,
+    Mesh,
+    Source,
+    engine_config,
+    load_model,
+)
 from hla_jax.errors import ConfigError, brief, require_integer
 from hla_jax.server.settings import CANARY, MAIN, CanarySettings, Settings
 
@@ -31,8 +38,8 @@ def serve(
     source: Source,
     host: Annotated[
         str, typer.Option(help="Any but loopback needs --api-key or --allow-open.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 takes a free one, which the log names.")] = 8000,
+    ] = Settings.host,
+    port: Annotated[int, typer.Option(help="0 takes a free one, which the log names.")] = Settings.port,
     name: Annotated[
         str | None, typer.Option(help="The model's name in requests. By default, SOURCE.")
     ] = None,
@@ -41,9 +48,15 @@ def serve(
     ] = None,
     admin_key: Annotated[str | None, typer.Option(envvar="HLA_ADMIN_KEY", help="The key for /admin.")] = None,
     allow_open: Annotated[bool, typer.Option("--allow-open", help="Serve anyone, without a key.")] = False,
-    max_new_tokens: Annotated[int, typer.Option(help="The most that a request may ask for.")] = 32_768,
-    session_seconds: Annotated[float, typer.Option(help="An idle session expires after so long.")] = 600,
-    drain_seconds: Annotated[float, typer.Option(help="After SIGTERM, open requests get so long.")] = 30,
+    max_new_tokens: Annotated[
+        int, typer.Option(help="The most that a request may ask for.")
+    ] = Settings.max_new_tokens,
+    session_seconds: Annotated[
+        float, typer.Option(help="An idle session expires after so long.")
+    ] = Settings.session_seconds,
+    drain_seconds: Annotated[
+        float, typer.Option(help="After SIGTERM, open requests get so long.")
+    ] = Settings.drain_seconds,
     dtype: Dtype = "auto",
     backend: Backend = "auto",
     mesh: Mesh = None,
@@ -54,16 +67,18 @@ def serve(
             help="A source, or settings such as backend=xla,top_k_blocks=16.", rich_help_panel=_CANARY
         ),
     ] = None,
-    canary_share: Annotated[float, typer.Option(help="Of requests.", rich_help_panel=_CANARY)] = 0.05,
+    canary_share: Annotated[
+        float, typer.Option(help="Of requests.", rich_help_panel=_CANARY)
+    ] = CanarySettings.share,
     canary_max_errors: Annotated[
         float, typer.Option(help="The share of its requests that may fail.", rich_help_panel=_CANARY)
-    ] = 0.05,
+    ] = CanarySettings.max_errors,
     canary_max_slowdown: Annotated[
         float, typer.Option(help="Its time per token, to the main one's.", rich_help_panel=_CANARY)
-    ] = 2.0,
+    ] = CanarySettings.max_slowdown,
     canary_max_wait: Annotated[
         float, typer.Option(help="Seconds that a request may wait for a token.", rich_help_panel=_CANARY)
-    ] = 60,
+    ] = CanarySettings.max_wait_seconds,
     coordinator: Annotated[
         str | None, typer.Option(help="Process 0's HOST:PORT, for JAX.", rich_help_panel=_PROCESSES)
     ] = None,
@@ -125,7 +140,7 @@ def with_changes(choices: dict[str, Any], text: str) -> dict[str, Any]:
         name, _, value = map(str.strip, setting.partition("="))
         if (name := name.lower()) in _CHOICES:
             changed[name] = None if name == "mesh" and value.lower() == "none" else value
-        elif name.replace("-", "_") in {field.name for field in dataclasses.fields(hla_jax.EngineConfig)}:
+        elif name.replace("-", "_") in ENGINE_SETTINGS:
             changed["settings"].append(setting)
         else:
             known = ", ".join(_CHOICES)

@@ -25,7 +25,12 @@ class Job:
     """`report` and `end` are for the engine's thread."""
 
     def __init__(
-        self, order: Order, configuration: str, metrics: Metrics, on_end: Callable[["Job"], None]
+        self,
+        order: Order,
+        arrived: float,
+        configuration: str,
+        metrics: Metrics,
+        on_end: Callable[["Job"], None],
     ) -> None:
         self.order, self.configuration = order, configuration
         self.generations: Sequence[Generation] = ()
@@ -33,7 +38,7 @@ class Job:
         self.error: BaseException | None = None
         self.has_ended = False
         self.on_success: Callable[[], None] = lambda: None
-        self.began = self.last_news = time.perf_counter()
+        self.arrived = self.last_news = arrived
         self._metrics, self._on_end, self._loop = metrics, on_end, asyncio.get_running_loop()
         self._news: asyncio.Queue[Sequence[Progress] | None] = asyncio.Queue()
         self._latest: dict[int, tuple[float, float]] = {}  # each choice's last token, on both clocks
@@ -56,7 +61,7 @@ class Job:
                 self._intervals += 1
                 self._busy_seconds += busy_clock - latest[1]
             elif not self._latest:
-                self._metrics.first_token_seconds.labels(self.configuration).observe(now - self.began)
+                self._metrics.first_token_seconds.labels(self.configuration).observe(now - self.arrived)
             self._latest[choice] = now, busy_clock
         if self.streams:
             self._loop.call_soon_threadsafe(self._news.put_nowait, news)

@@ -80,7 +80,7 @@ class Service:
     async def start(self, order: Order, arrived: float, is_large: bool) -> Job:
         """The caller must `cancel` it, even if it has ended."""
         name = self.canary.pick() if self.canary and not order.session else MAIN
-        job, timeout = Job(order, name, self.metrics, self._ended), order.body.timeout
+        job, timeout = Job(order, arrived, name, self.metrics, self._ended), order.body.timeout
         try:
             async with asyncio.timeout(timeout and arrived + timeout - time.perf_counter()):
                 await self.ready()

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from hla_jax.bench import conversion, speed, towers, work
+from hla_jax.bench.settings import Settings
 from hla_jax.families import presets, read_release
 from hla_jax.families.layout import Tensor
 
@@ -30,7 +31,7 @@ def test_transformers_runs_the_model_that_we_are_timed_on(tmp_path):
     pytest.importorskip("transformers")
     narrow = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32}
     shape = speed.Shape(changed(presets.kimi_linear_cut(), narrow), speed.TRANSFORMERS[:1])
-    report = speed.measure_speed(shape, speed.Settings(8, 2, 1, "auto", True), tmp_path, print)
+    report = speed.measure_speed(shape, Settings(8, 2, 1), tmp_path, print)
     assert report["contenders"][speed.TRANSFORMERS[0]]["logit_correlation"] > 0.9999
     assert report["contenders"][speed.TRANSFORMERS[0]]["device"] == speed._torch_device()
     assert list(report["ratios"]) == [speed.TRANSFORMERS[0]]
@@ -46,7 +47,7 @@ def test_a_long_prompt_goes_to_the_faster_dtype_of_transformers_in_chunks(tmp_pa
         "Glm5NextForConditionalGeneration",
         16,
     )
-    report = speed.measure_speed(shape, speed.Settings(None, 2, 1, "auto", True), tmp_path, print)
+    report = speed.measure_speed(shape, Settings(None, 2, 1), tmp_path, print)
     for phase in speed.PHASES:
         assert max(speed.TRANSFORMERS, key=lambda name: report["trials"][name][phase]) in report["ratios"]
     assert all(result["logit_correlation"] > 0.9 for result in report["contenders"].values())
@@ -62,7 +63,7 @@ def test_both_sides_of_the_tower_benchmark_compute_the_same_features(tmp_path, m
         "TOWERS",
         {"glm5_next": changed(presets.glm_tower(), {f"vision_config.{k}": v for k, v in small.items()})},
     )
-    results = towers.measure_towers("auto", True, tmp_path, print)["towers"]["glm5_next"]
+    results = towers.measure_towers(Settings(), tmp_path, print)["towers"]["glm5_next"]
     assert 0 < results[towers.PEER]["feature_error"] < 1e-4
 
 

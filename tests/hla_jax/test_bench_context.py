@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from hla_jax.bench import context, prefixes, tiers
+from hla_jax.bench.settings import Settings
 from hla_jax.cli import cache_tables
 from hla_jax.families.presets import tiny_config
 
@@ -38,7 +39,7 @@ def test_context_finds_its_keys_and_draws_its_plot(hla, tmp_path, capsys):
 @needs_native
 def test_tiers_give_the_resident_logits_and_prefetch_and_importance_lower_the_misses(tmp_path, monkeypatch):
     monkeypatch.setattr(tiers, "WIDE", {"tiny": tiny_config(2)})
-    report = tiers.measure_tiers("auto", 8192, 8, tmp_path, print)
+    report = tiers.measure_tiers(Settings(8192, 8), tmp_path, print)
     for own in report.values():
         assert max(row["logit_difference"] for row in own["engines"].values()) < 1e-4
         assert own["engines"]["host tier"]["per_token"]["misses"] > 0

@@ -13,6 +13,7 @@ import pytest
 from hla_jax import cli, memory
 from hla_jax.bench import fla, kernels, operators, timing
 from hla_jax.bench.operators import Batch
+from hla_jax.bench.settings import Settings
 from hla_jax.errors import CapacityError
 from hla_jax.families import presets
 
@@ -83,7 +84,7 @@ def test_the_loop_free_backend_stands_in_where_xla_cannot_run(bench, monkeypatch
 def test_too_little_memory_is_refused_before_any_work(monkeypatch):
     monkeypatch.setattr(memory, "host_bytes", lambda: 8 << 30)
     with pytest.raises(CapacityError, match="fewer --prompt-tokens"):
-        kernels.measure_kernels("auto", 2**19, 1, True, pytest.fail)
+        kernels.measure_kernels(Settings(prompt_tokens=2**19), None, pytest.fail)
 
 
 def test_bandwidth_without_native_kernels_counts_all_that_is_read(monkeypatch):

@@ -66,7 +66,7 @@ def test_lm_evals_local_completions_gives_the_librarys_results(tmp_path):
     harness.write_tasks(tmp_path, 4)
     with serving(llm := harness.our_model("auto", True)) as served:
         theirs = completions.LocalCompletionsAPI(
-            base_url=f"{served.url}/v1/completions", model="small", tokenizer=harness.MODEL, batch_size=4
+            base_url=f"{served.url}/v1/completions", model="small", tokenizer=harness.SMOLLM2, batch_size=4
         )
         served_results = {task: harness.run_task(theirs, tmp_path, task) for task in ("choice", "generation")}
     for task, result in served_results.items():

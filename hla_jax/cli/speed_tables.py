@@ -1,0 +1,101 @@
+"""How `hla bench` shows speed, memory and start-up."""
+
+from typing import Any
+
+from rich import box
+from rich.table import Column, Table
+
+from hla_jax.bench.speed import OURS, PHASES
+from hla_jax.cli.terminal import console
+from hla_jax.memory import readable
+
+
+def show_speed(name: str, report: dict[str, Any]) -> None:
+    figures = (Column(header, justify="right") for header in ("Prefill", "Decode", "Ours to it", "Agreement"))
+    table = Table(
+        f"{name}, {report['prompt_tokens']:,} tokens, per second",
+        *figures,
+        box=box.SIMPLE_HEAD,
+        padding=(0, 0, 0, 1),
+    )
+    for contender, result in report["contenders"].items():
+        speeds = [f"{result[phase]:,.1f}" for phase in PHASES]
+        ratios = ", ".join(f"{ratio:.2f}x" for ratio in report["ratios"].get(contender, {}).values())
+        table.add_row(contender, *speeds, ratios, f"{result['logit_correlation']:.4f}" if ratios else "")
+    if limits := report.get("limits"):
+        rates = limits["operations_per_second"] / 1e9, limits["bytes_per_second"] / 1e9
+        label = "limits: {:.0f} GFLOP/s, {:.0f} GB/s".format(*rates)
+        shares = ", ".join(f"{share:.0%}" for share in report["share_of_limits"].values())
+        table.add_row(label, *(f"{limits[phase]:,.1f}" for phase in PHASES), shares)
+    console().print(table)
+    ours = report["contenders"][OURS]
+    size, peak = readable(report["checkpoint_bytes"]), readable(ours["load_peak_bytes"])
+    print(f"Loading {size} took {ours['load_seconds']:.1f} s and peaked at {peak}.")
+    if planned := report.get("planned_bytes"):
+        print(f"The whole run peaked at {readable(ours['peak_bytes'])}; `hla plan` says {readable(planned)}.")
+    print(f"Compilations after warm-up: {ours['compilations_after_warm_up']}.")
+    for peer, result in report["contenders"].items():
+        if beyond := result.get("bytes_beyond_weights"):
+            print(f"{peer} held {readable(beyond)} beyond weights of {readable(result['weight_bytes'])}.")
+        if result.get("device") == "cuda":
+            print(f"{peer} ran on the GPU, {'with' if result['fla_kernels'] else 'without'} fla's kernels.")
+    for peer, trial in report["trials"].items():
+        print(f"Trial of {peer}: prefill {trial['prefill']:,.1f}, decode {trial['decode']:,.1f}.")
+
+
+def show_towers(name: str, report: dict[str, Any]) -> None:
+    figures = (
+        Column(header, justify="right") for header in ("Weights", "Peak beyond them", "Seconds", "From ours")
+    )
+    table = Table(
+        f"{name}, {report['patches']:,} patches", *figures, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
+    )
+    for family, results in report["towers"].items():
+        for contender, result in results.items():
+            sizes = readable(result["weight_bytes"]), readable(result["bytes_beyond_weights"])
+            error = "" if contender == OURS else f"{result['feature_error']:.1e}"
+            table.add_row(f"{family}, {contender}", *sizes, f"{result['seconds']:.1f}", error)
+    console().print(table)
+
+
+def show_conversion(name: str, report: dict[str, Any]) -> None:
+    headers = "Tensors", "Peak anonymous memory", "Seconds", "Plain copy", "Ratio"
+    table = Table(name, *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
+    for row in report["checkpoints"]:
+        size, peak = readable(row["checkpoint_bytes"]), readable(row["peak_anonymous_bytes"])
+        times = (f"{row[key]:.1f}" for key in ("convert_seconds", "copy_seconds", "ratio"))
+        table.add_row(size, f"{row['tensors']:,}", peak, *times)
+    console().print(table)
+
+
+def show_harness(name: str, report: dict[str, Any]) -> None:
+    figures = (Column(header, justify="right") for header in ("Metric", "First run", "Seconds", "From ours"))
+    table = Table(name, *figures, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    for task, results in report["tasks"].items():
+        for contender, result in results.items():
+            metric = "{} {:.4f}".format(*next(iter(result["metrics"].items())))
+            times = (f"{result[key]:.1f}" for key in ("first_seconds", "seconds"))
+            table.add_row(
+                f"{task}, {contender}", metric, *times, f"{result['difference']:.1e}" * (contender != OURS)
+            )
+    console().print(table)
+
+
+def show_startup(name: str, report: dict[str, Any]) -> None:
+    times = " and ".join(
+        f"{seconds:.2f} s with {depth} layers" for depth, seconds in report["ready_seconds"].items()
+    )
+    print(f"\n{name}: ready in {times}, a ratio of {report['ratio']:.2f}.")
+    first, second, imports, ratio = report["command"].values()
+    print(
+        f"`hla generate demo` gives its first token in {first:.2f} s, and from then on in {second:.2f} s: "
+        f"{ratio:.2f}x the {imports:.2f} s of importing JAX and Flax."
+    )
+
+
+def show_depth(name: str, report: dict[str, Any]) -> None:
+    short, long = (
+        f"{1000 * seconds:.0f} ms at {report['tokens'][key]:,}"
+        for key, seconds in report["token_seconds"].items()
+    )
+    print(f"\n{name}: a token takes {short} tokens and {long}, a ratio of {report['ratio']:.2f}.")
