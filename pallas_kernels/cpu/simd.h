@@ -104,18 +104,52 @@ HLA_INLINE Vec fma(Vec a, Vec b, Vec c) {
 HLA_INLINE Vec at_least(Vec x, Vec floor) { return x < floor ? floor : x; }
 HLA_INLINE Vec at_most(Vec x, Vec ceiling) { return x > ceiling ? ceiling : x; }
 
+// Values of `a` followed by `b`, by their numbers.
+template <int... Number>
+HLA_INLINE Vec pick(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Number...);
+#else
+  return __builtin_shuffle(a, b, Bits{Number...});
+#endif
+}
+
 template <int First, int... Lane>
 HLA_INLINE Vec alternate(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (2 * Lane + First)...);
-#else
-  return __builtin_shuffle(a, b, Bits{(2 * Lane + First)...});
-#endif
+  return pick<(2 * Lane + First)...>(a, b);
 }
 
 // The even-numbered, or odd-numbered, values of `a` followed by `b`.
 HLA_INLINE Vec evens(Vec a, Vec b) { return alternate<0>(a, b, std::make_integer_sequence<int, kLanes>{}); }
 HLA_INLINE Vec odds(Vec a, Vec b) { return alternate<1>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+
+// Lane r of to[i] becomes rows[r][at + i].
+HLA_INLINE void load_transposed(const float* const* rows, Index at, Vec (&to)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Moves between the halves are slow, so the loads do them.
+  HLA_UNROLL
+  for (int i = 0; i < kLanes; i += 4) {
+    const auto half = [&](int r) { return load_as<__m128>(rows[r] + at + i); };
+    const auto two = [&](int r) { return _mm256_set_m128(half(r + 4), half(r)); };
+    const Vec a = _mm256_shuffle_ps(two(0), two(1), 0x44), b = _mm256_shuffle_ps(two(2), two(3), 0x44);
+    const Vec c = _mm256_shuffle_ps(two(0), two(1), 0xee), d = _mm256_shuffle_ps(two(2), two(3), 0xee);
+    to[i] = _mm256_shuffle_ps(a, b, 0x88), to[i + 1] = _mm256_shuffle_ps(a, b, 0xdd);
+    to[i + 2] = _mm256_shuffle_ps(c, d, 0x88), to[i + 3] = _mm256_shuffle_ps(c, d, 0xdd);
+  }
+#else
+  HLA_UNROLL
+  for (int r = 0; r < kLanes; ++r) to[r] = load(rows[r] + at);
+  for (int left = kLanes; left > 1; left /= 2) {
+    Vec next[kLanes];
+    HLA_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[i] = evens(to[2 * i], to[2 * i + 1]);
+      next[i + kLanes / 2] = odds(to[2 * i], to[2 * i + 1]);
+    }
+    std::copy_n(next, kLanes, to);
+  }
+#endif
+}
 
 // One level of sum_each, at which each vector's sum is still spread over Width lanes.
 template <int Width>

@@ -136,16 +136,17 @@ def test_attention_that_is_not_causal_stays_within_its_sequence(backend):
 
 
 @every_native
-def test_a_token_has_the_same_bits_whichever_tokens_share_its_tile(backend):
-    rng = np.random.default_rng(5)
-    context, q = normal(rng, 150, 2, 16), normal(rng, 150, 6, 8)
+@pytest.mark.parametrize(("key_heads", "sharing", "width"), [(2, 3, 8), (3, 1, 16), (3, 2, 80), (5, 4, 48)])
+def test_a_token_has_the_same_bits_whichever_tokens_share_its_tile(backend, key_heads, sharing, width):
+    rng, options = np.random.default_rng(5), {"scale": 0.3, "values": (width, 2 * width), "backend": backend}
+    context, q = normal(rng, 150, key_heads, 2 * width), normal(rng, 150, key_heads * sharing, width)
 
     def last(new, total):
         pool, sequences = paged(rng, [context[:total]], [new], 16)
-        return pk.attention(q[total - new : total], pool, sequences, scale=1, values=(8, 16), backend=backend)
+        return pk.attention(q[total - new : total], pool, sequences, **options)
 
     whole = last(150, 150)
-    for new, total in ((1, 64), (1, 65), (7, 130), (90, 149)):
+    for new, total in ((1, 64), (1, 65), (2, 139), (7, 130), (90, 149)):
         np.testing.assert_array_equal(last(new, total), whole[total - new : total])
 
 
