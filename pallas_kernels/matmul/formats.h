@@ -1,6 +1,5 @@
 // Readers of stored weights. Each turns one step of a row, 2 * kLanes values, into two float
-// vectors: the even-numbered values, then the odd-numbered. Packed formats split that way for
-// free, and the activations are arranged to match.
+// vectors, in the order that its format gives for free. The activations are arranged to match.
 #pragma once
 
 #include "pallas_kernels/cpu/buffers.h"
@@ -14,31 +13,37 @@ struct Pair {
   Vec even, odd;
 };
 
-HLA_INLINE Pair split(Vec first, Vec second) { return {evens(first, second), odds(first, second)}; }
+// The usual order: the even-numbered values, then the odd-numbered.
+struct EvenOdd {
+  static HLA_INLINE Pair split(Vec first, Vec second) { return {evens(first, second), odds(first, second)}; }
+};
 
 HLA_INLINE Pair split_bfloat16(Bits both) { return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)}; }
 
 // The last step of a row, of which only `count` values exist.
 template <class Value>
 HLA_INLINE Pair split_partial(const Value* from, Index count) {
-  return split(load(from, count), count > kLanes ? load(from + kLanes, count - kLanes) : Vec{});
+  return EvenOdd::split(load(from, count), count > kLanes ? load(from + kLanes, count - kLanes) : Vec{});
 }
 
 // `from` takes a matrix's reader to a place in a row, and positions count values from there. A
 // reader decodes kSteps steps together: `at` is where they start, and `nth` picks one. What it
 // gives is too small by kFactor, a power of two.
+template <class Ordered = EvenOdd>
 struct Float32Reader {
+  using Order = Ordered;
   static constexpr int kValuesPerLine = 16, kSteps = 1, kFactor = 1;
   const float* data;
   Index inputs;
 
   HLA_INLINE Float32Reader from(Index row, Index column) const { return {data + row * inputs + column, inputs}; }
-  HLA_INLINE Pair step(Index at, int) const { return split(load(data + at), load(data + at + kLanes)); }
+  HLA_INLINE Pair step(Index at, int) const { return Order::split(load(data + at), load(data + at + kLanes)); }
   HLA_INLINE Pair partial(Index at, Index count) const { return split_partial(data + at, count); }
   HLA_INLINE void prefetch(Index at) const { __builtin_prefetch(data + at, 0, 2); }
 };
 
 struct Bfloat16Reader {
+  using Order = EvenOdd;
   static constexpr int kValuesPerLine = 32, kSteps = 1, kFactor = 1;
   const uint16_t* data;
   Index inputs;

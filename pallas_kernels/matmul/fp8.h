@@ -30,6 +30,7 @@ struct Fp8Table {
 // With Regular blocks, whose sides are powers of two and hold whole steps, a step has one scale.
 template <bool Regular>
 struct Fp8Reader {
+  using Order = EvenOdd;
   static constexpr int kValuesPerLine = 64, kSteps = 1, kFactor = 256;
   const uint8_t* codes;
   const float* scales;
@@ -70,7 +71,7 @@ struct Fp8Reader {
     float values[kStep] = {};
     for (Index i = 0; i < count; ++i)
       values[i] = table->values[codes[at + i]] * scales[block_of(column + at + i, block_columns)];
-    return split(load(values), load(values + kLanes));
+    return Order::split(load(values), load(values + kLanes));
   }
 
   HLA_INLINE void prefetch(Index at) const { __builtin_prefetch(codes + at, 0, 2); }

@@ -34,6 +34,16 @@ struct Mxfp4Table {
 };
 
 struct Mxfp4Reader {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The low nibbles' values lie in one half of a vector, and the high nibbles' in the other.
+  struct Order {
+    static HLA_INLINE Pair split(Vec first, Vec second) {
+      return {pick<0, 4, 8, 12, 1, 5, 9, 13>(first, second), pick<2, 6, 10, 14, 3, 7, 11, 15>(first, second)};
+    }
+  };
+#else
+  using Order = EvenOdd;
+#endif
   static constexpr int kValuesPerLine = 128, kSteps = kGroup / kStep, kFactor = 1;
   const uint8_t *packed, *scales;
   Index inputs;
@@ -52,10 +62,7 @@ struct Mxfp4Reader {
 #elif defined(__AVX2__)
     // Byte shuffles look up a whole group at once, and are much faster than shuffles across lanes.
     const auto in_both_halves = [](const uint8_t* from) { return _mm256_broadcastsi128_si256(load_as<__m128i>(from)); };
-    const __m256i order = _mm256_setr_epi16(0x8000, 0x8001, 0x8002, 0x8003, 0x8008, 0x8009, 0x800a, 0x800b,  //
-                                            0x8004, 0x8005, 0x8006, 0x8007, 0x800c, 0x800d, 0x800e, 0x800f);
-    const Bits words = (Bits)_mm256_shuffle_epi8(in_both_halves(bytes), order);
-    const __m256i codes = (__m256i)((words | words << 4) & 0x0f0f0f0fu);
+    const __m256i codes = (__m256i)((Bits)in_both_halves(bytes) >> Bits{0, 0, 0, 0, 4, 4, 4, 4} & 0x0f0f0f0fu);
     const __m256i low = _mm256_shuffle_epi8(in_both_halves(table->bfloat16_bytes[scale][0]), codes);
     const __m256i high = _mm256_shuffle_epi8(in_both_halves(table->bfloat16_bytes[scale][1]), codes);
     return split_bfloat16((Bits)(nth ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high)));

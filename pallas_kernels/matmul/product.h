@@ -147,7 +147,8 @@ class Product {
     const Index span = kBlockRows * kSlice / (block_.rows * slice_) * slice_;
     for (Index begin = 0; begin < inputs_; begin += span) {
       const Index end = std::min(inputs_, begin + span);
-      for (Index i = begin; i < end; i += slice_) arrange_rows(i, x + (i - begin) * block_.rows);
+      for (Index i = begin; i < end; i += slice_)
+        arrange_rows<typename Reader::Order>(i, x + (i - begin) * block_.rows);
       for (Index c = 0; c < columns_; c += kTileColumns) {
         float* tiles = tiles_ + c / kTileColumns * row_tiles_ * kTileFloats;
         const Index columns = std::min<Index>(kTileColumns, columns_ - c);
@@ -173,11 +174,12 @@ class Product {
 
   Index tile_rows(Index tile) const { return std::min<Index>(kTileRows, block_.rows - tile * kTileRows); }
 
+  template <class Order>
   void arrange_rows(Index begin, float* to) const {
     const Index width = std::min(slice_, inputs_ - begin);
     for (Index r = 0; r < block_.rows; ++r) {
       float* place = to + (r - r % kTileRows) * slice_ + r % kTileRows * kLanes;
-      arrange(Float32Reader{block_.row(r) + begin, 0}, width, place, tile_rows(r / kTileRows) * kLanes);
+      arrange(Float32Reader<Order>{block_.row(r) + begin, 0}, width, place, tile_rows(r / kTileRows) * kLanes);
     }
   }
 

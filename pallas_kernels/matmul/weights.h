@@ -28,7 +28,7 @@ struct Weights {
   void read(Index matrix, Body&& body) const {
     const Index row = matrix * outputs;
     const auto* bytes = static_cast<const uint8_t*>(data);
-    if (type == ffi::F32) return body(Float32Reader{static_cast<const float*>(data), inputs}.from(row, 0));
+    if (type == ffi::F32) return body(Float32Reader<>{static_cast<const float*>(data), inputs}.from(row, 0));
     if (type != ffi::U8) return body(Bfloat16Reader{static_cast<const uint16_t*>(data), inputs}.from(row, 0));
     if (!block_rows) return body(Mxfp4Reader{bytes, static_cast<const uint8_t*>(scales), inputs}.from(row, 0));
     const Index across = ceil_div(inputs, block_columns);
