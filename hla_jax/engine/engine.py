@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import logging
 import secrets
 import threading
@@ -22,6 +23,7 @@ from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.pacing import Pacer
 from hla_jax.engine.requests import Request
 from hla_jax.engine.runner import HEAD_ROWS, OUTSIDE, Runner
+from hla_jax.engine.sampling import Chosen
 from hla_jax.engine.scheduler import Chunk, Scheduler
 from hla_jax.engine.sizing import CachePlan
 from hla_jax.engine.stats import Stats
@@ -276,6 +278,8 @@ class Engine:
         self.runner.storage.require_whole()
         if tracer := Tracer.of(self.runner, chunks):
             tracer.see(OUTSIDE, {"final_hidden": outcome.hidden}, self.runner.fetch)
+        results = self._results(chunks, outcome.hidden)
+        first = list(itertools.islice(results, 1))  # now, so that the head is queued behind the layers
         bad_layers = self.runner.fetch(outcome.first_bad)
         for chunk in chunks:
             if (layer := bad_layers[chunk.rows].min()) != ALL_FINITE:
@@ -283,7 +287,11 @@ class Engine:
         sound = [
             chunk for chunk in chunks if not chunk.request.done and chunk.request.holding is chunk.holding
         ]
-        self._deliver(chunks, outcome.hidden)
+        for request, position, chosen, logits in itertools.chain(first, results):
+            if not chosen.finite:
+                _fail(request, "the final norm or the output head")
+            if not request.done:
+                request.receive(position, chosen, logits)
         for chunk in sound:
             self._scheduler.publish(chunk)
             if chunk.request.keeps and chunk.request.done and chunk.stop == chunk.request.computed:
@@ -300,8 +308,10 @@ class Engine:
         state = storage.snapshot(chunk.holding.slot, range(len(storage.parts)))
         chunk.request.kept = self._scheduler.keeper.keep(chunk.stop, pages, state)
 
-    def _deliver(self, chunks: Sequence[Chunk], hidden: Array) -> None:
-        """Gives each request the positions that it wants, a block at a time, in bounded memory."""
+    def _results(
+        self, chunks: Sequence[Chunk], hidden: Array
+    ) -> Iterator[tuple[Request, int, Chosen, np.ndarray | None]]:
+        """For the positions that requests want. They are computed a block at a time, in bounded memory."""
         wanted = [
             (chunk.request, position, chunk.row + position - chunk.start)
             for chunk in chunks
@@ -312,12 +322,7 @@ class Engine:
             logits = self.runner.logits(hidden, [row for _, _, row in block])
             results = self.runner.choose(logits, [request.choice(position) for request, position, _ in block])
             for index, ((request, position, _), chosen) in enumerate(zip(block, results, strict=True)):
-                if not chosen.finite:
-                    _fail(request, "the final norm or the output head")
-                if not request.done:
-                    request.receive(
-                        position, chosen, np.asarray(logits)[index] if request.needs_logits else None
-                    )
+                yield request, position, chosen, np.asarray(logits)[index] if request.needs_logits else None
 
 
 def _fail(request: Request, where: str) -> None:

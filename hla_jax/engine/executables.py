@@ -19,6 +19,7 @@ from hla_jax.layers.weights import named_weights
 from pallas_kernels.backends import LOOP_FREE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_SMALL_LAYER_BYTES, _MOST_LAYERS, _FEWEST_RUNS = 64 << 20, 8, 4
 
 
 def suited_to(backend: str, function: Function) -> Function:
@@ -57,6 +58,18 @@ class Phases(NamedTuple):
 
     layer: int
     phases: tuple[str, ...]
+
+
+def layers_per_dispatch(layers: Sequence[Any]) -> int:
+    """For one token, a small layer takes little longer than its dispatch.
+
+    So a deep model of such layers takes several at once, if they repeat, and one program serves all.
+    """
+    if max(sum(x.nbytes for x in jax.tree.leaves(layer)) for layer in layers) > _SMALL_LAYER_BYTES:
+        return 1
+    kinds = list(map(jax.tree.structure, layers))
+    counts = range(1, min(_MOST_LAYERS, len(kinds) // _FEWEST_RUNS) + 1)
+    return max((n for n in counts if kinds == kinds[:n] * (len(kinds) // n)), default=1)
 
 
 def cut_into_runs(layers: range, phases_per_run: int, tiered: Collection[int]) -> list[tuple[Phases, ...]]:

@@ -84,9 +84,12 @@ class Runner:
         storage: Storage,
         step_tokens: int,
         image_cache_bytes: int = 0,
-        phases_per_run: int = len(PHASES),
+        phases_per_run: int | None = None,
     ) -> None:
-        self.model, self._size, self._phases_per_run = model, storage.size, phases_per_run
+        self.model, self._size = model, storage.size
+        self._phases_per_run = self._phases_for_one_token = phases_per_run or len(PHASES)
+        if not (phases_per_run or model.mesh or storage.tiered) and model.backend.startswith("native"):
+            self._phases_for_one_token *= executables.layers_per_dispatch(model.layers)
         self.storage, self._pager = storage, Pager(storage)
         self._buckets = token_buckets(step_tokens)
         self._most_unsplit = most_unsplit(step_tokens, self._size.slots)
@@ -101,7 +104,7 @@ class Runner:
         self._sites = model.sites(split=False)
         self.experts_streamed = 0
         self._tied_copy: tuple[Array, Array] | None = None
-        self._plans: dict[tuple[bool, bool], list[_Stage]] = {}
+        self._plans: dict[tuple[bool, bool, int], list[_Stage]] = {}
 
     def through_stages(
         self, chunks: Sequence[Chunk], observer: Observer | None = None, least_rows: int = 1
@@ -256,15 +259,16 @@ class Runner:
 
     def _plan(self, rows: int, traced: bool) -> list[_Stage]:
         split = self.model.mesh is not None and rows > self._most_unsplit
-        if (split, traced) not in self._plans:
-            self._plans[split, traced] = [self._stage(site, traced) for site in self.model.sites(split)]
-        return self._plans[split, traced]
+        phases = 1 if traced else self._phases_for_one_token if rows == 1 else self._phases_per_run
+        if (key := (split, traced, phases)) not in self._plans:
+            self._plans[key] = [self._stage(site, traced, phases) for site in self.model.sites(split)]
+        return self._plans[key]
 
-    def _stage(self, site: Site, traced: bool) -> _Stage:
+    def _stage(self, site: Site, traced: bool, phases_per_run: int) -> _Stage:
         stages = self.model.stages
         first = stages.index(site.stage)
         layers = range(first, first + stages.count(site.stage))
-        runs = executables.cut_into_runs(layers, 1 if traced else self._phases_per_run, self.storage.tiered)
+        runs = executables.cut_into_runs(layers, phases_per_run, self.storage.tiered)
         plan = []
         numbers = [np.int32(self.model.config.first_layer + run[0].layer) for run in runs]
         for run, number in zip(runs, site.put(numbers), strict=True):

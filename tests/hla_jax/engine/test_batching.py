@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine.runner import Runner
 
 from support.caching import assert_same_completions
@@ -103,6 +104,16 @@ def test_the_runner_can_cut_between_any_two_phases(demo_folder, demo, phases_per
     llm, ids = load_small(demo_folder), random_ids(0, 128)
     llm._engine.runner = Runner(llm.model, llm._engine.runner.storage, 64, phases_per_run=phases_per_run)
     within(llm.logits(ids), demo.logits(ids))
+
+
+@needs_native
+def test_a_deep_small_model_decodes_several_layers_at_once_to_the_same_bits(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    write_random(tmp_path, {"model_type": "llama", "vocab_size": 256, "num_hidden_layers": 12, **sizes})
+    ids, by_token = random_ids(0, 70), load_small(tmp_path, step_tokens=1)
+    np.testing.assert_array_equal(by_token.logits(ids), load_small(tmp_path).logits(ids))
+    (stage,) = by_token._engine.runner._plan(1, traced=False)
+    assert [run.layers for run in stage.runs] == [slice(n, n + 3) for n in (0, 3, 6, 9)]
 
 
 def test_threads_and_open_streams_share_one_engine(demo):
