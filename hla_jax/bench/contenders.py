@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import hla_jax
-from hla_jax.bench.observers import CompilationCounter, forget_peak_memory, peak_memory
+from hla_jax.bench.observers import CompilationCounter, forget_peak_memory, memory_beyond, peak_memory
 from hla_jax.engine.options import Sampling
 from hla_jax.engine.requests import Generation
 from hla_jax.prompts.inputs import Tokens
@@ -42,11 +42,6 @@ def threads() -> int:
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
 
 
-def _memory(weight_bytes: int) -> dict[str, int]:
-    peak = peak_memory()
-    return {"peak_bytes": peak, "weight_bytes": weight_bytes, "bytes_beyond_weights": peak - weight_bytes}
-
-
 class Ours:
     def __init__(self, folder: Path, backend: str, step_tokens: int) -> None:
         start, engine = time.perf_counter(), hla_jax.EngineConfig(step_tokens=step_tokens)
@@ -68,7 +63,7 @@ class Ours:
 
     def facts(self) -> dict[str, Any]:
         ran = {"backend": self._llm.model.backend, "compilations_after_warm_up": self._compilations.count}
-        held = _memory(sum(x.nbytes for x in jax.tree.leaves(self._llm.model)))
+        held = memory_beyond(sum(x.nbytes for x in jax.tree.leaves(self._llm.model)))
         return {"version": hla_jax.__version__, **self._facts, **held, **ran}
 
 
@@ -109,7 +104,7 @@ class Transformers:
 
     def facts(self) -> dict[str, Any]:
         ran = {"step_tokens": self._step_tokens, "device": self._device, "fla_kernels": self._ran_fla()}
-        held = _memory(sum(x.nbytes for x in self._model.parameters())) if self._device == "cpu" else {}
+        held = memory_beyond(sum(x.nbytes for x in self._model.parameters())) if self._device == "cpu" else {}
         return {"version": version("transformers"), **held, **ran}
 
     @staticmethod

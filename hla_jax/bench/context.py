@@ -13,7 +13,6 @@ from hla_jax.bench.decoding import Decoding, in_turns
 from hla_jax.bench.observers import peak_memory
 from hla_jax.bench.settings import Say, Settings
 from hla_jax.bench.workers import Worker
-from hla_jax.display import new_figure
 from hla_jax.errors import require_integer
 from hla_jax.evaluation.needles import is_found, needle_prompt
 from hla_jax.tasks import retrieval
@@ -22,11 +21,6 @@ from hla_jax.tasks.filler import filler
 SHORTEST, LONGEST, BASE = 2**10, 2**20, 2**14
 EXACT, BLOCK_FIRST = "exact", "block-first"
 SELECTIONS: dict[str, dict[str, Any]] = {EXACT: {}, BLOCK_FIRST: {"top_k_blocks": 16}}
-FIGURES = {
-    "first_token_seconds": "Seconds to the first token",
-    "token_seconds": "Seconds for each token after it",
-    "peak_bytes": "Peak memory in bytes",
-}
 KEYS, PAIRS = 100, retrieval.pairs(random.Random(0), 20)
 _QUESTION_TOKENS, _REPLY_ROOM, _ANSWER_TOKENS, _TURN = 448, 64, 7, 64
 
@@ -139,21 +133,3 @@ def knees(rows: Sequence[dict[str, Any]]) -> dict[str, int | None]:
         name: next((rows[n]["tokens"] for n in range(1, len(rows)) if cost[n] > 2 * min(cost[:n])), None)
         for name, cost in costs.items()
     }
-
-
-def plot_context(report: dict[str, Any]) -> Any:
-    figure = new_figure(11, 3.5)
-    for axes, (name, title) in zip(figure.subplots(1, len(FIGURES)), FIGURES.items(), strict=True):
-        for selection, rows in report["selections"].items():
-            points = {row["tokens"]: row[name] for row in rows}
-            axes.plot(list(points), list(points.values()), marker="o", label=selection)
-            if knee := report["knees"][selection].get(name):
-                arrow = {"textcoords": "offset points", "arrowprops": {"arrowstyle": "->"}}
-                axes.annotate("knee", (knee, points[knee]), (-40, 20), **arrow)
-        axes.set(xscale="log", yscale="linear" if name == "peak_bytes" else "log", title=title)
-        axes.set_xticks(list(points), [f"{tokens // 1024:,}K" for tokens in points])
-        axes.set_xticks([], minor=True)
-        axes.set_xlabel("Tokens of context")
-    axes.set_ylim(bottom=0)
-    axes.legend()
-    return figure

@@ -25,6 +25,12 @@ def forget_peak_memory() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
+def memory_beyond(weight_bytes: int) -> dict[str, int]:
+    """The peak is the whole process's, with Python, the framework and compilation."""
+    peak = peak_memory()
+    return {"peak_bytes": peak, "weight_bytes": weight_bytes, "bytes_beyond_weights": peak - weight_bytes}
+
+
 def peak_memory() -> int:
     """The most resident bytes so far."""
     status = Path("/proc/self/status")  # on Linux, getrusage also counts the parent's peak

@@ -13,7 +13,7 @@ from PIL import Image
 
 import hla_jax
 from hla_jax.bench.contenders import import_transformers
-from hla_jax.bench.observers import peak_memory
+from hla_jax.bench.observers import memory_beyond
 from hla_jax.bench.settings import Say, Settings
 from hla_jax.bench.speed import OURS, why_absent
 from hla_jax.bench.workers import Worker
@@ -31,17 +31,9 @@ def _image(side: int) -> np.ndarray:
 
 
 def _measured(encode: Callable[[], np.ndarray], weight_bytes: int) -> dict[str, Any]:
-    """The peak is the whole process's, with Python, the framework and compilation."""
     start = time.perf_counter()
     features = encode()
-    seconds = time.perf_counter() - start
-    beyond = peak_memory() - weight_bytes
-    return {
-        "seconds": seconds,
-        "weight_bytes": weight_bytes,
-        "bytes_beyond_weights": beyond,
-        "features": features,
-    }
+    return {"seconds": time.perf_counter() - start, "features": features, **memory_beyond(weight_bytes)}
 
 
 def _ours(folder: Path, backend: str, side: int) -> dict[str, Any]:

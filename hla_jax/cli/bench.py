@@ -12,11 +12,12 @@ import typer
 
 import pallas_kernels as pk
 from hla_jax.bench.contenders import threads
-from hla_jax.bench.context import measure_context, plot_context, require_longest
+from hla_jax.bench.context import measure_context, require_longest
 from hla_jax.bench.conversion import measure_conversion
 from hla_jax.bench.depth import measure_depth
 from hla_jax.bench.harness import measure_harness
 from hla_jax.bench.kernels import measure_kernels, require_timeable
+from hla_jax.bench.plots import PLOTTED, plot_report
 from hla_jax.bench.prefixes import measure_prefixes
 from hla_jax.bench.settings import Say, Settings
 from hla_jax.bench.speed import SHAPES, measure_speed
@@ -89,7 +90,7 @@ def bench(
         bool, typer.Option(help="Also run llama.cpp, transformers and flash-linear-attention, if installed.")
     ] = True,
     folder: Annotated[Path | None, typer.Option(help="Where to put temporary weights, up to 21 GB.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="A picture file for context's plot.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="A picture file for the shapes and for context.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure speed on released widths with random weights, beside peers and the machine's limits."""
@@ -105,8 +106,8 @@ def bench(
     if "context" in names:
         require_longest(prompt_tokens)
     if plot:
-        if "context" not in names:
-            raise ConfigError("--plot has no effect without the benchmark context")
+        if not set(names) & set(PLOTTED):
+            raise ConfigError(f"--plot has no effect without one of {', '.join(PLOTTED)}")
         require_plottable(plot)
     if "serve" in names:
         require_serve_extra()
@@ -144,7 +145,7 @@ def bench(
     if as_json:
         show_json(report)
     if plot:
-        saved(plot_context(report["context"]), plot)
+        saved(plot_report(report), plot)
     if any("failed" in row for row in report.get("kernels", {}).get("calls", ())):
         raise typer.Exit(1)
 

@@ -1,11 +1,14 @@
 """The counts behind the benchmark's limits, and that its contenders compute the same model."""
 
 import json
+import shutil
+import types
 
 import pytest
 
-from hla_jax.bench import conversion, speed, towers, work
+from hla_jax.bench import conversion, plots, speed, startup, towers, weights, work
 from hla_jax.bench.settings import Settings
+from hla_jax.errors import CapacityError, HlaError
 from hla_jax.families import presets, read_release
 from hla_jax.families.layout import Tensor
 
@@ -65,6 +68,32 @@ def test_both_sides_of_the_tower_benchmark_compute_the_same_features(tmp_path, m
     )
     results = towers.measure_towers(Settings(), tmp_path, print)["towers"]["glm5_next"]
     assert 0 < results[towers.PEER]["feature_error"] < 1e-4
+
+
+@pytest.mark.slow
+def test_llama_cpp_runs_the_llama_that_we_are_timed_on(tmp_path):
+    pytest.importorskip("llama_cpp")
+    report = speed.measure_speed(speed.SHAPES["smollm2"], Settings(40, 2, 1), tmp_path, print)
+    assert report["contenders"][speed.LLAMA_CPP]["logit_correlation"] > 0.999
+
+
+def test_weights_are_not_written_to_a_disk_that_cannot_hold_every_copy(tmp_path, monkeypatch):
+    size = weights.checkpoint_bytes(read_release(config := presets.tiny_config(2)))
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=size + 1))
+    with pytest.raises(CapacityError, match="choose another --folder"):
+        weights.write_weights(config, tmp_path, copies=2)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_start_that_fails_is_not_timed():
+    with pytest.raises(HlaError, match="no model"):
+        startup._seconds_to_output(("-c", "raise SystemExit('no model')"), {})
+
+
+def test_the_plot_has_a_bar_for_each_program_and_phase():
+    results = {speed.OURS: {"prefill": 9, "decode": 3}, speed.LLAMA_CPP: {"prefill": 6, "decode": 2}}
+    figure = plots.plot_report({"smollm2": {"contenders": results}, "startup": {}})
+    assert [[bar.get_width() for bar in axes.patches] for axes in figure.axes] == [[9, 6], [3, 2]]
 
 
 def test_the_conversion_benchmark_runs_the_command_and_cleans_up(hla, tmp_path, monkeypatch):

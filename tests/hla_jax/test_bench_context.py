@@ -5,7 +5,7 @@ import json
 import pytest
 from PIL import Image
 
-from hla_jax.bench import context, prefixes, tiers
+from hla_jax.bench import context, depth, plots, prefixes, speed, tiers
 from hla_jax.bench.settings import Settings
 from hla_jax.cli import cache_tables
 from hla_jax.families.presets import tiny_config
@@ -30,7 +30,7 @@ def test_context_finds_its_keys_and_draws_its_plot(hla, tmp_path, capsys):
     assert report["selections"][context.EXACT][-1]["looked_up"] >= 18
     assert Image.open(tmp_path / "plot.png").width > 500
     report["knees"][context.EXACT]["token_seconds"] = 2048
-    assert "knee" in [text.get_text() for text in context.plot_context(report).axes[1].texts]
+    assert "knee" in [text.get_text() for text in plots.plot_report({"context": report}).axes[1].texts]
     cache_tables.show_context("context", report)
     assert "in decode at 2,048 tokens" in capsys.readouterr().out
 
@@ -48,6 +48,22 @@ def test_tiers_give_the_resident_logits_and_prefetch_and_importance_lower_the_mi
     )
     assert with_both < min(without_one)
     cache_tables.show_tiers("tiers", report)
+
+
+@needs_native
+def test_depth_decodes_after_a_short_cache_and_a_long_one(tmp_path, monkeypatch):
+    monkeypatch.setitem(speed.SHAPES, depth.SHAPE, speed.Shape(tiny_config(2), ()))
+    monkeypatch.setattr(depth, "SHORT", 64)
+    starts, in_turns = {}, depth.in_turns
+
+    def watched(decodings, steps):
+        starts.update({name: each.computed for name, each in decodings.items()})
+        return in_turns(decodings, steps)
+
+    monkeypatch.setattr(depth, "in_turns", watched)
+    report = depth.measure_depth(Settings(256, 3), tmp_path, print)
+    assert report["tokens"] == {"short": 64, "long": 256}
+    assert starts == {"short": 65, "long": 257}
 
 
 def test_the_second_question_hits_a_prefix_and_gets_the_same_answer():
