@@ -68,3 +68,8 @@ def brief(value: Any) -> str:
     """A value's repr, cut to a length that suits a message."""
     text = repr(value)
     return text if len(text) <= 120 else text[:117] + "..."
+
+
+def failure_text(error: Exception) -> str:
+    """One line, since compilers and plugins print whole programs."""
+    return " ".join(f"{type(error).__name__}: {error}".split())

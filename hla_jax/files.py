@@ -69,8 +69,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                     partial.unlink()
                 raise
     except OSError as cause:
-        error = CapacityError if cause.errno in (errno.ENOSPC, errno.EDQUOT) else CheckpointError
-        raise error(f"cannot write {path}: {cause.strerror or cause}") from None
+        raise writing_error(path, cause) from None
+
+
+def writing_error(path: Path, cause: OSError, advice: str = "") -> HlaError:
+    error = CapacityError if cause.errno in (errno.ENOSPC, errno.EDQUOT) else CheckpointError
+    return error(f"cannot write {path}: {cause.strerror or cause}{advice}")
 
 
 def _alone_in(path: Path) -> BinaryIO:

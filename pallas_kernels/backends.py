@@ -35,7 +35,7 @@ def backend_problem(backend: str) -> str:
     if backend not in BACKENDS:
         return f"there is no such backend; choose from auto, {', '.join(BACKENDS)}"
     if backend in TILED + TPU:
-        from pallas_kernels.tiles import availability  # imports Pallas, which takes a while
+        from pallas_kernels import availability  # imports Pallas, which takes a while
 
         return availability.problem(backend)
     kind, _, instruction_set = backend.partition(":")

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
+from pallas_kernels.trials import one_line
+
 
 def all_reduce_problem(devices: Sequence[Any]) -> str:
     """Why a sum over these devices fails its known-answer test; empty if it passes."""
@@ -20,7 +22,7 @@ def all_reduce_problem(devices: Sequence[Any]) -> str:
     try:
         copies = np.asarray(jax.jit(total)(parts))
     except Exception as error:  # whatever a plugin raises is the reason that is asked for
-        return f"an all-reduce over {len(devices)} devices failed: {' '.join(str(error).split())[:500]}"
+        return f"an all-reduce over {len(devices)} devices failed: {one_line(error)}"
     if not (copies == parts.sum(axis=0)).all():
         return f"an all-reduce over {len(devices)} devices gave a wrong sum"
     return ""

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from hla_jax.analysis.recording import GREEDY_TOKENS, Arrays
-from hla_jax.bench.device import failure_text
 from hla_jax.config import ModelConfig
-from hla_jax.errors import ConfigError
+from hla_jax.errors import ConfigError, failure_text
 
 _OUTPUTS = {
     "": "hidden",

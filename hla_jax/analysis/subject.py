@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from hla_jax.analysis.novelty import Novelty, Reading, nearest_reading
-from hla_jax.checkpoint.description import describe_model, describe_weights, expected_tensors
+from hla_jax.checkpoint.description import expected_tensors
 from hla_jax.checkpoint.formats import read_contents
 from hla_jax.checkpoint.orbax.manifest import MANIFEST
-from hla_jax.checkpoint.shards import FP8, INDEX, Stored, tensor_bytes
+from hla_jax.checkpoint.shards import FP8, INDEX, Stored, tensor_bytes, weight_map
 from hla_jax.checkpoint.source import open_config
 from hla_jax.checkpoint.subset import uses
 from hla_jax.errors import CheckpointError
-from hla_jax.families import Release
 from hla_jax.families.layout import Tensor
 from hla_jax.files import MAX_TEXT_MIB, decode_text, parse_object, read_json
 
@@ -60,7 +59,7 @@ class Subject:
         if self.tensors_from == CONFIG_ALONE:
             return
         found, release = self.tensors, self.reading.release
-        expected, is_used = (_expected(release, found), uses(release)) if release else ({}, bool)
+        expected, is_used = (expected_tensors(release, found), uses(release)) if release else ({}, bool)
         groups = {
             "is new": [
                 name for name in found if name.removesuffix("_scale_inv") not in expected and is_used(name)
@@ -93,8 +92,10 @@ def read_subject(source: str | os.PathLike[str]) -> Subject:
     release = reading.release
     if not index or not places:
         return Subject(name, config, reading, expected_tensors(release) if release else {}, CONFIG_ALONE)
-    named = {each: Tensor(each, (), FP8 if f"{each}_scale_inv" in places else "") for each in places}
-    expected = _expected(release, named) if release else {}
+    named: dict[str, Any] = {
+        each: Tensor(each, (), FP8 if f"{each}_scale_inv" in places else "") for each in places
+    }
+    expected = expected_tensors(release, named) if release else {}
     tensors = {each: expected.get(each) or Tensor(each, (), "") for each in places}
     stated = dict(index["metadata"]).get("total_size") if isinstance(index.get("metadata"), dict) else None
     return Subject(name, config, reading, tensors, INDEX_ALONE, stated if isinstance(stated, int) else None)
@@ -116,11 +117,6 @@ def _fits(wanted: Tensor, shape: tuple[int, ...]) -> bool:
     return shape == wanted.shape or bool(wanted.other_shapes and wanted.other_shapes(shape))
 
 
-def _expected(release: Release, found: Mapping[str, Any]) -> dict[str, Tensor]:
-    weights = describe_weights(release, describe_model(release, found=found), found)
-    return {piece.tensor.name: piece.tensor for weight in weights for piece in weight.pieces}
-
-
 def _index_in(folder: Path) -> dict[str, Any] | None:
     if (path := folder / INDEX).exists():
         index = read_json(path)
@@ -132,7 +128,5 @@ def _index_in(folder: Path) -> dict[str, Any] | None:
             raise CheckpointError(f"cannot read {path}: {cause}") from None
     else:
         return None
-    places = index.get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-        raise CheckpointError(f"{path} needs a weight_map from tensor names to file names")
+    weight_map(index, path)
     return index

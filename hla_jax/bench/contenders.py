@@ -12,7 +12,8 @@ import numpy as np
 import psutil
 
 import hla_jax
-from hla_jax.bench.observers import CompilationCounter, forget_peak_memory, memory_beyond, peak_memory
+from hla_jax.bench.peak_memory import forget_peak_memory, memory_beyond, peak_memory
+from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.engine.options import Sampling
 from hla_jax.engine.requests import Generation
 from hla_jax.prompts.inputs import Tokens

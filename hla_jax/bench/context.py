@@ -10,7 +10,7 @@ from typing import Any
 
 import hla_jax
 from hla_jax.bench.decoding import Decoding, in_turns
-from hla_jax.bench.observers import peak_memory
+from hla_jax.bench.peak_memory import peak_memory
 from hla_jax.bench.settings import Say, Settings
 from hla_jax.bench.workers import Worker
 from hla_jax.errors import require_integer

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from hla_jax.bench.operators import Batch
 from hla_jax.bench.timing import Program
+from hla_jax.diagnosis.operators import Batch
 
 NAME = "fla"
 DEVICE = "cuda"

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import pallas_kernels as pk
 from hla_jax import memory
 from hla_jax.bench import fla, timing
-from hla_jax.bench.agreement import largest_error
-from hla_jax.bench.device import describe_device, failure_text, is_emulated, xla_problem
-from hla_jax.bench.operators import MODELS, Batch, Call, calls
 from hla_jax.bench.settings import Say, Settings
-from hla_jax.errors import ConfigError
+from hla_jax.diagnosis.agreement import largest_error
+from hla_jax.diagnosis.device import describe_device, is_emulated, xla_problem
+from hla_jax.diagnosis.operators import MODELS, Batch, Call, calls
+from hla_jax.errors import ConfigError, failure_text
 from hla_jax.families import read_release
 from pallas_kernels.backends import LOOP_FREE
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from hla_jax.bench.operators import Call
+from hla_jax.diagnosis.operators import Call
 from hla_jax.engine.executables import suited_to
 from pallas_kernels.cpu import limits
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import hla_jax
 from hla_jax.bench.contenders import import_transformers
-from hla_jax.bench.observers import memory_beyond
+from hla_jax.bench.peak_memory import memory_beyond
 from hla_jax.bench.settings import Say, Settings
 from hla_jax.bench.speed import OURS, why_absent
 from hla_jax.bench.workers import Worker

@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from hla_jax import memory
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.model import Model
-from hla_jax.layers.step import CacheSize
 from pallas_kernels.backends import LOOP_FREE
 from pallas_kernels.pages import reserve
 from sharding.mesh import DeviceMesh

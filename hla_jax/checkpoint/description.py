@@ -53,9 +53,9 @@ def describe_weights(release: Release, model: Model, found: Found | None = None)
         yield Described(f"{path}.scale", held.scale, iter([_scales(piece, held.block) for piece in pieces]))
 
 
-def expected_tensors(release: Release) -> dict[str, Tensor]:
-    """Every tensor that we use, as the config announces it."""
-    weights = describe_weights(release, describe_model(release))
+def expected_tensors(release: Release, found: Found | None = None) -> dict[str, Tensor]:
+    """Every tensor that we use, as the config announces it or as the files have it."""
+    weights = describe_weights(release, describe_model(release, found=found), found)
     return {piece.tensor.name: piece.tensor for weight in weights for piece in weight.pieces}
 
 

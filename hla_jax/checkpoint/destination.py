@@ -1,7 +1,6 @@
 """Builds a checkpoint beside its destination, and moves it there once it is whole."""
 
 import contextlib
-import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import BinaryIO
 
 from hla_jax.checkpoint import disk
 from hla_jax.errors import CapacityError, CheckpointError, ConfigError, brief
+from hla_jax.files import writing_error
 from hla_jax.memory import readable
 
 PARTIAL = ".hla-partial"
@@ -93,11 +93,8 @@ class Destination:
         try:
             yield
         except OSError as cause:
-            error = CapacityError if cause.errno in (errno.ENOSPC, errno.EDQUOT) else CheckpointError
             advice = f". What is done is kept in {self._work}, and the same command goes on from there"
-            raise error(
-                f"cannot write {self.path}: {cause.strerror or cause}{advice if self._has_progress() else ''}"
-            ) from cause
+            raise writing_error(self.path, cause, advice if self._has_progress() else "") from cause
 
     def _has_progress(self) -> bool:
         with contextlib.suppress(OSError):

@@ -74,13 +74,18 @@ def leaves_folder(file: str) -> bool:
     return "\0" in file or any(path.anchor or ".." in path.parts for path in paths)
 
 
+def weight_map(index: Mapping[str, object], path: Path) -> dict[str, str]:
+    places = index.get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise CheckpointError(f"{path} needs a weight_map from tensor names to file names")
+    return places
+
+
 def read_index(folder: Path) -> dict[str, str] | None:
     """Which file holds each tensor, if the folder has an index."""
     if not os.path.lexists(folder / INDEX):
         return None
-    places = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-        raise CheckpointError(f"{folder / INDEX} needs a weight_map from tensor names to file names")
+    places = weight_map(read_json(folder / INDEX), folder / INDEX)
     for file in set(places.values()):
         if leaves_folder(file):
             raise CheckpointError(f"{folder / INDEX} points outside its folder, at {file!r}")

@@ -17,12 +17,12 @@ from hla_jax.checkpoint.shards import DTYPES, FP8, write_shards
 from hla_jax.families import read_release
 from hla_jax.families.layout import Tensor
 from hla_jax.families.presets import tiny_config
-from hla_jax.prompts.kimi_chat import MEDIA_MARKERS
+from hla_jax.prompts.kimi_chat import CLOSE, END, MEDIA_MARKERS, OPEN, SEP
 
 _PART = 1_000_003  # prime, so that the rows of a matrix differ although its parts repeat
 _MXFP4_RMS = 2.93  # of the sixteen codes
 _FP8_RMS = 64
-_MARKERS = ("[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>", *MEDIA_MARKERS)
+_MARKERS = ("[BOS]", "[EOS]", END, OPEN, CLOSE, SEP, *MEDIA_MARKERS)
 
 
 def write_random(folder: Path, config: dict[str, Any], seed: int = 0) -> Path:

@@ -24,12 +24,12 @@ from hla_jax.bench.speed import SHAPES, measure_speed
 from hla_jax.bench.startup import measure_startup
 from hla_jax.bench.tiers import measure_tiers
 from hla_jax.bench.towers import measure_towers
-from hla_jax.cli.cache_tables import show_context, show_prefixes, show_tiers
-from hla_jax.cli.kernel_tables import show_kernels
 from hla_jax.cli.options import require_plottable
 from hla_jax.cli.serve import require_serve_extra
-from hla_jax.cli.serving_tables import show_serving
-from hla_jax.cli.speed_tables import (
+from hla_jax.cli.tables.cache import show_context, show_prefixes, show_tiers
+from hla_jax.cli.tables.kernels import show_kernels
+from hla_jax.cli.tables.serving import show_serving
+from hla_jax.cli.tables.speed import (
     show_conversion,
     show_depth,
     show_harness,
@@ -93,7 +93,7 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="A picture file for the shapes and for context.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure speed on released widths with random weights, beside peers and the machine's limits."""
+    """Measure speed and memory, beside peers and the machine's limits."""
     names = [name.lower() for name in names or NAMES]
     if unknown := [name for name in names if name not in NAMES]:
         raise ConfigError(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(NAMES)}")

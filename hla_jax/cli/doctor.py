@@ -10,11 +10,11 @@ import typer
 
 import pallas_kernels as pk
 from hla_jax import memory
-from hla_jax.bench.device import is_emulated
 from hla_jax.cli.terminal import AsJson, remark, show_json
 from hla_jax.diagnosis import installation
 from hla_jax.diagnosis.backends import check_backends
 from hla_jax.diagnosis.cases import released_cases, small_cases
+from hla_jax.diagnosis.device import is_emulated
 from hla_jax.diagnosis.report import Report
 from hla_jax.diagnosis.suite import run_suite
 from hla_jax.engine.compile_cache import enable_compile_cache

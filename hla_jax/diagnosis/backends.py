@@ -9,9 +9,10 @@ import numpy as np
 
 import hla_jax
 import pallas_kernels as pk
-from hla_jax.bench.device import failure_text, xla_problem
 from hla_jax.checkpoint.synthetic import write_tiny
+from hla_jax.diagnosis.device import xla_problem
 from hla_jax.diagnosis.host import on_the_cpu
+from hla_jax.errors import failure_text
 
 TOLERANCE = 3e-4
 _LISTED = ("native", "xla", "gpu", "tpu", "ascend", "ascend:simulate")

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from hla_jax.bench.operators import MODELS, Batch, calls
 from hla_jax.diagnosis.hard_calls import hard_calls
 from hla_jax.diagnosis.inputs import Inputs
+from hla_jax.diagnosis.operators import MODELS, Batch, calls
 from hla_jax.families import read_release
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from hla_jax.bench.operators import packed_kda, with_options
 from hla_jax.diagnosis.inputs import FP8_CODES, PADDING, Inputs, edges, padded
+from hla_jax.diagnosis.operators import packed_kda, with_options
 from pallas_kernels.attention import partial_attention
 from pallas_kernels.select import scored_select
 

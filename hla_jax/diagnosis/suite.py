@@ -11,15 +11,15 @@ import jax
 import numpy as np
 
 import pallas_kernels as pk
-from hla_jax.bench.agreement import largest_error
-from hla_jax.bench.device import describe_device, failure_text
 from hla_jax.diagnosis import installation
+from hla_jax.diagnosis.agreement import largest_error
 from hla_jax.diagnosis.cases import Case
+from hla_jax.diagnosis.device import describe_device
 from hla_jax.diagnosis.host import cpu_device, on_the_cpu
 from hla_jax.diagnosis.privacy import anonymous
 from hla_jax.diagnosis.report import Report
 from hla_jax.engine.executables import suited_to
-from hla_jax.errors import ConfigError
+from hla_jax.errors import ConfigError, failure_text
 
 _LONGEST_MESSAGE = 2000
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hla_jax.engine.requests import Request
-from hla_jax.layers.step import CacheSize
+from hla_jax.layers.cache_size import CacheSize
 
 AGEING_STEPS = 100
 """So many steps of waiting count as one level of priority."""

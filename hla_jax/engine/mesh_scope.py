@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from hla_jax.errors import DistributedError
+from pallas_kernels.trials import one_line
 
 _NO_MESH = jax.sharding.Mesh(np.empty((), object), ())  # JAX 0.8 does not take None
 
@@ -25,5 +26,5 @@ def mesh_scope(on_mesh: bool) -> Iterator[None]:
             raise
         raise DistributedError(
             f"process {jax.process_index()} of {jax.process_count()} cannot go on, most likely because "
-            f"another has stopped; start them all again. JAX says: {' '.join(str(error).split())[:500]}"
+            f"another has stopped; start them all again. JAX says: {one_line(error)}"
         ) from error

@@ -83,7 +83,7 @@ class Runner:
         model: Model,
         storage: Storage,
         step_tokens: int,
-        image_cache_bytes: int = 0,
+        image_cache_bytes: int,
         phases_per_run: int | None = None,
     ) -> None:
         self.model, self._size = model, storage.size

@@ -14,7 +14,7 @@ from hla_jax.engine import fairness
 from hla_jax.engine.pacing import Pacer
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sharing import Prefix, end_marks, mark_forks
-from hla_jax.layers.step import CacheSize
+from hla_jax.layers.cache_size import CacheSize
 
 _BY_RANK = operator.attrgetter("rank")
 _LOOKAHEAD = 256  # waiting requests whose snapshots are spared

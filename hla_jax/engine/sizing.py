@@ -18,8 +18,8 @@ from hla_jax.cache.tiers.disk_pages import prepared_folder
 from hla_jax.cache.tiers.low_rank import factor_bytes
 from hla_jax.engine.options import EngineConfig
 from hla_jax.errors import CapacityError, ConfigError
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.model import Model
-from hla_jax.layers.step import CacheSize
 from pallas_kernels.backends import LOOP_FREE, row_multiple
 from pallas_kernels.pages import reserving_is_free
 from sharding.transfers import least_of_processes

@@ -17,8 +17,8 @@ from hla_jax.cache.tiers.disk_pages import LostPages
 from hla_jax.cache.tiers.layer import TieredLayer
 from hla_jax.engine import moves
 from hla_jax.errors import CheckpointError
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.model import Model
-from hla_jax.layers.step import CacheSize
 from sharding.transfers import least_of_processes
 
 ARRIVAL_ROWS = (64, 256, 1024, 4096)

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.config import BlockConfig
-from hla_jax.layers.step import Step, ordered_sum, rounded
+from hla_jax.layers.rounding import ordered_sum, rounded
+from hla_jax.layers.step import Step
 from pallas_kernels.pages import in_float32
 
 _TINY = 1e-30

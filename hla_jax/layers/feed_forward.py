@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 import pallas_kernels as pk
 from hla_jax.config import MlpConfig, MoeConfig
 from hla_jax.layers.feeding import Feed
-from hla_jax.layers.step import Flow, Step, finite_rows, narrow_sigmoid, ordered_sum, rounded
+from hla_jax.layers.rounding import narrow_sigmoid, ordered_sum, rounded
+from hla_jax.layers.step import Flow, Step, finite_rows
 from hla_jax.layers.weights import Mxfp4Weight, stored, weight, weight_if
 
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hla_jax.layers.step import CacheSize, Flow, Step
+from hla_jax.layers.cache_size import CacheSize
+from hla_jax.layers.step import Flow, Step
 from hla_jax.layers.weights import Axis
 from pallas_kernels.pages import as_stored
 

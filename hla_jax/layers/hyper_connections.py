@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 import pallas_kernels as pk
 from hla_jax.config import HyperConnections
-from hla_jax.layers.step import Step, narrow_sigmoid, ordered_sum, rounded
+from hla_jax.layers.rounding import narrow_sigmoid, ordered_sum, rounded
+from hla_jax.layers.step import Step
 from hla_jax.layers.weights import stored, weight
 
 Streams = Float[Array, "tokens streams width"]

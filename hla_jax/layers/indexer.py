@@ -10,7 +10,9 @@ from jaxtyping import Array, Float, Int
 import pallas_kernels as pk
 from hla_jax.config import IndexerConfig, KeyPoolConfig
 from hla_jax.layers import blocks
-from hla_jax.layers.step import CacheSize, Flow, Step, finite_rows, ordered_sum
+from hla_jax.layers.cache_size import CacheSize
+from hla_jax.layers.rounding import ordered_sum
+from hla_jax.layers.step import Flow, Step, finite_rows
 from hla_jax.layers.weights import stored, weight
 
 

@@ -6,7 +6,8 @@ from jaxtyping import Array, Float
 
 import pallas_kernels as pk
 from hla_jax.config import KdaConfig
-from hla_jax.layers.step import CacheSize, Flow, Step
+from hla_jax.layers.cache_size import CacheSize
+from hla_jax.layers.step import Flow, Step
 from hla_jax.layers.weights import stored, weight
 
 

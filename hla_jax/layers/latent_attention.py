@@ -9,8 +9,9 @@ from jaxtyping import Array, Float
 
 from hla_jax.config import LatentAttentionConfig
 from hla_jax.layers import hot_rows
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.indexer import Indexer
-from hla_jax.layers.step import CacheSize, Flow, Step
+from hla_jax.layers.step import Flow, Step
 from hla_jax.layers.weights import weight
 
 

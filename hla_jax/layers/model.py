@@ -16,10 +16,11 @@ import pallas_kernels as pk
 from hla_jax.config import ModelConfig
 from hla_jax.errors import ConfigError, PromptError
 from hla_jax.layers import parts
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.layer import PHASES, Layer
 from hla_jax.layers.residuals import output_port
 from hla_jax.layers.site import Site
-from hla_jax.layers.step import CacheSize, Flow
+from hla_jax.layers.step import Flow
 from hla_jax.layers.vision import Tower
 from hla_jax.layers.weights import spec_of, weight
 from pallas_kernels.backends import row_multiple

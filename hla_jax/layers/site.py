@@ -11,8 +11,9 @@ from jaxtyping import Array
 
 import pallas_kernels as pk
 from hla_jax.errors import ConfigError
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.mesh_step import MeshStep
-from hla_jax.layers.step import CacheSize, Flow, Step
+from hla_jax.layers.step import Flow, Step
 from hla_jax.layers.weights import facts, named_weights, spec_of
 from sharding import LOGICAL_AXES, transfers
 from sharding.mesh import DeviceMesh

@@ -1,58 +1,23 @@
 """What every layer is told about the step that it computes."""
 
-import functools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
-from hla_jax.layers.weights import Axis, stored
+from hla_jax.layers.weights import stored
 from pallas_kernels.attention import partial_attention
-from sharding import partition_spec
 
 # The values that pass from phase to phase, by name.
 Flow = dict[str, Any]
 
 # Values of flow["first_bad"], which otherwise holds each token's first layer that was not finite.
 BAD_IMAGE, BAD_EMBEDDING, ALL_FINITE = -2, -1, 2**30
-
-
-@dataclass(frozen=True)
-class CacheSize:
-    slots: int
-    pages: int
-    page_size: int
-    dtype: DTypeLike
-    stage: Mesh | None = None
-    lanes: int = 1
-    """A latent's row is padded to a multiple of this, or a TPU would lay the pool out anew for each call."""
-    hot_pages: int | None = None
-    """With tiers, how many pages' worth of attention's rows the device holds."""
-
-    def pool(self, *row: int | Axis, tokens_per_row: int = 1) -> jax.ShapeDtypeStruct:
-        """Pages of such rows. An axis is a size, or a size and a logical name."""
-        rows = pk.Pooling(tokens_per_row, self.page_size).rows_per_page
-        return self._described((self.pages, (rows, "tokens"), *row), self.dtype)
-
-    def hot_pool(self, *row: int | Axis) -> jax.ShapeDtypeStruct:
-        return self._described((self.hot_pages or 0, (self.page_size, "tokens"), *row), self.dtype)
-
-    def state(self, *shape: int | Axis) -> jax.ShapeDtypeStruct:
-        """Float32 of this shape for each sequence."""
-        return self._described((self.slots, *shape), jnp.float32)
-
-    def _described(self, axes: tuple[int | Axis, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        shape, names = zip(*(axis if isinstance(axis, tuple) else (axis, None) for axis in axes), strict=True)
-        sharding = None if self.stage is None else NamedSharding(self.stage, partition_spec(names))
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
 
 @dataclass(frozen=True)
@@ -183,22 +148,6 @@ class Step:
 def between_layers(flow: Flow) -> Flow:
     """The values that outlive their layer."""
     return {name: flow[name] for name in ("stream", "first_bad", "shared_ids", "expert_load") if name in flow}
-
-
-def rounded(product: Array) -> Array:
-    """The same value, before a sum. XLA would fuse the two for some numbers of tokens, and not for others."""
-    return jnp.where(jnp.isnan(product), jnp.nan, product)
-
-
-def narrow_sigmoid(x: Array) -> Array:
-    """For a few values per token. On whole vectors, since XLA's code for a shorter one rounds differently."""
-    padded = jax.lax.optimization_barrier(jnp.pad(x.ravel(), (0, -x.size % 64)))
-    return jax.lax.optimization_barrier(jax.nn.sigmoid(padded))[: x.size].reshape(x.shape)
-
-
-def ordered_sum(x: Array, axis: int) -> Array:
-    """Keeps the axis. Added one by one: XLA orders a reduction differently for each number of tokens."""
-    return functools.reduce(operator.add, jnp.split(rounded(x), x.shape[axis], axis))
 
 
 def finite_rows(*arrays: Float[Array, "tokens ..."]) -> Array:

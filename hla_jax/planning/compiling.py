@@ -17,7 +17,7 @@ from hla_jax.cache.pools import own_bytes
 from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.runner import HEAD_ROWS
 from hla_jax.families import read_release
-from hla_jax.layers.step import CacheSize
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.planning.chips import Chip
 from hla_jax.planning.compiled import CompiledStep
 from hla_jax.planning.inventory import Inventory

@@ -14,9 +14,9 @@ from hla_jax.checkpoint.description import describe_model, describe_weights
 from hla_jax.checkpoint.shards import DTYPES
 from hla_jax.config import LayerConfig
 from hla_jax.families.release import Release
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.model import Model, page_tokens
 from hla_jax.layers.placement import held_weights, padding_unit, placings
-from hla_jax.layers.step import CacheSize
 from hla_jax.layers.weights import facts
 from pallas_kernels.backends import Elsewhere, row_multiple
 from sharding.degrees import Degrees

@@ -10,11 +10,12 @@ from jax.stages import Traced
 import pallas_kernels as pk
 from hla_jax.engine import executables
 from hla_jax.engine.executables import Flat
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.layer import PHASES
 from hla_jax.layers.model import Model
 from hla_jax.layers.placement import place
 from hla_jax.layers.site import Site
-from hla_jax.layers.step import CacheSize, Flow
+from hla_jax.layers.step import Flow
 from hla_jax.layers.weights import named_weights
 from sharding.mesh import DeviceMesh
 

@@ -1,7 +1,6 @@
 """Decodes images as people have them, into upright 8-bit pixels."""
 
 import base64
-import binascii
 import contextlib
 import io
 import os
@@ -80,15 +79,20 @@ def _opened(source: Any, where: str) -> Iterator[Image.Image]:
             yield image
 
 
+def data_in(url: str, where: str) -> bytes:
+    """The bytes of a data URL."""
+    try:
+        return base64.b64decode(urllib.parse.unquote(url.partition(",")[2]) + "==")
+    except ValueError:
+        raise PromptError(f"{where} is a data URL, but not in base64") from None
+
+
 def _file(source: Any, where: str) -> Any:
     if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(source)
     if isinstance(source, str) and (scheme := re.match(r"(?i)(data):|(\w\w+)://", source)):
         if scheme[1]:
-            try:
-                return io.BytesIO(base64.b64decode(urllib.parse.unquote(source.partition(",")[2]) + "=="))
-            except binascii.Error:
-                raise PromptError(f"{where} is a data URL, but not in base64") from None
+            return io.BytesIO(data_in(source, where))
         if scheme[2].lower() != "file":
             raise PromptError(f"{where} is a URL, and hla-jax fetches none; give its bytes or a data URL")
         source = urllib.parse.unquote(urllib.parse.urlsplit(source).path)

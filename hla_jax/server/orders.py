@@ -1,10 +1,7 @@
 """From a checked body to the engine's requests. Every process of a mesh gets the same from an order."""
 
-import base64
-import binascii
 import re
 import secrets
-import urllib.parse
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +11,7 @@ from hla_jax.engine.options import Sampling
 from hla_jax.engine.requests import Generation, ScoredGeneration
 from hla_jax.errors import ConfigError, PromptError
 from hla_jax.llm import LLM
-from hla_jax.prompts.image_files import pixel_count
+from hla_jax.prompts.image_files import data_in, pixel_count
 from hla_jax.prompts.inputs import Span, Tokens
 from hla_jax.prompts.replies import NewReply
 from hla_jax.server import settings
@@ -174,11 +171,8 @@ def _images(urls: dict[str, str]) -> list[bytes]:
 
 
 def _data_of(url: str, where: str) -> bytes:
-    if not (head := re.match(r"(?i)\s*data:[^,]{0,200};base64,", url)):
+    if not re.match(r"(?i)\s*data:[^,]{0,200};base64,", url):
         raise PromptError(
             f"{where} must be a data URL in base64; this server opens no other URL, and no path"
         )
-    try:
-        return base64.b64decode(urllib.parse.unquote(url[head.end() :]) + "==")
-    except (binascii.Error, ValueError):
-        raise PromptError(f"{where} is a data URL, but not in base64") from None
+    return data_in(url, where)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from hla_jax.bench.observers import CompilationCounter
+from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.engine.images import require_room_for
 from hla_jax.engine.stats import Stats
 from hla_jax.errors import DeadlineError, HlaError

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.layers import blocks
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.layer import PHASES
 from hla_jax.layers.model import Model
-from hla_jax.layers.step import CacheSize, Flow, Step
+from hla_jax.layers.step import Flow, Step
 from hla_jax.layers.weights import stored
 from hla_jax.tasks.drawings import COLOURS
 from hla_jax.training.examples import IMAGE, Images, Text

@@ -2,10 +2,10 @@
 
 import functools
 import logging
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pallas_kernels.ascend import handler, known_answers, lowering, plugin, tools
+from pallas_kernels.trials import outside_jit
 
 _log = logging.getLogger("pallas_kernels")
 
@@ -38,9 +38,7 @@ def _missing() -> str:
 
 
 def _known_answer_problem() -> str:
-    # The caller may be inside `jax.jit`. Another thread is not, and has none of its settings.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_try_the_card).result()
+    return outside_jit(_try_the_card)
 
 
 def _try_the_card() -> str:

@@ -15,6 +15,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
+from pallas_kernels.trials import one_line
+
 _TILE, _GRID = 32, (2, 3)
 
 
@@ -88,5 +90,5 @@ def _problem(what: str, compute: Callable[[], Any], expected: np.ndarray, hint: 
     try:
         actual = np.asarray(compute())
     except Exception as error:  # whatever a plugin or a compiler raises is the reason that is asked for
-        return f"the known-answer test of {what} failed: {' '.join(str(error).split())[:500]}"
+        return f"the known-answer test of {what} failed: {one_line(error)}"
     return "" if np.array_equal(actual, expected) else f"{what} gave a wrong answer{hint}"

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.arithmetic import rms_normalise, zero_from
 
-UNIT_EPS = 1e-6
+_UNIT_EPS = 1e-6
 
 
 class KdaInputs(NamedTuple):
@@ -78,7 +78,7 @@ def around(
     windows, history = sequences.windows(joined, state.history)
     convolved = jax.nn.silu(sum(tap * x for tap, x in zip(weights.taps, windows, strict=True)))
     q, k, v = jnp.split(convolved, [key, 2 * key], axis=-1)
-    q, k = (jnp.repeat(x, gate.shape[1] // key_heads, axis=1) for x in (_unit(q) * key**-0.5, _unit(k)))
+    q, k = (jnp.repeat(x, gate.shape[1] // key_heads, axis=1) for x in (unit(q) * key**-0.5, unit(k)))
     decay = jnp.broadcast_to(log_decay(decay, weights, lower_bound), q.shape)
     start = sequences.boundaries, sequences.load(state.recurrent)
     out, recurrent = recurrence(q, k, v.reshape(gate.shape), decay, jax.nn.sigmoid(beta), *start)
@@ -86,5 +86,5 @@ def around(
     return out.astype(inputs.v.dtype), KdaState(sequences.save(state.recurrent, recurrent), history)
 
 
-def _unit(x: Array) -> Array:
-    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_EPS)
+def unit(x: Array) -> Array:
+    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + _UNIT_EPS)

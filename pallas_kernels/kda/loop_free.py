@@ -8,11 +8,10 @@ from jaxtyping import Array, Bool, Float
 
 from pallas_kernels.arithmetic import einsum
 from pallas_kernels.kda import gates
+from pallas_kernels.kda.xla import FORGET_ALL
 from pallas_kernels.loop_free import rewritten
 
 CHUNK = 64
-# Its exponential is zero in float32, and unlike minus infinity it can be multiplied by zero.
-_FORGET_ALL = -200.0
 
 
 def _kda(
@@ -20,7 +19,7 @@ def _kda(
 ) -> tuple[Array, Array]:
     row, dtype = jnp.arange(len(q))[:, None], v.dtype
     member = (boundaries[:-1] <= row) & (row < boundaries[1:])
-    inputs = [x.astype(jnp.float32) for x in (q, k, v, jnp.maximum(log_decay, _FORGET_ALL), beta[..., None])]
+    inputs = [x.astype(jnp.float32) for x in (q, k, v, jnp.maximum(log_decay, FORGET_ALL), beta[..., None])]
     # Sequences share products, in which a factor of zero would not hide NaN. So what is not finite
     # is cleared, and its own sequence alone is spoilt afterwards, from that row on.
     sound_row = jnp.isfinite(jnp.concatenate(inputs, axis=-1)).all(axis=(1, 2))[:, None]

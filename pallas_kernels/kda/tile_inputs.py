@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.kda.gates import UNIT_EPS
+from pallas_kernels.kda.gates import unit
 from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load_floats, store
 from pallas_kernels.tiles.functions import sigmoid, silu
 from pallas_kernels.tiles.targets import Target
@@ -71,11 +71,11 @@ class Gated:
 
     def query(self, rows: Rows, keys: Span) -> Array:
         width = self.arrays[0].q.shape[2]
-        return _unit(self._convolved(self.arrays[0].q, rows, self._key_head[0], keys, 0)) * width**-0.5
+        return unit(self._convolved(self.arrays[0].q, rows, self._key_head[0], keys, 0)) * width**-0.5
 
     def key(self, rows: Rows, keys: Span) -> Array:
         k = self.arrays[0].k
-        return _unit(self._convolved(k, rows, self._key_head[0], keys, k.shape[2]))
+        return unit(self._convolved(k, rows, self._key_head[0], keys, k.shape[2]))
 
     def value(self, rows: Rows, values: Span) -> Array:
         inputs = self.arrays[0]
@@ -143,7 +143,3 @@ class Gated:
 
 # Takes the arrays, and the head, slot, first row and whether the sequence has a past.
 Source = Callable[..., Bare | Gated]
-
-
-def _unit(x: Array) -> Array:
-    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_EPS)

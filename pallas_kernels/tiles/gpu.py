@@ -1,13 +1,13 @@
 """Whether the tile kernels can run on this machine's GPU."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 
 from pallas_kernels.matmul.tile import matmul
 from pallas_kernels.tiles.targets import target_of
+from pallas_kernels.trials import one_line, outside_jit
 
 _GENERATIONS = ("9.", "10.")  # compute capabilities with the shared memory that the tiles take
 
@@ -33,8 +33,7 @@ def _known_answer_problem() -> str:
         return np.asarray(jax.jit(functools.partial(matmul, target_of("gpu")))(x, matrix, np.int32(len(x))))
 
     try:
-        with ThreadPoolExecutor(1) as thread:  # the caller may be inside `jax.jit`
-            actual = thread.submit(product).result()
+        actual = outside_jit(product)
     except Exception as error:  # whatever the compiler raises is the reason that is asked for
-        return f"a small kernel failed: {' '.join(str(error).split())[:500]}"
+        return f"a small kernel failed: {one_line(error)}"
     return "" if np.array_equal(actual, x @ matrix.T) else "a small kernel gave a wrong answer"

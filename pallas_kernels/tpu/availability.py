@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 import pallas_kernels as pk
 from pallas_kernels.backends import Elsewhere
 from pallas_kernels.select import scored_select
+from pallas_kernels.trials import one_line, outside_jit
 
 
 def problem() -> str:
@@ -26,8 +26,7 @@ def problem() -> str:
 
 @functools.cache
 def _known_answers_problem() -> str:
-    with ThreadPoolExecutor(1) as thread:  # the caller may be inside `jax.jit`
-        return thread.submit(first_problem).result()
+    return outside_jit(first_problem)
 
 
 def first_problem() -> str:
@@ -42,7 +41,7 @@ def first_problem() -> str:
                 (np.asarray(a, float), np.asarray(b, float)) for a, b in zip(actual, expected, strict=True)
             ]
         except Exception as error:  # whatever the compiler raises is the reason that is asked for
-            return f"a small call of {name} failed: {' '.join(str(error).split())[:500]}"
+            return f"a small call of {name} failed: {one_line(error)}"
         if not all(np.allclose(a, b, rtol=0, atol=0.02 * np.abs(b).max()) for a, b in pairs):
             return f"a small call of {name} gave a wrong answer"
     return ""

@@ -7,7 +7,7 @@ from PIL import Image
 
 from hla_jax.bench import context, depth, plots, prefixes, speed, tiers
 from hla_jax.bench.settings import Settings
-from hla_jax.cli import cache_tables
+from hla_jax.cli.tables import cache as cache_tables
 from hla_jax.families.presets import tiny_config
 
 from support.operators import needs_native

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 from hla_jax import cli, memory
-from hla_jax.bench import fla, kernels, operators, timing
-from hla_jax.bench.operators import Batch
+from hla_jax.bench import fla, kernels, timing
 from hla_jax.bench.settings import Settings
+from hla_jax.diagnosis import operators
+from hla_jax.diagnosis.operators import Batch
 from hla_jax.errors import CapacityError
 from hla_jax.families import presets
 

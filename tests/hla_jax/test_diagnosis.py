@@ -15,7 +15,7 @@ import pytest
 
 import pallas_kernels as pk
 from hla_jax import cli
-from hla_jax.bench.agreement import largest_error
+from hla_jax.diagnosis.agreement import largest_error
 from hla_jax.diagnosis.cases import released_cases, small_cases
 from hla_jax.diagnosis.privacy import anonymous
 from pallas_kernels.backends import Operator

@@ -11,8 +11,9 @@ import pallas_kernels as pk
 import sharding
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.families.presets import tiny_config
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.feeding import Feed
-from hla_jax.layers.step import CacheSize, Step
+from hla_jax.layers.step import Step
 from hla_jax.layers.weights import named_weights
 
 from support.checkpoints import changed, editing_tensors, golden, load_small, random_ids, within

@@ -3,7 +3,7 @@
 import pallas_kernels as pk
 from hla_jax.cache.pools import pool_dtype
 from hla_jax.families import read_release
-from hla_jax.layers.step import CacheSize
+from hla_jax.layers.cache_size import CacheSize
 from hla_jax.planning.inventory import shapes_of
 from hla_jax.planning.programs import Programs, put_shapes_on
 from sharding.mesh import make_mesh

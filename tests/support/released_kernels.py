@@ -4,7 +4,7 @@ import functools
 
 import jax.numpy as jnp
 
-from hla_jax.bench.operators import Batch, calls
+from hla_jax.diagnosis.operators import Batch, calls
 from hla_jax.families import read_release
 from hla_jax.families.presets import glm_cut, k31_cut
 from pallas_kernels.backends import Elsewhere

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import hla_jax
-from hla_jax.bench.observers import CompilationCounter
 from hla_jax.cache.tiers.residency import Residency
+from hla_jax.engine.compile_count import CompilationCounter
 
 from support.caching import REPLY, TIERS, assert_as_cold
 from support.checkpoints import load_small, random_ids, within

@@ -102,7 +102,7 @@ def test_decoding_on_the_cache_equals_one_pass(demo, demo_folder):
 @pytest.mark.parametrize("phases_per_run", [1, 3, 20])
 def test_the_runner_can_cut_between_any_two_phases(demo_folder, demo, phases_per_run):
     llm, ids = load_small(demo_folder), random_ids(0, 128)
-    llm._engine.runner = Runner(llm.model, llm._engine.runner.storage, 64, phases_per_run=phases_per_run)
+    llm._engine.runner = Runner(llm.model, llm._engine.runner.storage, 64, 0, phases_per_run=phases_per_run)
     within(llm.logits(ids), demo.logits(ids))
 
 

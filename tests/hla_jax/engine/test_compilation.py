@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from hla_jax.bench.observers import CompilationCounter
 from hla_jax.checkpoint.synthetic import write_random
+from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.families.presets import glm_cut, k31_cut, tiny_config
 
 from support.checkpoints import changed, load_small, random_ids

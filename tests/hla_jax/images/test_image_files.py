@@ -189,6 +189,7 @@ def test_too_many_pixels_are_refused_before_decoding(demo, monkeypatch, side):
         (".", "Is a directory"),
         ("http://localhost/cat.png", "fetches none"),
         ("data:image/png;base64,A", "base64"),
+        ("data:image/png;base64,é", "base64"),
         (5, "must be a path"),
         (RGB / 255, "uint8.*float64"),
         (RGB.transpose(2, 0, 1), r"\[3, 30, 44\]"),

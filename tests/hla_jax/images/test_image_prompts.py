@@ -8,10 +8,10 @@ import pytest
 
 import hla_jax
 from hla_jax import memory
-from hla_jax.bench.observers import CompilationCounter
 from hla_jax.checkpoint.description import describe_model
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine import images as engine_images
+from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.engine.executables import Flat
 from hla_jax.families import presets, read_release
 

@@ -8,9 +8,9 @@ import pytest
 from flax import nnx
 
 import hla_jax
-from hla_jax.bench.observers import CompilationCounter
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine import executables
+from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.families.presets import tiny_config
 from sharding.experts import capacity
 

@@ -15,7 +15,7 @@ import pytest
 import hla_jax
 from hla_jax.bench import harness
 from hla_jax.bench import serving as bench
-from hla_jax.cli.serving_tables import show_serving
+from hla_jax.cli.tables.serving import show_serving
 from hla_jax.stress.local import local_server
 
 from support.family_cases import committed

@@ -1,22 +1,9 @@
-"""Watches this process: its compilations and its peak memory."""
+"""The most memory that this process has held."""
 
 import contextlib
 import re
 import sys
 from pathlib import Path
-
-import jax
-
-
-class CompilationCounter:
-    """Counts, from its creation on, the programs that JAX compiles or takes from its disk cache."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        jax.monitoring.register_event_duration_secs_listener(self._hear)
-
-    def _hear(self, event: str, duration_secs: float, **details: str | int) -> None:
-        self.count += event == "/jax/core/compile/backend_compile_duration"
 
 
 def forget_peak_memory() -> None:

@@ -1,4 +1,4 @@
-"""How `hla bench` shows long contexts, tiers and prefixes."""
+"""Long contexts, tiers and prefixes."""
 
 from typing import Any
 

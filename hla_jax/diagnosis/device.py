@@ -26,8 +26,3 @@ def xla_problem() -> str:
     if jax.default_backend() == "npu" and pk.backend_problem("ascend"):
         return "it needs loops, sorts and scatters, and this plugin has not passed the start-up test"
     return ""
-
-
-def failure_text(error: Exception) -> str:
-    """One line, since compilers and plugins print whole programs."""
-    return " ".join(f"{type(error).__name__}: {error}".split())

@@ -1,4 +1,4 @@
-"""How `hla bench` shows the server."""
+"""The server's stalls, streams and overhead."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""How `hla bench` shows speed, memory and start-up."""
+"""Speed and memory: of whole models, towers, conversion, the harness and start-up."""
 
 from typing import Any
 

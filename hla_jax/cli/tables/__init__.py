@@ -1,0 +1,1 @@
+"""How `hla bench` shows each benchmark's report."""
