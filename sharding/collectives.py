@@ -42,9 +42,9 @@ def scattered_total(x: Array, axes: Axes) -> Array:
     return lax.psum_scatter(x, axes, tiled=True) if size(axes) > 1 else x
 
 
-def exchange(x: Array, axes: Axes) -> Array:
+def exchange(x: Array, axes: Axes, joined_along: int = 0) -> Array:
     """An all-to-all: the nth device gets the nth block of rows from each."""
-    return lax.all_to_all(x, axes, 0, 0, tiled=True) if size(axes) > 1 else x
+    return lax.all_to_all(x, axes, 0, joined_along, tiled=True) if size(axes) > 1 else x
 
 
 def from_earlier(x: Any, axes: Axes, distance: int = 1) -> Any:
