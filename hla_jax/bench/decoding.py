@@ -68,6 +68,8 @@ class Decoding(Request):
             start = time.perf_counter()
             next(self._steps)
             self.seconds.append(time.perf_counter() - start)
+        if self.done:
+            self.origin = None  # its pages would be held until the garbage collector finds this cycle
 
 
 def in_turns(decodings: Mapping[str, Decoding], steps_in_a_turn: int) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """That the benchmarks of long contexts measure what they name."""
 
+import gc
 import json
 
 import pytest
@@ -19,6 +20,19 @@ def test_a_knee_is_where_a_token_costs_twice_its_least():
         dict(zip(("tokens", "first_token_seconds", "token_seconds"), row, strict=True)) for row in figures
     ]
     assert context.knees(rows) == {"first_token_seconds": 16, "token_seconds": None}
+
+
+@pytest.mark.slow
+def test_a_shorter_document_gives_its_pages_to_the_next():
+    reader = context.Reader("auto", 2048, {})
+    gc.disable()
+    try:
+        reader.read(1024)
+        reader.decode(1)
+        reader.read(2048)
+        assert reader._llm.stats.held_pages == (2048 - 512) // 64
+    finally:
+        gc.enable()
 
 
 @pytest.mark.slow
