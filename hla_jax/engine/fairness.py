@@ -20,6 +20,11 @@ def urgency(request: Request, step: int) -> tuple[int, int]:
     return -request.priority - (step - request.last_step) // AGEING_STEPS, request.remaining
 
 
+def is_turn_of_the_oldest(step: int) -> bool:
+    """In three sliced steps of four. A stream of shorter prompts would otherwise hold a long one back."""
+    return step % 4 > 0
+
+
 class LongShare:
     """Long requests together get three quarters of the pages and of the slots. A lone one may take all.
 

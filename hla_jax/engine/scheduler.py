@@ -168,10 +168,11 @@ class Scheduler:
         most_decoding = -(-len(running) // self._stages)  # so that every stage has some
         decoding = [(request, 1, 0.0) for request in running if request.remaining == 1][:most_decoding]
         prompts = [request for request in running if request.remaining > 1]
-        prompts.sort(key=lambda request: fairness.urgency(request, self._steps))
+        by_urgency = sorted(prompts, key=lambda request: fairness.urgency(request, self._steps))
         if self._pacer and decoding and prompts and self.has_several_callers:
-            return [*decoding, *self._pacer.slices(prompts)]
-        return [*decoding, *((request, request.remaining, 0.0) for request in prompts)]
+            in_order = prompts if fairness.is_turn_of_the_oldest(self._steps) else by_urgency
+            return [*decoding, *self._pacer.slices(in_order)]
+        return [*decoding, *((request, request.remaining, 0.0) for request in by_urgency)]
 
     def _mark_within(self, request: Request, count: int) -> int | None:
         """The position of its next snapshot, if so many tokens reach it."""

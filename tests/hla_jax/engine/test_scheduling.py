@@ -102,6 +102,19 @@ def test_a_short_prompt_passes_a_long_one_that_has_begun(demo_folder):
     assert (len(short.tokens), long.computed) == (13, 116)
 
 
+def test_a_long_prompt_and_a_stream_of_shorter_ones_both_advance_in_slices(demo_folder, cold):
+    llm, prompt = load_small(demo_folder, max_slowdown=1.0001), random_ids(0, 200)
+    submitted(llm, [1], max_new_tokens=120)
+    long, shorts = submitted(llm, prompt, max_new_tokens=1), []
+    while not long.done:
+        if sum(not each.done for each in shorts) < 2:
+            shorts.append(submitted(llm, random_ids(1 + len(shorts), 12), max_new_tokens=1))
+        llm._engine.step()
+    assert llm.stats.sliced_steps > 20 and llm.stats.steps < 2 * len(prompt) / LEAST_SLICE
+    assert sum(each.done for each in shorts) >= 3
+    assert completion_of(long).tokens == cold.generate(prompt, max_new_tokens=1, ignore_eos=True).tokens
+
+
 def test_an_image_is_encoded_a_part_at_a_time_between_steps_of_decoding(demo_folder, cold):
     llm, image = load_small(demo_folder), noise_image(0)
     short = submitted(llm, [1], max_new_tokens=200)
