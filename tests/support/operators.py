@@ -14,10 +14,7 @@ def _backend(name, *marks):
 
 
 NATIVE = [_backend(name) for name in pk.BACKENDS if name.startswith("native:")]
-TILED = [
-    _backend("gpu:interpret"),
-    *(_backend(f"ascend:{mode}", pytest.mark.slow) for mode in ("interpret", "simulate")),
-]
+TILED = [_backend(name, pytest.mark.slow) for name in ("gpu:interpret", "ascend:interpret", "ascend:simulate")]
 ON_DEVICE = [name for name in ("gpu", "ascend") if not pk.backend_problem(name)]
 TILED += ON_DEVICE
 TPU = [_backend("tpu:interpret", pytest.mark.slow), *["tpu"] * (not pk.backend_problem("tpu"))]
