@@ -14,7 +14,9 @@ def _backend(name, *marks):
 
 
 NATIVE = [_backend(name) for name in pk.BACKENDS if name.startswith("native:")]
-TILED = [_backend(name, pytest.mark.slow) for name in ("gpu:interpret", "ascend:interpret", "ascend:simulate")]
+TILED = [
+    _backend(name, pytest.mark.slow) for name in ("gpu:interpret", "ascend:interpret", "ascend:simulate")
+]
 ON_DEVICE = [name for name in ("gpu", "ascend") if not pk.backend_problem(name)]
 TILED += ON_DEVICE
 TPU = [_backend("tpu:interpret", pytest.mark.slow), *["tpu"] * (not pk.backend_problem("tpu"))]
@@ -31,7 +33,14 @@ main_backends = pytest.mark.parametrize("backend", ["reference", "xla", _backend
 _XLA, _REFERENCE = (_backend(name, pytest.mark.slow) for name in ("xla", "reference"))
 engine_backends = pytest.mark.parametrize("backend", [_backend("native"), *ON_DEVICE, _XLA, _REFERENCE])
 fast_engine_backends = pytest.mark.parametrize("backend", [_backend("native"), *ON_DEVICE, _XLA])
-every_engine_backend = pytest.mark.parametrize("backend", [*NATIVE, *ON_DEVICE, _XLA, _REFERENCE])
+_NATIVE_ENGINES = [
+    _backend(
+        name, *[pytest.mark.slow] * (name == "native:portable" and not pk.backend_problem("native:avx2"))
+    )
+    for name in pk.BACKENDS
+    if name.startswith("native:")
+]
+every_engine_backend = pytest.mark.parametrize("backend", [*_NATIVE_ENGINES, *ON_DEVICE, _XLA, _REFERENCE])
 
 
 def normal(rng, *shape):
