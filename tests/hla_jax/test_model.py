@@ -28,6 +28,7 @@ def test_a_batch_under_jit_gives_the_golden_logits():
     within(logits[1], expected["logits"])
 
 
+@pytest.mark.slow
 def test_the_gradient_equals_finite_differences_of_the_equations(tmp_path):
     folder = write_random(tmp_path, changed(tiny_config(2), {"text_config.dtype": "float32"}))
     ids = np.array(random_ids(0, 21))

@@ -84,6 +84,7 @@ def test_a_fault_shows_in_its_own_place_alone(name, tmp_path):
     assert places(faulty(folder, tmp_path, number, plant), expected) == [(number, part) for part in parts]
 
 
+@pytest.mark.slow
 def test_swapped_nibbles_against_a_whole_trace_and_one_of_outputs_alone(tmp_path):
     folder, expected = golden()
     llm = faulty(folder, tmp_path, 2, nibbles_swapped)

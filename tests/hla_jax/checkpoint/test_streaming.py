@@ -32,6 +32,7 @@ numpy.save(sys.argv[3], llm.logits(range(16)))
 """
 
 
+@pytest.mark.slow
 def test_streamed_traces_scores_and_continuations_are_the_golden_ones():
     folder, expected = golden()
     llm, ids = load_small(folder, stream=True), expected["input_ids"]

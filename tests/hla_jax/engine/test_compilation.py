@@ -37,6 +37,7 @@ def test_nothing_compiles_after_warm_up(demo_folder, backend):
     assert counter.count == warmed
 
 
+@pytest.mark.slow
 def test_93_layers_compile_as_few_programs_as_13(tmp_path):
     counter, counts = CompilationCounter(), []
     for layers in (5, 13, 93):  # the first compiles what has no width, and the rest share nothing more

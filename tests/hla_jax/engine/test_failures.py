@@ -39,6 +39,7 @@ def interrupt_at(line_count):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.slow
 def test_ctrl_c_anywhere_leaves_the_model_and_other_requests_sound(demo_folder):
     llm, prompts = load_small(demo_folder), [random_ids(0, 5), random_ids(1, 9)]
     expected, other = llm.generate(prompts, **OPTIONS), llm.generate("other", **OPTIONS)

@@ -71,6 +71,7 @@ def test_with_its_indexer_scrambled_retrieval_collapses(llm, tmp_path):
     assert len(whole.plot().axes[0].texts) == 5
 
 
+@pytest.mark.slow
 def test_it_names_95_percent_of_fresh_images_from_a_file(hla, tmp_path):
     rng, rows = random.Random("fresh"), ["Image;Prompt;Answer"]
     for nth in range(200):

@@ -52,6 +52,7 @@ def test_rounding_to_mxfp4_takes_the_nearest_code():
     )
 
 
+@pytest.mark.slow
 def test_training_computes_the_engines_function(examples, tmp_path):
     config = recipe.demo_config(quantised=False)
     config["text_config"]["dtype"] = "float32"
