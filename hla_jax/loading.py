@@ -12,7 +12,6 @@ import jax
 
 import pallas_kernels as pk
 from hla_jax import memory
-from hla_jax.cache.limits import CONTEXT_LIMIT
 from hla_jax.cache.pools import free_bytes
 from hla_jax.checkpoint.description import describe_model, least_weight_bytes
 from hla_jax.checkpoint.formats import read_contents
@@ -36,7 +35,6 @@ from hla_jax.llm import LLM
 from hla_jax.planning.planner import mesh_at_hand
 from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.tokenizer import Tokenizer
-from pallas_kernels.backends import LOOP_FREE
 from sharding import MeshError, all_reduce_problem
 from sharding.mesh import DeviceMesh, make_mesh
 from sharding.transfers import least_of_processes
@@ -84,7 +82,7 @@ def load_for(
 ) -> LLM:
     """`load`, where `check` can refuse the work ahead before weights are fetched, or read."""
     dtype, backend = arithmetic_dtype(dtype, on_cpu=jax.default_backend() == "cpu"), _backend(backend)
-    engine = engine.for_backend(backend)
+    engine.require_backend(backend)
     if stream and mesh is not None:
         raise ConfigError("streamed weights go to one device; leave out either stream or mesh")
     with open_source(source) as opened, mesh_scope(mesh is not None):
@@ -96,12 +94,12 @@ def load_for(
         if isinstance(mesh, str) and mesh.strip().lower() == "auto":
             free = least_of_processes(memory.device_bytes(jax.local_devices()))
             mesh = mesh_at_hand(release, backend, dtype, engine, free)
-        devices = None if mesh is None else _mesh(mesh, release.config, backend)
+        devices = None if mesh is None else _mesh(mesh, release.config)
         room = free_bytes(devices) * (devices.degrees.devices if devices else 1)
         if not stream:
             least, advice = least_weight_bytes(describe_model(release)), "stream, or load only some layers"
             memory.require_room(f"the weights of {source}", least, room, advice)
-        check(prompts := prompt_reader(release, folder, backend))
+        check(prompts := prompt_reader(release, folder))
         stop_ids = {
             *release.stop_ids,
             *_generation_stop_ids(folder),
@@ -141,19 +139,16 @@ def load_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer:
         return Tokenizer(opened.folder)
 
 
-def _mesh(wanted: Any, config: ModelConfig, backend: str) -> DeviceMesh:
+def _mesh(wanted: Any, config: ModelConfig) -> DeviceMesh:
     if not isinstance(wanted, str | jax.sharding.Mesh):
         raise ConfigError(f'mesh must be a string such as "sp=2,tp=4" or a jax Mesh, not {brief(wanted)}')
     try:
         mesh = make_mesh(wanted, functools.partial(mesh_problem, config))
     except MeshError as error:
         raise ConfigError(f"mesh={brief(wanted)} cannot be used: {error}") from None
-    if jax.default_backend() == "npu":  # the published plugin has no collectives, and does not say so
-        problem = all_reduce_problem(list(mesh.whole.devices.flat))
-        if not problem and backend == LOOP_FREE:
-            problem = f"it needs loops, sorts and scatters, which the {LOOP_FREE} backend does without"
-        if problem:
-            raise ConfigError(f"mesh={brief(wanted)} cannot run on npu: {problem}. Leave mesh as None")
+    # The published plugin has no collectives, and does not say so.
+    if jax.default_backend() == "npu" and (problem := all_reduce_problem(list(mesh.whole.devices.flat))):
+        raise ConfigError(f"mesh={brief(wanted)} cannot run on npu: {problem}. Leave mesh as None")
     return mesh
 
 
@@ -174,7 +169,7 @@ def _generation_stop_ids(folder: Path) -> list[int]:
     return Fields(read_optional_json(path), str(path)).integers("eos_token_id", [])
 
 
-def prompt_reader(release: Release, folder: Path, backend: str) -> PromptReader:
+def prompt_reader(release: Release, folder: Path) -> PromptReader:
     config = release.config
     tokenizer = Tokenizer(folder) if Tokenizer.exists_in(folder) else None
     images = release.images(_image_settings(folder)) if release.images else None
@@ -186,10 +181,7 @@ def prompt_reader(release: Release, folder: Path, backend: str) -> PromptReader:
                 f"but the tokenizer has {images.placeholder} at id {known}"
             )
     limit = config.max_positions
-    reader = PromptReader(release.family, tokenizer, images, config.vocab_size, limit, limit)
-    if backend != LOOP_FREE or limit <= CONTEXT_LIMIT:
-        return reader
-    return dataclasses.replace(reader, context_limit=CONTEXT_LIMIT, backend_limit=(backend, CONTEXT_LIMIT))
+    return PromptReader(release.family, tokenizer, images, config.vocab_size, limit, limit)
 
 
 def _image_settings(folder: Path) -> Fields:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import logging
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +15,14 @@ from pallas_kernels.cpu import library as cpu
 from pallas_kernels.errors import BackendError
 from pallas_kernels.tpu import LANES
 
-LOOP_FREE = "xla:loop-free"
+DEPRECATED = {"xla:loop-free": "xla"}
+"""Names that still work, and the backend that each now stands for."""
 TILED = ("ascend", "ascend:interpret", "ascend:simulate", "gpu", "gpu:interpret")
 TPU = ("tpu", "tpu:interpret")
 BACKENDS = (
     "reference",
     "xla",
-    LOOP_FREE,
+    *DEPRECATED,
     "native",
     *(f"native:{name}" for name in cpu.INSTRUCTION_SETS),
     *TILED,
@@ -62,9 +64,9 @@ _AUTO = {
     "tpu": ("tpu", "xla", "hla-jax is on the slower `xla` path, without its TPU kernels: %s."),
     "npu": (
         "ascend",
-        LOOP_FREE,
-        f"hla-jax is on the slower `{LOOP_FREE}` path, which has a context limit, "
-        "without its Ascend kernels: %s.",
+        "xla",
+        "hla-jax is on the slower `xla` path, without its Ascend kernels: %s. "
+        "The published XLA-NPU cannot run that path either; with it, set JAX_PLATFORMS=cpu.",
     ),
 }
 
@@ -81,6 +83,11 @@ def resolve_backend(backend: str = "auto") -> str:
         return otherwise
     if problem := backend_problem(backend):
         raise BackendError(f"backend {backend!r} cannot run: {problem}")
+    if successor := DEPRECATED.get(backend):
+        message = f"The backend {backend!r} is deprecated, and is the same as {successor!r}."
+        warnings.warn(message, DeprecationWarning, stacklevel=2)
+        _warn_once(message)  # Python hides a DeprecationWarning that comes from inside a library
+        return successor
     return backend
 
 
@@ -117,7 +124,7 @@ def native_library(backend: str) -> cpu.Library:
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    """The function `name` in each module of `package`: reference, xla, loop_free, native, tile and tpu.
+    """The function `name` in each module of `package`: reference, xla, native, tile and tpu.
 
     Arrays go by position, and static options by keyword. `xla` also takes a `loops.Loop` first,
     `native` a library, `tile` a target, and `tpu` whether to interpret. A module is imported when it
@@ -142,7 +149,7 @@ class Operator:
             return functools.partial(self.form("xla"), loops.as_needed)
         if backend.startswith("native"):
             return functools.partial(self.form("native"), native_library(backend))
-        return self.form("loop_free" if backend == LOOP_FREE else "reference")
+        return self.form("reference")
 
     def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
         return _run(self, _chosen(backend), tuple(options.items()), *arrays)

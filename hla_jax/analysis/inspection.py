@@ -11,7 +11,7 @@ from hla_jax.analysis.subject import read_subject
 from hla_jax.display import Block, Shown, Table
 from hla_jax.memory import readable
 
-_BACKENDS = "reference", "xla", "xla:loop-free", "native", "ascend", "gpu", "tpu"
+_BACKENDS = "reference", "xla", "native", "ascend", "gpu", "tpu"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -21,14 +21,11 @@ from hla_jax.diagnosis.device import describe_device, is_emulated, xla_problem
 from hla_jax.diagnosis.operators import MODELS, Batch, Call, calls
 from hla_jax.errors import ConfigError, failure_text
 from hla_jax.families import read_release
-from pallas_kernels.backends import LOOP_FREE
 
-# Prefill, then decode. Contexts are longer than top-k. But for the loop-free backend, whose step and cache
-# are limited, a decode step reads more than the device's caches hold.
+# Prefill, then decode. Contexts are longer than top-k, and a decode step reads more than the caches hold.
 BATCHES = {
     "cpu": (Batch(1, 64, 4096), Batch(16, 1, 4096)),
     "accelerator": (Batch(1, 8192, 8192), Batch(128, 1, 16384)),
-    LOOP_FREE: (Batch(1, 256, 4096), Batch(2, 1, 4096)),
 }
 _COPIES = 4  # of a call's arguments: room for them, each program's results, and temporaries
 _LONGEST_REASON = 400
@@ -47,11 +44,11 @@ def measure_kernels(settings: Settings, folder: Path, say: Say) -> dict[str, Any
     backend, on_cpu = pk.resolve_backend(settings.backend), jax.default_backend() == "cpu"
     baseline, skipped = "xla", {}
     if problem := xla_problem():
-        baseline, skipped["xla"] = LOOP_FREE, f"{problem}; {LOOP_FREE} stands in"
+        raise ConfigError(f"the kernels are timed beside xla, which cannot run here: {problem}")
     if problem := fla.why_absent() if settings.peers else "--no-peers":
         skipped[fla.NAME] = problem
     dtype = jnp.float32 if on_cpu else jnp.bfloat16  # as `load` chooses
-    batches = _batches(LOOP_FREE in (backend, baseline), on_cpu, settings.prompt_tokens)
+    batches = _batches(on_cpu, settings.prompt_tokens)
     planned = list(_planned(batches, dtype))
 
     say("measuring memory bandwidth")
@@ -79,11 +76,9 @@ def measure_kernels(settings: Settings, folder: Path, say: Say) -> dict[str, Any
     }
 
 
-def _batches(loop_free: bool, on_cpu: bool, prompt_tokens: int | None) -> dict[str, Batch]:
-    prefill, decode = BATCHES[LOOP_FREE if loop_free else "cpu" if on_cpu else "accelerator"]
+def _batches(on_cpu: bool, prompt_tokens: int | None) -> dict[str, Batch]:
+    prefill, decode = BATCHES["cpu" if on_cpu else "accelerator"]
     if prompt_tokens:
-        if loop_free and prompt_tokens > prefill.new:
-            raise ConfigError(f"--prompt-tokens is past the {prefill.new} in a step of {LOOP_FREE}")
         prefill = Batch(1, prompt_tokens, max(prompt_tokens, prefill.context))
     return {"prefill": prefill, "decode": decode}
 

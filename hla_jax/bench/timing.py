@@ -11,7 +11,6 @@ import numpy as np
 
 import pallas_kernels as pk
 from hla_jax.diagnosis.operators import Call
-from hla_jax.engine.executables import suited_to
 from pallas_kernels.cpu import limits
 
 BANDWIDTH_BYTES = 1 << 30
@@ -37,7 +36,7 @@ class OnBackend:
         self._last: Any = None
         if call.state is not None:  # other programs start from the same state
             self._arrays[call.state] = jax.device_put(jax.tree.map(np.array, arrays[call.state]))
-        function = suited_to(backend, functools.partial(call.function, backend=backend))
+        function = functools.partial(call.function, backend=backend)
         self._function = jax.jit(function, donate_argnums=() if call.state is None else call.state)
 
     def start(self) -> None:

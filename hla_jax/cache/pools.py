@@ -14,7 +14,6 @@ from jaxtyping import Array, Int
 from hla_jax import memory
 from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.model import Model
-from pallas_kernels.backends import LOOP_FREE
 from pallas_kernels.pages import reserve
 from sharding.mesh import DeviceMesh
 from sharding.transfers import least_of_processes
@@ -51,23 +50,22 @@ def free_bytes(mesh: DeviceMesh | None) -> int:
 def pool_dtype(dtype: str, backend: str) -> DTypeLike:
     if dtype != "bfloat16":
         return jnp.float32
-    # On a CPU, XLA copies a BF16 pool to write one row. The loop-free backend cannot reinterpret bits.
-    as_bits = backend not in (LOOP_FREE, "ascend", "gpu", "tpu") and jax.default_backend() == "cpu"
+    # On a CPU, XLA copies a BF16 pool to write one row.
+    as_bits = backend not in ("ascend", "gpu", "tpu") and jax.default_backend() == "cpu"
     return jnp.uint16 if as_bits else jnp.bfloat16
 
 
 def reserve_cache(model: Model, size: CacheSize) -> list[Any]:
-    new = jnp.zeros if model.backend == LOOP_FREE else reserve  # which may be a custom call
     if model.mesh:
-        return jax.tree.map(lambda shape: _reserver(shape, new)(), model.describe_cache(size))
-    return jax.tree.map(lambda shape: new(shape.shape, shape.dtype), model.describe_cache(size))
+        return jax.tree.map(lambda shape: _reserver(shape)(), model.describe_cache(size))
+    return jax.tree.map(lambda shape: reserve(shape.shape, shape.dtype), model.describe_cache(size))
 
 
 @functools.lru_cache(maxsize=64)
-def _reserver(shape: jax.ShapeDtypeStruct, new: Callable[..., Array]) -> Callable[[], Array]:
+def _reserver(shape: jax.ShapeDtypeStruct) -> Callable[[], Array]:
     """Each device makes its own part."""
     sharding: Any = shape.sharding
-    own = functools.partial(new, sharding.shard_shape(shape.shape), shape.dtype)
+    own = functools.partial(reserve, sharding.shard_shape(shape.shape), shape.dtype)
     make = jax.shard_map(
         lambda: own(), mesh=sharding.mesh, in_specs=(), out_specs=sharding.spec, check_vma=False
     )

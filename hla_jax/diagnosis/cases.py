@@ -13,7 +13,7 @@ from hla_jax.diagnosis.operators import MODELS, Batch, calls
 from hla_jax.families import read_release
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
-# Few tokens, since the CPU computes them too; a context past top-k, and within the loop-free limit.
+# Few tokens, since the CPU computes them too, and a context past top-k.
 BATCHES = {"prefill": Batch(2, 70, 4096), "decode": Batch(2, 1, 4096)}
 _NEAR_TIES = 0.15
 """Where attention follows a selection, rounding that swaps a few of its picks moves the result this far."""

@@ -18,7 +18,6 @@ from hla_jax.diagnosis.device import describe_device
 from hla_jax.diagnosis.host import cpu_device, on_the_cpu
 from hla_jax.diagnosis.privacy import anonymous
 from hla_jax.diagnosis.report import Report
-from hla_jax.engine.executables import suited_to
 from hla_jax.errors import ConfigError, failure_text
 
 _LONGEST_MESSAGE = 2000
@@ -71,4 +70,4 @@ def outcome_of(case: Case, backend: str) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=2)  # neighbouring cases often differ only in their values
 def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
-    return jax.jit(suited_to(backend, functools.partial(function, backend=backend)))
+    return jax.jit(functools.partial(function, backend=backend))

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -16,24 +16,8 @@ from hla_jax.layers.layer import PHASES
 from hla_jax.layers.site import Site
 from hla_jax.layers.step import Flow
 from hla_jax.layers.weights import named_weights
-from pallas_kernels.backends import LOOP_FREE
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _SMALL_LAYER_BYTES, _MOST_LAYERS, _FEWEST_RUNS = 64 << 20, 8, 4
-
-
-def suited_to(backend: str, function: Function) -> Function:
-    """Every executable's body goes through this, so that no layer has to know what its device lacks."""
-    if backend != LOOP_FREE:
-        return function
-    from pallas_kernels.loop_free import rewritten
-
-    return cast(Function, rewritten(function))
-
-
-def _at(site: Site, part: Callable[..., Any]) -> Callable[..., Any]:
-    """Collectives cannot be rewritten, so on a mesh only the operators are free of loops."""
-    return functools.partial(part if site.mesh else suited_to(site.backend, part), site)
 
 
 class Flat(NamedTuple):
@@ -107,7 +91,7 @@ def run_of_phases(
         sequences: pk.Sequences,
     ) -> tuple[Flow, list[Any]]:
         layers = list(map(jax.tree.unflatten, structures, weights))
-        return _at(site, parts.run)(phases, keep_all, layers, caches, carried, flow, first_layer, sequences)
+        return parts.run(site, phases, keep_all, layers, caches, carried, flow, first_layer, sequences)
 
     return jax.jit(run, donate_argnums=(0, 1))
 
@@ -125,8 +109,8 @@ def begin(
 ) -> tuple[Flow, pk.Sequences]:
     """Embeds the tokens. Passing `sequences` through puts them on the device once for all layers."""
     ends = jax.tree.unflatten(port, [None] * port.num_leaves)
-    return _at(site, parts.begin)(
-        ends, depth, jax.tree.unflatten(table, weights), ids, sequences, features
+    return parts.begin(
+        site, ends, depth, jax.tree.unflatten(table, weights), ids, sequences, features
     ), sequences
 
 
@@ -145,14 +129,11 @@ def embedded(site: Site, port: Any, flow: Flow) -> Array:
 def end(
     site: Site, port: Any, depth: int, weights: Sequence[Array], flow: Flow, sequences: pk.Sequences
 ) -> parts.Outcome:
-    return _at(site, parts.end)(depth, jax.tree.unflatten(port, weights), flow, sequences)
+    return parts.end(site, depth, jax.tree.unflatten(port, weights), flow, sequences)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def head(
     site: Site, matrix: Any, weights: Sequence[Array], hidden: Array, rows: Array, count: Array
 ) -> Array:
-    def of_rows(site: Site) -> Array:
-        return parts.head(site, jax.tree.unflatten(matrix, weights), hidden[rows], count)
-
-    return _at(site, of_rows)()
+    return parts.head(site, jax.tree.unflatten(matrix, weights), hidden[rows], count)

@@ -10,7 +10,6 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
-from hla_jax.engine.executables import suited_to
 from hla_jax.layers.site import Site
 from sharding import LOGICAL_AXES, collectives
 
@@ -77,7 +76,7 @@ def _compiled(
 ) -> Callable[..., list[Array]]:
     own, donated = functools.partial(move, site), () if move is _take else (0,)
     if not site.devices:
-        return jax.jit(suited_to(site.backend, own), donate_argnums=donated)
+        return jax.jit(own, donate_argnums=donated)
     given = list(specs), PartitionSpec(), list(values) or None
     on_each = jax.shard_map(own, mesh=site.devices, in_specs=given, out_specs=list(specs), check_vma=False)
     shardings = [NamedSharding(site.devices, spec) for spec in specs]

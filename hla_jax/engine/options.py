@@ -9,10 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from hla_jax.cache.limits import CONTEXT_LIMIT, STEP_LIMIT
 from hla_jax.config import BlockConfig, LatentAttentionConfig, LayerConfig, ModelConfig
 from hla_jax.errors import ConfigError, brief, is_integer, is_number, require_integer
-from pallas_kernels.backends import LOOP_FREE
 
 MAX_TOP_LOGPROBS, MAX_PRIORITY = 20, 100
 
@@ -135,21 +133,9 @@ class EngineConfig:
 
         return dataclasses.replace(config, layers=tuple(map(changed, config.layers)))
 
-    def for_backend(self, backend: str) -> "EngineConfig":
-        """Within the backend's bounds. Shorter steps change no result, but a smaller cache would."""
-        if self.cache_bits and (backend == LOOP_FREE or backend.startswith("ascend")):
+    def require_backend(self, backend: str) -> None:
+        if self.cache_bits and backend.startswith("ascend"):
             raise ConfigError(f"cache_bits=8 needs FP8, which the {backend} backend does not have")
-        if backend != LOOP_FREE:
-            return self
-        if self.has_tiers:
-            raise ConfigError(f"the {LOOP_FREE} backend has no tiers; leave out host_tokens and disk_dir")
-        for name in ("device_tokens", "page_size"):
-            if (tokens := getattr(self, name) or 0) > CONTEXT_LIMIT:
-                raise ConfigError(
-                    f"{name} is {tokens:,}, past the {LOOP_FREE} backend's context limit of "
-                    f"{CONTEXT_LIMIT} tokens; lower it, or choose another backend"
-                )
-        return dataclasses.replace(self, step_tokens=min(self.step_tokens, STEP_LIMIT))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from hla_jax.engine import executables
 from hla_jax.engine.executables import Flat
 from hla_jax.engine.images import ImageEncoder
 from hla_jax.engine.paging import Pager, Whereabouts
-from hla_jax.engine.sampling import Choice, Chosen, choose
+from hla_jax.engine.sampling import Choice, choose
 from hla_jax.engine.scheduler import Chunk
 from hla_jax.engine.storage import Storage
 from hla_jax.layers.feeding import Feed
@@ -23,7 +23,6 @@ from hla_jax.layers.model import Model
 from hla_jax.layers.parts import Features, Outcome
 from hla_jax.layers.site import Site
 from hla_jax.layers.step import Flow, between_layers
-from pallas_kernels.backends import LOOP_FREE
 from sharding import partition_spec
 
 HEAD_ROWS = (1, 16, 64)
@@ -69,14 +68,6 @@ def _fitting(sizes: Sequence[int], count: int) -> int:
     return next(size for size in sizes if size >= count)
 
 
-def _sampler(backend: str) -> Callable[[Array, Sequence[Choice]], list[Chosen]]:
-    if backend != LOOP_FREE:
-        return choose
-    from hla_jax.engine import host_sampling
-
-    return host_sampling.choose
-
-
 class Runner:
     def __init__(
         self,
@@ -96,7 +87,7 @@ class Runner:
         if model.mesh:
             devices = model.mesh.parts("experts")
             self._buckets = sorted({n + -n % devices * (n > self._most_unsplit) for n in self._buckets})
-        self.choose = _sampler(model.backend)
+        self.choose = choose
         self.images = ImageEncoder(model, image_cache_bytes) if model.config.vision else None
         self._layers = [Flat.of(layer) for layer in model.layers]
         self._port, self._depth = Flat.of(model.output_port), model.config.depth
@@ -165,8 +156,7 @@ class Runner:
 
     def recurrent_state(self, layer: int, slot: int) -> Float[np.ndarray, "heads key value"]:
         states = self.storage.caches[layer].recurrent
-        # Indexing on the device is a dynamic slice, which the loop-free backend may not use.
-        if self.model.backend == LOOP_FREE or self.model.mesh:
+        if self.model.mesh:
             return np.array(self.fetch(states)[slot])
         return np.array(states[slot])
 

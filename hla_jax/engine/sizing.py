@@ -11,7 +11,6 @@ import numpy as np
 
 from hla_jax import memory
 from hla_jax.cache.layout import parts_of
-from hla_jax.cache.limits import CONTEXT_LIMIT
 from hla_jax.cache.pools import bytes_on_a_device, free_bytes, pool_dtype
 from hla_jax.cache.tiers.cold_pages import Tiers
 from hla_jax.cache.tiers.disk_pages import prepared_folder
@@ -20,7 +19,7 @@ from hla_jax.engine.options import EngineConfig
 from hla_jax.errors import CapacityError, ConfigError
 from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.model import Model
-from pallas_kernels.backends import LOOP_FREE, row_multiple
+from pallas_kernels.backends import row_multiple
 from pallas_kernels.pages import reserving_is_free
 from sharding.transfers import least_of_processes
 
@@ -58,8 +57,6 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     memory.require_room(f"the model's weights{where}", int(weight_bytes.max()), free)
     fixed = weight_bytes + on_a_device(slots=slots)
     usable = min(slots * -(-model.config.max_positions // page_size), (2**31 - 1) // page_size)
-    if model.backend == LOOP_FREE:
-        usable = min(usable, -(-CONTEXT_LIMIT // page_size))
     # The other half is for activations, snapshots, and whatever else the process does. Tiers need some too.
     budget = (free - fixed) // (8 if options.has_tiers else 2)
     if jax.default_backend() == "cpu" and not reserving_is_free():

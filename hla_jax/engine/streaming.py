@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array
 
 import pallas_kernels as pk
-from hla_jax.engine.executables import suited_to
 from hla_jax.engine.runner import Run, Runner, token_buckets
 from hla_jax.engine.storage import Storage
 from hla_jax.layers.model import Model
@@ -68,7 +67,7 @@ class StreamingRunner(Runner):
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _inputs(structure: Any, backend: str, dtype: str, leaves: Any, rows: Array, x: Array) -> Array:
     moe = jax.tree.unflatten(structure, leaves).feed_forward
-    return suited_to(backend, lambda: moe.expert_inputs(x, Step.of_rows(rows, backend, dtype)))()
+    return moe.expert_inputs(x, Step.of_rows(rows, backend, dtype))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -76,4 +75,4 @@ def _one_expert(
     structure: Any, backend: str, dtype: str, leaves: Any, rows: Array, x: Array, shares: Array
 ) -> Array:
     moe, ids = jax.tree.unflatten(structure, leaves).feed_forward, np.zeros(shares.shape, np.int32)
-    return suited_to(backend, lambda: moe.routed(x, ids, shares, Step.of_rows(rows, backend, dtype)))()
+    return moe.routed(x, ids, shares, Step.of_rows(rows, backend, dtype))

@@ -67,8 +67,6 @@ class PromptReader:
     max_positions: int
     context_limit: int
     """The model's limit, or the cache's if that is lower."""
-    backend_limit: tuple[str, int] | None = None
-    """The name of a backend that no cache takes past a number of tokens, and that number."""
     tokens_by_tier: tuple[int, int, int] = (0, 0, 0)
 
     @property
@@ -90,11 +88,6 @@ class PromptReader:
         if tokens > self.max_positions:
             raise PromptError(
                 f"the prompt has {tokens:,} tokens, past the model's limit of {self.max_positions}"
-            )
-        if self.backend_limit and tokens > self.backend_limit[1]:
-            backend, limit = self.backend_limit
-            raise PromptError(
-                f"the prompt has {tokens:,} tokens, past the {backend} backend's context limit of {limit}"
             )
         if tokens > self.context_limit:
             sizes = "{:,} on the device, {:,} on the host and {:,} on the disk".format(*self.tokens_by_tier)

@@ -77,7 +77,7 @@ def _run(folder: Path, stages: list[Stage], seed: int) -> Iterator[TrainingProgr
     release = read_release(recipe.demo_config())
     (folder / "config.json").write_text(json.dumps(recipe.demo_config(), indent=2) + "\n")
     write_byte_vocabulary(folder, recipe.IMAGE_SETTINGS)
-    examples = Examples(prompt_reader(release, folder, "reference"), seed)
+    examples = Examples(prompt_reader(release, folder), seed)
     model = describe_model(read_release(recipe.demo_config(quantised=False)))
     weights, options = (
         first_weights(model, seed),

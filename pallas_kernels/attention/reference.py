@@ -54,7 +54,7 @@ def softmax(scores: Array) -> tuple[Array, Array]:
     """With the logarithm of its denominator."""
     peak = lax.stop_gradient(scores.max(axis=-1, keepdims=True))
     total = (weights := jnp.exp(scores - peak)).sum(axis=-1, keepdims=True)
-    return weights / total, (peak + jnp.log1p(total - 1))[..., 0]  # the loop-free backend has no `log`
+    return weights / total, (peak + jnp.log(total))[..., 0]
 
 
 def partial_attention(

@@ -15,7 +15,7 @@ from hla_jax.bench import fla, kernels, timing
 from hla_jax.bench.settings import Settings
 from hla_jax.diagnosis import operators
 from hla_jax.diagnosis.operators import Batch
-from hla_jax.errors import CapacityError
+from hla_jax.errors import CapacityError, ConfigError
 from hla_jax.families import presets
 
 from support.checkpoints import changed
@@ -75,11 +75,10 @@ def test_a_failing_peer_is_skipped_and_our_own_failure_is_status_1(bench):
     assert "norm failed on native: RuntimeError: out of order" in bench("norm", broken_on="native", status=1)
 
 
-def test_the_loop_free_backend_stands_in_where_xla_cannot_run(bench, monkeypatch):
+def test_where_xla_cannot_run_nothing_is_timed(monkeypatch):
     monkeypatch.setattr(kernels, "xla_problem", lambda: "no loops")
-    report = bench("norm", "--json", "--prompt-tokens", "2", "--rounds", "1")
-    assert list(report["calls"][0]["programs"]) == ["native", "xla:loop-free"]
-    assert "no loops" in report["skipped"]["xla"]
+    with pytest.raises(ConfigError, match="no loops"):
+        kernels.measure_kernels(Settings(), None, pytest.fail)
 
 
 def test_too_little_memory_is_refused_before_any_work(monkeypatch):
@@ -98,7 +97,7 @@ def test_bandwidth_without_native_kernels_counts_all_that_is_read(monkeypatch):
         stopwatch.seconds.append(1.0)
 
     monkeypatch.setattr(timing.Stopwatch, "round", one_second)
-    assert timing.memory_bandwidth("xla:loop-free") == totals[0] == 1 << 20
+    assert timing.memory_bandwidth("xla") == totals[0] == 1 << 20
 
 
 @pytest.mark.slow

@@ -150,10 +150,10 @@ def test_every_operator_has_a_case_and_no_two_share_a_name():
 
 
 @pytest.mark.slow
-def test_on_a_plugin_like_the_published_one_the_reference_runs_on_the_cpu(tmp_path):
+def test_on_a_plugin_without_kernels_the_reference_runs_on_the_cpu(tmp_path):
     options = "--device", "--only", "kda: decode, float32", "--report", tmp_path / "r.json"
     command = sys.executable, "-m", "hla_jax.cli", "doctor", *options
-    subprocess.run(command, env=npu.environment(**npu.PUBLISHED_PLUGIN), check=True)
+    subprocess.run(command, env=npu.environment(NPU_DOUBLE_SKIPS=1), check=True)
     report = json.loads((tmp_path / "r.json").read_text())
-    assert (report["device"]["platform"], report["backend"]) == ("npu", "xla:loop-free")
+    assert (report["device"]["platform"], report["backend"]) == ("npu", "xla")
     assert statuses(report) == ["passed"] * 2

@@ -10,14 +10,13 @@ import os
 import jax, numpy as np
 import hla_jax
 
-def refusal(mesh, backend="xla"):
+def refusal(mesh):
     try:
-        return hla_jax.load("demo", "auto", backend, mesh, hla_jax.EngineConfig(device_tokens=64)).mesh
+        return hla_jax.load("demo", "auto", "xla", mesh, hla_jax.EngineConfig(device_tokens=64)).mesh
     except hla_jax.ConfigError as error:
         return str(error)
 
 report(working=refusal("tp=2"), one_card=refusal(jax.sharding.Mesh(np.array(jax.devices()[:1]), ("tp",))))
-report(loop_free=refusal("tp=2", "xla:loop-free"))
 os.environ["NPU_DOUBLE_LACKS"] = "all_reduce"
 report(refusing=refusal("tp=2"))
 jax.lax.psum = lambda x, axis: x
@@ -40,7 +39,6 @@ report(kernels=sorted({name for name, _ in acl.launches}))
 def test_a_mesh_is_refused_with_the_reason_unless_an_all_reduce_is_right():
     found = npu.run(MESHES, NPU_DOUBLE_CARDS=2)
     assert found["working"] == "tp=2"
-    assert "it needs loops, sorts and scatters" in found["loop_free"]
     assert "cannot run on npu: there is only one device" in found["one_card"]
     assert "the double lacks all_reduce" in found["refusing"]
     assert "an all-reduce over 2 devices gave a wrong sum" in found["skipping"]
@@ -58,11 +56,11 @@ def test_the_golden_continuation_through_the_kernels():
 
 
 @pytest.mark.slow
-def test_the_golden_continuation_on_a_plugin_like_the_published_one():
+def test_the_golden_continuation_on_a_plugin_that_skips_kernels():
     npu.need_compiler()
     expected = golden()[1]["greedy_ids"].tolist()
-    found = npu.run(CONTINUATION, **npu.PUBLISHED_PLUGIN)
-    assert found["backends"] == ["xla:loop-free"]
+    found = npu.run(CONTINUATION, NPU_DOUBLE_SKIPS=1)
+    assert found["backends"] == ["xla"]
     assert "may skip custom calls" in found["log"]
     assert found["tokens"] == expected
     assert found["kernels"] == []

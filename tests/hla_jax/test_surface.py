@@ -19,6 +19,11 @@ def test_the_demo_loads_with_a_long_context():
     assert llm.context_limit > 100_000
 
 
+def test_the_loop_free_backend_loads_as_xla():
+    with pytest.deprecated_call():
+        assert hla_jax.load("demo", backend="xla:loop-free").model.backend == "xla"
+
+
 @pytest.mark.parametrize(
     "form", [list, tuple, np.array, jnp.array, lambda ids: list(np.array(ids, np.uint8))]
 )

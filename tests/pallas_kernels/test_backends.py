@@ -17,6 +17,13 @@ def test_an_unknown_backend_is_refused_with_the_choices():
         pk.resolve_backend("cuda")
 
 
+def test_the_loop_free_backend_is_xla_with_a_warning():
+    x = normal(np.random.default_rng(0), 4, 8)
+    with pytest.deprecated_call(match="same as 'xla'"):
+        assert pk.resolve_backend("xla:loop-free") == "xla"
+        close(pk.matmul(x, x, backend="xla:loop-free"), x @ x.T)
+
+
 def test_without_the_library_auto_says_so_once_and_native_raises(monkeypatch, caplog):
     monkeypatch.setattr(library, "_open_all", lambda: ({}, "no compiler"))
     backends._warn_once.cache_clear()

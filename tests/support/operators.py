@@ -20,9 +20,7 @@ TILED = [
 ON_DEVICE = [name for name in ("gpu", "ascend") if not pk.backend_problem(name)]
 TILED += ON_DEVICE
 TPU = [_backend("tpu:interpret", pytest.mark.slow), *["tpu"] * (not pk.backend_problem("tpu"))]
-every_backend = pytest.mark.parametrize(
-    "backend", ["reference", "xla", "xla:loop-free", *NATIVE, *TILED, *TPU]
-)
+every_backend = pytest.mark.parametrize("backend", ["reference", "xla", *NATIVE, *TILED, *TPU])
 every_tiled = pytest.mark.parametrize("backend", TILED)
 needs_compiler = pytest.mark.skipif(bool(tools.problem()), reason=tools.problem())
 needs_native = pytest.mark.skipif(bool(pk.backend_problem("native")), reason="no native kernels")

@@ -109,8 +109,7 @@ def test_attention_over_every_block_is_selection_of_every_token(folder, demo_fol
         ({"cache_bits": 4}, "must be 8 or None"),
         ({"eviction": "oldest"}, "eviction must be"),
         ({"prefetch": "no"}, "True or False"),
-        ({"cache_bits": 8, "backend": "xla:loop-free"}, "needs FP8"),
-        ({"host_tokens": 8, "backend": "xla:loop-free"}, "has no tiers"),
+        ({"cache_bits": 8, "backend": "ascend:interpret"}, "needs FP8"),
     ],
 )
 def test_bad_settings_are_named(demo_folder, settings, phrase):

@@ -115,7 +115,6 @@ def test_no_block_of_fp8_is_split():
     [
         "reference",
         "xla",
-        "xla:loop-free",
         "gpu:interpret",
         "tpu:interpret",
         "ascend:interpret",

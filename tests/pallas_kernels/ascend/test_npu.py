@@ -195,8 +195,8 @@ report(cpu=len(jax.devices("cpu")), facts=device.facts())
         "LD_LIBRARY_PATH": npu.folder("acl"),
     }
     found = npu.run(KERNELS + program, **npu.PUBLISHED_PLUGIN, **by_its_manual)
-    assert found["auto"] == ["xla:loop-free"] * 2
-    assert found["log"].count("slower `xla:loop-free` path") == 1
+    assert found["auto"] == ["xla"] * 2
+    assert found["log"].count("slower `xla` path") == 1
     assert "may skip custom calls" in found["log"] and "donated" not in found["log"]
     assert found["named"].startswith("BackendError: backend 'ascend' cannot run")
     assert "may skip custom calls" in found["named"]
