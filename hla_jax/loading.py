@@ -82,7 +82,7 @@ def load_for(
 ) -> LLM:
     """`load`, where `check` can refuse the work ahead before weights are fetched, or read."""
     dtype, backend = arithmetic_dtype(dtype, on_cpu=jax.default_backend() == "cpu"), _backend(backend)
-    engine.require_backend(backend)
+    engine = engine.for_backend(backend)
     if stream and mesh is not None:
         raise ConfigError("streamed weights go to one device; leave out either stream or mesh")
     with open_source(source) as opened, mesh_scope(mesh is not None):

@@ -133,9 +133,11 @@ class EngineConfig:
 
         return dataclasses.replace(config, layers=tuple(map(changed, config.layers)))
 
-    def require_backend(self, backend: str) -> None:
+    def for_backend(self, backend: str) -> "EngineConfig":
+        """Returns these settings, or raises if the backend cannot honour them."""
         if self.cache_bits and backend.startswith("ascend"):
             raise ConfigError(f"cache_bits=8 needs FP8, which the {backend} backend does not have")
+        return self
 
 
 @dataclass(frozen=True)

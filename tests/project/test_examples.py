@@ -1,22 +1,22 @@
-"""The notebooks and the README's example run as they stand."""
-
-import re
+"""The notebooks and the documented examples run: today's, and those of each release."""
 
 import pytest
 
-from support.checkpoints import ROOT
-
-pytestmark = pytest.mark.slow
+from support.examples import first_example, notebook_cells, versions
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs(path, tmp_path):
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    notebook = nbclient.NotebookClient(nbformat.read(path, 4), timeout=600).execute(cwd=tmp_path)
-    assert all(cell.outputs for cell in notebook.cells if cell.cell_type == "code")
+@pytest.mark.slow
+@pytest.mark.parametrize("cells", versions("notebooks/*.ipynb", notebook_cells))
+def test_a_notebook_runs(cells, tmp_path):
+    nbclient, v4 = pytest.importorskip("nbclient"), pytest.importorskip("nbformat.v4")
+    notebook = v4.new_notebook(cells=list(map(v4.new_code_cell, cells)))
+    assert all(
+        cell.outputs for cell in nbclient.NotebookClient(notebook, timeout=600).execute(cwd=tmp_path).cells
+    )
 
 
-def test_the_readmes_example_runs(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+@pytest.mark.slow
+@pytest.mark.parametrize("example", versions("README.md", first_example))
+def test_the_readmes_example_runs(example, capsys):
     exec(example, {})
-    assert capsys.readouterr().out
+    assert "48213" in capsys.readouterr().out

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import re
 
 import pytest
 
@@ -10,6 +9,7 @@ import hla_jax
 from hla_jax.families import Layout, llama, registry
 
 from support.checkpoints import ROOT, copy_of, editing_json, load_small, within
+from support.examples import first_example, versions
 from support.family_cases import committed
 
 
@@ -22,9 +22,9 @@ def foreign(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.fixture
-def example():
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(), re.DOTALL)[0]
+@pytest.fixture(params=versions("docs/adding-a-family.md", first_example))
+def example(request):
+    return request.param
 
 
 def assert_loads(folder, family="my_llama"):
