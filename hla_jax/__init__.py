@@ -9,7 +9,7 @@ from hla_jax.analysis.recording import save_trace
 from hla_jax.analysis.verdict import Verification
 from hla_jax.analysis.verification import verify
 from hla_jax.cache.tiers.counts import TierStats
-from hla_jax.completion import Completion, Stream
+from hla_jax.engine.completion import Completion, Stream
 from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.stats import Stats
 from hla_jax.engine.tracing import LayerTrace, Trace
@@ -32,7 +32,7 @@ from hla_jax.planning.report import Plan
 from hla_jax.prompts.replies import Delta
 from hla_jax.prompts.tokenizer import Tokenizer
 from hla_jax.sessions.session import Session
-from hla_jax.training.trainer import train
+from hla_jax.tools.demo.trainer import train
 
 __version__ = version("hla-jax")
 __all__ = [

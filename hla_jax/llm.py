@@ -12,12 +12,12 @@ from jaxtyping import Float
 
 from hla_jax import memory
 from hla_jax.checkpoint.saving import Origin, save_model
-from hla_jax.completion import Completion, Stream, completion_of
 from hla_jax.display import as_html
+from hla_jax.engine.completion import Completion, Stream, completion_of
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.images import require_room_for
 from hla_jax.engine.mesh_scope import mesh_scope
-from hla_jax.engine.options import Sampling
+from hla_jax.engine.options import SamplingParams
 from hla_jax.engine.requests import Generation, Logits, Request, Scoring
 from hla_jax.engine.stats import Stats
 from hla_jax.engine.tracing import Trace, Tracing, trace_bytes
@@ -32,7 +32,7 @@ from hla_jax.sessions.identity import architecture, weights_digest
 from hla_jax.sessions.session import Session, resume
 
 OPERATORS = ("kda", "select", "attention", "matmul", "residual")
-_OPTIONS = tuple(field.name for field in dataclasses.fields(Sampling))
+_OPTIONS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
 Piece = TypeVar("Piece")
@@ -278,7 +278,7 @@ class LLM:
             raise ConfigError(f"there are {len(seeds)} seeds for {len(prompts)} prompts")
         requests = []
         for (prompt, new_reply), seed in zip(prompts, seeds, strict=True):
-            sampling = Sampling(**{**options, "seed": seed})
+            sampling = SamplingParams(**{**options, "seed": seed})
             if seed is None and sampling.temperature and self.mesh:
                 sampling = dataclasses.replace(sampling, seed=self._engine.shared_seed())
             if sampling.stop_strings:

@@ -96,12 +96,15 @@ def _warn_once(warning: str) -> None:
     _log.warning(warning)
 
 
-class Elsewhere(str):
+class CompileOnlyBackend(str):
     """A backend's name, for tracing and compiling on a machine that cannot run it."""
 
 
+Elsewhere = CompileOnlyBackend  # the name under which a released notebook imports it
+
+
 def _chosen(backend: str) -> str:
-    return str(backend) if isinstance(backend, Elsewhere) else resolve_backend(backend)
+    return str(backend) if isinstance(backend, CompileOnlyBackend) else resolve_backend(backend)
 
 
 def is_tiled(backend: str) -> bool:

@@ -22,27 +22,27 @@ def index(axes: Axes) -> Any:
     return lax.axis_index(axes) if size(axes) > 1 else 0
 
 
-def total(x: Any, axes: Axes) -> Any:
+def psum(x: Any, axes: Axes) -> Any:
     return lax.psum(x, axes) if size(axes) > 1 else x
 
 
-def gather(x: Array, axes: Axes, axis: int = 0) -> Array:
+def all_gather(x: Array, axes: Axes, axis: int = 0) -> Array:
     """Every device's `x`, end to end."""
     return lax.all_gather(x, axes, axis=axis % x.ndim, tiled=True) if size(axes) > 1 else x
 
 
 def own_part(x: Array, axes: Axes, axis: int = 0) -> Array:
-    """The reverse of `gather`."""
+    """The reverse of `all_gather`."""
     length = x.shape[axis] // size(axes)
     return lax.dynamic_slice_in_dim(x, index(axes) * length, length, axis) if size(axes) > 1 else x
 
 
-def scattered_total(x: Array, axes: Axes) -> Array:
+def psum_scatter(x: Array, axes: Axes) -> Array:
     """This device's rows of the sum."""
     return lax.psum_scatter(x, axes, tiled=True) if size(axes) > 1 else x
 
 
-def exchange(x: Array, axes: Axes, joined_along: int = 0) -> Array:
+def all_to_all(x: Array, axes: Axes, joined_along: int = 0) -> Array:
     """An all-to-all: the nth device gets the nth block of rows from each."""
     return lax.all_to_all(x, axes, 0, joined_along, tiled=True) if size(axes) > 1 else x
 
@@ -56,15 +56,15 @@ def from_earlier(x: Any, axes: Axes, distance: int = 1) -> Any:
 def all_reduce(x: Shaped[Array, "*shape"], inner: Axes, outer: Axes) -> Shaped[Array, "*shape"]:
     """The sum over both. The `outer` links, which are slower, carry only a device's share of it."""
     if 1 in (size(inner), size(outer)):
-        return total(total(x, inner), outer)
-    share = scattered_total(jnp.pad(x.ravel(), (0, -x.size % size(inner))), inner)
-    return gather(total(share, outer), inner)[: x.size].reshape(x.shape)
+        return psum(psum(x, inner), outer)
+    share = psum_scatter(jnp.pad(x.ravel(), (0, -x.size % size(inner))), inner)
+    return all_gather(psum(share, outer), inner)[: x.size].reshape(x.shape)
 
 
 def gathered_product(
     product: Product, x: Shaped[Array, "rows *inputs"], used: Int[Array, ""], axes: Axes
 ) -> Shaped[Array, "all_rows *outputs"]:
-    """`product(gather(x), used)`, where each block travels on round the ring while it is multiplied."""
+    """`product(all_gather(x), used)`, where each block travels on round the ring while it is multiplied."""
     count = size(axes)
     if count == 1:
         return product(x, used)
@@ -83,7 +83,7 @@ def gathered_product(
 def scattered_product(
     product: Product, x: Shaped[Array, "all_rows *inputs"], used: Int[Array, ""], axes: Axes
 ) -> Shaped[Array, "rows *outputs"]:
-    """`scattered_total(product(x, used))`, where each sum travels on while the next block is multiplied."""
+    """`psum_scatter(product(x, used))`, where each sum travels on while the next block is multiplied."""
     count = size(axes)
     if count == 1:
         return product(x, used)

@@ -62,14 +62,16 @@ def dispatched(
             theirs,
             shares.at[queue].get(mode="fill", fill_value=0),
         )
-        answers = experts(*(collectives.exchange(part.reshape(devices * size, -1), axes) for part in sent))
-        return out.at[queue.ravel()].add(collectives.exchange(answers, axes).astype(jnp.float32), mode="drop")
+        answers = experts(*(collectives.all_to_all(part.reshape(devices * size, -1), axes) for part in sent))
+        return out.at[queue.ravel()].add(
+            collectives.all_to_all(answers, axes).astype(jnp.float32), mode="drop"
+        )
 
     out = jnp.zeros(x.shape, jnp.float32)
     if rounds == 1:
         return one_round(out, queues)
     by_round = queues.reshape(devices, rounds, size).swapaxes(0, 1)
-    busy = collectives.total(jnp.sum(by_round < tokens, axis=(1, 2)), axes) > 0
+    busy = collectives.psum(jnp.sum(by_round < tokens, axis=(1, 2)), axes) > 0
 
     def if_busy(out: Array, this: tuple[Array, Array]) -> tuple[Array, None]:
         return lax.cond(this[0], one_round, lambda out, _: out, out, this[1]), None

@@ -14,7 +14,7 @@ from pallas_kernels.pages import Pool
 from pallas_kernels.select import scored_select
 from sharding import collectives
 from sharding.rules import Axes
-from sharding.stretches import Stretch
+from sharding.sequence_shard import SequenceShard
 
 _LAST = jnp.iinfo(jnp.int32).max
 
@@ -24,17 +24,15 @@ class SpreadPages:
     """Inside `shard_map`. Of `n` devices along `axes`, number `d` has a sequence's rows `d`, `d + n`, ...
 
     So all have the same page table, and an equal share of any context. Arrays of tokens are those of the
-    `stretch`, which is either split along the same axes or the whole step.
+    `shard`, which is either split along the same axes or the whole step.
     """
 
-    stretch: Stretch
+    shard: SequenceShard
     axes: Axes
     backend: str
 
     def write_rows(self, pool: Pool, rows: Float[Array, "tokens *row"], tokens_per_row: int = 1) -> Pool:
-        return pk.write_rows(
-            pool, self._of_all(rows), *self._own_rows(self.stretch.step, pool, tokens_per_row)
-        )
+        return pk.write_rows(pool, self._of_all(rows), *self._own_rows(self.shard.step, pool, tokens_per_row))
 
     def select(
         self,
@@ -50,20 +48,20 @@ class SpreadPages:
 
         Devices along `copies` have the same keys, so in a split step they share out the queries.
         """
-        copies = copies if self.stretch.axes else ()
+        copies = copies if self.shard.axes else ()
         q, weights = (collectives.own_part(self._of_all(x), copies) for x in (q, weights))
-        share = Stretch(self.stretch.step, len(q), copies)
+        share = SequenceShard(self.shard.step, len(q), copies)
         sequences, pooling = self._own_rows(share.sequences, keys, tokens_per_row)
         rows, scores = scored_select(
             q, weights, keys, sequences, top_k=top_k, pooling=pooling, backend=self.backend
         )
         ids = jnp.where(rows < 0, _LAST, rows * collectives.size(self.axes) + collectives.index(self.axes))
-        meet: Any = collectives.exchange if self.stretch.axes else collectives.gather
+        meet: Any = collectives.all_to_all if self.shard.axes else collectives.all_gather
         _, best = lax.sort((meet(-scores, self.axes, 1), meet(ids, self.axes, 1)), num_keys=2)
         best = jnp.sort(best[:, :top_k], axis=1)
         if collectives.size(copies) > 1:
-            best = collectives.gather(self._of_all(best), copies)
-            best = collectives.own_part(best, self.stretch.axes)
+            best = collectives.all_gather(self._of_all(best), copies)
+            best = collectives.own_part(best, self.shard.axes)
         return jnp.where(best == _LAST, -1, best)
 
     def attention(
@@ -82,7 +80,7 @@ class SpreadPages:
         selected: Int[Array, "tokens picks"] | None = None,
     ) -> tuple[Float[Array, "tokens heads value"], Float[Array, "tokens heads"]]:
         """With each denominator's logarithm. Devices attend to their rows, and the results are merged."""
-        sequences, pooling = self._own_rows(self.stretch.step, pool, 1)
+        sequences, pooling = self._own_rows(self.shard.step, pool, 1)
         out, log_total = partial_attention(
             self._of_all(q),
             pool,
@@ -93,14 +91,14 @@ class SpreadPages:
             selected=None if selected is None else self._own_picks(self._of_all(selected)),
             backend=self.backend,
         )
-        log_totals = collectives.gather(log_total[None], self.axes)
+        log_totals = collectives.all_gather(log_total[None], self.axes)
         out = jax.nn.softmax(log_totals, axis=0)[collectives.index(self.axes)][..., None] * out
-        add = collectives.scattered_total if self.stretch.axes else collectives.total
-        merged = collectives.own_part(jax.nn.logsumexp(log_totals, axis=0), self.stretch.axes)
+        add = collectives.psum_scatter if self.shard.axes else collectives.psum
+        merged = collectives.own_part(jax.nn.logsumexp(log_totals, axis=0), self.shard.axes)
         return add(out, self.axes).astype(q.dtype), merged
 
     def _of_all(self, x: Array) -> Array:
-        return collectives.gather(x, self.stretch.axes)
+        return collectives.all_gather(x, self.shard.axes)
 
     def _own_rows(
         self, sequences: pk.Sequences, pool: Pool, tokens_per_row: int

@@ -1,4 +1,4 @@
-"""KDA over stretches. Each device reduces its own to a map S -> M S + B, and the maps are combined."""
+"""KDA over sequence shards. Each device reduces its own to a map S -> M S + B, and the maps are combined."""
 
 import functools
 from typing import Any
@@ -15,7 +15,7 @@ from pallas_kernels.kda import checked_start, gates
 from sharding import collectives
 from sharding.errors import MeshError
 from sharding.rules import Axes
-from sharding.stretches import Stretch
+from sharding.sequence_shard import SequenceShard
 
 
 def kda(
@@ -49,9 +49,9 @@ def _on_mesh(
 ) -> tuple[Array, Array]:
     def on_device(inputs: tuple[Array, ...], edges: Array, states: Array) -> tuple[Array, Array]:
         unused = edges[1:]
-        stretch = Stretch(pk.Sequences(edges, unused, unused, unused[:, None]), len(inputs[0]), (axis,))
-        out, finals = _recurrence(stretch, backend, inputs, states)
-        return out, jnp.where(_of_states(jnp.diff(edges) > 0), stretch.from_last_rows(finals), states)
+        shard = SequenceShard(pk.Sequences(edges, unused, unused, unused[:, None]), len(inputs[0]), (axis,))
+        out, finals = _recurrence(shard, backend, inputs, states)
+        return out, jnp.where(_of_states(jnp.diff(edges) > 0), shard.from_last_rows(finals), states)
 
     tokens, split, whole = len(inputs[0]), PartitionSpec(axis), PartitionSpec()
     padded = tuple(jnp.pad(x, [(0, -tokens % mesh.shape[axis])] + [(0, 0)] * (x.ndim - 1)) for x in inputs)
@@ -67,7 +67,7 @@ def _laid_out(arrays: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
 
 
 def gated_kda(
-    stretch: Stretch,
+    shard: SequenceShard,
     inputs: pk.KdaInputs,
     weights: pk.KdaWeights,
     state: pk.KdaState,
@@ -75,39 +75,39 @@ def gated_kda(
     backend: str,
     **options: Any,
 ) -> tuple[Float[Array, "rows heads value"], pk.KdaState]:
-    """Inside `shard_map`: `pallas_kernels.gated_kda` of this device's stretch."""
-    if stretch.is_whole:
-        return pk.gated_kda(inputs, weights, state, stretch.step, backend=backend, **options)
+    """Inside `shard_map`: `pallas_kernels.gated_kda` of this device's shard."""
+    if shard.is_whole:
+        return pk.gated_kda(inputs, weights, state, shard.step, backend=backend, **options)
 
     def recurrence(q: Array, k: Array, v: Array, decay: Array, beta: Array, _: Array, states: Array) -> Any:
         q, k, v = (x.astype(inputs.v.dtype) for x in (q, k, v))
-        return _recurrence(stretch, backend, (q, k, v, decay, beta), states)
+        return _recurrence(shard, backend, (q, k, v, decay, beta), states)
 
-    return gates.around(recurrence, inputs, weights, state, stretch, **options)
+    return gates.around(recurrence, inputs, weights, state, shard, **options)
 
 
 def _recurrence(
-    stretch: Stretch, backend: str, inputs: tuple[Array, ...], states: Array
+    shard: SequenceShard, backend: str, inputs: tuple[Array, ...], states: Array
 ) -> tuple[Array, Array]:
-    """The stretch's output, and each sequence's state after its last row here.
+    """The shard's output, and each sequence's state after its last row here.
 
     Only the sequence that enters from the device before lacks its state. The recurrence is linear in
     that state, so it runs from zeros for B, and from the identity with no values for M.
     """
     q, k, v, decay, beta = inputs
-    enters, leaves = stretch.crossing(stretch.start), stretch.crossing(stretch.start + stretch.rows)
+    enters, leaves = shard.crossing(shard.start), shard.crossing(shard.start + shard.rows)
     known = jnp.where(_of_states(enters), 0, states)
-    out, finals = pk.kda(q, k, v, decay, beta, backend, boundaries=stretch.boundaries, initial_state=known)
+    out, finals = pk.kda(q, k, v, decay, beta, backend, boundaries=shard.boundaries, initial_state=known)
 
-    entered = jnp.sum(jnp.where(enters, stretch.boundaries[1:], 0))
+    entered = jnp.sum(jnp.where(enters, shard.boundaries[1:], 0))
     identity = jnp.broadcast_to(jnp.eye(q.shape[2], dtype=jnp.float32), (1, *q.shape[1:], q.shape[2]))
     start: Any = {"boundaries": entered * jnp.arange(2), "initial_state": identity}
     reads, (matrix,) = pk.kda(q, k, jnp.zeros(q.shape, v.dtype), decay, beta, backend, **start)
 
     offset = jnp.sum(jnp.where(_of_states(leaves), finals, 0), axis=0)
-    incoming = _incoming(matrix, offset, jnp.any(enters & leaves), stretch.axes)
+    incoming = _incoming(matrix, offset, jnp.any(enters & leaves), shard.axes)
     # Selected, not multiplied by zero, so that one sequence's NaN cannot reach another.
-    is_entered = (jnp.arange(stretch.rows) < entered)[:, None, None]
+    is_entered = (jnp.arange(shard.rows) < entered)[:, None, None]
     out = jnp.where(is_entered, out + einsum("thk,hkv->thv", reads, incoming), out).astype(v.dtype)
     return out, jnp.where(_of_states(enters), finals + einsum("hjk,hkv->hjv", matrix, incoming), finals)
 

@@ -12,6 +12,8 @@ import numpy as np
 from hla_jax.analysis import peer
 from hla_jax.analysis.end_to_end import BFLOAT16, FLOAT32, check_end_to_end
 from hla_jax.analysis.layerwise import PARTS, check_layers
+from hla_jax.analysis.operator_suite.cases import small_cases
+from hla_jax.analysis.operator_suite.outcome import outcome_of
 from hla_jax.analysis.recording import (
     GREEDY_TOKENS,
     Recording,
@@ -24,16 +26,14 @@ from hla_jax.analysis.recording import (
     whole_config,
 )
 from hla_jax.analysis.verdict import END_TO_END, LAYERS, OPERATORS, STAGES, Check, Verification
+from hla_jax.analysis.versions import packages
 from hla_jax.config import ModelConfig, MoeConfig
-from hla_jax.diagnosis.cases import small_cases
-from hla_jax.diagnosis.installation import packages
-from hla_jax.diagnosis.suite import outcome_of
 from hla_jax.display import runs_of
 from hla_jax.engine.streaming import StreamingRunner
 from hla_jax.errors import ConfigError, NonFiniteError, PromptError, brief, is_number, require_integer
+from hla_jax.evaluation.filler import filler
 from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import Prompt
-from hla_jax.tasks.filler import filler
 
 TRANSFORMERS, USUAL_TOKENS = "transformers", 128
 

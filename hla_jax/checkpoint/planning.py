@@ -40,9 +40,9 @@ class Planned(NamedTuple):
 
 def plan_weights(release: Release, model: Model, found: Found, folder: Path) -> list[Planned]:
     """Accounts for every tensor: one that is missing, misshapen or unexpected is an error."""
-    plan, ledger = [], _Accounts(found)
+    plan, accounts = [], _Accounts(found)
     for _, variable, pieces in describe_weights(release, model, found):
-        parts = [part for piece in pieces if (part := _part(release, piece, ledger))]
+        parts = [part for piece in pieces if (part := _part(release, piece, accounts))]
         if isinstance(variable, Packed):
             dtype = np.dtype(variable.get_value().dtype)
         else:
@@ -52,10 +52,10 @@ def plan_weights(release: Release, model: Model, found: Found, folder: Path) -> 
     unexpected = [
         f"{name} is unexpected"
         for name in found
-        if name not in ledger.claimed and not any(re.match(start, name) for start in release.unused)
+        if name not in accounts.claimed and not any(re.match(start, name) for start in release.unused)
     ]
-    if ledger.problems or unexpected:
-        listed = _first_few(list(dict.fromkeys(ledger.problems))) + _first_few(unexpected)
+    if accounts.problems or unexpected:
+        listed = _first_few(list(dict.fromkeys(accounts.problems))) + _first_few(unexpected)
         raise CheckpointError(
             "\n  ".join([f"the tensors in {folder} do not match its config.json:", *listed])
         )
@@ -80,14 +80,14 @@ class _Accounts:
         return stored
 
 
-def _part(release: Release, piece: Piece, ledger: _Accounts) -> Part | None:
+def _part(release: Release, piece: Piece, accounts: _Accounts) -> Part | None:
     wanted = piece.tensor
     may_widen = release.fp8 and wanted.dtype in _FLOATS and len(wanted.shape) > 1
     dtypes = (wanted.dtype,) if wanted.dtype not in _FLOATS else (*_FLOATS, FP8) if may_widen else _FLOATS
-    if (stored := ledger.claim(wanted, dtypes)) is None:
+    if (stored := accounts.claim(wanted, dtypes)) is None:
         return None
     if release.fp8 and may_widen and stored.dtype == FP8:
-        scales = ledger.claim(fp8_scales_of(wanted, release.fp8.block), _FLOATS)
+        scales = accounts.claim(fp8_scales_of(wanted, release.fp8.block), _FLOATS)
         return Part(piece, stored, (scales, release.fp8.block)) if scales else None
     return Part(piece, stored)
 

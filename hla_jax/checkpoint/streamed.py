@@ -11,7 +11,7 @@ from hla_jax.checkpoint.planning import Planned
 from hla_jax.checkpoint.reading import aligned_empty
 from hla_jax.checkpoint.regions import box_of, shape_of
 from hla_jax.layers.model import Model
-from hla_jax.layers.weights import facts, named_weights
+from hla_jax.layers.weights import metadata, named_weights
 
 
 class StreamedWeights:
@@ -53,7 +53,7 @@ class StreamedWeights:
 
 
 def _is_stack(weight: Planned) -> bool:
-    return facts(weight.variable)["logical_axes"][0] == "experts"
+    return metadata(weight.variable)["logical_axes"][0] == "experts"
 
 
 def _read(weight: Planned, *place: int) -> jax.Array:

@@ -11,19 +11,6 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 import pallas_kernels as pk
-from hla_jax.bench.contenders import threads
-from hla_jax.bench.context import measure_context, require_longest
-from hla_jax.bench.conversion import measure_conversion
-from hla_jax.bench.depth import measure_depth
-from hla_jax.bench.harness import measure_harness
-from hla_jax.bench.kernels import measure_kernels, require_timeable
-from hla_jax.bench.plots import PLOTTED, plot_report
-from hla_jax.bench.prefixes import measure_prefixes
-from hla_jax.bench.settings import Say, Settings
-from hla_jax.bench.speed import SHAPES, measure_speed
-from hla_jax.bench.startup import measure_startup
-from hla_jax.bench.tiers import measure_tiers
-from hla_jax.bench.towers import measure_towers
 from hla_jax.cli.options import require_plottable
 from hla_jax.cli.serve import require_serve_extra
 from hla_jax.cli.tables.cache import show_context, show_prefixes, show_tiers
@@ -40,6 +27,19 @@ from hla_jax.cli.tables.speed import (
 from hla_jax.cli.terminal import AsJson, remark, show_json
 from hla_jax.display import saved
 from hla_jax.errors import ConfigError, require_integer
+from hla_jax.tools.bench.contenders import threads
+from hla_jax.tools.bench.context import measure_context, require_longest
+from hla_jax.tools.bench.conversion import measure_conversion
+from hla_jax.tools.bench.depth import measure_depth
+from hla_jax.tools.bench.harness import measure_harness
+from hla_jax.tools.bench.kernels import measure_kernels, require_timeable
+from hla_jax.tools.bench.plots import PLOTTED, plot_report
+from hla_jax.tools.bench.prefixes import measure_prefixes
+from hla_jax.tools.bench.settings import Say, Settings
+from hla_jax.tools.bench.speed import SHAPES, measure_speed
+from hla_jax.tools.bench.startup import measure_startup
+from hla_jax.tools.bench.tiers import measure_tiers
+from hla_jax.tools.bench.towers import measure_towers
 from pallas_kernels.cpu.library import fastest_library
 
 Report = dict[str, Any]
@@ -55,7 +55,7 @@ def _speed(name: str, settings: Settings, folder: Path, say: Say) -> Report:
 
 
 def _serving(settings: Settings, folder: Path, say: Say) -> Report:
-    from hla_jax.bench.serving import measure_serving  # needs the `serve` extra
+    from hla_jax.tools.bench.serving import measure_serving  # needs the `serve` extra
 
     return measure_serving(settings, folder, say)
 

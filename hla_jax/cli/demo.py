@@ -12,11 +12,12 @@ from hla_jax.analysis.selection_picture import draw_selection, selections
 from hla_jax.checkpoint.progress import progress_bar
 from hla_jax.cli.options import Backend
 from hla_jax.cli.terminal import AsJson, show_json
-from hla_jax.completion import completion_of
+from hla_jax.engine.completion import completion_of
 from hla_jax.errors import require_integer
+from hla_jax.evaluation import filler, retrieval
 from hla_jax.evaluation.needles import SHORTEST, needle_prompt
 from hla_jax.files import replacing
-from hla_jax.tasks import drawings, filler, retrieval
+from hla_jax.tools.demo import drawings
 
 _NEW_TOKENS, _USUAL_TOKENS, _QUESTION = 24, 32768, "What is this?"
 

@@ -10,15 +10,16 @@ import typer
 
 import pallas_kernels as pk
 from hla_jax import memory
+from hla_jax.analysis.operator_suite.cases import released_cases, small_cases
+from hla_jax.analysis.versions import packages
 from hla_jax.cli.terminal import AsJson, remark, show_json
-from hla_jax.diagnosis import installation
-from hla_jax.diagnosis.backends import check_backends
-from hla_jax.diagnosis.cases import released_cases, small_cases
-from hla_jax.diagnosis.device import is_emulated
-from hla_jax.diagnosis.report import Report
-from hla_jax.diagnosis.suite import run_suite
 from hla_jax.engine.compile_cache import enable_compile_cache
 from hla_jax.errors import ConfigError
+from hla_jax.tools.doctor import installation
+from hla_jax.tools.doctor.backends import check_backends
+from hla_jax.tools.doctor.device import is_emulated
+from hla_jax.tools.doctor.report import Report
+from hla_jax.tools.doctor.suite import run_suite
 from pallas_kernels.ascend.tools import COMPILER
 from pallas_kernels.cpu.library import fastest_library
 
@@ -53,7 +54,7 @@ def _check_set_up(as_json: bool) -> list[str]:
     library = fastest_library()
     report: dict[str, Any] = {
         "python": platform.python_version(),
-        "packages": installation.packages(),
+        "packages": packages(),
         "devices": [f"{device.platform}:{device.id}" for device in jax.devices()],
         "free_bytes": memory.device_bytes(),
         "compilation_cache": enable_compile_cache(),

@@ -11,7 +11,7 @@ import typer
 import hla_jax
 from hla_jax.cli.terminal import remark
 from hla_jax.display import new_figure
-from hla_jax.engine.options import Sampling
+from hla_jax.engine.options import SamplingParams
 from hla_jax.errors import ConfigError, PromptError, brief
 from hla_jax.loading import load_for
 from hla_jax.prompts.inputs import PromptReader
@@ -102,5 +102,5 @@ def require_plottable(plot: Path) -> None:
 
 def checked_options(**options: Any) -> dict[str, Any]:
     """Fails on a bad option now, and not after a long load."""
-    Sampling(**options)
+    SamplingParams(**options)
     return options

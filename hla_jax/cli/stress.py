@@ -35,9 +35,9 @@ def stress(
 ) -> None:
     """Load a local server with chats, documents and images. Exits with 1 if it misses an objective."""
     require_serve_extra()
-    from hla_jax.stress.load import Load, run_load
-    from hla_jax.stress.local import local_server, require_local
-    from hla_jax.stress.verdict import Objectives, judge
+    from hla_jax.tools.stress.load import Load, run_load
+    from hla_jax.tools.stress.local import local_server, require_local
+    from hla_jax.tools.stress.verdict import Objectives, judge
 
     if source and url:
         raise ConfigError("give a source or --url, not both")

@@ -8,7 +8,7 @@ import typer
 
 import hla_jax
 from hla_jax.cli.terminal import AsJson, remark, show_json
-from hla_jax.training.trainer import TrainingProgress
+from hla_jax.tools.demo.trainer import TrainingProgress
 
 
 def train(

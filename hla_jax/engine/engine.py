@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array
 
-from hla_jax.cache.kept import Kept
+from hla_jax.cache.session_cache import SessionCache
 from hla_jax.cache.tiers.disk_pages import LostPages
 from hla_jax.config import MoeConfig
 from hla_jax.engine.mesh_scope import mesh_scope
@@ -23,7 +23,7 @@ from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.pacing import Pacer
 from hla_jax.engine.requests import Request
 from hla_jax.engine.runner import HEAD_ROWS, OUTSIDE, Runner
-from hla_jax.engine.sampling import Chosen
+from hla_jax.engine.sampling import SamplerOutput
 from hla_jax.engine.scheduler import Chunk, Scheduler
 from hla_jax.engine.sizing import CachePlan
 from hla_jax.engine.stats import Stats
@@ -152,7 +152,7 @@ class Engine:
         with self.exclusive():
             scheduler, images, counts = self._scheduler, self.runner.images, self.runner.storage.counts
             scheduler.retire()
-            ledger = scheduler.ledger
+            block_manager = scheduler.block_manager
             return Stats(
                 steps=self._steps,
                 mixed_steps=self._mixed_steps,
@@ -161,16 +161,16 @@ class Engine:
                 waiting=sum(not request.done for request in scheduler.waiting),
                 tokens=self._tokens,
                 preemptions=scheduler.preemptions,
-                free_pages=ledger.free_pages,
-                held_pages=ledger.held_pages,
-                idle_pages=ledger.idle_pages,
-                total_pages=ledger.total_pages,
+                free_pages=block_manager.free_pages,
+                held_pages=block_manager.held_pages,
+                idle_pages=block_manager.idle_pages,
+                total_pages=block_manager.total_pages,
                 prefix_hits=scheduler.prefix_hits,
                 cached_tokens=scheduler.cached_tokens,
-                evicted_pages=ledger.evicted_pages,
+                evicted_pages=block_manager.evicted_pages,
                 copied_pages=scheduler.copied_pages,
-                snapshots=len(ledger.tree.snapshots),
-                sessions_dropped=scheduler.keeper.dropped,
+                snapshots=len(block_manager.tree.snapshots),
+                sessions_dropped=scheduler.session_caches.dropped,
                 tiers={name: copy.copy(getattr(counts, name)) for name in ("device", "host", "disk")},
                 prefetched_rows=counts.prefetched_rows,
                 cache_losses=self._losses,
@@ -190,20 +190,20 @@ class Engine:
 
     def forget_prefixes(self) -> None:
         with self.exclusive():
-            self._scheduler.ledger.forget_prefixes()
+            self._scheduler.block_manager.forget_prefixes()
 
-    def room_for(self, tokens: int) -> Kept | None:
+    def room_for(self, tokens: int) -> SessionCache | None:
         """Pages that the caller will fill. None if running requests hold too many."""
         self.notice_new_weights()
         with self.exclusive():
             while self._in_flight:  # such a step may still write to pages that are free
                 self._advance()
             self._scheduler.retire()
-            ledger, keeper = self._scheduler.ledger, self._scheduler.keeper
-            while (pages := ledger.take(ledger.pages_for(tokens))) is None:
-                if self._scheduler.running or not keeper.drop_oldest(ledger):
+            block_manager, session_caches = self._scheduler.block_manager, self._scheduler.session_caches
+            while (pages := block_manager.take(block_manager.pages_for(tokens))) is None:
+                if self._scheduler.running or not session_caches.drop_oldest(block_manager):
                     return None
-            return keeper.keep(tokens, pages, {})
+            return session_caches.keep(tokens, pages, {})
 
     def note_loss(self, loss: LostPages) -> None:
         """The next step starts from an empty cache. Requests that this has happened to before fail."""
@@ -285,7 +285,9 @@ class Engine:
             if (layer := bad_layers[chunk.rows].min()) != ALL_FINITE:
                 _fail(chunk.request, _BEFORE_LAYERS.get(layer, f"layer {layer}"))
         sound = [
-            chunk for chunk in chunks if not chunk.request.done and chunk.request.holding is chunk.holding
+            chunk
+            for chunk in chunks
+            if not chunk.request.done and chunk.request.allocation is chunk.allocation
         ]
         for request, position, chosen, logits in itertools.chain(first, results):
             if not chosen.finite:
@@ -303,14 +305,14 @@ class Engine:
         self._expert_load += tokens * self._picks if load is None else self.runner.fetch(load)
 
     def _keep(self, chunk: Chunk) -> None:
-        ledger, storage = self._scheduler.ledger, self.runner.storage
-        ledger.hold(pages := chunk.holding.pages[: ledger.pages_for(chunk.stop)])
-        state = storage.snapshot(chunk.holding.slot, range(len(storage.parts)))
-        chunk.request.kept = self._scheduler.keeper.keep(chunk.stop, pages, state)
+        block_manager, storage = self._scheduler.block_manager, self.runner.storage
+        block_manager.hold(pages := chunk.allocation.pages[: block_manager.pages_for(chunk.stop)])
+        state = storage.snapshot(chunk.allocation.slot, range(len(storage.parts)))
+        chunk.request.kept = self._scheduler.session_caches.keep(chunk.stop, pages, state)
 
     def _results(
         self, chunks: Sequence[Chunk], hidden: Array
-    ) -> Iterator[tuple[Request, int, Chosen, np.ndarray | None]]:
+    ) -> Iterator[tuple[Request, int, SamplerOutput, np.ndarray | None]]:
         """For the positions that requests want. They are computed a block at a time, in bounded memory."""
         wanted = [
             (chunk.request, position, chunk.row + position - chunk.start)

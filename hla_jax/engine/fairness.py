@@ -48,5 +48,5 @@ class LongShare:
         return [*held][-1] if len(held) > 1 and sum(held.values()) > self.most_pages else None
 
     def _held(self, running: Sequence[Request]) -> dict[Request, int]:
-        own = {each: len(each.holding.pages) - each.shared_pages for each in running if each.holding}
+        own = {each: len(each.allocation.pages) - each.shared_pages for each in running if each.allocation}
         return {request: pages for request, pages in own.items() if self.is_long(pages)}

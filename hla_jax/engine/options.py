@@ -141,7 +141,7 @@ class EngineConfig:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_new_tokens: int = 256
     temperature: float = 0.0
     top_k: int | None = None

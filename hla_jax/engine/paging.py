@@ -15,7 +15,7 @@ from hla_jax.layers.step import Flow
 _DENSE_PICKS = 1024
 
 
-class Whereabouts:
+class HostBatchMetadata:
     """Of a step's tokens, on the host."""
 
     def __init__(self, sequences: pk.Sequences, rows: int, page_size: int) -> None:
@@ -48,7 +48,7 @@ class Pager:
         new_rows: Array,
         selection: Array | None,
         site: Site,
-        step: Whereabouts,
+        step: HostBatchMetadata,
         one_pass: Callable[[Flow, pk.Sequences], Any],
     ) -> Any:
         """The layer's attention, in as many passes as its rows need. `selection` need not be computed yet."""
@@ -69,7 +69,7 @@ class Pager:
             one_pass(flow, self._buffer(site, step.rows))
         return flow["attended"]
 
-    def _wanted(self, layer: int, selection: Picks | None, step: Whereabouts) -> Iterator[Picks]:
+    def _wanted(self, layer: int, selection: Picks | None, step: HostBatchMetadata) -> Iterator[Picks]:
         if selection is None:
             width = min(_DENSE_PICKS, self._buffer_rows)
             for start in range(0, step.position.max(initial=0) + 1, width):
@@ -82,7 +82,7 @@ class Pager:
         self._latest[layer][step.slots] = selection[step.last_rows]
         yield step.numbers(step.sequence, selection[: len(step.new)], step.position)
 
-    def _prefetch(self, layer: int, step: Whereabouts, selection: Any) -> None:
+    def _prefetch(self, layer: int, step: HostBatchMetadata, selection: Any) -> None:
         """The device is still busy with the layers before. A wrong guess costs time, and changes no result.
 
         It guesses what the last step selected here, the token after each, and what the last sparse layer did.

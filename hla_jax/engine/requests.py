@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hla_jax.cache.kept import Kept
-from hla_jax.cache.ledger import Holding
-from hla_jax.engine.options import Sampling
-from hla_jax.engine.sampling import Choice, Chosen
+from hla_jax.cache.block_manager import Allocation
+from hla_jax.cache.session_cache import SessionCache
+from hla_jax.engine.options import SamplingParams
+from hla_jax.engine.sampling import SamplerOutput, SamplingMetadata
 from hla_jax.engine.sharing import Prefix
 from hla_jax.prompts.inputs import Tokens
 from hla_jax.prompts.replies import NewReply
@@ -23,16 +23,16 @@ class Request:
     def __init__(self, prompt: Tokens) -> None:
         self.tokens, self.images = list(prompt.ids), prompt.images
         self.computed = 0
-        self.holding: Holding | None = None
+        self.allocation: Allocation | None = None
         self.done = False
         self.error: Exception | None = None
         self.prefix = Prefix()
         self.cached_tokens: int | None = None
         self.has_lost_pages = False
         # For a session: the state that it starts from, whether it leaves one, and that one.
-        self.origin: Kept | None = None
+        self.origin: SessionCache | None = None
         self.keeps = False
-        self.kept: Kept | None = None
+        self.kept: SessionCache | None = None
         self.scope = b""
         """It shares prefixes and images' features only with requests of the same."""
         self.priority = 0
@@ -57,10 +57,10 @@ class Request:
         """Positions before it may come from the cache."""
         return 0
 
-    def choice(self, position: int) -> Choice:
-        return Choice()
+    def choice(self, position: int) -> SamplingMetadata:
+        return SamplingMetadata()
 
-    def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
+    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
         """Takes a position's result. After a preemption, earlier positions may come again."""
         self.done |= position == len(self.tokens) - 1
 
@@ -82,7 +82,7 @@ class Logits(Request):
         super().__init__(prompt)
         self.logits = np.empty((len(self.tokens), vocab_size), np.float32)
 
-    def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
+    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
         self.logits[position] = logits
         super().receive(position, chosen, logits)
 
@@ -97,15 +97,15 @@ class Scoring(Request):
     def first_wanted(self) -> int:
         return self._first
 
-    def choice(self, position: int) -> Choice:
-        return Choice(forced=self._targets[position - self._first])
+    def choice(self, position: int) -> SamplingMetadata:
+        return SamplingMetadata(forced=self._targets[position - self._first])
 
-    def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
+    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
         self.logprobs[position - self._first] = chosen.logprob
         super().receive(position, chosen, logits)
 
 
-def _likeliest(chosen: Chosen, count: int) -> dict[int, float]:
+def _likeliest(chosen: SamplerOutput, count: int) -> dict[int, float]:
     return dict(zip(chosen.top_tokens[:count].tolist(), chosen.top_logprobs[:count].tolist(), strict=True))
 
 
@@ -113,7 +113,7 @@ class Generation(Request):
     def __init__(
         self,
         prompt: Tokens,
-        options: Sampling,
+        options: SamplingParams,
         new_reply: NewReply,
         stop_ids: Collection[int],
         limit: int,
@@ -135,9 +135,9 @@ class Generation(Request):
     def first_wanted(self) -> int:
         return len(self.tokens) - 1
 
-    def choice(self, position: int) -> Choice:
+    def choice(self, position: int) -> SamplingMetadata:
         options = self.options
-        return Choice(
+        return SamplingMetadata(
             temperature=options.temperature,
             top_k=options.top_k or 0,
             top_p=options.top_p or 1.0,
@@ -146,7 +146,7 @@ class Generation(Request):
             alternatives=options.alternatives,
         )
 
-    def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
+    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
         token, count = int(chosen.token), self.options.alternatives
         self.logprobs.append(float(chosen.logprob))
         if count:
@@ -181,7 +181,12 @@ class ScoredGeneration(Generation):
     """Also scores each token of the prompt but the first."""
 
     def __init__(
-        self, prompt: Tokens, options: Sampling, new_reply: NewReply, stop_ids: Collection[int], limit: int
+        self,
+        prompt: Tokens,
+        options: SamplingParams,
+        new_reply: NewReply,
+        stop_ids: Collection[int],
+        limit: int,
     ) -> None:
         super().__init__(prompt, options, new_reply, stop_ids, limit)
         self.prompt_scores: list[Score] = []
@@ -194,12 +199,12 @@ class ScoredGeneration(Generation):
     def first_wanted(self) -> int:
         return super().first_wanted() if self._has_scored else len(self.prompt_scores)
 
-    def choice(self, position: int) -> Choice:
+    def choice(self, position: int) -> SamplingMetadata:
         if position + 1 >= self.prompt_tokens:
             return super().choice(position)
-        return Choice(forced=self.tokens[position + 1], alternatives=self.options.alternatives)
+        return SamplingMetadata(forced=self.tokens[position + 1], alternatives=self.options.alternatives)
 
-    def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
+    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
         if position + 1 >= self.prompt_tokens:
             return super().receive(position, chosen, logits)
         self.prompt_scores.append(Score(float(chosen.logprob), _likeliest(chosen, self.options.alternatives)))

@@ -12,8 +12,8 @@ import pallas_kernels as pk
 from hla_jax.engine import executables
 from hla_jax.engine.executables import Flat
 from hla_jax.engine.images import ImageEncoder
-from hla_jax.engine.paging import Pager, Whereabouts
-from hla_jax.engine.sampling import Choice, choose
+from hla_jax.engine.paging import HostBatchMetadata, Pager
+from hla_jax.engine.sampling import SamplingMetadata, choose
 from hla_jax.engine.scheduler import Chunk
 from hla_jax.engine.storage import Storage
 from hla_jax.layers.feeding import Feed
@@ -112,7 +112,7 @@ class Runner:
             observer.see(
                 OUTSIDE, {"embedded": executables.embedded(site, self._port.structure, flow)}, site.fetch_rows
             )
-        where = Whereabouts(packed, len(ids), self._size.page_size) if self.storage.tiered else None
+        where = HostBatchMetadata(packed, len(ids), self._size.page_size) if self.storage.tiered else None
         for stage in stages:
             if stage.site != site:
                 yield None
@@ -136,7 +136,7 @@ class Runner:
                     flow = between_layers(flow)
             for chunk in chunks:  # now, since the next step may reach this stage before this one ends
                 if chunk.snapshot is not None:
-                    chunk.snapshot.update(self.storage.snapshot(chunk.holding.slot, stage.layers))
+                    chunk.snapshot.update(self.storage.snapshot(chunk.allocation.slot, stage.layers))
         port = self._port.leaves(self.model.output_port)
         yield executables.end(site, self._port.structure, self._depth, port, flow, sequences)
 
@@ -169,20 +169,20 @@ class Runner:
                 self._begin(*self._pack([], bucket), self._no_features(bucket))
             for count in HEAD_ROWS[: HEAD_ROWS.index(_fitting(HEAD_ROWS, min(bucket, HEAD_ROWS[-1]))) + 1]:
                 logits = self.logits(hidden, [0] * count)
-                self.choose(logits, [Choice()])
-                self.choose(logits, [Choice(temperature=1.0)])
+                self.choose(logits, [SamplingMetadata()])
+                self.choose(logits, [SamplingMetadata(temperature=1.0)])
         self.storage.warm_up(slot=0, page=0)
 
     def _prepare(self, chunks: Sequence[Chunk], layers: range) -> None:
         """For those that go on from a prefix or a session."""
         for chunk in chunks:
             if chunk.state:
-                self.storage.restore(chunk.holding.slot, chunk.state, layers)
+                self.storage.restore(chunk.allocation.slot, chunk.state, layers)
             if chunk.original is not None:
                 nth, rows = divmod(chunk.start, self._size.page_size)
-                self.storage.copy_page(chunk.original, chunk.holding.pages[nth], rows, layers)
+                self.storage.copy_page(chunk.original, chunk.allocation.pages[nth], rows, layers)
 
-    def _attended(self, run: Run, flow: Flow, site: Site, where: Whereabouts) -> Any:
+    def _attended(self, run: Run, flow: Flow, site: Site, where: HostBatchMetadata) -> Any:
         layer, caches, weights = run.layers.start, self.storage.caches, self._layer_weights(run)[:1]
         own = slice(layer, layer + 1)
 
@@ -280,8 +280,8 @@ class Runner:
         table = np.zeros((count, self._table_width(chunks)), np.int32)
         for index, chunk in enumerate(chunks):
             ids[chunk.rows] = chunk.request.tokens[chunk.start : chunk.stop]
-            boundaries[index], past[index], slots[index] = chunk.row, chunk.start, chunk.holding.slot
-            table[index, : len(chunk.holding.pages)] = chunk.holding.pages
+            boundaries[index], past[index], slots[index] = chunk.row, chunk.start, chunk.allocation.slot
+            table[index, : len(chunk.allocation.pages)] = chunk.allocation.pages
         return ids, pk.Sequences._make((boundaries, past, slots, table))
 
     def _table_width(self, chunks: Sequence[Chunk]) -> int:
@@ -290,5 +290,5 @@ class Runner:
         if self.model.backend != "reference":
             return width
         # The definition reads every position that a table can name, so it gets a narrow one.
-        needed = max([-(-256 // page_size), *(len(chunk.holding.pages) for chunk in chunks)])
+        needed = max([-(-256 // page_size), *(len(chunk.allocation.pages) for chunk in chunks)])
         return min(width, 1 << (needed - 1).bit_length())

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from hla_jax.engine.options import MAX_TOP_LOGPROBS
 
 
-class Choice(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How one row's token is chosen."""
 
     temperature: Any = 0.0
@@ -27,7 +27,7 @@ class Choice(NamedTuple):
     alternatives: Any = 0
 
 
-class Chosen(NamedTuple):
+class SamplerOutput(NamedTuple):
     """Log-probabilities are the model's own, before temperature and truncation."""
 
     token: Any
@@ -37,25 +37,25 @@ class Chosen(NamedTuple):
     top_logprobs: Any
 
 
-_DTYPES = Choice(np.float32, np.int32, np.float32, np.uint32, np.int32, np.int32, np.int32)
+_DTYPES = SamplingMetadata(np.float32, np.int32, np.float32, np.uint32, np.int32, np.int32, np.int32)
 
 
-def choose(logits: Float[Array, "rows vocab"], choices: Sequence[Choice]) -> list[Chosen]:
+def choose(logits: Float[Array, "rows vocab"], choices: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
     """One result for each choice; further rows are padding."""
-    padded = [*choices, *[Choice()] * (len(logits) - len(choices))]
-    columns = Choice._make(map(np.array, zip(*padded, strict=True), _DTYPES))
+    padded = [*choices, *[SamplingMetadata()] * (len(logits) - len(choices))]
+    columns = SamplingMetadata._make(map(np.array, zip(*padded, strict=True), _DTYPES))
     plain = not (columns.temperature.any() or columns.alternatives.any())
     results = jax.device_get(_choose_rows(logits, columns, np.int32(len(choices)), plain))
-    return [Chosen._make(column[row] for column in results) for row in range(len(choices))]
+    return [SamplerOutput._make(column[row] for column in results) for row in range(len(choices))]
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _choose_rows(logits: Array, choices: Choice, count: Array, plain: bool) -> Chosen:
+def _choose_rows(logits: Array, choices: SamplingMetadata, count: Array, plain: bool) -> SamplerOutput:
     """`plain` leaves out what greedy decoding does not need, and most of the time to compile."""
     rows, top = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
 
-    def one(index: Array, results: Chosen) -> Chosen:
-        row, choice = logits[index], Choice._make(column[index] for column in choices)
+    def one(index: Array, results: SamplerOutput) -> SamplerOutput:
+        row, choice = logits[index], SamplingMetadata._make(column[index] for column in choices)
         token = jnp.argmax(row).astype(jnp.int32)
         peak = row[token]
         log_total = jnp.log(jnp.sum(jnp.exp(row - peak)))
@@ -71,7 +71,9 @@ def _choose_rows(logits: Array, choices: Choice, count: Array, plain: bool) -> C
             best[1],
             best[0] - peak - log_total,
         )
-        return Chosen._make(column.at[index].set(value) for column, value in zip(results, new, strict=True))
+        return SamplerOutput._make(
+            column.at[index].set(value) for column, value in zip(results, new, strict=True)
+        )
 
     shapes = [
         (rows, jnp.int32),
@@ -80,10 +82,10 @@ def _choose_rows(logits: Array, choices: Choice, count: Array, plain: bool) -> C
         ((rows, top), jnp.int32),
         ((rows, top), jnp.float32),
     ]
-    return lax.fori_loop(0, count, one, Chosen._make(jnp.zeros(*shape) for shape in shapes))
+    return lax.fori_loop(0, count, one, SamplerOutput._make(jnp.zeros(*shape) for shape in shapes))
 
 
-def _draw(row: Array, peak: Array, choice: Choice) -> Array:
+def _draw(row: Array, peak: Array, choice: SamplingMetadata) -> Array:
     scaled = (row - peak) / choice.temperature
     bits = lax.bitcast_convert_type(row, jnp.uint32)
     rank = jnp.where(bits >> 31, ~bits, bits | np.uint32(1 << 31))  # orders as the logits do

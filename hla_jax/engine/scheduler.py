@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hla_jax.cache.kept import Keeper
-from hla_jax.cache.ledger import Holding, Ledger
+from hla_jax.cache.block_manager import Allocation, BlockManager
 from hla_jax.cache.prefixes import Snapshot, page_keys
+from hla_jax.cache.session_cache import SessionCacheManager
 from hla_jax.engine import fairness
 from hla_jax.engine.pacing import Pacer
 from hla_jax.engine.requests import Request
@@ -24,7 +24,7 @@ class Chunk(NamedTuple):
     """Positions `start` to `stop` of a request, which begin at `row` of the step."""
 
     request: Request
-    holding: Holding
+    allocation: Allocation
     start: int
     stop: int
     row: int
@@ -74,7 +74,10 @@ class Scheduler:
         self._size, self._step_tokens, self._stages = size, step_tokens, stages
         self._most_snapshots, self._pacer, self._long = most_snapshots, pacer, fairness.LongShare(size)
         self._steps = self._submitted = 0
-        self.ledger, self.keeper = Ledger(size.slots, size.pages, size.page_size, most_snapshots), Keeper()
+        self.block_manager, self.session_caches = (
+            BlockManager(size.slots, size.pages, size.page_size, most_snapshots),
+            SessionCacheManager(),
+        )
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = self.prefix_hits = self.cached_tokens = self.copied_pages = 0
@@ -116,8 +119,12 @@ class Scheduler:
 
     def publish(self, chunk: Chunk) -> None:
         """Lets others use what a finished step has computed."""
-        prefix, tree, depth = chunk.request.prefix, self.ledger.tree, chunk.stop // self._size.page_size
-        prefix.publish(self.ledger, chunk.holding.pages, depth)
+        prefix, tree, depth = (
+            chunk.request.prefix,
+            self.block_manager.tree,
+            chunk.stop // self._size.page_size,
+        )
+        prefix.publish(self.block_manager, chunk.allocation.pages, depth)
         if chunk.snapshot is not None and depth <= len(prefix.keys):
             tree.add_snapshot(prefix.keys[depth - 1], depth, chunk.snapshot, self._is_awaited)
 
@@ -127,12 +134,12 @@ class Scheduler:
     def retire(self) -> None:
         """Takes back what finished and cancelled requests hold, and sessions that are gone."""
         self._drop_done()  # apart, since its variables may be the last to refer to a session's pages
-        self.keeper.sweep(self.ledger)
+        self.session_caches.sweep(self.block_manager)
 
     def forget(self) -> None:
         """Nothing that has been computed so far may be used again, except by the request that did it."""
-        self.ledger.forget_prefixes()
-        while self.keeper.drop_oldest(self.ledger):
+        self.block_manager.forget_prefixes()
+        while self.session_caches.drop_oldest(self.block_manager):
             pass
         for request in self.running:
             request.prefix, request.keeps = Prefix(), False
@@ -141,17 +148,17 @@ class Scheduler:
         """Forgets all state, whatever condition it is in. Unfinished requests start again."""
         requests = sorted(self.unfinished, key=_BY_RANK)
         for request in requests:
-            request.holding, request.computed = None, 0
+            request.allocation, request.computed = None, 0
             try:
                 request.recover()
             except Exception as error:  # the fault that interrupted the step, met again
                 request.fail(error)
         self.waiting = deque(requests)
         self.running = []
-        self.keeper.forget()
-        evicted, size = self.ledger.evicted_pages, self._size
-        self.ledger = Ledger(size.slots, size.pages, size.page_size, self._most_snapshots)
-        self.ledger.evicted_pages = evicted
+        self.session_caches.forget()
+        evicted, size = self.block_manager.evicted_pages, self._size
+        self.block_manager = BlockManager(size.slots, size.pages, size.page_size, self._most_snapshots)
+        self.block_manager.evicted_pages = evicted
 
     def _prefix_of(self, request: Request) -> Prefix:
         if request.done or (request.origin and not request.origin.dropped) or self._most_snapshots == 0:
@@ -180,16 +187,16 @@ class Scheduler:
         return mark * page_size if mark and mark * page_size <= request.computed + count else None
 
     def _chunk(self, request: Request, stop: int, row: int, share: float, ends_at_mark: bool) -> Chunk:
-        holding, start = request.holding, request.computed
-        assert holding
+        allocation, start = request.allocation, request.computed
+        assert allocation
         request.computed, request.last_step = stop, self._steps
         if not share:
             request.slice = None  # what it learned no longer holds at its new position
-        begin = holding.state, holding.original
-        self.copied_pages += holding.original is not None
-        self.ledger.started(holding)
+        begin = allocation.state, allocation.original
+        self.copied_pages += allocation.original is not None
+        self.block_manager.started(allocation)
         snapshot: Snapshot | None = {} if ends_at_mark else None
-        return Chunk(request, holding, start, request.computed, row, *begin, snapshot, share)
+        return Chunk(request, allocation, start, request.computed, row, *begin, snapshot, share)
 
     # A request joins its new list before it leaves the old one, so an interrupt cannot lose it.
 
@@ -202,8 +209,14 @@ class Scheduler:
 
     def _grow(self) -> None:
         for request in list(self.running):
-            while request.holding and not self.ledger.extend(request.holding, len(request.tokens)):
-                if self.keeper.drop_oldest(self.ledger) if len(self.running) == 1 else self._drop_surplus():
+            while request.allocation and not self.block_manager.extend(
+                request.allocation, len(request.tokens)
+            ):
+                if (
+                    self.session_caches.drop_oldest(self.block_manager)
+                    if len(self.running) == 1
+                    else self._drop_surplus()
+                ):
                     continue
                 self._preempt(self.running[-1])
 
@@ -217,7 +230,7 @@ class Scheduler:
         """Those that wait for another's prefix, or because their kind has its share, let others pass."""
         self._free_a_slot_for_priority()
         place, long_must_wait = 0, False
-        while place < len(self.waiting) and self.ledger.free_slots:
+        while place < len(self.waiting) and self.block_manager.free_slots:
             if not (request := self.waiting[place]).done:
                 if not (start := self._start_of(request)):
                     place += 1
@@ -236,7 +249,7 @@ class Scheduler:
 
     def _free_a_slot_for_priority(self) -> None:
         """Only for one that can use it, or it would go back to the one that it was taken from."""
-        if self.ledger.free_slots or not self.waiting:
+        if self.block_manager.free_slots or not self.waiting:
             return
         first, last = self.waiting[0], self.running[-1]
         outranks = first.priority > last.priority and first.rank < last.rank
@@ -255,7 +268,7 @@ class Scheduler:
 
     def _make_room(self, for_long: bool) -> bool:
         if not self.running:
-            return self.keeper.drop_oldest(self.ledger)
+            return self.session_caches.drop_oldest(self.block_manager)
         if surplus := None if for_long else self._long.surplus(self.running):
             self._preempt(surplus)
         return surplus is not None or self._drop_surplus()
@@ -263,7 +276,7 @@ class Scheduler:
     def _drop_surplus(self) -> bool:
         """Sessions, too, get only the long requests' share when pages are short."""
         in_use = {request.origin for request in self.running if request.origin}
-        return self.keeper.drop_surplus(self.ledger, self._long.most_pages, in_use)
+        return self.session_caches.drop_surplus(self.block_manager, self._long.most_pages, in_use)
 
     def _follows_another(self, prefix: Prefix, usable: int) -> bool:
         """Whether a running request is about to compute more of it. That one then leaves a snapshot there."""
@@ -280,29 +293,29 @@ class Scheduler:
         """None if it must let others go first."""
         if self._call_has_its_share(request):
             return None
-        needed = self.ledger.pages_for(len(request.tokens))
+        needed = self.block_manager.pages_for(len(request.tokens))
         if (kept := request.origin) and not kept.dropped:
             return _Start(kept.pages, kept.tokens, needed - len(kept.pages), 0, 0)
-        known, usable = self.ledger.tree.match(request.prefix.keys)
+        known, usable = self.block_manager.tree.match(request.prefix.keys)
         if self._follows_another(request.prefix, usable):
             return None
-        new_pages = needed - self.ledger.held_among(pages := known[:usable])
+        new_pages = needed - self.block_manager.held_among(pages := known[:usable])
         return _Start(pages, usable * self._size.page_size, new_pages, len(known), usable)
 
     def _open(self, request: Request, start: _Start) -> bool:
         prefix, kept, usable = request.prefix, request.origin, start.usable
         if kept and not kept.dropped:
-            self.keeper.use(kept)
+            self.session_caches.use(kept)
             state = kept.state
         else:
-            state = self.ledger.tree.use_snapshot(prefix.keys[usable - 1]) or {} if usable else {}
-        if not (holding := self.ledger.open(len(request.tokens), start.pages, start.tokens)):
+            state = self.block_manager.tree.use_snapshot(prefix.keys[usable - 1]) or {} if usable else {}
+        if not (allocation := self.block_manager.open(len(request.tokens), start.pages, start.tokens)):
             return False
         if self._most_snapshots and start.known > usable:
             prefix.marks.add(start.known)  # it forks here from an earlier prompt
-        holding.state, prefix.published = state, usable
-        request.holding, request.computed = holding, start.tokens
-        request.shared_pages, request.last_step = len(holding.pages) - start.new_pages, self._steps
+        allocation.state, prefix.published = state, usable
+        request.allocation, request.computed = allocation, start.tokens
+        request.shared_pages, request.last_step = len(allocation.pages) - start.new_pages, self._steps
         if request.cached_tokens is None:
             request.cached_tokens = start.tokens
         self.prefix_hits += usable > 0
@@ -310,6 +323,6 @@ class Scheduler:
         return True
 
     def _release(self, request: Request) -> None:
-        if request.holding:
-            self.ledger.close(request.holding)
-        request.holding, request.computed = None, 0
+        if request.allocation:
+            self.block_manager.close(request.allocation)
+        request.allocation, request.computed = None, 0

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from hla_jax.cache.ledger import Ledger
+from hla_jax.cache.block_manager import BlockManager
 
 _RUNG_RATIO = 4
 
@@ -31,9 +31,9 @@ class Prefix:
     def next_mark(self, depth: int) -> int | None:
         return min((mark for mark in self.marks if mark > depth), default=None)
 
-    def publish(self, ledger: Ledger, pages: Sequence[int], depth: int) -> None:
+    def publish(self, block_manager: BlockManager, pages: Sequence[int], depth: int) -> None:
         for nth in range(self.published, min(depth, len(self.keys))):
-            ledger.publish(self.keys[nth], pages[nth])
+            block_manager.publish(self.keys[nth], pages[nth])
             self.published = nth + 1
 
 

@@ -139,4 +139,4 @@ class Tracer:
             request.record(layer, values, chunk.rows, chunk.start)
             is_last = chunk.stop == len(request.tokens)
             if is_last and layer != OUTSIDE and isinstance(self.runner.storage.caches[layer], pk.KdaState):
-                request.record_state(layer, self.runner.recurrent_state(layer, chunk.holding.slot))
+                request.record_state(layer, self.runner.recurrent_state(layer, chunk.allocation.slot))

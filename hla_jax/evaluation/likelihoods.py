@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hla_jax.engine.requests import Request
-from hla_jax.engine.sampling import Chosen
+from hla_jax.engine.sampling import SamplerOutput
 from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import Tokens
 
@@ -24,7 +24,7 @@ class _Continuations(Request):
     def first_wanted(self) -> int:
         return len(self.tokens) - max(map(len, self._continuations))
 
-    def receive(self, position: int, chosen: Chosen, logits: np.ndarray | None) -> None:
+    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
         assert logits is not None
         self.likeliest[back := position - len(self.tokens)] = int(chosen.token)
         for tokens, logprobs in zip(self._continuations, self.logprobs, strict=True):

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from hla_jax.errors import ConfigError, brief, is_number, require_integer
+from hla_jax.evaluation import retrieval
+from hla_jax.evaluation.filler import filler
 from hla_jax.evaluation.journal import Journal, Output, Row, digest
 from hla_jax.evaluation.results import Evaluation, finished
 from hla_jax.evaluation.texts import read_prose
 from hla_jax.llm import LLM
 from hla_jax.prompts.tokenizer import Tokenizer
-from hla_jax.tasks import retrieval
-from hla_jax.tasks.filler import filler
 
 LENGTHS, DEPTHS, SHORTEST = (1024, 4096, 16384), (0.0, 0.25, 0.5, 0.75, 1.0), 96
 ANSWER_TOKENS, _GENERATED_CHARACTERS = 12, 1 << 18

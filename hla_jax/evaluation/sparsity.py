@@ -15,13 +15,13 @@ from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.requests import Reading
 from hla_jax.engine.tracing import Tracing
 from hla_jax.errors import ConfigError, brief, require_integer
+from hla_jax.evaluation import retrieval
 from hla_jax.evaluation.journal import Journal, Output, Row, digest
 from hla_jax.evaluation.needles import ANSWER_TOKENS, haystack_text, is_found, needle_prompt, require_grid
 from hla_jax.evaluation.results import Evaluation, finished
 from hla_jax.llm import LLM
 from hla_jax.loading import load
 from hla_jax.prompts.inputs import Tokens
-from hla_jax.tasks import retrieval
 
 EXACT = "exact"
 _COMPARED_TOKENS, _USUAL_BLOCK = 32, 64

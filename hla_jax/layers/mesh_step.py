@@ -12,18 +12,18 @@ from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.layers.step import Step
-from hla_jax.layers.weights import facts, stored
+from hla_jax.layers.weights import metadata, stored
 from sharding import LOGICAL_AXES, collectives, experts, recurrence
 from sharding.pages import SpreadPages
 from sharding.rules import Axes
-from sharding.stretches import Stretch
+from sharding.sequence_shard import SequenceShard
 
 _TOKENS, _HEADS, _EXPERTS = (LOGICAL_AXES[name] for name in ("tokens", "heads", "experts"))
 
 
 @dataclasses.dataclass(frozen=True)
 class MeshStep(Step):
-    stretch: Stretch
+    shard: SequenceShard
     """Without axes if the step is not split, and every device has all its tokens."""
 
     def project(
@@ -31,7 +31,7 @@ class MeshStep(Step):
     ) -> Array:
         if bias is not None:
             return super().project(x, matrix, dtype, bias)
-        known = facts(matrix)
+        known = metadata(matrix)
         outputs, inputs = known["logical_axes"][-2:]
         if inputs == "heads":
             if known.get("kept_whole"):
@@ -40,7 +40,7 @@ class MeshStep(Step):
             return out.astype(dtype or x.dtype)
         out = super().project(x, matrix, dtype)
         if outputs in ("joined", "vocab"):
-            return collectives.gather(out, LOGICAL_AXES[outputs], -1)[..., : known["unpadded_shape"][-2]]
+            return collectives.all_gather(out, LOGICAL_AXES[outputs], -1)[..., : known["unpadded_shape"][-2]]
         return collectives.own_part(out, _HEADS, -1) if known.get("kept_whole") else out
 
     def look_up(self, table: nnx.Param, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
@@ -50,34 +50,34 @@ class MeshStep(Step):
             rows = stored(table).at[ids - first].get(mode="fill", fill_value=0, wrap_negative_indices=False)
             return rows.astype(jnp.float32)
 
-        known = (ids >= 0) & (ids < facts(table)["unpadded_shape"][0])
+        known = (ids >= 0) & (ids < metadata(table)["unpadded_shape"][0])
         return jnp.where(known[:, None], self.summed("vocab", own_rows, ids), jnp.nan)
 
     def without_padding(self, matrix: nnx.Param) -> Any:
-        real = facts(matrix)["unpadded_shape"][1]
-        if not isinstance(matrix, nnx.Param) or real == facts(matrix)["placed_shape"][1]:
+        real = metadata(matrix)["unpadded_shape"][1]
+        if not isinstance(matrix, nnx.Param) or real == metadata(matrix)["placed_shape"][1]:
             return matrix
         own = stored(matrix).shape[1]
-        column = collectives.index(LOGICAL_AXES[facts(matrix)["logical_axes"][1]]) * own + jnp.arange(own)
+        column = collectives.index(LOGICAL_AXES[metadata(matrix)["logical_axes"][1]]) * own + jnp.arange(own)
         return matrix.replace(jnp.where(column < real, stored(matrix), 0))
 
     def summed(self, axis: str, part: Callable[[Array, Step], Array], x: Array) -> Array:
         inner, outer = _apart(LOGICAL_AXES[axis], _TOKENS)
-        if not self.stretch.axes:
+        if not self.shard.axes:
             return collectives.all_reduce(self._on_rows(part)(x, self._used), inner, outer)
         if collectives.size(outer) == 1:
             own = collectives.scattered_product(self._on_rows(part), x, self._used, inner)
-            return collectives.gather(own, inner)
+            return collectives.all_gather(own, inner)
         # Devices that have different tokens share this weight, so their tokens go round.
-        used = self.stretch.step.boundaries[-1] - self.stretch.start + collectives.index(outer) * len(x)
+        used = self.shard.step.boundaries[-1] - self.shard.start + collectives.index(outer) * len(x)
         out = collectives.gathered_product(self._on_rows(part), x, used, outer)
-        return collectives.total(collectives.scattered_total(out, outer), inner)
+        return collectives.psum(collectives.psum_scatter(out, outer), inner)
 
     def windows(self, x: Array, history: Array) -> tuple[list[Array], Array]:
-        return self.stretch.windows(x, history)
+        return self.shard.windows(x, history)
 
     def gated_kda(self, *arrays: Any, **options: Any) -> tuple[Array, pk.KdaState]:
-        return recurrence.gated_kda(self.stretch, *arrays, backend=self.backend, **options)
+        return recurrence.gated_kda(self.shard, *arrays, backend=self.backend, **options)
 
     def write_rows(self, pool: Array, rows: Array, pooling: pk.Pooling | None = None) -> Array:
         return self._pages.write_rows(pool, rows, pooling.tokens if pooling else 1)
@@ -113,48 +113,50 @@ class MeshStep(Step):
             options: Any = {"activation": activation, "rows": rows, "backend": self.backend}
             return pk.routed_mlp(x, gate, up, down, ids, shares, **options)
 
-        if not self.stretch.axes or collectives.size(_EXPERTS) == 1:
+        if not self.shard.axes or collectives.size(_EXPERTS) == 1:
             out = own(x, experts.own_experts(ids, each, collectives.index(_EXPERTS)), shares, self._used)
             return collectives.all_reduce(out.astype(jnp.float32), *_apart(_EXPERTS, _TOKENS)).astype(x.dtype)
         # Devices that split heads have the same tokens, so each sends a share of them.
         x, ids, shares = (collectives.own_part(part, _HEADS) for part in (x, ids, shares))
         used = self._used - collectives.index(_HEADS) * len(x)
         out = experts.dispatched(own, x, ids, shares, used, each, _EXPERTS)
-        return collectives.gather(out.astype(x.dtype), _HEADS)
+        return collectives.all_gather(out.astype(x.dtype), _HEADS)
 
     def expert_load(self, ids: Int[Array, "tokens picks"], each: int) -> Int[Array, " devices"]:
         """What this device's tokens give each device of the stage to compute."""
         return experts.load_of_devices(ids, self._used, each, collectives.size(_EXPERTS))
 
     def own_tokens(self, x: Array) -> Array:
-        return collectives.own_part(x, self.stretch.axes)
+        return collectives.own_part(x, self.shard.axes)
 
     def all_tokens(self, x: Array) -> Array:
-        return collectives.gather(x, self.stretch.axes)
+        return collectives.all_gather(x, self.shard.axes)
 
     def all_rows(self, own: int) -> int:
-        return own * collectives.size(self.stretch.axes)
+        return own * collectives.size(self.shard.axes)
 
     def all_heads(self, x: Array) -> Array:
-        return collectives.gather(x, _HEADS, 1)
+        return collectives.all_gather(x, _HEADS, 1)
 
     @property
     def all_sequences(self) -> pk.Sequences:
-        return self.stretch.step
+        return self.shard.step
 
     def of_sequences(self, sequences: pk.Sequences, rows: int | None = None) -> Step:
-        stretch = Stretch(sequences, rows, ()) if rows else dataclasses.replace(self.stretch, step=sequences)
-        return MeshStep(stretch.sequences, self.backend, self.dtype, stretch)
+        shard = (
+            SequenceShard(sequences, rows, ()) if rows else dataclasses.replace(self.shard, step=sequences)
+        )
+        return MeshStep(shard.sequences, self.backend, self.dtype, shard)
 
     @property
     def page_holders(self) -> int:
         return collectives.size(_TOKENS)
 
     def most_over_pages(self, x: Array) -> Array:
-        return collectives.gather(x[None], _TOKENS).max(axis=0)
+        return collectives.all_gather(x[None], _TOKENS).max(axis=0)
 
     def total_of_tokens(self, x: Array) -> Array:
-        return collectives.total(x, self.stretch.axes)
+        return collectives.psum(x, self.shard.axes)
 
     @property
     def _used(self) -> Array:
@@ -162,7 +164,7 @@ class MeshStep(Step):
 
     @property
     def _pages(self) -> SpreadPages:
-        return SpreadPages(self.stretch, _TOKENS, self.backend)
+        return SpreadPages(self.shard, _TOKENS, self.backend)
 
     def _on_rows(self, part: Callable[[Array, Step], Array]) -> collectives.Product:
         return lambda x, used: part(x, Step.of_rows(used, self.backend, self.dtype))

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from hla_jax.config import KdaConfig, LatentAttentionConfig, ModelConfig
 from hla_jax.layers.model import Model
-from hla_jax.layers.weights import Fp8Weight, facts, named_weights, spec_of
+from hla_jax.layers.weights import Fp8Weight, metadata, named_weights, spec_of
 from pallas_kernels.matmul.formats import fp8_scale_shape
 from sharding.degrees import Degrees
 from sharding.mesh import DeviceMesh
@@ -63,7 +63,7 @@ def placings(held: Any, stage: Mapping[str, int] | None, unit: int) -> list[Plac
     padded, so a matrix in which a device's heads are not whole FP8 blocks stays whole.
     """
     variable = held.packed if isinstance(held, Fp8Weight) else held
-    axes, shape = facts(variable)["logical_axes"], variable.get_value().shape
+    axes, shape = metadata(variable)["logical_axes"], variable.get_value().shape
     parts = part_counts(axes, stage or dict.fromkeys(STAGE_AXES, 1))
     if whole := stage is None or (isinstance(held, Fp8Weight) and _cuts_a_block(held, parts)):
         parts = (1,) * len(shape)
@@ -100,6 +100,6 @@ def _parts(model: Model, mesh: DeviceMesh) -> Iterator[tuple[Any, Mesh]]:
 
 
 def _cuts_a_block(weight: Fp8Weight, parts: tuple[int, ...]) -> bool:
-    axes, shape = facts(weight)["logical_axes"], weight.packed.get_value().shape
+    axes, shape = metadata(weight)["logical_axes"], weight.packed.get_value().shape
     sides = zip(axes[-2:], shape[-2:], parts[-2:], weight.block, strict=True)
     return any(axis == "heads" and count > 1 and size // count % side for axis, size, count, side in sides)

@@ -14,11 +14,11 @@ from hla_jax.errors import ConfigError
 from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.mesh_step import MeshStep
 from hla_jax.layers.step import Flow, Step
-from hla_jax.layers.weights import facts, named_weights, spec_of
+from hla_jax.layers.weights import metadata, named_weights, spec_of
 from sharding import LOGICAL_AXES, transfers
 from sharding.mesh import DeviceMesh
 from sharding.rules import STAGE_AXES
-from sharding.stretches import Stretch
+from sharding.sequence_shard import SequenceShard
 
 # Of the flow: each device's own values, end to end. So no layer has to say how it splits them.
 _OWN = PartitionSpec(STAGE_AXES)
@@ -45,8 +45,8 @@ class Site:
         """Inside `compute`, for so many rows on each device."""
         if not self.mesh:
             return Step(sequences, self.backend, self.dtype)
-        stretch = Stretch(sequences, rows, LOGICAL_AXES["tokens"] if self.split else ())
-        return MeshStep(stretch.sequences, self.backend, self.dtype, stretch)
+        shard = SequenceShard(sequences, rows, LOGICAL_AXES["tokens"] if self.split else ())
+        return MeshStep(shard.sequences, self.backend, self.dtype, shard)
 
     def own_rows(self, rows: int) -> int:
         return rows // self.mesh.parts("tokens") if self.mesh and self.split else rows
@@ -108,7 +108,7 @@ class Site:
 
 def _require_placed_shapes(weights: Any) -> None:
     for path, weight in named_weights(weights):
-        if (shape := weight.get_value().shape) != (placed := facts(weight)["placed_shape"]):
+        if (shape := weight.get_value().shape) != (placed := metadata(weight)["placed_shape"]):
             name = path.lstrip("0123456789.") or "embedding or head"
             raise ConfigError(
                 f"the weight {name} has shape {list(shape)}, but on this mesh it must have {list(placed)}; "

@@ -59,13 +59,13 @@ def stored(held: nnx.Param | Mxfp4Weight | Fp8Weight) -> Any:
     return held.get_value()
 
 
-def facts(held: nnx.Variable | Mxfp4Weight | Fp8Weight) -> Mapping[str, Any]:
+def metadata(held: nnx.Variable | Mxfp4Weight | Fp8Weight) -> Mapping[str, Any]:
     """Its `logical_axes`. On a mesh also `unpadded_shape`, `placed_shape` and `kept_whole`."""
     return (held if isinstance(held, nnx.Variable) else held.packed).get_metadata()
 
 
 def spec_of(variable: nnx.Variable) -> PartitionSpec:
-    known = facts(variable)
+    known = metadata(variable)
     return PartitionSpec() if known.get("kept_whole") else partition_spec(known["logical_axes"])
 
 

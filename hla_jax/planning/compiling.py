@@ -81,15 +81,17 @@ def compile_step(inventory: Inventory, chip: Chip, work: Workload, shape: StepSh
 
 def _programs(inventory: Inventory, step: Programs, shape: StepShape) -> Iterator[_Program]:
     site, stages, model = step.sites[0], range(shape.degrees.pp), inventory.model
-    told, flow = own_bytes(step.sequences(site)), own_bytes(step.flow(site))
+    replicated_args, flow = own_bytes(step.sequences(site)), own_bytes(step.flow(site))
     first, last = ([int(stage == end) for stage in stages] for end in (stages[0], stages[-1]))
-    yield _Program(step.embedding, told, first)
+    yield _Program(step.embedding, replicated_args, first)
     runs = Counter(zip(inventory.example_of, model.stages, strict=True))
     for index in dict.fromkeys(inventory.example_of):
         yield _Program(
-            functools.partial(step.layer, index), told + flow, [runs[index, stage] for stage in stages]
+            functools.partial(step.layer, index),
+            replicated_args + flow,
+            [runs[index, stage] for stage in stages],
         )
-    yield _Program(step.end, told + flow, last)
+    yield _Program(step.end, replicated_args + flow, last)
     hidden = shape.tokens * model.config.width * np.dtype(inventory.pool).itemsize
     beside_itself = model.config.tied_head and len(stages) == 1
     rows = next(rows for rows in HEAD_ROWS if rows >= min(shape.sequences, HEAD_ROWS[-1]))

@@ -17,14 +17,14 @@ from hla_jax.families.release import Release
 from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.model import Model, page_tokens
 from hla_jax.layers.placement import held_weights, padding_unit, placings
-from hla_jax.layers.weights import facts
-from pallas_kernels.backends import Elsewhere, row_multiple
+from hla_jax.layers.weights import metadata
+from pallas_kernels.backends import CompileOnlyBackend, row_multiple
 from sharding.degrees import Degrees
 
 
 def shapes_of(release: Release, backend: str, dtype: str) -> Model:
     """With each weight as a shape, of the type that the config announces."""
-    model = describe_model(release, Elsewhere(backend), dtype)
+    model = describe_model(release, CompileOnlyBackend(backend), dtype)
     for path, weight, pieces in list(describe_weights(release, model)):
         name, shape, stored, _ = next(pieces).tensor
         # Any other float, and FP8 that cannot stay packed, is held as float32, which is the default.
@@ -50,7 +50,7 @@ class Share(NamedTuple):
     """Outputs that are computed in parts, and then gathered."""
 
 
-class Kept(NamedTuple):
+class CacheShare(NamedTuple):
     """A device's part of a layer's cache."""
 
     page_bytes: int
@@ -70,7 +70,10 @@ class Inventory:
             for name in ("embedding", "output_port", "output_matrix", "vision")
         }
         self._unit = padding_unit(held for part in self._parts.values() for held in part)
-        self._share, self._kept = functools.cache(self._count_share), functools.cache(self._count_kept)
+        self._share, self._cache_share = (
+            functools.cache(self._count_share),
+            functools.cache(self._count_cache_share),
+        )
 
     def kinds(self, layers: range) -> list[tuple[int, LayerConfig, int]]:
         """Among these layers: the first of each kind, its config, and how many there are."""
@@ -87,8 +90,8 @@ class Inventory:
     def share(self, part: int | str, degrees: Degrees) -> Share:
         return self._share(part, dataclasses.replace(degrees, pp=1))
 
-    def kept(self, layer: int, degrees: Degrees) -> Kept:
-        return self._kept(layer, dataclasses.replace(degrees, pp=1), self.page_tokens(degrees))
+    def cache_share(self, layer: int, degrees: Degrees) -> CacheShare:
+        return self._cache_share(layer, dataclasses.replace(degrees, pp=1), self.page_tokens(degrees))
 
     def page_tokens(self, degrees: Degrees) -> int:
         return page_tokens(self.config, self._page_size, degrees if degrees.devices > 1 else None)
@@ -104,7 +107,7 @@ class Inventory:
         size = experts = values = hidden = joined = 0
         stage = None if part == "vision" else degrees.stage
         for held in self._parts[part]:
-            placed, axes = placings(held, stage, self._unit), facts(held)["logical_axes"]
+            placed, axes = placings(held, stage, self._unit), metadata(held)["logical_axes"]
             counts = [math.prod(each.shape) // math.prod(each.parts) for each in placed]
             own = sum(
                 n * each.variable.get_value().dtype.itemsize for n, each in zip(counts, placed, strict=True)
@@ -117,14 +120,14 @@ class Inventory:
                 joined += placed[0].shape[0] * (axes[0] == "joined")
         return Share(size, experts, values, hidden, joined)
 
-    def _count_kept(self, layer: int, degrees: Degrees, page_size: int) -> Kept:
+    def _count_cache_share(self, layer: int, degrees: Degrees, page_size: int) -> CacheShare:
         stage: Any = AbstractMesh(tuple(degrees.stage.values()), tuple(degrees.stage))
 
         def held(slots: int, pages: int) -> int:
             size = CacheSize(slots, pages, page_size, self.pool, stage, row_multiple(self.backend))
             return own_bytes(self.model.layers[layer].mixer.describe_cache(size))
 
-        return Kept(held(0, 1), held(1, 0))
+        return CacheShare(held(0, 1), held(1, 0))
 
 
 def examples_of_layers(model: Model) -> list[int]:

@@ -71,8 +71,8 @@ class Search:
             weights, cache, state = inventory.outer_bytes(degrees, stage), 0, 0
             for index, _, count in inventory.kinds(layers):
                 weights += count * inventory.share(index, degrees).bytes
-                cache += count * pages * inventory.kept(index, degrees).page_bytes
-                state += count * work.batch * inventory.kept(index, degrees).state_bytes
+                cache += count * pages * inventory.cache_share(index, degrees).page_bytes
+                state += count * work.batch * inventory.cache_share(index, degrees).state_bytes
             stages.append((weights, cache, state, working))
         return Memory(*(self.chip.devices * size for size in max(stages, key=sum)))
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from hla_jax.server.lane import Lane
+from hla_jax.server.worker import EngineWorker
 from sharding.transfers import from_first_process
 
 _STOP = "stop"
@@ -24,12 +24,12 @@ class _Command(NamedTuple):
 
 
 class Driver:
-    def __init__(self, lanes: Mapping[str, Lane]) -> None:
-        self._lanes = lanes
+    def __init__(self, workers: Mapping[str, EngineWorker]) -> None:
+        self._workers = workers
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
 
     def send(self, configuration: str, method: str, *arguments: Any, **local: Any) -> None:
-        """Has a lane's method called before the next step. Any thread may."""
+        """Has a worker's method called before the next step. Any thread may."""
         self._commands.put(_Command(configuration, method, arguments, local))
 
     def stop(self) -> None:
@@ -39,18 +39,18 @@ class Driver:
         while True:
             for configuration, method, arguments, local in self._next_commands():
                 if method == _STOP:
-                    for lane in self._lanes.values():
-                        lane.cancel_all()
+                    for worker in self._workers.values():
+                        worker.cancel_all()
                     return
-                getattr(self._lanes[configuration], method)(*arguments, **local)
-            for lane in self._lanes.values():
-                lane.step()
+                getattr(self._workers[configuration], method)(*arguments, **local)
+            for worker in self._workers.values():
+                worker.step()
 
     def _next_commands(self) -> list[_Command]:
         if jax.process_index() > 0:
             return [_Command(*each) for each in json.loads(from_first_process(b"") or b"[]")]
         commands = []
-        if not any(lane.has_work for lane in self._lanes.values()):
+        if not any(worker.has_work for worker in self._workers.values()):
             with contextlib.suppress(queue.Empty):
                 commands.append(self._commands.get(timeout=_IDLE_SECONDS))
         commands += [self._commands.get() for _ in range(self._commands.qsize())]

@@ -15,7 +15,7 @@ from hla_jax.errors import ConfigError, brief
 from hla_jax.server.driver import Driver
 from hla_jax.server.errors import ApiError, log
 from hla_jax.server.routes import make_app
-from hla_jax.server.service import Loaders, Service, warm_lanes
+from hla_jax.server.service import Loaders, Service, warm_workers
 from hla_jax.server.settings import Settings
 
 _TICK_SECONDS, _LAST_SECONDS = 0.1, 5
@@ -99,7 +99,7 @@ class Server:
 
 def follow(loaders: Loaders) -> None:
     """For each process but the first, which tells them when to stop."""
-    driver = Driver(warm_lanes(loaders))
+    driver = Driver(warm_workers(loaders))
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     gc.freeze()

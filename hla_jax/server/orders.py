@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from hla_jax.engine.options import Sampling
+from hla_jax.engine.options import SamplingParams
 from hla_jax.engine.requests import Generation, ScoredGeneration
 from hla_jax.errors import ConfigError, PromptError
 from hla_jax.llm import LLM
@@ -71,7 +71,7 @@ class Order(BaseModel):
         return body.logprobs if (body := self.completion or self.ask) else None
 
     def options(self) -> dict[str, Any]:
-        """For `Sampling`, but the seed."""
+        """For `SamplingParams`, but the seed."""
         body = self.generating
         assert body
         default = self.most_new_tokens if self.chat else min(_DEFAULT_COMPLETION_TOKENS, self.most_new_tokens)
@@ -84,7 +84,7 @@ class Order(BaseModel):
 
 def prepare(llm: LLM, order: Order) -> list[Prepared]:
     """The slow part, which any thread can do: it tokenises, and decodes images."""
-    reader, sampling = llm._prompts, Sampling(**order.options() if order.generating else {})
+    reader, sampling = llm._prompts, SamplingParams(**order.options() if order.generating else {})
     if order.chat:
         prompts = [_chat_prompt(llm, order.chat)]
         if order.chat_ids:

@@ -21,11 +21,11 @@ from hla_jax.server.canary import Canary, Result
 from hla_jax.server.driver import Driver
 from hla_jax.server.errors import ApiError, api_error, unavailable
 from hla_jax.server.jobs import Job
-from hla_jax.server.lane import Lane
 from hla_jax.server.metrics import Metrics
 from hla_jax.server.orders import Order, Prepared, prepare
 from hla_jax.server.sessions import Directory
 from hla_jax.server.settings import CANARY, MAIN, Settings
+from hla_jax.server.worker import EngineWorker
 from sharding.transfers import from_first_process
 
 Loaders = Mapping[str, Callable[[], LLM]]
@@ -33,12 +33,12 @@ Value = TypeVar("Value")
 _STATS_SECONDS = 1
 
 
-def warm_lanes(loaders: Loaders) -> dict[str, Lane]:
-    lanes = {name: Lane(load()) for name, load in loaders.items()}
-    for lane in lanes.values():
-        lane.llm.warm_up()
+def warm_workers(loaders: Loaders) -> dict[str, EngineWorker]:
+    workers = {name: EngineWorker(load()) for name, load in loaders.items()}
+    for worker in workers.values():
+        worker.llm.warm_up()
     from_first_process(b"ready")
-    return lanes
+    return workers
 
 
 class Service:
@@ -66,7 +66,7 @@ class Service:
         return bool(self.models) and not self.is_draining and not self._refusal
 
     def load(self, loaders: Loaders) -> None:
-        self._in_thread(lambda: self._loop.call_soon_threadsafe(self._drive, warm_lanes(loaders)))
+        self._in_thread(lambda: self._loop.call_soon_threadsafe(self._drive, warm_workers(loaders)))
 
     async def ready(self) -> None:
         await self._started.wait()
@@ -148,15 +148,15 @@ class Service:
             thread.join(seconds)
         return not any(thread.is_alive() for thread in self._threads)
 
-    def _drive(self, lanes: dict[str, Lane]) -> None:
+    def _drive(self, workers: dict[str, EngineWorker]) -> None:
         # Two threads' collectives could reach the devices in different orders, and wait for each other.
-        together = jax.process_count() > 1 or any(lane.llm.mesh for lane in lanes.values())
-        for group in [lanes] if together else [{name: lane} for name, lane in lanes.items()]:
+        together = jax.process_count() > 1 or any(worker.llm.mesh for worker in workers.values())
+        for group in [workers] if together else [{name: worker} for name, worker in workers.items()]:
             self._drivers |= dict.fromkeys(group, driver := Driver(group))
             self._in_thread(driver.run)
         compilations = CompilationCounter()
         self.metrics.compilations.set_function(lambda: compilations.count)
-        self.models = {name: lane.llm for name, lane in lanes.items()}
+        self.models = {name: worker.llm for name, worker in workers.items()}
         self._started.set()
 
     def _in_thread(self, work: Callable[[], object]) -> None:

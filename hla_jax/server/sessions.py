@@ -1,4 +1,4 @@
-"""Who owns which session, and when it expires. Their contents are the lane's."""
+"""Who owns which session, and when it expires. Their contents are the worker's."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hla_jax.server.errors import ApiError
-from hla_jax.server.lane import no_session
 from hla_jax.server.settings import MAX_SESSIONS
+from hla_jax.server.worker import no_session
 
 
 def _new_id() -> str:
@@ -28,8 +28,8 @@ class Entry:
 
 
 class Directory:
-    def __init__(self, idle_seconds: float, tell_lane: Callable[..., None]) -> None:
-        self._idle_seconds, self._tell_lane = idle_seconds, tell_lane
+    def __init__(self, idle_seconds: float, tell_worker: Callable[..., None]) -> None:
+        self._idle_seconds, self._tell_worker = idle_seconds, tell_worker
         self._entries: dict[str, Entry] = {}
 
     def __len__(self) -> int:
@@ -40,7 +40,7 @@ class Directory:
             raise ApiError(429, "too_many_sessions", f"{MAX_SESSIONS} sessions are open; close one")
         entry = Entry(scope)
         self._entries[entry.id] = entry
-        self._tell_lane("copy_session", None, entry.id)
+        self._tell_worker("copy_session", None, entry.id)
         return entry
 
     def find(self, session: str, scope: str) -> Entry:
@@ -51,7 +51,7 @@ class Directory:
 
     def close(self, entry: Entry) -> None:
         del self._entries[entry.id]
-        self._tell_lane("close_session", entry.id)
+        self._tell_worker("close_session", entry.id)
 
     def describe(self, entry: Entry) -> dict[str, Any]:
         left = self._idle_seconds - (0 if entry.users else time.monotonic() - entry.last_used)
@@ -81,10 +81,10 @@ class Directory:
     def draft_of(self, entry: Entry) -> Iterator[Entry]:
         """A fork, which takes its place unless there is an error."""
         draft = Entry(entry.scope, tokens=entry.tokens)
-        self._tell_lane("copy_session", entry.id, draft.id)
+        self._tell_worker("copy_session", entry.id, draft.id)
         try:
             yield draft
             self.find(entry.id, entry.scope).tokens = draft.tokens
-            self._tell_lane("copy_session", draft.id, entry.id)
+            self._tell_worker("copy_session", draft.id, entry.id)
         finally:
-            self._tell_lane("close_session", draft.id)
+            self._tell_worker("close_session", draft.id)

@@ -8,10 +8,10 @@ from typing import Any, Protocol, Self
 
 import jax
 
-from hla_jax.cache.kept import Kept
+from hla_jax.cache.session_cache import SessionCache
 from hla_jax.cache.tiers.disk_pages import LostPages
 from hla_jax.checkpoint.saving import raise_everywhere
-from hla_jax.completion import Completion, completion_of
+from hla_jax.engine.completion import Completion, completion_of
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.requests import Generation, Request
 from hla_jax.errors import CheckpointError, HlaError, PromptError, brief
@@ -39,7 +39,7 @@ class Session:
     It holds its cache until it is closed or dropped. If the engine needs the room, it is computed again.
     """
 
-    def __init__(self, owner: Owner, context: Tokens | None = None, kept: Kept | None = None) -> None:
+    def __init__(self, owner: Owner, context: Tokens | None = None, kept: SessionCache | None = None) -> None:
         self._owner, self._lock = owner, threading.RLock()
         self._now = State(context, kept) if context else State()
 

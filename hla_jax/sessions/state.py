@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hla_jax.cache.kept import Kept
+from hla_jax.cache.session_cache import SessionCache
 from hla_jax.engine.requests import Reading, Request
 from hla_jax.prompts.inputs import PromptReader, Span, Tokens
 
@@ -13,7 +13,7 @@ class State(NamedTuple):
     """The last token is never computed, since the next generation needs its logits."""
 
     context: Tokens = _EMPTY
-    kept: Kept | None = None
+    kept: SessionCache | None = None
 
     def followed_by(self, piece: Tokens, prompts: PromptReader) -> Tokens:
         ids, spans = self.context

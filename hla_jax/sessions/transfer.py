@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hla_jax.cache.kept import Kept
 from hla_jax.cache.layout import Part
+from hla_jax.cache.session_cache import SessionCache
 from hla_jax.cache.tiers.disk_pages import LostPages
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.storage import Storage
@@ -16,14 +16,14 @@ from hla_jax.prompts.pictures import Picture
 from hla_jax.sessions.archive import Archive, Piece
 
 
-def facts_of(context: Tokens, kept: Kept | None) -> dict[str, Any]:
+def facts_of(context: Tokens, kept: SessionCache | None) -> dict[str, Any]:
     images = [
         {"start": start, "size": each.size, "shape": each.pixels.shape} for start, each in context.images
     ]
     return {"tokens": len(context.ids), "computed": kept.tokens if kept else 0, "images": images}
 
 
-def pieces_of(engine: Engine, context: Tokens, kept: Kept | None) -> Iterator[Piece]:
+def pieces_of(engine: Engine, context: Tokens, kept: SessionCache | None) -> Iterator[Piece]:
     yield "tokens", np.array(context.ids, "<i4")
     for nth, span in enumerate(context.images):
         yield f"images/{nth}", span.picture.pixels
@@ -36,7 +36,9 @@ class TakenPages(LostPages):
     """Nothing has failed, so the rest of the cache stands."""
 
 
-def _saved_pieces(engine: Engine, kept: Kept, layer: int, nth: int, part: Part) -> Iterator[np.ndarray]:
+def _saved_pieces(
+    engine: Engine, kept: SessionCache, layer: int, nth: int, part: Part
+) -> Iterator[np.ndarray]:
     """The engine is free between pieces, so other requests go on."""
     storage = engine.runner.storage
     for piece in storage.pieces(layer, nth, kept.tokens) if part.tokens_per_row else [None]:
@@ -70,7 +72,7 @@ def context_in(archive: Archive, prompts: PromptReader) -> Tokens:
     return Tokens(ids.tolist(), spans)
 
 
-def cache_in(archive: Archive, engine: Engine) -> Kept | None:
+def cache_in(archive: Archive, engine: Engine) -> SessionCache | None:
     """None if it has none, or if there is no room for it now."""
     storage, tokens = engine.runner.storage, archive.manifest["computed"]
     if not tokens or not (kept := engine.room_for(tokens)):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from pallas_kernels.backends import Elsewhere
+from pallas_kernels.backends import CompileOnlyBackend
 from pallas_kernels.select import scored_select
 from pallas_kernels.trials import one_line, outside_jit
 
@@ -34,7 +34,9 @@ def first_problem() -> str:
     for name, (function, *arrays) in _calls().items():
         try:
             actual, expected = (
-                jax.tree.leaves(jax.jit(functools.partial(function, backend=Elsewhere(each)))(*arrays))
+                jax.tree.leaves(
+                    jax.jit(functools.partial(function, backend=CompileOnlyBackend(each)))(*arrays)
+                )
                 for each in ("tpu", "reference")
             )
             pairs = [

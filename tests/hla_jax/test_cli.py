@@ -6,10 +6,10 @@ import pytest
 
 import hla_jax
 from hla_jax import loading
-from hla_jax.bench import speed
 from hla_jax.cli import terminal
-from hla_jax.diagnosis import backends
 from hla_jax.families.presets import tiny_config
+from hla_jax.tools.bench import speed
+from hla_jax.tools.doctor import backends
 from pallas_kernels.ascend import tools
 
 from support.checkpoints import golden

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hla_jax.diagnosis.operators import Batch, calls
+from hla_jax.analysis.operator_suite.operators import Batch, calls
 from hla_jax.families import read_release
 from pallas_kernels.ascend import hivm
 from pallas_kernels.ascend.compiler import CHIPS, compile_kernel

@@ -13,7 +13,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.ascend import simulator
 from pallas_kernels.ascend.compiler import compile_kernel
-from pallas_kernels.backends import Elsewhere
+from pallas_kernels.backends import CompileOnlyBackend
 from pallas_kernels.tiles import gpu
 from pallas_kernels.tiles.calls import kernel_calls
 
@@ -35,7 +35,7 @@ def kernels_of(function, *arguments):
 
 def loaded_from(array, function, *arguments):
     """The bytes that a function's only kernel loads from `array`, and its result."""
-    (call,) = kernel_calls(functools.partial(function, backend=Elsewhere("ascend")), *arguments)
+    (call,) = kernel_calls(functools.partial(function, backend=CompileOnlyBackend("ascend")), *arguments)
     (place,) = [n for n, x in enumerate(call.inputs) if (x.size, x.dtype) == (array.size, array.dtype)]
     with simulator.recording() as launches:
         result = jax.block_until_ready(function(*arguments, backend="ascend:simulate"))
@@ -77,7 +77,7 @@ def test_a_grouped_product_loads_only_the_groups_with_rows():
 
 @pytest.mark.parametrize("backend", ["ascend", "gpu"])
 def test_preprocessing_is_fused_and_a_lone_token_takes_only_the_step(backend):
-    backend, floats = Elsewhere(backend), functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+    backend, floats = CompileOnlyBackend(backend), functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
 
     def layer(tokens):
         rows, sequences = floats((tokens, 2, 8)), pk.Sequences.whole(1, tokens)
@@ -128,7 +128,7 @@ def test_stacks_of_two_to_four_gibibytes_are_read_in_pairs_of_bytes(backend, kin
     readers = importlib.import_module("pallas_kernels.matmul.tile_weights")
     monkeypatch.setattr(readers, "BEYOND_BYTE_OFFSETS", [codes.size])
     product = functools.partial(pk.grouped_matmul, x, stack, [0, 1, 1, 6])
-    (call,) = kernel_calls(functools.partial(product, backend=Elsewhere(backend.partition(":")[0])))
+    (call,) = kernel_calls(functools.partial(product, backend=CompileOnlyBackend(backend.partition(":")[0])))
     assert jax.ShapeDtypeStruct((3, 18, 80), jnp.int16) in call.inputs
     close(product(backend=backend), product(backend="reference"))
 
@@ -172,7 +172,9 @@ def test_pages_past_two_to_the_32_elements_on_the_simulator(selected, monkeypatc
     *inputs, expected = launches[0]
     inputs = [{(128, 1, 64): large, (1, 2): table}.get(x.shape, x) for x in inputs]
     shape = jax.ShapeDtypeStruct(large.shape, large.dtype)
-    kernel = compile_kernel(*kernel_calls(functools.partial(attend, backend=Elsewhere("ascend")), shape))
+    kernel = compile_kernel(
+        *kernel_calls(functools.partial(attend, backend=CompileOnlyBackend("ascend")), shape)
+    )
     launch(kernel.hivm, kernel.grid, [*inputs, out := np.zeros_like(expected)])
     np.testing.assert_array_equal(out, expected)
 

@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import pallas_kernels as pk
 from pallas_kernels import backends
-from pallas_kernels.backends import Elsewhere
+from pallas_kernels.backends import CompileOnlyBackend
 from pallas_kernels.matmul import tpu as products
 from pallas_kernels.select import scored_select
 from pallas_kernels.tiles.calls import kernel_calls
@@ -32,7 +32,7 @@ def strictly():
     """Unwritten memory is NaN, a copy happens only when it is awaited, and a stray one raises."""
     jax.clear_caches()
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(num_cores_or_threads=2, random_seed=0)):
-        yield Elsewhere("tpu")
+        yield CompileOnlyBackend("tpu")
     jax.clear_caches()
 
 
@@ -81,7 +81,7 @@ def test_experts_in_several_waves(monkeypatch):
 def test_a_large_pool_is_read_in_place_or_by_the_xla_form(row, kernels):
     sequences = pk.Sequences.whole(1, 1)._replace(page_table=jnp.zeros((1, 16384), jnp.int32))
     attend = functools.partial(
-        pk.attention, sequences=sequences, scale=1, values=(0, 128), backend=Elsewhere("tpu")
+        pk.attention, sequences=sequences, scale=1, values=(0, 128), backend=CompileOnlyBackend("tpu")
     )
     q, pool = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((1, 8, 128), (16384, 64, *row)))
     assert [call.name for call in kernel_calls(attend, q, pool)] == kernels

@@ -13,7 +13,7 @@ import pytest
 import hla_jax
 from hla_jax.checkpoint.description import describe_model
 from hla_jax.families import read_release
-from hla_jax.training import learner, recipe, weights
+from hla_jax.tools.demo import learner, recipe, weights
 
 from support import surface
 from support.checkpoints import ROOT, editing_json, load_small

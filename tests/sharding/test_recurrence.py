@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_kernels as pk
 import sharding
-from sharding.stretches import Stretch
+from sharding.sequence_shard import SequenceShard
 
 from support.meshes import mesh_of, needs_devices, on
 from support.operators import close, edges, normal
@@ -33,8 +33,8 @@ def inputs(tokens, sequences, key=8, value=5):
 @pytest.mark.parametrize(("devices", "tokens"), [(8, 61), (8, 3), (3, 20), (1, 9)])
 def test_packed_sequences_with_initial_states_wherever_they_cross_devices(devices, tokens):
     rng, (arrays, states) = np.random.default_rng(0), inputs(tokens, 4)
-    stretch = -(-tokens // devices)
-    cuts = [[tokens] * 4, [0, 0, 1, tokens], [stretch, stretch, tokens - 1, tokens - 1]]
+    shard = -(-tokens // devices)
+    cuts = [[tokens] * 4, [0, 0, 1, tokens], [shard, shard, tokens - 1, tokens - 1]]
     for ends in [*cuts, *rng.integers(0, tokens + 1, (12, 4))]:
         options = {"boundaries": [0, *sorted(ends)], "initial_state": states}
         actual = sharding.kda(*arrays, mesh=mesh_of(sp=devices), **options)
@@ -84,7 +84,7 @@ def test_the_halo_of_a_convolution_also_from_several_devices_back(rows):
     x, history, slots = normal(rng, 8 * rows, 2), normal(rng, 4, 3, 2), np.int32([2, 0, 3])
     split = on(
         mesh,
-        lambda x, kept, step: Stretch(step, rows, ("sp",)).windows(x, kept),
+        lambda x, kept, step: SequenceShard(step, rows, ("sp",)).windows(x, kept),
         (P("sp"), P(), P()),
         (P("sp"), P()),
     )

@@ -4,7 +4,7 @@ import sys
 
 import jax.numpy as jnp
 
-from hla_jax.diagnosis.operators import Batch, calls
+from hla_jax.analysis.operator_suite.operators import Batch, calls
 from hla_jax.families import read_release
 from pallas_kernels.ascend.compiler import CHIPS, compile_kernel
 

@@ -4,10 +4,10 @@ import functools
 
 import jax.numpy as jnp
 
-from hla_jax.diagnosis.operators import Batch, calls
+from hla_jax.analysis.operator_suite.operators import Batch, calls
 from hla_jax.families import read_release
 from hla_jax.families.presets import glm_cut, k31_cut
-from pallas_kernels.backends import Elsewhere
+from pallas_kernels.backends import CompileOnlyBackend
 from pallas_kernels.tiles.calls import kernel_calls
 
 from support.checkpoints import changed
@@ -22,7 +22,7 @@ BATCHES = {"decode": Batch(16, 1, 1 << 20), "prefill": Batch(1, 2048, 1 << 20)}
 def released_calls(model, phase, backend, dtype=jnp.bfloat16):
     """Each call's name, function and arguments. Pools are as on an accelerator."""
     for call in calls(read_release(MODELS[model], model), BATCHES[phase], dtype, backend):
-        function = functools.partial(call.function, backend=Elsewhere(backend))
+        function = functools.partial(call.function, backend=CompileOnlyBackend(backend))
         yield call.name, function, call.shapes()
 
 

@@ -5,9 +5,9 @@ from typing import Any
 from rich import box
 from rich.table import Column, Table
 
-from hla_jax.bench.speed import OURS, PHASES
 from hla_jax.cli.terminal import console
 from hla_jax.memory import readable
+from hla_jax.tools.bench.speed import OURS, PHASES
 
 
 def show_speed(name: str, report: dict[str, Any]) -> None:

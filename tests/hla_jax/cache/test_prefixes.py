@@ -103,7 +103,7 @@ def test_snapshots_stay_within_their_budget(demo_folder, cold, snapshots, cached
     for prompt in prompts:
         llm.generate(prompt, **REPLY)
     assert llm.stats.snapshots == int(snapshots)
-    held = llm._engine._scheduler.ledger.tree.snapshots.values()
+    held = llm._engine._scheduler.block_manager.tree.snapshots.values()
     assert (
         sum(x.nbytes for each in held for layer in each.values() for x in layer)
         <= llm._engine.options.snapshot_bytes

@@ -95,9 +95,9 @@ class Machine:
 
     def check_pages(self):
         stats, scheduler = self.llm.stats, self.llm._engine._scheduler
-        holdings = [request.holding for request in scheduler.running]
+        holdings = [request.allocation for request in scheduler.running]
         held = {page for each in holdings for page in [*each.pages, each.original]} - {None}
-        held |= {page for pages in scheduler.keeper._pages.values() for page in pages}
+        held |= {page for pages in scheduler.session_caches._pages.values() for page in pages}
         assert stats.held_pages == len(held)
         assert stats.free_pages + stats.held_pages == stats.total_pages
 

@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 import hla_jax
-from hla_jax.completion import completion_of
 from hla_jax.engine import fairness
+from hla_jax.engine.completion import completion_of
 from hla_jax.engine.pacing import LEAST_SLICE, Pacer
 from hla_jax.engine.requests import Request
 from hla_jax.prompts.inputs import Tokens
@@ -145,7 +145,7 @@ def test_long_requests_leave_room_for_short_ones(demo_folder, cold):
     llm, prompts = load_small(demo_folder), [*(random_ids(seed, 250) for seed in range(3)), [1]]
     requests = [submitted(llm, prompt) for prompt in prompts]
     llm._engine.step()
-    assert [each.holding is not None for each in requests] == [True, False, False, True]
+    assert [each.allocation is not None for each in requests] == [True, False, False, True]
     assert order_of_ends(llm, requests) == [3, 0, 1, 2]
     assert_as_cold(list(map(completion_of, requests)), prompts, cold)
 
@@ -182,10 +182,10 @@ def test_a_higher_priority_takes_a_slot_and_one_call_does_not_take_all(demo_fold
     llm._engine.submit(batch := llm._continuations(llm._read(prompts, ()), REPLY))
     later = submitted(llm, [9])
     llm._engine.step()
-    assert [each.holding is not None for each in (*batch[:4], later)] == [True, True, True, False, True]
+    assert [each.allocation is not None for each in (*batch[:4], later)] == [True, True, True, False, True]
     urgent = submitted(llm, [10], priority=1)
     llm._engine.step()
-    assert (len(urgent.tokens), later.holding, llm.stats.preemptions) == (2, None, 1)
+    assert (len(urgent.tokens), later.allocation, llm.stats.preemptions) == (2, None, 1)
     order_of_ends(llm, requests := [*batch, later, urgent])
     assert_as_cold(list(map(completion_of, requests)), [*prompts, [9], [10]], cold)
 

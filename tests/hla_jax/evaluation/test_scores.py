@@ -6,9 +6,9 @@ import pytest
 
 import hla_jax
 from hla_jax import evaluation
-from hla_jax.bench import harness
 from hla_jax.evaluation.likelihoods import likelihoods
 from hla_jax.evaluation.needles import needle_prompt
+from hla_jax.tools.bench import harness
 
 from support.checkpoints import random_ids
 from support.equations import log_softmax

@@ -26,10 +26,10 @@ def test_logits_cached_decoding_and_images(name, backend):
 def test_glm_selects_whole_groups_and_the_tail_on_shuffled_pages_full_of_nan(page_size, step_tokens):
     folder, expected = committed("glm")
     llm = load_small(folder, page_size=page_size, step_tokens=step_tokens)
-    ledger, runner = llm._engine._scheduler.ledger, llm._engine.runner
-    holdings = [ledger.open(tokens) for tokens in (9, 30, 17)]
-    for holding in holdings:
-        ledger.close(holding)
+    block_manager, runner = llm._engine._scheduler.block_manager, llm._engine.runner
+    holdings = [block_manager.open(tokens) for tokens in (9, 30, 17)]
+    for allocation in holdings:
+        block_manager.close(allocation)
     runner.storage.caches = jax.tree.map(lambda array: jnp.full_like(array, jnp.nan), runner.storage.caches)
     trace = llm.trace(expected["input_ids"])
     own, reused = trace.layers[1].index_ids, trace.layers[2].index_ids

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from hla_jax.cache.pools import own_bytes
-from hla_jax.layers.weights import facts, named_weights
+from hla_jax.layers.weights import metadata, named_weights
 
 from support import traffic
 from support.checkpoints import ROOT
@@ -28,7 +28,7 @@ def held(mesh):
     """By the fullest device: experts, other weights of the text model, and pages."""
     model, caches = model_on(mesh), step_of(model_on(mesh), 1).caches
     weights = [
-        (w.get_value(), facts(w)["logical_axes"][0]) for p, w in named_weights(model) if "vision" not in p
+        (w.get_value(), metadata(w)["logical_axes"][0]) for p, w in named_weights(model) if "vision" not in p
     ]
     kinds = (
         [array for array, axis in weights if axis == "experts"],

@@ -89,7 +89,7 @@ def test_a_failed_and_an_interrupted_request_leave_the_others_sound(two_layers, 
         patch.setattr(llm._engine, "_finish", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         llm.generate(prompt * 2)
     list(steps)
-    check(two_layers, prompt, hla_jax.completion.completion_of(sound))
+    check(two_layers, prompt, hla_jax.engine.completion.completion_of(sound))
     assert llm.stats.free_pages == llm.stats.total_pages
 
 

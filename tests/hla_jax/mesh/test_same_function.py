@@ -10,7 +10,7 @@ from flax import nnx
 import hla_jax
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.families.presets import tiny_config
-from hla_jax.layers.weights import facts
+from hla_jax.layers.weights import metadata
 
 from support.checkpoints import changed, golden, load_small, random_ids, within
 from support.equations import Equations, log_softmax
@@ -100,7 +100,7 @@ def test_no_block_of_fp8_is_split():
     folder, expected = committed("glm-fp8")
     llm = load_on("tp=2", folder)
     mlp, attention = llm.model.layers[0].feed_forward, llm.model.layers[1].mixer
-    assert (mlp.down.block, facts(mlp.down)["unpadded_shape"]) == ((8, 16), (32, 48))
+    assert (mlp.down.block, metadata(mlp.down)["unpadded_shape"]) == ((8, 16), (32, 48))
     assert [part[...].addressable_data(1).shape for part in (mlp.down.packed, mlp.down.scale)] == [
         (32, 32),
         (4, 2),

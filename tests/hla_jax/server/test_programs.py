@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 import hla_jax
-from hla_jax.bench import harness
-from hla_jax.bench import serving as bench
 from hla_jax.cli.tables.serving import show_serving
-from hla_jax.stress.local import local_server
+from hla_jax.tools.bench import harness
+from hla_jax.tools.bench import serving as bench
+from hla_jax.tools.stress.local import local_server
 
 from support.family_cases import committed
 from support.process import two_processes

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from hla_jax.evaluation.filler import filler
 from hla_jax.server import uploads
-from hla_jax.tasks.filler import filler
 
 from support.caching import noise_image
 from support.checkpoints import within

@@ -1,0 +1,1 @@
+"""Calls of every operator, to hold a backend against `reference`. `verify` and `hla doctor` run them."""

@@ -1,0 +1,139 @@
+"""Which pages and state slots are held, and by how many. Plain host Python.
+
+Pages are logical addresses: which tier has their rows is not the block manager's concern.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hla_jax.cache.prefixes import PrefixTree, Snapshot
+
+
+@dataclass
+class Allocation:
+    """All of one sequence's state, which is taken and given back as a unit."""
+
+    slot: int
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    state: Snapshot | None = None
+    """What its first step must put into the slot."""
+    original: int | None = None
+    """A shared page that its first step must copy, since it will write there."""
+
+
+class BlockManager:
+    """Nothing is cleared on reuse: operators never use what a sequence has not written itself.
+
+    A page of the tree that nobody holds is idle. It counts as free, and goes out when no other is left.
+    """
+
+    def __init__(self, slots: int, pages: int, page_size: int, most_snapshots: int | None = None) -> None:
+        self.total_pages, self._page_size = pages, page_size
+        self.tree = PrefixTree(most_snapshots)
+        self.evicted_pages = 0
+        self._slots = list(reversed(range(slots)))
+        # Returned pages go out first, so that a reserved pool touches as little memory as it can.
+        self._returned = array("i")
+        self._holders = array("i")  # of each page that has ever gone out
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def free_pages(self) -> int:
+        return self.total_pages - len(self._holders) + len(self._returned) + len(self._idle)
+
+    @property
+    def held_pages(self) -> int:
+        return len(self._holders) - self._holders.count(0)
+
+    @property
+    def idle_pages(self) -> int:
+        return len(self._idle)
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._slots)
+
+    def held_among(self, pages: Sequence[int]) -> int:
+        return len(pages) - sum(map(self._idle.__contains__, pages))
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_size)
+
+    def open(self, tokens: int, shared: Sequence[int] = (), shared_tokens: int = 0) -> Allocation | None:
+        """A slot and pages for `tokens`, if there are both. The first `shared_tokens` lie in `shared`."""
+        if not self._slots or self.pages_for(tokens) - len(shared) > self.free_pages:
+            return None
+        allocation = Allocation(self._slots.pop(), array("i", shared))
+        copies = shared_tokens % self._page_size and (
+            self._holders[shared[-1]] > 1 or shared[-1] in self.tree
+        )
+        self.hold(shared)
+        if copies:
+            allocation.original = allocation.pages.pop()
+        if self.extend(allocation, tokens):
+            return allocation
+        self.close(allocation)
+        return None
+
+    def extend(self, allocation: Allocation, tokens: int) -> bool:
+        """Adds pages until `tokens` fit. If there are too few, it adds none."""
+        added = self.take(self.pages_for(tokens) - len(allocation.pages))
+        allocation.pages.extend(added or ())
+        return added is not None
+
+    def take(self, count: int) -> list[int] | None:
+        return None if count > self.free_pages else [self._take_one() for _ in range(count)]
+
+    def close(self, allocation: Allocation) -> None:
+        self._slots.append(allocation.slot)
+        self.started(allocation)
+        self.release(allocation.pages)
+
+    def started(self, allocation: Allocation) -> None:
+        """Its first step is queued, and later ones come after it on every device."""
+        if allocation.original is not None:
+            self.release([allocation.original])
+        allocation.state = allocation.original = None
+
+    def hold(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self._holders[page] += 1
+            self._idle.pop(page, None)
+
+    def release(self, pages: Sequence[int]) -> None:
+        """The last first, so that a prefix is evicted from its end."""
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self.tree:
+                self._idle[page] = None
+            else:
+                self._returned.append(page)
+
+    def publish(self, key: bytes, page: int) -> None:
+        """It takes the place of an idle twin, which would be evicted first and cut the path."""
+        if (twin := self.tree.page_of(key)) is not None:
+            if twin not in self._idle:
+                return
+            del self._idle[twin]
+            self._returned.append(twin)
+        self.tree.set_page(key, page)
+
+    def forget_prefixes(self) -> None:
+        self.tree = PrefixTree(self.tree.most_snapshots)
+        self._returned.extend(self._idle)
+        self._idle.clear()
+
+    def _take_one(self) -> int:
+        if self._returned:
+            page = self._returned.pop()
+        elif (page := len(self._holders)) < self.total_pages:
+            self._holders.append(0)
+        else:
+            self.tree.remove(page := self._idle.popitem(last=False)[0])
+            self.evicted_pages += 1
+        self._holders[page] = 1
+        return page

@@ -1,0 +1,72 @@
+"""What sessions keep between their requests."""
+
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from hla_jax.cache.block_manager import BlockManager
+from hla_jax.cache.prefixes import Snapshot
+
+
+@dataclass(eq=False)
+class SessionCache:
+    """A sequence's state after so many tokens. It never changes, so forks share it."""
+
+    tokens: int
+    pages: "array[int]"
+    state: Snapshot
+    dropped: bool = False
+    """Whether the engine has taken it back. The tokens must then be computed again."""
+
+
+class SessionCacheManager:
+    """Holds the pages of each `SessionCache` for as long as someone refers to it."""
+
+    def __init__(self) -> None:
+        self.dropped = 0
+        self._pages: dict[weakref.ref[SessionCache], array[int]] = {}  # the least recently used first
+        # Only a note: the garbage collector may run in the middle of a step.
+        self._unreferenced: deque[weakref.ref[SessionCache]] = deque()
+
+    def keep(self, tokens: int, held: Sequence[int], state: Snapshot) -> SessionCache:
+        kept = SessionCache(tokens, array("i", held), state)
+        self._pages[weakref.ref(kept, self._unreferenced.append)] = kept.pages
+        return kept
+
+    def use(self, kept: SessionCache) -> None:
+        reference = next(each for each in self._pages if each() is kept)
+        self._pages[reference] = self._pages.pop(reference)
+
+    def sweep(self, block_manager: BlockManager) -> None:
+        while self._unreferenced:
+            block_manager.release(self._pages.pop(self._unreferenced.popleft(), ()))
+
+    def drop_oldest(self, block_manager: BlockManager) -> bool:
+        if reference := next(iter(self._pages), None):
+            block_manager.release(self._drop(reference))
+        return reference is not None
+
+    def drop_surplus(
+        self, block_manager: BlockManager, most_pages: int, in_use: Collection[SessionCache | None]
+    ) -> bool:
+        """The oldest that is not in use, if several hold more than so many pages together."""
+        if len(self._pages) < 2 or sum(map(len, self._pages.values())) <= most_pages:
+            return False
+        idle = next((each for each in self._pages if each() not in in_use), None)
+        if idle is None or len(set[int]().union(*self._pages.values())) <= most_pages:
+            return False
+        block_manager.release(self._drop(idle))
+        return True
+
+    def forget(self) -> None:
+        """For a block manager that is being replaced."""
+        for reference in list(self._pages):
+            self._drop(reference)
+
+    def _drop(self, reference: "weakref.ref[SessionCache]") -> "array[int]":
+        if kept := reference():
+            kept.dropped, kept.state = True, {}
+            self.dropped += 1
+        return self._pages.pop(reference)

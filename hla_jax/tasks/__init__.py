@@ -1,1 +1,0 @@
-"""Generated tasks, for training the demo model and for scoring any."""

@@ -1,0 +1,50 @@
+"""Which backends can run here, and whether they give the reference's logits on a small model."""
+
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import hla_jax
+import pallas_kernels as pk
+from hla_jax.analysis.operator_suite.host import on_the_cpu
+from hla_jax.checkpoint.synthetic import write_tiny
+from hla_jax.errors import failure_text
+from hla_jax.tools.doctor.device import xla_problem
+
+TOLERANCE = 3e-4
+_LISTED = ("native", "xla", "gpu", "tpu", "ascend", "ascend:simulate")
+
+
+def check_backends() -> dict[str, dict[str, Any]]:
+    """Runs `xla` and the backend that `auto` stands for. The simulator would take minutes."""
+    auto, checks = pk.resolve_backend(), dict[str, dict[str, Any]]()
+    with tempfile.TemporaryDirectory(prefix="hla-doctor-") as temporary:
+        folder = write_tiny(Path(temporary))  # random weights hide no fault, as trained ones may
+        with on_the_cpu():
+            expected = _logits(folder, "reference")
+        for backend in dict.fromkeys((*_LISTED, auto)):
+            if problem := xla_problem() if backend == "xla" else pk.backend_problem(backend):
+                checks[backend] = {"status": "unavailable", "reason": problem}
+            elif backend in ("xla", auto):
+                checks[backend] = _check(folder, backend, expected)
+            else:
+                checks[backend] = {"status": "available"}
+    return checks
+
+
+def _check(folder: Path, backend: str, expected: np.ndarray) -> dict[str, Any]:
+    try:
+        error = float(np.abs(_logits(folder, backend) - expected).max())
+    except Exception as failure:  # whatever a compiler or a driver raises is the finding
+        return {"status": "failed", "reason": failure_text(failure)[:1000]}
+    if not math.isfinite(error):
+        return {"status": "wrong", "reason": "logits are not finite"}
+    return {"status": "ok" if error <= TOLERANCE else "wrong", "logit_error": error}
+
+
+def _logits(folder: Path, backend: str) -> np.ndarray:
+    engine = hla_jax.EngineConfig(max_sequences=1, device_tokens=64)
+    return hla_jax.load(folder, "float32", backend, engine=engine).logits(range(40))

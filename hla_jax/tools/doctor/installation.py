@@ -1,0 +1,24 @@
+"""Huawei's tools and plugin, as they are installed."""
+
+import platform
+from importlib.metadata import distributions
+from typing import Any
+
+from pallas_kernels.ascend import plugin, tools
+
+
+def ascend_tools() -> dict[str, Any]:
+    names = tools.ADAPTER, tools.COMPILER, tools.OPTIMISER, tools.linker(plugin.chip())
+    problem = tools.problem()
+    return {
+        "paths": {name: tools.find(name) for name in names},
+        "wheels": {wheel.name: wheel.version for wheel in distributions(path=[str(tools.home())])},
+        "problem": problem or None,
+        "install": tools.install_command() if problem and platform.system() == "Linux" else None,
+    }
+
+
+def ascend_facts() -> dict[str, Any]:
+    from pallas_kernels.ascend import device  # imports Pallas, which takes a while
+
+    return device.facts()

@@ -1,0 +1,133 @@
+"""Plays each case alone, and then from many clients at once."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hla_jax.errors import ConfigError, brief, is_number, require_integer, require_share
+from hla_jax.tools.stress.cases import Case, make_cases
+from hla_jax.tools.stress.client import Answer, Client, Refused
+
+MAX_CLIENTS, MAX_SECONDS, MAX_CASES = 1024, 3600, 10_000
+LAST_CASE_SECONDS = 120
+"""A case that is still open so long after the end counts as hung."""
+_SETTLING_SECONDS, _BACK_OFF_SECONDS = 10, 0.25
+
+
+@dataclass(frozen=True)
+class Load:
+    clients: int
+    seconds: float
+    cases: int
+    document_tokens: int
+    disconnects: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        require_integer("--clients", self.clients, 1, MAX_CLIENTS)
+        require_integer("--cases", self.cases, 1, MAX_CASES)
+        require_integer("--document-tokens", self.document_tokens, 64, 2**20)
+        if self.cases * self.document_tokens > 2**30:
+            raise ConfigError(f"--cases times --document-tokens must be at most {2**30:,}")
+        if not (is_number(self.seconds) and 0 < self.seconds <= MAX_SECONDS):
+            raise ConfigError(
+                f"--seconds must be above 0 and at most {MAX_SECONDS}, not {brief(self.seconds)}"
+            )
+        require_share("--disconnects", self.disconnects)
+
+
+class Timing(NamedTuple):
+    kind: str
+    at: float
+    """Seconds into the load."""
+    first_token: float
+    later_tokens: list[float]
+
+
+@dataclass
+class Record:
+    load: Load
+    outcomes: Counter[str] = field(default_factory=Counter)
+    """Of cases: "right", "wrong", "left", "hung", or the status of a refusal."""
+    timings: list[Timing] = field(default_factory=list)
+    samples: list[tuple[float, Counter[str]]] = field(default_factory=list)
+    """The server's metrics over time. The last are from after the load."""
+
+
+async def run_load(url: str, api_key: str | None, load: Load, say: Callable[[str], None]) -> Record:
+    async with Client(url, api_key) as client:
+        (model,) = (await client.call("GET", "/v1/models"))["data"]
+        longest = min(load.document_tokens, max(model["max_model_len"] // 2, 64))
+        cases = make_cases(load.cases, longest, model["takes_images"], load.seed)
+        say(f"{len(cases)} cases, each alone")
+        solo: list[list[Answer]] = [[] for _ in cases]
+        for case, answers in zip(cases, solo, strict=True):
+            await case.play(client, answers)
+        say(f"{load.clients} clients for {load.seconds:g} s")
+        return await _Run(client, load, cases, solo).record()
+
+
+class _Run:
+    def __init__(self, client: Client, load: Load, cases: list[Case], solo: list[list[Answer]]) -> None:
+        self._client, self._load, self._cases, self._solo = client, load, cases, solo
+        self._record, self._began = Record(load), time.perf_counter()
+        self._durations = deque([0.1], maxlen=100)
+
+    @property
+    def _now(self) -> float:
+        return time.perf_counter() - self._began
+
+    async def record(self) -> Record:
+        await self._sample()
+        self._began = time.perf_counter()
+        users = asyncio.gather(*map(self._user, range(self._load.clients)))
+        while not (await asyncio.wait([users], timeout=min(1, self._load.seconds / 20)))[0]:
+            await self._sample()
+        await users
+        end = self._now + _SETTLING_SECONDS
+        while (await self._sample())["hla_held_pages"] and self._now < end:
+            await asyncio.sleep(0.2)
+        return self._record
+
+    async def _sample(self) -> Counter[str]:
+        try:
+            metrics = await self._client.metrics()
+        except Refused as refusal:
+            self._record.outcomes[str(refusal.status)] += 1
+            return Counter()
+        self._record.samples.append((self._now, metrics))
+        return metrics
+
+    async def _user(self, number: int) -> None:
+        rng = random.Random(f"{self._load.seed} {number}")
+        while self._now < self._load.seconds:
+            nth, leaves = rng.randrange(len(self._cases)), rng.random() < self._load.disconnects
+            patience = rng.random() * rng.choice(self._durations) if leaves else None
+            self._record.outcomes[outcome := await self._play(nth, patience)] += 1
+            if outcome.isdecimal():
+                await asyncio.sleep(_BACK_OFF_SECONDS)
+
+    async def _play(self, nth: int, patience: float | None) -> str:
+        case, began, answers = self._cases[nth], self._now, list[Answer]()
+        try:
+            async with asyncio.timeout(patience or self._load.seconds + LAST_CASE_SECONDS - began):
+                await case.play(self._client, answers)
+            outcome = "right"
+            self._durations.append(self._now - began)
+        except TimeoutError:
+            outcome = "left" if patience else "hung"
+        except Refused as refusal:
+            outcome = str(refusal.status)
+        for answer, expected in zip(answers, self._solo[nth], strict=False):
+            is_whole = outcome == "right" or answer is not answers[-1]
+            if answer.tokens != expected.tokens[: None if is_whole else len(answer.tokens)]:
+                outcome = "wrong"
+            if answer.times:
+                first, *later = (b - a for a, b in itertools.pairwise([answer.began, *answer.times]))
+                self._record.timings.append(Timing(case.kind, answer.times[0] - self._began, first, later))
+        return outcome

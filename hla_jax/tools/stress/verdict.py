@@ -1,0 +1,137 @@
+"""Judges a load's record against objectives, and shows it."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hla_jax.display import Block, Shown, Table, new_figure, saved
+from hla_jax.errors import require_above
+from hla_jax.tools.stress.cases import KINDS
+from hla_jax.tools.stress.load import Record
+
+PERCENTILES = (50, 90, 99)
+MEMORY_GROWTH = 0.05
+_MEMORY = "process_resident_memory_bytes"
+_EVENTS = ("steps", "sliced_steps", "prefix_hits", "evicted_pages", "preemptions")
+
+
+@dataclass(frozen=True)
+class Objectives:
+    first_token_seconds: float
+    token_seconds: float
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            require_above(f"--{name.replace('_', '-')}", value, 0)
+
+
+class Check(NamedTuple):
+    objective: str
+    measured: float | None
+    """None if the load gave no figure, which is a miss."""
+    at_most: float
+
+    @property
+    def met(self) -> bool:
+        return self.measured is not None and self.measured <= self.at_most
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict(Shown):
+    record: Record
+    checks: Sequence[Check]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.met for check in self.checks)
+
+    def as_dict(self) -> dict[str, Any]:
+        record = self.record
+        return {
+            "passed": self.passed,
+            "load": dataclasses.asdict(record.load),
+            "checks": [check._asdict() | {"met": check.met} for check in self.checks],
+            "cases": dict(record.outcomes),
+            "percentiles": {kind: _percentiles(record, kind) for kind in ("all", *KINDS)},
+            "engine": {name: round(_growth(record, f"hla_{name}_total")) for name in _EVENTS},
+        }
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        figure, timings = new_figure(8, 7), self.record.timings
+        first, later, memory = figure.subplots(3, sharex=True)
+        for kind in KINDS:
+            own = [each for each in timings if each.kind == kind]
+            times = [each.at for each in own]
+            first.semilogy(times, [each.first_token for each in own], ".", markersize=2, label=kind)
+            later.semilogy(times, [max(each.later_tokens, default=np.nan) for each in own], ".", markersize=2)
+        memory.plot(*zip(*((at, each[_MEMORY] / 1e9) for at, each in self.record.samples), strict=True))
+        first.set_ylabel("First token, s")
+        later.set_ylabel("Slowest later token, s")
+        memory.set(xlabel="Seconds", ylabel="Server's memory, GB", ylim=(0, 1.2 * memory.get_ylim()[1]))
+        figure.legend(loc="outside upper center", ncols=len(KINDS), markerscale=5, frameon=False)
+        saved(figure, path)
+
+    def _blocks(self) -> Iterator[Block]:
+        facts = self.as_dict()
+        headers = [f"{name}, p{rank}" for name in ("First", "Next") for rank in PERCENTILES]
+        rows = [
+            (kind, f"{own['answers']:,}", *(_figure(x, 1000) for x in (*own["first_token"], *own["token"])))
+            for kind, own in facts["percentiles"].items()
+            if own["answers"]
+        ]
+        yield Table(("Milliseconds", "Answers", *headers), rows)
+        for title, counts in (("Cases", facts["cases"]), ("Engine", facts["engine"])):
+            yield f"{title}: " + ", ".join(f"{name.replace('_', ' ')} {n:,}" for name, n in counts.items())
+        checks = [
+            (check.objective, _figure(check.measured), f"{check.at_most:g}", "met" if check.met else "MISSED")
+            for check in self.checks
+        ]
+        yield Table(("Objective", "Measured", "At most", ""), checks)
+
+
+def judge(record: Record, objectives: Objectives) -> Verdict:
+    outcomes, times, last = record.outcomes, _percentiles(record, "all"), record.samples[-1][1]
+    failures = sum(count for name, count in outcomes.items() if name not in ("right", "wrong", "left", "429"))
+    checks = [
+        Check("Errors, other than 429", failures, 0),
+        Check("Answers unlike their solo run", outcomes["wrong"] if record.timings else None, 0),
+        Check("First token, p99, s", times["first_token"][-1], objectives.first_token_seconds),
+        Check("Next token, p99, s", times["token"][-1], objectives.token_seconds),
+        Check("Pages held afterwards", last["hla_held_pages"], 0),
+        Check("Compilations since readiness", last["hla_compilations"], 0),
+    ]
+    if last[_MEMORY]:  # only Linux reports it
+        checks.append(Check("Memory's growth, second to last quarter", _memory_growth(record), MEMORY_GROWTH))
+    return Verdict(record, checks)
+
+
+def _percentiles(record: Record, kind: str) -> dict[str, Any]:
+    def of(values: Iterable[float]) -> list[float | None]:
+        known = np.fromiter(values, float)
+        return np.percentile(known, PERCENTILES).tolist() if len(known) else [None] * len(PERCENTILES)
+
+    own = [each for each in record.timings if kind in ("all", each.kind)]
+    later = of(seconds for each in own for seconds in each.later_tokens)
+    return {"answers": len(own), "first_token": of(each.first_token for each in own), "token": later}
+
+
+def _memory_growth(record: Record) -> float | None:
+    second, last = (
+        [each[_MEMORY] for at, each in record.samples if int(4 * at / record.load.seconds) == quarter]
+        for quarter in (1, 3)
+    )
+    return float(np.mean(last) / np.mean(second) - 1) if second and last else None
+
+
+def _growth(record: Record, name: str) -> float:
+    return record.samples[-1][1][name] - record.samples[0][1][name]
+
+
+def _figure(value: float | None, scale: float = 1) -> str:
+    if value is None:
+        return "none"
+    return f"{value * scale:,.0f}" if abs(value * scale) >= 100 else f"{value * scale:.3g}"

@@ -1,0 +1,108 @@
+"""The counts behind the benchmark's limits, and that its contenders compute the same model."""
+
+import json
+import shutil
+import types
+
+import pytest
+
+from hla_jax.errors import CapacityError, HlaError
+from hla_jax.families import presets, read_release
+from hla_jax.families.layout import Tensor
+from hla_jax.tools.bench import conversion, plots, speed, startup, towers, weights, work
+from hla_jax.tools.bench.settings import Settings
+
+from support.checkpoints import changed
+from support.family_cases import GLM
+
+
+def test_work_per_token_of_kimi_linear_cut():
+    width, wide = 2304, 32 * 128
+    kda = 4 * width * wide + 2 * 128 * (width + wide) + 32 * width
+    attention = width * (32 * 192 + 576 + wide) + 512 * 32 * 256
+    layers = 3 * kda + attention + 3 * width * 9216 + 3 * (9 * 3 * width * 1024 + 32 * width)
+    states, latents = 3 * wide * 128, 576
+    release = read_release(presets.kimi_linear_cut())
+    expected = 2 * (layers + 16384 * width) + 4 * (states + 1000 * latents)
+    assert work.decode_bytes(release, 1000) == pytest.approx(expected, rel=2e-3)
+    expected = 2 * (1000 * (layers + 3 * states) + 500_500 * 32 * (576 + 512) + 16384 * width)
+    assert work.prefill_operations(release, 1000) == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.slow
+def test_transformers_runs_the_model_that_we_are_timed_on(tmp_path):
+    pytest.importorskip("transformers")
+    narrow = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32}
+    shape = speed.Shape(changed(presets.kimi_linear_cut(), narrow), speed.TRANSFORMERS[:1])
+    report = speed.measure_speed(shape, Settings(8, 2, 1), tmp_path, print)
+    assert report["contenders"][speed.TRANSFORMERS[0]]["logit_correlation"] > 0.9999
+    assert report["contenders"][speed.TRANSFORMERS[0]]["device"] == speed._torch_device()
+    assert list(report["ratios"]) == [speed.TRANSFORMERS[0]]
+
+
+@pytest.mark.slow
+def test_a_long_prompt_goes_to_the_faster_dtype_of_transformers_in_chunks(tmp_path):
+    pytest.importorskip("transformers")
+    shape = speed.Shape(
+        {"model_type": "glm5_next", **GLM, "image_token_id": 96},
+        speed.TRANSFORMERS,
+        40,
+        "Glm5NextForConditionalGeneration",
+        16,
+    )
+    report = speed.measure_speed(shape, Settings(None, 2, 1), tmp_path, print)
+    for phase in speed.PHASES:
+        assert max(speed.TRANSFORMERS, key=lambda name: report["trials"][name][phase]) in report["ratios"]
+    assert all(result["logit_correlation"] > 0.9 for result in report["contenders"].values())
+
+
+@pytest.mark.slow
+def test_both_sides_of_the_tower_benchmark_compute_the_same_features(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    small = {"depth": 1, "hidden_size": 64, "projection_intermediate_size": 8}
+    monkeypatch.setattr(towers, "SIDE", 8)
+    monkeypatch.setattr(
+        towers,
+        "TOWERS",
+        {"glm5_next": changed(presets.glm_tower(), {f"vision_config.{k}": v for k, v in small.items()})},
+    )
+    results = towers.measure_towers(Settings(), tmp_path, print)["towers"]["glm5_next"]
+    assert 0 < results[towers.PEER]["feature_error"] < 1e-4
+
+
+@pytest.mark.slow
+def test_llama_cpp_runs_the_llama_that_we_are_timed_on(tmp_path):
+    pytest.importorskip("llama_cpp")
+    report = speed.measure_speed(speed.SHAPES["smollm2"], Settings(40, 2, 1), tmp_path, print)
+    assert report["contenders"][speed.LLAMA_CPP]["logit_correlation"] > 0.999
+
+
+def test_weights_are_not_written_to_a_disk_that_cannot_hold_every_copy(tmp_path, monkeypatch):
+    size = weights.checkpoint_bytes(read_release(config := presets.tiny_config(2)))
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=size + 1))
+    with pytest.raises(CapacityError, match="choose another --folder"):
+        weights.write_weights(config, tmp_path, copies=2)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_start_that_fails_is_not_timed():
+    with pytest.raises(HlaError, match="no model"):
+        startup._seconds_to_output(("-c", "raise SystemExit('no model')"), {})
+
+
+def test_the_plot_has_a_bar_for_each_program_and_phase():
+    results = {speed.OURS: {"prefill": 9, "decode": 3}, speed.LLAMA_CPP: {"prefill": 6, "decode": 2}}
+    figure = plots.plot_report({"smollm2": {"contenders": results}, "startup": {}})
+    assert [[bar.get_width() for bar in axes.patches] for axes in figure.axes] == [[9, 6], [3, 2]]
+
+
+def test_the_conversion_benchmark_runs_the_command_and_cleans_up(hla, tmp_path, monkeypatch):
+    monkeypatch.setattr(conversion, "SIZES", [5000])
+    monkeypatch.setattr(
+        conversion, "_k31_tensors", lambda: [Tensor(str(n), (30, 40), "U8") for n in range(9)]
+    )
+    shown = hla("bench", "convert", "--rounds", 1, "--folder", tmp_path, "--json")
+    (row,) = json.loads(shown.out)["convert"]["checkpoints"]
+    assert row["tensors"] == 4
+    assert 50e6 < row["peak_anonymous_bytes"] < 2e9
+    assert not any(tmp_path.iterdir())
