@@ -10,6 +10,7 @@ from hla_jax.analysis.verdict import Verification
 from hla_jax.analysis.verification import verify
 from hla_jax.cache.tiers.counts import TierStats
 from hla_jax.engine.completion import Completion, Stream
+from hla_jax.engine.engine import Event
 from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.stats import Stats
 from hla_jax.engine.tracing import LayerTrace, Trace
@@ -47,6 +48,7 @@ __all__ = [
     "Difference",
     "DistributedError",
     "EngineConfig",
+    "Event",
     "HlaError",
     "Inspection",
     "LayerTrace",

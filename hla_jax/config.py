@@ -6,9 +6,39 @@ from typing import ClassVar
 from pallas_kernels import Activation
 
 
+class MixerConfig:
+    """The base of each mixer's frozen dataclass. It says what the rest of the library needs to know."""
+
+    kind: ClassVar[str]
+    """The mixer's name in a `Layout`."""
+    heads: int
+    indexer: "IndexerConfig | None" = None
+    reuses_selection: bool = False
+
+    @property
+    def title(self) -> str:
+        """The mixer's name in reports, and in saved traces."""
+        return self.kind
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        """The operators of `pallas_kernels` that it needs beside products and norms."""
+        return ("attention", "project_and_select") if self.indexer else ("attention",)
+
+    @property
+    def split_heads(self) -> int:
+        """The number of heads that tensor parallelism must divide."""
+        return self.heads
+
+    @property
+    def state_shape(self) -> tuple[int, ...] | None:
+        """The shape of one sequence's `Mixer.recurrent_state`, if it has one."""
+        return None
+
+
 @dataclass(frozen=True, kw_only=True)
-class KdaConfig:
-    """With `decay_per_head` and `silu_gate`, it is Gated DeltaNet."""
+class KdaConfig(MixerConfig):
+    """Kimi Delta Attention (KDA). With `decay_per_head` and `silu_gate`, it is Gated DeltaNet."""
 
     kind: ClassVar[str] = "kda"
     heads: int
@@ -16,11 +46,28 @@ class KdaConfig:
     key_width: int
     value_width: int
     taps: int
+    """The kernel size of the short convolution."""
     lower_bound: float | None = None
-    """Of the log-decay. None selects the unbounded softplus form."""
+    """The lower bound of the log-decay. None selects the unbounded softplus form."""
     full_rank_gate: bool = False
     decay_per_head: bool = False
     silu_gate: bool = False
+
+    @property
+    def title(self) -> str:
+        return "Gated DeltaNet" if self.decay_per_head else "KDA"
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return ("gated_kda",)
+
+    @property
+    def split_heads(self) -> int:
+        return self.key_heads
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.heads, self.key_width, self.value_width
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,25 +81,36 @@ class KeyPoolConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class BlockConfig:
-    """No released model has it. A token keeps the best finished blocks, and the unfinished one."""
+    """Block-first selection: a token looks only in the `kept` best finished blocks and the unfinished one."""
 
     tokens: int
     kept: int
     attended_whole: bool = False
-    """Otherwise the indexer selects inside them."""
+    """Whether attention reads those blocks whole. Otherwise the indexer selects inside them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class IndexerConfig:
+    """The indexer of DeepSeek Sparse Attention (DSA)."""
+
     heads: int
     head_width: int
     top_k: int
-    """In tokens."""
+    """The number of tokens that each token attends to."""
     eps: float
     pool: KeyPoolConfig | None = None
     shared: bool = False
     """Whether later layers reuse its selection."""
     blocks: BlockConfig | None = None
+
+    @property
+    def tokens_per_key(self) -> int:
+        return self.pool.tokens if self.pool else 1
+
+    @property
+    def attended_block(self) -> int:
+        """The selected positions come in whole blocks of this size, which kernels read faster."""
+        return self.blocks.tokens if self.blocks and self.blocks.attended_whole else 1
 
     @property
     def most_selected(self) -> int:
@@ -62,33 +120,45 @@ class IndexerConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentAttentionConfig:
+class LatentAttentionConfig(MixerConfig):
+    """Multi-head latent attention (MLA)."""
+
     kind: ClassVar[str] = "latent_attention"
     heads: int
     query_rank: int | None
     latent_rank: int
     key_width: int
     shared_key_width: int
-    """Key channels that all heads share and that bypass the latent."""
+    """The key channels that all heads share and that bypass the latent: `qk_rope_head_dim`."""
     value_width: int
     gated: bool
     eps: float
     indexer: IndexerConfig | None = None
     reuses_selection: bool = False
-    """That of the last indexer which is `shared`."""
+    """Whether it attends to the selection of the last indexer that is `shared`."""
+
+    @property
+    def title(self) -> str:
+        return "latent attention"
+
+    @property
+    def scale(self) -> float:
+        return (self.key_width + self.shared_key_width) ** -0.5
 
 
 @dataclass(frozen=True)
 class RotaryConfig:
+    """Rotary position embedding (RoPE)."""
+
     frequencies: tuple[float, ...]
-    """In radians per position. With n of them, number i turns a head's channels i and n + i."""
+    """Radians per position. With n frequencies, number i turns a head's channels i and n + i."""
     scale: float = 1.0
-    """Of the channels that turn."""
+    """A factor on the channels that turn, as in YaRN."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionConfig:
-    """Grouped-query attention."""
+class AttentionConfig(MixerConfig):
+    """Grouped-query attention (GQA)."""
 
     kind: ClassVar[str] = "attention"
     heads: int
@@ -103,10 +173,20 @@ class AttentionConfig:
     bias: bool = False
     output_bias: bool = False
 
+    @property
+    def title(self) -> str:
+        return "grouped-query attention"
+
+    @property
+    def split_heads(self) -> int:
+        return self.key_heads
+
 
 @dataclass(frozen=True)
 class MlpConfig:
     kind: ClassVar[str] = "mlp"
+    active: ClassVar[int] = 0
+    """The number of routed experts for each token, as in `MoeConfig`."""
     width: int
     activation: Activation = Activation()  # noqa: RUF009 (frozen)
     bias: bool = False
@@ -114,6 +194,8 @@ class MlpConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MoeConfig:
+    """A mixture of experts (MoE), of which each token uses `active`."""
+
     kind: ClassVar[str] = "moe"
     experts: int
     active: int
@@ -121,7 +203,7 @@ class MoeConfig:
     shared: MlpConfig | None = None
     shared_gate: bool = False
     softmax: bool = False
-    """Otherwise scores are sigmoids, and a stored bias shifts the choice."""
+    """Whether the router uses a softmax. Otherwise scores are sigmoids, and a bias shifts the choice."""
     renormalise: bool = True
     scale: float = 1.0
     groups: int = 1
@@ -131,18 +213,15 @@ class MoeConfig:
     mxfp4: bool = False
 
 
-Mixer = KdaConfig | LatentAttentionConfig | AttentionConfig
-
-
 @dataclass(frozen=True)
 class LayerConfig:
-    mixer: Mixer
+    mixer: MixerConfig
     feed_forward: MlpConfig | MoeConfig
 
 
 @dataclass(frozen=True)
 class PlainResiduals:
-    """One running sum."""
+    """The usual residual stream: one running sum."""
 
     gain_offset: float = 0.0
     """Added to the stored gains of the norms that read it."""
@@ -159,7 +238,7 @@ class HyperConnections:
 
     streams: int
     iterations: int
-    """Of Sinkhorn's method, which makes the mix doubly stochastic."""
+    """The iterations of Sinkhorn's method, which makes the mix doubly stochastic."""
     eps: float
 
 
@@ -199,7 +278,7 @@ class VisionConfig:
     patch_frames: int = 1
     """A patch holds this many copies of its pixels."""
     position_grid: tuple[int, int] | None = None
-    """Of a learnt embedding, which is resampled to each image's grid."""
+    """The size of a learnt position embedding, which is resampled to each image's grid."""
     clip_frames: int = 1
     """The most frames that are averaged into one set of tokens."""
     patch_bias: bool = False
@@ -226,14 +305,18 @@ class ModelConfig:
 
     @property
     def numbers(self) -> range:
-        """Of `layers`."""
+        """The numbers that `layers` have in the whole model."""
         return range(self.first_layer, self.first_layer + len(self.layers))
 
     @property
     def indexers(self) -> list[IndexerConfig]:
-        return [indexer for layer in self.layers if (indexer := getattr(layer.mixer, "indexer", None))]
+        return [indexer for layer in self.layers if (indexer := layer.mixer.indexer)]
+
+    def selection_of(self, layer: int) -> IndexerConfig:
+        """Returns the indexer whose selection a sparse layer attends to: its own, or the last one before."""
+        return next(each.mixer.indexer for each in self.layers[layer::-1] if each.mixer.indexer)
 
     @property
     def depth(self) -> int:
-        """The sublayers up to the end of `layers`."""
+        """The number of sublayers up to the end of `layers`."""
         return 2 * self.numbers.stop

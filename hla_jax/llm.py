@@ -1,11 +1,11 @@
 """A loaded model, as users meet it."""
 
 import contextlib
-import dataclasses
+import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, Never, TypeVar, Unpack, overload
 
 import numpy as np
 from jaxtyping import Float
@@ -13,29 +13,40 @@ from jaxtyping import Float
 from hla_jax import memory
 from hla_jax.checkpoint.saving import Origin, save_model
 from hla_jax.display import as_html
-from hla_jax.engine.completion import Completion, Stream, completion_of
-from hla_jax.engine.engine import Engine
+from hla_jax.engine.completion import Completion, Stream
+from hla_jax.engine.engine import OPTIONS, Engine
 from hla_jax.engine.images import require_room_for
 from hla_jax.engine.mesh_scope import mesh_scope
-from hla_jax.engine.options import SamplingParams
-from hla_jax.engine.requests import Generation, Logits, Request, Scoring
+from hla_jax.engine.options import GenerationOptions, KeywordOptions
+from hla_jax.engine.requests import Generation, Logits, Scoring
 from hla_jax.engine.stats import Stats
 from hla_jax.engine.tracing import Trace, Tracing, trace_bytes
-from hla_jax.errors import ConfigError, PromptError
+from hla_jax.errors import PromptError
 from hla_jax.layers.model import Model
 from hla_jax.outline import schedule, schedule_table
-from hla_jax.prompts.inputs import Prompt, PromptReader, Tokens, images_by_prompt, is_batch
+from hla_jax.prompts.inputs import Prompt, Prompts, Tokens, images_by_prompt, is_batch
 from hla_jax.prompts.messages import is_list
-from hla_jax.prompts.replies import Delta, NewReply
+from hla_jax.prompts.replies import Delta
 from hla_jax.prompts.tokenizer import Messages, Thinking, Tokenizer, Tools
-from hla_jax.sessions.identity import architecture, weights_digest
+from hla_jax.sessions.identity import Fingerprint
 from hla_jax.sessions.session import Session, resume
 
-OPERATORS = ("kda", "select", "attention", "matmul", "residual")
-_OPTIONS = tuple(field.name for field in dataclasses.fields(SamplingParams))
-
-AnyRequest = TypeVar("AnyRequest", bound=Request)
 Piece = TypeVar("Piece")
+Images = Sequence[Any]
+LogitsArray = Float[np.ndarray, "tokens vocab"]
+Scores = Float[np.ndarray, " tokens"]
+
+
+class ChatOptions(GenerationOptions, total=False):
+    tool_choice: str | None
+    response_format: Mapping[str, Any] | None
+
+
+class _Backends(dict[str, str]):
+    def __missing__(self, operator: str) -> str:
+        if operator in ("kda", "select", "attention"):
+            return "unused"
+        raise KeyError(operator)
 
 
 class LLM:
@@ -46,12 +57,11 @@ class LLM:
     first. A list of prompts takes a list of images for each.
     """
 
-    def __init__(
-        self, model: Model, prompts: PromptReader, engine: Engine, stop_ids: Collection[int], origin: Origin
-    ) -> None:
-        self.family, self._origin = prompts.family, origin
-        self._model, self._prompts, self._engine, self._stop_ids = model, prompts, engine, stop_ids
-        self._digest: tuple[int, str] | None = None  # of the weights, after so many changes
+    def __init__(self, engine: Engine, origin: Origin) -> None:
+        self._engine, self._prompts, self.family = engine, engine.prompts, engine.prompts.family
+        self.origin = origin
+        """What is known of the checkpoint, for the library's own tools. It may change between releases."""
+        self._fingerprint = Fingerprint(engine.core, origin)
 
     def __repr__(self) -> str:
         return (
@@ -64,25 +74,33 @@ class LLM:
     @property
     def model(self) -> Model:
         """The NNX module. New values in its weights also take effect here."""
-        return self._model
+        return self._engine.core.runner.model
 
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self._prompts.tokenizer
 
     @property
+    def engine(self) -> Engine:
+        """The engine that runs every call, for loops of your own: see `submit`, `step` and `abort`."""
+        return self._engine
+
+    @functools.cached_property
     def backends(self) -> dict[str, str]:
-        """The backend of each operator."""
-        return dict.fromkeys(OPERATORS, self.model.backend)
+        """What computes each operator that the text model uses, as found in the programs of a decode step.
+
+        Where a backend has no kernel for a call and leaves it to XLA, that shows as "xla", or as "tpu+xla".
+        """
+        return _Backends(self._engine.core.backends())
 
     @property
     def mesh(self) -> str | None:
-        """As `load` takes it, or None on one device."""
+        """The mesh in the form that `load` takes, or None on one device."""
         return str(self.model.mesh) if self.model.mesh else None
 
     @property
     def stats(self) -> Stats:
-        return self._engine.stats()
+        return self._engine.core.stats()
 
     @property
     def context_limit(self) -> int:
@@ -96,7 +114,7 @@ class LLM:
 
     def warm_up(self) -> None:
         """Compiles every shape of step and of image now, so that no later call but `trace` has to."""
-        self._engine.warm_up(self._prompts.most_patches)
+        self._engine.core.warm_up(self._prompts.most_patches)
 
     def save(self, path: str | os.PathLike[str], force: bool = False) -> None:
         """Writes the present weights, with the config and tokenizer, as an Orbax checkpoint for `load`.
@@ -104,32 +122,37 @@ class LLM:
         `force` replaces what is at `path`, once the new checkpoint is whole. Every process must call this.
         """
         with mesh_scope(self.model.mesh is not None):
-            save_model(self._origin, self.model, path, force)
+            save_model(self.origin, self.model, path, force)
 
     def image_features(self, image: Any) -> Float[np.ndarray, "tokens width"]:
-        """What the text model gets in place of embeddings, for one image or clip."""
+        """Returns what the text model gets in place of embeddings, for one image or clip."""
         require_room_for(picture := self._prompts.picture(image, "the image"))
-        return self._engine.image_features(picture)
+        return self._engine.core.image_features(picture)
 
-    def logits(self, prompt: Prompt | Sequence[Prompt], images: Sequence[Any] = ()) -> Any:
-        """Float32 `[tokens, vocab]`, for every position."""
+    @overload
+    def logits(self, prompt: Prompt, images: Images = ()) -> LogitsArray: ...
+    @overload
+    def logits(self, prompt: Prompts, images: Images = ()) -> list[LogitsArray]: ...
+    def logits(self, prompt: Prompt | Prompts, images: Images = ()) -> LogitsArray | list[LogitsArray]:
+        """Returns the float32 logits of every position."""
         prompts, vocab_size = self._read(prompt, images), self.model.config.vocab_size
-        tokens = sum(len(each.ids) for each in prompts)
-        advice = "score() works in bounded memory"
+        tokens, advice = sum(len(each.ids) for each in prompts), "score() works in bounded memory"
         memory.require_room(
             f"the logits of {tokens:,} tokens", 4 * tokens * vocab_size, memory.host_bytes(), advice
         )
-        return _like(
-            prompt, [request.logits for request in self._run([Logits(each, vocab_size) for each in prompts])]
-        )
+        requests = self._engine.run([Logits(each, vocab_size) for each in prompts])
+        return _like(prompt, [request.logits for request in requests])
 
+    @overload
+    def score(self, context: Prompt, continuation: Prompt, images: Images = ()) -> Scores: ...
+    @overload
     def score(
-        self,
-        context: Prompt | Sequence[Prompt],
-        continuation: Prompt | Sequence[Prompt],
-        images: Sequence[Any] = (),
-    ) -> Any:
-        """The log-probability of each token of `continuation`, in float32. Strings are tokenised apart.
+        self, context: Prompts, continuation: Prompt | Prompts, images: Images = ()
+    ) -> list[Scores]: ...
+    @overload
+    def score(self, context: Prompt, continuation: Prompts, images: Images = ()) -> list[Scores]: ...
+    def score(self, context: Any, continuation: Any, images: Images = ()) -> Scores | list[Scores]:
+        """Returns the float32 log-probability of each token of `continuation`. Strings are tokenised apart.
 
         Either may be a list of prompts, and a single one then serves every entry of the other.
         The images belong to the context.
@@ -146,31 +169,62 @@ class LLM:
             raise PromptError(f"there are {len(contexts)} contexts, but {len(continuations)} continuations")
         requests = list(map(Scoring, contexts, continuations))
         self._prompts.require_length(max((len(request.tokens) for request in requests), default=0))
-        scores: list[np.ndarray] = [request.logprobs for request in self._run(requests)]
+        scores = [request.logprobs for request in self._engine.run(requests)]
         return scores if is_batch(context) else _like(continuation, scores)
 
-    def trace(self, prompt: Prompt | Sequence[Prompt], images: Sequence[Any] = ()) -> Any:
-        """A `Trace` of what each layer computed, selected and routed."""
+    @overload
+    def trace(self, prompt: Prompt, images: Images = ()) -> Trace: ...
+    @overload
+    def trace(self, prompt: Prompts, images: Images = ()) -> list[Trace]: ...
+    def trace(self, prompt: Prompt | Prompts, images: Images = ()) -> Trace | list[Trace]:
+        """Records what each layer computed, selected and routed."""
         prompts, config = self._read(prompt, images), self.model.config
         memory.require_room(
             "the trace", sum(trace_bytes(config, len(each.ids)) for each in prompts), memory.host_bytes()
         )
-        traces: list[Trace] = [
-            request.result() for request in self._run([Tracing(each, config) for each in prompts])
-        ]
-        return _like(prompt, traces)
+        requests = self._engine.run([Tracing(each, config) for each in prompts])
+        return _like(prompt, [request.result() for request in requests])
 
+    @overload
     def generate(
         self,
-        prompt: Prompt | Sequence[Prompt],
-        images: Sequence[Any] = (),
+        prompt: Prompt,
+        images: Images = (),
         max_new_tokens: int = 256,
         temperature: float = 0.0,
         ignore_eos: bool = False,
-        **options: Any,
-    ) -> Any:
-        """Continues a prompt, and gives a `Completion`. A temperature of 0 is greedy. Further options:
+        **options: Unpack[KeywordOptions],
+    ) -> Completion: ...
+    @overload
+    def generate(
+        self,
+        prompt: Prompts,
+        images: Images = (),
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        ignore_eos: bool = False,
+        **options: Unpack[KeywordOptions],
+    ) -> list[Completion]: ...
+    def generate(
+        self,
+        prompt: Prompt | Prompts,
+        images: Images = (),
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        ignore_eos: bool = False,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
+        logprobs: bool | int | None = None,
+        priority: int = 0,
+        timeout: float | None = None,
+        **unknown: Never,
+    ) -> Completion | list[Completion]:
+        """Continues a prompt.
 
+        temperature: 0 is greedy.
         top_k: sample among this many likeliest tokens.
         top_p: then among the fewest that make up this share of the probability.
         seed: for every prompt, or a list with one for each. A prompt's draws do not depend on the others.
@@ -179,33 +233,68 @@ class LLM:
         priority: from -100 to 100. Among calls that share the model, the higher goes first.
         timeout: seconds, after which the call raises `DeadlineError`.
         """
-        options |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "ignore_eos": ignore_eos}
-        requests = self._continuations(self._read(prompt, images), options)
-        return _like(prompt, [completion_of(request) for request in self._run(requests)])
+        options = _options_among(locals())
+        requests = self._engine.run(self._engine.continuations(self._read(prompt, images), options))
+        return _like(prompt, [request.completion() for request in requests])
 
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        thinking: Thinking = None,
+        *,
+        images: Images = (),
+        **options: Unpack[ChatOptions],
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Messages],
+        tools: Tools = None,
+        thinking: Thinking = None,
+        *,
+        images: Images = (),
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]: ...
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         tools: Tools = None,
         thinking: Thinking = None,
         *,
-        images: Sequence[Any] = (),
-        **options: Any,
-    ) -> Any:
-        """The assistant's next turn, as a `Completion`. A list of conversations gives a list.
+        images: Images = (),
+        tool_choice: str | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        ignore_eos: bool = False,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
+        logprobs: bool | int | None = None,
+        priority: int = 0,
+        timeout: float | None = None,
+        **unknown: Never,
+    ) -> Completion | list[Completion]:
+        """Writes the assistant's next turn. A list of conversations gives a list.
 
         It takes the options of `generate`, and those of `Tokenizer.encode_chat`.
         """
+        options = _options_among(locals()) | {"tool_choice": tool_choice, "response_format": response_format}
         batched = is_list(messages) and bool(messages) and is_list(messages[0])
         shown = images_by_prompt(images, len(messages)) if batched else [images]
         requests = self._turns(messages if batched else [messages], shown, tools, thinking, options)
-        completions = [completion_of(request) for request in self._run(requests)]
+        completions = [request.completion() for request in self._engine.run(requests)]
         return completions if batched else completions[0]
 
-    def stream(self, prompt: Prompt, images: Sequence[Any] = (), **options: Any) -> Stream[str]:
-        """The text of `generate`, as it is made."""
+    def stream(
+        self, prompt: Prompt, images: Images = (), **options: Unpack[GenerationOptions]
+    ) -> Stream[str]:
+        """Yields the text of `generate` as it is made."""
         self._prompts.require_tokenizer("streaming text")
-        (request,) = self._continuations([self._prompts.read(prompt, images)], options)
+        (request,) = self._engine.continuations([self._prompts.read(prompt, images)], options)
         return Stream(self._pieces(request, lambda delta: delta.text))
 
     def stream_chat(
@@ -214,99 +303,58 @@ class LLM:
         tools: Tools = None,
         thinking: Thinking = None,
         *,
-        images: Sequence[Any] = (),
-        **options: Any,
+        images: Images = (),
+        **options: Unpack[ChatOptions],
     ) -> Stream[Delta]:
-        """The reasoning and the text of `chat`, as they are made."""
-        (request,) = self._turns([messages], [images], tools, thinking, options)
+        """Yields the reasoning and the text of `chat` as they are made."""
+        (request,) = self._turns([messages], [images], tools, thinking, dict(options))
         return Stream(self._pieces(request, lambda delta: delta))
 
     def session(self) -> Session:
-        """An empty context, which stays computed as it grows."""
-        return Session(self)
+        """Starts an empty context, which stays computed as it grows."""
+        return Session(self._engine, self._fingerprint)
 
     def resume(self, path: str | os.PathLike[str]) -> Session:
-        """What `Session.save` wrote with this model, on any mesh or backend. Every process must call this."""
-        return resume(self, path)
+        """Opens what `Session.save` wrote with this model, on any mesh or backend. All processes call it."""
+        return resume(self._engine, self._fingerprint, path)
 
     def clear_prefixes(self) -> None:
-        """So that the next prompts are computed from their start, as for timing."""
-        self._engine.forget_prefixes()
-
-    def _identity(self) -> dict[str, Any]:
-        engine = self._engine
-        engine.notice_new_weights()
-        if not self._digest or self._digest[0] != engine.weight_changes:
-            with mesh_scope(self.model.mesh is not None):
-                self._digest = engine.weight_changes, weights_digest(self.model, self._origin)
-        settings = {"dtype": self.model.dtype, **engine.options.approximations}
-        return {"family": self.family, **architecture(self._origin), "weights": self._digest[1], **settings}
+        """Empties the prefix cache, so that the next prompts are computed from their start, as for timing."""
+        self._engine.core.forget_prefixes()
 
     def _read(self, prompt: Any, images: Any) -> list[Tokens]:
         if not is_batch(prompt):
             return [self._prompts.read(prompt, images)]
         return list(map(self._prompts.read, prompt, images_by_prompt(images, len(prompt))))
 
-    def _continuations(self, prompts: list[Tokens], options: Mapping[str, Any]) -> list[Generation]:
-        return self._generations([(prompt, self._prompts.plain_reply) for prompt in prompts], options)
-
     def _turns(
         self,
         conversations: Sequence[Any],
-        images: Sequence[Any],
+        images: Images,
         tools: Tools,
         thinking: Thinking,
         options: dict[str, Any],
     ) -> list[Generation]:
         extras = {name: options.pop(name, None) for name in ("tool_choice", "response_format")}
         pairs = zip(conversations, images, strict=True)
-        return self._generations(
-            [self._prompts.read_chat(each, tools, thinking, shown, **extras) for each, shown in pairs],
-            options,
-        )
-
-    def _generations(
-        self,
-        prompts: list[tuple[Tokens, NewReply]],
-        options: Mapping[str, Any],
-        kind: type[Generation] = Generation,
-    ) -> list[Generation]:
-        if unknown := [name for name in options if name not in _OPTIONS]:
-            raise ConfigError(f"there is no option {unknown[0]!r}; choose from {', '.join(_OPTIONS)}")
-        seeds = options["seed"] if is_list(options.get("seed")) else [options.get("seed")] * len(prompts)
-        if len(seeds) != len(prompts):
-            raise ConfigError(f"there are {len(seeds)} seeds for {len(prompts)} prompts")
-        requests = []
-        for (prompt, new_reply), seed in zip(prompts, seeds, strict=True):
-            sampling = SamplingParams(**{**options, "seed": seed})
-            if seed is None and sampling.temperature and self.mesh:
-                sampling = dataclasses.replace(sampling, seed=self._engine.shared_seed())
-            if sampling.stop_strings:
-                self._prompts.require_tokenizer("a stop string")
-            requests.append(kind(prompt, sampling, new_reply, self._stop_ids, self.context_limit))
-        return requests
-
-    def _steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:
-        if pictures := [span.picture for request in requests for span in request.images]:
-            require_room_for(max(pictures, key=lambda picture: picture.pixels.size))
-        return self._engine.run(requests)
-
-    def _run(self, requests: list[AnyRequest]) -> list[AnyRequest]:
-        with contextlib.closing(self._steps(requests)) as steps:
-            for _ in steps:
-                pass
-        return requests
+        prompts = [self._prompts.read_chat(each, tools, thinking, shown, **extras) for each, shown in pairs]
+        return self._engine.generations(prompts, options)
 
     def _pieces(
         self, request: Generation, shown: Callable[[Delta], Piece]
     ) -> Generator[Piece, None, Completion]:
         sent = 0
-        with contextlib.closing(self._steps([request])) as steps:
+        with contextlib.closing(self._engine.steps([request])) as steps:
             for _ in itertools.chain(steps, [None]):  # once more: another caller's steps may finish it
-                for delta in request.reply.deltas[sent:]:
+                for delta in request.deltas[sent:]:
                     sent += 1
                     yield shown(delta)
-        return completion_of(request)
+        return request.completion()
+
+
+def _options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Picks a call's options of generation. Unknown ones stay in, for the engine to refuse by name."""
+    return {name: arguments[name] for name in OPTIONS} | arguments["unknown"]
 
 
 def _like(prompt: Any, results: list[Any]) -> Any:

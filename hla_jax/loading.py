@@ -23,6 +23,7 @@ from hla_jax.checkpoint.streamed import StreamedWeights
 from hla_jax.checkpoint.subset import uses, with_layers
 from hla_jax.config import ModelConfig
 from hla_jax.engine.compile_cache import enable_compile_cache
+from hla_jax.engine.core import EngineCore
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.engine.options import EngineConfig, arithmetic_dtype
@@ -128,7 +129,7 @@ def load_for(
             check(as_loaded)
         read_weights(plan, progress, as_placed if devices else None)
         enable_compile_cache()
-        llm = LLM(model, as_loaded, Engine(model, cache, engine, streamed), stop_ids, origin)
+        llm = LLM(Engine(EngineCore(model, cache, engine, streamed), as_loaded, stop_ids), origin)
     _log.info("Loaded %s in %s on the %s backend.", release.family, dtype, backend)
     return llm
 

@@ -6,12 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from hla_jax.config import (
-    AttentionConfig,
     AttentionResiduals,
     HyperConnections,
-    KdaConfig,
-    LatentAttentionConfig,
-    Mixer,
+    MixerConfig,
     MlpConfig,
     ModelConfig,
     MoeConfig,
@@ -25,17 +22,11 @@ def residuals_name(config: ModelConfig) -> str:
     return _RESIDUALS.get(type(config.residuals), "plain residuals")
 
 
-def mixer_name(mixer: Mixer) -> str:
-    if isinstance(mixer, KdaConfig):
-        return "Gated DeltaNet" if mixer.decay_per_head else "KDA"
-    return "grouped-query attention" if isinstance(mixer, AttentionConfig) else "latent attention"
-
-
-def _mixer_text(mixer: Mixer) -> str:
-    text = f"{mixer_name(mixer)}, {mixer.heads} heads"
-    if isinstance(mixer, LatentAttentionConfig) and mixer.indexer:
-        return f"{text}, top {mixer.indexer.top_k:,}"
-    return text + ", shared selection" * getattr(mixer, "reuses_selection", False)
+def _mixer_text(mixer: MixerConfig) -> str:
+    selection = (
+        f", top {mixer.indexer.top_k:,}" if mixer.indexer else ", shared selection" * mixer.reuses_selection
+    )
+    return f"{mixer.title}, {mixer.heads} heads{selection}"
 
 
 def _feed_forward_text(part: MlpConfig | MoeConfig) -> str:
@@ -61,8 +52,7 @@ def operators(config: ModelConfig) -> list[str]:
     """Those of `pallas_kernels` that it needs."""
     needed = ["matmul", "norm", *["mix_norm"] * isinstance(config.residuals, AttentionResiduals)]
     for layer in config.layers:
-        needed.append("gated_kda" if isinstance(layer.mixer, KdaConfig) else "attention")
-        needed += ["project_and_select"] * bool(getattr(layer.mixer, "indexer", None))
+        needed += layer.mixer.operators
         part = layer.feed_forward
         needed += (
             ["gated_mlp"]
@@ -79,8 +69,8 @@ def parts(config: ModelConfig) -> dict[str, dict[str, Any]]:
     named: list[tuple[str, Any]] = [("embedding and head", outer), (residuals_name(config), config.residuals)]
     for number, layer in enumerate(config.layers, config.first_layer):
         feed_forward = "MLP" if isinstance(layer.feed_forward, MlpConfig) else "mixture of experts"
-        own = [(mixer_name(layer.mixer), layer.mixer), (feed_forward, layer.feed_forward)]
-        own += [("indexer", indexer)] if (indexer := getattr(layer.mixer, "indexer", None)) else []
+        own: list[tuple[str, Any]] = [(layer.mixer.title, layer.mixer), (feed_forward, layer.feed_forward)]
+        own += [("indexer", indexer)] if (indexer := layer.mixer.indexer) else []
         named += [*own, *((name, {"layers": number}) for name, _ in own)]
     for name, part in [*named, *[("vision tower", config.vision)] * bool(config.vision)]:
         for key, value in _settings(part):

@@ -1,4 +1,4 @@
-"""Whether the Pallas kernels can run here."""
+"""Checks whether the Pallas kernels can run here. Pallas takes a while to import, so that is put off."""
 
 import jax
 

@@ -1,16 +1,12 @@
-"""Names of backends, and the dispatch of an operator to one of them."""
+"""The names of the backends, and the choice of one that can run here."""
 
-import dataclasses
 import functools
-import importlib
 import logging
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
-from pallas_kernels import loops
 from pallas_kernels.cpu import library as cpu
 from pallas_kernels.errors import BackendError
 from pallas_kernels.tpu import LANES
@@ -32,14 +28,21 @@ BACKENDS = (
 _log = logging.getLogger("pallas_kernels")
 
 
+_pallas_problem: Callable[[str], str]
+
+
+def set_pallas_check(check: Callable[[str], str]) -> None:
+    """The package calls this once. The check runs operators on the device, so it cannot be imported here."""
+    global _pallas_problem
+    _pallas_problem = check
+
+
 def backend_problem(backend: str) -> str:
-    """Why a backend cannot run here; empty if it can."""
+    """Says why a backend cannot run here, or gives an empty string if it can."""
     if backend not in BACKENDS:
         return f"there is no such backend; choose from auto, {', '.join(BACKENDS)}"
     if backend in TILED + TPU:
-        from pallas_kernels import availability  # imports Pallas, which takes a while
-
-        return availability.problem(backend)
+        return _pallas_problem(backend)
     kind, _, instruction_set = backend.partition(":")
     if kind != "native":
         return ""
@@ -103,16 +106,16 @@ class CompileOnlyBackend(str):
 Elsewhere = CompileOnlyBackend  # the name under which a released notebook imports it
 
 
-def _chosen(backend: str) -> str:
+def chosen_backend(backend: str) -> str:
     return str(backend) if isinstance(backend, CompileOnlyBackend) else resolve_backend(backend)
 
 
 def is_tiled(backend: str) -> bool:
-    return _chosen(backend) in TILED
+    return chosen_backend(backend) in TILED
 
 
 def is_tpu(backend: str) -> bool:
-    return _chosen(backend) in TPU
+    return chosen_backend(backend) in TPU
 
 
 def row_multiple(backend: str) -> int:
@@ -123,58 +126,3 @@ def row_multiple(backend: str) -> int:
 def native_library(backend: str) -> cpu.Library:
     instruction_set = resolve_backend(backend).partition(":")[2]
     return cpu.libraries()[instruction_set or list(cpu.libraries())[-1]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Operator:
-    """The function `name` in each module of `package`: reference, xla, native, tile and tpu.
-
-    Arrays go by position, and static options by keyword. `xla` also takes a `loops.Loop` first,
-    `native` a library, `tile` a target, and `tpu` whether to interpret. A module is imported when it
-    is first needed.
-    """
-
-    package: str
-    name: str
-
-    def form(self, module: str) -> Callable[..., Any]:
-        return getattr(importlib.import_module(f"{self.package}.{module}"), self.name)
-
-    def on(self, backend: str) -> Callable[..., Any]:
-        """Whether or not the backend can run here, so that it can be compiled for another machine."""
-        if backend in TILED:
-            from pallas_kernels.tiles.targets import target_of
-
-            return functools.partial(self.form("tile"), target_of(backend))
-        if backend in TPU:
-            return functools.partial(self.form("tpu"), backend == "tpu:interpret")
-        if backend == "xla":
-            return functools.partial(self.form("xla"), loops.as_needed)
-        if backend.startswith("native"):
-            return functools.partial(self.form("native"), native_library(backend))
-        return self.form("reference")
-
-    def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
-        return _run(self, _chosen(backend), tuple(options.items()), *arrays)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...], *arrays: Any) -> Any:
-    keywords = dict(options)
-    if backend == "reference":
-        return operator.on(backend)(*arrays, **keywords)
-
-    @jax.custom_jvp
-    def forward(*arrays: Any) -> Any:
-        return operator.on(backend)(*arrays, **keywords)
-
-    def differentiable(*arrays: Any) -> Any:
-        """Neither a kernel nor a loop whose length is a value can be differentiated in reverse."""
-        return operator.form("xla")(loops.to_the_bound, *arrays, **keywords)
-
-    @forward.defjvp
-    def derivative(primals: Any, tangents: Any) -> Any:
-        value, change = jax.jvp(differentiable, primals, tangents)
-        return value if backend == "xla" else forward(*primals), change
-
-    return forward(*arrays)

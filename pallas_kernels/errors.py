@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import chex
+import jax
+import numpy as np
+
 
 class BackendError(ValueError):
     """A backend is unknown, or cannot run here."""
@@ -10,7 +14,8 @@ class BackendError(ValueError):
 
 def require_shape(name: str, array: Any, shape: Sequence[int | None]) -> None:
     """Raises unless `array` has `shape`, in which None stands for any size."""
-    found = tuple(array.shape)
-    if len(found) != len(shape) or any(n not in (None, m) for n, m in zip(shape, found, strict=True)):
+    try:
+        chex.assert_shape(jax.ShapeDtypeStruct(array.shape, np.uint8), tuple(shape))
+    except AssertionError:
         wanted = ", ".join("any" if n is None else str(n) for n in shape)
-        raise ValueError(f"{name} has shape {list(found)}, but [{wanted}] is needed")
+        raise ValueError(f"{name} has shape {list(array.shape)}, but [{wanted}] is needed") from None

@@ -1,37 +1,36 @@
 import gc
 import io
 import os
-import re
 import sys
 import tempfile
-import zlib
-from collections import defaultdict
 from pathlib import Path
 
 import jax
 import pytest
 
 pytest.register_assert_rewrite("support")
+
+from support import sampling  # noqa: E402
+from support.compilation import compile_quickly  # noqa: E402
+
 jax.config.update("jax_num_cpu_devices", 8)  # for meshes
-_WAS_QUICK = pytest.StashKey[bool]()
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and little garbage
+_seconds_since_count = 0
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run a fixed quarter of each test's cases")
+    parser.addoption("--sample", action="store_true", help=sampling.__doc__)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """Every test keeps at least one case, and the notebooks keep all."""
-    if not config.getoption("sample"):
-        return
-    cases = defaultdict(list)
-    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
-        cases[item.path, item.originalname].append(item)
-    kept = {item for own in cases.values() for item in own[::4]}
-    kept |= {item for item in items if item.path.parent.name == "project"}
-    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-    items[:] = [item for item in items if item in kept]
+    if config.getoption("sample"):
+        kept = sampling.sample(items, config.rootpath)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+    # First, because going back to optimised code means compiling everything again.
+    items.sort(key=lambda item: not item.get_closest_marker("optimized"))
 
 
 def pytest_configure(config):
@@ -44,35 +43,19 @@ def pytest_configure(config):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation(request, monkeypatch):
-    """Halves the time of tests that mostly compile, by turning off LLVM's optimiser. XLA's own passes stay.
-
-    It stays on for the operators that users run, the golden outputs, claims of equal bits, trained models,
-    installs and examples.
-    """
-    backend = getattr(request.node, "callspec", None) and request.node.callspec.params.get("backend")
-    if request.node.get_closest_marker("slow"):
-        quick = request.path.parent.name != "project" and request.path.name != "test_smollm2.py"
-    else:
-        quick = backend not in (None, "native", "gpu", "xla")
-        quick |= request.path.parent.name == "sharding"
-        if "hla_jax" in request.path.relative_to(Path(__file__).parent).parts:
-            quick |= not re.search("test_golden(_images)?.py|same_bits|/training/", request.node.nodeid)
-            if quick != request.config.stash.get(_WAS_QUICK, quick):
-                jax.clear_caches()  # which do not tell the two kinds apart
-            request.config.stash[_WAS_QUICK] = quick
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))  # for subprocesses
-    jax.config.update("jax_disable_most_optimizations", quick)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    compile_quickly(not item.get_closest_marker("optimized"))
 
 
-@pytest.fixture(autouse=True)
-def room_for_executables():
+def pytest_runtest_makereport(call):
     """Each kernel that XLA compiles takes memory maps, and past Linux's limit of 65,530 it crashes."""
-    yield
-    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 30_000:
+    global _seconds_since_count
+    _seconds_since_count += call.duration
+    if _seconds_since_count < 2 or not (maps := Path("/proc/self/maps")).exists():  # counting is slow
+        return
+    _seconds_since_count = 0
+    if maps.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
         gc.collect()
 

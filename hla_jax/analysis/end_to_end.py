@@ -54,7 +54,7 @@ def check_end_to_end(llm: LLM, recording: Recording, limits: Limits) -> Iterator
         if llm.tokenizer and max(*made.tokens, *greedy) < llm.tokenizer.vocab_size:
             note += f": {llm.tokenizer.decode(made.tokens)!a}, not {llm.tokenizer.decode(greedy)!a}"
     yield Check(END_TO_END, "greedy text", gap, limits.logit, note=note)
-    if logits is not None and same:
+    if logits is not None and made.logprobs and same:
         error = np.abs(
             log_softmax(logits[:same])[np.arange(same), greedy[:same]] - made.logprobs[:same]
         ).max()

@@ -1,20 +1,17 @@
 """Holds each part of each layer against a recording. Every part is fed the recording's input."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from hla_jax.analysis.measures import compare_selections, relative_error
 from hla_jax.analysis.recording import Arrays, Recording, whole_config
 from hla_jax.analysis.verdict import LAYERS, Check
-from hla_jax.config import AttentionResiduals, HyperConnections, IndexerConfig, LayerConfig, ModelConfig
-from hla_jax.engine.runner import OUTSIDE
-from hla_jax.engine.tracing import RECORDED, Tracing
+from hla_jax.config import AttentionResiduals, HyperConnections, IndexerConfig, LayerConfig
+from hla_jax.engine.tracing import Tracing, in_layer
 from hla_jax.errors import ConfigError
-from hla_jax.layers.feeding import OWN
 from hla_jax.llm import LLM
-from hla_jax.prompts.inputs import Tokens
 
 # In the order in which a layer computes them.
 PARTS = {
@@ -32,32 +29,24 @@ _ACTIVATIONS = "attn_in", "attn_out", "ffn_in", "ffn_out", "hidden"
 _SCORES = "expert_scores", "index_queries", "index_weights", "index_keys"
 
 
-class _Fed(Tracing):
-    recorded = (*Tracing.recorded, *_SCORES, *(OWN + name for name in RECORDED))
-
-    def __init__(self, prompt: Tokens, config: ModelConfig, feeds: list[Arrays]) -> None:
-        super().__init__(prompt, config)
-        self._feeds = feeds
-
-    def fed(self, layer: int) -> Mapping[str, np.ndarray]:
-        return self._feeds[layer]
-
-    def record(self, layer: int, step: Arrays, rows: slice, start: int) -> None:
-        """Its own values, where it was fed others."""
-        super().record(
-            layer, {name: step.get(OWN + name, x) for name, x in step.items() if OWN not in name}, rows, start
-        )
+class _WithScores(Tracing):
+    recorded = Tracing.recorded.union(_SCORES)
 
 
 def check_layers(llm: LLM, recording: Recording, is_whole: bool, tolerance: float) -> Iterator[Check]:
     """`is_whole` says that the recording ends where the loaded layers do."""
-    config, prompt = llm.model.config, llm._prompts.read(recording.prompt, recording.images)
+    config, prompt = llm.model.config, llm.engine.prompts.read(recording.prompt, recording.images)
     numbers = config.numbers
     expected = [_in_order(recording.of_layer(number)) for number in numbers]
-    feeds = [{name: x for name, x in each.items() if name != "kda_state"} for each in expected]
+    patches = {
+        f"layers.{number}.{name}": x
+        for number, arrays in zip(numbers, expected, strict=True)
+        for name, x in arrays.items()
+        if name != "kda_state"
+    }
     if (stream := _first_stream(llm, recording)) is not None:
-        feeds[0]["stream"] = stream
-    (ours,) = llm._run([_Fed(prompt, config, feeds)])
+        patches["stream"] = stream
+    (ours,) = llm.engine.run([_WithScores(prompt, config, patches)])
 
     def outside(part: str, key: str, actual: np.ndarray) -> list[Check]:
         known = key in recording.arrays
@@ -65,7 +54,7 @@ def check_layers(llm: LLM, recording: Recording, is_whole: bool, tolerance: floa
             [Check(LAYERS, part, relative_error(actual, recording.arrays[key]), tolerance)] if known else []
         )
 
-    embedded = ours.arrays[OUTSIDE]["embedded"]
+    embedded = ours.arrays["embedded"]
     in_images = np.array([at for span in prompt.images for at in range(span.start, span.stop)], int)
     in_text, theirs = np.setdiff1d(np.arange(len(embedded)), in_images), recording.arrays.get("embedded")
     if theirs is not None and len(in_text):
@@ -77,10 +66,10 @@ def check_layers(llm: LLM, recording: Recording, is_whole: bool, tolerance: floa
                 f"{recording.name} is from another model: its image_features have another shape"
             )
         yield Check(LAYERS, "vision tower", relative_error(embedded[in_images], features), tolerance)
-    for number, layer, own, wanted in zip(numbers, config.layers, ours.arrays, expected, strict=False):
-        yield from _of_layer(number, layer, own, wanted, tolerance)
+    for number, layer, wanted in zip(numbers, config.layers, expected, strict=True):
+        yield from _of_layer(number, layer, in_layer(ours.arrays, number), wanted, tolerance)
     if is_whole and "hidden" in expected[-1]:
-        last = outside("final norm", "final_hidden", ours.arrays[OUTSIDE]["final_hidden"])
+        last = outside("final norm", "final_hidden", ours.arrays["final_hidden"])
         yield from last
         if all(check.passed for check in last):  # the head is not fed
             yield from outside("head", "logits", ours.logits)
@@ -132,7 +121,7 @@ def _of_layer(
         if name in wanted and name in own:
             notes = [f"or before it: {', '.join(unseen)}"] * bool(unseen)
             if name.endswith("_ids"):
-                indexer = getattr(layer.mixer, "indexer", None) if name == "index_ids" else None
+                indexer = layer.mixer.indexer if name == "index_ids" else None
                 scores = (
                     functools.partial(_index_scores, indexer, own)
                     if indexer
@@ -155,6 +144,6 @@ def _expert_scores(own: Arrays, token: int, experts: np.ndarray) -> np.ndarray:
 
 def _index_scores(config: IndexerConfig, own: Arrays, token: int, positions: np.ndarray) -> np.ndarray:
     """A group's key is in the row of its last token. An unfinished group has none, and is always picked."""
-    group = config.pool.tokens if config.pool else 1
+    group = config.tokens_per_key
     keys = own["index_keys"][np.minimum((positions // group + 1) * group - 1, token)]
     return own["index_weights"][token] @ np.maximum(own["index_queries"][token] @ keys.T, 0)

@@ -75,7 +75,7 @@ def record_transformers(folder: Path, config: ModelConfig, ids: list[int]) -> Ar
                 rows.append(model(torch.tensor([ids + greedy]), logits_to_keep=1).logits[0, -1].numpy())
             greedy.append(int(rows[-1].argmax()))
     for number, layer in enumerate(config.layers):
-        if getattr(layer.mixer, "reuses_selection", False):
+        if layer.mixer.reuses_selection:
             earlier = (f"layers.{before}.index_ids" for before in reversed(range(number)))
             arrays[f"layers.{number}.index_ids"] = arrays[next(key for key in earlier if key in arrays)]
     return arrays | ({"greedy_ids": np.array(greedy), "greedy_logits": np.stack(rows)} if greedy else {})

@@ -15,7 +15,7 @@ import numpy as np
 
 from hla_jax import memory, outline
 from hla_jax.analysis.difference import changed_settings
-from hla_jax.config import HyperConnections, KdaConfig, ModelConfig, MoeConfig
+from hla_jax.config import HyperConnections, ModelConfig
 from hla_jax.display import runs_of
 from hla_jax.errors import CheckpointError, ConfigError, HlaError, brief
 from hla_jax.families.settings import MAX_LAYERS
@@ -102,7 +102,7 @@ def refuse_differences(name: str, differences: Iterator[str]) -> None:
 
 
 def record(llm: LLM, prompt: Prompt, images: Sequence[Any] = ()) -> Arrays:
-    read, config = llm._prompts.read(prompt, images), llm.model.config
+    read, config = llm.engine.prompts.read(prompt, images), llm.model.config
     repeats = {at for span in read.images for at in range(span.start + 1, span.stop)}
     ids = [token for at, token in enumerate(read.ids) if at not in repeats]
     trace = llm.trace(ids, images)
@@ -111,7 +111,7 @@ def record(llm: LLM, prompt: Prompt, images: Sequence[Any] = ()) -> Arrays:
         arrays |= {f"layers.{number}.{name}": x for name, x in vars(layer).items() if x is not None}
     count = min(GREEDY_TOKENS, llm.context_limit - len(read.ids))
     greedy = llm.generate(ids, images, count, ignore_eos=True).tokens
-    if greedy and not (images and llm._prompts.image_format.placeholder_id in greedy):  # type: ignore[union-attr]
+    if greedy and not (images and llm.engine.prompts.image_format.placeholder_id in greedy):  # type: ignore[union-attr]
         logits = llm.logits(ids + greedy[:-1], images)[-len(greedy) :]
         arrays |= {"greedy_ids": greedy, "greedy_logits": logits}
     arrays |= {f"image_{nth}": _pixels(image) for nth, image in enumerate(images)}
@@ -167,7 +167,7 @@ def checked(name: str, given: Mapping[str, Any]) -> Recording:
 
 
 def whole_config(llm: LLM) -> ModelConfig:
-    return llm._origin.whole
+    return llm.origin.whole
 
 
 def function_of(config: ModelConfig) -> dict[str, dict[str, Any]]:
@@ -201,18 +201,13 @@ def _shapes(config: ModelConfig, tokens: int) -> Iterator[tuple[str, tuple[int, 
     selection = None
     for number, layer in enumerate(config.layers):
         mixer, part = layer.mixer, layer.feed_forward
-        indexer, picks = (
-            getattr(mixer, "indexer", None),
-            (tokens, part.active) if isinstance(part, MoeConfig) else None,
-        )
+        indexer, picks = mixer.indexer, (tokens, part.active) if part.active else None
         selection = (tokens, indexer.most_selected) if indexer else selection
         shapes = dict.fromkeys(("attn_in", "attn_out", "ffn_in", "ffn_out"), rows) | {
             "hidden": (tokens, *streams, config.width),
             "expert_ids": picks,
             "expert_weights": picks,
-            "index_ids": selection if indexer or getattr(mixer, "reuses_selection", False) else None,
-            "kda_state": (mixer.heads, mixer.key_width, mixer.value_width)
-            if isinstance(mixer, KdaConfig)
-            else None,
+            "index_ids": selection if indexer or mixer.reuses_selection else None,
+            "kda_state": mixer.state_shape,
         }
         yield from ((f"layers.{number}.{name}", shape) for name, shape in shapes.items())

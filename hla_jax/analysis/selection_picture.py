@@ -14,7 +14,7 @@ _PICKED, _NEEDLE, _TEXT = "#1f5fbf", "#ffd27f", "#eeeeee"
 
 
 class _Selecting(Tracing):
-    recorded = ("index_ids",)
+    recorded = frozenset(["index_ids"])
 
     def first_wanted(self) -> int:
         return len(self.tokens) - 1
@@ -22,8 +22,8 @@ class _Selecting(Tracing):
 
 def selections(llm: LLM, ids: list[int], count: int) -> Int[np.ndarray, "count top_k"]:
     """The last indexer's, for so many tokens at the end. It takes far less memory than a trace."""
-    (request,) = llm._run([_Selecting(llm._prompts.read(ids), llm.model.config)])
-    return next(arrays["index_ids"] for arrays in reversed(request.arrays) if arrays)[-count:]
+    (request,) = llm.engine.run([_Selecting(llm.engine.prompts.read(ids), llm.model.config)])
+    return next(reversed(request.arrays.values()))[-count:]
 
 
 def draw_selection(

@@ -29,7 +29,6 @@ from hla_jax.analysis.verdict import END_TO_END, LAYERS, OPERATORS, STAGES, Chec
 from hla_jax.analysis.versions import packages
 from hla_jax.config import ModelConfig, MoeConfig
 from hla_jax.display import runs_of
-from hla_jax.engine.streaming import StreamingRunner
 from hla_jax.errors import ConfigError, NonFiniteError, PromptError, brief, is_number, require_integer
 from hla_jax.evaluation.filler import filler
 from hla_jax.llm import LLM
@@ -92,8 +91,7 @@ def verify(
         raise ConfigError(
             f"nothing of the model can be checked: {'; '.join(map(': '.join, skipped.items()))}"
         )
-    indexers = [indexer for layer in config.layers if (indexer := getattr(layer.mixer, "indexer", None))]
-    if indexers and length <= (top_k := max(indexer.top_k for indexer in indexers)):
+    if config.indexers and length <= (top_k := max(indexer.top_k for indexer in config.indexers)):
         skipped["the indexer's ranking"] = f"it leaves no token out of a prompt of up to {top_k:,}"
     versions = {name: version for name, version in packages().items() if version}
     return Verification(describe(llm), recording.name, length, checks, skipped, versions)
@@ -119,14 +117,14 @@ def checked_stages(stages: Sequence[str], tolerance: float | None) -> list[str]:
 
 
 def describe(llm: LLM) -> str:
-    how = f", mesh {llm.mesh}" if llm.mesh else ", streamed" * isinstance(llm._engine.runner, StreamingRunner)
+    how = f", mesh {llm.mesh}" if llm.mesh else ", streamed" * bool(llm.engine.core.runner.streamer)
     return f"{llm.family} on {llm.model.backend} in {llm.model.dtype}{how}"
 
 
 def usual_prompt(llm: LLM, tokens: int | None, images: int) -> list[int]:
     count = min(USUAL_TOKENS, max(1, llm.context_limit - GREEDY_TOKENS)) if tokens is None else tokens
     require_integer("tokens", count, 1, llm.context_limit)
-    placeholder = llm._prompts.image_format.placeholder_id if llm._prompts.image_format else 0
+    placeholder = llm.engine.prompts.image_format.placeholder_id if llm.engine.prompts.image_format else 0
     if llm.tokenizer:
         ids = llm.tokenizer.start_ids + llm.tokenizer.encode(filler(random.Random(0), 10 * count))
     else:
@@ -146,8 +144,8 @@ def _recording(
             return Recording(describe(reference), record(reference, prompt, images))
         if len(images):
             raise ConfigError("with transformers as the reference, the prompt must be text alone")
-        ids = llm._prompts.read(prompt).ids
-        return Recording(TRANSFORMERS, peer.record_transformers(llm._origin.folder, whole_config(llm), ids))
+        ids = llm.engine.prompts.read(prompt).ids
+        return Recording(TRANSFORMERS, peer.record_transformers(llm.origin.folder, whole_config(llm), ids))
     if isinstance(reference, Recording):
         recording = reference
     elif isinstance(reference, Mapping):
@@ -169,7 +167,7 @@ def _recording(
 
 def _length(llm: LLM, recording: Recording) -> int:
     try:
-        return len(llm._prompts.read(recording.prompt, recording.images).ids)
+        return len(llm.engine.prompts.read(recording.prompt, recording.images).ids)
     except PromptError as error:
         raise ConfigError(
             f"{recording.name} is from another model, or does not fit this one: {error}"
@@ -178,9 +176,9 @@ def _length(llm: LLM, recording: Recording) -> int:
 
 def _require_same_prompt(llm: LLM, recording: Recording, prompt: Prompt, images: Sequence[Any]) -> None:
     _length(llm, recording)
-    ours = llm._prompts.read(prompt, images if len(images) else recording.images)
+    ours = llm.engine.prompts.read(prompt, images if len(images) else recording.images)
     theirs, start = (
-        llm._prompts.read(recording.prompt, recording.images),
+        llm.engine.prompts.read(recording.prompt, recording.images),
         f"{recording.name} is from another prompt",
     )
     for at, (given, saved) in enumerate(zip(ours.ids, theirs.ids, strict=False)):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from hla_jax.layers.cache_size import CacheSize
+from hla_jax.cache.size import CacheSize
 from hla_jax.layers.model import Model
 from hla_jax.layers.weights import Axis
 

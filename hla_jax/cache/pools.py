@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from hla_jax import memory
-from hla_jax.layers.cache_size import CacheSize
+from hla_jax.cache.size import CacheSize
 from hla_jax.layers.model import Model
 from pallas_kernels.pages import reserve
 from sharding.mesh import DeviceMesh
@@ -30,11 +30,12 @@ def own_bytes(shapes: Any) -> int:
 
 def bytes_on_a_device(model: Model, shapes: Any) -> Int[np.ndarray, " stages"]:
     """What each device of each stage holds of these arrays."""
-    sites = model.sites(split=False)
-    held = np.zeros(len(sites), np.int64)
+    stages = model.stage_contexts(split=False)
+    held = np.zeros(len(stages), np.int64)
     for array in jax.tree.leaves(shapes):
         there = [
-            not site.devices or site.devices.devices.flat[0] in array.sharding.device_set for site in sites
+            not stage.devices or stage.devices.devices.flat[0] in array.sharding.device_set
+            for stage in stages
         ]
         held[there] += own_bytes(array)
     return held

@@ -31,12 +31,12 @@ class SessionCacheManager:
         self._unreferenced: deque[weakref.ref[SessionCache]] = deque()
 
     def keep(self, tokens: int, held: Sequence[int], state: Snapshot) -> SessionCache:
-        kept = SessionCache(tokens, array("i", held), state)
-        self._pages[weakref.ref(kept, self._unreferenced.append)] = kept.pages
-        return kept
+        cache = SessionCache(tokens, array("i", held), state)
+        self._pages[weakref.ref(cache, self._unreferenced.append)] = cache.pages
+        return cache
 
-    def use(self, kept: SessionCache) -> None:
-        reference = next(each for each in self._pages if each() is kept)
+    def use(self, cache: SessionCache) -> None:
+        reference = next(each for each in self._pages if each() is cache)
         self._pages[reference] = self._pages.pop(reference)
 
     def sweep(self, block_manager: BlockManager) -> None:
@@ -66,7 +66,7 @@ class SessionCacheManager:
             self._drop(reference)
 
     def _drop(self, reference: "weakref.ref[SessionCache]") -> "array[int]":
-        if kept := reference():
-            kept.dropped, kept.state = True, {}
+        if cache := reference():
+            cache.dropped, cache.state = True, {}
             self.dropped += 1
         return self._pages.pop(reference)

@@ -16,8 +16,8 @@ from hla_jax.families.quantisation import Fp8Storage
 from hla_jax.families.release import Release
 from hla_jax.layers.model import Model
 from hla_jax.layers.vision import Tower
-from hla_jax.layers.weights import Fp8Weight, named_weights
-from pallas_kernels.matmul.formats import fp8_scale_shape
+from hla_jax.layers.weights import ArrayFormat, Fp8Weight, format_of, named_weights
+from pallas_kernels.matmul.formats import scale_shape
 
 _log = logging.getLogger("hla_jax")
 Found = Mapping[str, Stored]
@@ -43,14 +43,17 @@ def describe_model(
 
 
 def describe_weights(release: Release, model: Model, found: Found | None = None) -> Iterator[Described]:
-    for path, held in named_weights(model, whole=Fp8Weight):
-        if not isinstance(held, Fp8Weight):
-            yield Described(path, held, _pieces(release, path, held.get_value().shape, found))
-            continue
-        pieces = list(_pieces(release, path, held.packed.get_value().shape, found))
-        codes = [piece._replace(tensor=piece.tensor._replace(dtype=FP8)) for piece in pieces]
-        yield Described(f"{path}.packed", held.packed, iter(codes))
-        yield Described(f"{path}.scale", held.scale, iter([_scales(piece, held.block) for piece in pieces]))
+    for path, weight in named_weights(model, whole=True):
+        held = format_of(weight)
+        for variable, array in zip(held.variables, held.arrays, strict=True):
+            own_path = f"{path}.{array.attribute}".rstrip(".")
+            if array.tensor:
+                pieces = map(functools.partial(_in_array, array), _pieces(release, path, held.shape, found))
+                yield Described(own_path, variable, pieces)
+            else:
+                yield Described(
+                    own_path, variable, _pieces(release, own_path, variable.get_value().shape, found)
+                )
 
 
 def expected_tensors(release: Release, found: Found | None = None) -> dict[str, Tensor]:
@@ -66,7 +69,7 @@ def least_weight_bytes(model: Model) -> int:
 
 
 def fp8_scales_of(tensor: Tensor, block: tuple[int, int]) -> Tensor:
-    return Tensor(f"{tensor.name}_scale_inv", fp8_scale_shape(tensor.shape, block), "F32")
+    return Tensor(f"{tensor.name}_scale_inv", scale_shape(tensor.shape, block), "F32")
 
 
 def _pieces(release: Release, path: str, shape: Shape, found: Found | None) -> Iterator[Piece]:
@@ -117,10 +120,14 @@ def _stays_fp8(
     return all(map(fits, _pieces(release, path, shape, found)))
 
 
-def _scales(piece: Piece, block: tuple[int, int]) -> Piece:
-    scales = fp8_scales_of(piece.tensor, block)
+def _in_array(array: ArrayFormat, piece: Piece) -> Piece:
+    """Turns a piece of a whole matrix into the piece of one of the arrays that hold it."""
+    assert array.tensor
+    (suffix, dtype), shape = array.tensor, array.shape_for(piece.tensor.shape)
+    tensor = piece.tensor._replace(name=piece.tensor.name + suffix, shape=shape, dtype=dtype)
     if piece.start is None:
-        return piece._replace(tensor=scales)
-    (rows, columns), (row_blocks, column_blocks) = piece.tensor.shape[-2:], scales.shape[-2:]
-    matrix, row = divmod(piece.start // columns, rows)
-    return piece._replace(tensor=scales, start=(matrix * row_blocks + row // block[0]) * column_blocks)
+        return piece._replace(tensor=tensor)
+    rows, columns = piece.tensor.shape[-2:]
+    (matrix, row), column = divmod(piece.start // columns, rows), piece.start % columns
+    start = (matrix * shape[-2] + row // array.block[0]) * shape[-1] + column // array.block[1]
+    return piece._replace(tensor=tensor, start=start)

@@ -27,9 +27,9 @@ def with_layers(release: Release, layers: Any) -> Release:
     if len(kept) == count:
         return release
     for index in kept:
-        if getattr(mixer := config.layers[index].mixer, "indexer", None):
+        if (mixer := config.layers[index].mixer).indexer:
             break
-        if getattr(mixer, "reuses_selection", False):
+        if mixer.reuses_selection:
             raise ConfigError(
                 f"layer {index} reuses an earlier layer's selection, so layers must start earlier"
             )

@@ -112,7 +112,7 @@ def verify(
             if not stream:
                 raise
             against = load_model(reference or source, *settings, layers=layers, stream=True)
-        if against._origin.folder == llm._origin.folder and describe(against) == describe(llm):
+        if against.origin.folder == llm.origin.folder and describe(against) == describe(llm):
             raise ConfigError(
                 f"the model and its reference are the same, {describe(llm)}; change one of them"
             )

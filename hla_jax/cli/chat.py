@@ -73,7 +73,7 @@ def chat(
             elif line.strip().lower() == "/help":
                 remark(usage)
             elif command.lower() == "/image":
-                pictures.append(llm._prompts.picture(argument.strip().strip("'\""), "the image"))
+                pictures.append(llm.engine.prompts.picture(argument.strip().strip("'\""), "the image"))
             else:
                 asked, pictures = [*history, _question(line, pictures)], []
                 history = [*asked, _show_reply(llm.stream_chat(asked, thinking=effort, **options)).message]

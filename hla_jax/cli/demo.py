@@ -12,7 +12,6 @@ from hla_jax.analysis.selection_picture import draw_selection, selections
 from hla_jax.checkpoint.progress import progress_bar
 from hla_jax.cli.options import Backend
 from hla_jax.cli.terminal import AsJson, show_json
-from hla_jax.engine.completion import completion_of
 from hla_jax.errors import require_integer
 from hla_jax.evaluation import filler, retrieval
 from hla_jax.evaluation.needles import SHORTEST, needle_prompt
@@ -36,7 +35,7 @@ def demo(
     tokens = min(_USUAL_TOKENS, llm.context_limit - _NEW_TOKENS) if tokens is None else tokens
     require_integer("--tokens", tokens, SHORTEST, llm.context_limit - _NEW_TOKENS)
     tokenizer, key, drawing = (
-        llm._prompts.require_tokenizer("the demo"),
+        llm.engine.prompts.require_tokenizer("the demo"),
         retrieval.pass_key(rng),
         drawings.draw(rng),
     )
@@ -49,13 +48,16 @@ def demo(
             advance(1)
             llm.generate(prompt[:4096], max_new_tokens=1)
             advance(1)
-        (request,) = llm._continuations([llm._prompts.read(prompt)], {"max_new_tokens": _NEW_TOKENS})
+        (request,) = llm.engine.continuations(
+            [llm.engine.prompts.read(prompt)], {"max_new_tokens": _NEW_TOKENS}
+        )
         with progress_bar("Reading", tokens, not as_json, of_bytes=False) as advance:
-            start, read = time.perf_counter(), 0
-            for _ in llm._steps([request]):
-                advance(min(request.computed or tokens, tokens) - read)
-                read = min(request.computed or tokens, tokens)
-        speed, found = tokens / (time.perf_counter() - start), completion_of(request)
+            start, before, read = time.perf_counter(), llm.stats.tokens, 0
+            for _ in llm.engine.steps([request]):
+                now = min(llm.stats.tokens - before + (request.cached_tokens or 0), tokens)
+                advance(now - read)
+                read = now
+        speed, found = tokens / (time.perf_counter() - start), request.completion()
         picks = selections(llm, prompt + found.tokens[:-1], len(found.tokens))
         rows = [(tokenizer.decode([token]), own) for token, own in zip(found.tokens, picks, strict=True)]
         digits = [row for row in rows if row[0].isdigit()] or rows

@@ -4,8 +4,6 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from hla_jax.engine.requests import Generation
-
 Piece = TypeVar("Piece")
 
 
@@ -35,21 +33,6 @@ class Completion:
         return {"role": "assistant", "content": self.text} | {
             key: value for key, value in extras.items() if value
         }
-
-
-def completion_of(request: Generation) -> Completion:
-    options, reply = request.options, request.reply
-    return Completion(
-        text=reply.joined("text"),
-        tokens=request.tokens[request.prompt_tokens :],
-        finish_reason=request.finish_reason,
-        prompt_tokens=request.prompt_tokens,
-        cached_tokens=request.cached_tokens or 0,
-        logprobs=request.logprobs if options.wants_logprobs else None,
-        top_logprobs=request.top_logprobs if options.alternatives else None,
-        reasoning=reply.joined("reasoning"),
-        tool_calls=reply.tool_calls,
-    )
 
 
 class Stream(Generic[Piece]):

@@ -1,332 +1,150 @@
-"""The loop that joins the scheduler and the runner."""
+"""The engine's public face, `llm.engine`: `submit`, `step` and `abort`."""
 
 import contextlib
-import copy
+import dataclasses
 import itertools
-import logging
-import secrets
-import threading
-import time
-import weakref
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Generator, Mapping, Sequence
+from typing import Any, TypeVar, Unpack
 
-import numpy as np
-from jaxtyping import Array
+from hla_jax.engine.completion import Completion
+from hla_jax.engine.core import EngineCore
+from hla_jax.engine.images import require_room_for
+from hla_jax.engine.options import GenerationOptions, SamplingParams
+from hla_jax.engine.requests import Generation, Request
+from hla_jax.errors import ConfigError, PromptError
+from hla_jax.prompts.inputs import Prompt, PromptReader, Tokens, is_batch
+from hla_jax.prompts.messages import is_list
+from hla_jax.prompts.replies import Delta, NewReply
 
-from hla_jax.cache.session_cache import SessionCache
-from hla_jax.cache.tiers.disk_pages import LostPages
-from hla_jax.config import MoeConfig
-from hla_jax.engine.mesh_scope import mesh_scope
-from hla_jax.engine.options import EngineConfig
-from hla_jax.engine.pacing import Pacer
-from hla_jax.engine.requests import Request
-from hla_jax.engine.runner import HEAD_ROWS, OUTSIDE, Runner
-from hla_jax.engine.sampling import SamplerOutput
-from hla_jax.engine.scheduler import Chunk, Scheduler
-from hla_jax.engine.sizing import CachePlan
-from hla_jax.engine.stats import Stats
-from hla_jax.engine.storage import Storage
-from hla_jax.engine.streaming import StreamingRunner, WeightReader
-from hla_jax.engine.tracing import Tracer
-from hla_jax.engine.weight_watch import WeightWatch
-from hla_jax.errors import BusyError, DeadlineError, NonFiniteError
-from hla_jax.layers.model import Model
-from hla_jax.layers.parts import Outcome
-from hla_jax.layers.step import ALL_FINITE, BAD_EMBEDDING, BAD_IMAGE
-from hla_jax.memory import readable
-from hla_jax.prompts.pictures import Picture
-from sharding.transfers import least_of_processes
-
-_BEFORE_LAYERS = {BAD_IMAGE: "the vision tower", BAD_EMBEDDING: "the embedding"}
-_log = logging.getLogger("hla_jax")
+AnyRequest = TypeVar("AnyRequest", bound=Request)
+OPTIONS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 
 
-class _Flight(NamedTuple):
-    chunks: list[Chunk]
-    stages: Iterator[Outcome | None]
-    began: float
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """What is new in one request since its last event."""
+
+    request_id: int
+    tokens: list[int]
+    finished: bool
+    deltas: list[Delta]
+    """The new text, in pieces. It may lag behind the tokens, as when a stop string may be starting."""
+    completion: Completion | None = None
+    """The whole result, once the request has finished without an error."""
+    error: Exception | None = None
+    """Why the request finished early, such as a `DeadlineError`."""
+
+
+@dataclasses.dataclass
+class _Reported:
+    """How much of a request its events have covered."""
+
+    request: Request
+    tokens: int
+    deltas: int = 0
+
+    def next_event(self, request_id: int) -> Event | None:
+        request, finished = self.request, self.request.done
+        if not finished and len(request.tokens) == self.tokens:
+            return None
+        tokens, deltas = request.tokens[self.tokens :], request.deltas[self.deltas :]
+        self.tokens, self.deltas = self.tokens + len(tokens), self.deltas + len(deltas)
+        completion = request.completion() if finished and not request.error else None
+        return Event(request_id, tokens, finished, deltas, completion, request.error)
 
 
 class Engine:
-    """Whoever waits for a request runs steps for all, so threads and open streams share batches."""
+    """Continuous batching: requests join and leave the running batch between steps.
 
-    def __init__(
-        self, model: Model, plan: CachePlan, options: EngineConfig, reader: WeightReader | None = None
-    ) -> None:
-        self.options, storage = options, Storage(model, plan.size, plan.tiers)
-        sizes = model, storage, options.step_tokens, options.image_cache_bytes
-        self.runner = StreamingRunner(*sizes, reader) if reader else Runner(*sizes)
-        most_snapshots = plan.snapshot_bytes // storage.snapshot_bytes if storage.snapshot_bytes else None
-        if options.prefix_cache and most_snapshots == 0:
-            size = readable(storage.snapshot_bytes)
-            _log.warning("No prefixes are shared: snapshot_bytes has no room for one snapshot of %s.", size)
-        stages = model.mesh.degrees.pp if model.mesh else 1
-        self._pacer = None
-        if options.max_slowdown:
-            is_encoded = self.runner.images.is_encoded if self.runner.images else lambda picture, scope: True
-            self._pacer = Pacer(float(options.max_slowdown), options.step_tokens, is_encoded)
-        self._scheduler = Scheduler(
-            plan.size, options.step_tokens, stages, most_snapshots if options.prefix_cache else 0, self._pacer
-        )
-        self._deadlines: weakref.WeakKeyDictionary[Request, float] = weakref.WeakKeyDictionary()
-        self._encoding_for: Request | None = None
-        self._born = time.monotonic()
-        self._weights, self.weight_changes = WeightWatch(model), 0
-        self._in_flight: deque[_Flight] = deque()
-        self._lock = threading.RLock()
-        self._interrupted = False
-        self._steps = self._mixed_steps = self._sliced_steps = 0
-        self._tokens = self._most_in_flight = self._losses = 0
-        self._expert_load = np.zeros(model.mesh.degrees.devices if model.mesh else 1, np.int64)
-        feed_forwards = (layer.feed_forward for layer in model.config.layers)
-        self._picks = sum(each.active for each in feed_forwards if isinstance(each, MoeConfig))
+    `submit`, `step`, `abort` and `busy` are public. The other members serve `LLM`, sessions, evaluation and
+    the server, and may change. Any thread may call them, and all callers share the same steps.
+    """
 
-    def run(self, requests: Sequence[Request]) -> Generator[None, None, None]:
-        """Yields after each step until the requests are done. Leaving early cancels them."""
-        try:
-            self.submit(requests)
-            pending = list(reversed(requests))
-            while pending:
-                if pending[-1].done:
-                    if error := pending.pop().error:
-                        raise error
-                    continue
-                self.step()
-                yield
-        finally:
-            # Only a flag: the garbage collector may close a stream in the middle of a step.
-            for request in requests:
-                request.done = True
+    def __init__(self, core: EngineCore, prompts: PromptReader, stop_ids: Collection[int]) -> None:
+        self.core, self.prompts, self.stop_ids = core, prompts, stop_ids
+        self._open: dict[int, _Reported] = {}
+        self._ids = itertools.count()
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        """As one call. Setting a request's `done` cancels it."""
-        with self._lock:
-            self.notice_new_weights()
-            if (most := self.options.max_waiting) is not None:
-                count = len(self._scheduler.unfinished)
-                if count >= self.options.max_sequences + most and not all(each.done for each in requests):
-                    raise BusyError(f"{count} requests are running or waiting, and max_waiting is {most}")
-            if timeouts := {each: float(each.timeout) - each.waited for each in requests if each.timeout}:
-                now = self._now()
-                self._deadlines.update({request: now + seconds for request, seconds in timeouts.items()})
-            self._scheduler.submit(requests)
+    def submit(self, prompt: Prompt, images: Sequence[Any] = (), **options: Unpack[GenerationOptions]) -> int:
+        """Queues one prompt with the options of `LLM.generate`, and returns the request's id."""
+        if is_batch(prompt):
+            raise PromptError("submit takes one prompt; call it once for each")
+        return self.submit_requests(self.continuations([self.prompts.read(prompt, images)], options))[0]
 
-    def step(self) -> None:
-        with self._lock:
-            try:
-                with self.exclusive():
-                    self._expire()
-                    self._step()
-            except LostPages as loss:
-                self.note_loss(loss)
+    def step(self) -> list[Event]:
+        """Runs one step, and returns an event for each submitted request that has new tokens or has finished.
 
-    def blame(self, error: Exception) -> None:
-        """After `step` has raised: a request that was alone in it fails. Several are each tried alone."""
-        with self._lock:
-            chunks = [chunk for flight in self._in_flight for chunk in flight.chunks]
-            stops = {self._encoding_for: 0} if self._encoding_for else {c.request: c.stop for c in chunks}
-            for request in stops or self._scheduler.running or self._scheduler.unfinished:
-                if len(stops) <= 1 or request.suspect_until == stops[request]:
-                    request.fail(error)
-                request.suspect_until = stops.get(request, 0)
+        Tokens that were made in the steps of another call, such as `LLM.generate`, are reported here too.
+        """
+        if self.core.has_unfinished:
+            self.core.step()
+        with self.core.lock:  # another thread's step may be halfway through a request
+            events = [event for each, own in list(self._open.items()) if (event := own.next_event(each))]
+            for event in events:
+                if event.finished:
+                    self._open.pop(event.request_id, None)
+        return events
 
-    def image_features(self, picture: Picture) -> np.ndarray:
-        assert self.runner.images
-        with self._lock, mesh_scope(self.runner.model.mesh is not None):
-            return self.runner.images.features(picture).copy()
+    def abort(self, request_id: int) -> None:
+        """Cancels a request, which has no more events. An id that is not open is ignored."""
+        if reported := self._open.pop(request_id, None):
+            reported.request.abort()
 
-    def shared_seed(self) -> int:
-        """A new one, which is the same in every process of the mesh."""
-        with self.exclusive():
-            return least_of_processes(secrets.randbits(62))
+    @property
+    def busy(self) -> bool:
+        """Whether any request has steps to run, or events to report."""
+        return bool(self._open) or self.core.has_unfinished
 
-    def warm_up(self, most_patches: int) -> None:
-        with self.exclusive():
-            self.runner.warm_up()
-            if self.runner.images:
-                self.runner.images.warm_up(most_patches)
+    def submit_requests(self, requests: Sequence[Request]) -> list[int]:
+        """Queues requests as one call, which is taken whole or not at all. `step` reports their events."""
+        reported = {next(self._ids): _Reported(request, len(request.tokens)) for request in requests}
+        _require_room_for_images(requests)
+        self.core.submit(requests)
+        self._open.update(reported)
+        return list(reported)
 
-    def stats(self) -> Stats:
-        with self.exclusive():
-            scheduler, images, counts = self._scheduler, self.runner.images, self.runner.storage.counts
-            scheduler.retire()
-            block_manager = scheduler.block_manager
-            return Stats(
-                steps=self._steps,
-                mixed_steps=self._mixed_steps,
-                sliced_steps=self._sliced_steps,
-                running=len(scheduler.running),
-                waiting=sum(not request.done for request in scheduler.waiting),
-                tokens=self._tokens,
-                preemptions=scheduler.preemptions,
-                free_pages=block_manager.free_pages,
-                held_pages=block_manager.held_pages,
-                idle_pages=block_manager.idle_pages,
-                total_pages=block_manager.total_pages,
-                prefix_hits=scheduler.prefix_hits,
-                cached_tokens=scheduler.cached_tokens,
-                evicted_pages=block_manager.evicted_pages,
-                copied_pages=scheduler.copied_pages,
-                snapshots=len(block_manager.tree.snapshots),
-                sessions_dropped=scheduler.session_caches.dropped,
-                tiers={name: copy.copy(getattr(counts, name)) for name in ("device", "host", "disk")},
-                prefetched_rows=counts.prefetched_rows,
-                cache_losses=self._losses,
-                images_encoded=images.encoded if images else 0,
-                image_cache_hits=images.hits if images else 0,
-                expert_load=tuple(self._expert_load.tolist()),
-                most_steps_in_flight=self._most_in_flight,
-                experts_streamed=self.runner.experts_streamed,
-            )
+    def steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:
+        """Yields after each step until these requests are done, and raises the error of any that fails.
 
-    def notice_new_weights(self) -> None:
-        with self.exclusive():
-            if self._weights.changed():
-                self._scheduler.forget()
-                self.weight_changes += 1
-                self._weights.accept()
+        Leaving early aborts them. They have no events, and the events of others are left for `step`.
+        """
+        _require_room_for_images(requests)
+        return self.core.steps(requests)
 
-    def forget_prefixes(self) -> None:
-        with self.exclusive():
-            self._scheduler.block_manager.forget_prefixes()
+    def run(self, requests: list[AnyRequest]) -> list[AnyRequest]:
+        """Takes all the `steps` of these requests, and returns them."""
+        with contextlib.closing(self.steps(requests)) as steps:
+            for _ in steps:
+                pass
+        return requests
 
-    def room_for(self, tokens: int) -> SessionCache | None:
-        """Pages that the caller will fill. None if running requests hold too many."""
-        self.notice_new_weights()
-        with self.exclusive():
-            while self._in_flight:  # such a step may still write to pages that are free
-                self._advance()
-            self._scheduler.retire()
-            block_manager, session_caches = self._scheduler.block_manager, self._scheduler.session_caches
-            while (pages := block_manager.take(block_manager.pages_for(tokens))) is None:
-                if self._scheduler.running or not session_caches.drop_oldest(block_manager):
-                    return None
-            return session_caches.keep(tokens, pages, {})
+    def continuations(self, prompts: Sequence[Tokens], options: Mapping[str, Any]) -> list[Generation]:
+        """Builds the requests that continue these prompts as plain text."""
+        return self.generations([(prompt, self.prompts.plain_reply) for prompt in prompts], options)
 
-    def note_loss(self, loss: LostPages) -> None:
-        """The next step starts from an empty cache. Requests that this has happened to before fail."""
-        _log.warning("The cache is computed again: %s.", loss.error)
-        with self._lock:
-            self._losses += 1
-            for request in self._scheduler.running:
-                if request.has_lost_pages:
-                    request.fail(loss.error)
-                request.has_lost_pages = True
-
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Ctrl-C can land anywhere, in a clean-up too. So the next caller repairs, from scratch."""
-        with self._lock, mesh_scope(self.runner.model.mesh is not None):
-            if self._interrupted:
-                self._in_flight.clear()
-                self._encoding_for = None
-                self._scheduler.restart()
-                self.runner.storage.reset()
-            self._interrupted = True
-            yield
-            self._interrupted = False
-
-    def _step(self) -> None:
-        """Starts a step, and moves each that is under way to its next stage, the oldest first."""
-        if chunks := self._scheduler.schedule():
-            stages = self.runner.through_stages(chunks, Tracer.of(self.runner, chunks))
-            self._in_flight.append(_Flight(chunks, stages, time.perf_counter()))
-        self._most_in_flight = max(self._most_in_flight, len(self._in_flight))
-        self._advance()
-        if self._pacer and self.runner.images and (wanted := self._pacer.take_picture()):
-            self._encoding_for, picture = wanted
-            self.runner.images.advance(picture, self._encoding_for.scope)
-            self._encoding_for = None
-
-    def _advance(self) -> None:
-        outcomes = [next(flight.stages) for flight in self._in_flight]
-        if outcomes and outcomes[0]:
-            self._finish(self._in_flight[0].chunks, outcomes[0])
-            self._pace(self._in_flight.popleft())
-            self._scheduler.retire()
-
-    def _pace(self, flight: _Flight) -> None:
-        shares = {chunk.request: chunk.share for chunk in flight.chunks if chunk.share}
-        self._sliced_steps += bool(shares)
-        if not self._pacer:
-            return
-        if not self._scheduler.has_several_callers:
-            self._pacer.forget()
-        elif shares or flight.chunks[-1].rows.stop == len(flight.chunks):
-            self._pacer.learn(shares, self._agreed(time.perf_counter() - flight.began))
-
-    def _expire(self) -> None:
-        timed = {request: deadline for request, deadline in self._deadlines.items() if not request.done}
-        now = self._now() if timed else 0.0
-        for request, deadline in timed.items():
-            if now >= deadline:
-                request.fail(DeadlineError(f"the request did not finish within its {request.timeout:g} s"))
-
-    def _now(self) -> float:
-        return self._agreed(time.monotonic() - self._born)
-
-    def _agreed(self, seconds: float) -> float:
-        """The processes of a mesh must all take the same steps."""
-        if not self.runner.model.mesh:
-            return seconds
-        with mesh_scope(True):
-            return least_of_processes(round(seconds * 1e6)) / 1e6
-
-    def _finish(self, chunks: list[Chunk], outcome: Outcome) -> None:
-        self.runner.storage.require_whole()
-        if tracer := Tracer.of(self.runner, chunks):
-            tracer.see(OUTSIDE, {"final_hidden": outcome.hidden}, self.runner.fetch)
-        results = self._results(chunks, outcome.hidden)
-        first = list(itertools.islice(results, 1))  # now, so that the head is queued behind the layers
-        bad_layers = self.runner.fetch(outcome.first_bad)
-        for chunk in chunks:
-            if (layer := bad_layers[chunk.rows].min()) != ALL_FINITE:
-                _fail(chunk.request, _BEFORE_LAYERS.get(layer, f"layer {layer}"))
-        sound = [
-            chunk
-            for chunk in chunks
-            if not chunk.request.done and chunk.request.allocation is chunk.allocation
-        ]
-        for request, position, chosen, logits in itertools.chain(first, results):
-            if not chosen.finite:
-                _fail(request, "the final norm or the output head")
-            if not request.done:
-                request.receive(position, chosen, logits)
-        for chunk in sound:
-            self._scheduler.publish(chunk)
-            if chunk.request.keeps and chunk.request.done and chunk.stop == chunk.request.computed:
-                self._keep(chunk)
-        tokens, load = chunks[-1].rows.stop, outcome.expert_load
-        self._steps += 1
-        self._mixed_steps += len({chunk.stop - chunk.start == 1 for chunk in chunks}) > 1
-        self._tokens += tokens
-        self._expert_load += tokens * self._picks if load is None else self.runner.fetch(load)
-
-    def _keep(self, chunk: Chunk) -> None:
-        block_manager, storage = self._scheduler.block_manager, self.runner.storage
-        block_manager.hold(pages := chunk.allocation.pages[: block_manager.pages_for(chunk.stop)])
-        state = storage.snapshot(chunk.allocation.slot, range(len(storage.parts)))
-        chunk.request.kept = self._scheduler.session_caches.keep(chunk.stop, pages, state)
-
-    def _results(
-        self, chunks: Sequence[Chunk], hidden: Array
-    ) -> Iterator[tuple[Request, int, SamplerOutput, np.ndarray | None]]:
-        """For the positions that requests want. They are computed a block at a time, in bounded memory."""
-        wanted = [
-            (chunk.request, position, chunk.row + position - chunk.start)
-            for chunk in chunks
-            for position in range(max(chunk.start, chunk.request.first_wanted()), chunk.stop)
-        ]
-        for start in range(0, len(wanted), HEAD_ROWS[-1]):
-            block = wanted[start : start + HEAD_ROWS[-1]]
-            logits = self.runner.logits(hidden, [row for _, _, row in block])
-            results = self.runner.choose(logits, [request.choice(position) for request, position, _ in block])
-            for index, ((request, position, _), chosen) in enumerate(zip(block, results, strict=True)):
-                yield request, position, chosen, np.asarray(logits)[index] if request.needs_logits else None
+    def generations(
+        self,
+        prompts: Sequence[tuple[Tokens, NewReply]],
+        options: Mapping[str, Any],
+        kind: type[Generation] = Generation,
+    ) -> list[Generation]:
+        """Checks the options, and builds a request for each prompt and the parser of its reply."""
+        if unknown := [name for name in options if name not in OPTIONS]:
+            raise ConfigError(f"there is no option {unknown[0]!r}; choose from {', '.join(OPTIONS)}")
+        seeds = options["seed"] if is_list(options.get("seed")) else [options.get("seed")] * len(prompts)
+        if len(seeds) != len(prompts):
+            raise ConfigError(f"there are {len(seeds)} seeds for {len(prompts)} prompts")
+        requests = []
+        for (prompt, new_reply), seed in zip(prompts, seeds, strict=True):
+            params = SamplingParams(**{**options, "seed": seed})
+            if seed is None and params.temperature and self.core.runner.model.mesh:
+                params = dataclasses.replace(params, seed=self.core.shared_seed())
+            if params.stop_strings:
+                self.prompts.require_tokenizer("a stop string")
+            requests.append(kind(prompt, params, new_reply, self.stop_ids, self.prompts.context_limit))
+        return requests
 
 
-def _fail(request: Request, where: str) -> None:
-    cause = f"non-finite values (NaN or infinity) first appear in {where}; check the weights there"
-    request.fail(NonFiniteError(cause))
+def _require_room_for_images(requests: Sequence[Request]) -> None:
+    if pictures := [span.picture for request in requests for span in request.images]:
+        require_room_for(max(pictures, key=lambda picture: picture.pixels.size))

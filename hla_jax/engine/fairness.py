@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from hla_jax.engine.requests import Request
-from hla_jax.layers.cache_size import CacheSize
+from hla_jax.cache.size import CacheSize
+from hla_jax.engine.sequence import ScheduledSequence
 
 AGEING_STEPS = 100
 """So many steps of waiting count as one level of priority."""
@@ -15,9 +15,9 @@ def rank(priority: int, step: int, serial: int) -> tuple[int, int]:
     return step - priority * AGEING_STEPS, serial
 
 
-def urgency(request: Request, step: int) -> tuple[int, int]:
+def urgency(sequence: ScheduledSequence, step: int) -> tuple[int, int]:
     """Among running prompts, the least goes first: by aged priority, and then the shortest."""
-    return -request.priority - (step - request.last_step) // AGEING_STEPS, request.remaining
+    return -sequence.params.priority - (step - sequence.last_step) // AGEING_STEPS, sequence.remaining
 
 
 def is_turn_of_the_oldest(step: int) -> bool:
@@ -38,15 +38,15 @@ class LongShare:
     def is_long(self, pages: int) -> bool:
         return pages > self._most_short
 
-    def has_room(self, running: Sequence[Request], pages: int) -> bool:
+    def has_room(self, running: Sequence[ScheduledSequence], pages: int) -> bool:
         held = self._held(running) if self.is_long(pages) else {}
         return not held or (len(held) < self.most_slots and sum(held.values()) + pages <= self.most_pages)
 
-    def surplus(self, running: Sequence[Request]) -> Request | None:
+    def surplus(self, running: Sequence[ScheduledSequence]) -> ScheduledSequence | None:
         """The last long request, if they have grown past their share."""
         held = self._held(running)
         return [*held][-1] if len(held) > 1 and sum(held.values()) > self.most_pages else None
 
-    def _held(self, running: Sequence[Request]) -> dict[Request, int]:
+    def _held(self, running: Sequence[ScheduledSequence]) -> dict[ScheduledSequence, int]:
         own = {each: len(each.allocation.pages) - each.shared_pages for each in running if each.allocation}
-        return {request: pages for request, pages in own.items() if self.is_long(pages)}
+        return {sequence: pages for sequence, pages in own.items() if self.is_long(pages)}

@@ -16,9 +16,9 @@ from jaxtyping import Array, Float
 
 from hla_jax import memory
 from hla_jax.config import VisionConfig
-from hla_jax.engine.executables import Flat
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.executor import Flat
 from hla_jax.layers.model import Model
-from hla_jax.layers.step import Step
 from hla_jax.prompts.pictures import Picture
 
 
@@ -49,7 +49,7 @@ def require_room_for(picture: Picture) -> None:
 def _apply(
     structure: Any, backend: str, dtype: str, weights: Sequence[Array], rows: Array, *inputs: Array
 ) -> Any:
-    return jax.tree.unflatten(structure, weights)(*inputs, Step.of_rows(rows, backend, dtype))
+    return jax.tree.unflatten(structure, weights)(*inputs, ForwardBatch.of_rows(rows, backend, dtype))
 
 
 class ImageEncoder:

@@ -4,12 +4,12 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import jax.numpy as jnp
 import numpy as np
 
-from hla_jax.config import BlockConfig, LatentAttentionConfig, LayerConfig, ModelConfig
+from hla_jax.config import BlockConfig, LayerConfig, ModelConfig
 from hla_jax.errors import ConfigError, brief, is_integer, is_number, require_integer
 
 MAX_TOP_LOGPROBS, MAX_PRIORITY = 20, 100
@@ -126,7 +126,8 @@ class EngineConfig:
         blocks = BlockConfig(tokens=self.block_tokens, kept=kept, attended_whole=bool(self.block_attention))
 
         def changed(layer: LayerConfig) -> LayerConfig:
-            if not isinstance(mixer := layer.mixer, LatentAttentionConfig) or not mixer.indexer:
+            mixer: Any = layer.mixer
+            if not mixer.indexer:
                 return layer
             indexer = dataclasses.replace(mixer.indexer, blocks=blocks)
             return dataclasses.replace(layer, mixer=dataclasses.replace(mixer, indexer=indexer))
@@ -141,7 +142,41 @@ class EngineConfig:
 
 
 @dataclass(frozen=True)
+class SchedulingParams:
+    """What the scheduler is told about a request. It reads them once, when the request is submitted."""
+
+    priority: int = 0
+    timeout: float | None = None
+    waited: float = 0.0
+    """The seconds of its timeout that passed before it reached the engine."""
+    scope: bytes = b""
+    """It shares prefixes and images' features only with requests of the same scope."""
+    keeps_cache: bool = False
+    """Whether it leaves its cache for a session, as `Request.end_cache`."""
+
+
+class KeywordOptions(TypedDict, total=False):
+    """The options that `LLM.generate` takes only by keyword. It describes them."""
+
+    top_k: int | None
+    top_p: float | None
+    seed: int | Sequence[int] | None
+    stop: str | Sequence[str] | None
+    logprobs: bool | int | None
+    priority: int
+    timeout: float | None
+
+
+class GenerationOptions(KeywordOptions, total=False):
+    max_new_tokens: int
+    temperature: float
+    ignore_eos: bool
+
+
+@dataclass(frozen=True)
 class SamplingParams:
+    """The checked `GenerationOptions` of one request."""
+
     max_new_tokens: int = 256
     temperature: float = 0.0
     top_k: int | None = None

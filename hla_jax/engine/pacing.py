@@ -5,7 +5,7 @@ import statistics
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from hla_jax.engine.requests import Request
+from hla_jax.engine.sequence import ScheduledSequence
 from hla_jax.prompts.pictures import Picture
 
 FIRST_SLICE, LEAST_SLICE = 16, 4
@@ -25,36 +25,39 @@ class Pacer:
         self._slowdown, self._step_tokens, self._is_encoded = slowdown, step_tokens, is_encoded
         self._decoding_seconds: deque[float] = deque(maxlen=_SAMPLES)
         self._since_sample = 0
-        self._to_encode: tuple[Request, Picture] | None = None
+        self._to_encode: tuple[ScheduledSequence, Picture] | None = None
 
-    def slices(self, prompts: Sequence[Request]) -> Iterator[tuple[Request, int, float]]:
+    def slices(self, prompts: Sequence[ScheduledSequence]) -> Iterator[tuple[ScheduledSequence, int, float]]:
         """Each with its tokens, and their share of the allowance. Now and then none, to time decoding."""
         self._since_sample += 1
         if len(self._decoding_seconds) < _SAMPLES or self._since_sample > _STEPS_BETWEEN_SAMPLES:
             return
         left, wanted, reads_picture = 1.0, None, False
-        for request in prompts:
-            size = request.slice or FIRST_SLICE
-            start, stop = request.computed, request.computed + min(request.remaining, math.ceil(left * size))
-            for span in request.images:
+        for sequence in prompts:
+            size = sequence.slice or FIRST_SLICE
+            start, stop = (
+                sequence.computed,
+                sequence.computed + min(sequence.remaining, math.ceil(left * size)),
+            )
+            for span in sequence.request.images:
                 if span.start < stop and start < span.stop:
-                    if self._is_encoded(span.picture, request.scope):
+                    if self._is_encoded(span.picture, sequence.params.scope):
                         reads_picture = True
                     else:
-                        stop, wanted = max(start, span.start), wanted or (request, span.picture)
+                        stop, wanted = max(start, span.start), wanted or (sequence, span.picture)
             if stop > start:
-                yield request, stop - start, (stop - start) / size
+                yield sequence, stop - start, (stop - start) / size
                 left -= (stop - start) / size
             if left < 1e-6:
                 break
         self._to_encode = None if reads_picture else wanted  # new features could push those in use out
 
-    def take_picture(self) -> tuple[Request, Picture] | None:
+    def take_picture(self) -> tuple[ScheduledSequence, Picture] | None:
         """One that held a prompt back in the last step."""
         wanted, self._to_encode = self._to_encode, None
         return wanted
 
-    def learn(self, shares: Mapping[Request, float], seconds: float) -> None:
+    def learn(self, shares: Mapping[ScheduledSequence, float], seconds: float) -> None:
         """From a step of decoding and these slices."""
         if not shares:
             self._decoding_seconds.append(seconds)
@@ -63,9 +66,9 @@ class Pacer:
             decoding = statistics.median(self._decoding_seconds)
             allowed = sum(shares.values()) * (self._slowdown - 1) * decoding
             factor = min(max(allowed / max(seconds - decoding, 1e-9), 1 / 4), 2)
-            for request in shares:
-                size = (request.slice or FIRST_SLICE) * factor
-                request.slice = min(max(size, LEAST_SLICE), self._step_tokens)
+            for sequence in shares:
+                size = (sequence.slice or FIRST_SLICE) * factor
+                sequence.slice = min(max(size, LEAST_SLICE), self._step_tokens)
 
     def forget(self) -> None:
         """When there is only one caller. The next may find another load."""

@@ -1,22 +1,39 @@
-"""Between a layer's selection and its attention: brings the selected rows to the device."""
+"""Attention over tiers: brings the selected rows to the device, in as many passes as they need."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.cache.tiers.layer import Picks
 from hla_jax.engine.storage import Storage
-from hla_jax.layers.site import Site
-from hla_jax.layers.step import Flow
+from hla_jax.layers.stage import PER_DEVICE, REPLICATED, StageContext
 
 _DENSE_PICKS = 1024
 
 
+class AttendOverTiers(NamedTuple):
+    """A layer's request to the host, with the options of its attention."""
+
+    scale: float
+    values: tuple[int, int]
+
+
+class _Partial(NamedTuple):
+    """Attention over some of the rows."""
+
+    out: Float[Array, "tokens heads value"]
+    log_denominator: Float[Array, "tokens heads"]
+
+
 class HostBatchMetadata:
-    """Of a step's tokens, on the host."""
+    """The sequence, position and cache row of each of a step's tokens, in NumPy."""
 
     def __init__(self, sequences: pk.Sequences, rows: int, page_size: int) -> None:
         boundaries, self.past, slots, self._table = map(np.asarray, sequences)
@@ -40,34 +57,41 @@ class Pager:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._latest: dict[int, Picks] = {}  # by layer and slot, what the latest token selected
-        self._buffers: dict[tuple[Site, int], pk.Sequences] = {}
+        self._buffers: dict[tuple[StageContext, int], pk.Sequences] = {}
 
-    def attended(
+    def attend(
         self,
         layer: int,
-        new_rows: Array,
-        selection: Array | None,
-        site: Site,
+        stage: StageContext,
         step: HostBatchMetadata,
-        one_pass: Callable[[Flow, pk.Sequences], Any],
-    ) -> Any:
-        """The layer's attention, in as many passes as its rows need. `selection` need not be computed yet."""
-        storage, tiered = self._storage, self._storage.tiered[layer]
+        request: AttendOverTiers,
+        q: Array,
+        new_rows: Array,
+        selection: Array | None = None,
+    ) -> Array:
+        """Stores the step's rows, and returns the layer's attention. `selection` need not be computed yet."""
+        storage, tiered, result = self._storage, self._storage.tiered[layer], None
         if selection is not None and storage.tiers and storage.tiers.prefetch:
             self._prefetch(layer, step, selection)
-        tiered.write(step.new, site.fetch_rows(new_rows)[: len(step.new)], hot=True)
-        flow: Flow = {}
-        for wanted in self._wanted(layer, None if selection is None else site.fetch_rows(selection), step):
+        tiered.write(step.new, stage.fetch_rows(new_rows)[: len(step.new)], hot=True)
+        for wanted in self._wanted(layer, None if selection is None else stage.fetch_rows(selection), step):
             for places in tiered.passes(wanted):
                 with storage.counts.timing(storage.counts.device):
                     storage.deliver_arrivals(layer)
-                picks = np.full((step.rows, places.shape[1]), -1, np.int32)
+                picks, pool = np.full((step.rows, places.shape[1]), -1, np.int32), storage.hot_pool(layer)
                 picks[: len(places)] = places
-                flow["picks"] = site.put_rows(picks) if site.mesh else picks
-                flow["attended"] = one_pass(flow, self._buffer(site, step.rows))
+                static = stage, request, getattr(pool.sharding, "spec", None)
+                arrays = (
+                    q,
+                    pool,
+                    stage.put_rows(picks) if stage.mesh else picks,
+                    self._buffer(stage, step.rows),
+                )
+                result = _one_pass(*static, *arrays, result)
         if not len(step.new):  # a warm-up, which must also compile a later pass
-            one_pass(flow, self._buffer(site, step.rows))
-        return flow["attended"]
+            _one_pass(*static, *arrays, result)
+        assert result
+        return result.out
 
     def _wanted(self, layer: int, selection: Picks | None, step: HostBatchMetadata) -> Iterator[Picks]:
         if selection is None:
@@ -106,11 +130,34 @@ class Pager:
     def _buffer_rows(self) -> int:
         return (self._storage.size.hot_pages or 0) * self._storage.size.page_size
 
-    def _buffer(self, site: Site, rows: int) -> pk.Sequences:
+    def _buffer(self, stage: StageContext, rows: int) -> pk.Sequences:
         """The buffer as one sequence, all of which every token sees."""
-        if (site, rows) not in self._buffers:
+        if (stage, rows) not in self._buffers:
             page_size = self._storage.size.page_size
             pages = np.arange(self._buffer_rows // page_size + rows // page_size + 2)
             fields = [0, rows], [self._buffer_rows], [0], [pages % (self._buffer_rows // page_size)]
-            self._buffers[site, rows] = site.put(pk.Sequences._make(np.array(x, np.int32) for x in fields))
-        return self._buffers[site, rows]
+            self._buffers[stage, rows] = stage.put(pk.Sequences._make(np.array(x, np.int32) for x in fields))
+        return self._buffers[stage, rows]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _one_pass(
+    stage: StageContext, request: AttendOverTiers, pool_spec: PartitionSpec, *arrays: Any
+) -> _Partial:
+    """Attends to the picked rows of the hot pool, and merges that with the earlier passes."""
+
+    def on_device(
+        q: Array, pool: Array, picks: Array, buffer: pk.Sequences, earlier: _Partial | None
+    ) -> _Partial:
+        out, log_total = stage.batch(buffer, len(q)).partial_attention(
+            q, pool, selected=picks, **request._asdict()
+        )
+        if earlier is None:
+            return _Partial(out.astype(jnp.float32), log_total)
+        gap = log_total - earlier.log_denominator
+        merged = jax.nn.sigmoid(gap)[..., None] * out + jax.nn.sigmoid(-gap)[..., None] * earlier.out
+        return _Partial(merged, jnp.logaddexp(log_total, earlier.log_denominator))
+
+    return stage.shard_map(
+        on_device, (PER_DEVICE, pool_spec, PER_DEVICE, REPLICATED, PER_DEVICE), PER_DEVICE
+    )(*arrays)

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hla_jax.cache.block_manager import Allocation
 from hla_jax.cache.session_cache import SessionCache
-from hla_jax.engine.options import SamplingParams
+from hla_jax.engine.completion import Completion
+from hla_jax.engine.options import SamplingParams, SchedulingParams
 from hla_jax.engine.sampling import SamplerOutput, SamplingMetadata
-from hla_jax.engine.sharing import Prefix
 from hla_jax.prompts.inputs import Tokens
-from hla_jax.prompts.replies import NewReply
+from hla_jax.prompts.replies import Delta, NewReply
 
 
 class Request:
@@ -22,54 +21,47 @@ class Request:
 
     def __init__(self, prompt: Tokens) -> None:
         self.tokens, self.images = list(prompt.ids), prompt.images
-        self.computed = 0
-        self.allocation: Allocation | None = None
+        self.scheduling = SchedulingParams()
+        self.start_cache: SessionCache | None = None
+        """A session's cache of the first tokens, from which it goes on."""
+        self.end_cache: SessionCache | None = None
+        self.cached_tokens: int | None = None
         self.done = False
         self.error: Exception | None = None
-        self.prefix = Prefix()
-        self.cached_tokens: int | None = None
-        self.has_lost_pages = False
-        # For a session: the state that it starts from, whether it leaves one, and that one.
-        self.origin: SessionCache | None = None
-        self.keeps = False
-        self.kept: SessionCache | None = None
-        self.scope = b""
-        """It shares prefixes and images' features only with requests of the same."""
-        self.priority = 0
-        self.timeout: float | None = None
-        self.waited = 0.0
-        """Seconds of its timeout that passed before it reached the engine."""
-        # The scheduler's notes.
-        self.rank, self.call, self.last_step, self.shared_pages = (0, 0), 0, 0, 0
-        self.slice: float | None = None
-        self.suspect_until = 0
-        """Where its part ended in a step that failed."""
 
     @property
-    def remaining(self) -> int:
-        return len(self.tokens) - self.computed
+    def deltas(self) -> list[Delta]:
+        """The text that it has generated."""
+        return []
+
+    def completion(self) -> Completion | None:
+        return None
+
+    def abort(self) -> None:
+        """Only sets a flag, since the garbage collector may close a stream in the middle of a step."""
+        self.done = True
 
     def fail(self, error: Exception) -> None:
         if not self.done:
             self.error, self.done = error, True
 
     def first_wanted(self) -> int:
-        """Positions before it may come from the cache."""
+        """Returns the first position whose logits it needs. Earlier ones may come from the prefix cache."""
         return 0
 
-    def choice(self, position: int) -> SamplingMetadata:
+    def sampling_metadata(self, position: int) -> SamplingMetadata:
         return SamplingMetadata()
 
-    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
+    def receive(self, position: int, sampled: SamplerOutput, logits: np.ndarray | None) -> None:
         """Takes a position's result. After a preemption, earlier positions may come again."""
         self.done |= position == len(self.tokens) - 1
 
     def recover(self) -> None:
-        """After an interrupt, which may have come in the middle of `receive`."""
+        """Repairs itself after an interrupt, which may have come in the middle of `receive`."""
 
 
-class Reading(Request):
-    """Only fills the cache."""
+class Prefill(Request):
+    """Only fills the cache, as a prefill without a reply."""
 
     def first_wanted(self) -> int:
         return len(self.tokens) - 1
@@ -82,9 +74,9 @@ class Logits(Request):
         super().__init__(prompt)
         self.logits = np.empty((len(self.tokens), vocab_size), np.float32)
 
-    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
+    def receive(self, position: int, sampled: SamplerOutput, logits: np.ndarray | None) -> None:
         self.logits[position] = logits
-        super().receive(position, chosen, logits)
+        super().receive(position, sampled, logits)
 
 
 class Scoring(Request):
@@ -97,16 +89,16 @@ class Scoring(Request):
     def first_wanted(self) -> int:
         return self._first
 
-    def choice(self, position: int) -> SamplingMetadata:
+    def sampling_metadata(self, position: int) -> SamplingMetadata:
         return SamplingMetadata(forced=self._targets[position - self._first])
 
-    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
-        self.logprobs[position - self._first] = chosen.logprob
-        super().receive(position, chosen, logits)
+    def receive(self, position: int, sampled: SamplerOutput, logits: np.ndarray | None) -> None:
+        self.logprobs[position - self._first] = sampled.logprob
+        super().receive(position, sampled, logits)
 
 
-def _likeliest(chosen: SamplerOutput, count: int) -> dict[int, float]:
-    return dict(zip(chosen.top_tokens[:count].tolist(), chosen.top_logprobs[:count].tolist(), strict=True))
+def _likeliest(sampled: SamplerOutput, count: int) -> dict[int, float]:
+    return dict(zip(sampled.top_tokens[:count].tolist(), sampled.top_logprobs[:count].tolist(), strict=True))
 
 
 class Generation(Request):
@@ -121,7 +113,7 @@ class Generation(Request):
         """`limit` is the most tokens that the model can be given."""
         super().__init__(prompt)
         self.options, self.prompt_tokens, self._new_reply = options, len(prompt.ids), new_reply
-        self.priority, self.timeout = int(options.priority), options.timeout
+        self.scheduling = SchedulingParams(int(options.priority), options.timeout)
         self.reply = new_reply(options.stop_strings)
         self.finish_reason = "length"
         self.logprobs: list[float] = []
@@ -132,10 +124,27 @@ class Generation(Request):
         seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
         self._key = divmod(seed, 2**32)
 
+    @property
+    def deltas(self) -> list[Delta]:
+        return self.reply.deltas
+
+    def completion(self) -> Completion:
+        return Completion(
+            text=self.reply.joined("text"),
+            tokens=self.tokens[self.prompt_tokens :],
+            finish_reason=self.finish_reason,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.cached_tokens or 0,
+            logprobs=self.logprobs if self.options.wants_logprobs else None,
+            top_logprobs=self.top_logprobs if self.options.alternatives else None,
+            reasoning=self.reply.joined("reasoning"),
+            tool_calls=self.reply.tool_calls,
+        )
+
     def first_wanted(self) -> int:
         return len(self.tokens) - 1
 
-    def choice(self, position: int) -> SamplingMetadata:
+    def sampling_metadata(self, position: int) -> SamplingMetadata:
         options = self.options
         return SamplingMetadata(
             temperature=options.temperature,
@@ -146,11 +155,11 @@ class Generation(Request):
             alternatives=options.alternatives,
         )
 
-    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
-        token, count = int(chosen.token), self.options.alternatives
-        self.logprobs.append(float(chosen.logprob))
+    def receive(self, position: int, sampled: SamplerOutput, logits: np.ndarray | None) -> None:
+        token, count = int(sampled.token), self.options.alternatives
+        self.logprobs.append(float(sampled.logprob))
         if count:
-            self.top_logprobs.append(_likeliest(chosen, count))
+            self.top_logprobs.append(_likeliest(sampled, count))
         self.tokens.append(token)  # from here on it counts, and `recover` can make up the rest
         self._read(token, len(self.tokens))
 
@@ -199,15 +208,17 @@ class ScoredGeneration(Generation):
     def first_wanted(self) -> int:
         return super().first_wanted() if self._has_scored else len(self.prompt_scores)
 
-    def choice(self, position: int) -> SamplingMetadata:
+    def sampling_metadata(self, position: int) -> SamplingMetadata:
         if position + 1 >= self.prompt_tokens:
-            return super().choice(position)
+            return super().sampling_metadata(position)
         return SamplingMetadata(forced=self.tokens[position + 1], alternatives=self.options.alternatives)
 
-    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
+    def receive(self, position: int, sampled: SamplerOutput, logits: np.ndarray | None) -> None:
         if position + 1 >= self.prompt_tokens:
-            return super().receive(position, chosen, logits)
-        self.prompt_scores.append(Score(float(chosen.logprob), _likeliest(chosen, self.options.alternatives)))
+            return super().receive(position, sampled, logits)
+        self.prompt_scores.append(
+            Score(float(sampled.logprob), _likeliest(sampled, self.options.alternatives))
+        )
         self.done |= self._has_scored and self.options.max_new_tokens == 0
 
     def recover(self) -> None:

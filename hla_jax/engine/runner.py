@@ -1,180 +1,134 @@
-"""Computes steps. Prefill, continued prefill, decode and any mix of them are the same call."""
+"""Computes steps. Prefill, chunked prefill, decode and any mix of them are the same call."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 import pallas_kernels as pk
-from hla_jax.engine import executables
-from hla_jax.engine.executables import Flat
+from hla_jax.engine.buckets import HEAD_ROWS, fitting, most_unsplit, token_buckets
 from hla_jax.engine.images import ImageEncoder
-from hla_jax.engine.paging import HostBatchMetadata, Pager
-from hla_jax.engine.sampling import SamplingMetadata, choose
+from hla_jax.engine.offloading import Offloader
+from hla_jax.engine.paging import HostBatchMetadata
+from hla_jax.engine.sampling import SamplingMetadata, sample
 from hla_jax.engine.scheduler import Chunk
 from hla_jax.engine.storage import Storage
-from hla_jax.layers.feeding import Feed
-from hla_jax.layers.latent_attention import selection_in
-from hla_jax.layers.layer import PHASES, READ
+from hla_jax.engine.streaming import ExpertStreamer, WeightReader
+from hla_jax.layers.executor import Executor, Observer
 from hla_jax.layers.model import Model
-from hla_jax.layers.parts import Features, Outcome
-from hla_jax.layers.site import Site
-from hla_jax.layers.step import Flow, between_layers
-from sharding import partition_spec
+from hla_jax.layers.programs import Carry, ImageFeatures, StepOutput
+from hla_jax.layers.stage import StageContext
 
-HEAD_ROWS = (1, 16, 64)
-OUTSIDE = -1  # for an observer: the number of what comes before and after the layers
+_SMALL_LAYER_BYTES, _MOST_LAYERS, _FEWEST_GROUPS = 64 << 20, 8, 4
 
 
-class Observer(Protocol):
-    def feed(self, layer: int, rows: int) -> Feed | None:
-        """On the host, for a step of so many rows."""
+def layers_per_dispatch(layers: Sequence[Any]) -> int:
+    """For one token, a small layer takes little longer than its dispatch.
 
-    def see(self, layer: int, flow: Flow, fetch: Callable[[Array], np.ndarray]) -> None:
-        """A layer's flow at its end, with a function that brings one of its values to the host."""
-
-
-class Run(NamedTuple):
-    execute: Callable[..., tuple[Flow, list[Any]]]
-    layers: slice
-    first_layer: Array
-    starts_layer: bool
-    ends_layer: bool
-    read: Callable[..., tuple[Flow, list[Any]]] | None
-    """If it starts with attention over tiers: one pass of that."""
+    So a deep model of such layers takes several at once, if they repeat, and one program serves all.
+    """
+    if max(sum(x.nbytes for x in jax.tree.leaves(layer)) for layer in layers) > _SMALL_LAYER_BYTES:
+        return 1
+    kinds = list(map(jax.tree.structure, layers))
+    counts = range(1, min(_MOST_LAYERS, len(kinds) // _FEWEST_GROUPS) + 1)
+    return max((n for n in counts if kinds == kinds[:n] * (len(kinds) // n)), default=1)
 
 
-class _Stage(NamedTuple):
-    site: Site
-    layers: range
-    runs: list[Run]
+class ModelRunner:
+    """Packs the scheduler's chunks into a batch, and takes that through the model."""
 
-
-def token_buckets(step_tokens: int) -> list[int]:
-    """The sizes to which a step is padded."""
-    sizes = itertools.chain((1, 4, 16, 64), (256 << doublings for doublings in itertools.count()))
-    return [*itertools.takewhile(lambda size: size < step_tokens, sizes), step_tokens]
-
-
-def most_unsplit(step_tokens: int, sequences: int) -> int:
-    """A step that might be all decoding is not split over devices: its sequences' states would travel."""
-    return _fitting(token_buckets(step_tokens), min(sequences, step_tokens))
-
-
-def _fitting(sizes: Sequence[int], count: int) -> int:
-    return next(size for size in sizes if size >= count)
-
-
-class Runner:
     def __init__(
         self,
         model: Model,
         storage: Storage,
         step_tokens: int,
         image_cache_bytes: int,
-        phases_per_run: int | None = None,
+        reader: WeightReader | None,
     ) -> None:
-        self.model, self._size = model, storage.size
-        self._phases_per_run = self._phases_for_one_token = phases_per_run or len(PHASES)
-        if not (phases_per_run or model.mesh or storage.tiered) and model.backend.startswith("native"):
-            self._phases_for_one_token *= executables.layers_per_dispatch(model.layers)
-        self.storage, self._pager = storage, Pager(storage)
-        self._buckets = token_buckets(step_tokens)
-        self._most_unsplit = most_unsplit(step_tokens, self._size.slots)
+        self.model, self.storage, self._size, self.executor = model, storage, storage.size, Executor(model)
+        self.streamer = ExpertStreamer(reader) if reader else None
+        self._offloader = Offloader(storage, self.streamer) if reader or storage.tiered else None
+        self.images = ImageEncoder(model, image_cache_bytes) if model.config.vision else None
+        self.buckets, self._most_unsplit = (
+            token_buckets(step_tokens),
+            most_unsplit(step_tokens, self._size.slots),
+        )
         if model.mesh:
             devices = model.mesh.parts("experts")
-            self._buckets = sorted({n + -n % devices * (n > self._most_unsplit) for n in self._buckets})
-        self.choose = choose
-        self.images = ImageEncoder(model, image_cache_bytes) if model.config.vision else None
-        self._layers = [Flat.of(layer) for layer in model.layers]
-        self._port, self._depth = Flat.of(model.output_port), model.config.depth
-        self._table, self._head = Flat.of(model.embedding), Flat.of(model.output_matrix)
-        self._sites = model.sites(split=False)
-        self.experts_streamed = 0
-        self._tied_copy: tuple[Array, Array] | None = None
-        self._plans: dict[tuple[bool, bool, int], list[_Stage]] = {}
+            self.buckets = sorted({n + -n % devices * (n > self._most_unsplit) for n in self.buckets})
+        self._stages = {split: model.stage_contexts(split) for split in (False, True)}
+        can_group = not (model.mesh or self._offloader) and model.backend.startswith("native")
+        self._group_for_one_token = layers_per_dispatch(model.layers) if can_group else 1
 
-    def through_stages(
+    def execute(
         self, chunks: Sequence[Chunk], observer: Observer | None = None, least_rows: int = 1
-    ) -> Iterator[Outcome | None]:
-        """Advances the chunks. It queues one stage's work for each item, and the last is the outcome.
-
-        With an `observer`, the step is cut after every phase.
-        """
+    ) -> Iterator[StepOutput | None]:
+        """Queues one pipeline stage's work for each item. The last item is the step's output."""
         ids, packed = self._pack(chunks, least_rows)
-        stages = self._plan(len(ids), traced=observer is not None)
-        site = stages[0].site
-        flow, sequences = self._begin(ids, packed, self._features(chunks, len(ids)))
-        if observer:
-            observer.see(
-                OUTSIDE, {"embedded": executables.embedded(site, self._port.structure, flow)}, site.fetch_rows
-            )
-        where = HostBatchMetadata(packed, len(ids), self._size.page_size) if self.storage.tiered else None
+        stages, group_size = self._stages_for(len(ids)), self._group_for_one_token if len(ids) == 1 else 1
+        carry, sequences = self._embed(ids, packed, self._image_features(chunks, len(ids)), observer)
+        dispatch = None
+        if self._offloader:
+            metadata = HostBatchMetadata(packed, len(ids), self._size.page_size)
+            dispatch = functools.partial(self._offloader.dispatch, metadata)
         for stage in stages:
-            if stage.site != site:
+            if stage.index:
                 yield None
-                flow, sequences, site = stage.site.take_over(flow, site), stage.site.put(packed), stage.site
-            self._prepare(chunks, stage.layers)
-            caches = self.storage.caches
-            for run in stage.runs:
-                if run.read and where:
-                    flow["attended"] = self._attended(run, flow, site, where)
-                carried = {name: flow.pop(name) for name in between_layers(flow)}
-                if observer and run.starts_layer and (feed := observer.feed(run.layers.start, len(ids))):
-                    flow["feed"] = jax.tree.map(site.put_rows, feed)
-                weights = self._weights(run, flow, sequences)
-                added, caches[run.layers] = run.execute(
-                    carried, caches[run.layers], flow, weights, run.first_layer, sequences
-                )
-                flow = added if run.layers.stop > run.layers.start + 1 else flow | added
-                if run.ends_layer:
-                    if observer:
-                        observer.see(run.layers.start, flow, site.fetch_rows)
-                    flow = between_layers(flow)
+                carry, sequences = stage.receive(carry, stages[stage.index - 1]), stage.put(packed)
+            layers = self.model.layers_of_stage(stage.index)
+            self._restore(chunks, layers)
+            carry = self.executor.run_stage(
+                stage, carry, self.storage.caches, sequences, group_size, observer, dispatch
+            )
             for chunk in chunks:  # now, since the next step may reach this stage before this one ends
                 if chunk.snapshot is not None:
-                    chunk.snapshot.update(self.storage.snapshot(chunk.allocation.slot, stage.layers))
-        port = self._port.leaves(self.model.output_port)
-        yield executables.end(site, self._port.structure, self._depth, port, flow, sequences)
-
-    def forward(self, chunks: Sequence[Chunk], least_rows: int = 1) -> Outcome:
-        return next(filter(None, self.through_stages(chunks, least_rows=least_rows)))
+                    chunk.snapshot.update(self.storage.snapshot(chunk.allocation.slot, layers))
+        yield self.executor.final_norm(stages[-1], carry, sequences)
 
     def fetch(self, array: Array) -> np.ndarray:
-        """To the host of every process."""
-        return self._sites[-1].fetch(array)
+        """Copies an array to the host of every process."""
+        return self._stages[False][-1].fetch(array)
 
     def logits(self, hidden: Float[Array, "rows width"], rows: Sequence[int]) -> Float[Array, "padded vocab"]:
-        """The logits of at most `HEAD_ROWS[-1]` rows, on one device of every process."""
-        padded, site = np.zeros(_fitting(HEAD_ROWS, len(rows)), np.int32), self._sites[-1]
+        """Computes the logits of at most `HEAD_ROWS[-1]` rows, on one device of every process."""
+        padded, stage = np.zeros(fitting(HEAD_ROWS, len(rows)), np.int32), self._stages[False][-1]
         padded[: len(rows)] = rows
-        arrays = self._head_weights(), hidden, *self._told(site, (padded, np.int32(len(rows))))
-        return site.local(executables.head(site, self._head.structure, *arrays))
-
-    def recurrent_state(self, layer: int, slot: int) -> Float[np.ndarray, "heads key value"]:
-        states = self.storage.caches[layer].recurrent
-        if self.model.mesh:
-            return np.array(self.fetch(states)[slot])
-        return np.array(states[slot])
+        return stage.local(
+            self.executor.logits(hidden, *stage.replicated_args((padded, np.int32(len(rows)))))
+        )
 
     def warm_up(self) -> None:
         """Compiles every shape of step, by running steps that are all padding."""
-        for bucket in self._buckets:
-            hidden, first_bad, load = self.forward([], least_rows=bucket)
+        for bucket in self.buckets:
+            hidden, first_bad, load = next(filter(None, self.execute([], least_rows=bucket)))
             jax.tree.map(self.fetch, (first_bad, load))
             if self.images:
-                self._begin(*self._pack([], bucket), self._no_features(bucket))
-            for count in HEAD_ROWS[: HEAD_ROWS.index(_fitting(HEAD_ROWS, min(bucket, HEAD_ROWS[-1]))) + 1]:
+                self._embed(*self._pack([], bucket), self._no_features(bucket))
+            for count in HEAD_ROWS[: HEAD_ROWS.index(fitting(HEAD_ROWS, min(bucket, HEAD_ROWS[-1]))) + 1]:
                 logits = self.logits(hidden, [0] * count)
-                self.choose(logits, [SamplingMetadata()])
-                self.choose(logits, [SamplingMetadata(temperature=1.0)])
+                sample(logits, [SamplingMetadata()])
+                sample(logits, [SamplingMetadata(temperature=1.0)])
         self.storage.warm_up(slot=0, page=0)
 
-    def _prepare(self, chunks: Sequence[Chunk], layers: range) -> None:
-        """For those that go on from a prefix or a session."""
+    def _stages_for(self, rows: int) -> list[StageContext]:
+        return self._stages[rows > self._most_unsplit]
+
+    def _embed(
+        self,
+        ids: np.ndarray,
+        packed: pk.Sequences,
+        features: ImageFeatures | None,
+        observer: Observer | None = None,
+    ) -> tuple[Carry, pk.Sequences]:
+        stage = self._stages_for(len(ids))[0]
+        ids, packed, features = stage.replicated_args((ids, packed, features))
+        return self.executor.embed(stage, ids, packed, features, observer)
+
+    def _restore(self, chunks: Sequence[Chunk], layers: range) -> None:
+        """Loads the state, and copies the shared page, of chunks that continue a prefix or a session."""
         for chunk in chunks:
             if chunk.state:
                 self.storage.restore(chunk.allocation.slot, chunk.state, layers)
@@ -182,98 +136,30 @@ class Runner:
                 nth, rows = divmod(chunk.start, self._size.page_size)
                 self.storage.copy_page(chunk.original, chunk.allocation.pages[nth], rows, layers)
 
-    def _attended(self, run: Run, flow: Flow, site: Site, where: HostBatchMetadata) -> Any:
-        layer, caches, weights = run.layers.start, self.storage.caches, self._layer_weights(run)[:1]
-        own = slice(layer, layer + 1)
-
-        def one_pass(given: Flow, buffer: pk.Sequences) -> Any:
-            assert run.read
-            carried, given = {"first_bad": flow["first_bad"]}, given | {"projected": flow["projected"]}
-            added, caches[own] = run.read(carried, caches[own], given, weights, run.first_layer, buffer)
-            flow["first_bad"] = added["first_bad"]
-            return added["attended"]
-
-        selection = selection_in(flow, self.model.config.layers[layer].mixer)
-        return self._pager.attended(layer, flow.pop("new_rows"), selection, site, where, one_pass)
-
-    def _weights(self, run: Run, flow: Flow, sequences: pk.Sequences) -> list[list[Any]]:
-        return self._layer_weights(run)
-
-    def _layer_weights(self, run: Run) -> list[list[Any]]:
-        return [self._layers[at].leaves(self.model.layers[at]) for at in range(len(self._layers))[run.layers]]
-
-    def _begin(
-        self, ids: np.ndarray, sequences: pk.Sequences, features: Features | None
-    ) -> tuple[Flow, pk.Sequences]:
-        site = self._plan(len(ids), traced=False)[0].site
-        static = site, self._port.structure, self._depth, self._table.structure
-        told = self._told(site, (ids, sequences, features))
-        return executables.begin(*static, self._table.leaves(self.model.embedding), *told)
-
-    def _told(self, site: Site, arrays: Any) -> Any:
-        """One device takes the host's arrays as they are, which is quicker."""
-        return site.put(arrays) if site.mesh else arrays
-
-    def _head_weights(self) -> list[Array]:
-        """A head that is the embedding needs a copy on the last stage."""
-        weights, (first, *_), last = self._head.leaves(self.model.output_matrix), self._sites, self._sites[-1]
-        if first is last or not self.model.config.tied_head:
-            return weights
-        if not self._tied_copy or self._tied_copy[0] is not weights[0]:
-            self._tied_copy = (
-                weights[0],
-                last.take_over(weights[0], first, partition_spec(("vocab", "embed"))),
-            )
-        return [self._tied_copy[1]]
-
     def _no_features(self, rows: int) -> Any:
-        return Features._make((np.zeros((rows, self.model.config.width), np.float32), np.zeros(rows, bool)))
+        return ImageFeatures._make(
+            (np.zeros((rows, self.model.config.width), np.float32), np.zeros(rows, bool))
+        )
 
-    def _features(self, chunks: Sequence[Chunk], rows: int) -> Features | None:
-        """The parts of pictures that lie in this step. None if it is all text."""
+    def _image_features(self, chunks: Sequence[Chunk], rows: int) -> ImageFeatures | None:
+        """Collects the parts of images that lie in this step. Returns None if it is all text."""
         features = None
         for chunk in chunks:
             for span in chunk.request.images:
                 start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
                 if start < stop and self.images:
                     whole = self.images.features(
-                        span.picture, chunk.request.scope, counted=start == span.start
+                        span.picture, chunk.sequence.params.scope, start == span.start
                     )
                     features = features or self._no_features(rows)
                     place = slice(chunk.row + start - chunk.start, chunk.row + stop - chunk.start)
-                    features.rows[place], features.given[place] = (
-                        whole[start - span.start : stop - span.start],
-                        True,
-                    )
+                    features.rows[place] = whole[start - span.start : stop - span.start]
+                    features.is_image[place] = True
         return features
-
-    def _plan(self, rows: int, traced: bool) -> list[_Stage]:
-        split = self.model.mesh is not None and rows > self._most_unsplit
-        phases = 1 if traced else self._phases_for_one_token if rows == 1 else self._phases_per_run
-        if (key := (split, traced, phases)) not in self._plans:
-            self._plans[key] = [self._stage(site, traced, phases) for site in self.model.sites(split)]
-        return self._plans[key]
-
-    def _stage(self, site: Site, traced: bool, phases_per_run: int) -> _Stage:
-        stages = self.model.stages
-        first = stages.index(site.stage)
-        layers = range(first, first + stages.count(site.stage))
-        runs = executables.cut_into_runs(layers, phases_per_run, self.storage.tiered)
-        plan = []
-        numbers = [np.int32(self.model.config.first_layer + run[0].layer) for run in runs]
-        for run, number in zip(runs, site.put(numbers), strict=True):
-            shape = tuple((self._layers[layer].structure, phases) for layer, phases in run)
-            covered = slice(run[0].layer, run[-1].layer + 1)
-            edges = run[0].phases[0] == PHASES[0], run[-1].phases[-1] == PHASES[-1]
-            read = None
-            if run[0].layer in self.storage.tiered and run[0].phases[0] == "attend":
-                read = executables.run_of_phases(((shape[0][0], (READ,)),), site, False)
-            plan.append(Run(executables.run_of_phases(shape, site, traced), covered, number, *edges, read))
-        return _Stage(site, layers, plan)
 
     def _pack(self, chunks: Sequence[Chunk], least_rows: int) -> tuple[np.ndarray, pk.Sequences]:
         used = chunks[-1].rows.stop if chunks else 0
-        bucket = _fitting(self._buckets, max(used, least_rows))
+        bucket = fitting(self.buckets, max(used, least_rows))
         count = min(bucket, self._size.slots)
         ids, boundaries = np.zeros(bucket, np.int32), np.full(count + 1, used, np.int32)
         past, slots = np.zeros(count, np.int32), np.zeros(count, np.int32)

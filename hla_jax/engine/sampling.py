@@ -1,4 +1,4 @@
-"""Chooses tokens on the device, one row at a time, so that no row depends on its batch."""
+"""Samples tokens on the device, one row at a time, so that no row depends on its batch."""
 
 import functools
 from collections.abc import Sequence
@@ -40,17 +40,17 @@ class SamplerOutput(NamedTuple):
 _DTYPES = SamplingMetadata(np.float32, np.int32, np.float32, np.uint32, np.int32, np.int32, np.int32)
 
 
-def choose(logits: Float[Array, "rows vocab"], choices: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
-    """One result for each choice; further rows are padding."""
+def sample(logits: Float[Array, "rows vocab"], choices: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
+    """Returns one result for each of the `choices`. Further rows of `logits` are padding."""
     padded = [*choices, *[SamplingMetadata()] * (len(logits) - len(choices))]
     columns = SamplingMetadata._make(map(np.array, zip(*padded, strict=True), _DTYPES))
     plain = not (columns.temperature.any() or columns.alternatives.any())
-    results = jax.device_get(_choose_rows(logits, columns, np.int32(len(choices)), plain))
+    results = jax.device_get(_sample_rows(logits, columns, np.int32(len(choices)), plain))
     return [SamplerOutput._make(column[row] for column in results) for row in range(len(choices))]
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _choose_rows(logits: Array, choices: SamplingMetadata, count: Array, plain: bool) -> SamplerOutput:
+def _sample_rows(logits: Array, choices: SamplingMetadata, count: Array, plain: bool) -> SamplerOutput:
     """`plain` leaves out what greedy decoding does not need, and most of the time to compile."""
     rows, top = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
 

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import operator
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,11 +11,12 @@ from typing import NamedTuple
 from hla_jax.cache.block_manager import Allocation, BlockManager
 from hla_jax.cache.prefixes import Snapshot, page_keys
 from hla_jax.cache.session_cache import SessionCacheManager
+from hla_jax.cache.size import CacheSize
 from hla_jax.engine import fairness
 from hla_jax.engine.pacing import Pacer
 from hla_jax.engine.requests import Request
+from hla_jax.engine.sequence import ScheduledSequence
 from hla_jax.engine.sharing import Prefix, end_marks, mark_forks
-from hla_jax.layers.cache_size import CacheSize
 
 _BY_RANK = operator.attrgetter("rank")
 _LOOKAHEAD = 256  # waiting requests whose snapshots are spared
@@ -23,7 +25,7 @@ _LOOKAHEAD = 256  # waiting requests whose snapshots are spared
 class Chunk(NamedTuple):
     """Positions `start` to `stop` of a request, which begin at `row` of the step."""
 
-    request: Request
+    sequence: ScheduledSequence
     allocation: Allocation
     start: int
     stop: int
@@ -36,6 +38,10 @@ class Chunk(NamedTuple):
     """To fill with its state afterwards."""
     share: float = 0.0
     """If it is a slice: how much of the step's allowance for prompts it took."""
+
+    @property
+    def request(self) -> Request:
+        return self.sequence.request
 
     @property
     def rows(self) -> slice:
@@ -78,29 +84,34 @@ class Scheduler:
             BlockManager(size.slots, size.pages, size.page_size, most_snapshots),
             SessionCacheManager(),
         )
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
+        self.waiting: deque[ScheduledSequence] = deque()
+        self.running: list[ScheduledSequence] = []
+        self.with_deadlines = weakref.WeakSet[ScheduledSequence]()
         self.preemptions = self.prefix_hits = self.cached_tokens = self.copied_pages = 0
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        call = self._submitted
-        self._submitted += len(requests)
-        for serial, request in enumerate(requests, call):
-            request.prefix, request.call = self._prefix_of(request), call
-            request.rank = fairness.rank(request.priority, self._steps, serial)
+    def submit(self, requests: Sequence[Request], now: float) -> None:
+        """Queues the requests of one call. Their deadlines count from `now`."""
+        sequences, call = [ScheduledSequence(each, each.scheduling) for each in requests], self._submitted
+        self._submitted += len(sequences)
+        for serial, sequence in enumerate(sequences, call):
+            params, sequence.prefix, sequence.call = sequence.params, self._prefix_of(sequence), call
+            sequence.rank = fairness.rank(params.priority, self._steps, serial)
+            if params.timeout:
+                sequence.deadline = now + float(params.timeout) - params.waited
+                self.with_deadlines.add(sequence)
         if self._most_snapshots:
-            mark_forks([request.prefix for request in requests])
-        self.waiting = deque(request for request in self.waiting if not request.done)
-        for request in (request for request in requests if not request.done):
-            bisect.insort(self.waiting, request, key=_BY_RANK)
+            mark_forks([sequence.prefix for sequence in sequences])
+        self.waiting = deque(sequence for sequence in self.waiting if not sequence.done)
+        for sequence in (sequence for sequence in sequences if not sequence.done):
+            bisect.insort(self.waiting, sequence, key=_BY_RANK)
 
     @property
-    def unfinished(self) -> list[Request]:
-        return [request for request in dict.fromkeys([*self.running, *self.waiting]) if not request.done]
+    def unfinished(self) -> list[ScheduledSequence]:
+        return [sequence for sequence in dict.fromkeys([*self.running, *self.waiting]) if not sequence.done]
 
     @property
     def has_several_callers(self) -> bool:
-        return any(request.call != self.running[0].call for request in self.running)
+        return any(sequence.call != self.running[0].call for sequence in self.running)
 
     def schedule(self) -> list[Chunk]:
         """The next step. Its tokens count as computed, so a pipeline can start on the step after."""
@@ -110,17 +121,19 @@ class Scheduler:
         self._steps += 1
         chunks: list[Chunk] = []
         row = snapshots = 0
-        for request, count, share in self._portions():
-            mark = self._mark_within(request, count := min(count, self._step_tokens - row))
+        for sequence, count, share in self._portions():
+            mark = self._mark_within(sequence, count := min(count, self._step_tokens - row))
             if count and not (mark and snapshots == self._most_snapshots):  # they all exist at once
-                chunks.append(self._chunk(request, mark or request.computed + count, row, share, bool(mark)))
+                chunks.append(
+                    self._chunk(sequence, mark or sequence.computed + count, row, share, bool(mark))
+                )
                 row, snapshots = chunks[-1].rows.stop, snapshots + bool(mark)
         return chunks
 
     def publish(self, chunk: Chunk) -> None:
         """Lets others use what a finished step has computed."""
         prefix, tree, depth = (
-            chunk.request.prefix,
+            chunk.sequence.prefix,
             self.block_manager.tree,
             chunk.stop // self._size.page_size,
         )
@@ -141,76 +154,83 @@ class Scheduler:
         self.block_manager.forget_prefixes()
         while self.session_caches.drop_oldest(self.block_manager):
             pass
-        for request in self.running:
-            request.prefix, request.keeps = Prefix(), False
+        for sequence in self.running:
+            sequence.prefix, sequence.is_stale = Prefix(), True
 
     def restart(self) -> None:
         """Forgets all state, whatever condition it is in. Unfinished requests start again."""
-        requests = sorted(self.unfinished, key=_BY_RANK)
-        for request in requests:
-            request.allocation, request.computed = None, 0
+        sequences = sorted(self.unfinished, key=_BY_RANK)
+        for sequence in sequences:
+            sequence.allocation, sequence.computed = None, 0
             try:
-                request.recover()
+                sequence.request.recover()
             except Exception as error:  # the fault that interrupted the step, met again
-                request.fail(error)
-        self.waiting = deque(requests)
+                sequence.request.fail(error)
+        self.waiting = deque(sequences)
         self.running = []
         self.session_caches.forget()
         evicted, size = self.block_manager.evicted_pages, self._size
         self.block_manager = BlockManager(size.slots, size.pages, size.page_size, self._most_snapshots)
         self.block_manager.evicted_pages = evicted
 
-    def _prefix_of(self, request: Request) -> Prefix:
-        if request.done or (request.origin and not request.origin.dropped) or self._most_snapshots == 0:
+    def _prefix_of(self, sequence: ScheduledSequence) -> Prefix:
+        request = sequence.request
+        if (
+            request.done
+            or (request.start_cache and not request.start_cache.dropped)
+            or self._most_snapshots == 0
+        ):
             return Prefix()
         depth = request.first_wanted() // self._size.page_size
-        keys = page_keys(request.tokens, request.images, self._size.page_size, depth, request.scope)
+        keys = page_keys(request.tokens, request.images, self._size.page_size, depth, sequence.params.scope)
         return Prefix(keys, set(end_marks(depth) if self._most_snapshots else ()))
 
-    def _portions(self) -> list[tuple[Request, int, float]]:
+    def _portions(self) -> list[tuple[ScheduledSequence, int, float]]:
         """Who is due in this step, with how many tokens, and with what share if that is a slice."""
         near = range(1, 2 * self._step_tokens + 1)
         suspects = [each for each in self.running if each.suspect_until - each.computed in near]
         running = suspects[:1] or self.running  # alone, so that a second failure shows whose it is
         most_decoding = -(-len(running) // self._stages)  # so that every stage has some
-        decoding = [(request, 1, 0.0) for request in running if request.remaining == 1][:most_decoding]
-        prompts = [request for request in running if request.remaining > 1]
-        by_urgency = sorted(prompts, key=lambda request: fairness.urgency(request, self._steps))
+        decoding = [(sequence, 1, 0.0) for sequence in running if sequence.remaining == 1][:most_decoding]
+        prompts = [sequence for sequence in running if sequence.remaining > 1]
+        by_urgency = sorted(prompts, key=lambda sequence: fairness.urgency(sequence, self._steps))
         if self._pacer and decoding and prompts and self.has_several_callers:
             in_order = prompts if fairness.is_turn_of_the_oldest(self._steps) else by_urgency
             return [*decoding, *self._pacer.slices(in_order)]
-        return [*decoding, *((request, request.remaining, 0.0) for request in by_urgency)]
+        return [*decoding, *((sequence, sequence.remaining, 0.0) for sequence in by_urgency)]
 
-    def _mark_within(self, request: Request, count: int) -> int | None:
+    def _mark_within(self, sequence: ScheduledSequence, count: int) -> int | None:
         """The position of its next snapshot, if so many tokens reach it."""
-        mark = request.prefix.next_mark(request.computed // (page_size := self._size.page_size))
-        return mark * page_size if mark and mark * page_size <= request.computed + count else None
+        mark = sequence.prefix.next_mark(sequence.computed // (page_size := self._size.page_size))
+        return mark * page_size if mark and mark * page_size <= sequence.computed + count else None
 
-    def _chunk(self, request: Request, stop: int, row: int, share: float, ends_at_mark: bool) -> Chunk:
-        allocation, start = request.allocation, request.computed
+    def _chunk(
+        self, sequence: ScheduledSequence, stop: int, row: int, share: float, ends_at_mark: bool
+    ) -> Chunk:
+        allocation, start = sequence.allocation, sequence.computed
         assert allocation
-        request.computed, request.last_step = stop, self._steps
+        sequence.computed, sequence.last_step = stop, self._steps
         if not share:
-            request.slice = None  # what it learned no longer holds at its new position
+            sequence.slice = None  # what it learned no longer holds at its new position
         begin = allocation.state, allocation.original
         self.copied_pages += allocation.original is not None
         self.block_manager.started(allocation)
         snapshot: Snapshot | None = {} if ends_at_mark else None
-        return Chunk(request, allocation, start, request.computed, row, *begin, snapshot, share)
+        return Chunk(sequence, allocation, start, sequence.computed, row, *begin, snapshot, share)
 
     # A request joins its new list before it leaves the old one, so an interrupt cannot lose it.
 
     def _drop_done(self) -> None:
-        for request in [request for request in self.running if request.done]:
-            self._release(request)
-            self.running.remove(request)
+        for sequence in [sequence for sequence in self.running if sequence.done]:
+            self._release(sequence)
+            self.running.remove(sequence)
         while self.waiting and self.waiting[0].done:
             self.waiting.popleft()
 
     def _grow(self) -> None:
-        for request in list(self.running):
-            while request.allocation and not self.block_manager.extend(
-                request.allocation, len(request.tokens)
+        for sequence in list(self.running):
+            while sequence.allocation and not self.block_manager.extend(
+                sequence.allocation, len(sequence.request.tokens)
             ):
                 if (
                     self.session_caches.drop_oldest(self.block_manager)
@@ -220,10 +240,10 @@ class Scheduler:
                     continue
                 self._preempt(self.running[-1])
 
-    def _preempt(self, request: Request) -> None:
-        self._release(request)
-        bisect.insort(self.waiting, request, key=_BY_RANK)
-        self.running.remove(request)
+    def _preempt(self, sequence: ScheduledSequence) -> None:
+        self._release(sequence)
+        bisect.insort(self.waiting, sequence, key=_BY_RANK)
+        self.running.remove(sequence)
         self.preemptions += 1
 
     def _admit(self) -> None:
@@ -231,20 +251,20 @@ class Scheduler:
         self._free_a_slot_for_priority()
         place, long_must_wait = 0, False
         while place < len(self.waiting) and self.block_manager.free_slots:
-            if not (request := self.waiting[place]).done:
-                if not (start := self._start_of(request)):
+            if not (sequence := self.waiting[place]).done:
+                if not (start := self._start_of(sequence)):
                     place += 1
                     continue
                 is_long = self._long.is_long(start.new_pages)
                 if (is_long and long_must_wait) or not self._long.has_room(self.running, start.new_pages):
                     place, long_must_wait = place + 1, True
                     continue
-                if not self._open(request, start):
+                if not self._open(sequence, start):
                     if not self._make_room(is_long):
                         return
                     place = 0
                     continue
-                bisect.insort(self.running, request, key=_BY_RANK)
+                bisect.insort(self.running, sequence, key=_BY_RANK)
             del self.waiting[place]
 
     def _free_a_slot_for_priority(self) -> None:
@@ -252,7 +272,7 @@ class Scheduler:
         if self.block_manager.free_slots or not self.waiting:
             return
         first, last = self.waiting[0], self.running[-1]
-        outranks = first.priority > last.priority and first.rank < last.rank
+        outranks = first.params.priority > last.params.priority and first.rank < last.rank
         if (
             outranks
             and (start := self._start_of(first))
@@ -260,11 +280,11 @@ class Scheduler:
         ):
             self._preempt(last)
 
-    def _call_has_its_share(self, request: Request) -> bool:
+    def _call_has_its_share(self, sequence: ScheduledSequence) -> bool:
         """Of the slots, while a later call waits."""
-        if request.call == self.waiting[-1].call:
+        if sequence.call == self.waiting[-1].call:
             return False
-        return sum(each.call == request.call for each in self.running) >= self._long.most_slots
+        return sum(each.call == sequence.call for each in self.running) >= self._long.most_slots
 
     def _make_room(self, for_long: bool) -> bool:
         if not self.running:
@@ -275,7 +295,7 @@ class Scheduler:
 
     def _drop_surplus(self) -> bool:
         """Sessions, too, get only the long requests' share when pages are short."""
-        in_use = {request.origin for request in self.running if request.origin}
+        in_use = {sequence.request.start_cache for sequence in self.running}
         return self.session_caches.drop_surplus(self.block_manager, self._long.most_pages, in_use)
 
     def _follows_another(self, prefix: Prefix, usable: int) -> bool:
@@ -289,40 +309,42 @@ class Scheduler:
                     return True
         return False
 
-    def _start_of(self, request: Request) -> _Start | None:
+    def _start_of(self, sequence: ScheduledSequence) -> _Start | None:
         """None if it must let others go first."""
-        if self._call_has_its_share(request):
+        if self._call_has_its_share(sequence):
             return None
-        needed = self.block_manager.pages_for(len(request.tokens))
-        if (kept := request.origin) and not kept.dropped:
-            return _Start(kept.pages, kept.tokens, needed - len(kept.pages), 0, 0)
-        known, usable = self.block_manager.tree.match(request.prefix.keys)
-        if self._follows_another(request.prefix, usable):
+        needed = self.block_manager.pages_for(len(sequence.request.tokens))
+        if (cache := sequence.request.start_cache) and not cache.dropped:
+            return _Start(cache.pages, cache.tokens, needed - len(cache.pages), 0, 0)
+        known, usable = self.block_manager.tree.match(sequence.prefix.keys)
+        if self._follows_another(sequence.prefix, usable):
             return None
         new_pages = needed - self.block_manager.held_among(pages := known[:usable])
         return _Start(pages, usable * self._size.page_size, new_pages, len(known), usable)
 
-    def _open(self, request: Request, start: _Start) -> bool:
-        prefix, kept, usable = request.prefix, request.origin, start.usable
-        if kept and not kept.dropped:
-            self.session_caches.use(kept)
-            state = kept.state
+    def _open(self, sequence: ScheduledSequence, start: _Start) -> bool:
+        prefix, cache, usable = sequence.prefix, sequence.request.start_cache, start.usable
+        if cache and not cache.dropped:
+            self.session_caches.use(cache)
+            state = cache.state
         else:
             state = self.block_manager.tree.use_snapshot(prefix.keys[usable - 1]) or {} if usable else {}
-        if not (allocation := self.block_manager.open(len(request.tokens), start.pages, start.tokens)):
+        if not (
+            allocation := self.block_manager.open(len(sequence.request.tokens), start.pages, start.tokens)
+        ):
             return False
         if self._most_snapshots and start.known > usable:
             prefix.marks.add(start.known)  # it forks here from an earlier prompt
         allocation.state, prefix.published = state, usable
-        request.allocation, request.computed = allocation, start.tokens
-        request.shared_pages, request.last_step = len(allocation.pages) - start.new_pages, self._steps
-        if request.cached_tokens is None:
-            request.cached_tokens = start.tokens
+        sequence.allocation, sequence.computed = allocation, start.tokens
+        sequence.shared_pages, sequence.last_step = len(allocation.pages) - start.new_pages, self._steps
+        if sequence.request.cached_tokens is None:
+            sequence.request.cached_tokens = start.tokens
         self.prefix_hits += usable > 0
         self.cached_tokens += start.tokens
         return True
 
-    def _release(self, request: Request) -> None:
-        if request.allocation:
-            self.block_manager.close(request.allocation)
-        request.allocation, request.computed = None, 0
+    def _release(self, sequence: ScheduledSequence) -> None:
+        if sequence.allocation:
+            self.block_manager.close(sequence.allocation)
+        sequence.allocation, sequence.computed = None, 0

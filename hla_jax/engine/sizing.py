@@ -12,12 +12,12 @@ import numpy as np
 from hla_jax import memory
 from hla_jax.cache.layout import parts_of
 from hla_jax.cache.pools import bytes_on_a_device, free_bytes, pool_dtype
+from hla_jax.cache.size import CacheSize
 from hla_jax.cache.tiers.cold_pages import Tiers
 from hla_jax.cache.tiers.disk_pages import prepared_folder
 from hla_jax.cache.tiers.low_rank import factor_bytes
 from hla_jax.engine.options import EngineConfig
 from hla_jax.errors import CapacityError, ConfigError
-from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.model import Model
 from pallas_kernels.backends import row_multiple
 from pallas_kernels.pages import reserving_is_free

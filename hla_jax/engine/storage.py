@@ -11,13 +11,13 @@ from jaxtyping import Array
 from hla_jax.cache.layout import parts_of
 from hla_jax.cache.pools import reserve_cache
 from hla_jax.cache.prefixes import Snapshot
+from hla_jax.cache.size import CacheSize, HotRows
 from hla_jax.cache.tiers.cold_pages import Rows, Tiers
 from hla_jax.cache.tiers.counts import TierCounts
 from hla_jax.cache.tiers.disk_pages import LostPages
 from hla_jax.cache.tiers.layer import TieredLayer
 from hla_jax.engine import moves
 from hla_jax.errors import CheckpointError
-from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.model import Model
 from sharding.transfers import least_of_processes
 
@@ -29,8 +29,8 @@ class Storage:
     def __init__(self, model: Model, size: CacheSize, tiers: Tiers | None = None) -> None:
         self._model, self.size, self.tiers = model, size, tiers
         self.parts, self.counts = parts_of(model, size), TierCounts()
-        sites = model.sites(split=False)
-        self._sites = [sites[stage] for stage in model.stages]
+        stages = model.stage_contexts(split=False)
+        self._stages = [stages[stage] for stage in model.stages]
         self._holders = model.mesh.parts("tokens") if model.mesh else 1
         self._states, self._pools, self._hot = (
             [[nth for nth, part in enumerate(parts) if is_of_kind(part)] for parts in self.parts]
@@ -76,7 +76,7 @@ class Storage:
 
     def snapshot(self, slot: int, layers: Iterable[int]) -> Snapshot:
         return {
-            layer: moves.take(self._sites[layer], self._arrays(layer, self._states[layer]), np.array([slot]))
+            layer: moves.take(self._stages[layer], self._arrays(layer, self._states[layer]), np.array([slot]))
             for layer in layers
             if self._states[layer]
         }
@@ -90,7 +90,7 @@ class Storage:
         """Of which so many `rows` are written."""
         for layer in layers:
             if pools := self._pools[layer]:
-                content = moves.take(self._sites[layer], self._arrays(layer, pools), np.array([original]))
+                content = moves.take(self._stages[layer], self._arrays(layer, pools), np.array([original]))
                 self._put(layer, pools, np.array([copy]), content)
             if rows and (tiered := self.tiered.get(layer)):
                 source, target = (page * self.size.page_size + np.arange(rows) for page in (original, copy))
@@ -101,6 +101,19 @@ class Storage:
         for start in range(0, len(places), most := ARRIVAL_ROWS[-1]):
             count = len(places[start : start + most])
             self._put_rows(layer, next(n for n in ARRIVAL_ROWS if n >= count), places[start:], rows[start:])
+
+    def hot_pool(self, layer: int) -> Array:
+        return self._arrays(layer, self._hot[layer])[0]
+
+    def with_hot_pool(self, layer: int, cache: Any) -> Any:
+        """Returns `cache` with the layer's present hot pool, which loading pages has replaced."""
+
+        def is_hot(part: Any) -> bool:
+            return isinstance(part, HotRows)
+
+        return jax.tree.map(
+            lambda new, own: own if is_hot(own) else new, cache, self.caches[layer], is_leaf=is_hot
+        )
 
     def warm_up(self, slot: int, page: int) -> None:
         """Copies a slot and a page onto themselves."""
@@ -125,8 +138,8 @@ class Storage:
         if part.hot:
             return self.tiered[layer].cold.read(self._numbers(pages, piece))[..., :width]
         index, places = self._places(layer, nth, pages, piece)
-        (content,) = moves.take(self._sites[layer], self._arrays(layer, [nth]), index)
-        return self._sites[layer].fetch(content)[places][..., :width]
+        (content,) = moves.take(self._stages[layer], self._arrays(layer, [nth]), index)
+        return self._stages[layer].fetch(content)[places][..., :width]
 
     def write_rows(self, layer: int, nth: int, pages: Sequence[int], piece: range, rows: Rows) -> None:
         (pool,) = self._arrays(layer, [nth])
@@ -137,13 +150,13 @@ class Storage:
         index, places = self._places(layer, nth, pages, piece)
         content = np.zeros((len(index), *pool.shape[1:]), pool.dtype)
         content[places] = rows
-        self._put(layer, [nth], index, [moves.like(self._sites[layer], pool, content)])
+        self._put(layer, [nth], index, [moves.like(self._stages[layer], pool, content)])
 
     def read_state(self, layer: int, nth: int, snapshot: Snapshot) -> np.ndarray:
-        return self._sites[layer].fetch(snapshot[layer][self._states[layer].index(nth)])[0]
+        return self._stages[layer].fetch(snapshot[layer][self._states[layer].index(nth)])[0]
 
     def state_from_host(self, layer: int, nth: int, state: np.ndarray) -> Array:
-        return moves.like(self._sites[layer], self._arrays(layer, [nth])[0], state[None])
+        return moves.like(self._stages[layer], self._arrays(layer, [nth])[0], state[None])
 
     def _piece_pages(self, layer: int, nth: int) -> int:
         part = self.parts[layer][nth]
@@ -167,11 +180,11 @@ class Storage:
         index, values = np.full(count, -1, np.int32), np.zeros((count, *pool.shape[2:]), pool.dtype)
         if used:
             index[:used], values[:used] = places[:used], rows[:used]
-        self._replace(layer, self._hot[layer], [moves.put_rows(self._sites[layer], pool, index, values)])
+        self._replace(layer, self._hot[layer], [moves.put_rows(self._stages[layer], pool, index, values)])
 
     def _put(self, layer: int, numbers: list[int], index: np.ndarray, values: Sequence[Array]) -> None:
         self._replace(
-            layer, numbers, moves.put(self._sites[layer], self._arrays(layer, numbers), index, values)
+            layer, numbers, moves.put(self._stages[layer], self._arrays(layer, numbers), index, values)
         )
 
     def _arrays(self, layer: int, numbers: list[int]) -> list[Array]:

@@ -1,26 +1,25 @@
 """A record of what each layer computed."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
-import pallas_kernels as pk
-from hla_jax.config import HyperConnections, KdaConfig, LatentAttentionConfig, ModelConfig, MoeConfig
+from hla_jax.config import HyperConnections, ModelConfig
 from hla_jax.engine.requests import Logits
-from hla_jax.engine.runner import OUTSIDE, Runner
+from hla_jax.engine.runner import ModelRunner
 from hla_jax.engine.scheduler import Chunk
-from hla_jax.layers.feeding import Feed
-from hla_jax.layers.step import Flow
+from hla_jax.layers.hooks import Patch
 from hla_jax.prompts.inputs import Tokens
 
 
 @dataclass(frozen=True, repr=False)
 class LayerTrace:
-    """What a layer does not have is None."""
+    """The values at one layer's hook points. Those that the layer does not have are None."""
 
     attn_in: Float[np.ndarray, "tokens width"]
     attn_out: Float[np.ndarray, "tokens width"]
@@ -29,12 +28,12 @@ class LayerTrace:
     hidden: Float[np.ndarray, "tokens *streams width"]
     """The running sum after the layer. Attention residuals restart it, and hyper-connections have several."""
     expert_ids: Int[np.ndarray, "tokens active"] | None = None
-    """Ascending."""
+    """The routed experts, in ascending order."""
     expert_weights: Float[np.ndarray, "tokens active"] | None = None
     index_ids: Int[np.ndarray, "tokens top_k"] | None = None
-    """Ascending, padded with -1."""
+    """The positions that DSA selected, ascending and padded with -1."""
     kda_state: Float[np.ndarray, "heads key value"] | None = None
-    """After the last token."""
+    """The recurrent state after the last token."""
 
     def __repr__(self) -> str:
         shapes = (f"{name}={list(array.shape)}" for name, array in vars(self).items() if array is not None)
@@ -61,82 +60,92 @@ def trace_bytes(config: ModelConfig, tokens: int) -> int:
     per_token, states = config.vocab_size + 2 * config.width, 0
     sums = config.residuals.streams if isinstance(config.residuals, HyperConnections) else 1
     for layer in config.layers:
-        per_token += (4 + sums) * config.width
-        per_token += 2 * layer.feed_forward.active if isinstance(layer.feed_forward, MoeConfig) else 0
-        if isinstance(layer.mixer, KdaConfig):
-            states += layer.mixer.heads * layer.mixer.key_width * layer.mixer.value_width
-        elif isinstance(layer.mixer, LatentAttentionConfig) and layer.mixer.indexer:
-            per_token += layer.mixer.indexer.most_selected
+        per_token += (4 + sums) * config.width + 2 * layer.feed_forward.active
+        per_token += layer.mixer.indexer.most_selected if layer.mixer.indexer else 0
+        states += math.prod(layer.mixer.state_shape or [0])
     return 4 * (tokens * per_token + states)
 
 
 class Tracing(Logits):
-    recorded: tuple[str, ...] = (*RECORDED, "embedded", "final_hidden")
+    """A request that records the values at hook points, and may replace them."""
 
-    def __init__(self, prompt: Tokens, config: ModelConfig) -> None:
+    recorded: frozenset[str] = frozenset((*RECORDED, "embedded", "final_hidden"))
+    """The names of the points. One inside a layer is recorded in every layer that has it."""
+
+    def __init__(self, prompt: Tokens, config: ModelConfig, patches: Mapping[str, np.ndarray] = {}) -> None:
+        """`patches` replace the values of all the tokens, by names such as "layers.3.attn_in"."""
         super().__init__(prompt, config.vocab_size)
-        self._config = config
-        self.arrays: list[dict[str, Any]] = [{} for _ in range(len(config.layers) + 1)]
+        self._config, self.patches = config, patches
+        self.arrays: dict[str, Any] = {}
+        """By the same names, the model's own values, before any patch."""
 
-    def record(self, layer: int, step: dict[str, np.ndarray], rows: slice, start: int) -> None:
-        """Keeps this request's `rows` of a step, from position `start` on."""
-        arrays = self.arrays[layer]
-        for name in step.keys() & self.recorded:
-            values = step[name][rows]
-            if name not in arrays:
-                dtype = np.int32 if name.endswith("_ids") else np.float32
-                arrays[name] = np.empty((len(self.tokens), *values.shape[1:]), dtype)
-            arrays[name][start : start + len(values)] = values
-
-    def fed(self, layer: int) -> Mapping[str, np.ndarray]:
-        """What a layer is to go on from in place of its own values, for all the tokens."""
-        return {}
-
-    def record_state(self, layer: int, state: np.ndarray) -> None:
-        self.arrays[layer]["kda_state"] = state
+    def record(self, point: str, values: np.ndarray, start: int) -> None:
+        """Keeps the rows of a chunk that begins at position `start`."""
+        if point not in self.arrays:
+            dtype = np.int32 if point.endswith("_ids") else np.float32
+            self.arrays[point] = np.empty((len(self.tokens), *values.shape[1:]), dtype)
+        self.arrays[point][start : start + len(values)] = values
 
     def result(self) -> Trace:
         layers, selection = [], None
-        for config, arrays in zip(self._config.layers, self.arrays, strict=False):
-            selection = arrays.get("index_ids", selection)
-            reuses = isinstance(config.mixer, LatentAttentionConfig) and config.mixer.reuses_selection
-            layer = LayerTrace(**arrays)
-            layers.append(dataclasses.replace(layer, index_ids=selection) if reuses else layer)
-        return Trace(
-            self.tokens,
-            layers,
-            self.arrays[OUTSIDE]["final_hidden"],
-            self.logits,
-            self.arrays[OUTSIDE]["embedded"],
-        )
+        for number, config in zip(self._config.numbers, self._config.layers, strict=True):
+            fields = in_layer(self.arrays, number)
+            selection = fields.get("index_ids", selection)
+            if config.mixer.reuses_selection:
+                fields["index_ids"] = selection
+            layers.append(LayerTrace(**fields))
+        return Trace(self.tokens, layers, self.arrays["final_hidden"], self.logits, self.arrays["embedded"])
+
+
+def in_layer(arrays: Mapping[str, Any], number: int | None) -> dict[str, Any]:
+    """Picks the entries of one layer, without their prefix. None picks those outside the layers."""
+    prefix = _prefix(number)
+    return {key.removeprefix(prefix): x for key, x in arrays.items() if key.rpartition(".")[0] == prefix[:-1]}
+
+
+def _prefix(number: int | None) -> str:
+    return "" if number is None else f"layers.{number}."
 
 
 @dataclass(frozen=True)
 class Tracer:
-    """Observes a step for those of its chunks that are traced."""
+    """The `Observer` of a step, for those of its chunks that are traced."""
 
-    runner: Runner
+    runner: ModelRunner
     chunks: list[tuple[Chunk, Tracing]]
 
     @classmethod
-    def of(cls, runner: Runner, chunks: Sequence[Chunk]) -> "Tracer | None":
+    def of(cls, runner: ModelRunner, chunks: Sequence[Chunk]) -> "Tracer | None":
         traced = [(chunk, chunk.request) for chunk in chunks if isinstance(chunk.request, Tracing)]
         return cls(runner, traced) if traced else None
 
-    def feed(self, layer: int, rows: int) -> Feed | None:
-        """No two requests of a step may be fed different sets of values."""
-        values, fed_rows = dict[str, np.ndarray](), np.zeros(rows, bool)
-        for chunk, request in self.chunks:
-            for name, whole in request.fed(layer).items():
-                values.setdefault(name, np.zeros((rows, *whole.shape[1:]), whole.dtype))
-                values[name][chunk.rows], fed_rows[chunk.rows] = whole[chunk.start : chunk.stop], True
-        return Feed(values, cast(Any, fed_rows)) if values else None
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset().union(*(request.recorded for _, request in self.chunks))
 
-    def see(self, layer: int, flow: Flow, fetch: Callable[[Array], np.ndarray]) -> None:
-        wanted = {name for _, request in self.chunks for name in request.recorded}
-        values = {name: fetch(flow[name]) for name in sorted(wanted & flow.keys())}
+    def patch(self, layer: int | None, rows: int) -> Patch | None:
+        """No two requests of a step may patch different sets of points."""
+        values, patched = dict[str, Any](), np.zeros(rows, bool)
         for chunk, request in self.chunks:
-            request.record(layer, values, chunk.rows, chunk.start)
-            is_last = chunk.stop == len(request.tokens)
-            if is_last and layer != OUTSIDE and isinstance(self.runner.storage.caches[layer], pk.KdaState):
-                request.record_state(layer, self.runner.recurrent_state(layer, chunk.allocation.slot))
+            for name, whole in in_layer(request.patches, self._number(layer)).items():
+                values.setdefault(name, np.zeros((rows, *whole.shape[1:]), whole.dtype))
+                values[name][chunk.rows], patched[chunk.rows] = whole[chunk.start : chunk.stop], True
+        return Patch(values, cast(Any, patched)) if values else None
+
+    def receive(self, layer: int | None, values: Mapping[str, np.ndarray]) -> None:
+        runner, prefix = self.runner, _prefix(self._number(layer))
+        for chunk, request in self.chunks:
+            for name in request.recorded & values.keys():
+                request.record(prefix + name, values[name][chunk.rows], chunk.start)
+            if layer is not None and chunk.stop == len(request.tokens) and "kda_state" in request.recorded:
+                states, slot = (
+                    runner.model.layers[layer].mixer.recurrent_state(runner.storage.caches[layer]),
+                    chunk.allocation.slot,
+                )
+                if states is not None:
+                    request.arrays[prefix + "kda_state"] = np.array(
+                        (runner.fetch(states) if runner.model.mesh else states)[slot]
+                    )
+
+    def _number(self, layer: int | None) -> int | None:
+        return None if layer is None else self.runner.model.config.first_layer + layer

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from hla_jax.engine.executables import Flat
+from hla_jax.layers.executor import Flat
 from hla_jax.layers.model import Model
 
 

@@ -24,13 +24,13 @@ class HarnessModel(TemplateLM):
     def __init__(self, llm: LLM, journal: Journal) -> None:
         super().__init__()
         self._llm, self._journal = llm, journal
-        self._tokenizer = llm._prompts.require_tokenizer("lm-evaluation-harness")
+        self._tokenizer = llm.engine.prompts.require_tokenizer("lm-evaluation-harness")
         self._markers, self._named = self._tokenizer.special_ids, vocabulary_of(self._tokenizer).named_tokens
         self._in_chat = False
 
     @property
     def eot_token_id(self) -> int:
-        return self._markers.get(self._named.get("eos_token", ""), min(self._llm._stop_ids, default=0))
+        return self._markers.get(self._named.get("eos_token", ""), min(self._llm.engine.stop_ids, default=0))
 
     @property
     def prefix_token_id(self) -> int:
@@ -38,7 +38,7 @@ class HarnessModel(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return str(self._llm._origin.folder).replace("/", "__")
+        return str(self._llm.origin.folder).replace("/", "__")
 
     def chat_template(self, chat_template: bool | str = False) -> str:
         return self._llm.family if chat_template else ""

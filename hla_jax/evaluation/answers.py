@@ -61,7 +61,7 @@ def answers(
     """
     match = checked_match(match, max_new_tokens)
     questions = read_questions(path)
-    keys = checked_questions(llm._prompts, questions, chat, path)
+    keys = checked_questions(llm.engine.prompts, questions, chat, path)
 
     def compute(batch: list[Question]) -> list[Row]:
         options: dict[str, Any] = {

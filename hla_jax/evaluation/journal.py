@@ -27,13 +27,13 @@ def digest(data: Any) -> str:
 
 
 def model_settings(llm: LLM) -> dict[str, Any]:
-    origin, config = llm._origin, llm.model.config
+    origin, config = llm.origin, llm.model.config
     return {
         "model": str(origin.folder),
         "checkpoint": digest([{name: digest(data) for name, data in origin.files.items()}, origin.stamps]),
         "layers": f"{config.numbers.start}:{config.numbers.stop}",
         **{"family": llm.family, "dtype": llm.model.dtype, "backend": llm.model.backend, "mesh": llm.mesh},
-        **llm._engine.options.approximations,
+        **llm.engine.core.options.approximations,
     }
 
 

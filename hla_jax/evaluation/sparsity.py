@@ -12,7 +12,7 @@ import numpy as np
 
 from hla_jax.config import ModelConfig
 from hla_jax.engine.options import EngineConfig
-from hla_jax.engine.requests import Reading
+from hla_jax.engine.requests import Prefill
 from hla_jax.engine.tracing import Tracing
 from hla_jax.errors import ConfigError, brief, require_integer
 from hla_jax.evaluation import retrieval
@@ -25,8 +25,8 @@ from hla_jax.prompts.inputs import Tokens
 
 EXACT = "exact"
 _COMPARED_TOKENS, _USUAL_BLOCK = 32, 64
-Selected = dict[tuple[int, int, int], set[int]]
-"""By trial, layer and position."""
+Selected = dict[tuple[int, str, int], set[int]]
+"""By trial, hook point and position."""
 
 
 def sparsity(
@@ -101,7 +101,7 @@ def _settings(length: int, *choices: Sequence[int]) -> Iterator[tuple[str, Engin
 
 
 def _prompts(llm: LLM, text: str, length: int, trials: int, seed: int) -> list[tuple[list[int], str]]:
-    tokenizer, rng, prompts = llm._prompts.require_tokenizer("a pass key"), random.Random(int(seed)), []
+    tokenizer, rng, prompts = llm.engine.prompts.require_tokenizer("a pass key"), random.Random(int(seed)), []
     hay = tokenizer.encode(text)
     for trial in range(trials):
         key, depth = retrieval.pass_key(rng), (trial + 0.5) / trials
@@ -118,9 +118,9 @@ def _measure(llm: LLM, prompts: list[tuple[list[int], str]]) -> tuple[Row, Selec
         session = llm.session().append(ids[: 1 - _COMPARED_TOKENS])
         prefills[trial] = (len(ids) - _COMPARED_TOKENS) / (time.perf_counter() - start)
         request = _Selections(ids, llm.model.config)
-        request.origin = session._now[1]
-        selected |= {(trial, *at): picks for at, picks in llm._run([request])[0].selected.items()}
-        request.origin = None
+        request.start_cache = session.state.cache
+        selected |= {(trial, *at): picks for at, picks in llm.engine.run([request])[0].selected.items()}
+        request.start_cache = None
         session.append(ids[1 - _COMPARED_TOKENS :])
         start, reply = time.perf_counter(), session.generate(max_new_tokens=ANSWER_TOKENS, ignore_eos=True)
         steps[trial] = ANSWER_TOKENS / (time.perf_counter() - start)
@@ -133,15 +133,15 @@ def _measure(llm: LLM, prompts: list[tuple[list[int], str]]) -> tuple[Row, Selec
 class _Selections(Tracing):
     """Of the last tokens alone: a whole trace of a long prompt would not fit."""
 
-    recorded, needs_logits = ("index_ids",), False
-    first_wanted, receive = Reading.first_wanted, Reading.receive
+    recorded, needs_logits = frozenset(["index_ids"]), False
+    first_wanted, receive = Prefill.first_wanted, Prefill.receive
 
     def __init__(self, ids: list[int], config: ModelConfig) -> None:
         super().__init__(Tokens([]), config)
         self.tokens = ids
-        self.selected: dict[tuple[int, int], set[int]] = {}
+        self.selected: dict[tuple[str, int], set[int]] = {}
 
-    def record(self, layer: int, step: dict[str, np.ndarray], rows: slice, start: int) -> None:
-        for position, picks in enumerate(step["index_ids"][rows] if step else (), start):
+    def record(self, point: str, values: np.ndarray, start: int) -> None:
+        for position, picks in enumerate(values, start):
             if position >= len(self.tokens) - _COMPARED_TOKENS:
-                self.selected[layer, position] = set(picks.tolist()) - {-1}
+                self.selected[point, position] = set(picks.tolist()) - {-1}

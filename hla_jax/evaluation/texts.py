@@ -28,7 +28,7 @@ def perplexity(
     """
     window = min(USUAL_WINDOW, llm.context_limit) if window is None else window
     require_integer("window", window, 1, llm.context_limit)
-    text, tokenizer = read_prose(path), llm._prompts.require_tokenizer("perplexity")
+    text, tokenizer = read_prose(path), llm.engine.prompts.require_tokenizer("perplexity")
     if len(ids := tokenizer.start_ids + tokenizer.encode(text)) < 2:
         raise PromptError(f"{path} has only one token, so there is nothing to predict")
 

@@ -11,7 +11,7 @@ from hla_jax.config import (
     KeyPoolConfig,
     LatentAttentionConfig,
     LayerConfig,
-    Mixer,
+    MixerConfig,
     MlpConfig,
     ModelConfig,
     MoeConfig,
@@ -103,7 +103,7 @@ def _feed_forwards(text: Fields, count: int) -> list[MlpConfig | MoeConfig]:
     ]
 
 
-def _mixers(text: Fields, count: int, eps: float) -> list[Mixer]:
+def _mixers(text: Fields, count: int, eps: float) -> list[MixerConfig]:
     if "layer_types" in text:
         kinds = text.choices("layer_types", count, "linear_attention", *_SPARSE)
         sparse = [index for index, kind in enumerate(kinds) if kind in _SPARSE]
@@ -112,7 +112,7 @@ def _mixers(text: Fields, count: int, eps: float) -> list[Mixer]:
     reuses = _reuses_selection(text, count)
     if sparse and reuses[sparse[0]]:
         text.refuse("indexer_types", f"layer {sparse[0]} has no earlier selection to share")
-    attention: dict[int, Mixer] = {}
+    attention: dict[int, MixerConfig] = {}
     for index, following in zip(sparse, [*sparse[1:], None], strict=False):
         shared = following is not None and reuses[following]
         indexer = None if reuses[index] else _indexer(text, shared)

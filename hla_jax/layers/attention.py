@@ -1,21 +1,24 @@
-"""Grouped-query attention."""
-
-from typing import Any
+"""Grouped-query attention (GQA) with RoPE."""
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 from jaxtyping import Array, Float
 
 from hla_jax.config import AttentionConfig
-from hla_jax.layers import hot_rows
-from hla_jax.layers.cache_size import CacheSize
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.cost import FLOAT_BYTES, MixerCost, StepShape, Work, attention_bytes_sent
+from hla_jax.layers.hooks import Hooks, no_hooks
+from hla_jax.layers.mixer import Mixer
+from hla_jax.layers.registry import implements
 from hla_jax.layers.rotary import rotate
-from hla_jax.layers.step import Flow, Step
 from hla_jax.layers.weights import weight, weight_if
+from pallas_kernels.pages import Pool
 
 
-class Attention(nnx.Module):
+@implements(AttentionConfig)
+class Attention(Mixer):
     def __init__(self, config: AttentionConfig, width: int, eps: float) -> None:
         self.config, self.eps = config, eps
         embed, channels = (width, "embed"), (config.head_width, None)
@@ -28,38 +31,43 @@ class Attention(nnx.Module):
         self.output = weight(embed, (config.heads * config.head_width, "heads"))
         self.output_bias = weight_if(config.output_bias, embed)
 
-    def describe_cache(self, size: CacheSize) -> Any:
-        """A row is a key, then its value."""
-        return hot_rows.describe_rows(size, (self.config.key_heads, "heads"), 2 * self.config.head_width)
-
-    def project(self, x: Float[Array, "tokens width"], pages: Any, step: Step) -> tuple[Flow, Any]:
-        config, width = self.config, self.config.head_width
-        both = step.project(x, self.query, bias=self.query_bias).reshape(
-            len(x), -1, (1 + config.gated) * width
+    def __call__(
+        self, x: Float[Array, "tokens width"], cache: Pool, batch: ForwardBatch, hooks: Hooks = no_hooks
+    ) -> tuple[Float[Array, "tokens width"], Pool]:
+        config, tokens, d = self.config, len(x), self.config.head_width
+        q_and_gate = batch.linear(x, self.query, bias=self.query_bias).reshape(
+            tokens, -1, (1 + config.gated) * d
         )
-        q, gate = both[..., :width], both[..., width:]
-        k = step.project(x, self.key, bias=self.key_bias).reshape(len(x), -1, width)
-        v = step.project(x, self.value, bias=self.value_bias).reshape(k.shape)
-        if self.query_gain is not None and self.key_gain is not None:
-            q = step.norm(q, self.query_gain, self.eps, offset=config.gain_offset)
-            k = step.norm(k, self.key_gain, self.eps, offset=config.gain_offset)
-        _, positions = step.sequences.locate(len(x))
-        angles = positions[:, None].astype(jnp.float32) * jnp.array(config.rotary.frequencies, jnp.float32)
-        q, k = (rotate(heads, angles, config.rotary.scale) for heads in (q, k))
-        new, pages = hot_rows.with_rows(pages, jnp.concatenate([k, v], -1), True, step)
-        return new | {"projected": (q, gate)}, pages
+        q, gate = q_and_gate[..., :d], q_and_gate[..., d:]
+        k = batch.linear(x, self.key, bias=self.key_bias).reshape(tokens, -1, d)
+        v = batch.linear(x, self.value, bias=self.value_bias).reshape(k.shape)
+        if config.head_norm:
+            q = batch.rms_norm(q, self.query_gain, self.eps, config.gain_offset)
+            k = batch.rms_norm(k, self.key_gain, self.eps, config.gain_offset)
 
-    def read(self, flow: Flow, pages: hot_rows.HotRows, step: Step) -> Flow:
-        return hot_rows.one_pass(flow["projected"][0], pages, flow, step, **self._softmax)
+        frequencies = jnp.array(config.rotary.frequencies, jnp.float32)
+        angles = batch.positions(tokens)[:, None].astype(jnp.float32) * frequencies
+        q, k = rotate(q, angles, config.rotary.scale), rotate(k, angles, config.rotary.scale)
 
-    @property
-    def _softmax(self) -> dict[str, Any]:
-        width = self.config.head_width
-        return {"scale": width**-0.5, "values": (width, 2 * width)}
-
-    def attend(self, flow: Flow, pages: Any, step: Step) -> tuple[Float[Array, "tokens width"], Any]:
-        q, gate = flow["projected"]
-        out = hot_rows.attention(q, pages, flow, step, **self._softmax)
-        if self.config.gated:
+        rows = jnp.concatenate([k, v], axis=-1)
+        out, cache = batch.paged_attention(q, rows, cache, scale=d**-0.5, values=(d, 2 * d))
+        if config.gated:
             out = (out * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(out.dtype)
-        return step.project(out.reshape(len(out), -1), self.output, jnp.float32, self.output_bias), pages
+        return batch.linear(out.reshape(tokens, -1), self.output, jnp.float32, self.output_bias), cache
+
+    def describe_cache(self, spec: CacheSpec) -> Pool:
+        """Each row of the KV cache is a key followed by its value."""
+        return spec.kv_pool((self.config.key_heads, "heads"), 2 * self.config.head_width)
+
+    class Cost(MixerCost):
+        def per_token(self, visible: np.ndarray) -> Work:
+            row = visible * 2 * self.config.head_width
+            return Work(row * self.config.heads, row * self.config.key_heads)
+
+        def bytes_sent(self, step: StepShape, item: int) -> float:
+            width = self.config.head_width
+            return attention_bytes_sent(step, self.config.heads, width, width, item)
+
+        def working_bytes(self, step: StepShape, backend: str, item: int) -> float:
+            channels = step.tokens * (self.config.heads // step.degrees.attn_tp) * self.config.head_width
+            return channels * (4 * item + (step.holders > 1) * FLOAT_BYTES)

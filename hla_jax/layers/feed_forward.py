@@ -1,20 +1,19 @@
-"""The dense MLP, and the mixture of experts with its optional latent space."""
-
-import functools
+"""The feed-forward parts: a gated MLP, and a mixture of experts (MoE) with an optional latent space."""
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-import pallas_kernels as pk
 from hla_jax.config import MlpConfig, MoeConfig
-from hla_jax.layers.feeding import Feed
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.hooks import Hooks, no_hooks
+from hla_jax.layers.registry import implements
 from hla_jax.layers.rounding import narrow_sigmoid, ordered_sum, rounded
-from hla_jax.layers.step import Flow, Step, finite_rows
-from hla_jax.layers.weights import Mxfp4Weight, stored, weight, weight_if
+from hla_jax.layers.weights import Mxfp4Weight, operand, weight, weight_if
 
 
+@implements(MlpConfig)
 class Mlp(nnx.Module):
     def __init__(self, config: MlpConfig, width: int, eps: float) -> None:
         self.config = config
@@ -24,30 +23,15 @@ class Mlp(nnx.Module):
             weight_if(config.bias, axis) for axis in (hidden, hidden, embed)
         )
 
-    def route(self, x: Float[Array, "tokens width"], step: Step, feed: Feed) -> Flow:
-        return {}
-
-    def __call__(self, flow: Flow, step: Step) -> Float[Array, "tokens width"]:
-        return self.apply(flow["ffn_in"], step)
-
-    def apply(self, x: Float[Array, "tokens width"], step: Step) -> Float[Array, "tokens width"]:
-        out = step.summed(
-            "mlp", functools.partial(self._without_last_bias, step.without_padding(self.down)), x
-        )
-        return out if self.down_bias is None else out + stored(self.down_bias)
-
-    def _without_last_bias(
-        self, down: nnx.Param, x: Float[Array, "tokens width"], step: Step
+    def __call__(
+        self, x: Float[Array, "tokens width"], batch: ForwardBatch, hooks: Hooks = no_hooks
     ) -> Float[Array, "tokens width"]:
-        activation = self.config.activation
-        if not self.config.bias:
-            matrices = map(stored, (self.gate, self.up, down))
-            return pk.gated_mlp(x, *matrices, activation=activation, **step.options).astype(jnp.float32)
-        gate = step.project(x, self.gate, jnp.float32, self.gate_bias)
-        hidden = activation(gate, step.project(x, self.up, jnp.float32, self.up_bias))
-        return step.project(hidden.astype(x.dtype), down, jnp.float32)
+        matrices = self.gate, self.up, self.down
+        out = batch.gated_mlp(x, matrices, self.config.activation, self.gate_bias, self.up_bias)
+        return out if self.down_bias is None else out + operand(self.down_bias)
 
 
+@implements(MoeConfig)
 class Moe(nnx.Module):
     def __init__(self, config: MoeConfig, width: int, eps: float) -> None:
         self.config, self.eps = config, eps
@@ -69,53 +53,54 @@ class Moe(nnx.Module):
         if config.shared_gate:
             self.shared_gate = weight((1, None), embed)
 
-    def route(self, x: Float[Array, "tokens width"], step: Step, feed: Feed) -> Flow:
+    def __call__(
+        self, x: Float[Array, "tokens width"], batch: ForwardBatch, hooks: Hooks = no_hooks
+    ) -> Float[Array, "tokens width"]:
         config = self.config
-        logits = step.project(x, self.router, jnp.float32)
+        ids, weights = self.route(x, batch, hooks)
+
+        # u = sum over the chosen experts of weight * MLP(latent_down x);  out = latent_up RMSNorm(u)
+        u = self.experts(batch.linear(x, self.latent_down) if config.latent_width else x, ids, weights, batch)
+        if config.latent_norm:
+            u = batch.rms_norm(u, self.latent_gain, self.eps)
+        out = batch.linear(u, self.latent_up, jnp.float32) if config.latent_width else u.astype(jnp.float32)
+
+        if config.shared:
+            gate = narrow_sigmoid(batch.linear(x, self.shared_gate, jnp.float32)) if config.shared_gate else 1
+            out += rounded(gate * self.shared(x, batch))
+        return out
+
+    def route(
+        self, x: Float[Array, "tokens width"], batch: ForwardBatch, hooks: Hooks = no_hooks
+    ) -> tuple[Int[Array, "tokens active"], Float[Array, "tokens active"]]:
+        """Returns each token's experts in ascending order, and their weights."""
+        config, logits = self.config, batch.linear(x, self.router, jnp.float32)
         if config.softmax:
-            scores, preference = (
-                jnp.exp(logits - logits.max(axis=1, keepdims=True)),
-                lax.stop_gradient(logits),
-            )
+            scores, ranking = jnp.exp(logits - logits.max(axis=1, keepdims=True)), logits
         else:
             scores = narrow_sigmoid(logits)
-            preference = lax.stop_gradient(scores + stored(self.router_bias))
-        ids = jnp.sort(lax.top_k(self._within_best_groups(preference), config.active)[1], axis=1)
-        picked = feed({"expert_ids": ids})
-        shares = jnp.take_along_axis(scores, picked["expert_ids"], axis=1)
+            ranking = scores + operand(self.router_bias)
+        ranking = self._within_best_groups(hooks("expert_scores", lax.stop_gradient(ranking)))
+        ids = hooks("expert_ids", jnp.sort(lax.top_k(ranking, config.active)[1], axis=1))
+        weights = jnp.take_along_axis(scores, ids, axis=1)
         if config.renormalise:
-            shares /= ordered_sum(shares, 1) + 1e-20
+            weights /= ordered_sum(weights, 1) + 1e-20
         elif config.softmax:
-            shares /= scores.sum(axis=1, keepdims=True)
-        weights = feed({"expert_weights": shares * config.scale})
-        return {**picked, **weights, "expert_scores": preference, "finite": finite_rows(preference)}
+            weights /= scores.sum(axis=1, keepdims=True)
+        return ids, hooks("expert_weights", weights * config.scale)
 
-    def _within_best_groups(self, preference: Array) -> Array:
+    def experts(
+        self, x: Array, ids: Array, weights: Array, batch: ForwardBatch
+    ) -> Float[Array, "tokens inner"]:
+        return batch.routed_mlp(
+            x, (self.gate, self.up, self.down), ids, weights, self.config.expert.activation
+        )
+
+    def _within_best_groups(self, ranking: Array) -> Array:
         """Hides the experts outside the groups whose two best are highest."""
         if self.config.active_groups == self.config.groups:
-            return preference
-        grouped = preference.reshape(len(preference), self.config.groups, -1)
+            return ranking
+        grouped = ranking.reshape(len(ranking), self.config.groups, -1)
         best = lax.top_k(lax.top_k(grouped, 2)[0].sum(axis=-1), self.config.active_groups)[1]
         kept = (best[:, None] == jnp.arange(self.config.groups)[:, None]).any(axis=-1, keepdims=True)
-        return jnp.where(kept, grouped, -jnp.inf).reshape(preference.shape)
-
-    def expert_inputs(self, x: Float[Array, "tokens width"], step: Step) -> Float[Array, "tokens inner"]:
-        return step.project(x, self.latent_down) if self.config.latent_width else x
-
-    def routed(self, x: Array, ids: Array, shares: Array, step: Step) -> Float[Array, "tokens inner"]:
-        stacks = [stored(stack) for stack in (self.gate, self.up, self.down)]
-        return step.routed_mlp(x, stacks, ids, shares, self.config.expert.activation)
-
-    def __call__(self, flow: Flow, step: Step) -> Float[Array, "tokens width"]:
-        config, x = self.config, flow["ffn_in"]
-        if (out := flow.get("routed")) is None:  # a runner that streams the experts has summed them
-            out = self.routed(self.expert_inputs(x, step), flow["expert_ids"], flow["expert_weights"], step)
-        if config.latent_norm:
-            out = step.norm(out, self.latent_gain, self.eps)
-        out = (
-            step.project(out, self.latent_up, jnp.float32) if config.latent_width else out.astype(jnp.float32)
-        )
-        if not config.shared:
-            return out
-        share = narrow_sigmoid(step.project(x, self.shared_gate, jnp.float32)) if config.shared_gate else 1
-        return out + rounded(share * self.shared.apply(x, step))
+        return jnp.where(kept, grouped, -jnp.inf).reshape(ranking.shape)

@@ -1,17 +1,17 @@
 """Hyper-connections: a residual stream of several running sums, float32 `[tokens, streams, width]`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-import pallas_kernels as pk
 from hla_jax.config import HyperConnections
+from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.rounding import narrow_sigmoid, ordered_sum, rounded
-from hla_jax.layers.step import Step
-from hla_jax.layers.weights import stored, weight
+from hla_jax.layers.stream import ResidualStream
+from hla_jax.layers.weights import operand, weight
 
 Streams = Float[Array, "tokens streams width"]
 
@@ -33,14 +33,17 @@ class HyperEnds(nnx.Module):
     def start(self, embedded: Float[Array, "tokens width"], total_depth: int) -> Streams:
         return jnp.repeat(embedded[:, None], self.streams, axis=1)
 
-    def by_token(self, stream: Streams) -> Streams:
-        return stream
+    def tokens_first(self, sums: Streams) -> Streams:
+        return sums
 
-    def read(self, stream: Streams, depth: Any, step: Step) -> Float[Array, "tokens width"]:
-        return step.norm(ordered_sum(stream, 1)[:, 0] / self.streams, self.gain, self.eps).astype(step.dtype)
+    def read(self, stream: ResidualStream, batch: ForwardBatch) -> tuple[Float[Array, "tokens width"], None]:
+        mean = ordered_sum(stream.sums, 1)[:, 0] / self.streams
+        return batch.rms_norm(mean, self.gain, self.eps).astype(batch.dtype), None
 
 
 class HyperPort(nnx.Module):
+    """Reads a mix of the streams, and writes to each. The mixing weights depend on the token."""
+
     def __init__(self, config: HyperConnections, width: int, eps: float) -> None:
         self.config, self.eps = config, eps
         shares = ((2 + config.streams) * config.streams, None)
@@ -48,16 +51,17 @@ class HyperPort(nnx.Module):
         self.mixing_bias, self.mixing_scales = weight(shares), weight((3, None))
         self.gain = weight((width, "embed"))
 
-    def enter(self, stream: Streams, depth: Any, step: Step) -> tuple[Float[Array, "tokens width"], Mixing]:
-        tokens, count, _ = stream.shape
-        flat = stream.reshape(tokens, -1)
-        normalised = pk.norm(flat, jnp.ones(flat.shape[1], jnp.float32), eps=self.eps, **step.options)
-        scales = stored(self.mixing_scales)[jnp.array([0] * count + [1] * count + [2] * count**2)]
-        logits = rounded(step.project(normalised, self.mixing) * scales) + stored(self.mixing_bias)
+    def read(
+        self, stream: ResidualStream, batch: ForwardBatch
+    ) -> tuple[Float[Array, "tokens width"], Mixing]:
+        tokens, count, _ = stream.sums.shape
+        normalised = batch.rms_norm(stream.sums.reshape(tokens, -1), None, self.eps)
+        scales = operand(self.mixing_scales)[jnp.array([0] * count + [1] * count + [2] * count**2)]
+        logits = rounded(batch.linear(normalised, self.mixing) * scales) + operand(self.mixing_bias)
         reads, writes, mixes = jnp.split(logits, [count, 2 * count], axis=1)
-        x = ordered_sum((narrow_sigmoid(reads) + self.config.eps)[..., None] * stream, 1)[:, 0]
+        x = ordered_sum((narrow_sigmoid(reads) + self.config.eps)[..., None] * stream.sums, 1)[:, 0]
         mixing = Mixing(2 * narrow_sigmoid(writes), self._doubly_stochastic(mixes.reshape(-1, count, count)))
-        return step.norm(x, self.gain, self.eps).astype(step.dtype), mixing
+        return batch.rms_norm(x, self.gain, self.eps).astype(batch.dtype), mixing
 
     def _doubly_stochastic(self, logits: Float[Array, "tokens old new"]) -> Float[Array, "tokens old new"]:
         def balanced(matrix: Array, axis: int) -> Array:
@@ -69,16 +73,16 @@ class HyperPort(nnx.Module):
             1, self.config.iterations, lambda _, matrix: balanced(balanced(matrix, 2), 1), first
         )
 
-    def add(
-        self, stream: Streams, out: Float[Array, "tokens width"], depth: Any, mixing: Mixing
-    ) -> tuple[Streams, Streams]:
+    def write(
+        self, stream: ResidualStream, out: Float[Array, "tokens width"], mixing: Mixing
+    ) -> ResidualStream:
         new = rounded(mixing.output[..., None] * out[:, None])
         for old in range(self.config.streams):
-            new += rounded(mixing.streams[:, old, :, None] * stream[:, old, None])
-        return new, new
+            new += rounded(mixing.streams[:, old, :, None] * stream.sums[:, old, None])
+        return ResidualStream(new, stream.depth + 1)
 
-    def with_sum(self, stream: Streams, running: Streams, depth: Any) -> Streams:
-        return running
+    def running_sum(self, stream: ResidualStream) -> Streams:
+        return stream.sums
 
-    def by_token(self, stream: Streams) -> Streams:
-        return stream
+    def with_running_sum(self, stream: ResidualStream, hidden: Streams) -> ResidualStream:
+        return stream._replace(sums=hidden)

@@ -1,4 +1,4 @@
-"""The indexer, which chooses the tokens that sparse attention reads."""
+"""The indexer of DeepSeek Sparse Attention (DSA), which selects the tokens that attention reads."""
 
 from typing import Any, NamedTuple
 
@@ -10,10 +10,11 @@ from jaxtyping import Array, Float, Int
 import pallas_kernels as pk
 from hla_jax.config import IndexerConfig, KeyPoolConfig
 from hla_jax.layers import blocks
-from hla_jax.layers.cache_size import CacheSize
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.hooks import Hooks, no_hooks
 from hla_jax.layers.rounding import ordered_sum
-from hla_jax.layers.step import Flow, Step, finite_rows
-from hla_jax.layers.weights import stored, weight
+from hla_jax.layers.weights import operand, weight
 
 
 class IndexCache(NamedTuple):
@@ -39,56 +40,51 @@ class Indexer(nnx.Module):
                 weight((config.pool.tokens, None), channels),
             )
 
-    def _pooling(self, page_size: int) -> pk.Pooling:
-        return pk.Pooling(self.config.pool.tokens if self.config.pool else 1, page_size)
-
-    def describe_cache(self, size: CacheSize) -> IndexCache:
-        width, pooling = self.config.head_width, self._pooling(size.page_size)
-        keys = size.pool(width, tokens_per_row=pooling.tokens)
-        unfinished = size.state(pooling.tokens - 1, 2 * width) if self.config.pool else None
-        by_block = self.config.blocks
-        return IndexCache(keys, unfinished, by_block and size.pool(2 * width, tokens_per_row=by_block.tokens))
-
     def __call__(
         self,
         x: Float[Array, "tokens width"],
-        query_latent: Float[Array, "tokens rank"],
+        c_q: Float[Array, "tokens rank"],
         cache: IndexCache,
         page_size: int,
-        step: Step,
-    ) -> tuple[Flow, IndexCache]:
-        config, pooling, (keys, unfinished, summaries) = self.config, self._pooling(page_size), cache
-        key = step.norm(step.project(x, self.key, jnp.float32), self.key_gain, config.eps, self.key_bias)
+        batch: ForwardBatch,
+        hooks: Hooks = no_hooks,
+    ) -> tuple[Int[Array, "tokens selected"], IndexCache]:
+        """Returns each token's selected positions, ascending and padded with -1, and the cache."""
+        config, (keys, unfinished, summaries) = self.config, cache
+        pooling, top_k = pk.Pooling(config.tokens_per_key, page_size), config.top_k // config.tokens_per_key
+
+        # kI = LayerNorm(wk x);  w = weights_proj x. A constant factor on w cannot change the selection.
+        k = batch.layer_norm(batch.linear(x, self.key, jnp.float32), self.key_gain, self.key_bias, config.eps)
         if config.pool:
-            both = jnp.concatenate([key, step.project(x, self.pool_gate, jnp.float32)], axis=-1)
-            group, unfinished = step.windows(both, unfinished)
-            key = self._pooled(group)
-        # The model's constant factor on the scores cannot change their order, so it is left out.
-        weights = step.project(x, self.head_weights, jnp.float32)
-        keys = step.write_rows(keys, key, pooling)
-        top_k, whole = config.top_k // pooling.tokens, config.blocks and config.blocks.attended_whole
+            k_and_gate = jnp.concatenate([k, batch.linear(x, self.pool_gate, jnp.float32)], axis=-1)
+            group, unfinished = batch.windows(k_and_gate, unfinished)
+            k = self._pooled(group)
+        w = hooks("index_weights", batch.linear(x, self.head_weights, jnp.float32))
+        keys = batch.write_rows(keys, hooks("index_keys", k), pooling)
+
+        # qI = wq_b c_q;  the top-k of I(t, s) = sum over heads of w(t) max(0, qI(t) kI(s))
         if config.blocks:
-            q = lax.stop_gradient(step.project(query_latent, self.query)).reshape(*weights.shape, -1)
-            summaries = blocks.with_new_summaries(config.blocks, summaries, keys, len(x), step)
-            kept = blocks.kept_blocks(config.blocks, q, weights, summaries, step)
-            inside = q, weights, (keys, summaries), top_k, pooling.tokens, step
-            ids = (
-                blocks.tokens_in(config.blocks, kept, step)
-                if whole
-                else blocks.select_inside(config.blocks, kept, *inside)
-            )
+            q = lax.stop_gradient(batch.linear(c_q, self.query)).reshape(*w.shape, -1)
+            ids, summaries = blocks.select(config, q, w, keys, summaries, batch)
         else:
-            ids, q = step.select(query_latent, self.query, weights, keys, top_k, pooling)
-        if config.pool and not whole:
-            ids = _tokens_of(ids, step.sequences.locate(len(x))[1], config.pool, config.most_selected)
-        flow = {"index_ids": ids, "finite": finite_rows(q, key, weights)}
-        flow |= {"index_queries": q, "index_weights": weights, "index_keys": key}  # to judge near ties
-        return flow | ({"shared_ids": ids} if config.shared else {}), IndexCache(keys, unfinished, summaries)
+            ids, q = batch.project_and_select(c_q, self.query, w, keys, top_k, pooling)
+        hooks("index_queries", q)  # read-only, since one kernel may both project and select
+        if config.pool and not (config.blocks and config.blocks.attended_whole):
+            ids = _tokens_of(ids, batch.positions(len(x)), config.pool, config.most_selected)
+        return hooks("index_ids", ids), IndexCache(keys, unfinished, summaries)
+
+    def describe_cache(self, spec: CacheSpec) -> IndexCache:
+        config, width = self.config, self.config.head_width
+        return IndexCache(
+            spec.pool(width, tokens_per_row=config.tokens_per_key),
+            spec.state(config.pool.tokens - 1, 2 * width) if config.pool else None,
+            spec.pool(2 * width, tokens_per_row=config.blocks.tokens) if config.blocks else None,
+        )
 
     def _pooled(self, group: list[Array]) -> Float[Array, "tokens width"]:
-        """For each token, the key of the group that would end with it: a softmax average per channel."""
+        """Returns the key of the group that would end with each token: a softmax average per channel."""
         keys, gates = jnp.split(jnp.stack(group), 2, axis=-1)
-        gates += stored(self.pool_bias)[:, None]
+        gates += operand(self.pool_bias)[:, None]
         shares = jnp.exp(gates - gates.max(axis=0))
         return ordered_sum(shares * keys, 0)[0] / ordered_sum(shares, 0)[0]
 
@@ -96,7 +92,7 @@ class Indexer(nnx.Module):
 def _tokens_of(
     groups: Int[Array, "tokens picks"], positions: Int[Array, " tokens"], pool: KeyPoolConfig, width: int
 ) -> Int[Array, "tokens width"]:
-    """The selected groups' positions, then those of the unfinished one. Ascending, padded with -1."""
+    """Lists the selected groups' positions and then the unfinished group's, padded with -1."""
     place, own = jnp.arange(width), positions[:, None]
     finished = (own + 1) // pool.tokens
     taken = (groups >= 0).sum(axis=1, keepdims=True) * pool.tokens

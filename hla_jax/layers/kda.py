@@ -1,17 +1,25 @@
-"""The KDA mixer, of which Gated DeltaNet is a case."""
+"""KDA: linear attention by a delta rule, with a decay for each channel. Gated DeltaNet is a case of it."""
+
+import math
+from typing import Any
 
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 from jaxtyping import Array, Float
 
 import pallas_kernels as pk
 from hla_jax.config import KdaConfig
-from hla_jax.layers.cache_size import CacheSize
-from hla_jax.layers.step import Flow, Step
-from hla_jax.layers.weights import stored, weight
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.cost import FLOAT_BYTES, MixerCost, StepShape, Work, ring_share
+from hla_jax.layers.hooks import Hooks, no_hooks
+from hla_jax.layers.mixer import Mixer
+from hla_jax.layers.registry import implements
+from hla_jax.layers.weights import operand, weight
 
 
-class Kda(nnx.Module):
+@implements(KdaConfig)
+class Kda(Mixer):
     def __init__(self, config: KdaConfig, width: int, eps: float) -> None:
         self.config, self.eps = config, eps
         embed, heads, rank = (width, "embed"), (config.heads, "heads"), (config.key_width, "rank")
@@ -35,46 +43,82 @@ class Kda(nnx.Module):
         self.gain = weight((config.value_width, None))
         self.output = weight(embed, values)
 
+    def __call__(
+        self,
+        x: Float[Array, "tokens width"],
+        cache: pk.KdaState,
+        batch: ForwardBatch,
+        hooks: Hooks = no_hooks,
+    ) -> tuple[Float[Array, "tokens width"], pk.KdaState]:
+        config, tokens = self.config, len(x)
+        q = batch.linear(x, self.query).reshape(tokens, -1, config.key_width)
+        k = batch.linear(x, self.key).reshape(q.shape)
+        v = batch.linear(x, self.value).reshape(tokens, -1, config.value_width)
+        beta = batch.linear(x, self.beta, jnp.float32)
+        if config.decay_per_head:
+            z = batch.linear(x, self.decay, jnp.float32)
+        else:
+            z = batch.linear(batch.linear(x, self.decay_down), self.decay_up, jnp.float32)
+        z = hooks("decay_logits", z.reshape(*beta.shape, -1))
+        if config.full_rank_gate:
+            gate = batch.linear(x, self.gate)
+        else:
+            gate = batch.linear(batch.linear(x, self.gate_down), self.gate_up)
+
+        # One operator does the rest, per head. pallas_kernels/kda/gates.py and reference.py spell it out:
+        #   q, k, v = SiLU(convolution(q, k, v)), with q and k then normalised
+        #   g = lower_bound * sigmoid(exp(log_rate) * (z + decay_bias))
+        #   S = diag(exp(g)) S;  S += sigmoid(beta) k (v - S^T k)^T
+        #   out = RMSNorm(S^T q; gain) * sigmoid(gate)
+        out, cache = batch.gated_kda(
+            pk.KdaInputs(q, k, v, z, beta, gate.reshape(v.shape)),
+            pk.KdaWeights(*map(operand, (self.taps, self.log_rate, self.decay_bias, self.gain))),
+            cache,
+            lower_bound=config.lower_bound,
+            silu_gate=config.silu_gate,
+            eps=self.eps,
+        )
+        return batch.linear(out.reshape(tokens, -1), self.output, jnp.float32), cache
+
+    def describe_cache(self, spec: CacheSpec) -> pk.KdaState:
+        config = self.config
+        recurrent = spec.state((config.heads, "heads"), config.key_width, config.value_width)
+        return pk.KdaState(
+            recurrent, spec.state(config.taps - 1, (config.key_heads, "heads"), self._channels)
+        )
+
+    def recurrent_state(self, cache: pk.KdaState) -> Float[Array, "slots heads key value"]:
+        return cache.recurrent
+
     @property
     def _channels(self) -> int:
-        """Of the convolution, for each key head."""
+        """The channels of the short convolution for each key head: its q, its k, and its heads' v."""
         config = self.config
         return 2 * config.key_width + config.heads // config.key_heads * config.value_width
 
-    def describe_cache(self, size: CacheSize) -> pk.KdaState:
-        config = self.config
-        recurrent = size.state((config.heads, "heads"), config.key_width, config.value_width)
-        history = size.state(config.taps - 1, (config.key_heads, "heads"), self._channels)
-        return pk.KdaState._make((recurrent, history))
+    class Cost(MixerCost):
+        def per_token(self, visible: np.ndarray) -> Work:
+            state = 0 * visible + math.prod(self.config.state_shape)
+            return Work(3 * state, state)
 
-    def project(
-        self, x: Float[Array, "tokens width"], state: pk.KdaState, step: Step
-    ) -> tuple[Flow, pk.KdaState]:
-        config = self.config
-        if config.full_rank_gate:
-            gate = step.project(x, self.gate)
-        else:
-            gate = step.project(step.project(x, self.gate_down), self.gate_up)
-        if config.decay_per_head:
-            decay = step.project(x, self.decay, jnp.float32)
-        else:
-            decay = step.project(step.project(x, self.decay_down), self.decay_up, jnp.float32)
-        q, k = (
-            step.project(x, matrix).reshape(len(x), -1, config.key_width) for matrix in (self.query, self.key)
-        )
-        beta = step.project(x, self.beta, jnp.float32)
-        v, decay, gate = (a.reshape(*beta.shape, -1) for a in (step.project(x, self.value), decay, gate))
-        return {"projected": pk.KdaInputs(q, k, v, decay, beta, gate)}, state
+        def on_device(self, step: StepShape, work: Work, item: int) -> tuple[Any, Any]:
+            # A step that is split over devices runs the recurrence twice. The state is read and written.
+            share = 2 / step.holders if step.split and step.holders > 1 else 1
+            return (
+                share * work.mixing / step.degrees.attn_tp,
+                2 * FLOAT_BYTES * work.read / step.degrees.attn_tp,
+            )
 
-    def attend(
-        self, flow: Flow, state: pk.KdaState, step: Step
-    ) -> tuple[Float[Array, "tokens width"], pk.KdaState]:
-        out, state = step.gated_kda(
-            flow["projected"],
-            pk.KdaWeights(*map(stored, (self.taps, self.log_rate, self.decay_bias, self.gain))),
-            state,
-            lower_bound=self.config.lower_bound,
-            silu_gate=self.config.silu_gate,
-            eps=self.eps,
-        )
-        return step.project(out.reshape(len(out), -1), self.output, jnp.float32), state
+        def bytes_sent(self, step: StepShape, item: int) -> float:
+            states = 2 * (step.holders - 2).bit_length() + 1 + 2 * ring_share(step.holders)
+            return step.split * states * self._state_bytes(step)
+
+        def working_bytes(self, step: StepShape, backend: str, item: int) -> float:
+            channels = step.rows * (self.config.heads // step.degrees.attn_tp) * self.config.value_width
+            fused = backend != "tpu" and not (step.holders > 1 and step.split)
+            between = 0 if fused and backend != "gpu" else 7 * item if fused else 14 * FLOAT_BYTES
+            states = 0 if fused else 3 * step.sequences * self._state_bytes(step)
+            return channels * (5 * item + FLOAT_BYTES + between) + states
+
+        def _state_bytes(self, step: StepShape) -> int:
+            return math.prod(self.config.state_shape) // step.degrees.attn_tp * FLOAT_BYTES

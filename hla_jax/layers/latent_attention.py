@@ -1,33 +1,34 @@
-"""Latent attention in absorbed form, dense or sparse."""
+"""Multi-head latent attention (MLA) in absorbed form: dense, or sparse with a DSA indexer."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 from jaxtyping import Array, Float
 
 from hla_jax.config import LatentAttentionConfig
-from hla_jax.layers import hot_rows
-from hla_jax.layers.cache_size import CacheSize
-from hla_jax.layers.indexer import Indexer
-from hla_jax.layers.step import Flow, Step
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.cost import FLOAT_BYTES, MixerCost, StepShape, Work, attention_bytes_sent, ring_share
+from hla_jax.layers.hooks import Hooks, no_hooks
+from hla_jax.layers.indexer import IndexCache, Indexer
+from hla_jax.layers.mixer import Mixer
+from hla_jax.layers.registry import implements
 from hla_jax.layers.weights import weight
+from pallas_kernels.pages import Pool
+
+_SCORES_HELD = {"gpu": 1 << 26, "ascend": 1 << 26}  # other backends keep only the best, or keep them on chip
 
 
-class LatentPages(NamedTuple):
-    latents: Any
-    """[pages, page_size, 1, latent_rank + shared_key_width], and on a TPU some zeros more. Or `HotRows`."""
-    index: Any
-    """The indexer's cache, or None."""
+class LatentCache(NamedTuple):
+    latents: Pool
+    """The KV cache, `[pages, page_size, 1, latent_rank + shared_key_width]`."""
+    indexer: IndexCache | None
 
 
-def selection_in(flow: Flow, config: Any) -> Array | None:
-    """The positions that a mixer attends to. None if it is dense."""
-    return flow["shared_ids"] if getattr(config, "reuses_selection", False) else flow.get("index_ids")
-
-
-class LatentAttention(nnx.Module):
+@implements(LatentAttentionConfig)
+class LatentAttention(Mixer):
     """Keys and values are never expanded: their matrices act on the query and on the result."""
 
     def __init__(self, config: LatentAttentionConfig, width: int, eps: float) -> None:
@@ -51,57 +52,93 @@ class LatentAttention(nnx.Module):
         if config.indexer:
             self.indexer = Indexer(config.indexer, width, config.query_rank or width)
 
-    def describe_cache(self, size: CacheSize) -> LatentPages:
-        config = self.config
-        index = self.indexer.describe_cache(size) if config.indexer else None
-        row = config.latent_rank + config.shared_key_width
-        return LatentPages(hot_rows.describe_rows(size, 1, row + -row % size.lanes), index)
+    def __call__(
+        self,
+        x: Float[Array, "tokens width"],
+        cache: LatentCache,
+        batch: ForwardBatch,
+        hooks: Hooks = no_hooks,
+    ) -> tuple[Float[Array, "tokens width"], LatentCache]:
+        config, tokens, (latents, index) = self.config, len(x), cache
 
-    def project(
-        self, x: Float[Array, "tokens width"], pages: LatentPages, step: Step
-    ) -> tuple[Flow, LatentPages]:
-        config = self.config
+        # c_q = RMSNorm(q_a_proj x);  [qN ; qR] = q_b_proj c_q
         if config.query_rank:
-            query_latent = step.norm(step.project(x, self.query_down), self.query_gain, config.eps)
-            q = step.project(query_latent, self.query_up)
+            c_q = batch.rms_norm(batch.linear(x, self.query_down), self.query_gain, config.eps)
+            q = batch.linear(c_q, self.query_up)
         else:
-            query_latent, q = x, step.project(x, self.query)
-        q = q.reshape(len(x), -1, config.key_width + config.shared_key_width)
-        own, shared = jnp.split(q, [config.key_width], axis=-1)
-        flow = {"projected": jnp.concatenate([step.project(own, self.key_up), shared], axis=-1)}
+            c_q, q = x, batch.linear(x, self.query)
+        q = q.reshape(tokens, -1, config.key_width + config.shared_key_width)
+        q_nope, q_rope = jnp.split(q, [config.key_width], axis=-1)
 
-        latent, shared_key = jnp.split(step.project(x, self.latent_down), [config.latent_rank], axis=-1)
-        rows = jnp.concatenate([step.norm(latent, self.latent_gain, config.eps), shared_key], axis=-1)
-        _, page_size, _, width = jax.tree.leaves(pages.latents)[0].shape
-        rows = jnp.pad(rows, [(0, 0), (0, width - rows.shape[-1])])
-        new, latents = hot_rows.with_rows(pages.latents, rows[:, None], False, step)
-        flow, pages = flow | new, pages._replace(latents=latents)
-        if not config.indexer:
-            return flow, pages
-        selection, index = self.indexer(x, query_latent, pages.index, page_size, step)
-        return flow | selection, pages._replace(index=index)
+        # [a ; r] = kv_a_proj_with_mqa x;  c = RMSNorm(a). Only [c ; r] is cached.
+        a, r = jnp.split(batch.linear(x, self.latent_down), [config.latent_rank], axis=-1)
+        c = batch.rms_norm(a, self.latent_gain, config.eps)
+        rows = hooks("kv_rows", jnp.concatenate([c, r], axis=-1)[:, None])
 
-    def read(self, flow: Flow, pages: LatentPages, step: Step) -> Flow:
-        return hot_rows.one_pass(flow["projected"], pages.latents, flow, step, **self._softmax)
+        selected, block = batch.shared_selection if config.reuses_selection else None, 1
+        if config.indexer and index:
+            selected, index = self.indexer(x, c_q, index, latents.shape[1], batch, hooks)
+            block = config.indexer.attended_block
+            if config.indexer.shared:
+                batch.shared_selection = selected
 
-    @property
-    def _softmax(self) -> dict[str, Any]:
-        config = self.config
-        return {
-            "scale": (config.key_width + config.shared_key_width) ** -0.5,
-            "values": (0, config.latent_rank),
-        }
+        # score = (qN kN + qR r) * scale, where qN kN = (key_up qN) c, and v = value_up c
+        q = hooks("queries", jnp.concatenate([batch.linear(q_nope, self.key_up), q_rope], axis=-1))
+        mixed, latents = batch.paged_attention(
+            q,
+            rows,
+            latents,
+            scale=config.scale,
+            values=(0, config.latent_rank),
+            selected=selected,
+            block=block,
+        )
+        out = batch.linear(mixed, self.value_up).reshape(tokens, -1)
 
-    def attend(
-        self, flow: Flow, pages: LatentPages, step: Step
-    ) -> tuple[Float[Array, "tokens width"], LatentPages]:
-        config = self.config
-        options = self._softmax | {"selected": selection_in(flow, config)}
-        if config.indexer and config.indexer.blocks and config.indexer.blocks.attended_whole:
-            options["runs"] = config.indexer.blocks.tokens
-        latents = hot_rows.attention(flow["projected"], pages.latents, flow, step, **options)
-        out = step.project(latents, self.value_up).reshape(len(latents), -1)
+        # out = o_proj (out * sigmoid(g_proj x))
         if config.gated:
-            gate = jax.nn.sigmoid(step.project(flow["attn_in"], self.gate, jnp.float32))
-            out = (out * gate).astype(out.dtype)
-        return step.project(out, self.output, jnp.float32), pages
+            out = (out * jax.nn.sigmoid(batch.linear(x, self.gate, jnp.float32))).astype(out.dtype)
+        return batch.linear(out, self.output, jnp.float32), LatentCache(latents, index)
+
+    def describe_cache(self, spec: CacheSpec) -> LatentCache:
+        row = self.config.latent_rank + self.config.shared_key_width
+        index = self.indexer.describe_cache(spec) if self.config.indexer else None
+        return LatentCache(spec.kv_pool(1, row + -row % spec.lanes), index)
+
+    class Cost(MixerCost):
+        def per_token(self, visible: np.ndarray) -> Work:
+            config, attended, scanned, scoring = self.config, visible, 0, 0
+            if indexer := config.indexer:
+                attended = np.minimum(visible, indexer.top_k)
+                scanned = (visible > attended) * (visible // indexer.tokens_per_key) * indexer.head_width
+                scoring = scanned * indexer.heads
+            row = config.latent_rank + config.shared_key_width
+            return Work(
+                attended * config.heads * (row + config.latent_rank), attended * row, scoring, scanned
+            )
+
+        def on_device(self, step: StepShape, work: Work, item: int) -> tuple[Any, Any]:
+            devices = step.degrees.parts("experts")
+            products = work.mixing / devices + work.scoring / (devices if step.split else step.holders)
+            return products, item * (work.read + work.scanned) / step.holders  # all heads read the latents
+
+        def bytes_sent(self, step: StepShape, item: int) -> float:
+            config, rank, selecting = self.config, self.config.latent_rank, 0
+            if indexer := config.indexer:
+                candidates = 8 * indexer.top_k // indexer.tokens_per_key
+                asked = indexer.heads * indexer.head_width * item + indexer.top_k * FLOAT_BYTES
+                selecting = (
+                    asked + candidates // step.degrees.attn_tp if step.split else candidates * step.holders
+                )
+            attending = attention_bytes_sent(step, config.heads, rank + config.shared_key_width, rank, item)
+            return attending + ring_share(step.holders) * step.tokens * selecting
+
+        def working_bytes(self, step: StepShape, backend: str, item: int) -> float:
+            config, rank, spread = self.config, self.config.latent_rank, step.holders > 1
+            per_head = (2 * rank + config.shared_key_width) * item + spread * rank * FLOAT_BYTES
+            attending = step.tokens * (config.heads // step.degrees.attn_tp) * per_head
+            if not config.indexer:
+                return attending
+            candidates = step.tokens * config.indexer.top_k * (1 if step.split else step.holders)
+            scores = min(_SCORES_HELD.get(backend, 0), step.tokens * step.cache_tokens / step.holders)
+            return attending + (candidates * (4 if spread else 1) + scores) * FLOAT_BYTES

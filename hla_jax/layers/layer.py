@@ -1,86 +1,55 @@
-"""One layer, as four pure phases. A runner may cut between any two."""
+"""A decoder layer, and the loop over layers that the engine, `Model.__call__` and training all run."""
 
-from typing import Any
+from collections.abc import Iterable
 
-import jax.numpy as jnp
+import chex
 from flax import nnx
-from jaxtyping import Array
 
-from hla_jax.config import (
-    AttentionConfig,
-    KdaConfig,
-    LatentAttentionConfig,
-    LayerConfig,
-    MlpConfig,
-    ModelConfig,
-    MoeConfig,
-)
-from hla_jax.layers.attention import Attention
-from hla_jax.layers.feed_forward import Mlp, Moe
-from hla_jax.layers.feeding import Feed
-from hla_jax.layers.kda import Kda
-from hla_jax.layers.latent_attention import LatentAttention
+from hla_jax.config import LayerConfig, ModelConfig
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.hooks import Hooks, no_hooks
+from hla_jax.layers.mixer import Cache, Mixer
+from hla_jax.layers.registry import module_for
 from hla_jax.layers.residuals import port
-from hla_jax.layers.step import Flow, Step, finite_rows
-
-PHASES = ("project", "attend", "route", "experts")
-# With tiers, the runner calls this once or more before "attend", each time with other rows on the device.
-READ = "read"
-
-_PARTS: dict[type, Any] = {
-    AttentionConfig: Attention,
-    KdaConfig: Kda,
-    LatentAttentionConfig: LatentAttention,
-    MlpConfig: Mlp,
-    MoeConfig: Moe,
-}
+from hla_jax.layers.stream import ResidualStream
 
 
 class Layer(nnx.Module):
+    """A mixer and a feed-forward part. Each has a port: its input norm and its residual connection."""
+
     def __init__(self, config: LayerConfig, model: ModelConfig) -> None:
         self.mixer_port, self.feed_forward_port = port(model), port(model)
-        self.mixer = _PARTS[type(config.mixer)](config.mixer, model.width, model.eps)
-        self.feed_forward = _PARTS[type(config.feed_forward)](config.feed_forward, model.width, model.eps)
+        self.mixer: Mixer = module_for(config.mixer)(config.mixer, model.width, model.eps)
+        self.feed_forward = module_for(config.feed_forward)(config.feed_forward, model.width, model.eps)
 
-    def run(self, phase: str, flow: Flow, cache: Any, index: Array | int, step: Step) -> tuple[Flow, Any]:
-        """One of `PHASES` of layer number `index`. Returns what it adds to the flow, and the cache."""
-        new, cache = getattr(self, f"_{phase}")(flow, cache, 2 * index, step)
-        # Selection and routing turn NaN into ordinary ids, so they report it too.
-        if "finite" in new:
-            new["first_bad"] = jnp.where(
-                new.pop("finite"), flow["first_bad"], jnp.minimum(flow["first_bad"], index)
-            )
-        return new, cache
+    def __call__(
+        self, stream: ResidualStream, cache: Cache, batch: ForwardBatch, hooks: Hooks = no_hooks
+    ) -> tuple[ResidualStream, Cache]:
+        x, mixing = self.mixer_port.read(stream, batch)
+        out, new_cache = self.mixer(hooks("attn_in", x), cache, batch, hooks)
+        chex.assert_equal_shape([x, out])  # another shape could broadcast in the sum
+        stream = self.mixer_port.write(stream, hooks("attn_out", out), mixing)
 
-    def _project(self, flow: Flow, cache: Any, depth: Array | int, step: Step) -> tuple[Flow, Any]:
-        feed, port, new = Feed.of(flow), self.mixer_port, {}
-        if "stream" in feed:
-            new["stream"] = port.by_token(feed({"stream": port.by_token(flow["stream"])})["stream"])
-        x, new["mixing"] = port.enter((flow | new)["stream"], depth, step)
-        new |= feed({"attn_in": x})
-        projected, cache = self.mixer.project(new["attn_in"], cache, step)
-        new |= feed(projected)
-        return new | ({"shared_ids": new["index_ids"]} if "shared_ids" in new else {}), cache
+        x, mixing = self.feed_forward_port.read(stream, batch)
+        out = self.feed_forward(hooks("ffn_in", x), batch, hooks)
+        stream = self.feed_forward_port.write(stream, hooks("ffn_out", out), mixing)
 
-    def _read(self, flow: Flow, cache: Any, depth: Array | int, step: Step) -> tuple[Flow, Any]:
-        return self.mixer.read(flow, cache, step), cache
+        hidden = self.feed_forward_port.running_sum(stream)
+        if (patched := hooks("hidden", hidden)) is not hidden:
+            stream = self.feed_forward_port.with_running_sum(stream, patched)
+        return stream, new_cache
 
-    def _attend(self, flow: Flow, cache: Any, depth: Array | int, step: Step) -> tuple[Flow, Any]:
-        out, cache = self.mixer.attend(flow, cache, step)
-        new = Feed.of(flow)({"attn_out": out})
-        stream, _ = self.mixer_port.add(flow["stream"], new["attn_out"], depth, flow["mixing"])
-        return new | {"stream": stream}, cache
 
-    def _route(self, flow: Flow, cache: Any, depth: Array | int, step: Step) -> tuple[Flow, Any]:
-        x, mixing = self.feed_forward_port.enter(flow["stream"], depth + 1, step)
-        new = (feed := Feed.of(flow))({"ffn_in": x})
-        return new | {"mixing": mixing} | self.feed_forward.route(new["ffn_in"], step, feed), cache
-
-    def _experts(self, flow: Flow, cache: Any, depth: Array | int, step: Step) -> tuple[Flow, Any]:
-        feed, port = Feed.of(flow), self.feed_forward_port
-        new = feed({"ffn_out": self.feed_forward(flow, step)})
-        stream, hidden = port.add(flow["stream"], new["ffn_out"], depth + 1, flow["mixing"])
-        new |= feed({"hidden": hidden})
-        if "hidden" in feed:
-            stream = port.with_sum(stream, new["hidden"], depth + 1)
-        return new | {"stream": stream, "finite": finite_rows(new["hidden"])}, cache
+def run_layers(
+    layers: Iterable[Layer],
+    stream: ResidualStream,
+    caches: Iterable[Cache],
+    batch: ForwardBatch,
+    hooks: Iterable[Hooks],
+) -> tuple[ResidualStream, list[Cache]]:
+    """Passes the stream through consecutive layers, each with its own cache and hooks."""
+    new_caches = []
+    for layer, cache, layer_hooks in zip(layers, caches, hooks, strict=True):
+        stream, cache = layer(stream, cache, batch, layer_hooks)
+        new_caches.append(cache)
+    return stream, new_caches

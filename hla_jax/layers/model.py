@@ -1,7 +1,6 @@
-"""The whole model."""
+"""The whole model, as a Flax NNX module."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -15,21 +14,20 @@ from jaxtyping import Array, Float, Int
 import pallas_kernels as pk
 from hla_jax.config import ModelConfig
 from hla_jax.errors import ConfigError, PromptError
-from hla_jax.layers import parts
-from hla_jax.layers.cache_size import CacheSize
-from hla_jax.layers.layer import PHASES, Layer
+from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.executor import Executor
+from hla_jax.layers.layer import Layer
 from hla_jax.layers.residuals import output_port
-from hla_jax.layers.site import Site
-from hla_jax.layers.step import Flow
+from hla_jax.layers.stage import StageContext
 from hla_jax.layers.vision import Tower
-from hla_jax.layers.weights import spec_of, weight
+from hla_jax.layers.weights import weight
 from pallas_kernels.backends import row_multiple
 from sharding.degrees import Degrees
 from sharding.mesh import DeviceMesh
 
 
 class Model(nnx.Module):
-    """A new one holds descriptions of its weights, and no arrays, so any size can be built."""
+    """A new model holds only the shapes of its weights, so one of any size can be built."""
 
     def __init__(self, config: ModelConfig, backend: str = "auto", dtype: DTypeLike = "float32") -> None:
         self.config, self.backend, self.dtype = config, backend, jnp.dtype(dtype).name
@@ -43,59 +41,59 @@ class Model(nnx.Module):
         if config.vision:
             self.vision = Tower(config.vision, config.width)
 
+    def __call__(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens vocab"]:
+        """Computes the logits of text, without a cache. Under `jit`, an id out of range gives NaN."""
+        if isinstance(self.layers[0].mixer_port.gain.get_value(), jax.ShapeDtypeStruct):
+            raise ConfigError("this model's layers are not in memory; with stream=True, use llm.logits")
+        ids, stages = self._checked(ids), self.stage_contexts(split=True)
+        (batch, tokens), stage = ids.shape, stages[0]
+        sequences, page_size = (
+            pk.Sequences.whole(batch, tokens),
+            self.page_tokens(stage.own_rows(tokens - 1) + 1),
+        )
+        executor = Executor(self, scratch=CacheSpec(batch, batch, page_size, self.dtype))
+        rows = jnp.pad(ids.ravel(), (0, -ids.size % (self.mesh.parts("experts") if self.mesh else 1)))
+
+        carry, _ = executor.embed(stage, rows, sequences)
+        for previous, stage in zip([stages[0], *stages], stages, strict=False):
+            carry = executor.run_stage(
+                stage, stage.receive(carry, previous), [None] * len(self.layers), sequences
+            )
+        hidden = executor.final_norm(stage, carry, sequences).hidden
+        return executor.logits(hidden, None, np.int32(ids.size))[: ids.size].reshape(batch, tokens, -1)
+
     @property
     def output_matrix(self) -> nnx.Param:
         return self.embedding if self.config.tied_head else self.head
 
     @property
     def stages(self) -> list[int]:
-        """Each layer's place in the pipeline."""
-        runs = self.mesh.degrees.runs(len(self.layers)) if self.mesh else [self.layers]
-        return [stage for stage, run in enumerate(runs) for _ in run]
+        """The pipeline stage of each layer."""
+        count = self.mesh.degrees.pp if self.mesh else 1
+        return [stage for stage in range(count) for _ in self.layers_of_stage(stage)]
 
-    def sites(self, split: bool) -> list[Site]:
-        """One for each stage."""
+    def layers_of_stage(self, stage: int) -> range:
+        return self.mesh.degrees.runs(len(self.layers))[stage] if self.mesh else range(len(self.layers))
+
+    def stage_contexts(self, split: bool) -> list[StageContext]:
+        """Returns one for each pipeline stage. With `split`, a stage's devices share out the tokens."""
         if not self.mesh:
-            return [Site(self.backend, self.dtype)]
+            return [StageContext(self.backend, self.dtype)]
         return [
-            Site(self.backend, self.dtype, self.mesh, stage, split) for stage in range(self.mesh.degrees.pp)
+            StageContext(self.backend, self.dtype, self.mesh, n, split) for n in range(self.mesh.degrees.pp)
         ]
 
     def page_tokens(self, on_each_device: int) -> int:
         return page_tokens(self.config, on_each_device, self.mesh.degrees if self.mesh else None)
 
-    def describe_cache(self, size: CacheSize) -> list[Any]:
-        """For each layer, the shapes of all that it keeps about sequences."""
-        sizes = [
-            dataclasses.replace(size, stage=site.devices, lanes=row_multiple(self.backend))
-            for site in self.sites(split=False)
+    def describe_cache(self, spec: CacheSpec) -> list[Any]:
+        """Returns the shapes of each layer's cache."""
+        specs = [
+            dataclasses.replace(spec, stage=stage.devices, lanes=row_multiple(self.backend))
+            for stage in self.stage_contexts(split=False)
         ]
-        return [
-            layer.mixer.describe_cache(sizes[stage])
-            for layer, stage in zip(self.layers, self.stages, strict=True)
-        ]
-
-    def __call__(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens vocab"]:
-        """Logits of text, without a cache. Under `jit`, an id out of range gives NaN instead of an error."""
-        if isinstance(self.layers[0].mixer_port.gain.get_value(), jax.ShapeDtypeStruct):
-            raise ConfigError("this model's layers are not in memory; with stream=True, use llm.logits")
-        ids = self._checked(ids)
-        (batch, tokens), depth, sites = ids.shape, self.config.depth, self.sites(split=True)
-        sequences, site = pk.Sequences.whole(batch, tokens), sites[0]
-        rows = jnp.pad(ids.ravel(), (0, -ids.size % (self.mesh.parts("experts") if self.mesh else 1)))
-        size = CacheSize(batch, batch, self.page_tokens(site.own_rows(tokens - 1) + 1), self.dtype)
-        ends = jax.tree.map(lambda _: None, self.output_port)
-        flow = _begin(site, ends, depth, self.embedding, rows, sequences)
-        for index, (layer, stage) in enumerate(
-            zip(self.layers, self.stages, strict=True), self.config.first_layer
-        ):
-            flow, site = sites[stage].take_over(flow, site), sites[stage]
-            flow = _without_cache(site, size, layer, flow, index, sequences)
-        hidden, matrix = _end(site, depth, self.output_port, flow, sequences).hidden, self.output_matrix
-        if self.mesh and self.config.tied_head:
-            matrix = site.take_over(matrix, sites[0], spec_of(matrix))
-        logits = _head(dataclasses.replace(site, split=False), matrix, hidden, np.int32(ids.size))
-        return logits[: ids.size].reshape(batch, tokens, -1)
+        pairs = zip(self.layers, self.stages, strict=True)
+        return [layer.mixer.describe_cache(specs[stage]) for layer, stage in pairs]
 
     def _checked(self, ids: Array) -> Array:
         try:
@@ -111,20 +109,7 @@ class Model(nnx.Module):
 
 
 def page_tokens(config: ModelConfig, on_each_device: int, mesh: Degrees | None) -> int:
-    """Those of a page, which has whole blocks. On a mesh, each device has an equal share of all its rows."""
+    """Counts the tokens in one page, rounded up to whole selection blocks on each device of the mesh."""
     groups = [each.blocks.tokens for each in config.indexers if each.blocks]
     groups += [each.pool.tokens for each in config.indexers if each.pool and mesh]
     return (on_each_device + -on_each_device % math.lcm(*groups)) * (mesh.parts("tokens") if mesh else 1)
-
-
-_begin = jax.jit(parts.begin, static_argnums=(0, 2))
-_end = jax.jit(parts.end, static_argnums=(0, 1))
-_head = jax.jit(parts.head, static_argnums=0)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _without_cache(
-    site: Site, size: CacheSize, layer: Layer, flow: Flow, index: int, sequences: pk.Sequences
-) -> Flow:
-    cache = jax.tree.map(jnp.zeros_like, layer.mixer.describe_cache(size))
-    return parts.run(site, [PHASES], False, [layer], [cache], flow, {}, index, sequences)[0]

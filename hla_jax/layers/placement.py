@@ -8,23 +8,21 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from hla_jax.config import KdaConfig, LatentAttentionConfig, ModelConfig
+from hla_jax.config import ModelConfig
 from hla_jax.layers.model import Model
-from hla_jax.layers.weights import Fp8Weight, metadata, named_weights, spec_of
-from pallas_kernels.matmul.formats import fp8_scale_shape
+from hla_jax.layers.weights import Weight, format_of, metadata, named_weights, spec_of
 from sharding.degrees import Degrees
 from sharding.mesh import DeviceMesh
 from sharding.rules import STAGE_AXES, part_counts
 
 
 def mesh_problem(config: ModelConfig, degrees: Degrees) -> str:
-    """Why the model cannot run on such a mesh; empty if it can."""
+    """Says why the model cannot run on such a mesh, or gives an empty string if it can."""
     if degrees.pp > len(config.layers):
         return f"pp={degrees.pp} is more than the model's {len(config.layers)} layers"
     for mixer in {layer.mixer: None for layer in config.layers}:
-        heads = mixer.heads if isinstance(mixer, LatentAttentionConfig) else mixer.key_heads
-        if heads % degrees.attn_tp:
-            kind = "KDA" if isinstance(mixer, KdaConfig) else "attention"
+        if (heads := mixer.split_heads) % degrees.attn_tp:
+            kind = mixer.title.split()[-1]
             what = f"{heads} {'heads' if heads == mixer.heads else 'key heads'} of the model's {kind} layers"
             axis = "tp" if degrees.attn_tp == degrees.tp else "attn_tp"
             return f"{axis}={degrees.attn_tp} does not divide the {what}"
@@ -34,9 +32,9 @@ def mesh_problem(config: ModelConfig, degrees: Degrees) -> str:
 class Placing(NamedTuple):
     variable: nnx.Variable
     shape: tuple[int, ...]
-    """Of the whole, with its padding."""
+    """The shape of the whole array, with its padding."""
     parts: tuple[int, ...]
-    """Into how many each axis is cut."""
+    """The number of shards along each axis."""
     kept_whole: bool
 
 
@@ -56,37 +54,36 @@ def place(model: Model, mesh: DeviceMesh) -> dict[int, jax.ShapeDtypeStruct]:
     return placed
 
 
-def placings(held: Any, stage: Mapping[str, int] | None, unit: int) -> list[Placing]:
-    """A weight's arrays on a stage with axes of these sizes; with None, whole on every device.
+def placings(weight: Weight, stage: Mapping[str, int] | None, unit: int) -> list[Placing]:
+    """Places a weight's arrays on a stage with axes of these sizes, or with None whole on every device.
 
     An axis that does not divide is padded with zeros, to a `unit` on each device. Heads cannot be
-    padded, so a matrix in which a device's heads are not whole FP8 blocks stays whole.
+    padded, so a matrix stays whole if a device's heads would cut through one of its format's blocks.
     """
-    variable = held.packed if isinstance(held, Fp8Weight) else held
-    axes, shape = metadata(variable)["logical_axes"], variable.get_value().shape
+    held, axes = format_of(weight), metadata(weight)["logical_axes"]
     parts = part_counts(axes, stage or dict.fromkeys(STAGE_AXES, 1))
-    if whole := stage is None or (isinstance(held, Fp8Weight) and _cuts_a_block(held, parts)):
-        parts = (1,) * len(shape)
+    sides = zip(axes[-2:], held.shape[-2:], parts[-2:], held.split_block, strict=False)
+    cuts_a_block = any(
+        axis == "heads" and count > 1 and size // count % side for axis, size, count, side in sides
+    )
+    if whole := stage is None or cuts_a_block:
+        parts = (1,) * len(axes)
     multiples = (
         1 if count == 1 or axis == "heads" else count if axis == "experts" else count * unit
         for axis, count in zip(axes, parts, strict=True)
     )
-    shape = tuple(size + -size % multiple for size, multiple in zip(shape, multiples, strict=True))
-    if not isinstance(held, Fp8Weight):
-        return [Placing(variable, shape, parts, whole)]
-    return [
-        Placing(variable, shape, parts, whole),
-        Placing(held.scale, fp8_scale_shape(shape, held.block), parts, whole),
-    ]
+    shape = tuple(size + -size % multiple for size, multiple in zip(held.shape, multiples, strict=True))
+    arrays = zip(held.variables, held.arrays, strict=True)
+    return [Placing(variable, array.shape_for(shape), parts, whole) for variable, array in arrays]
 
 
-def padding_unit(weights: Iterable[Any]) -> int:
-    """A multiple of the sides of all FP8 blocks."""
-    return math.lcm(*(side for held in weights if isinstance(held, Fp8Weight) for side in held.block))
+def padding_unit(weights: Iterable[Weight]) -> int:
+    """Returns a multiple of the sides of every format's blocks."""
+    return math.lcm(*(side for weight in weights for side in format_of(weight).split_block))
 
 
-def held_weights(part: Any) -> list[Any]:
-    return [held for _, held in named_weights(part, whole=Fp8Weight)]
+def held_weights(part: Any) -> list[Weight]:
+    return [weight for _, weight in named_weights(part, whole=True)]
 
 
 def _parts(model: Model, mesh: DeviceMesh) -> Iterator[tuple[Any, Mesh]]:
@@ -97,9 +94,3 @@ def _parts(model: Model, mesh: DeviceMesh) -> Iterator[tuple[Any, Mesh]]:
         yield model.head, mesh.stages[-1]
     if model.config.vision:
         yield model.vision, mesh.whole
-
-
-def _cuts_a_block(weight: Fp8Weight, parts: tuple[int, ...]) -> bool:
-    axes, shape = metadata(weight)["logical_axes"], weight.packed.get_value().shape
-    sides = zip(axes[-2:], shape[-2:], parts[-2:], weight.block, strict=True)
-    return any(axis == "heads" and count > 1 and size // count % side for axis, size, count, side in sides)

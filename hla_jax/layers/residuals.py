@@ -1,8 +1,4 @@
-"""How sublayers read from the residual stream and add to it.
-
-The stream is float32, `[sums, tokens, width]`. `depth` counts the sublayers before this one, and
-is a value, so that equal layers share one executable.
-"""
+"""Ports: how a sublayer reads its normalised input from the residual stream, and adds its output to it."""
 
 from typing import Any
 
@@ -11,74 +7,69 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-import pallas_kernels as pk
 from hla_jax.config import AttentionResiduals, HyperConnections, ModelConfig
+from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.hyper_connections import HyperEnds, HyperPort
-from hla_jax.layers.step import Step
-from hla_jax.layers.weights import stored, weight
+from hla_jax.layers.stream import ResidualStream
+from hla_jax.layers.weights import weight
 
-Stream = Float[Array, "sums tokens width"]
 Depth = Array | int
+Hidden = Float[Array, "tokens width"]
 
 
 class PlainPort(nnx.Module):
-    """A sublayer's connection to a stream of one running sum."""
+    """A pre-norm residual connection: `x = RMSNorm(p)`, and then `p += out`."""
 
     def __init__(self, width: int, eps: float, gain_offset: float = 0.0) -> None:
         self.eps, self.gain_offset = eps, gain_offset
         self.gain = weight((width, "embed"))
 
-    def running(self, depth: Depth) -> Depth:
-        """Which sum is being added to."""
+    def read(self, stream: ResidualStream, batch: ForwardBatch) -> tuple[Hidden, None]:
+        """Returns the sublayer's input, and what `write` needs besides, which only hyper-connections have."""
+        return batch.rms_norm(stream.sums[0], self.gain, self.eps, self.gain_offset).astype(batch.dtype), None
+
+    def write(self, stream: ResidualStream, out: Hidden, mixing: None) -> ResidualStream:
+        stream = stream._replace(depth=stream.depth + 1)
+        return self.with_running_sum(stream, self.running_sum(stream) + out)
+
+    def running_sum(self, stream: ResidualStream) -> Hidden:
+        return stream.sums[self.running_index(stream.depth)]
+
+    def with_running_sum(self, stream: ResidualStream, hidden: Hidden) -> ResidualStream:
+        index = self.running_index(stream.depth)
+        return stream._replace(sums=lax.dynamic_update_index_in_dim(stream.sums, hidden, index, axis=0))
+
+    def running_index(self, depth: Depth) -> Depth:
+        """Says which of the stream's sums the last of `depth` sublayers added to."""
         return 0
 
-    def start(self, embedded: Float[Array, "tokens width"], total_depth: int) -> Stream:
-        return jnp.pad(embedded[None], [(0, int(self.running(total_depth))), (0, 0), (0, 0)])
+    def start(self, embedded: Hidden, total_depth: int) -> Float[Array, "sums tokens width"]:
+        return jnp.pad(embedded[None], [(0, int(self.running_index(total_depth))), (0, 0), (0, 0)])
 
-    def read(self, stream: Stream, depth: Depth, step: Step) -> Float[Array, "tokens width"]:
-        return step.norm(stream[0], self.gain, self.eps, offset=self.gain_offset).astype(step.dtype)
-
-    def enter(self, stream: Stream, depth: Depth, step: Step) -> tuple[Float[Array, "tokens width"], None]:
-        """A sublayer's input, and what `add` must be told about it."""
-        return self.read(stream, depth, step), None
-
-    def add(
-        self, stream: Stream, out: Float[Array, "tokens width"], depth: Depth, mixing: None
-    ) -> tuple[Stream, Array]:
-        """The new stream, and its running sum."""
-        index = self.running(depth + 1)
-        stream = lax.dynamic_update_index_in_dim(stream, stream[index] + out, index, axis=0)
-        return stream, stream[index]
-
-    def with_sum(self, stream: Stream, running: Float[Array, "tokens width"], depth: Depth) -> Stream:
-        """As if `add` had given this running sum."""
-        return lax.dynamic_update_index_in_dim(stream, running, self.running(depth + 1), axis=0)
-
-    def by_token(self, stream: Array) -> Array:
-        """With tokens first, or back again."""
-        return stream.swapaxes(0, 1)
+    def tokens_first(self, sums: Array) -> Array:
+        """Swaps the axes of tokens and sums, so it is its own inverse."""
+        return sums.swapaxes(0, 1)
 
 
 class AttentionPort(PlainPort):
-    """Attention residuals: the finished blocks' sums come first, then the running sum, then zeros."""
+    """Attention residuals. The stream has the finished blocks' sums, then the running sum, then zeros."""
 
     def __init__(self, width: int, eps: float, block_layers: int) -> None:
         super().__init__(width, eps)
         self.block_depth = 2 * block_layers
         self.score_gain, self.score_weight = weight((width, "embed")), weight((width, "embed"))
 
-    def running(self, depth: Depth) -> Depth:
-        return (depth + self.block_depth - 1) // self.block_depth
+    def read(self, stream: ResidualStream, batch: ForwardBatch) -> tuple[Hidden, None]:
+        # x = RMSNorm(sum over j of softmax(score_weight RMSNorm(v_j; score_gain)) v_j; gain)
+        count, weights = self.running_index(stream.depth) + 1, (self.score_gain, self.score_weight, self.gain)
+        return batch.mix_norm(stream.sums, count, weights, self.eps).astype(batch.dtype), None
 
-    def read(self, stream: Stream, depth: Depth, step: Step) -> Float[Array, "tokens width"]:
-        score_gain, score_weight, gain = map(stored, (self.score_gain, self.score_weight, self.gain))
-        count = self.running(depth) + 1
-        mixed = pk.mix_norm(stream, count, score_gain, score_weight, gain, eps=self.eps, **step.options)
-        return mixed.astype(step.dtype)
+    def running_index(self, depth: Depth) -> Depth:
+        return (depth + self.block_depth - 1) // self.block_depth
 
 
 def port(config: ModelConfig) -> Any:
-    """A sublayer's, with `enter` and `add`."""
+    """Builds the port of one sublayer."""
     if isinstance(config.residuals, HyperConnections):
         return HyperPort(config.residuals, config.width, config.eps)
     if isinstance(config.residuals, AttentionResiduals):
@@ -87,7 +78,7 @@ def port(config: ModelConfig) -> Any:
 
 
 def output_port(config: ModelConfig) -> PlainPort | HyperEnds:
-    """The model's own, with `start` and `read`."""
+    """Builds the port that starts the stream, and that gives the head its input."""
     if isinstance(config.residuals, HyperConnections):
         return HyperEnds(config.residuals, config.width, config.eps)
     return port(config)

@@ -12,11 +12,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from hla_jax.config import GatedProjectorConfig, GeluMlpConfig, GeluProjectorConfig, MlpConfig, VisionConfig
+from hla_jax.config import GatedProjectorConfig, GeluMlpConfig, GeluProjectorConfig, VisionConfig
+from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.feed_forward import Mlp
+from hla_jax.layers.registry import implements, module_for
 from hla_jax.layers.rotary import rotate
-from hla_jax.layers.step import Step
-from hla_jax.layers.weights import stored, weight, weight_if
+from hla_jax.layers.weights import operand, weight, weight_if
 
 Grid = Int[Array, "3"]
 """Frames, rows and columns of patches."""
@@ -24,26 +25,29 @@ Patches = Float[Array, "patches width"]
 Angles = Float[Array, "patches pairs"]
 
 
+@implements(GeluMlpConfig)
 class GeluMlp(nnx.Module):
     def __init__(self, config: GeluMlpConfig, width: int, eps: float) -> None:
         embed, hidden = (width, None), (config.width, None)
         self.up, self.down = weight(hidden, embed), weight(embed, hidden)
 
-    def apply(self, x: Patches, step: Step) -> Patches:
-        return step.project(jax.nn.gelu(step.project(x, self.up), approximate=True), self.down, jnp.float32)
+    def __call__(self, x: Patches, batch: ForwardBatch) -> Patches:
+        return batch.linear(jax.nn.gelu(batch.linear(x, self.up), approximate=True), self.down, jnp.float32)
 
 
+@implements(GeluProjectorConfig)
 class GeluProjector(nnx.Module):
     def __init__(self, config: GeluProjectorConfig, inputs: int, outputs: int) -> None:
         self.eps = config.eps
         merged, text = (inputs, None), (outputs, None)
         self.up, self.down, self.gain = weight(merged, merged), weight(text, merged), weight(text)
 
-    def __call__(self, x: Float[Array, "tokens merged"], step: Step) -> Float[Array, "tokens text"]:
-        hidden = jax.nn.gelu(step.project(x, self.up), approximate=False)
-        return step.norm(step.project(hidden, self.down, jnp.float32), self.gain, self.eps)
+    def __call__(self, x: Float[Array, "tokens merged"], batch: ForwardBatch) -> Float[Array, "tokens text"]:
+        hidden = jax.nn.gelu(batch.linear(x, self.up), approximate=False)
+        return batch.rms_norm(batch.linear(hidden, self.down, jnp.float32), self.gain, self.eps)
 
 
+@implements(GatedProjectorConfig)
 class GatedProjector(nnx.Module):
     def __init__(self, config: GatedProjectorConfig, inputs: int, outputs: int) -> None:
         text = (outputs, None)
@@ -51,19 +55,11 @@ class GatedProjector(nnx.Module):
         self.mix, self.gain, self.bias = weight(text, text), weight(text), weight(text)
         self.mlp = Mlp(config.mlp, outputs, 0)
 
-    def __call__(self, x: Float[Array, "tokens merged"], step: Step) -> Float[Array, "tokens text"]:
-        mixed = step.project(step.project(x, self.merge, bias=self.merge_bias), self.mix)
-        return self.mlp.apply(
-            jax.nn.gelu(step.norm(mixed, self.gain, 1e-5, self.bias), approximate=False), step
+    def __call__(self, x: Float[Array, "tokens merged"], batch: ForwardBatch) -> Float[Array, "tokens text"]:
+        mixed = batch.linear(batch.linear(x, self.merge, bias=self.merge_bias), self.mix)
+        return self.mlp(
+            jax.nn.gelu(batch.layer_norm(mixed, self.gain, self.bias, 1e-5), approximate=False), batch
         )
-
-
-_PARTS: dict[type, Any] = {
-    MlpConfig: Mlp,
-    GeluMlpConfig: GeluMlp,
-    GeluProjectorConfig: GeluProjector,
-    GatedProjectorConfig: GatedProjector,
-}
 
 
 class Block(nnx.Module):
@@ -79,25 +75,28 @@ class Block(nnx.Module):
             weight_if(config.head_norm, (config.head_width, None)) for _ in range(2)
         )
         self.output, self.output_bias = weight(embed, (heads, None)), weight_if(config.attention_bias, embed)
-        self.mlp = _PARTS[type(config.mlp)](config.mlp, config.width, config.eps)
+        self.mlp = module_for(config.mlp)(config.mlp, config.width, config.eps)
 
-    def __call__(self, x: Patches, angles: Angles, step: Step) -> Patches:
+    def __call__(self, x: Patches, angles: Angles, batch: ForwardBatch) -> Patches:
         eps = self.config.eps
-        x += self._attend(step.norm(x, self.attention_gain, eps).astype(step.dtype), angles, step)
-        return x + self.mlp.apply(step.norm(x, self.mlp_gain, eps).astype(step.dtype), step)
+        x += self._attend(batch.rms_norm(x, self.attention_gain, eps).astype(batch.dtype), angles, batch)
+        return x + self.mlp(batch.rms_norm(x, self.mlp_gain, eps).astype(batch.dtype), batch)
 
-    def _attend(self, x: Patches, angles: Angles, step: Step) -> Patches:
+    def _attend(self, x: Patches, angles: Angles, batch: ForwardBatch) -> Patches:
         config, width = self.config, self.config.head_width
         q, k, v = jnp.split(
-            step.project(x, self.qkv, bias=self.qkv_bias).reshape(len(x), -1, width), 3, axis=1
+            batch.linear(x, self.qkv, bias=self.qkv_bias).reshape(len(x), -1, width), 3, axis=1
         )
-        if self.query_gain is not None and self.key_gain is not None:
-            q, k = step.norm(q, self.query_gain, config.eps), step.norm(k, self.key_gain, config.eps)
+        if config.head_norm:
+            q, k = (
+                batch.rms_norm(q, self.query_gain, config.eps),
+                batch.rms_norm(k, self.key_gain, config.eps),
+            )
         q, k = (rotate(heads, angles, interleaved=config.interleaved_rotary) for heads in (q, k))
         page = jnp.concatenate([k, v], axis=-1)[None]
         options: dict[str, Any] = {"scale": width**-0.5, "values": (width, 2 * width), "causal": False}
-        out = step.attention(q, page, **options)
-        return step.project(out.reshape(len(x), -1), self.output, jnp.float32, self.output_bias)
+        out = batch.attention(q, page, **options)
+        return batch.linear(out.reshape(len(x), -1), self.output, jnp.float32, self.output_bias)
 
 
 class PatchEmbedding(nnx.Module):
@@ -110,7 +109,7 @@ class PatchEmbedding(nnx.Module):
             self.positions = weight(*((side, None) for side in config.position_grid), embed)
 
     def __call__(
-        self, pixels: Float[Array, "patches values"], grid: Grid, step: Step
+        self, pixels: Float[Array, "patches values"], grid: Grid, batch: ForwardBatch
     ) -> tuple[Patches, Angles]:
         config, side = self.config, self.config.merge
         frame, place = jnp.divmod(jnp.arange(len(pixels)), grid[1] * grid[2])
@@ -119,7 +118,7 @@ class PatchEmbedding(nnx.Module):
             token // (grid[2] // side) * side + corner // side,
             token % (grid[2] // side) * side + corner % side,
         )
-        x = step.project(pixels.astype(step.dtype), self.matrix, jnp.float32, self.bias)
+        x = batch.linear(pixels.astype(batch.dtype), self.matrix, jnp.float32, self.bias)
         if config.position_grid:
             x += self._position(row, column, grid)
         if config.clip_frames > 1:
@@ -136,8 +135,8 @@ class PatchEmbedding(nnx.Module):
         return x, angles.reshape(len(x), -1)
 
     def _position(self, row: Array, column: Array, grid: Grid) -> Patches:
-        """Bilinear, with half-pixel centres and no antialiasing."""
-        table = stored(self.positions)
+        """Resamples the learnt position embedding: bilinear, with half-pixel centres and no antialiasing."""
+        table = operand(self.positions)
 
         def neighbours(index: Array, count: Array, side: int) -> tuple[tuple[Array, Array], ...]:
             source = jnp.clip((index + 0.5) * (side / count) - 0.5, 0, side - 1)
@@ -160,13 +159,13 @@ class Merger(nnx.Module):
     def __init__(self, config: VisionConfig, text_width: int) -> None:
         self.config = config
         self.gain = weight((config.width, None))
-        self.projector = _PARTS[type(config.projector)](
+        self.projector = module_for(config.projector)(
             config.projector, config.merge**2 * config.width, text_width
         )
 
-    def __call__(self, x: Patches, grid: Grid, step: Step) -> Float[Array, "tokens text"]:
+    def __call__(self, x: Patches, grid: Grid, batch: ForwardBatch) -> Float[Array, "tokens text"]:
         config = self.config
-        x = step.norm(x, self.gain, config.eps).reshape(-1, config.merge**2 * config.width)
+        x = batch.rms_norm(x, self.gain, config.eps).reshape(-1, config.merge**2 * config.width)
         tokens = grid[1] * grid[2] // config.merge**2
         # Padding is zero after the norm, so frames past the last add nothing.
         frames = (
@@ -174,11 +173,13 @@ class Merger(nnx.Module):
             for frame in range(1, config.clip_frames)
         )
         mean = sum(frames, x) / grid[0]
-        return self.projector(mean.astype(step.dtype), Step.of_rows(tokens, step.backend, step.dtype))
+        return self.projector(
+            mean.astype(batch.dtype), ForwardBatch.of_rows(tokens, batch.backend, batch.dtype)
+        )
 
 
 class Tower(nnx.Module):
-    """The embedding, each block and the merger, in that order."""
+    """Holds the patch embedding, the blocks and the merger, which run in that order."""
 
     def __init__(self, config: VisionConfig, text_width: int) -> None:
         self.embedding = PatchEmbedding(config)

@@ -1,26 +1,23 @@
-"""Weights start as descriptions: a shape, a dtype and logical axes. A loader fills them in."""
+"""Weights, and the formats in which they are held. Each starts as a shape, which a loader then fills."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
+from jaxtyping import Array
 
 import pallas_kernels as pk
-from pallas_kernels.matmul.formats import MXFP4_GROUP, fp8_scale_shape
+from pallas_kernels.matmul.formats import MXFP4_GROUP
 from sharding import partition_spec
 
 Axis = tuple[int, str | None]
 
 
-class Packed(nnx.Variable):
-    """Bytes of a quantised weight. Not a `Param`, so gradients pass it by."""
-
-
 def weight(*axes: Axis) -> nnx.Param:
-    """Each axis is its size and its logical name. Matrices are `[outputs, inputs]`."""
+    """Declares a weight. Each axis is its size and its logical name. Matrices are `[outputs, inputs]`."""
     shape, names = zip(*axes, strict=True)
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), logical_axes=names)
 
@@ -29,52 +26,128 @@ def weight_if(present: bool, *axes: Axis) -> nnx.Param | None:
     return weight(*axes) if present else None
 
 
-class Mxfp4Weight(nnx.Module):
+class Packed(nnx.Variable):
+    """An array of a quantised weight. It is not a `Param`, so gradients pass it by."""
+
+
+class ArrayFormat(NamedTuple):
+    """One of the arrays in which a format holds a weight."""
+
+    attribute: str
+    block: tuple[int, ...]
+    """How many of the weight's values one element stands for, along the last axes."""
+    tensor: tuple[str, str] | None = None
+    """The suffix and safetensors dtype of its tensors. With None, a `Layout` names it by its own path."""
+
+    def shape_for(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        sides = (1,) * (len(shape) - len(self.block)) + self.block
+        return tuple(-(-size // side) for size, side in zip(shape, sides, strict=True))
+
+
+class WeightFormat:
+    """Says which arrays hold a weight, how a mesh may split it, and how it is multiplied."""
+
+    arrays: tuple[ArrayFormat, ...]
+    """The first has the values, and the metadata of the whole."""
+    split_block: tuple[int, int] = (1, 1)
+    """A device's part of the matrix must consist of whole blocks of this size."""
+    fusable: bool = True
+    """Whether a fused operator may take `operand()`. An adapter such as LoRA says no, to get `multiply`."""
+
+    def operand(self) -> Any:
+        """Returns the weight as the operators take it."""
+        raise NotImplementedError
+
+    def multiply(self, x: Array, matmul: Callable[[Array, Any], Array]) -> Array:
+        return matmul(x, self.operand())
+
+    @property
+    def variables(self) -> list[nnx.Variable]:
+        return [getattr(self, array.attribute) for array in self.arrays]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.operand().shape
+
+    def _declare(self, shape: tuple[int, ...], names: Any, *dtypes: Any) -> list[Packed]:
+        return [
+            Packed(jax.ShapeDtypeStruct(array.shape_for(shape), dtype), logical_axes=names)
+            for array, dtype in zip(self.arrays, dtypes, strict=True)
+        ]
+
+
+class Dense(WeightFormat):
+    """Views an ordinary `nnx.Param` as a format."""
+
+    arrays = (ArrayFormat("", ()),)
+
+    def __init__(self, variable: nnx.Variable) -> None:
+        self._variable = variable
+
+    def operand(self) -> Any:
+        return self._variable.get_value()
+
+    @property
+    def variables(self) -> list[nnx.Variable]:
+        return [self._variable]
+
+
+class Mxfp4Weight(WeightFormat, nnx.Module):
+    """A stack of experts in MXFP4. A mesh splits it only between experts."""
+
+    arrays = ArrayFormat("packed", (1, 2)), ArrayFormat("scale", (1, MXFP4_GROUP))
+
     def __init__(self, *axes: Axis) -> None:
-        (*outer, inputs), names = zip(*axes, strict=True)
-        self.packed, self.scale = (
-            Packed(jax.ShapeDtypeStruct((*outer, inputs // values), jnp.uint8), logical_axes=names)
-            for values in (2, MXFP4_GROUP)
-        )
+        shape, names = zip(*axes, strict=True)
+        self.packed, self.scale = self._declare(shape, names, jnp.uint8, jnp.uint8)
+
+    def operand(self) -> pk.Mxfp4:
+        return pk.Mxfp4(self.packed.get_value(), self.scale.get_value())
 
 
-class Fp8Weight(nnx.Module):
-    """Stands in for a described matrix that its checkpoint has in FP8."""
+class Fp8Weight(WeightFormat, nnx.Module):
+    """Takes the place of a declared matrix that its checkpoint has in FP8, with a scale for each block."""
 
     def __init__(self, matrix: nnx.Variable, block: tuple[int, int]) -> None:
-        self.block = block
-        shape, names = matrix.get_value().shape, matrix.get_metadata()["logical_axes"]
-        self.packed = Packed(jax.ShapeDtypeStruct(shape, jnp.uint8), logical_axes=names)
-        self.scale = Packed(
-            jax.ShapeDtypeStruct(fp8_scale_shape(shape, block), jnp.float32), logical_axes=names
+        self.block = self.split_block = block
+        self.arrays = (
+            ArrayFormat("packed", (1, 1), ("", "F8_E4M3")),
+            ArrayFormat("scale", block, ("_scale_inv", "F32")),
         )
+        names = metadata(matrix)["logical_axes"]
+        self.packed, self.scale = self._declare(matrix.get_value().shape, names, jnp.uint8, jnp.float32)
+
+    def operand(self) -> pk.Fp8:
+        return pk.Fp8(self.packed.get_value(), self.scale.get_value(), self.block)
 
 
-def stored(held: nnx.Param | Mxfp4Weight | Fp8Weight) -> Any:
-    """A weight as the operators take it."""
-    if isinstance(held, Mxfp4Weight):
-        return pk.Mxfp4(held.packed.get_value(), held.scale.get_value())
-    if isinstance(held, Fp8Weight):
-        return pk.Fp8(held.packed.get_value(), held.scale.get_value(), held.block)
-    return held.get_value()
+Weight = nnx.Variable | WeightFormat
 
 
-def metadata(held: nnx.Variable | Mxfp4Weight | Fp8Weight) -> Mapping[str, Any]:
-    """Its `logical_axes`. On a mesh also `unpadded_shape`, `placed_shape` and `kept_whole`."""
-    return (held if isinstance(held, nnx.Variable) else held.packed).get_metadata()
+def format_of(weight: Weight) -> WeightFormat:
+    return weight if isinstance(weight, WeightFormat) else Dense(weight)
 
 
-def spec_of(variable: nnx.Variable) -> PartitionSpec:
-    known = metadata(variable)
+def operand(weight: Weight) -> Any:
+    """Returns a weight as the operators take it."""
+    return format_of(weight).operand()
+
+
+def metadata(weight: Weight) -> Mapping[str, Any]:
+    """Returns a weight's `logical_axes`, and on a mesh `unpadded_shape`, `placed_shape` and `kept_whole`."""
+    return format_of(weight).variables[0].get_metadata()
+
+
+def spec_of(weight: Weight) -> PartitionSpec:
+    known = metadata(weight)
     return PartitionSpec() if known.get("kept_whole") else partition_spec(known["logical_axes"])
 
 
-def named_weights(module: Any, prefix: str = "", whole: type = nnx.Variable) -> Iterator[tuple[str, Any]]:
-    """Every weight with its dotted path, in the order of the module's pytree leaves.
+def named_weights(module: Any, prefix: str = "", whole: bool = False) -> Iterator[tuple[str, Any]]:
+    """Yields every variable with its dotted path, in the order of the module's pytree leaves.
 
-    Modules of type `whole` come as one.
+    With `whole`, the variables of a `WeightFormat` come as that one object.
     """
-    for path, variable in jax.tree.leaves_with_path(
-        module, is_leaf=lambda x: isinstance(x, nnx.Variable | whole)
-    ):
+    leaf = Weight if whole else nnx.Variable
+    for path, variable in jax.tree.leaves_with_path(module, is_leaf=lambda x: isinstance(x, leaf)):
         yield prefix + jax.tree_util.keystr(path, simple=True, separator="."), variable

@@ -14,16 +14,17 @@ import numpy as np
 from jax.stages import Traced
 
 from hla_jax.cache.pools import own_bytes
+from hla_jax.cache.size import CacheSize
+from hla_jax.engine.buckets import HEAD_ROWS
 from hla_jax.engine.options import EngineConfig
-from hla_jax.engine.runner import HEAD_ROWS
+from hla_jax.engine.programs import Programs
 from hla_jax.families import read_release
-from hla_jax.layers.cache_size import CacheSize
+from hla_jax.layers.cost import StepShape
 from hla_jax.planning.chips import Chip
 from hla_jax.planning.compiled import CompiledStep
-from hla_jax.planning.inventory import Inventory
-from hla_jax.planning.programs import Programs, put_shapes_on
+from hla_jax.planning.inventory import Inventory, put_shapes_on
 from hla_jax.planning.topologies import devices_of
-from hla_jax.planning.workload import StepShape, Workload
+from hla_jax.planning.workload import Workload
 from sharding.degrees import Degrees
 from sharding.mesh import DeviceMesh
 
@@ -80,18 +81,18 @@ def compile_step(inventory: Inventory, chip: Chip, work: Workload, shape: StepSh
 
 
 def _programs(inventory: Inventory, step: Programs, shape: StepShape) -> Iterator[_Program]:
-    site, stages, model = step.sites[0], range(shape.degrees.pp), inventory.model
-    replicated_args, flow = own_bytes(step.sequences(site)), own_bytes(step.flow(site))
+    first_stage, stages, model = step.stages[0], range(shape.degrees.pp), inventory.model
+    replicated_args, carry = own_bytes(step.sequences(first_stage)), own_bytes(step.carry(first_stage))
     first, last = ([int(stage == end) for stage in stages] for end in (stages[0], stages[-1]))
     yield _Program(step.embedding, replicated_args, first)
     runs = Counter(zip(inventory.example_of, model.stages, strict=True))
     for index in dict.fromkeys(inventory.example_of):
         yield _Program(
             functools.partial(step.layer, index),
-            replicated_args + flow,
+            replicated_args + carry,
             [runs[index, stage] for stage in stages],
         )
-    yield _Program(step.end, replicated_args + flow, last)
+    yield _Program(step.final_norm, replicated_args + carry, last)
     hidden = shape.tokens * model.config.width * np.dtype(inventory.pool).itemsize
     beside_itself = model.config.tied_head and len(stages) == 1
     rows = next(rows for rows in HEAD_ROWS if rows >= min(shape.sequences, HEAD_ROWS[-1]))

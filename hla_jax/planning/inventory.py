@@ -10,16 +10,17 @@ import jax
 from jax.sharding import AbstractMesh
 
 from hla_jax.cache.pools import own_bytes, pool_dtype
+from hla_jax.cache.size import CacheSize
 from hla_jax.checkpoint.description import describe_model, describe_weights
 from hla_jax.checkpoint.shards import DTYPES
 from hla_jax.config import LayerConfig
 from hla_jax.families.release import Release
-from hla_jax.layers.cache_size import CacheSize
 from hla_jax.layers.model import Model, page_tokens
-from hla_jax.layers.placement import held_weights, padding_unit, placings
-from hla_jax.layers.weights import metadata
+from hla_jax.layers.placement import held_weights, padding_unit, place, placings
+from hla_jax.layers.weights import metadata, named_weights
 from pallas_kernels.backends import CompileOnlyBackend, row_multiple
 from sharding.degrees import Degrees
+from sharding.mesh import DeviceMesh
 
 
 def shapes_of(release: Release, backend: str, dtype: str) -> Model:
@@ -80,13 +81,6 @@ class Inventory:
         counts = Counter(self.example_of[layers.start : layers.stop])
         return [(index, self.config.layers[index], count) for index, count in counts.items()]
 
-    def selected_by(self, layer: int) -> float:
-        """The most positions that a layer attends to, if it reuses the selection of an earlier one."""
-        mixers = [each.mixer for each in self.config.layers[: layer + 1]]
-        if not getattr(mixers[-1], "reuses_selection", False):
-            return math.inf
-        return next(own.top_k for mixer in reversed(mixers) if (own := getattr(mixer, "indexer", None)))
-
     def share(self, part: int | str, degrees: Degrees) -> Share:
         return self._share(part, dataclasses.replace(degrees, pp=1))
 
@@ -128,6 +122,13 @@ class Inventory:
             return own_bytes(self.model.layers[layer].mixer.describe_cache(size))
 
         return CacheShare(held(0, 1), held(1, 0))
+
+
+def put_shapes_on(model: Model, mesh: DeviceMesh) -> Model:
+    placed = place(model, mesh)
+    for _, weight in named_weights(model):
+        weight.set_value(placed[id(weight)])
+    return model
 
 
 def examples_of_layers(model: Model) -> list[int]:

@@ -5,12 +5,13 @@ import math
 
 import numpy as np
 
-from hla_jax.config import KdaConfig, LatentAttentionConfig, LayerConfig, MoeConfig
+from hla_jax.config import LayerConfig, MoeConfig
+from hla_jax.layers.cost import StepShape
+from hla_jax.layers.mixer import cost_of
 from hla_jax.planning.chips import Chip
 from hla_jax.planning.inventory import Inventory
-from hla_jax.planning.past import past_per_token
 from hla_jax.planning.traffic import layer_traffic
-from hla_jax.planning.workload import StepShape, Workload
+from hla_jax.planning.workload import Workload
 from sharding.degrees import Degrees
 
 _SAMPLED_CHUNKS = 32
@@ -66,17 +67,11 @@ class Roofline:
             products += tokens * moe.active * values / devices
             read += max(1, used / devices) * share.expert_bytes / math.ceil(moe.experts / devices)
 
-        past = past_per_token(mixer, np.minimum(visible, self.inventory.selected_by(index)))
-        scan = past_per_token(mixer, visible)
-        if isinstance(mixer, KdaConfig):
-            products += rows * past.mixing / degrees.attn_tp * (1 + (shape.split and shape.holders > 1))
-            read += 2 * 4 * sequences * past.read / degrees.attn_tp
-        else:
-            products += tokens * (
-                past.mixing / devices + scan.scoring / (devices if shape.split else shape.holders)
-            )
-            readers = shape.holders if isinstance(mixer, LatentAttentionConfig) else devices
-            read += sequences * item * (past.read + scan.scanned) / readers
+        cost, attended = cost_of(mixer), visible
+        if mixer.reuses_selection:
+            attended = np.minimum(visible, self.inventory.config.selection_of(index).top_k)
+        per_token, per_sequence = cost.on_device(shape, cost.per_token(attended), item)
+        products, read = products + tokens * per_token + 0 * visible, read + sequences * per_sequence
 
         sent = layer_traffic(layer, self.inventory.config.width, share.joined, shape, item)
         fabric = self.chip.linked_chips * self.chip.devices

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from hla_jax.engine.runner import most_unsplit, token_buckets
+from hla_jax.engine.buckets import fitting, most_unsplit, token_buckets
+from hla_jax.layers.cost import StepShape
 from sharding.degrees import Degrees
 
 
@@ -20,41 +21,20 @@ class Workload:
             return -(-self.cache_tokens // page_tokens)
         return self.batch * -(-self.context // page_tokens)
 
-    def prefill(self, degrees: Degrees) -> "StepShape":
+    def prefill(self, degrees: Degrees) -> StepShape:
         """The largest step, padded as the engine pads it."""
         return self._padded(self.context * self.batch, degrees)
 
-    def prompt(self, degrees: Degrees) -> "StepShape":
+    def prompt(self, degrees: Degrees) -> StepShape:
         """A step of one prompt alone."""
         return self._padded(self.context, degrees)
 
-    def decode(self, degrees: Degrees) -> "StepShape":
+    def decode(self, degrees: Degrees) -> StepShape:
         """A pipeline shares out the sequences among its stages."""
         return self._padded(-(-self.batch // degrees.pp), degrees)
 
-    def _padded(self, tokens: int, degrees: Degrees) -> "StepShape":
-        tokens = next(
-            size for size in token_buckets(self.step_tokens) if size >= min(tokens, self.step_tokens)
-        )
+    def _padded(self, tokens: int, degrees: Degrees) -> StepShape:
+        tokens = fitting(token_buckets(self.step_tokens), min(tokens, self.step_tokens))
         split = degrees.devices > 1 and tokens > most_unsplit(self.step_tokens, self.batch)
         tokens += -tokens % degrees.parts("experts") * split
         return StepShape(degrees, tokens, min(tokens, self.batch), split, self.pages(1))
-
-
-@dataclass(frozen=True)
-class StepShape:
-    degrees: Degrees
-    tokens: int
-    sequences: int
-    split: bool
-    cache_tokens: int
-
-    @property
-    def holders(self) -> int:
-        """The devices among which a sequence's pages lie."""
-        return self.degrees.parts("tokens")
-
-    @property
-    def rows(self) -> int:
-        """The tokens on each device."""
-        return self.tokens // self.holders if self.split else self.tokens

@@ -16,6 +16,8 @@ from hla_jax.prompts.replies import NewReply, Reply
 from hla_jax.prompts.tokenizer import FILES, Tokenizer, chat_format, vocabulary_of
 
 Prompt = str | Sequence[int] | np.ndarray
+Prompts = list[str] | tuple[str, ...] | Sequence[Sequence[int] | np.ndarray] | list[Prompt]
+"""A batch. It cannot be `Sequence[Prompt]`, which a single string would be too."""
 
 # No token is this long, so longer text can be refused without tokenising it.
 _CHARACTERS_PER_TOKEN = 1024

@@ -25,7 +25,7 @@ FILES = f"{JSON_FILE} or {RANKS_FILE}"
 
 class _KimiChat:
     def __init__(self, vocabulary: Vocabulary, folder: Path) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         config = read_optional_json(folder / "config.json")
         self._has_medium = str(config.get("model_type")).lower() != "kimi_k3"
 
@@ -34,10 +34,10 @@ class _KimiChat:
             raise PromptError(
                 "for Kimi K3, thinking must be True, False or one of low, high, max, not 'medium'"
             )
-        return kimi_chat.encode_conversation(self._vocabulary, conversation)
+        return kimi_chat.encode_conversation(self.vocabulary, conversation)
 
     def reply(self, conversation: Conversation, prompt: Sequence[int], stop: Sequence[str]) -> Reply:
-        return KimiReply(self._vocabulary, stop, thinking=conversation.thinking is not False)
+        return KimiReply(self.vocabulary, stop, thinking=conversation.thinking is not False)
 
 
 class Tokenizer:
@@ -47,12 +47,12 @@ class Tokenizer:
         if not self.exists_in(folder):
             raise CheckpointError(f"{folder} has no {FILES}")
         kind = TiktokenVocabulary if os.path.lexists(folder / RANKS_FILE) else JsonVocabulary
-        self._vocabulary: Vocabulary = kind(folder)
-        self._chat: _KimiChat | TemplateChat | None = None
-        if set(kimi_chat.MARKERS) <= self._vocabulary.markers.keys():
-            self._chat = _KimiChat(self._vocabulary, folder)
-        elif (found := find_templates(folder, self._vocabulary.config))[1] is not None:
-            self._chat = TemplateChat(self._vocabulary, *found)
+        self.vocabulary: Vocabulary = kind(folder)
+        self.chat: _KimiChat | TemplateChat | None = None
+        if set(kimi_chat.MARKERS) <= self.vocabulary.markers.keys():
+            self.chat = _KimiChat(self.vocabulary, folder)
+        elif (found := find_templates(folder, self.vocabulary.config))[1] is not None:
+            self.chat = TemplateChat(self.vocabulary, *found)
 
     @staticmethod
     def exists_in(folder: Path) -> bool:
@@ -60,28 +60,28 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
-        return self._vocabulary.size
+        return self.vocabulary.size
 
     @property
     def special_ids(self) -> dict[str, int]:
-        return dict(self._vocabulary.markers)
+        return dict(self.vocabulary.markers)
 
     @property
     def start_ids(self) -> list[int]:
         """What the model's calls put before a text prompt, such as Llama's BOS. `encode` adds nothing."""
-        return list(self._vocabulary.start_ids)
+        return list(self.vocabulary.start_ids)
 
     @property
     def stop_ids(self) -> set[int]:
         """The end of text, and the end of a message in Kimi K3's format."""
-        names = kimi_chat.END, self._vocabulary.named_tokens.get("eos_token")
-        return {number for name, number in self._vocabulary.markers.items() if name in names}
+        names = kimi_chat.END, self.vocabulary.named_tokens.get("eos_token")
+        return {number for name, number in self.vocabulary.markers.items() if name in names}
 
     def encode(self, text: str, *, allow_special: bool = False) -> list[int]:
         """Text that spells a control marker stays text, unless `allow_special`."""
         if not isinstance(text, str):
             raise PromptError(f"text must be a string, not {brief(text)}")
-        return self._vocabulary.encode(self._vocabulary.with_markers(text) if allow_special else [text])
+        return self.vocabulary.encode(self.vocabulary.with_markers(text) if allow_special else [text])
 
     def decode(self, ids: Iterable[int] | int, *, skip_special: bool = False) -> str:
         given = _as_python(ids)
@@ -90,8 +90,8 @@ class Tokenizer:
         for token in tokens:
             if not is_integer(token) or not 0 <= token < self.vocab_size:
                 raise PromptError(f"{brief(token)} is not an id in the vocabulary of {self.vocab_size:,}")
-            pieces.append(self._vocabulary.token_bytes(token, skip_special))
-        return b"".join(pieces).decode(errors="replace").removeprefix(" " * self._vocabulary.adds_space)
+            pieces.append(self.vocabulary.token_bytes(token, skip_special))
+        return b"".join(pieces).decode(errors="replace").removeprefix(" " * self.vocabulary.adds_space)
 
     def encode_chat(
         self,
@@ -119,14 +119,14 @@ def _as_python(value: Any) -> Any:
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
-    return tokenizer._vocabulary
+    return tokenizer.vocabulary
 
 
 def chat_format(tokenizer: Tokenizer) -> _KimiChat | TemplateChat:
-    if tokenizer._chat is None:
+    if tokenizer.chat is None:
         raise PromptError(
             f"this checkpoint has no chat format: there is no {TEMPLATE_FILE}, and {CONFIG_FILE} has neither "
             f"a chat_template nor Kimi K3's {kimi_chat.OPEN}. Use generate(); markers can be written with "
             "encode(text, allow_special=True)"
         )
-    return tokenizer._chat
+    return tokenizer.chat

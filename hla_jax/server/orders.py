@@ -84,7 +84,7 @@ class Order(BaseModel):
 
 def prepare(llm: LLM, order: Order) -> list[Prepared]:
     """The slow part, which any thread can do: it tokenises, and decodes images."""
-    reader, sampling = llm._prompts, SamplingParams(**order.options() if order.generating else {})
+    reader, sampling = llm.engine.prompts, SamplingParams(**order.options() if order.generating else {})
     if order.chat:
         prompts = [_chat_prompt(llm, order.chat)]
         if order.chat_ids:
@@ -125,7 +125,7 @@ def generations(llm: LLM, order: Order, prompts: Sequence[Prepared]) -> list[Gen
         for nth in range(len(choices))
     ]
     kind = ScoredGeneration if order.echoes and order.logprobs is not None else Generation
-    return llm._generations(choices, order.options() | {"seed": seeds}, kind)
+    return llm.engine.generations(choices, order.options() | {"seed": seeds}, kind)
 
 
 def _chat_prompt(llm: LLM, body: ChatBody) -> Prepared:
@@ -143,7 +143,7 @@ def _chat_prompt(llm: LLM, body: ChatBody) -> Prepared:
             parts[:] = [p if p["type"] == "text" else {"type": "image", "image": next(images)} for p in parts]
     thinking = False if body.reasoning_effort == "none" else body.reasoning_effort
     tools = None if body.tool_choice == "none" else body.tools
-    return Prepared(*llm._prompts.read_chat(messages, tools, thinking, insists=True))
+    return Prepared(*llm.engine.prompts.read_chat(messages, tools, thinking, insists=True))
 
 
 def _refuse_long_text(llm: LLM, parts: Sequence[Any]) -> None:

@@ -4,12 +4,15 @@ The processes of a mesh are given the same calls in the same order, and only the
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
+from hla_jax.engine.engine import Event
+from hla_jax.engine.options import SchedulingParams
 from hla_jax.engine.requests import Generation, Request
 from hla_jax.engine.stats import Stats
 from hla_jax.errors import HlaError, PromptError
@@ -18,7 +21,7 @@ from hla_jax.prompts.inputs import Tokens
 from hla_jax.server.errors import ApiError, client_left, log_fault
 from hla_jax.server.jobs import Job, Progress
 from hla_jax.server.orders import Order, Prepared, generations, prepare
-from hla_jax.sessions.state import State, after
+from hla_jax.sessions.state import SessionState, after
 
 
 def no_session() -> ApiError:
@@ -38,28 +41,25 @@ class _Work:
     context: Tokens | None
     """For a session: all its tokens before the reply."""
     job: Job | None
-    reported: dict[int, tuple[int, int, bool]] = field(default_factory=dict)
-    """For each choice: its deltas, its tokens, and whether it has ended."""
+    unfinished: dict[int, int]
+    """The number of each open request among `requests`, by its id in the engine."""
+    reported: Counter[int] = field(default_factory=Counter)
+    """How many tokens each choice has been given."""
 
-    def news(self) -> list[Progress]:
-        news = []
-        for nth, request in enumerate(self.requests):
-            if isinstance(request, Generation) and not request.error:
-                deltas, tokens, ended = self.reported.get(nth, (0, 0, False))
-                made = len(request.tokens) - request.prompt_tokens
-                if (made, request.done) != (tokens, ended):
-                    news.append(
-                        Progress(nth, request.reply.deltas[deltas:], range(tokens, made), request.done)
-                    )
-                    self.reported[nth] = len(request.reply.deltas), made, request.done
-        return news
+    def progress(self, event: Event) -> Progress:
+        choice = (
+            self.unfinished.pop(event.request_id) if event.finished else self.unfinished[event.request_id]
+        )
+        before = self.reported[choice]
+        self.reported[choice] += len(event.tokens)
+        return Progress(choice, event.deltas, range(before, self.reported[choice]), event.finished)
 
 
 class EngineWorker:
     def __init__(self, llm: LLM) -> None:
         self.llm = llm
         self._works: dict[int, _Work] = {}
-        self._sessions: dict[str, State] = {}
+        self._sessions: dict[str, SessionState] = {}
         self._busy_seconds = 0.0
 
     @property
@@ -71,8 +71,7 @@ class EngineWorker:
     ) -> None:
         order = Order.model_validate(order)
         try:
-            work = self._work(order, prompts or prepare(self.llm, order), job)
-            self.llm._engine.submit(work.requests)
+            work = self._submit(order, prompts or prepare(self.llm, order), job)
         except Exception as error:
             if not isinstance(error, HlaError | ApiError):
                 _survive(error)
@@ -95,7 +94,7 @@ class EngineWorker:
     def copy_session(self, source: str | None, target: str) -> None:
         """From None, an empty one."""
         if source is None or source in self._sessions:
-            self._sessions[target] = self._sessions[source] if source else State()
+            self._sessions[target] = self._sessions[source] if source else SessionState()
 
     def close_session(self, session: str) -> None:
         self._sessions.pop(session, None)
@@ -105,51 +104,58 @@ class EngineWorker:
         receive(self.llm.stats)
 
     def step(self) -> None:
-        if any(not request.done for work in self._works.values() for request in work.requests):
-            self._step_engine()
+        events = {event.request_id: event for event in self._step_engine()} if self._works else {}
         for number, work in list(self._works.items()):
-            if work.job and (news := work.news()):
+            own = [events[each] for each in work.unfinished if each in events]
+            news = [work.progress(event) for event in own if not event.error]
+            if work.job and work.order.generating and news:
                 work.job.report(news, self._busy_seconds)
-            error = next((request.error for request in work.requests if request.error), None)
-            if error or all(request.done for request in work.requests):
+            error = next((event.error for event in own if event.error), None)
+            if error or not work.unfinished:
                 self._end(number, error)
 
-    def _step_engine(self) -> None:
-        began = time.perf_counter()
+    def _step_engine(self) -> list[Event]:
+        began, events = time.perf_counter(), []
         try:
-            self.llm._engine.step()
+            events = self.llm.engine.step()
         except Exception as error:
             _survive(error)
-            self.llm._engine.blame(error.with_traceback(None))
+            self.llm.engine.core.blame(error.with_traceback(None))
         self._busy_seconds += time.perf_counter() - began
+        return events
 
-    def _work(self, order: Order, prompts: Sequence[Prepared], job: Job | None) -> _Work:
+    def _submit(self, order: Order, prompts: Sequence[Prepared], job: Job | None) -> _Work:
         state, context = None, None
         if order.session:
             if (state := self._sessions.get(order.session)) is None:
                 raise no_session()
-            context = state.followed_by(prompts[0].tokens, self.llm._prompts)
+            context = state.followed_by(prompts[0].tokens, self.llm.engine.prompts)
             prompts = [prompts[0]._replace(tokens=context)]
             if order.ask and not context.ids:
                 raise PromptError("the session is empty; append a prompt first")
         requests: Sequence[Request] = (
-            [state.reading(prompts[0].tokens)]
+            [state.prefill(prompts[0].tokens)]
             if state and order.append
             else generations(self.llm, order, prompts)
         )
+        body = order.body
+        params = SchedulingParams(
+            body.priority, body.timeout, order.waited, order.scope.encode(), order.changes_session
+        )
         for request in requests:
-            request.scope, request.priority = order.scope.encode(), order.body.priority
-            request.timeout, request.waited = order.body.timeout, order.waited
-            request.origin, request.keeps = state.kept if state else None, order.changes_session
-        return _Work(order, requests, context, job)
+            request.scheduling, request.start_cache = params, state.cache if state else None
+        ids = self.llm.engine.submit_requests(requests)
+        return _Work(order, requests, context, job, {request_id: nth for nth, request_id in enumerate(ids)})
 
     def _end(self, number: int, error: Exception | None) -> None:
         work = self._works.pop(number)
         first, session = work.requests[0], work.order.session
         if session in self._sessions and work.context and work.order.changes_session and not error:
             self._sessions[session] = after(first, work.context)
+        for request_id in work.unfinished:
+            self.llm.engine.abort(request_id)
         for request in work.requests:  # a job lives on in one process only, and must hold no pages
-            request.done, request.origin, request.kept = True, None, None
+            request.start_cache = request.end_cache = None
         if work.job:
-            work.job.session_tokens = len(self._sessions.get(session or "", State()).context.ids)
+            work.job.session_tokens = len(self._sessions.get(session or "", SessionState()).context.ids)
             work.job.end(error)

@@ -8,10 +8,29 @@ import jax
 import numpy as np
 
 from hla_jax.checkpoint.saving import Origin
+from hla_jax.engine.core import EngineCore
+from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.errors import CheckpointError
 from hla_jax.files import decode_text, parse_object
 from hla_jax.layers.model import Model
 from hla_jax.layers.weights import metadata, named_weights
+
+
+class Fingerprint:
+    """Identifies a loaded model in saved sessions. The weights are read again only once they have changed."""
+
+    def __init__(self, core: EngineCore, origin: Origin) -> None:
+        self._core, self._origin = core, origin
+        self._digest: tuple[int, str] | None = None  # with the number of changes that it has seen
+
+    def __call__(self) -> dict[str, Any]:
+        core, model = self._core, self._core.runner.model
+        core.notice_new_weights()
+        if not self._digest or self._digest[0] != core.weight_changes:
+            with mesh_scope(model.mesh is not None):
+                self._digest = core.weight_changes, weights_digest(model, self._origin)
+        settings = {"weights": self._digest[1], "dtype": model.dtype, **core.options.approximations}
+        return {"family": self._origin.release.family, **architecture(self._origin), **settings}
 
 
 def weights_digest(model: Model, origin: Origin) -> str:

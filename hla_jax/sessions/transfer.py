@@ -8,7 +8,7 @@ import numpy as np
 from hla_jax.cache.layout import Part
 from hla_jax.cache.session_cache import SessionCache
 from hla_jax.cache.tiers.disk_pages import LostPages
-from hla_jax.engine.engine import Engine
+from hla_jax.engine.core import EngineCore
 from hla_jax.engine.storage import Storage
 from hla_jax.errors import CapacityError
 from hla_jax.prompts.inputs import PromptReader, Span, Tokens
@@ -16,20 +16,20 @@ from hla_jax.prompts.pictures import Picture
 from hla_jax.sessions.archive import Archive, Piece
 
 
-def facts_of(context: Tokens, kept: SessionCache | None) -> dict[str, Any]:
+def facts_of(context: Tokens, cache: SessionCache | None) -> dict[str, Any]:
     images = [
         {"start": start, "size": each.size, "shape": each.pixels.shape} for start, each in context.images
     ]
-    return {"tokens": len(context.ids), "computed": kept.tokens if kept else 0, "images": images}
+    return {"tokens": len(context.ids), "computed": cache.tokens if cache else 0, "images": images}
 
 
-def pieces_of(engine: Engine, context: Tokens, kept: SessionCache | None) -> Iterator[Piece]:
+def pieces_of(engine: EngineCore, context: Tokens, cache: SessionCache | None) -> Iterator[Piece]:
     yield "tokens", np.array(context.ids, "<i4")
     for nth, span in enumerate(context.images):
         yield f"images/{nth}", span.picture.pixels
-    if kept:
+    if cache:
         for name, layer, nth, part in _named_parts(engine.runner.storage):
-            yield from ((name, values) for values in _saved_pieces(engine, kept, layer, nth, part))
+            yield from ((name, values) for values in _saved_pieces(engine, cache, layer, nth, part))
 
 
 class TakenPages(LostPages):
@@ -37,17 +37,17 @@ class TakenPages(LostPages):
 
 
 def _saved_pieces(
-    engine: Engine, kept: SessionCache, layer: int, nth: int, part: Part
+    engine: EngineCore, cache: SessionCache, layer: int, nth: int, part: Part
 ) -> Iterator[np.ndarray]:
     """The engine is free between pieces, so other requests go on."""
     storage = engine.runner.storage
-    for piece in storage.pieces(layer, nth, kept.tokens) if part.tokens_per_row else [None]:
+    for piece in storage.pieces(layer, nth, cache.tokens) if part.tokens_per_row else [None]:
         with engine.exclusive():
-            if not (dropped := kept.dropped):
+            if not (dropped := cache.dropped):
                 values = (
-                    storage.read_rows(layer, nth, kept.pages, piece)
+                    storage.read_rows(layer, nth, cache.pages, piece)
                     if piece
-                    else storage.read_state(layer, nth, kept.state)
+                    else storage.read_state(layer, nth, cache.state)
                 )
                 storage.require_whole()
         if dropped:
@@ -72,29 +72,29 @@ def context_in(archive: Archive, prompts: PromptReader) -> Tokens:
     return Tokens(ids.tolist(), spans)
 
 
-def cache_in(archive: Archive, engine: Engine) -> SessionCache | None:
+def cache_in(archive: Archive, engine: EngineCore) -> SessionCache | None:
     """None if it has none, or if there is no room for it now."""
     storage, tokens = engine.runner.storage, archive.manifest["computed"]
-    if not tokens or not (kept := engine.room_for(tokens)):
+    if not tokens or not (cache := engine.room_for(tokens)):
         return None
     try:
         for name, layer, nth, part in _named_parts(storage):
             if not part.tokens_per_row:
                 state = archive.array(name, part.shape, "<f4")
                 with engine.exclusive():
-                    kept.state.setdefault(layer, []).append(storage.state_from_host(layer, nth, state))
+                    cache.state.setdefault(layer, []).append(storage.state_from_host(layer, nth, state))
                 continue
             pieces = list(storage.pieces(layer, nth, tokens))
             saved = archive.pieces(name, list(map(len, pieces)), part.shape, storage.size.dtype)
             for piece, rows in zip(pieces, saved, strict=True):
                 with engine.exclusive():
-                    if not kept.dropped:
-                        storage.write_rows(layer, nth, kept.pages, piece, rows)
+                    if not cache.dropped:
+                        storage.write_rows(layer, nth, cache.pages, piece, rows)
                         storage.require_whole()
     except BaseException:
-        del kept  # or the traceback would keep its pages held
+        del cache  # or the traceback would keep its pages held
         raise
-    return kept
+    return cache
 
 
 def _named_parts(storage: Storage) -> Iterator[tuple[str, int, int, Part]]:

@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import pallas_kernels
+import pallas_kernels.ascend
 from pallas_kernels.ascend import plugin
 from pallas_kernels.errors import BackendError
 
@@ -31,7 +31,7 @@ _Registration = _structure(
 
 def path() -> Path | None:
     # In an editable install the package spans two folders, the sources and the build's results.
-    files = (Path(folder, "ascend/acl_launcher.so") for folder in pallas_kernels.__path__)
+    files = (Path(folder, "acl_launcher.so") for folder in pallas_kernels.ascend.__path__)
     return next((file for file in files if file.exists()), None)
 
 

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.attention.reference import positions_of
-from pallas_kernels.backends import Operator, is_tiled, is_tpu
+from pallas_kernels.backends import is_tiled, is_tpu
+from pallas_kernels.dispatch import Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.pages import require_pool
 from pallas_kernels.sequences import Sequences

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from pallas_kernels.backends import Operator
+from pallas_kernels.dispatch import Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
 from pallas_kernels.sequences import Sequences, require_boundaries

@@ -42,9 +42,9 @@ void multiply(ffi::ThreadPool& pool, const std::vector<Job>& jobs, const Weights
 
 // x [rows, heads, inputs] and weights [groups * heads, outputs, inputs]. A dense product has one
 // group and one head.
-ffi::Error grouped(ffi::ThreadPool pool, Floats x, Any values, Any scales, Ints edges, Blocks blocks,
+ffi::Error grouped(ffi::ThreadPool pool, Floats x, Any values, Any scales, Ints edges, Formats formats,
                    FloatsOut result) {
-  const Weights weights(values, scales, blocks, 0);
+  const Weights weights(values, scales, formats, 0);
   const Boundaries groups(edges);
   HLA_REQUIRE(groups.fit(dim(x, 0)), kBadBoundaries);
   const Index heads = dim(x, 1), inputs = weights.inputs, outputs = weights.outputs;
@@ -92,10 +92,10 @@ void expand(ffi::ThreadPool& pool, const std::vector<Job>& jobs, const Weights& 
 
 // `hidden` is working memory: the rows go through it in waves.
 ffi::Error mlp(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_scales, Any up_values, Any up_scales,
-               Any down_values, Any down_scales, Ints edges, Blocks blocks, float gate_cap, float up_cap, float limit,
+               Any down_values, Any down_scales, Ints edges, Formats formats, float gate_cap, float up_cap, float limit,
                FloatsOut result, FloatsOut hidden) {
-  const Weights gate(gate_values, gate_scales, blocks, 0), up(up_values, up_scales, blocks, 1);
-  const Weights down(down_values, down_scales, blocks, 2);
+  const Weights gate(gate_values, gate_scales, formats, 0), up(up_values, up_scales, formats, 1);
+  const Weights down(down_values, down_scales, formats, 2);
   const Boundaries used(edges);
   HLA_REQUIRE(used.fit(dim(x, 0)), kBadBoundaries);
   float *out = writable(result, used.tokens(), dim(x, 0)), *between = writable(hidden);
@@ -157,10 +157,10 @@ void combine(ffi::ThreadPool& pool, const std::vector<Job>& expanded, const Weig
 }
 
 ffi::Error experts(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_scales, Any up_values, Any up_scales,
-                   Any down_values, Any down_scales, Ints edges, Ints ids, Floats shares, Blocks blocks, float gate_cap,
+                   Any down_values, Any down_scales, Ints edges, Ints ids, Floats shares, Formats formats, float gate_cap,
                    float up_cap, float limit, FloatsOut result, FloatsOut hidden) {
-  const Weights gate(gate_values, gate_scales, blocks, 0), up(up_values, up_scales, blocks, 1);
-  const Weights down(down_values, down_scales, blocks, 2);
+  const Weights gate(gate_values, gate_scales, formats, 0), up(up_values, up_scales, formats, 1);
+  const Weights down(down_values, down_scales, formats, 2);
   const Boundaries used(edges);
   HLA_REQUIRE(used.fit(dim(x, 0)), kBadBoundaries);
   const Index count = dim(gate_values, 0), pairs = used.tokens() * dim(ids, 1), capacity = dim(*hidden, 0);
@@ -193,10 +193,10 @@ ffi::Error experts(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_sca
 
 #define HLA_MATRIX .Arg<Any>().Arg<Any>()
 #define HLA_MLP_INPUTS .Arg<Floats>() HLA_MATRIX HLA_MATRIX HLA_MATRIX.Arg<Ints>()
-#define HLA_BLOCKS .Attr<Blocks>("blocks")
+#define HLA_FORMATS .Attr<Formats>("formats")
 #define HLA_MLP_RESULTS \
-  HLA_BLOCKS.Attr<float>("gate_cap").Attr<float>("up_cap").Attr<float>("limit").Ret<Floats>().Ret<Floats>()
-HLA_HANDLER(hla_matmul, grouped, .Arg<Floats>() HLA_MATRIX.Arg<Ints>() HLA_BLOCKS.Ret<Floats>());
+  HLA_FORMATS.Attr<float>("gate_cap").Attr<float>("up_cap").Attr<float>("limit").Ret<Floats>().Ret<Floats>()
+HLA_HANDLER(hla_matmul, grouped, .Arg<Floats>() HLA_MATRIX.Arg<Ints>() HLA_FORMATS.Ret<Floats>());
 HLA_HANDLER(hla_mlp, mlp, HLA_MLP_INPUTS HLA_MLP_RESULTS);
 HLA_HANDLER(hla_experts, experts, HLA_MLP_INPUTS.Arg<Ints>().Arg<Floats>() HLA_MLP_RESULTS);
 

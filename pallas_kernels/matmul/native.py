@@ -1,31 +1,39 @@
 """Calls into native.cc."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from pallas_kernels.cpu.library import Library, as_stored, floats, used_rows
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.formats import Fp8, Mxfp4, Weight
+from pallas_kernels.matmul.formats import Weight, quantized
 
 # The hidden values of an MLP that are held at once, and the rows of one block of the kernel.
 WAVE_VALUES, BLOCK_ROWS = 1 << 22, 128
 
 
-def _parts(*weights: Weight) -> list[Array]:
-    """Each weight's values and scales."""
-    none = jnp.zeros(0, jnp.uint8)
-    pairs = ((w.packed, w.scale) if isinstance(w, Mxfp4 | Fp8) else (*as_stored(w), none) for w in weights)
-    return [part for pair in pairs for part in pair]
+_FORMATS = "float32", "bfloat16", "mxfp4", "fp8"  # in the order of `Format` in weights.h
 
 
-def _blocks(*weights: Weight) -> tuple[int, ...]:
-    return tuple(side for w in weights for side in (w.block if isinstance(w, Fp8) else (0, 0)))
+def _described(*weights: Any) -> tuple[list[Array], tuple[int, ...]]:
+    """Returns each weight's values and scales, and for each its format and the sides of its block."""
+    arrays, formats = list[Array](), list[int]()
+    for weight in weights:
+        if held := quantized(weight):
+            arrays += held.packed, held.scale
+            formats += _FORMATS.index(held.name), *held.block
+        else:
+            arrays += (values := as_stored(weight)[0]), jnp.zeros(0, jnp.uint8)
+            formats += _FORMATS.index(values.dtype.name), 1, 1
+    return arrays, tuple(formats)
 
 
 def grouped_matmul(library: Library, x: Array, weights: Weight, boundaries: Array) -> Array:
     result = floats(*x.shape[:-1], weights.shape[-2])
     by_head = (x[:, None] if x.ndim == 2 else x).astype(jnp.float32)
-    return library.call("matmul", result, by_head, *_parts(weights), boundaries, blocks=_blocks(weights))
+    arrays, formats = _described(weights)
+    return library.call("matmul", result, by_head, *arrays, boundaries, formats=formats)
 
 
 def matmul(library: Library, x: Array, weight: Weight, rows: Array) -> Array:
@@ -44,14 +52,15 @@ def _mlp(
     outputs, hidden = weights[-1].shape[-2:]
     pairs = routing[0].size if routing else len(x)
     wave = min(pairs, BLOCK_ROWS * max(1, WAVE_VALUES // hidden // BLOCK_ROWS))
+    arrays, formats = _described(*weights)
     out, _ = library.call(
         kernel,
         (floats(len(x), outputs), floats(wave, hidden)),
         x.astype(jnp.float32),
-        *_parts(*weights),
+        *arrays,
         used_rows(rows),
         *routing,
-        blocks=_blocks(*weights),
+        formats=formats,
         gate_cap=float(activation.gate_cap or 0),
         up_cap=float(activation.up_cap or 0),
         limit=float(activation.limit or 0),

@@ -21,7 +21,8 @@ constexpr int kLinesAhead = 16;
 
 // For so few rows, a panel is not worth writing. BF16 is cheap enough to unpack again for each tile.
 inline Index most_direct_rows(const Weights& weights) {
-  return weights.type != ffi::U8 && kRegisters == 16 ? 6 * kTileRows : kTileRows - 1;
+  const bool is_dense = weights.format == Format::kFloat32 || weights.format == Format::kBfloat16;
+  return is_dense && kRegisters == 16 ? 6 * kTileRows : kTileRows - 1;
 }
 
 // Up to kBlockRows rows of activations that meet the same matrix of a stack.

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.matmul.formats import Fp8, Mxfp4, Weight
+from pallas_kernels.matmul.formats import Weight, format_name, needs_widening
 from pallas_kernels.tiles.targets import Target
 
 
@@ -24,24 +24,24 @@ class Tiling(NamedTuple):
 
 # For BF16 on a GPU, by format and by the most rows in a tile. Few rows need many bytes on their way.
 _GPU = {
-    ("plain", 16): Tiling(64, 256, 4, 3, False),
-    ("plain", 64): Tiling(128, 64, 4, 4, False),
-    ("plain", 128): Tiling(256, 64, 8, 4, False),
-    ("Mxfp4", 16): Tiling(128, 256, 4, 3, True, 64),
-    ("Mxfp4", 64): Tiling(128, 128, 4, 3, True, 64),
-    ("Mxfp4", 128): Tiling(128, 64, 4, 4, True, 64),
-    ("Fp8", 16): Tiling(128, 128, 4, 4, True),
-    ("Fp8", 64): Tiling(128, 128, 4, 3, True, 64),
-    ("Fp8", 128): Tiling(128, 128, 8, 3, True, 64),
+    ("dense", 16): Tiling(64, 256, 4, 3, False),
+    ("dense", 64): Tiling(128, 64, 4, 4, False),
+    ("dense", 128): Tiling(256, 64, 8, 4, False),
+    ("mxfp4", 16): Tiling(128, 256, 4, 3, True, 64),
+    ("mxfp4", 64): Tiling(128, 128, 4, 3, True, 64),
+    ("mxfp4", 128): Tiling(128, 64, 4, 4, True, 64),
+    ("fp8", 16): Tiling(128, 128, 4, 4, True),
+    ("fp8", 64): Tiling(128, 128, 4, 3, True, 64),
+    ("fp8", 128): Tiling(128, 128, 8, 3, True, 64),
 }
+_ALWAYS_TRANSPOSED = ("mxfp4",)
 
 
 def tiling_for(target: Target, weight: Weight, dtype: Any, rows: int, parts: int) -> Tiling:
     """For factors of `dtype`, tiles of that many `rows`, and words of that many `parts`."""
     if target.chip == "gpu" and dtype == jnp.bfloat16:
-        kind = type(weight).__name__ if isinstance(weight, Mxfp4 | Fp8) else "plain"
-        return _GPU[kind, 16 if rows <= 16 else max(rows, 64)]
+        return _GPU[format_name(weight), 16 if rows <= 16 else max(rows, 64)]
     words = target.product_bytes // jnp.dtype(dtype).itemsize
-    if isinstance(weight, Mxfp4 | Fp8) or weight.dtype != dtype:
+    if needs_widening(weight, dtype):
         words = min(words, 128)
-    return Tiling(target.product_columns, words * parts, 8, 3, isinstance(weight, Mxfp4))
+    return Tiling(target.product_columns, words * parts, 8, 3, format_name(weight) in _ALWAYS_TRANSPOSED)

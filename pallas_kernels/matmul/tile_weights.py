@@ -1,13 +1,13 @@
 """How a kernel reads a tile of weights, in each format. Packed ones are unpacked on the chip."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.matmul.formats import MXFP4_GROUP, Fp8, Mxfp4, Weight
+from pallas_kernels.matmul.formats import MXFP4_GROUP, Mxfp4, format_name, needs_widening
 from pallas_kernels.matmul.tile_shapes import Tiling, tiling_for
 from pallas_kernels.tiles.access import Index, Span, clamp, divide, dot, load, product_dtype, small_floats
 from pallas_kernels.tiles.functions import ptx
@@ -19,8 +19,13 @@ BEYOND_BYTE_OFFSETS = range(2**31 + 1, 2**32 + 1)
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """A word of a packed weight has several values, its `parts`. Each part gets a product of its own,
-    with the matching columns of `x`, which costs less than to interleave them."""
+    """Reads a dense weight. Subclasses read packed ones, whose words have several values, the `parts`.
+
+    Each part gets a product of its own with the matching columns of `x`, which costs less than interleaving.
+    """
+
+    scales_products: ClassVar[bool] = False
+    """Whether a block's scale multiplies its product, so that a step must stay within one block."""
 
     target: Target
     dtype: Any
@@ -59,43 +64,52 @@ class Reader:
         words: Span,
         early: Array | None,
     ) -> Array:
-        """`total` plus the parts of `x` times a tile of `weight`, which holds references."""
-        if isinstance(weight, Fp8):
-            block, codes = divide(words.start, self.block)[0], load(weight.packed, matrix, rows, words)
-            products = [
-                dot(self._values(codes, n, 8, 4).astype(self.dtype), part.T)
-                if self.tiling.transposed
-                else dot(part, self._values(codes, n, 8, 4).astype(self.dtype).T)
-                for n, part in enumerate(x)
-            ]
-            # Scaled after the product, since a scaled code is not exact in BF16.
-            by_row = weight.block[0] == 1
-            scale = load(
-                weight.scale, matrix, rows if by_row else divide(rows.start, weight.block[0])[0], block
-            )
-            return total + sum(products[1:], products[0]) * (
-                scale[:, None] if by_row and self.tiling.transposed else scale
-            )
-        if isinstance(weight, Mxfp4):
-            codes = load(weight.packed, matrix, rows, words)
-            scale = self._powers(self._exponents(weight, matrix, rows, words) if early is None else early)
-            for n, part in enumerate(x):
-                values = self._values(codes, n, 4, 2)
-                total += dot((values * scale.astype(values.dtype)).astype(self.dtype), part.T)
-            return total
-        if self.tiling.transposed:
-            return total + dot(load(weight, matrix, rows, words).astype(self.dtype), x[0].T)
-        return total + dot(x[0], load(weight, matrix, rows, words).astype(self.dtype).T)
+        """Adds the parts of `x` times a tile of `weight`, which holds references, to `total`."""
+        return total + self._dot(x[0], load(weight, matrix, rows, words))
 
     def early(self, weight: Any, matrix: Index, rows: Span, step: Index) -> Array | None:
-        """What to load one step before it is needed. A GPU's compiler does that only for larger tiles."""
-        if self.target.chip != "gpu" or not isinstance(weight, Mxfp4):
-            return None
-        return self._exponents(weight, matrix, rows, self.span(clamp(step, self.steps - 1)))
+        """Loads what should arrive one step ahead. A GPU's compiler does that only for larger tiles."""
+        return None
+
+    def _dot(self, x: Array, values: Array) -> Array:
+        values = values.astype(self.dtype)
+        return dot(values, x.T) if self.tiling.transposed else dot(x, values.T)
 
     def _values(self, words: Array, part: int, bits: int, exponent_bits: int) -> Array:
         in_pairs = self.target.is_real_gpu and self.dtype == jnp.bfloat16
         return (_pairs_of_small_floats if in_pairs else small_floats)(words, part, bits, exponent_bits)
+
+
+class _Fp8Reader(Reader):
+    scales_products = True  # a scaled code is not exact in BF16
+
+    def add_product(
+        self, total: Array, x: list[Array], weight: Any, matrix: Index, rows: Span, words: Span, early: Any
+    ) -> Array:
+        block, codes = divide(words.start, self.block)[0], load(weight.packed, matrix, rows, words)
+        products = [self._dot(part, self._values(codes, n, 8, 4)) for n, part in enumerate(x)]
+        by_row = weight.block[0] == 1
+        scale = load(weight.scale, matrix, rows if by_row else divide(rows.start, weight.block[0])[0], block)
+        return total + sum(products[1:], products[0]) * (
+            scale[:, None] if by_row and self.tiling.transposed else scale
+        )
+
+
+class _Mxfp4Reader(Reader):
+    def add_product(
+        self, total: Array, x: list[Array], weight: Any, matrix: Index, rows: Span, words: Span, early: Any
+    ) -> Array:
+        codes = load(weight.packed, matrix, rows, words)
+        scale = self._powers(self._exponents(weight, matrix, rows, words) if early is None else early)
+        for n, part in enumerate(x):
+            values = self._values(codes, n, 4, 2)
+            total += self._dot(part, values * scale.astype(values.dtype))
+        return total
+
+    def early(self, weight: Any, matrix: Index, rows: Span, step: Index) -> Array | None:
+        if self.target.chip != "gpu":
+            return None
+        return self._exponents(weight, matrix, rows, self.span(clamp(step, self.steps - 1)))
 
     def _exponents(self, weight: Mxfp4, matrix: Index, rows: Span, words: Span) -> Array:
         shared = MXFP4_GROUP // self.parts
@@ -108,6 +122,9 @@ class Reader:
         powers = lax.bitcast_convert_type(exponents.astype(jnp.int32) << 23, jnp.float32)
         powers += 0 * powers  # byte 255 has become infinity, and stands for NaN
         return jnp.broadcast_to(powers[:, :, None], (*powers.shape, shared)).reshape(self.columns, self.depth)
+
+
+_READERS = {"dense": Reader, "fp8": _Fp8Reader, "mxfp4": _Mxfp4Reader}
 
 
 def _pairs_of_small_floats(words: Array, part: int, bits: int, exponent_bits: int) -> Array:
@@ -128,37 +145,36 @@ def _pairs_of_small_floats(words: Array, part: int, bits: int, exponent_bits: in
 
 
 def prepared(
-    target: Target, weight: Weight, x: Array, rows: int, share: int, weights: int
+    target: Target, weight: Any, x: Array, rows: int, share: int, weights: int
 ) -> tuple[Any, Reader]:
     """A stack as the kernel takes it, and its reader, for tiles of that many `rows`.
 
     A core's `share` of the outputs narrows the tiles. That many `weights` are read side by side.
     """
-    stored: Any = weight
-    if not isinstance(weight, Mxfp4 | Fp8):
+    reader, stored = _READERS[format_name(weight)], weight
+    if reader is Reader:
         dtype, parts = product_dtype(x.dtype, weight.dtype), 1
     else:
         stored = _addressable(weight)
         dtype, parts = product_dtype(x.dtype), weight.shape[-1] // stored.packed.shape[-1]
-    words = block = weight.shape[-1] // parts
-    if isinstance(weight, Fp8):
-        block = weight.block[1] // parts
+    words = weight.shape[-1] // parts
+    block = weight.block[1] // parts if reader.scales_products else words
     tiling = tiling_for(target, weight, dtype, rows, parts)
     depth = side(min(words, block), tiling.inputs // parts)
     columns = side(weight.shape[1], min(tiling.columns // weights, max(share, tiling.least_columns)))
-    if target.unpacked_values and (isinstance(weight, Mxfp4 | Fp8) or weight.dtype != dtype):
+    if target.unpacked_values and needs_widening(weight, dtype):
         columns = side(columns, target.unpacked_values // (depth * weights), LEAST_SIDE)
-    if isinstance(weight, Fp8) and weight.block[0] % columns:
+    if reader.scales_products and weight.block[0] % columns:
         stored = stored.by_row()
-    return stored, Reader(target, dtype, parts, words, block, columns, depth, tiling)
+    return stored, reader(target, dtype, parts, words, block, columns, depth, tiling)
 
 
-def _addressable(weight: Mxfp4 | Fp8) -> Mxfp4 | Fp8:
-    """Bytes, or pairs of them where single ones could not be addressed."""
+def _addressable(weight: Any) -> Any:
+    """Returns the weight in bytes, or in pairs of them where single ones could not be addressed."""
     *stack, width = weight.packed.shape
     if weight.packed.size not in BEYOND_BYTE_OFFSETS:
         return weight
-    if width % 2 or (isinstance(weight, Fp8) and weight.block[1] % 2):
+    if width % 2 or weight.block[1] % 2:
         raise ValueError("a stack of 2 to 4 GiB of FP8 needs an even number of inputs, also in a block")
     pairs = lax.bitcast_convert_type(weight.packed.reshape(*stack, width // 2, 2), jnp.int16)
     return dataclasses.replace(weight, packed=pairs)

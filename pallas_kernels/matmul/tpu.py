@@ -15,8 +15,8 @@ from pallas_kernels.arithmetic import einsum, zero_from
 from pallas_kernels.loops import as_needed
 from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.formats import Fp8, Mxfp4, Weight
-from pallas_kernels.matmul.tpu_weights import as_factor, blocks_of, product
+from pallas_kernels.matmul.formats import Weight, quantized
+from pallas_kernels.matmul.tpu_weights import reader_of
 from pallas_kernels.tpu import LANES
 from pallas_kernels.tpu.launch import Blocked, launch, size_of
 from pallas_kernels.tpu.tiles import Tiles
@@ -26,10 +26,7 @@ _MOST_INPUTS = 1 << 14  # a block has all of them
 
 
 def _suits(*weights: Weight) -> bool:
-    return all(
-        weight.shape[-1] <= _MOST_INPUTS and not (isinstance(weight, Fp8) and weight.block[1] % LANES)
-        for weight in weights
-    )
+    return all(weight.shape[-1] <= _MOST_INPUTS and reader_of(weight).suits_the_kernel for weight in weights)
 
 
 def _tiles(boundaries: Array, rows: int, usual: int, x: Array) -> Tiles:
@@ -52,14 +49,14 @@ def _grouped(
     factors = x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
     blocks = []
     for stack in stacks:
-        parts = as_factor(factors, stack)
+        parts = reader_of(stack).factor(factors)
         own = Blocked(parts, (None, *parts.shape[1:]), lambda n, t, _: (t, 0, 0, 0))
-        blocks.append([own, *blocks_of(stack, tiles.group, columns)])
+        blocks.append([own, *reader_of(stack).blocks(tiles.group, columns)])
 
     def kernel(_: Any, *refs: Any) -> None:
         given, out = iter(refs), refs[-1]
         totals = [
-            product(stack, *itertools.islice(given, len(own)))
+            reader_of(stack).product(*itertools.islice(given, len(own)))
             for stack, own in zip(stacks, blocks, strict=True)
         ]
         out[...] = (combine(*totals) if combine else totals[0]).astype(out.dtype)
@@ -91,8 +88,8 @@ def grouped_matmul(interpret: bool, x: Array, weights: Weight, boundaries: Array
     return tiles.collect(out, jnp.zeros((len(x), weights.shape[1]), jnp.float32))
 
 
-def matmul(interpret: bool, x: Array, weight: Weight, rows: Array) -> Array:
-    if not isinstance(weight, Mxfp4 | Fp8):
+def matmul(interpret: bool, x: Array, weight: Any, rows: Array) -> Array:
+    if not quantized(weight):
         return einsum("t...i,...oi->t...o", zero_from(rows, x), weight)
     if x.ndim == 3 or not _suits(weight):
         return xla.matmul(as_needed, x, weight, rows)

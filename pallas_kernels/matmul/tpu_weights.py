@@ -6,44 +6,74 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from pallas_kernels.matmul.formats import MXFP4_GROUP, Fp8, Mxfp4, Weight
+from pallas_kernels.matmul.formats import MXFP4_GROUP, Weight, format_name
+from pallas_kernels.tpu import LANES
 from pallas_kernels.tpu.launch import Blocked, dot, iota
 
 
-def blocks_of(stack: Weight, groups: Int[Array, " tiles"], columns: int) -> list[Blocked]:
-    """For a grid of blocks of so many outputs, by tiles. Scales have the outputs along their last axis."""
-    values = stack.packed if isinstance(stack, Mxfp4 | Fp8) else stack
-    blocks = [Blocked(values, (None, columns, values.shape[2]), lambda n, t, group: (group[t], n, 0))]
-    if isinstance(stack, Mxfp4):
-        shape = None, stack.scale.shape[2], columns
-        blocks.append(Blocked(stack.scale.swapaxes(1, 2), shape, lambda n, t, group: (group[t], 0, n)))
-    elif isinstance(stack, Fp8):
-        scale = stack.scale[groups].swapaxes(1, 2)[..., jnp.arange(stack.shape[1]) // stack.block[0]]
-        blocks.append(Blocked(scale, (None, scale.shape[1], columns), lambda n, t, _: (t, 0, n)))
-    return blocks
+class Reader:
+    """Reads a stack of dense weights. Subclasses read packed ones."""
+
+    suits_the_kernel = True
+
+    def __init__(self, stack: Any) -> None:
+        self.stack = stack
+
+    def blocks(self, groups: Int[Array, " tiles"], columns: int) -> list[Blocked]:
+        """Cuts its arrays for a grid of `columns` outputs by tiles. Scales have the outputs last."""
+        return [_by_outputs(self.stack, columns)]
+
+    def factor(self, x: Array) -> Array:
+        """Arranges the other factor as `[tiles, parts, rows, inputs]`."""
+        return x[:, None]
+
+    def product(self, x: Any, values: Any, scale: Any = None) -> Array:
+        """Multiplies inside a kernel, from references to the blocks of `factor` and `blocks`."""
+        return dot(x[0], values[...], transposed=True)
 
 
-def as_factor(x: Array, stack: Weight) -> Array:
-    """[tiles, parts, rows, inputs]. Each nibble of MXFP4 meets its own columns, so none is interleaved."""
-    return jnp.stack([x[..., ::2], x[..., 1::2]], axis=1) if isinstance(stack, Mxfp4) else x[:, None]
+class _Mxfp4Reader(Reader):
+    def blocks(self, groups: Array, columns: int) -> list[Blocked]:
+        scale = self.stack.scale.swapaxes(1, 2)
+        scales = Blocked(scale, (None, scale.shape[1], columns), lambda n, t, group: (group[t], 0, n))
+        return [_by_outputs(self.stack.packed, columns), scales]
 
+    def factor(self, x: Array) -> Array:
+        return jnp.stack([x[..., ::2], x[..., 1::2]], axis=1)  # each nibble meets its own columns
 
-def product(stack: Weight, x: Any, values: Any, scale: Any = None) -> Array:
-    """Inside a kernel, from references to the blocks of `as_factor` and `blocks_of`."""
-    if isinstance(stack, Mxfp4):
+    def product(self, x: Any, values: Any, scale: Any = None) -> Array:
         codes, powers = values[...].astype(jnp.int32), _power_of_each_byte(scale[...])
         nibbles = ((_small_floats(codes >> 4 * n, 2, 1) * powers).astype(x.dtype) for n in range(2))
         low, high = (dot(x[n], nibble, transposed=True) for n, nibble in enumerate(nibbles))
         return low + high
-    if not isinstance(stack, Fp8):
-        return dot(x[0], values[...], transposed=True)
-    total = jnp.zeros((x.shape[1], values.shape[0]), jnp.float32)
-    for n, start in enumerate(range(0, values.shape[1], stack.block[1])):
-        inputs = slice(start, min(start + stack.block[1], values.shape[1]))
-        block = _small_floats(values[:, inputs].astype(jnp.int32), 4, 3).astype(x.dtype)
-        # Scaled after the product, since a scaled code is not exact in BF16.
-        total += dot(x[0, :, inputs], block, transposed=True) * scale[n : n + 1]
-    return total
+
+
+class _Fp8Reader(Reader):
+    def __init__(self, stack: Any) -> None:
+        self.stack, self.suits_the_kernel = stack, stack.block[1] % LANES == 0
+
+    def blocks(self, groups: Array, columns: int) -> list[Blocked]:
+        stack = self.stack
+        scale = stack.scale[groups].swapaxes(1, 2)[..., jnp.arange(stack.shape[1]) // stack.block[0]]
+        scales = Blocked(scale, (None, scale.shape[1], columns), lambda n, t, _: (t, 0, n))
+        return [_by_outputs(stack.packed, columns), scales]
+
+    def product(self, x: Any, values: Any, scale: Any = None) -> Array:
+        total, side = jnp.zeros((x.shape[1], values.shape[0]), jnp.float32), self.stack.block[1]
+        for n, start in enumerate(range(0, values.shape[1], side)):
+            inputs = slice(start, min(start + side, values.shape[1]))
+            block = _small_floats(values[:, inputs].astype(jnp.int32), 4, 3).astype(x.dtype)
+            # Scaled after the product, since a scaled code is not exact in BF16.
+            total += dot(x[0, :, inputs], block, transposed=True) * scale[n : n + 1]
+        return total
+
+
+def reader_of(stack: Weight) -> Reader:
+    return {"dense": Reader, "mxfp4": _Mxfp4Reader, "fp8": _Fp8Reader}[format_name(stack)](stack)
+
+
+def _by_outputs(values: Array, columns: int) -> Blocked:
+    return Blocked(values, (None, columns, values.shape[2]), lambda n, t, group: (group[t], n, 0))
 
 
 def _power_of_each_byte(exponents: Array) -> Array:

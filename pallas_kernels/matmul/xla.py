@@ -10,7 +10,7 @@ from jaxtyping import Array
 from pallas_kernels.arithmetic import einsum, zero_from
 from pallas_kernels.loops import Loop, Tile, as_needed, over_tiles
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.formats import Fp8, Mxfp4, Weight, unpacked
+from pallas_kernels.matmul.formats import Weight, needs_widening, quantized, unpacked
 
 GROUP_ROWS = 128
 PIECE = 1 << 22  # weights
@@ -31,14 +31,12 @@ def _matrix(stack: Weight, tile: Tile) -> Weight:
 
 def matmul(loop: Loop, x: Array, weight: Weight, rows: Array) -> Array:
     x = zero_from(rows, x)
-    widens = isinstance(weight, Mxfp4 | Fp8) or (
-        weight.dtype != jnp.float32 and jax.default_backend() == "cpu"
-    )
+    widens = needs_widening(weight, jnp.float32) if jax.default_backend() == "cpu" else quantized(weight)
     if not widens or x.ndim == 3 or math.prod(weight.shape) <= PIECE or loop is not as_needed:
         return _product(x, weight)
     outputs, inputs = weight.shape
     size = max(1, PIECE // inputs)
-    weight = weight.by_row() if isinstance(weight, Fp8) else weight
+    weight = held.by_row() if (held := quantized(weight)) else weight
 
     def add_piece(index: Array, out: Array) -> Array:
         # Both slices clamp their start alike, so the last piece overlaps the one before.

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.backends import Operator
+from pallas_kernels.dispatch import Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.sequences import row_count
 

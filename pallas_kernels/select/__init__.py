@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from pallas_kernels.backends import Operator, is_tiled
+from pallas_kernels.backends import is_tiled
+from pallas_kernels.dispatch import Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.matmul import matmul
 from pallas_kernels.matmul.formats import Weight, require_weight

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.matmul import tile as products
-from pallas_kernels.matmul.formats import Fp8, Mxfp4, Weight
+from pallas_kernels.matmul.formats import quantized
 from pallas_kernels.pages import Pooling, addressable
 from pallas_kernels.select import tile_top_k
 from pallas_kernels.select.reference import unscored
@@ -121,7 +121,7 @@ select = unscored(scored_select)
 def project_and_select(
     target: Target,
     x: Array,
-    projection: Weight,
+    projection: Any,
     weights: Array,
     keys: Array,
     sequences: Sequences,
@@ -131,9 +131,7 @@ def project_and_select(
 ) -> tuple[Array, Array]:
     shape, rest = (*weights.shape, keys.shape[2]), (weights, keys, sequences, top_k, pooling)
     # With few tokens, a few cores would each read the whole weight while the others wait.
-    if isinstance(projection, Mxfp4 | Fp8) or (
-        projection.size > _SMALL_WEIGHT and 2 * len(x) < target.cores * _TOKENS
-    ):
+    if quantized(projection) or (projection.size > _SMALL_WEIGHT and 2 * len(x) < target.cores * _TOKENS):
         q = products.matmul(target, x, projection, sequences.boundaries[-1])
         return _select(target, q.astype(x.dtype).reshape(shape), None, *rest)[::2]
     return _select(target, jnp.zeros(shape, x.dtype), (x, projection.reshape(*shape[1:], -1)), *rest)[::2]

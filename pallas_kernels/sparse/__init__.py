@@ -4,7 +4,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.attention import attention, require_attention
-from pallas_kernels.backends import Operator, is_tiled
+from pallas_kernels.backends import is_tiled
+from pallas_kernels.dispatch import Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.select import require_selection, select
 from pallas_kernels.sequences import Sequences

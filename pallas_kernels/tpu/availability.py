@@ -8,9 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import pallas_kernels as pk
+from pallas_kernels.attention import attention
 from pallas_kernels.backends import CompileOnlyBackend
+from pallas_kernels.kda import kda
+from pallas_kernels.matmul import routed_mlp
+from pallas_kernels.matmul.activation import Activation
+from pallas_kernels.matmul.formats import Fp8, Mxfp4
 from pallas_kernels.select import scored_select
+from pallas_kernels.sequences import Sequences
 from pallas_kernels.trials import one_line, outside_jit
 
 
@@ -56,21 +61,21 @@ def _calls() -> dict[str, tuple[Callable[..., Any], *tuple[Any, ...]]]:
         return (rng.integers(-2, 3, shape) / 16).astype(jnp.bfloat16)
 
     fields = [0, 1, 12], [30, 9], [0, 1], [[3, 0, 5], [1, 4, 2]]
-    sequences, q, pool = pk.Sequences._make(map(jnp.array, fields)), draw(12, 2, 128), draw(6, 16, 1, 128)
-    attention = functools.partial(pk.attention, sequences=sequences, scale=8.0, values=(0, 128))
+    sequences, q, pool = Sequences._make(map(jnp.array, fields)), draw(12, 2, 128), draw(6, 16, 1, 128)
+    attend = functools.partial(attention, sequences=sequences, scale=8.0, values=(0, 128))
     codes, picks = rng.integers(0, 127, (2, 256, 256), np.uint8), np.tile([0, 2, 7, 29], (12, 1))
-    mxfp4 = pk.Mxfp4(codes[..., :128], rng.integers(124, 128, (2, 256, 8), np.uint8))
-    fp8 = pk.Fp8(codes, rng.random((2, 2, 2), np.float32) / 256)
+    mxfp4 = Mxfp4(codes[..., :128], rng.integers(124, 128, (2, 256, 8), np.uint8))
+    fp8 = Fp8(codes, rng.random((2, 2, 2), np.float32) / 256)
     routing = picks[:, 1:3] % 2, np.ones((12, 2), np.float32)
     recurrence = q, draw(*q.shape), draw(*q.shape), -abs(draw(*q.shape)), 8 * abs(draw(12, 2))
     return {
-        "kda": (functools.partial(pk.kda, boundaries=fields[0]), *recurrence),
+        "kda": (functools.partial(kda, boundaries=fields[0]), *recurrence),
         "select": (functools.partial(scored_select, top_k=8), q, draw(12, 2), pool[:, :, 0], sequences),
-        "dense attention": (attention, q, pool),
-        "attention over tokens": (functools.partial(attention, selected=picks), q, pool),
-        "attention over blocks": (functools.partial(attention, selected=picks, block=16), q, pool),
+        "dense attention": (attend, q, pool),
+        "attention over tokens": (functools.partial(attend, selected=picks), q, pool),
+        "attention over blocks": (functools.partial(attend, selected=picks, block=16), q, pool),
         "routed_mlp": (
-            functools.partial(pk.routed_mlp, activation=pk.Activation(4.0, 25.0)),
+            functools.partial(routed_mlp, activation=Activation(4.0, 25.0)),
             *(draw(12, 256), mxfp4, fp8, draw(2, 256, 256), *routing),
         ),
     }

@@ -8,6 +8,7 @@ from support.equations import Equations, log_softmax
 from support.operators import every_engine_backend
 from support.traces import assert_trace_matches
 
+pytestmark = pytest.mark.optimized
 CASES = [(family, kind) for family in ("kimi-k3.1", "kimi-k3") for kind in ("f32", "mxfp4")]
 every_case = pytest.mark.parametrize(("family", "kind"), CASES)
 

@@ -9,11 +9,11 @@ from flax import nnx
 import hla_jax
 import pallas_kernels as pk
 import sharding
+from hla_jax.cache.size import CacheSize
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.families.presets import tiny_config
-from hla_jax.layers.cache_size import CacheSize
-from hla_jax.layers.feeding import Feed
-from hla_jax.layers.step import Step
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.hooks import Patch, Recorder
 from hla_jax.layers.weights import named_weights
 
 from support.checkpoints import changed, editing_tensors, golden, load_small, random_ids, within
@@ -102,13 +102,12 @@ def test_bfloat16_layer_by_layer(backend):
 
     @jax.jit
     def sublayers(layer, given):
-        step = Step(pk.Sequences.whole(1, tokens), backend, "bfloat16")
+        batch = ForwardBatch(pk.Sequences.whole(1, tokens), backend, "bfloat16")
         cache = jax.tree.map(jnp.zeros_like, layer.mixer.describe_cache(CacheSize(1, 1, tokens, jnp.uint16)))
-        given |= {name: given[name].astype(jnp.bfloat16) for name in ("attn_in", "ffn_in")}
-        own, cache = layer.mixer.project(given["attn_in"], cache, step)
-        own |= layer.feed_forward.route(given["ffn_in"], step, Feed.of({}))
-        attn_out, _ = layer.mixer.attend(own | given, cache, step)
-        return own | {"attn_out": attn_out, "ffn_out": layer.feed_forward(own | given, step)}
+        hooks = Recorder(Patch(given, jnp.ones(tokens, bool)))
+        attn_out, _ = layer.mixer(given["attn_in"].astype(jnp.bfloat16), cache, batch, hooks)
+        ffn_out = layer.feed_forward(given["ffn_in"].astype(jnp.bfloat16), batch, hooks)
+        return hooks.computed | {"attn_out": attn_out, "ffn_out": ffn_out}
 
     for layer, wanted in zip(model.layers, exact.layers, strict=True):
         choices = [name for name in ("index_ids", "expert_ids") if getattr(wanted, name) is not None]

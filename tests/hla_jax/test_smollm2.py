@@ -4,7 +4,7 @@ import pytest
 
 import hla_jax
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 NAME, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32
 QUESTIONS = [

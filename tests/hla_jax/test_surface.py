@@ -95,7 +95,9 @@ def test_chat_reports_the_models_tool_calls(demo, monkeypatch):
     script = iter(demo.tokenizer.encode(text, allow_special=True))
     generation = hla_jax.engine.requests.Generation
     monkeypatch.setattr(
-        generation, "choice", lambda *_: hla_jax.engine.sampling.SamplingMetadata(forced=next(script))
+        generation,
+        "sampling_metadata",
+        lambda *_: hla_jax.engine.sampling.SamplingMetadata(forced=next(script)),
     )
     reply = demo.chat(HELLO, thinking="low")
     assert (reply.finish_reason, reply.reasoning, reply.text) == ("tool_calls", "why", "")

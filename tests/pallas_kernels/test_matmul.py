@@ -172,6 +172,7 @@ def test_routed_mlp_with_a_busy_expert_an_idle_one_and_picks_of_none(backend, st
 
 @every_native
 @every_format
+@pytest.mark.optimized
 def test_a_row_has_the_same_bits_in_any_batch(backend, stored):
     rng = np.random.default_rng(5)
     matrix, _ = weight(rng, stored, 100, 2304)

@@ -1,6 +1,9 @@
+import graphlib
 import re
 import subprocess
 import sys
+
+import grimp
 
 from support.checkpoints import ROOT
 
@@ -9,6 +12,13 @@ def test_imports_go_one_way():
     # In a process of its own, since it turns off every other logger.
     program = "from importlinter.cli import lint_imports; raise SystemExit(lint_imports(no_cache=True))"
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too."""
+    graph = grimp.build_graph("pallas_kernels", "sharding", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert "pallas_kernels.backends" in graphlib.TopologicalSorter(imports).static_order()
 
 
 def test_no_layer_or_engine_file_knows_a_family():

@@ -43,8 +43,9 @@ def generate(tmp_path):
     return done.stderr
 
 
-def test_the_wheel_with_only_its_declared_dependencies(tmp_path):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT)
+def test_a_wheel_from_a_git_url_with_only_its_declared_dependencies(tmp_path):
+    source = f"git+{ROOT.as_uri()}" if (ROOT / ".git").exists() else ROOT
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")
     tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     assert tops == {"hla_jax", "pallas_kernels", "sharding"}
@@ -53,19 +54,11 @@ def test_the_wheel_with_only_its_declared_dependencies(tmp_path):
     )
     venv.create(tmp_path / "venv", symlinks=True, with_pip=True)
     run(tmp_path / "venv/bin/pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
-    assert "native backend" in generate(tmp_path)
+    remarks = generate(tmp_path)
+    assert "native backend" in remarks and SLOWER_PATH not in remarks
     assert (
         "hla-demo.png shows" in run(tmp_path / "venv/bin/hla", "demo", "--tokens", 500, cwd=tmp_path).stdout
     )
-
-
-def test_a_git_url(tmp_path):
-    if not (ROOT / ".git").exists():
-        pytest.skip("not a git checkout")
-    install(tmp_path, f"git+{ROOT.as_uri()}")
-    remarks = generate(tmp_path)
-    assert "native backend" in remarks
-    assert SLOWER_PATH not in remarks
 
 
 def test_without_a_compiler_it_installs_and_says_so_once(tmp_path):

@@ -32,3 +32,7 @@ def notebook_cells(notebook):
 
 def first_example(page):
     return re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+
+
+def examples_under(page, heading):
+    return re.findall(r"```python\n(.*?)```", page.split(f"\n## {heading}\n")[1].split("\n## ")[0], re.DOTALL)

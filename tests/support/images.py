@@ -19,4 +19,4 @@ def saved(image, form="PNG", **options):
 
 
 def picture_of(llm, source):
-    return llm._prompts.picture(source, "the image")
+    return llm.engine.prompts.picture(source, "the image")

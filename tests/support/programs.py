@@ -2,10 +2,10 @@
 
 import pallas_kernels as pk
 from hla_jax.cache.pools import pool_dtype
+from hla_jax.cache.size import CacheSize
+from hla_jax.engine.programs import Programs
 from hla_jax.families import read_release
-from hla_jax.layers.cache_size import CacheSize
-from hla_jax.planning.inventory import shapes_of
-from hla_jax.planning.programs import Programs, put_shapes_on
+from hla_jax.planning.inventory import put_shapes_on, shapes_of
 from sharding.mesh import make_mesh
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from pallas_kernels.matmul.formats import MXFP4_GROUP, fp8_scale_shape
+from pallas_kernels.matmul.formats import MXFP4_GROUP, scale_shape
 
 FP8_CODES = np.array([code for code in range(256) if code % 128 != 127], np.uint8)
 PADDING = 3
@@ -47,7 +47,7 @@ class Inputs:
             parts = self.rng.integers(0, 256, (*shape[:-1], shape[-1] // 2), np.uint8), scale
             return pk.Mxfp4(*parts)
         if stored == "FP8":
-            scales = (0.5 + self.rng.random(fp8_scale_shape(shape, (128, 128)))) / (100 * shape[-1] ** 0.5)
+            scales = (0.5 + self.rng.random(scale_shape(shape, (128, 128)))) / (100 * shape[-1] ** 0.5)
             parts = self.rng.choice(FP8_CODES, shape), scales.astype(np.float32)
             return pk.Fp8(*parts)
         return (self.float32(*shape) * shape[-1] ** -0.5).astype(jnp.bfloat16)

@@ -6,7 +6,7 @@ Arrays are described first, so that a call can be compiled at any size without b
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from hla_jax.config import AttentionResiduals, KdaConfig, LatentAttentionConfig,
 from hla_jax.families import presets
 from hla_jax.families.release import Release
 from pallas_kernels.backends import row_multiple
-from pallas_kernels.matmul.formats import MXFP4_GROUP, fp8_scale_shape
+from pallas_kernels.matmul.formats import MXFP4_GROUP, scale_shape
 
 MODELS = {"Kimi K3.1 Pro": presets.k31_cut, "GLM-5.3-Flash": presets.glm_cut}
 PAGE_SIZE, BLOCK, RESIDUAL_SOURCES = 64, 64, 9
@@ -114,12 +114,11 @@ def packed_kda(*arrays: Any, backend: str) -> Any:
 def calls(release: Release, batch: Batch, dtype: Any, platform: str = "") -> Iterator[Call]:
     """For a model whose first layer has KDA, and whose last has sparse latent attention and experts."""
     config = release.config
-    kda, attention, moe = config.layers[0].mixer, config.layers[-1].mixer, config.layers[-1].feed_forward
-    assert (
-        isinstance(kda, KdaConfig)
-        and isinstance(attention, LatentAttentionConfig)
-        and isinstance(moe, MoeConfig)
+    kda, attention = (
+        cast(KdaConfig, config.layers[0].mixer),
+        cast(LatentAttentionConfig, config.layers[-1].mixer),
     )
+    moe = cast(MoeConfig, config.layers[-1].feed_forward)
     yield from _kda(kda, batch, dtype)
     yield from _sparse_attention(attention, batch, dtype, platform or jax.default_backend())
     yield from _products(release, moe, kda.heads * kda.key_width, batch, dtype)
@@ -239,7 +238,7 @@ def _weight(kind: str, shape: tuple[int, ...]) -> Any:
         most = 0.02 * inputs**-0.5
         parts = (
             Drawn(shape, np.uint8, 0, 127),
-            Drawn(fp8_scale_shape(shape, (128, 128)), np.float32, -most, most),
+            Drawn(scale_shape(shape, (128, 128)), np.float32, -most, most),
         )
         return pk.Fp8(*parts)
     return Drawn(shape, jnp.bfloat16, -((3 / inputs) ** 0.5), (3 / inputs) ** 0.5)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from hla_jax.cache.size import CacheSize
 from hla_jax.cache.tiers.cold_pages import ColdPages, Rows, Tiers
 from hla_jax.cache.tiers.counts import TierCounts
 from hla_jax.cache.tiers.low_rank import LowRankPages
 from hla_jax.cache.tiers.residency import Items, Residency, distinct
-from hla_jax.layers.cache_size import CacheSize
 
 Picks = Int[np.ndarray, "tokens picks"]
 

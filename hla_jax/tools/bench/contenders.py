@@ -13,10 +13,6 @@ import psutil
 
 import hla_jax
 from hla_jax.engine.compile_count import CompilationCounter
-from hla_jax.engine.options import SamplingParams
-from hla_jax.engine.requests import Generation
-from hla_jax.prompts.inputs import Tokens
-from hla_jax.prompts.replies import Reply
 from hla_jax.tools.bench.peak_memory import forget_peak_memory, memory_beyond, peak_memory
 
 GGUF_FILE = "model.gguf"
@@ -53,11 +49,9 @@ class Ours:
 
     def tokens(self, prompt: list[int], count: int) -> Iterator[None]:
         self._llm.clear_prefixes()
-        # As `generate` does it; `stream` would need a tokenizer.
-        request = Generation(
-            Tokens(prompt), SamplingParams(count), lambda stop: Reply(None, stop), (), self._llm.context_limit
-        )
-        return (None for _ in self._llm._engine.run([request]) if len(request.tokens) > len(prompt))
+        self._llm.engine.submit(prompt, max_new_tokens=count, ignore_eos=True)
+        while self._llm.engine.busy:
+            yield from (None for event in self._llm.engine.step() for _ in event.tokens)
 
     def last_logits(self, prompt: list[int]) -> np.ndarray:
         return self._llm.logits(prompt)[-1]

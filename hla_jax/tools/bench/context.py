@@ -66,7 +66,7 @@ class Reader:
         for number in range(rounds):
             text = self._question(number)[0]
             decodings = {
-                str(length): Decoding(self._llm._engine, each.tokens[:-1], each._now[1], text)
+                str(length): Decoding(self._llm.engine.core, each.tokens[:-1], each.state.cache, text)
                 for length, each in self._sessions.items()
             }
             for name, decoding in decodings.items():  # one at a time, or they would share steps
@@ -78,7 +78,7 @@ class Reader:
 
     def _question(self, number: int) -> tuple[list[int], str]:
         """The key lies in its first half, which is out of the recurrent state's reach."""
-        rng, tokenizer = random.Random(number), self._llm._prompts.require_tokenizer("the benchmark")
+        rng, tokenizer = random.Random(number), self._llm.engine.prompts.require_tokenizer("the benchmark")
         key, depth, start = retrieval.pass_key(rng), rng.random() / 2, rng.randrange(LONGEST // 2)
         hay = self._hay[start : start + _QUESTION_TOKENS]
         return needle_prompt(tokenizer, hay, key, _QUESTION_TOKENS, depth)[0], key

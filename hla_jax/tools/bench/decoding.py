@@ -8,7 +8,7 @@ import numpy as np
 
 import hla_jax
 from hla_jax.cache.session_cache import SessionCache
-from hla_jax.engine.engine import Engine
+from hla_jax.engine.core import EngineCore
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sampling import SamplerOutput
 from hla_jax.engine.sizing import plan_cache
@@ -21,44 +21,44 @@ def model_of(source: str | Path, backend: str) -> Model:
     return hla_jax.load(source, backend=backend, engine=engine, progress=False).model
 
 
-def engine_on(model: Model, options: hla_jax.EngineConfig) -> Engine:
+def engine_on(model: Model, options: hla_jax.EngineConfig) -> EngineCore:
     """Several may share one model's weights."""
-    return Engine(model, plan_cache(model, options, ()), options)
+    return EngineCore(model, plan_cache(model, options, ()), options)
 
 
-def filled_at_random(engine: Engine, context: list[int]) -> SessionCache | None:
+def filled_at_random(engine: EngineCore, context: list[int]) -> SessionCache | None:
     """At released widths, a prefill would take hours."""
-    storage, rng, kept = engine.runner.storage, np.random.default_rng(0), engine.room_for(len(context))
-    assert kept
+    storage, rng, cache = engine.runner.storage, np.random.default_rng(0), engine.room_for(len(context))
+    assert cache
     for layer, parts in enumerate(storage.parts):
         for nth, part in enumerate(parts):
             if not part.tokens_per_row:
                 state = storage.state_from_host(layer, nth, np.zeros(part.shape, np.float32))
-                kept.state.setdefault(layer, []).append(state)
+                cache.state.setdefault(layer, []).append(state)
                 continue
             for piece in storage.pieces(layer, nth, len(context)):
                 rows = rng.standard_normal((len(piece), *part.shape), np.float32)
-                storage.write_rows(layer, nth, kept.pages, piece, rows.astype(storage.size.dtype))
-    return kept
+                storage.write_rows(layer, nth, cache.pages, piece, rows.astype(storage.size.dtype))
+    return cache
 
 
 class Decoding(Request):
-    """One step for each token of `text`. `kept` is the state after `context`."""
+    """One step for each token of `text`. `cache` is the state after `context`."""
 
     needs_logits = True
 
     def __init__(
-        self, engine: Engine, context: Sequence[int], kept: SessionCache | None, text: Sequence[int]
+        self, engine: EngineCore, context: Sequence[int], cache: SessionCache | None, text: Sequence[int]
     ) -> None:
         super().__init__(Tokens([*context, text[0]]))
-        self.origin, self._text, self._steps = kept, text, engine.run([self])
+        self.start_cache, self._text, self._steps = cache, text, engine.steps([self])
         self.logits: list[np.ndarray | None] = []
         self.seconds: list[float] = []
 
     def first_wanted(self) -> int:
         return len(self.tokens) - 1
 
-    def receive(self, position: int, chosen: SamplerOutput, logits: np.ndarray | None) -> None:
+    def receive(self, position: int, sampled: SamplerOutput, logits: np.ndarray | None) -> None:
         self.logits.append(np.array(logits))
         self.done = len(self.logits) == len(self._text)
         self.tokens += self._text[len(self.logits) : len(self.logits) + 1]
@@ -69,7 +69,7 @@ class Decoding(Request):
             next(self._steps)
             self.seconds.append(time.perf_counter() - start)
         if self.done:
-            self.origin = None  # its pages would be held until the garbage collector finds this cycle
+            self.start_cache = None  # its pages would be held until the garbage collector finds this cycle
 
 
 def in_turns(decodings: Mapping[str, Decoding], steps_in_a_turn: int) -> dict[str, float]:

@@ -7,9 +7,9 @@ import numpy as np
 
 import hla_jax
 import pallas_kernels as pk
-from hla_jax.config import AttentionConfig, KdaConfig, LatentAttentionConfig
-from hla_jax.layers.weights import stored
+from hla_jax.layers.weights import operand
 from hla_jax.tools.bench.contenders import GGUF_FILE
+from pallas_kernels.matmul.formats import format_name
 
 _KDA = {
     "query": "attn_q",
@@ -32,7 +32,7 @@ _LATENT_ATTENTION = {
     "output": "attn_output",
 }
 _ATTENTION = {"query": "attn_q", "key": "attn_k", "value": "attn_v", "output": "attn_output"}
-_MIXERS = {KdaConfig: _KDA, LatentAttentionConfig: _LATENT_ATTENTION, AttentionConfig: _ATTENTION}
+_MIXERS = {"kda": _KDA, "latent_attention": _LATENT_ATTENTION, "attention": _ATTENTION}
 
 
 def export_gguf(folder: Path) -> None:
@@ -40,7 +40,7 @@ def export_gguf(folder: Path) -> None:
 
     model: Any = hla_jax.load(folder, progress=False).model
     config, kinds = model.config, gguf.GGMLQuantizationType
-    is_llama = isinstance(config.layers[0].mixer, AttentionConfig)
+    is_llama = config.layers[0].mixer.kind == "attention"
     writer = gguf.GGUFWriter(folder / GGUF_FILE, "llama" if is_llama else "kimi-linear")
     sizes = {
         "block_count": len(config.layers),
@@ -56,11 +56,11 @@ def export_gguf(folder: Path) -> None:
     writer.add_tokenizer_model("none")
     tensors = {"token_embd": model.embedding, "output_norm": model.output_port.gain}
     tensors |= {} if config.tied_head else {"output": model.head}
-    named = {f"{name}.weight": stored(held) for name, held in tensors.items()}
+    named = {f"{name}.weight": operand(held) for name, held in tensors.items()}
     for index, layer in enumerate(model.layers):
         named |= {f"blk.{index}.{name}": value for name, value in _layer_tensors(layer).items()}
     for name, value in named.items():
-        if isinstance(value, pk.Mxfp4):
+        if format_name(value) == "mxfp4":
             writer.add_tensor(name, _mxfp4_blocks(value), raw_dtype=kinds.MXFP4)
         elif value.ndim > 1 and value.dtype.name == "bfloat16":
             writer.add_tensor(name, np.asarray(value).view(np.uint8), raw_dtype=kinds.BF16)
@@ -83,7 +83,7 @@ def _kimi_sizes(writer: Any, config: Any) -> dict[str, int]:
     """The same, for `kimi-linear-cut`: a dense KDA layer first, attention with experts last."""
     first, last = config.layers[0], config.layers[-1]
     kda, attention, moe = first.mixer, last.mixer, last.feed_forward
-    writer.add_head_count_kv([int(not isinstance(layer.mixer, KdaConfig)) for layer in config.layers])
+    writer.add_head_count_kv([int(layer.mixer.kind != "kda") for layer in config.layers])
     writer.add_expert_weights_scale(moe.scale)
     return {
         "leading_dense_block_count": 1,
@@ -105,18 +105,18 @@ def _kimi_sizes(writer: Any, config: Any) -> dict[str, int]:
 
 def _layer_tensors(layer: Any) -> dict[str, Any]:
     def floats(held: Any) -> np.ndarray:
-        return np.asarray(stored(held), np.float32)
+        return np.asarray(operand(held), np.float32)
 
     mixer, ffn = layer.mixer, layer.feed_forward
-    is_kda, routed = isinstance(mixer.config, KdaConfig), hasattr(ffn, "router")
-    held = {theirs: getattr(mixer, ours) for ours, theirs in _MIXERS[type(mixer.config)].items()}
+    is_kda, routed = mixer.config.kind == "kda", hasattr(ffn, "router")
+    held = {theirs: getattr(mixer, ours) for ours, theirs in _MIXERS[mixer.config.kind].items()}
     held |= {"attn_norm": layer.mixer_port.gain, "ffn_norm": layer.feed_forward_port.gain}
     for suffix, mlp in ({"_exps": ffn, "_shexp": ffn.shared} if routed else {"": ffn}).items():
         held |= {f"ffn_{part}{suffix}": getattr(mlp, part) for part in ("gate", "up", "down")}
-    tensors = {f"{name}.weight": stored(value) for name, value in held.items()}
+    tensors = {f"{name}.weight": operand(value) for name, value in held.items()}
     if routed:
         tensors |= {"ffn_gate_inp.weight": floats(ffn.router), "exp_probs_b.bias": floats(ffn.router_bias)}
-    if isinstance(mixer.config, AttentionConfig):  # llama.cpp turns neighbouring channels together
+    if mixer.config.kind == "attention":  # llama.cpp turns neighbouring channels together
         for name in ("attn_q.weight", "attn_k.weight"):
             matrix = np.asarray(tensors[name])
             halves = matrix.reshape(-1, 2, mixer.config.head_width // 2, matrix.shape[1])

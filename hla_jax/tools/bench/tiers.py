@@ -10,8 +10,9 @@ import numpy as np
 
 import hla_jax
 from hla_jax.cache.session_cache import SessionCache
-from hla_jax.engine.engine import Engine
-from hla_jax.engine.requests import Reading
+from hla_jax.engine.core import EngineCore
+from hla_jax.engine.options import SchedulingParams
+from hla_jax.engine.requests import Prefill
 from hla_jax.evaluation import retrieval
 from hla_jax.evaluation.filler import filler
 from hla_jax.families import presets
@@ -34,7 +35,7 @@ _DEMO_TOKENS, _WIDE_TOKENS, _DEMO_STEPS_FOR_ONE, _TURNS, _PAIRS = 2**16, 2**17, 
 class _Work(NamedTuple):
     context: list[int]
     text: list[int]
-    fill: Callable[[Engine, list[int]], SessionCache | None]
+    fill: Callable[[EngineCore, list[int]], SessionCache | None]
 
 
 def measure_tiers(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
@@ -61,12 +62,12 @@ def _lookups(tokens: int, steps: int) -> _Work:
     return _Work(list(document.encode()[:tokens]), list("".join(asked).encode()[:steps]), _computed)
 
 
-def _computed(engine: Engine, context: list[int]) -> SessionCache | None:
-    request = Reading(Tokens(context))
-    request.keeps = True
-    for _ in engine.run([request]):
+def _computed(engine: EngineCore, context: list[int]) -> SessionCache | None:
+    request = Prefill(Tokens(context))
+    request.scheduling = SchedulingParams(keeps_cache=True)
+    for _ in engine.steps([request]):
         pass
-    return request.kept
+    return request.end_cache
 
 
 def _compare(model: Model, work: _Work) -> dict[str, Any]:

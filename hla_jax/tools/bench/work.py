@@ -8,7 +8,7 @@ from hla_jax.checkpoint.description import describe_model, describe_weights
 from hla_jax.checkpoint.shards import DTYPES
 from hla_jax.config import MoeConfig
 from hla_jax.families.release import Release
-from hla_jax.planning.past import past_per_token
+from hla_jax.layers.mixer import cost_of
 
 
 def _weights_per_token(release: Release) -> Iterator[tuple[str, float, float]]:
@@ -35,13 +35,12 @@ def prefill_operations(release: Release, tokens: int) -> float:
         values * (tokens if path.startswith("layers") else 1)
         for path, values, _ in _weights_per_token(release)
     )
-    visible = np.arange(1, tokens + 1)
-    return 2 * float(
-        total + sum(past_per_token(layer.mixer, visible).products.sum() for layer in release.config.layers)
-    )
+    work = (cost_of(layer.mixer).per_token(np.arange(1, tokens + 1)) for layer in release.config.layers)
+    return 2 * float(total + sum(np.sum(each.mixing + each.scoring) for each in work))
 
 
 def decode_bytes(release: Release, context: int) -> float:
-    """What one step reads, with a float32 cache."""
-    cached = sum(past_per_token(layer.mixer, np.array(context)).values for layer in release.config.layers)
+    """Counts the bytes that one step reads, with a float32 cache."""
+    work = (cost_of(layer.mixer).per_token(np.array(context)) for layer in release.config.layers)
+    cached = sum(each.read + each.scanned for each in work)
     return float(sum(size for _, _, size in _weights_per_token(release)) + 4 * cached)

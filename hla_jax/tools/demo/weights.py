@@ -14,7 +14,7 @@ from hla_jax.checkpoint.live import live_tensors
 from hla_jax.checkpoint.shards import DTYPES, write_shards
 from hla_jax.families import Release
 from hla_jax.layers.model import Model
-from hla_jax.layers.weights import Mxfp4Weight, named_weights, stored
+from hla_jax.layers.weights import named_weights, operand
 from hla_jax.tools.demo.drawings import COLOURS, SHAPES
 from pallas_kernels.matmul.formats import MXFP4_GROUP, unpacked
 
@@ -60,8 +60,8 @@ def with_rounded_experts(weights: Weights) -> Weights:
 
 def as_stored(release: Release, weights: Weights) -> Weights:
     """All of them, rounded, in float32."""
-    held = named_weights(_stored_model(release, weights), whole=Mxfp4Weight)
-    return weights | {path: unpacked(stored(each)).astype(jnp.float32) for path, each in held}
+    held = named_weights(_stored_model(release, weights), whole=True)
+    return weights | {path: unpacked(operand(each)).astype(jnp.float32) for path, each in held}
 
 
 def _stored_model(release: Release, weights: Weights) -> Model:

@@ -65,27 +65,27 @@ class _Flags:
     """One unit's end of the flags. The cube signals to both vector units, and waits for both."""
 
     def __init__(self) -> None:
-        self._incoming: list[list[int]] = []
-        self._outgoing: list[list[int]] = []
+        self.incoming: list[list[int]] = []
+        self.outgoing: list[list[int]] = []
         self.signals = 0
 
     def connect(self, peer: "_Flags") -> None:
         for sender, receiver in ((self, peer), (peer, self)):
-            sender._outgoing.append(counters := [0] * _FLAGS)
-            receiver._incoming.append(counters)
+            sender.outgoing.append(counters := [0] * _FLAGS)
+            receiver.incoming.append(counters)
 
     def signal(self, flag: int) -> None:
         self.signals += 1
-        for counters in self._outgoing:
+        for counters in self.outgoing:
             counters[flag] += 1
 
     def take(self, flag: int) -> bool:
-        for counters in self._incoming:
+        for counters in self.incoming:
             if not counters[flag]:
                 return False
-        for counters in self._incoming:
+        for counters in self.incoming:
             counters[flag] -= 1
-        return bool(self._incoming)
+        return bool(self.incoming)
 
 
 @functools.cache

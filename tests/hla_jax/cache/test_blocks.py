@@ -7,7 +7,7 @@ import pytest
 import hla_jax
 from hla_jax.config import BlockConfig
 from hla_jax.layers import blocks
-from hla_jax.layers.step import Step
+from hla_jax.layers.batch import ForwardBatch
 
 from support.caching import REPLY, TIERS, assert_as_cold
 from support.checkpoints import editing_json, golden, load_small, random_ids, within
@@ -45,7 +45,7 @@ def test_both_stages_in_two_steps_over_shuffled_pages(backend, group):
     keys, whole = paged(rng, [np.pad(x, [(0, 1), (0, 0)]) for x in contexts], [0] * 3, page // group)
 
     def step(summaries, sequences, q, weights):
-        step = Step(sequences, backend, "float32")
+        step = ForwardBatch(sequences, backend, "float32")
         summaries = blocks.with_new_summaries(config, summaries, jax.numpy.asarray(keys), len(q), step)
         kept = blocks.kept_blocks(config, q, weights, summaries, step)
         inside = blocks.select_inside(config, kept, q, weights, (keys, summaries), 5, group, step)

@@ -41,8 +41,8 @@ def test_a_batch_computes_each_document_once_in_any_order(llm, cold):
 
 def test_a_late_request_waits_for_the_one_that_is_computing_its_document(llm, cold):
     prompts = [DOCUMENT[:200] + random_ids(seed, 50) for seed in (1, 2)]
-    (first,) = llm._continuations(llm._read(prompts[0], ()), REPLY)
-    next(steps := llm._steps([first]))
+    (first,) = llm.engine.continuations(llm._read(prompts[0], ()), REPLY)
+    next(steps := llm.engine.steps([first]))
     second = llm.generate(prompts[1], **REPLY)
     steps.close()
     assert second.cached_tokens == 192
@@ -98,15 +98,17 @@ def test_idle_prefixes_are_evicted_from_their_ends_and_oldest_first(llm, cold):
 
 @pytest.mark.parametrize(("snapshots", "cached"), [(0.9, [0, 0, 0]), (2.5, [32, 32, 0])])
 def test_snapshots_stay_within_their_budget(demo_folder, cold, snapshots, cached):
-    llm = load_small(demo_folder, snapshot_bytes=int(snapshots * cold._engine.runner.storage.snapshot_bytes))
+    llm = load_small(
+        demo_folder, snapshot_bytes=int(snapshots * cold.engine.core.runner.storage.snapshot_bytes)
+    )
     prompts = [random_ids(seed, 40) for seed in range(3)]
     for prompt in prompts:
         llm.generate(prompt, **REPLY)
     assert llm.stats.snapshots == int(snapshots)
-    held = llm._engine._scheduler.block_manager.tree.snapshots.values()
+    held = llm.engine.core._scheduler.block_manager.tree.snapshots.values()
     assert (
         sum(x.nbytes for each in held for layer in each.values() for x in layer)
-        <= llm._engine.options.snapshot_bytes
+        <= llm.engine.core.options.snapshot_bytes
     )
     replies = [llm.generate(prompt, **REPLY) for prompt in prompts[::-1]]
     assert [reply.cached_tokens for reply in replies] == cached
@@ -130,7 +132,7 @@ def test_clearing_prefixes(llm):
 
 
 def test_a_batch_computes_its_document_once_with_room_for_few_snapshots(demo_folder, cold):
-    llm = load_small(demo_folder, snapshot_bytes=2 * cold._engine.runner.storage.snapshot_bytes)
+    llm = load_small(demo_folder, snapshot_bytes=2 * cold.engine.core.runner.storage.snapshot_bytes)
     prompts = [DOCUMENT[:96] + random_ids(seed, 18) for seed in range(1, 13)]
     assert_as_cold(llm.generate(prompts, **REPLY), prompts, cold)
     assert llm.stats.tokens == 96 + 12 * (18 + 4)

@@ -71,9 +71,9 @@ class Machine:
         """A long reply, which other calls' steps also advance. Some start from a session's pages."""
         session = self.session() if self.rng.random() < 0.5 else None
         prompt = session.tokens if session else self.prompt()
-        (request,) = self.llm._continuations(self.llm._read(prompt, ()), REPLY | {"max_new_tokens": 70})
-        request.origin = session and session._now[1]
-        next(steps := self.llm._steps([request]))
+        (request,) = self.llm.engine.continuations(self.llm._read(prompt, ()), REPLY | {"max_new_tokens": 70})
+        request.start_cache = session and session.state.cache
+        next(steps := self.llm.engine.steps([request]))
         self.open.append((prompt, request, steps))
 
     def step(self):
@@ -94,7 +94,7 @@ class Machine:
             )
 
     def check_pages(self):
-        stats, scheduler = self.llm.stats, self.llm._engine._scheduler
+        stats, scheduler = self.llm.stats, self.llm.engine.core._scheduler
         holdings = [request.allocation for request in scheduler.running]
         held = {page for each in holdings for page in [*each.pages, each.original]} - {None}
         held |= {page for pages in scheduler.session_caches._pages.values() for page in pages}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import hla_jax
-from hla_jax.layers.weights import stored
+from hla_jax.layers.weights import operand
 
 from support.checkpoints import (
     copy_of,
@@ -29,7 +29,7 @@ def glm(tmp_path):
 
 def test_matrices_stay_packed(glm):
     layers, tensors = load_small(glm).model.layers, read_tensors(glm)
-    dense, experts = stored(layers[0].feed_forward.down), stored(layers[1].feed_forward.up)
+    dense, experts = operand(layers[0].feed_forward.down), operand(layers[1].feed_forward.up)
     np.testing.assert_array_equal(dense.packed, tensors[DOWN].view(np.uint8))
     np.testing.assert_array_equal(dense.scale, tensors[f"{DOWN}_scale_inv"])
     assert (experts.packed.dtype, experts.packed.shape, experts.scale.shape) == (

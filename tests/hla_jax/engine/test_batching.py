@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from hla_jax.checkpoint.synthetic import write_random
-from hla_jax.engine.runner import Runner
 
 from support.caching import assert_same_completions
 from support.checkpoints import golden, load_small, random_ids, within
@@ -16,6 +15,11 @@ from support.equations import Equations, log_softmax
 from support.operators import fast_engine_backends, needs_native
 
 GREEDY = {"ignore_eos": True, "logprobs": 20}
+
+
+def layer_groups(llm):
+    """The layers of each dispatch that it has made."""
+    return [group.layers for own in llm.engine.core.runner.executor._groups.values() for group in own]
 
 
 @fast_engine_backends
@@ -43,7 +47,7 @@ def test_selections_do_not_depend_on_where_the_pages_are():
     folder, expected = golden()
     llm = load_small(folder, step_tokens=5, page_size=8)
     llm.generate([[1] * 9, [2] * 30, [3] * 17], max_new_tokens=20, ignore_eos=True)
-    allocation = (block_manager := llm._engine._scheduler.block_manager).open(len(expected["input_ids"]))
+    allocation = (block_manager := llm.engine.core._scheduler.block_manager).open(len(expected["input_ids"]))
     assert list(allocation.pages) != sorted(allocation.pages)
     block_manager.close(allocation)
     trace = llm.trace(expected["input_ids"])
@@ -53,6 +57,7 @@ def test_selections_do_not_depend_on_where_the_pages_are():
 
 @needs_native
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.optimized
 def test_native_gives_the_same_bits_in_any_batch(demo_folder, dtype):
     prompts = [random_ids(seed, length) for seed, length in enumerate([70, 1, 13, 33, 2, 5])]
     whole, single = (load_small(demo_folder, "native", dtype, step_tokens=size) for size in (64, 1))
@@ -86,7 +91,7 @@ def test_preempted_requests_equal_their_solo_runs(demo_folder, backend):
 @fast_engine_backends
 def test_a_reused_slot_and_its_pages_leave_no_trace(demo_folder, backend):
     llm = load_small(demo_folder, backend, step_tokens=16)
-    runner, equations = llm._engine.runner, Equations(demo_folder)
+    runner, equations = llm.engine.core.runner, Equations(demo_folder)
     runner.storage.caches = jax.tree.map(lambda array: jnp.full_like(array, jnp.nan), runner.storage.caches)
     for ids in (random_ids(0, 37), [5], random_ids(1, 18)):
         within(llm.logits(ids), equations(ids)["logits"])
@@ -99,21 +104,22 @@ def test_decoding_on_the_cache_equals_one_pass(demo, demo_folder):
     within(completion.logprobs, expected[np.arange(40), completion.tokens])
 
 
-@pytest.mark.parametrize("phases_per_run", [1, 3, 20])
-def test_the_runner_can_cut_between_any_two_phases(demo_folder, demo, phases_per_run):
-    llm, ids = load_small(demo_folder), random_ids(0, 128)
-    llm._engine.runner = Runner(llm.model, llm._engine.runner.storage, 64, 0, phases_per_run=phases_per_run)
+@pytest.mark.parametrize("layers_at_once", [3, 20])
+def test_a_dispatch_can_take_any_number_of_layers(demo_folder, demo, layers_at_once):
+    llm, ids = load_small(demo_folder, step_tokens=1), random_ids(0, 40)
+    llm.engine.core.runner._group_for_one_token = layers_at_once
     within(llm.logits(ids), demo.logits(ids))
+    assert layer_groups(llm)[0] == range(min(layers_at_once, len(llm.model.layers)))
 
 
 @needs_native
+@pytest.mark.optimized
 def test_a_deep_small_model_decodes_several_layers_at_once_to_the_same_bits(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     write_random(tmp_path, {"model_type": "llama", "vocab_size": 256, "num_hidden_layers": 12, **sizes})
     ids, by_token = random_ids(0, 70), load_small(tmp_path, step_tokens=1)
     np.testing.assert_array_equal(by_token.logits(ids), load_small(tmp_path).logits(ids))
-    (stage,) = by_token._engine.runner._plan(1, traced=False)
-    assert [run.layers for run in stage.runs] == [slice(n, n + 3) for n in (0, 3, 6, 9)]
+    assert layer_groups(by_token) == [range(n, n + 3) for n in (0, 3, 6, 9)]
 
 
 def test_threads_and_open_streams_share_one_engine(demo):

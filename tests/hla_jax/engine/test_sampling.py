@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hla_jax.engine.sampling import SamplingMetadata, choose
+from hla_jax.engine.sampling import SamplingMetadata, sample
 
 from support.checkpoints import editing_json, load_small, within
 from support.equations import log_softmax
@@ -28,7 +28,7 @@ SAMPLED = {"max_new_tokens": 12, "temperature": 1.0, "ignore_eos": True}
 def test_draws_follow_the_distribution(settings, weights):
     logits = jnp.tile(jnp.log(SHARES) + 1.5, (DRAWS, 1))  # of both signs
     choices = [SamplingMetadata(**{"temperature": 1.0, "draw": draw} | settings) for draw in range(DRAWS)]
-    counts = np.bincount([chosen.token for chosen in choose(logits, choices)], minlength=5)
+    counts = np.bincount([chosen.token for chosen in sample(logits, choices)], minlength=5)
     np.testing.assert_array_equal(counts > 0, np.array(weights) > 0)
     within(counts / DRAWS, weights / np.sum(weights), 0.03)
 

@@ -6,9 +6,9 @@ import pytest
 
 import hla_jax
 from hla_jax.engine import fairness
-from hla_jax.engine.completion import completion_of
 from hla_jax.engine.pacing import LEAST_SLICE, Pacer
 from hla_jax.engine.requests import Request
+from hla_jax.engine.sequence import ScheduledSequence
 from hla_jax.prompts.inputs import Tokens
 
 from support.caching import REPLY, assert_as_cold, noise_image
@@ -22,15 +22,20 @@ def cold(demo_folder):
 
 def submitted(llm, prompt, images=(), **options):
     """As a call of its own."""
-    (request,) = llm._continuations(llm._read(prompt, images), REPLY | options)
-    llm._engine.submit([request])
+    (request,) = llm.engine.continuations(llm._read(prompt, images), REPLY | options)
+    llm.engine.core.submit([request])
     return request
+
+
+def running(llm):
+    """The scheduler's record of each request that has a slot."""
+    return {each.request: each for each in llm.engine.core._scheduler.running}
 
 
 def order_of_ends(llm, requests):
     order = []
     while len(order) < len(requests):
-        llm._engine.step()
+        llm.engine.core.step()
         order += [nth for nth, each in enumerate(requests) if each.done and nth not in order]
     return order
 
@@ -41,7 +46,7 @@ def test_the_higher_priority_goes_first(demo_folder, cold):
         submitted(llm, p, priority=priority) for p, priority in zip(prompts, [-1, 0, 0, 0, 0, 1], strict=True)
     ]
     assert order_of_ends(llm, requests) == [1, 2, 3, 5, 0, 4]
-    assert_as_cold(list(map(completion_of, requests)), prompts, cold)
+    assert_as_cold([each.completion() for each in requests], prompts, cold)
 
 
 def test_a_low_priority_ages_past_a_flood_of_higher_ones(demo_folder):
@@ -50,20 +55,20 @@ def test_a_low_priority_ages_past_a_flood_of_higher_ones(demo_folder):
     while not low.done:
         while llm.stats.waiting < 5:
             submitted(llm, [2])
-        llm._engine.step()
+        llm.engine.core.step()
         assert llm.stats.steps < 2 * fairness.AGEING_STEPS
     assert llm.stats.steps > fairness.AGEING_STEPS
 
 
 def test_a_deadline_ends_running_and_waiting_requests_and_no_other(demo_folder, cold, monkeypatch):
     llm = load_small(demo_folder)
-    monkeypatch.setattr(llm._engine, "_now", lambda: llm._engine._steps)
+    monkeypatch.setattr(llm.engine.core, "_now", lambda: llm.engine.core._steps)
     patient = submitted(llm, [1], timeout=100)
     with pytest.raises(hla_jax.DeadlineError, match="within its 3 s"):
         llm.generate([[2]] * 5, timeout=3, ignore_eos=True)
     assert (llm.stats.steps, llm.stats.running, llm.stats.waiting) == (4, 1, 0)
     order_of_ends(llm, [patient])
-    assert_as_cold([completion_of(patient)], [[1]], cold)
+    assert_as_cold([patient.completion()], [[1]], cold)
 
 
 def test_a_full_queue_refuses_a_new_call_until_there_is_room(demo_folder):
@@ -73,7 +78,7 @@ def test_a_full_queue_refuses_a_new_call_until_there_is_room(demo_folder):
     with pytest.raises(hla_jax.BusyError, match="5 requests"):
         llm.generate([1])
     requests[-1].done = True
-    assert llm.generate([1], **REPLY).tokens == completion_of(requests[0]).tokens
+    assert llm.generate([1], **REPLY).tokens == requests[0].completion().tokens
 
 
 @pytest.mark.parametrize(("max_slowdown", "is_sliced"), [(1.0001, True), (None, False)])
@@ -81,10 +86,10 @@ def test_a_long_prompt_is_sliced_while_another_call_decodes(demo_folder, cold, m
     llm, prompt = load_small(demo_folder, max_slowdown=max_slowdown), random_ids(0, 250)
     short, long, steps = submitted(llm, [1], max_new_tokens=200), submitted(llm, prompt), 0
     while not long.done:
-        llm._engine.step()
+        llm.engine.core.step()
         assert len(short.tokens) == 1 + (steps := steps + 1)
     assert (llm.stats.sliced_steps > 0, steps > 12) == (is_sliced, is_sliced)
-    assert_as_cold([completion_of(long)], [prompt], cold)
+    assert_as_cold([long.completion()], [prompt], cold)
 
 
 def test_one_calls_batch_is_not_sliced(demo_folder):
@@ -96,10 +101,10 @@ def test_one_calls_batch_is_not_sliced(demo_folder):
 def test_a_short_prompt_passes_a_long_one_that_has_begun(demo_folder):
     llm = load_small(demo_folder)
     long = submitted(llm, random_ids(0, 400))
-    llm._engine.step()
+    llm.engine.core.step()
     short = submitted(llm, random_ids(1, 12))
-    llm._engine.step()
-    assert (len(short.tokens), long.computed) == (13, 116)
+    llm.engine.core.step()
+    assert (len(short.tokens), running(llm)[long].computed) == (13, 116)
 
 
 def test_a_long_prompt_and_a_stream_of_shorter_ones_both_advance_in_slices(demo_folder, cold):
@@ -109,32 +114,33 @@ def test_a_long_prompt_and_a_stream_of_shorter_ones_both_advance_in_slices(demo_
     while not long.done:
         if sum(not each.done for each in shorts) < 2:
             shorts.append(submitted(llm, random_ids(1 + len(shorts), 12), max_new_tokens=1))
-        llm._engine.step()
+        llm.engine.core.step()
     assert llm.stats.sliced_steps > 20 and llm.stats.steps < 2 * len(prompt) / LEAST_SLICE
     assert sum(each.done for each in shorts) >= 3
-    assert completion_of(long).tokens == cold.generate(prompt, max_new_tokens=1, ignore_eos=True).tokens
+    assert long.completion().tokens == cold.generate(prompt, max_new_tokens=1, ignore_eos=True).tokens
 
 
 def test_an_image_is_encoded_a_part_at_a_time_between_steps_of_decoding(demo_folder, cold):
     llm, image = load_small(demo_folder), noise_image(0)
     short = submitted(llm, [1], max_new_tokens=200)
-    llm._engine.step()
+    llm.engine.core.step()
     looking, waits = submitted(llm, "a", [image]), 0
     while not looking.done:
         before = len(short.tokens)
-        llm._engine.step()
+        llm.engine.core.step()
         assert len(short.tokens) == before + 1
-        waits += bool(llm._engine.runner.images._under_way)
+        waits += bool(llm.engine.core.runner.images._under_way)
     assert waits == llm.model.config.vision.layers + 1
     assert (llm.stats.images_encoded, llm.stats.image_cache_hits) == (1, 0)
-    assert_as_cold([completion_of(looking)], ["a"], cold, [[image]])
+    assert_as_cold([looking.completion()], ["a"], cold, [[image]])
 
 
 @pytest.mark.parametrize(("token_seconds", "expected"), [(0.001, 200), (0.02, 10), (1, LEAST_SLICE)])
 def test_the_slice_settles_where_a_step_takes_the_allowed_time(token_seconds, expected):
     pacer, request, sizes = Pacer(3, 2048, lambda *_: True), Request(Tokens([0] * 9999)), []
+    sequence = ScheduledSequence(request, request.scheduling)
     for _ in range(40):
-        slices = list(pacer.slices([request]))
+        slices = list(pacer.slices([sequence]))
         sizes.append(sum(count for _, count, _ in slices))
         pacer.learn({each: share for each, _, share in slices}, 0.1 + token_seconds * sizes[-1])
     assert sizes[:3] == [0] * 3 and max(len([*run]) for _, run in itertools.groupby(sizes, bool)) == 8
@@ -144,29 +150,29 @@ def test_the_slice_settles_where_a_step_takes_the_allowed_time(token_seconds, ex
 def test_long_requests_leave_room_for_short_ones(demo_folder, cold):
     llm, prompts = load_small(demo_folder), [*(random_ids(seed, 250) for seed in range(3)), [1]]
     requests = [submitted(llm, prompt) for prompt in prompts]
-    llm._engine.step()
-    assert [each.allocation is not None for each in requests] == [True, False, False, True]
+    llm.engine.core.step()
+    assert [each in running(llm) for each in requests] == [True, False, False, True]
     assert order_of_ends(llm, requests) == [3, 0, 1, 2]
-    assert_as_cold(list(map(completion_of, requests)), prompts, cold)
+    assert_as_cold([each.completion() for each in requests], prompts, cold)
 
 
 def test_requests_that_have_grown_long_make_room(demo_folder, cold):
     llm, prompts = load_small(demo_folder), [random_ids(seed, 140) for seed in range(2)]
     longs = [submitted(llm, prompt, max_new_tokens=115) for prompt in prompts]
     while llm.stats.free_pages > 2:
-        llm._engine.step()
+        llm.engine.core.step()
     short = submitted(llm, random_ids(9, 60))
     assert order_of_ends(llm, [*longs, short])[0] == 2
     assert llm.stats.preemptions > 0
     expected = cold.generate(prompts, max_new_tokens=115, ignore_eos=True)
-    assert [completion_of(each).tokens for each in longs] == [each.tokens for each in expected]
+    assert [each.completion().tokens for each in longs] == [each.tokens for each in expected]
 
 
 def test_questions_on_one_long_document_run_together(demo_folder):
     llm, document, most = load_small(demo_folder), random_ids(0, 320), 0
     requests = [submitted(llm, [*document, nth], max_new_tokens=20) for nth in range(4)]
     while not requests[-1].done:
-        llm._engine.step()
+        llm.engine.core.step()
         most = max(most, llm.stats.running)
     assert most == 4
 
@@ -179,22 +185,22 @@ def test_a_bad_option_is_named(demo, options):
 
 def test_a_higher_priority_takes_a_slot_and_one_call_does_not_take_all(demo_folder, cold):
     llm, prompts = load_small(demo_folder), [[nth] for nth in range(8)]
-    llm._engine.submit(batch := llm._continuations(llm._read(prompts, ()), REPLY))
+    llm.engine.core.submit(batch := llm.engine.continuations(llm._read(prompts, ()), REPLY))
     later = submitted(llm, [9])
-    llm._engine.step()
-    assert [each.allocation is not None for each in (*batch[:4], later)] == [True, True, True, False, True]
+    llm.engine.core.step()
+    assert [each in running(llm) for each in (*batch[:4], later)] == [True, True, True, False, True]
     urgent = submitted(llm, [10], priority=1)
-    llm._engine.step()
-    assert (len(urgent.tokens), later.allocation, llm.stats.preemptions) == (2, None, 1)
+    llm.engine.core.step()
+    assert (len(urgent.tokens), later in running(llm), llm.stats.preemptions) == (2, False, 1)
     order_of_ends(llm, requests := [*batch, later, urgent])
-    assert_as_cold(list(map(completion_of, requests)), [*prompts, [9], [10]], cold)
+    assert_as_cold([each.completion() for each in requests], [*prompts, [9], [10]], cold)
 
 
 def test_idle_sessions_give_way_to_short_requests(demo_folder, cold):
     llm = load_small(demo_folder)
     sessions = [llm.session().append(random_ids(seed, 240)) for seed in range(2)]
     requests = [submitted(llm, random_ids(seed, 20)) for seed in (5, 6)]
-    llm._engine.step()
+    llm.engine.core.step()
     assert (llm.stats.running, llm.stats.sessions_dropped) == (2, 1)
     order_of_ends(llm, requests)
     replies = [sessions[0].fork().generate(**REPLY) for _ in range(2)]
@@ -208,4 +214,4 @@ def test_cancelled_requests_do_not_pile_up_behind_one_that_waits(demo_folder):
     for _ in range(5):
         submitted(llm, [1]).done = True
     submitted(llm, [1], max_new_tokens=0)
-    assert len(llm._engine._scheduler.waiting) == 1
+    assert len(llm.engine.core._scheduler.waiting) == 1

@@ -26,7 +26,7 @@ def test_logits_cached_decoding_and_images(name, backend):
 def test_glm_selects_whole_groups_and_the_tail_on_shuffled_pages_full_of_nan(page_size, step_tokens):
     folder, expected = committed("glm")
     llm = load_small(folder, page_size=page_size, step_tokens=step_tokens)
-    block_manager, runner = llm._engine._scheduler.block_manager, llm._engine.runner
+    block_manager, runner = llm.engine.core._scheduler.block_manager, llm.engine.core.runner
     holdings = [block_manager.open(tokens) for tokens in (9, 30, 17)]
     for allocation in holdings:
         block_manager.close(allocation)
@@ -56,6 +56,7 @@ def test_a_rounded_product_is_not_fused_into_its_sum():
 
 @needs_native
 @each_architecture
+@pytest.mark.optimized
 def test_the_same_bits_in_any_batch_and_after_a_preemption(name):
     folder, expected = committed(name)
     llm, ids = load_small(folder, step_tokens=16), expected["input_ids"].tolist()

@@ -9,6 +9,7 @@ from support.checkpoints import golden, load_small, within
 from support.images import noise, picture_of
 from support.operators import every_engine_backend
 
+pytestmark = pytest.mark.optimized
 every_case = pytest.mark.parametrize(
     ("family", "kind"), [(f, k) for f in ("kimi-k3.1", "kimi-k3") for k in ("f32", "mxfp4")]
 )
@@ -37,7 +38,7 @@ def test_features_of_images_and_of_a_clip_and_the_logits(family, kind, backend, 
     folder, expected = golden(family, kind, "image")
     llm, images = load_small(folder, backend, step_tokens=16), [expected["image_0"], expected["image_1"]]
     within(np.concatenate(list(map(llm.image_features, images))), expected["image_features"], 2e-5)
-    assert llm._prompts.read(expected["input_ids"], images).ids == expected["expanded_ids"].tolist()
+    assert llm.engine.prompts.read(expected["input_ids"], images).ids == expected["expanded_ids"].tolist()
     within(llm.logits(expected["input_ids"], images), expected["logits"])
 
     # The reference's clip is normalised noise, which no 8-bit frames give.

@@ -12,8 +12,8 @@ from hla_jax.checkpoint.description import describe_model
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine import images as engine_images
 from hla_jax.engine.compile_count import CompilationCounter
-from hla_jax.engine.executables import Flat
 from hla_jax.families import presets, read_release
+from hla_jax.layers.executor import Flat
 
 from support.checkpoints import editing_json, editing_tensors, golden, load_small, random_ids, within
 from support.family_cases import committed
@@ -26,7 +26,7 @@ GREEDY = {"max_new_tokens": 5, "ignore_eos": True, "logprobs": True}
 
 
 def written(llm, prompt, images):
-    return llm.tokenizer.decode(llm._prompts.read(prompt, images).ids)
+    return llm.tokenizer.decode(llm.engine.prompts.read(prompt, images).ids)
 
 
 def block(heading, tokens, start=""):
@@ -60,7 +60,7 @@ def test_a_quoted_placeholder_in_a_message_stays_text(demo, count):
 
 
 def test_a_placeholder_without_images_stays_text_with_a_warning(demo, caplog):
-    assert demo._prompts.read(MARKER).ids == list(MARKER.encode())
+    assert demo.engine.prompts.read(MARKER).ids == list(MARKER.encode())
     assert "no images" in caplog.text
 
 

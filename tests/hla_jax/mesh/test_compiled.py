@@ -61,7 +61,9 @@ def test_a_program_takes_only_a_devices_parts_and_gathers_no_experts_and_no_cach
     step = step_of(model, tokens)
     memory = (lowered := step.layer(layer).lower()).compile().memory_analysis()
     parts = own_bytes(
-        jax.tree.leaves([model.layers[layer], step.caches[layer], step.flow(model.sites(tokens > 1)[0])])
+        jax.tree.leaves(
+            [model.layers[layer], step.caches[layer], step.carry(model.stage_contexts(tokens > 1)[0])]
+        )
     )
     assert 0.999 < memory.argument_size_in_bytes / parts < 1.001
     assert memory.temp_size_in_bytes < (8 if tokens == 1 else 520) * MIB

@@ -9,7 +9,6 @@ from flax import nnx
 
 import hla_jax
 from hla_jax.checkpoint.synthetic import write_random
-from hla_jax.engine import executables
 from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.families.presets import tiny_config
 from sharding.experts import capacity
@@ -40,7 +39,7 @@ def check(folder, prompt, completion):
 
 def test_mixed_batches_and_preemption_without_compiling(two_layers):
     llm, counter = load_small(two_layers, device_tokens=72, **SETTINGS), CompilationCounter()
-    llm._engine.warm_up(most_patches=1)
+    llm.engine.core.warm_up(most_patches=1)
     warmed, prompts = counter.count, [random_ids(length, length) for length in (3, 1, 37, 9, 2, 21, 5)]
     for prompt, completion in zip(prompts, llm.generate(prompts, max_new_tokens=14, **GREEDY), strict=True):
         check(two_layers, prompt, completion)
@@ -48,19 +47,22 @@ def test_mixed_batches_and_preemption_without_compiling(two_layers):
     assert stats.preemptions > 0 < stats.mixed_steps and stats.most_steps_in_flight == 2
     assert stats.free_pages == stats.total_pages
     assert sum(stats.expert_load[4:]) == stats.tokens and not any(stats.expert_load[:4])
-    llm.logits([1, llm._prompts.image_format.placeholder_id, 2], [noise(0, 28, 28)])
+    llm.logits([1, llm.engine.prompts.image_format.placeholder_id, 2], [noise(0, 28, 28)])
     assert counter.count == warmed
 
 
 def test_a_prompts_chunks_are_on_both_stages_before_any_result_is_awaited(two_layers, monkeypatch):
-    events, run_of_phases = [], executables.run_of_phases
+    events = []
 
     def noting(event, function):
         return lambda *arguments: (events.append(event), function(*arguments))[1]
 
-    monkeypatch.setattr(executables, "run_of_phases", lambda *key: noting(key[1].stage, run_of_phases(*key)))
     llm, ids = load_small(two_layers, device_tokens=72, **SETTINGS), random_ids(0, 48)
-    monkeypatch.setattr(llm._engine, "_finish", noting("wait", llm._engine._finish))
+    run_stage = (executor := llm.engine.core.runner.executor).run_stage
+    monkeypatch.setattr(
+        executor, "run_stage", lambda stage, *rest: noting(stage.index, run_stage)(stage, *rest)
+    )
+    monkeypatch.setattr(llm.engine.core, "_finish", noting("wait", llm.engine.core._finish))
     within(llm.logits(ids), Equations(two_layers)(ids)["logits"])
     assert events == [0, 1, 0, "wait", 1, 0, "wait", 1, "wait"]
 
@@ -79,17 +81,19 @@ def test_a_failed_and_an_interrupted_request_leave_the_others_sound(two_layers, 
     with editing_tensors(folder := copy_of(two_layers, tmp_path)) as tensors:
         tensors["language_model.model.embed_tokens.weight"][255] = np.inf
     llm, prompt = load_small(folder, device_tokens=72, **SETTINGS), random_ids(1, 21, 255)
-    (sound,) = llm._continuations([llm._prompts.read(prompt, ())], {"max_new_tokens": 12, **GREEDY})
-    steps = llm._steps([sound])
+    (sound,) = llm.engine.continuations(
+        [llm.engine.prompts.read(prompt, ())], {"max_new_tokens": 12, **GREEDY}
+    )
+    steps = llm.engine.steps([sound])
     next(steps)
     with pytest.raises(hla_jax.NonFiniteError, match="the embedding"):
         llm.generate([1, 255] * 15)
     next(steps)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._engine, "_finish", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(llm.engine.core, "_finish", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         llm.generate(prompt * 2)
     list(steps)
-    check(two_layers, prompt, hla_jax.engine.completion.completion_of(sound))
+    check(two_layers, prompt, sound.completion())
     assert llm.stats.free_pages == llm.stats.total_pages
 
 

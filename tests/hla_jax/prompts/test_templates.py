@@ -232,7 +232,7 @@ def test_glm_chats_about_an_image(tmp_path):
         llm.generate(ids, [image], **options).logprobs,
     )
     for text in ("a<|image|>", "a<|begin_of_image|><|image|><|end_of_image|>"):
-        assert llm._prompts.read(text, [image]).ids[1:] == [begin, *[placeholder] * 4, end]
+        assert llm.engine.prompts.read(text, [image]).ids[1:] == [begin, *[placeholder] * 4, end]
     (tmp_path / "chat_template.jinja").write_text("<|turn|>")
     with pytest.raises(hla_jax.PromptError, match="have 1 images, but the chat format wrote 0"):
         load_small(tmp_path).chat([USER], images=[image])

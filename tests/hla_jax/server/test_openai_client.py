@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from hla_jax.engine.requests import Generation
-from hla_jax.engine.sampling import Choice
+from hla_jax.engine.sampling import SamplingMetadata
 
 from support.caching import noise_image
 from support.checkpoints import golden, load_small, random_ids, within
@@ -137,7 +137,9 @@ def test_a_tool_call_and_its_result(demo_folder, monkeypatch):
         allow_special=True,
     )
     monkeypatch.setattr(
-        Generation, "choice", lambda self, at: Choice(forced=script[at + 1 - self.prompt_tokens])
+        Generation,
+        "sampling_metadata",
+        lambda self, at: SamplingMetadata(forced=script[at + 1 - self.prompt_tokens]),
     )
     tools = [{"type": "function", "function": {"parameters": {"type": "object"}, "name": "f"}}]
     with serving(llm) as served:

@@ -71,7 +71,7 @@ def test_depth_decodes_after_a_short_cache_and_a_long_one(tmp_path, monkeypatch)
     starts, in_turns = {}, depth.in_turns
 
     def watched(decodings, steps):
-        starts.update({name: each.computed for name, each in decodings.items()})
+        starts.update({name: each.cached_tokens + len(each.logits) for name, each in decodings.items()})
         return in_turns(decodings, steps)
 
     monkeypatch.setattr(depth, "in_turns", watched)

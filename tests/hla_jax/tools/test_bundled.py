@@ -45,6 +45,7 @@ def test_a_key_in_plain_text_and_in_chat(llm):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 @needs_native
 def test_it_finds_95_percent_of_keys_at_65536_tokens_in_unseen_text(llm):
     runs = [
@@ -55,6 +56,7 @@ def test_it_finds_95_percent_of_keys_at_65536_tokens_in_unseen_text(llm):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 @needs_native
 def test_block_first_finds_a_key_in_a_million_tokens_of_unseen_text():
     llm = hla_jax.load("demo", engine=hla_jax.EngineConfig(top_k_blocks=16, device_tokens=2**20))
@@ -73,6 +75,7 @@ def test_with_its_indexer_scrambled_retrieval_collapses(llm, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_it_names_95_percent_of_fresh_images_from_a_file(hla, tmp_path):
     rng, rows = random.Random("fresh"), ["Image;Prompt;Answer"]
     for nth in range(200):

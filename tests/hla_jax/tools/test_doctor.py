@@ -18,7 +18,7 @@ from hla_jax import cli
 from hla_jax.analysis.operator_suite.agreement import largest_error
 from hla_jax.analysis.operator_suite.cases import released_cases, small_cases
 from hla_jax.analysis.operator_suite.privacy import anonymous
-from pallas_kernels.backends import Operator
+from pallas_kernels.dispatch import Operator
 
 from support import npu
 

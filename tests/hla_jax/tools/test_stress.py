@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from hla_jax.engine.requests import Generation
-from hla_jax.engine.sampling import Choice
+from hla_jax.engine.sampling import SamplingMetadata
 from hla_jax.tools.stress import load
 from hla_jax.tools.stress.local import require_local
 from hla_jax.tools.stress.verdict import Objectives, judge
@@ -50,7 +50,9 @@ def test_each_objective_can_be_missed(changes, missed):
 
 def test_answers_that_differ_from_their_solo_runs_are_found(demo_folder, monkeypatch):
     tokens = itertools.count(97)
-    monkeypatch.setattr(Generation, "choice", lambda *_: Choice(forced=97 + next(tokens) % 23))
+    monkeypatch.setattr(
+        Generation, "sampling_metadata", lambda *_: SamplingMetadata(forced=97 + next(tokens) % 23)
+    )
     with serving(load_small(demo_folder, device_tokens=2048)) as served:
         record = asyncio.run(
             load.run_load(served.url, None, load.Load(1, 0.01, 1, 64, 0, 0), lambda text: None)

@@ -17,7 +17,7 @@ from support.checkpoints import load_small, read_tensors, within
 
 @pytest.fixture(scope="module")
 def examples():
-    return Examples(load_small("demo", device_tokens=2048)._prompts, 0)
+    return Examples(load_small("demo", device_tokens=2048).engine.prompts, 0)
 
 
 def test_the_bundled_config_is_the_recipes():
@@ -66,7 +66,10 @@ def test_training_computes_the_engines_function(examples, tmp_path):
         load_small(tmp_path),
         np.random.default_rng(0).integers(256, size=(20, 36, 3), dtype=np.uint8),
     )
-    trace, picture = llm.trace("Which tokens does it read? " * 2, [image]), llm._prompts.picture(image, "")
+    trace, picture = (
+        llm.trace("Which tokens does it read? " * 2, [image]),
+        llm.engine.prompts.picture(image, ""),
+    )
 
     @jax.jit
     def as_in_training(own):
@@ -80,6 +83,7 @@ def test_training_computes_the_engines_function(examples, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_stopped_run_gives_the_same_bits(tmp_path, monkeypatch):
     stages = [
         each._replace(steps=2, tokens=min(each.tokens, 256))

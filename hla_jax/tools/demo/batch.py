@@ -5,87 +5,94 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
-from hla_jax.layers.step import Step
-from hla_jax.layers.weights import stored
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.weights import Weight, operand
 from pallas_kernels.kda import gates
 
 _CHUNK = 16  # at a log-decay of -5, a factor of so many tokens still fits float32
 _HIDDEN = -1e30
 
 
-class _Plain(Step):
-    def project(
-        self, x: Array, matrix: nnx.Param, dtype: DTypeLike | None = None, bias: nnx.Param | None = None
+class _EinsumBatch(ForwardBatch):
+    def linear(
+        self, x: Array, matrix: Weight, dtype: DTypeLike | None = None, bias: Weight | None = None
     ) -> Array:
-        return jnp.einsum("...i,oi->...o" if stored(matrix).ndim == 2 else "thi,hoi->tho", x, stored(matrix))
+        return jnp.einsum(
+            "...i,oi->...o" if operand(matrix).ndim == 2 else "thi,hoi->tho", x, operand(matrix)
+        )
 
 
-class TowerStep(_Plain):
-    def attention(self, q: Array, pool: Array, **options: Any) -> Array:
+class TowerBatch(_EinsumBatch):
+    def attention(self, q: Array, pool: Array, block: int = 1, **options: Any) -> Array:
         keys, values = jnp.split(pool[0], 2, axis=-1)
         real = jnp.arange(len(q)) < self.sequences.boundaries[-1]
         scores = jnp.where(real, jnp.einsum("qhk,shk->hqs", q, keys) * options["scale"], _HIDDEN)
         return jnp.einsum("hqs,shv->qhv", jax.nn.softmax(scores), values)
 
 
-@dataclasses.dataclass(frozen=True)
-class TextStep(_Plain):
-    """Only `rows` select and attend, so attention must be the last layer."""
+@dataclasses.dataclass
+class TextBatch(_EinsumBatch):
+    """Only the tokens at `rows` select and attend, so attention must be in the last layer."""
 
     rows: Int[Array, " answers"]
     sparse: bool
-    seen: dict[str, Array] = dataclasses.field(default_factory=dict)
-    """What the losses need from inside the layers."""
 
-    def gated_kda(self, *arrays: Any, **options: Any) -> tuple[Array, pk.KdaState]:
-        inputs, weights, state = arrays
-        rate = jnp.exp(weights.log_rate)[:, None]
-        self.seen[f"decay {len(self.seen)}"] = rate * (inputs.decay + weights.decay_bias)
+    def index_scores(self, q: Array, weights: Array, keys: Array) -> Float[Array, "answers tokens"]:
+        scores = (weights[self.rows, :, None] * jax.nn.relu(q[self.rows] @ keys.T)).sum(axis=1) * q[
+            0
+        ].size ** -0.5
+        return jnp.where(self._visible(len(q)), scores, _HIDDEN)
+
+    def attention_scores(
+        self, q: Array, kv_rows: Array, scale: float
+    ) -> Float[Array, "answers heads tokens"]:
+        return jnp.where(self._visible(len(q))[:, None], q[self.rows] @ kv_rows[:, 0].T * scale, _HIDDEN)
+
+    def gated_kda(self, inputs: Any, weights: Any, state: Any, **options: Any) -> tuple[Array, pk.KdaState]:
         return gates.around(_in_chunks, inputs, weights, state, _Fresh(), **options)
 
     def write_rows(self, pool: Array, rows: Array, pooling: pk.Pooling | None = None) -> Array:
         return rows[None]
 
-    def select(
-        self, x: Array, projection: nnx.Param, weights: Array, keys: Array, top_k: int, pooling: pk.Pooling
+    def project_and_select(
+        self, x: Array, projection: Weight, weights: Array, keys: Array, top_k: int, pooling: pk.Pooling
     ) -> tuple[Array, Array]:
-        q = self.project(x[self.rows], projection).reshape(len(self.rows), weights.shape[1], -1)
-        scores = (weights[self.rows, :, None] * jax.nn.relu(q @ keys[0].T)).sum(axis=1) * q[0].size ** -0.5
-        scores = self.seen["index"] = jnp.where(self._visible(len(x)), scores, _HIDDEN)
-        self.seen.update(queries=q, weights=weights[self.rows], keys=keys[0])
-        if not self.sparse:
-            return scores, x
-        best = lax.top_k(lax.stop_gradient(scores), top_k)[1]
-        return jnp.zeros(scores.shape, bool).at[jnp.arange(len(best))[:, None], best].set(True), x
+        """The queries keep their gradient, for the indexer's loss."""
+        q = self.linear(x, projection).reshape(*weights.shape, -1)
+        best = lax.top_k(lax.stop_gradient(self.index_scores(q, weights, keys[0])), min(top_k, len(x)))[1]
+        return self._among_all_tokens(best, len(x)), q
 
-    def attention(self, q: Array, pool: Array, **options: Any) -> Array:
-        latents = pool[0, :, 0]
-        scores = jnp.where(
-            self._visible(len(q))[:, None], q[self.rows] @ latents.T * options["scale"], _HIDDEN
-        )
-        self.seen["attention"] = jax.nn.log_softmax(scores)
-        shares = jnp.exp(self.seen["attention"])
+    def attention(self, q: Array, pool: Array, block: int = 1, **options: Any) -> Array:
+        scores = self.attention_scores(q, pool[0], options["scale"])
         if self.sparse:
-            shares = jax.nn.softmax(jnp.where(options["selected"][:, None], scores, _HIDDEN))
-        return shares @ latents[:, slice(*options["values"])]
+            answers = jnp.arange(len(self.rows))[:, None]
+            selected = (
+                jnp.zeros(scores[:, 0].shape, bool).at[answers, options["selected"][self.rows]].set(True)
+            )
+            scores = jnp.where(selected[:, None], scores, _HIDDEN)
+        return self._among_all_tokens(
+            jax.nn.softmax(scores) @ pool[0, :, 0, slice(*options["values"])], len(q)
+        )
 
     def routed_mlp(
-        self, x: Array, stacks: list[Any], ids: Array, shares: Array, activation: pk.Activation
+        self, x: Array, stacks: Any, ids: Array, weights: Array, activation: pk.Activation
     ) -> Array:
         """Every expert takes every token."""
-        gate, up, down = stacks
+        gate, up, down = map(operand, stacks)
         hidden = activation(jnp.einsum("ti,ehi->teh", x, gate), jnp.einsum("ti,ehi->teh", x, up))
-        by_expert = (shares[..., None] * (ids[..., None] == jnp.arange(len(gate)))).sum(axis=1)
+        by_expert = (weights[..., None] * (ids[..., None] == jnp.arange(len(gate)))).sum(axis=1)
         return jnp.einsum("teh,eoh->to", hidden * by_expert[..., None], down)
 
     def _visible(self, tokens: int) -> Array:
         return jnp.arange(tokens) <= self.rows[:, None]
+
+    def _among_all_tokens(self, answers: Array, tokens: int) -> Array:
+        return jnp.zeros((tokens, *answers.shape[1:]), answers.dtype).at[self.rows].set(answers)
 
 
 class _Fresh:

@@ -1,6 +1,7 @@
-"""The cache's dimensions, from which each layer describes its own arrays."""
+"""The dimensions of the cache, from which each mixer declares its own arrays."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from sharding import partition_spec
 
 
 @dataclass(frozen=True)
-class CacheSize:
+class CacheSpec:
+    """In its methods, an axis is a size, or a size and the logical name by which a mesh splits it."""
+
     slots: int
     pages: int
     page_size: int
@@ -21,19 +24,18 @@ class CacheSize:
     stage: Mesh | None = None
     lanes: int = 1
     """A latent's row is padded to a multiple of this, or a TPU would lay the pool out anew for each call."""
-    hot_pages: int | None = None
-    """With tiers, how many pages' worth of attention's rows the device holds."""
 
-    def pool(self, *row: int | Axis, tokens_per_row: int = 1) -> jax.ShapeDtypeStruct:
-        """Pages of such rows. An axis is a size, or a size and a logical name."""
+    def kv_pool(self, *row: int | Axis) -> Any:
+        """Declares the KV cache that `ForwardBatch.paged_attention` takes: a row for each token."""
+        return self.pool(*row)
+
+    def pool(self, *row: int | Axis, tokens_per_row: int = 1) -> Any:
+        """Declares pages of rows that always stay on the device."""
         rows = pk.Pooling(tokens_per_row, self.page_size).rows_per_page
         return self._described((self.pages, (rows, "tokens"), *row), self.dtype)
 
-    def hot_pool(self, *row: int | Axis) -> jax.ShapeDtypeStruct:
-        return self._described((self.hot_pages or 0, (self.page_size, "tokens"), *row), self.dtype)
-
-    def state(self, *shape: int | Axis) -> jax.ShapeDtypeStruct:
-        """Float32 of this shape for each sequence."""
+    def state(self, *shape: int | Axis) -> Any:
+        """Declares float32 recurrent state of this shape for each sequence."""
         return self._described((self.slots, *shape), jnp.float32)
 
     def _described(self, axes: tuple[int | Axis, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:

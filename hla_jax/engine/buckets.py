@@ -1,0 +1,21 @@
+"""The sizes to which steps are padded, so that few shapes are compiled."""
+
+import itertools
+from collections.abc import Iterable
+
+HEAD_ROWS = (1, 16, 64)
+
+
+def token_buckets(step_tokens: int) -> list[int]:
+    sizes = itertools.chain((1, 4, 16, 64), (256 << doublings for doublings in itertools.count()))
+    return [*itertools.takewhile(lambda size: size < step_tokens, sizes), step_tokens]
+
+
+def fitting(sizes: Iterable[int], count: int) -> int:
+    """Returns the first of the `sizes` that holds `count`."""
+    return next(size for size in sizes if size >= count)
+
+
+def most_unsplit(step_tokens: int, sequences: int) -> int:
+    """Returns the largest step that may be all decoding. Split over devices, its states would travel."""
+    return fitting(token_buckets(step_tokens), min(sequences, step_tokens))

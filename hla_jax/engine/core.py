@@ -1,0 +1,346 @@
+"""The loop that joins the scheduler and the runner."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import logging
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array
+
+from hla_jax.cache.session_cache import SessionCache
+from hla_jax.cache.tiers.disk_pages import LostPages
+from hla_jax.engine.buckets import HEAD_ROWS
+from hla_jax.engine.mesh_scope import mesh_scope
+from hla_jax.engine.options import EngineConfig
+from hla_jax.engine.pacing import Pacer
+from hla_jax.engine.programs import Programs
+from hla_jax.engine.requests import Request
+from hla_jax.engine.runner import ModelRunner
+from hla_jax.engine.sampling import SamplerOutput, sample
+from hla_jax.engine.scheduler import Chunk, Scheduler
+from hla_jax.engine.sequence import ScheduledSequence
+from hla_jax.engine.sizing import CachePlan
+from hla_jax.engine.stats import Stats
+from hla_jax.engine.storage import Storage
+from hla_jax.engine.streaming import WeightReader
+from hla_jax.engine.tracing import Tracer
+from hla_jax.engine.weight_watch import WeightWatch
+from hla_jax.errors import BusyError, DeadlineError, NonFiniteError
+from hla_jax.layers.model import Model
+from hla_jax.layers.programs import ALL_FINITE, BAD_EMBEDDING, BAD_IMAGE, StepOutput
+from hla_jax.memory import readable
+from hla_jax.prompts.pictures import Picture
+from sharding.transfers import least_of_processes
+
+_BEFORE_LAYERS = {BAD_IMAGE: "the vision tower", BAD_EMBEDDING: "the embedding"}
+_log = logging.getLogger("hla_jax")
+
+
+class _Flight(NamedTuple):
+    chunks: list[Chunk]
+    stages: Iterator[StepOutput | None]
+    began: float
+
+
+class EngineCore:
+    """Whoever waits for a request runs steps for all, so threads and open streams share batches."""
+
+    def __init__(
+        self, model: Model, plan: CachePlan, options: EngineConfig, reader: WeightReader | None = None
+    ) -> None:
+        self.options, storage = options, Storage(model, plan.size, plan.tiers)
+        self.runner = ModelRunner(model, storage, options.step_tokens, options.image_cache_bytes, reader)
+        most_snapshots = plan.snapshot_bytes // storage.snapshot_bytes if storage.snapshot_bytes else None
+        if options.prefix_cache and most_snapshots == 0:
+            size = readable(storage.snapshot_bytes)
+            _log.warning("No prefixes are shared: snapshot_bytes has no room for one snapshot of %s.", size)
+        stages = model.mesh.degrees.pp if model.mesh else 1
+        self._pacer = None
+        if options.max_slowdown:
+            is_encoded = self.runner.images.is_encoded if self.runner.images else lambda picture, scope: True
+            self._pacer = Pacer(float(options.max_slowdown), options.step_tokens, is_encoded)
+        self._scheduler = Scheduler(
+            plan.size, options.step_tokens, stages, most_snapshots if options.prefix_cache else 0, self._pacer
+        )
+        self._encoding_for: ScheduledSequence | None = None
+        self._born = time.monotonic()
+        self._weights, self.weight_changes = WeightWatch(model), 0
+        self._in_flight: deque[_Flight] = deque()
+        self.lock = threading.RLock()
+        self._interrupted = False
+        self._steps = self._mixed_steps = self._sliced_steps = 0
+        self._tokens = self._most_in_flight = self._losses = 0
+        self._expert_load = np.zeros(model.mesh.degrees.devices if model.mesh else 1, np.int64)
+        self._picks = sum(layer.feed_forward.active for layer in model.config.layers)
+
+    @property
+    def has_unfinished(self) -> bool:
+        with self.lock:
+            return not all(
+                each.done for each in itertools.chain(self._scheduler.running, self._scheduler.waiting)
+            )
+
+    def steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:
+        """Yields after each step until the requests are done. Leaving early cancels them."""
+        try:
+            self.submit(requests)
+            pending = list(reversed(requests))
+            while pending:
+                if pending[-1].done:
+                    if error := pending.pop().error:
+                        raise error
+                    continue
+                self.step()
+                yield
+        finally:
+            for request in requests:
+                request.abort()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queues the requests of one call, or raises `BusyError` if too many are waiting."""
+        with self.lock:
+            self.notice_new_weights()
+            if (most := self.options.max_waiting) is not None:
+                count = len(self._scheduler.unfinished)
+                if count >= self.options.max_sequences + most and not all(each.done for each in requests):
+                    raise BusyError(f"{count} requests are running or waiting, and max_waiting is {most}")
+            now = self._now() if any(each.scheduling.timeout for each in requests) else 0.0
+            self._scheduler.submit(requests, now)
+
+    def step(self) -> None:
+        with self.lock:
+            try:
+                with self.exclusive():
+                    self._expire()
+                    self._step()
+            except LostPages as loss:
+                self.note_loss(loss)
+
+    def blame(self, error: Exception) -> None:
+        """After `step` has raised: a request that was alone in it fails. Several are each tried alone."""
+        with self.lock:
+            chunks = [chunk for flight in self._in_flight for chunk in flight.chunks]
+            stops = {self._encoding_for: 0} if self._encoding_for else {c.sequence: c.stop for c in chunks}
+            for sequence in stops or self._scheduler.running or self._scheduler.unfinished:
+                if len(stops) <= 1 or sequence.suspect_until == stops[sequence]:
+                    sequence.request.fail(error)
+                sequence.suspect_until = stops.get(sequence, 0)
+
+    def image_features(self, picture: Picture) -> np.ndarray:
+        assert self.runner.images
+        with self.lock, mesh_scope(self.runner.model.mesh is not None):
+            return self.runner.images.features(picture).copy()
+
+    def backends(self) -> dict[str, str]:
+        model, size = self.runner.model, dataclasses.replace(self.runner.storage.size, hot_pages=None)
+        with mesh_scope(model.mesh is not None):
+            return Programs(model, size, 1, 1, model.config.max_positions, split=False).backends()
+
+    def shared_seed(self) -> int:
+        """A new one, which is the same in every process of the mesh."""
+        with self.exclusive():
+            return least_of_processes(secrets.randbits(62))
+
+    def warm_up(self, most_patches: int) -> None:
+        with self.exclusive():
+            self.runner.warm_up()
+            if self.runner.images:
+                self.runner.images.warm_up(most_patches)
+
+    def stats(self) -> Stats:
+        with self.exclusive():
+            scheduler, images, counts = self._scheduler, self.runner.images, self.runner.storage.counts
+            scheduler.retire()
+            block_manager = scheduler.block_manager
+            return Stats(
+                steps=self._steps,
+                mixed_steps=self._mixed_steps,
+                sliced_steps=self._sliced_steps,
+                running=len(scheduler.running),
+                waiting=sum(not request.done for request in scheduler.waiting),
+                tokens=self._tokens,
+                preemptions=scheduler.preemptions,
+                free_pages=block_manager.free_pages,
+                held_pages=block_manager.held_pages,
+                idle_pages=block_manager.idle_pages,
+                total_pages=block_manager.total_pages,
+                prefix_hits=scheduler.prefix_hits,
+                cached_tokens=scheduler.cached_tokens,
+                evicted_pages=block_manager.evicted_pages,
+                copied_pages=scheduler.copied_pages,
+                snapshots=len(block_manager.tree.snapshots),
+                sessions_dropped=scheduler.session_caches.dropped,
+                tiers={name: copy.copy(getattr(counts, name)) for name in ("device", "host", "disk")},
+                prefetched_rows=counts.prefetched_rows,
+                cache_losses=self._losses,
+                images_encoded=images.encoded if images else 0,
+                image_cache_hits=images.hits if images else 0,
+                expert_load=tuple(self._expert_load.tolist()),
+                most_steps_in_flight=self._most_in_flight,
+                experts_streamed=self.runner.streamer.experts_streamed if self.runner.streamer else 0,
+            )
+
+    def notice_new_weights(self) -> None:
+        with self.exclusive():
+            if self._weights.changed():
+                self._scheduler.forget()
+                self.weight_changes += 1
+                self._weights.accept()
+
+    def forget_prefixes(self) -> None:
+        with self.exclusive():
+            self._scheduler.block_manager.forget_prefixes()
+
+    def room_for(self, tokens: int) -> SessionCache | None:
+        """Pages that the caller will fill. None if running requests hold too many."""
+        self.notice_new_weights()
+        with self.exclusive():
+            while self._in_flight:  # such a step may still write to pages that are free
+                self._advance()
+            self._scheduler.retire()
+            block_manager, session_caches = self._scheduler.block_manager, self._scheduler.session_caches
+            while (pages := block_manager.take(block_manager.pages_for(tokens))) is None:
+                if self._scheduler.running or not session_caches.drop_oldest(block_manager):
+                    return None
+            return session_caches.keep(tokens, pages, {})
+
+    def note_loss(self, loss: LostPages) -> None:
+        """The next step starts from an empty cache. Requests that this has happened to before fail."""
+        _log.warning("The cache is computed again: %s.", loss.error)
+        with self.lock:
+            self._losses += 1
+            for sequence in self._scheduler.running:
+                if sequence.has_lost_pages:
+                    sequence.request.fail(loss.error)
+                sequence.has_lost_pages = True
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Ctrl-C can land anywhere, in a clean-up too. So the next caller repairs, from scratch."""
+        with self.lock, mesh_scope(self.runner.model.mesh is not None):
+            if self._interrupted:
+                self._in_flight.clear()
+                self._encoding_for = None
+                self._scheduler.restart()
+                self.runner.storage.reset()
+            self._interrupted = True
+            yield
+            self._interrupted = False
+
+    def _step(self) -> None:
+        """Starts a step, and moves each that is under way to its next stage, the oldest first."""
+        if chunks := self._scheduler.schedule():
+            stages = self.runner.execute(chunks, Tracer.of(self.runner, chunks))
+            self._in_flight.append(_Flight(chunks, stages, time.perf_counter()))
+        self._most_in_flight = max(self._most_in_flight, len(self._in_flight))
+        self._advance()
+        if self._pacer and self.runner.images and (wanted := self._pacer.take_picture()):
+            self._encoding_for, picture = wanted
+            self.runner.images.advance(picture, self._encoding_for.params.scope)
+            self._encoding_for = None
+
+    def _advance(self) -> None:
+        outputs = [next(flight.stages) for flight in self._in_flight]
+        if outputs and outputs[0]:
+            self._finish(self._in_flight[0].chunks, outputs[0])
+            self._pace(self._in_flight.popleft())
+            self._scheduler.retire()
+
+    def _pace(self, flight: _Flight) -> None:
+        shares = {chunk.sequence: chunk.share for chunk in flight.chunks if chunk.share}
+        self._sliced_steps += bool(shares)
+        if not self._pacer:
+            return
+        if not self._scheduler.has_several_callers:
+            self._pacer.forget()
+        elif shares or flight.chunks[-1].rows.stop == len(flight.chunks):
+            self._pacer.learn(shares, self._agreed(time.perf_counter() - flight.began))
+
+    def _expire(self) -> None:
+        timed = [sequence for sequence in self._scheduler.with_deadlines if not sequence.done]
+        now = self._now() if timed else 0.0
+        for sequence in timed:
+            if sequence.deadline is not None and now >= sequence.deadline:
+                message = f"the request did not finish within its {sequence.params.timeout:g} s"
+                sequence.request.fail(DeadlineError(message))
+
+    def _now(self) -> float:
+        return self._agreed(time.monotonic() - self._born)
+
+    def _agreed(self, seconds: float) -> float:
+        """The processes of a mesh must all take the same steps."""
+        if not self.runner.model.mesh:
+            return seconds
+        with mesh_scope(True):
+            return least_of_processes(round(seconds * 1e6)) / 1e6
+
+    def _finish(self, chunks: list[Chunk], output: StepOutput) -> None:
+        self.runner.storage.require_whole()
+        if tracer := Tracer.of(self.runner, chunks):
+            tracer.receive(None, {"final_hidden": self.runner.fetch(output.hidden)})
+        results = self._results(chunks, output.hidden)
+        first = list(itertools.islice(results, 1))  # now, so that the head is queued behind the layers
+        bad_layers = self.runner.fetch(output.first_bad)
+        for chunk in chunks:
+            if (layer := bad_layers[chunk.rows].min()) != ALL_FINITE:
+                _fail(chunk.request, _BEFORE_LAYERS.get(layer, f"layer {layer}"))
+        sound = [
+            chunk
+            for chunk in chunks
+            if not chunk.request.done and chunk.sequence.allocation is chunk.allocation
+        ]
+        for request, position, sampled, logits in itertools.chain(first, results):
+            if not sampled.finite:
+                _fail(request, "the final norm or the output head")
+            if not request.done:
+                request.receive(position, sampled, logits)
+        for chunk in sound:
+            self._scheduler.publish(chunk)
+            sequence = chunk.sequence
+            if (
+                sequence.params.keeps_cache
+                and not sequence.is_stale
+                and sequence.done
+                and chunk.stop == sequence.computed
+            ):
+                self._keep(chunk)
+        tokens, load = chunks[-1].rows.stop, output.expert_load
+        self._steps += 1
+        self._mixed_steps += len({chunk.stop - chunk.start == 1 for chunk in chunks}) > 1
+        self._tokens += tokens
+        self._expert_load += tokens * self._picks if load is None else self.runner.fetch(load)
+
+    def _keep(self, chunk: Chunk) -> None:
+        block_manager, storage = self._scheduler.block_manager, self.runner.storage
+        block_manager.hold(pages := chunk.allocation.pages[: block_manager.pages_for(chunk.stop)])
+        state = storage.snapshot(chunk.allocation.slot, range(len(storage.parts)))
+        chunk.request.end_cache = self._scheduler.session_caches.keep(chunk.stop, pages, state)
+
+    def _results(
+        self, chunks: Sequence[Chunk], hidden: Array
+    ) -> Iterator[tuple[Request, int, SamplerOutput, np.ndarray | None]]:
+        """For the positions that requests want. They are computed a block at a time, in bounded memory."""
+        wanted = [
+            (chunk.request, position, chunk.row + position - chunk.start)
+            for chunk in chunks
+            for position in range(max(chunk.start, chunk.request.first_wanted()), chunk.stop)
+        ]
+        for start in range(0, len(wanted), HEAD_ROWS[-1]):
+            block = wanted[start : start + HEAD_ROWS[-1]]
+            logits = self.runner.logits(hidden, [row for _, _, row in block])
+            results = sample(logits, [request.sampling_metadata(position) for request, position, _ in block])
+            for index, ((request, position, _), sampled) in enumerate(zip(block, results, strict=True)):
+                yield request, position, sampled, np.asarray(logits)[index] if request.needs_logits else None
+
+
+def _fail(request: Request, where: str) -> None:
+    cause = f"non-finite values (NaN or infinity) first appear in {where}; check the weights there"
+    request.fail(NonFiniteError(cause))

@@ -1,0 +1,95 @@
+"""The engine's own programs, traced from shapes alone: for plans, and to see which kernels they call."""
+
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.stages import Traced
+
+import pallas_kernels as pk
+from hla_jax.layers import programs
+from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.executor import Flat
+from hla_jax.layers.model import Model
+from hla_jax.layers.stage import PER_DEVICE, StageContext
+from pallas_kernels.dispatch import dispatched
+
+
+class Programs:
+    """Traces a step of `tokens` tokens in `sequences` sequences, each of which can reach `context`."""
+
+    def __init__(
+        self, model: Model, size: CacheSpec, tokens: int, sequences: int, context: int, split: bool
+    ) -> None:
+        self.model, self.stages, self.caches = model, model.stage_contexts(split), model.describe_cache(size)
+        pages = min(size.pages, -(-context // size.page_size))
+        self._tokens, self._fields = (
+            tokens,
+            [(sequences + 1,), (sequences,), (sequences,), (sequences, pages)],
+        )
+        self._port, self._depth = Flat.of(model.output_port), model.config.depth
+
+    def embedding(self) -> Traced:
+        stage, table = self.stages[0], Flat.of(self.model.embedding)
+        arrays = table.leaves(self.model.embedding), _ints(stage, self._tokens), self.sequences(stage)
+        return programs.embed.trace(
+            stage, self._port.structure, table.structure, self._depth, frozenset(), *arrays
+        )
+
+    def layer(self, index: int) -> Traced:
+        stage, layer = self.stages[self.model.stages[index]], self.model.layers[index]
+        carry, flat = self.carry(stage), Flat.of(layer)
+        if layer.mixer.config.reuses_selection:
+            rows = len(carry.first_bad), self.model.config.selection_of(index).most_selected
+            carry = carry._replace(shared_selection=_shape(stage, rows, jnp.int32, PER_DEVICE))
+        run: Any = programs.LayersProgram(stage, (flat.structure,)).jitted()
+        return run.trace(
+            [flat.leaves(layer)], [self.caches[index]], carry, self.sequences(stage), _ints(stage)
+        )
+
+    def final_norm(self) -> Traced:
+        stage = self.stages[-1]
+        arrays = self._port.leaves(self.model.output_port), self.carry(stage), self.sequences(stage)
+        return programs.final_norm.trace(stage, self._port.structure, self._depth, *arrays)
+
+    def head(self, rows: int = 1) -> Traced:
+        stage, matrix = self.model.stage_contexts(split=False)[-1], Flat.of(self.model.output_matrix)
+        # A tied head is copied to the last stage.
+        weights = [
+            _shape(stage, leaf.shape, leaf.dtype, getattr(getattr(leaf, "sharding", None), "spec", None))
+            for leaf in matrix.leaves(self.model.output_matrix)
+        ]
+        hidden = _shape(stage, (self._tokens, self.model.config.width), self.model.dtype)
+        return programs.lm_head.trace(
+            stage, matrix.structure, weights, hidden, _ints(stage, rows), _ints(stage)
+        )
+
+    def backends(self) -> dict[str, str]:
+        """Finds what computes each operator in these programs. Several answers are joined with "+"."""
+        kinds = {
+            (layer.mixer.config, jax.tree.structure(layer)): at for at, layer in enumerate(self.model.layers)
+        }
+        found = defaultdict[str, set[str]](set)
+        for traced in (*map(self.layer, kinds.values()), self.final_norm(), self.head()):
+            for operator, backend in dispatched(traced.jaxpr):
+                found[operator].add(backend)
+        return {operator: "+".join(sorted(backends)) for operator, backends in sorted(found.items())}
+
+    def carry(self, stage: StageContext) -> programs.Carry:
+        return jax.tree.map(
+            lambda x: _shape(stage, x.shape, x.dtype, PER_DEVICE), self.embedding().out_info[0]
+        )
+
+    def sequences(self, stage: StageContext) -> pk.Sequences:
+        return pk.Sequences._make(_ints(stage, *shape) for shape in self._fields)
+
+
+def _shape(stage: StageContext, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec | None = None) -> Any:
+    sharding = NamedSharding(stage.devices, spec or PartitionSpec()) if stage.devices else None
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def _ints(stage: StageContext, *shape: int) -> Any:
+    return _shape(stage, shape, jnp.int32)

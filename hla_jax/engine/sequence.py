@@ -1,0 +1,40 @@
+"""The scheduler's record of a request's progress."""
+
+from dataclasses import dataclass, field
+
+from hla_jax.cache.block_manager import Allocation
+from hla_jax.engine.options import SchedulingParams
+from hla_jax.engine.requests import Request
+from hla_jax.engine.sharing import Prefix
+
+
+@dataclass(eq=False)
+class ScheduledSequence:
+    request: Request
+    params: SchedulingParams
+    rank: tuple[int, int] = (0, 0)
+    """Its place in the queue. The least goes first."""
+    call: int = 0
+    """Equal for requests that were submitted together."""
+    deadline: float | None = None
+    prefix: Prefix = field(default_factory=Prefix)
+    allocation: Allocation | None = None
+    computed: int = 0
+    """How many of its tokens are in the cache, or in a step that is under way."""
+    shared_pages: int = 0
+    last_step: int = 0
+    slice: float | None = None
+    """How many of its tokens fit a step while other calls decode, as the `Pacer` has learnt."""
+    suspect_until: int = 0
+    """The position at which its chunk ended in a step that failed."""
+    has_lost_pages: bool = False
+    is_stale: bool = False
+    """Whether the weights have changed while it ran, so that no session may keep its cache."""
+
+    @property
+    def done(self) -> bool:
+        return self.request.done
+
+    @property
+    def remaining(self) -> int:
+        return len(self.request.tokens) - self.computed

@@ -1,0 +1,197 @@
+"""The tokens of one step, and the operators that layers apply to them."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+import pallas_kernels as pk
+from hla_jax.layers.weights import Weight, format_of, operand
+from pallas_kernels.attention import partial_attention
+from pallas_kernels.pages import Pool
+
+
+@dataclass
+class ForwardBatch:
+    """A flat run of tokens from any number of sequences, as in vLLM's continuous batching.
+
+    Layers reach every operator through it. This one is for one device; `MeshBatch` adds the collectives.
+    """
+
+    sequences: pk.Sequences
+    backend: str
+    dtype: DTypeLike
+    shared_selection: Int[Array, "tokens top_k"] | None = field(default=None, kw_only=True)
+    """The positions that the last shared DSA indexer selected, which later layers attend to as well."""
+
+    @classmethod
+    def of_rows(cls, used: Int[Array, ""], backend: str, dtype: DTypeLike) -> Self:
+        """Makes a batch of one new sequence with `used` rows."""
+        whole = pk.Sequences.whole(1, 1)
+        return cls(whole._replace(boundaries=whole.boundaries * used), backend, dtype)
+
+    def positions(self, rows: int) -> Int[Array, " rows"]:
+        """Returns each row's position in its sequence, or -1 for padding."""
+        return self.sequences.locate(rows)[1]
+
+    def linear(
+        self,
+        x: Float[Array, "tokens *heads inputs"],
+        matrix: Weight,
+        dtype: DTypeLike | None = None,
+        bias: Weight | None = None,
+    ) -> Float[Array, "tokens *heads outputs"]:
+        """Multiplies by a matrix. The fused operators below do the same, unless a weight is not `fusable`."""
+        if bias is not None:
+            return (self.linear(x, matrix, jnp.float32) + operand(bias)).astype(dtype or x.dtype)
+        return format_of(matrix).multiply(x, functools.partial(pk.matmul, dtype=dtype, **self._row_options))
+
+    def gated_mlp(
+        self,
+        x: Float[Array, "tokens width"],
+        matrices: tuple[Weight, Weight, Weight],
+        activation: pk.Activation,
+        gate_bias: Weight | None = None,
+        up_bias: Weight | None = None,
+    ) -> Float[Array, "tokens width"]:
+        """Computes `down(activation(gate(x), up(x)))` in float32, from the `matrices` gate, up and down."""
+        if gate_bias is None and all(format_of(matrix).fusable for matrix in matrices):
+            out = pk.gated_mlp(x, *map(operand, matrices), activation=activation, **self._row_options)
+            return out.astype(jnp.float32)
+        gate, up, down = matrices
+        hidden = activation(
+            self.linear(x, gate, jnp.float32, gate_bias), self.linear(x, up, jnp.float32, up_bias)
+        )
+        return self.linear(hidden.astype(x.dtype), down, jnp.float32)
+
+    def routed_mlp(
+        self,
+        x: Float[Array, "tokens inner"],
+        stacks: tuple[Weight, Weight, Weight],
+        ids: Int[Array, "tokens active"],
+        weights: Float[Array, "tokens active"],
+        activation: pk.Activation,
+    ) -> Float[Array, "tokens inner"]:
+        """Sums each token's experts, which are gated MLPs in `stacks` of gate, up and down."""
+        gate, up, down = map(operand, stacks)
+        return pk.routed_mlp(x, gate, up, down, ids, weights, activation=activation, **self._row_options)
+
+    def embed(self, table: Weight, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
+        """Looks up embeddings. An id out of range gives NaN."""
+        return operand(table).at[ids].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
+
+    def rms_norm(self, x: Array, gain: Weight | None, eps: float, gain_offset: float = 0.0) -> Array:
+        """Applies RMSNorm over the last axis."""
+        factors = jnp.ones(x.shape[-1], jnp.float32) if gain is None else operand(gain)
+        return self._norm(x, factors.astype(jnp.float32) + gain_offset if gain_offset else factors, None, eps)
+
+    def layer_norm(self, x: Array, gain: Weight, bias: Weight, eps: float) -> Array:
+        return self._norm(x, operand(gain), operand(bias), eps)
+
+    def mix_norm(self, sums: Array, count: Array | int, weights: tuple[Weight, ...], eps: float) -> Array:
+        score_gain, score_weight, gain = map(operand, weights)
+        return pk.mix_norm(sums, count, score_gain, score_weight, gain, eps=eps, **self._row_options)
+
+    def gated_kda(
+        self, inputs: pk.KdaInputs, weights: pk.KdaWeights, state: pk.KdaState, **options: Any
+    ) -> tuple[Float[Array, "tokens heads value"], pk.KdaState]:
+        return pk.gated_kda(inputs, weights, state, self.sequences, backend=self.backend, **options)
+
+    def windows(self, x: Array, history: Array) -> tuple[list[Array], Array]:
+        """Returns the inputs of a causal convolution, and its advanced history. See `Sequences.windows`."""
+        return self.sequences.windows(x, history)
+
+    def paged_attention(
+        self,
+        q: Float[Array, "tokens heads key"],
+        rows: Float[Array, "tokens key_heads width"],
+        pool: Pool,
+        **options: Any,
+    ) -> tuple[Float[Array, "tokens heads value"], Pool]:
+        """Appends the tokens' `rows` to the KV cache, and attends over it with the options of `attention`."""
+        pool = self.write_rows(pool, padded_to_pool(rows, pool))
+        return self.attention(q, pool, **options), pool
+
+    def attention(self, q: Array, pool: Pool, block: int = 1, **options: Any) -> Array:
+        """As `pallas_kernels.attention`, but `selected` always lists tokens, which fill whole `block`s."""
+        if block > 1:
+            options["selected"] = options["selected"][:, ::block] // block
+        return pk.attention(q, pool, self.sequences, block=block, backend=self.backend, **options)
+
+    def partial_attention(self, q: Array, pool: Pool, **options: Any) -> tuple[Array, Array]:
+        """Also returns the logarithm of each softmax's denominator, so that results can be merged."""
+        return partial_attention(q, pool, self.sequences, every=1, backend=self.backend, **options)
+
+    def write_rows(self, pool: Pool, rows: Array, pooling: pk.Pooling | None = None) -> Pool:
+        return pk.write_rows(pool, rows, self.sequences, pooling)
+
+    def select(self, q: Array, weights: Array, keys: Pool, top_k: int, pooling: pk.Pooling) -> Array:
+        """Returns the rows of `keys` with each token's highest DSA scores."""
+        return pk.select(q, weights, keys, self.sequences, top_k=top_k, pooling=pooling, backend=self.backend)
+
+    def project_and_select(
+        self, x: Array, projection: Weight, weights: Array, keys: Pool, top_k: int, pooling: pk.Pooling
+    ) -> tuple[Array, Array]:
+        """Runs `select` with the queries `linear(x, projection)`, and returns those too."""
+        if self._fuses_selection and format_of(projection).fusable:
+            arrays = x, operand(projection), weights, keys, self.sequences
+            return pk.project_and_select(*arrays, top_k=top_k, pooling=pooling, backend=self.backend)
+        q = lax.stop_gradient(self.linear(x, projection)).reshape(*weights.shape, -1)
+        return self.select(q, weights, keys, top_k, pooling), q
+
+    # On a mesh, each device may have only some of the step's tokens, heads and cached rows.
+
+    def own_tokens(self, x: Array) -> Array:
+        """Takes the rows that this device computes from an array with all the step's rows."""
+        return x
+
+    def all_tokens(self, x: Array) -> Array:
+        """Gathers every device's rows."""
+        return x
+
+    def all_heads(self, x: Float[Array, "tokens heads width"]) -> Array:
+        return x
+
+    @property
+    def all_sequences(self) -> pk.Sequences:
+        """The sequences of the whole step, not only of this device's rows."""
+        return self.sequences
+
+    @property
+    def token_shards(self) -> int:
+        """The number of devices that share out the step's tokens."""
+        return 1
+
+    @property
+    def page_holders(self) -> int:
+        """The number of devices over which each page is spread."""
+        return 1
+
+    def max_over_page_holders(self, x: Array) -> Array:
+        return x
+
+    def with_sequences(self, sequences: pk.Sequences, rows: int | None = None) -> "ForwardBatch":
+        """Makes a batch of other sequences, over the step's rows or over `rows` that every device has."""
+        return ForwardBatch(sequences, self.backend, self.dtype)
+
+    @property
+    def _fuses_selection(self) -> bool:
+        return True
+
+    @property
+    def _row_options(self) -> dict[str, Any]:
+        return {"rows": self.sequences.boundaries[-1], "backend": self.backend}
+
+    def _norm(self, x: Array, gain: Array, bias: Array | None, eps: float) -> Array:
+        flat = x.reshape(-1, x.shape[-1])
+        rows = self.sequences.boundaries[-1] * (len(flat) // len(x))
+        return pk.norm(flat, gain, bias, eps=eps, rows=rows, backend=self.backend).reshape(x.shape)
+
+
+def padded_to_pool(rows: Array, pool: Any) -> Array:
+    """A TPU's pool may be wider than its rows: see `CacheSpec.lanes`."""
+    return jnp.pad(rows, [(0, 0), (0, 0), (0, pool.shape[-1] - rows.shape[-1])])

@@ -1,0 +1,81 @@
+"""What a mixer tells the planner about its arithmetic, traffic and working memory."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sharding.degrees import Degrees
+
+FLOAT_BYTES = 4
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """The sizes of one step on a mesh."""
+
+    degrees: Degrees
+    tokens: int
+    sequences: int
+    split: bool
+    """Whether the devices share out the step's tokens."""
+    cache_tokens: int
+
+    @property
+    def holders(self) -> int:
+        """The number of devices over which a sequence's pages are spread."""
+        return self.degrees.parts("tokens")
+
+    @property
+    def rows(self) -> int:
+        """The number of tokens on each device."""
+        return self.tokens // self.holders if self.split else self.tokens
+
+
+class Work(NamedTuple):
+    """What one token needs beyond the products with weights: multiply-adds, and cached values read."""
+
+    mixing: Any = 0
+    read: Any = 0
+    scoring: Any = 0
+    """The indexer's multiply-adds."""
+    scanned: Any = 0
+    """The values of index keys that the indexer reads."""
+
+
+class MixerCost:
+    """The planner counts weights and cache by itself, so these defaults add nothing to them.
+
+    `item` is the size of an activation in bytes.
+    """
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def per_token(self, visible: np.ndarray) -> Work:
+        """Counts the work of a token that has `visible` positions before it."""
+        return Work()
+
+    def on_device(self, step: StepShape, work: Work, item: int) -> tuple[Any, Any]:
+        """Returns one device's multiply-adds for each token, and its bytes read for each sequence."""
+        devices = step.degrees.parts("experts")
+        return work.mixing / devices, item * work.read / devices
+
+    def bytes_sent(self, step: StepShape, item: int) -> float:
+        """Counts what one device sends to the others that hold parts of a sequence."""
+        return 0
+
+    def working_bytes(self, step: StepShape, backend: str, item: int) -> float:
+        """Estimates the temporary memory of one device."""
+        return 0
+
+
+def ring_share(devices: int) -> float:
+    """The share of an array that each device sends in a ring's all-gather or reduce-scatter."""
+    return 1 - 1 / devices
+
+
+def attention_bytes_sent(step: StepShape, heads: int, key: int, value: int, item: int) -> float:
+    """Queries go to every holder of pages, and the partial results come back."""
+    per_head = key * item + value * FLOAT_BYTES if step.split else 2 * value * FLOAT_BYTES
+    return ring_share(step.holders) * step.tokens * (heads // step.degrees.attn_tp) * per_head

@@ -1,0 +1,182 @@
+"""Dispatches the programs of a forward pass from the host, for the engine and for `Model.__call__`."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+import pallas_kernels as pk
+from hla_jax.layers import programs
+from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.hooks import Patch
+from hla_jax.layers.mixer import Cache
+from hla_jax.layers.programs import (
+    Carry,
+    ImageFeatures,
+    LayerArguments,
+    LayerResults,
+    LayersProgram,
+    Leaves,
+    StepOutput,
+)
+from hla_jax.layers.stage import StageContext
+from hla_jax.layers.weights import named_weights, spec_of
+
+
+class Flat(NamedTuple):
+    """How a module or a weight flattens. Values are looked up at each step, so new ones take effect."""
+
+    structure: Any
+    getters: list[Callable[[Any], nnx.Variable]]
+
+    @classmethod
+    def of(cls, module: Any) -> "Flat":
+        getters = [
+            operator.attrgetter(path) if path else lambda own: own for path, _ in named_weights(module)
+        ]
+        return cls(jax.tree.structure(module), getters)
+
+    def leaves(self, module: Any) -> list[Array]:
+        return [get(module).get_raw_value() for get in self.getters]
+
+
+class Observer(Protocol):
+    """Reads and replaces the values at hook points, on the host. `layer` is None before the first."""
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The hook points to record, without the prefix of their layer."""
+
+    def patch(self, layer: int | None, rows: int) -> Patch | None: ...
+
+    def receive(self, layer: int | None, values: Mapping[str, np.ndarray]) -> None: ...
+
+
+class LayerGroup(NamedTuple):
+    """Consecutive layers that run in one dispatch."""
+
+    layers: range
+    program: LayersProgram
+    jitted: Callable[..., LayerResults]
+    first_layer: Any
+
+
+Dispatch = Callable[[LayerGroup, LayerArguments], LayerResults]
+
+
+class Executor:
+    """Runs a `Model`. Its methods only queue work on the devices, unless they are given an observer."""
+
+    def __init__(self, model: Any, scratch: CacheSpec | None = None) -> None:
+        """With a `scratch` size, the layers keep no cache, and JAX's transformations can be applied."""
+        self._model, self._scratch = model, scratch
+        self._layers = [Flat.of(layer) for layer in model.layers]
+        self._port, self._table, self._head = map(
+            Flat.of, (model.output_port, model.embedding, model.output_matrix)
+        )
+        self._stages = model.stage_contexts(split=False)
+        self._groups: dict[tuple[StageContext, int, frozenset[str]], list[LayerGroup]] = {}
+        self._tied_copy: tuple[Array, Array] | None = None
+
+    def embed(
+        self,
+        stage: StageContext,
+        ids: Any,
+        sequences: pk.Sequences,
+        features: ImageFeatures | None = None,
+        observer: Observer | None = None,
+    ) -> tuple[Carry, pk.Sequences]:
+        static = (
+            stage,
+            self._port.structure,
+            self._table.structure,
+            self._model.config.depth,
+            _names(observer),
+        )
+        table, patch = self._table.leaves(self._model.embedding), _patch(stage, observer, None, len(ids))
+        carry, sequences, recorded = programs.embed(*static, table, ids, sequences, features, patch)
+        _report(stage, observer, None, recorded)
+        return carry, sequences
+
+    def run_stage(
+        self,
+        stage: StageContext,
+        carry: Carry,
+        caches: list[Cache],
+        sequences: pk.Sequences,
+        group_size: int = 1,
+        observer: Observer | None = None,
+        dispatch: Dispatch | None = None,
+    ) -> Carry:
+        """Runs a stage's layers, and replaces their entries of `caches`. `dispatch` may run each group."""
+        rows = stage.step_rows(carry.first_bad)
+        for group in self.groups(stage, 1 if observer else group_size, _names(observer)):
+            own, patch = (
+                slice(group.layers.start, group.layers.stop),
+                _patch(stage, observer, group.layers.start, rows),
+            )
+            weights: list[Leaves] = [self._layers[at].leaves(self._model.layers[at]) for at in group.layers]
+            arguments = LayerArguments(weights, caches[own], carry, sequences, group.first_layer, patch)
+            carry, caches[own], recorded = (
+                dispatch(group, arguments) if dispatch else group.jitted(*arguments)
+            )
+            _report(stage, observer, group.layers.start, recorded)
+        return carry
+
+    def final_norm(self, stage: StageContext, carry: Carry, sequences: pk.Sequences) -> StepOutput:
+        port, depth = self._port.leaves(self._model.output_port), self._model.config.depth
+        return programs.final_norm(stage, self._port.structure, depth, port, carry, sequences)
+
+    def logits(
+        self, hidden: Float[Array, "tokens width"], rows: Any, used: Any
+    ) -> Float[Array, "rows vocab"]:
+        return programs.lm_head(
+            self._stages[-1], self._head.structure, self._head_weights(), hidden, rows, used
+        )
+
+    def groups(
+        self, stage: StageContext, size: int = 1, record: frozenset[str] = frozenset()
+    ) -> list[LayerGroup]:
+        if (key := (stage, size, record)) not in self._groups:
+            self._groups[key] = list(self._new_groups(*key))
+        return self._groups[key]
+
+    def _new_groups(self, stage: StageContext, size: int, record: frozenset[str]) -> Iterator[LayerGroup]:
+        own = self._model.layers_of_stage(stage.index)
+        for layers in (own[start : start + size] for start in range(0, len(own), size)):
+            program = LayersProgram(
+                stage, tuple(self._layers[at].structure for at in layers), record, self._scratch
+            )
+            number = np.int32(self._model.config.first_layer + layers.start)
+            yield LayerGroup(
+                layers, program, program.jitted(), number if self._scratch else stage.put(number)
+            )
+
+    def _head_weights(self) -> list[Array]:
+        """A head that is tied to the embedding needs a copy on the last stage."""
+        matrix, first, last = self._model.output_matrix, self._stages[0], self._stages[-1]
+        weights = self._head.leaves(matrix)
+        if first is last or not self._model.config.tied_head:
+            return weights
+        if not self._tied_copy or self._tied_copy[0] is not weights[0]:
+            self._tied_copy = weights[0], last.receive(weights[0], first, spec_of(matrix))
+        return [self._tied_copy[1]]
+
+
+def _names(observer: Observer | None) -> frozenset[str]:
+    return observer.names if observer else frozenset()
+
+
+def _patch(stage: StageContext, observer: Observer | None, layer: int | None, rows: int) -> Patch | None:
+    return jax.tree.map(stage.put_rows, observer.patch(layer, rows)) if observer else None
+
+
+def _report(
+    stage: StageContext, observer: Observer | None, layer: int | None, recorded: programs.Recorded
+) -> None:
+    if observer:
+        observer.receive(layer, jax.tree.map(stage.fetch_rows, recorded))

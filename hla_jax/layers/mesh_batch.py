@@ -1,0 +1,188 @@
+"""A batch as one device of a mesh sees it, inside `shard_map`. Arrays are that device's shards."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+import pallas_kernels as pk
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.weights import Weight, metadata, operand
+from pallas_kernels.pages import Pool
+from sharding import LOGICAL_AXES, collectives, experts, recurrence
+from sharding.pages import SpreadPages
+from sharding.rules import Axes
+from sharding.sequence_shard import SequenceShard
+
+_TOKENS, _HEADS, _EXPERTS = (LOGICAL_AXES[name] for name in ("tokens", "heads", "experts"))
+
+
+@dataclasses.dataclass
+class MeshBatch(ForwardBatch):
+    shard: SequenceShard
+    """This device's tokens. It has no axes if the step is not split, and every device has them all."""
+
+    def linear(
+        self, x: Array, matrix: Weight, dtype: DTypeLike | None = None, bias: Weight | None = None
+    ) -> Array:
+        if bias is not None:
+            return super().linear(x, matrix, dtype, bias)
+        known = metadata(matrix)
+        outputs, inputs = known["logical_axes"][-2:]
+        if inputs == "heads":  # row-parallel
+            if known.get("kept_whole"):
+                x = _among_zeros(x, _HEADS)
+            out = self._summed("heads", lambda x, local: local.linear(x, matrix, jnp.float32), x)
+            return out.astype(dtype or x.dtype)
+        out = super().linear(x, matrix, dtype)
+        if outputs in ("joined", "vocab"):
+            return collectives.all_gather(out, LOGICAL_AXES[outputs], -1)[..., : known["unpadded_shape"][-2]]
+        return collectives.own_part(out, _HEADS, -1) if known.get("kept_whole") else out
+
+    def gated_mlp(self, x: Array, matrices: tuple[Weight, Weight, Weight], *rest: Any, **named: Any) -> Array:
+        matrices = *matrices[:2], _without_padding(matrices[2])
+        return self._summed("mlp", lambda x, local: local.gated_mlp(x, matrices, *rest, **named), x)
+
+    def routed_mlp(
+        self,
+        x: Array,
+        stacks: tuple[Weight, Weight, Weight],
+        ids: Array,
+        weights: Array,
+        activation: pk.Activation,
+    ) -> Array:
+        gate, up, down = map(operand, stacks)
+        each = gate.shape[0]
+
+        def own(x: Array, ids: Array, weights: Array, rows: Array | None = None) -> Array:
+            options: Any = {"activation": activation, "rows": rows, "backend": self.backend}
+            return pk.routed_mlp(x, gate, up, down, ids, weights, **options)
+
+        if not self.shard.axes or collectives.size(_EXPERTS) == 1:
+            out = own(x, experts.own_experts(ids, each, collectives.index(_EXPERTS)), weights, self._used)
+            return collectives.all_reduce(out.astype(jnp.float32), *_apart(_EXPERTS, _TOKENS)).astype(x.dtype)
+        # Devices that split heads have the same tokens, so each sends a share of them.
+        x, ids, weights = (collectives.own_part(part, _HEADS) for part in (x, ids, weights))
+        used = self._used - collectives.index(_HEADS) * len(x)
+        out = experts.dispatched(own, x, ids, weights, used, each, _EXPERTS)
+        return collectives.all_gather(out.astype(x.dtype), _HEADS)
+
+    def expert_load(self, ids: Int[Array, "tokens picks"], total_experts: int) -> Int[Array, " devices"]:
+        """Counts the pairs of a token and an expert that this device's tokens give each device."""
+        devices = collectives.size(_EXPERTS)
+        return experts.load_of_devices(ids, self._used, -(-total_experts // devices), devices)
+
+    def embed(self, table: Weight, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
+        first = collectives.index(LOGICAL_AXES["vocab"]) * len(operand(table))
+
+        def own_rows(ids: Array, local: ForwardBatch) -> Array:
+            rows = operand(table).at[ids - first].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            return rows.astype(jnp.float32)
+
+        known = (ids >= 0) & (ids < metadata(table)["unpadded_shape"][0])
+        return jnp.where(known[:, None], self._summed("vocab", own_rows, ids), jnp.nan)
+
+    def gated_kda(self, *arrays: Any, **options: Any) -> tuple[Array, pk.KdaState]:
+        return recurrence.gated_kda(self.shard, *arrays, backend=self.backend, **options)
+
+    def windows(self, x: Array, history: Array) -> tuple[list[Array], Array]:
+        return self.shard.windows(x, history)
+
+    def attention(self, q: Array, pool: Pool, block: int = 1, **options: Any) -> Array:
+        if self.page_holders == 1:
+            return super().attention(q, pool, block, **options)
+        return self._pages.attention(q, pool, **options)  # a block is spread over the devices
+
+    def partial_attention(self, q: Array, pool: Pool, **options: Any) -> tuple[Array, Array]:
+        return self._pages.partial_attention(q, pool, **options)
+
+    def write_rows(self, pool: Pool, rows: Array, pooling: pk.Pooling | None = None) -> Pool:
+        return self._pages.write_rows(pool, rows, pooling.tokens if pooling else 1)
+
+    def select(self, q: Array, weights: Array, keys: Pool, top_k: int, pooling: pk.Pooling) -> Array:
+        return self._pages.select(q, weights, keys, top_k=top_k, tokens_per_row=pooling.tokens, copies=_HEADS)
+
+    def own_tokens(self, x: Array) -> Array:
+        return collectives.own_part(x, self.shard.axes)
+
+    def all_tokens(self, x: Array) -> Array:
+        return collectives.all_gather(x, self.shard.axes)
+
+    def all_heads(self, x: Array) -> Array:
+        return collectives.all_gather(x, _HEADS, 1)
+
+    @property
+    def all_sequences(self) -> pk.Sequences:
+        return self.shard.step
+
+    @property
+    def token_shards(self) -> int:
+        return collectives.size(self.shard.axes)
+
+    @property
+    def page_holders(self) -> int:
+        return collectives.size(_TOKENS)
+
+    def max_over_page_holders(self, x: Array) -> Array:
+        return collectives.all_gather(x[None], _TOKENS).max(axis=0)
+
+    def with_sequences(self, sequences: pk.Sequences, rows: int | None = None) -> ForwardBatch:
+        shard = (
+            SequenceShard(sequences, rows, ()) if rows else dataclasses.replace(self.shard, step=sequences)
+        )
+        return MeshBatch(shard.sequences, self.backend, self.dtype, shard)
+
+    @property
+    def _fuses_selection(self) -> bool:
+        return collectives.size(_TOKENS + _HEADS) == 1
+
+    @property
+    def _used(self) -> Array:
+        return self.sequences.boundaries[-1]
+
+    @property
+    def _pages(self) -> SpreadPages:
+        return SpreadPages(self.shard, _TOKENS, self.backend)
+
+    def _summed(self, axis: str, part: Callable[[Array, ForwardBatch], Array], x: Array) -> Array:
+        """Sums `part`, which works row by row on one device, over the devices that split a logical axis."""
+
+        def product(x: Array, used: Array) -> Array:
+            return part(x, ForwardBatch.of_rows(used, self.backend, self.dtype))
+
+        inner, outer = _apart(LOGICAL_AXES[axis], _TOKENS)
+        if not self.shard.axes:
+            return collectives.all_reduce(product(x, self._used), inner, outer)
+        if collectives.size(outer) == 1:
+            return collectives.all_gather(collectives.scattered_product(product, x, self._used, inner), inner)
+        # Devices that have different tokens share this weight, so their tokens go round.
+        used = self.shard.step.boundaries[-1] - self.shard.start + collectives.index(outer) * len(x)
+        out = collectives.gathered_product(product, x, used, outer)
+        return collectives.psum(collectives.psum_scatter(out, outer), inner)
+
+
+def _without_padding(matrix: Weight) -> Weight:
+    """Zeroes the columns that the mesh has added to a `Param`, since an optimiser may have written there."""
+    known = metadata(matrix)
+    real = known["unpadded_shape"][1]
+    if not isinstance(matrix, nnx.Param) or real == known["placed_shape"][1]:
+        return matrix
+    own = operand(matrix).shape[1]
+    column = collectives.index(LOGICAL_AXES[known["logical_axes"][1]]) * own + jnp.arange(own)
+    return matrix.replace(jnp.where(column < real, operand(matrix), 0))
+
+
+def _apart(axes: Axes, others: Axes) -> tuple[Axes, Axes]:
+    """Splits `axes` into those that are not among the `others`, and those that are."""
+    return tuple(a for a in axes if a not in others), tuple(a for a in axes if a in others)
+
+
+def _among_zeros(x: Array, axes: Axes) -> Array:
+    """Puts this device's columns in their place in a full-width array of zeros."""
+    whole = jnp.zeros((len(x), x.shape[1] * collectives.size(axes)), x.dtype)
+    return lax.dynamic_update_slice_in_dim(whole, x, collectives.index(axes) * x.shape[1], 1)

@@ -1,0 +1,223 @@
+"""The jitted programs of a forward pass: the embedding, groups of layers, the final norm and the head.
+
+Equal layers share a program, so compile time follows the kinds of layer and not their number. Modules go
+in as a static structure and flat leaves, which costs far less on each call than `nnx.jit`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+import pallas_kernels as pk
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.hooks import Patch, Recorder
+from hla_jax.layers.layer import run_layers
+from hla_jax.layers.mesh_batch import MeshBatch
+from hla_jax.layers.mixer import Cache
+from hla_jax.layers.stage import PER_DEVICE, REPLICATED, StageContext
+from hla_jax.layers.stream import ResidualStream
+from sharding import collectives
+
+Leaves = Sequence[Any]
+Recorded = dict[str, Array]
+"""Values by the names of their hook points."""
+
+BAD_IMAGE, BAD_EMBEDDING, ALL_FINITE = -2, -1, 2**30  # values of `first_bad` that are no layer's number
+# Selection and routing turn NaN into ordinary ids, so their inputs are checked too.
+_MUST_BE_FINITE = "index_queries", "index_keys", "index_weights", "expert_scores", "hidden"
+
+
+class Carry(NamedTuple):
+    """What passes from one program to the next."""
+
+    sums: Float[Array, "..."]
+    """The residual stream."""
+    first_bad: Int[Array, " tokens"]
+    """For each token, the first layer in which it was not finite."""
+    shared_selection: Int[Array, "tokens top_k"] | None = None
+    expert_load: Int[Array, "stages devices"] | None = None
+    """On a mesh, the pairs of a token and an expert that each device has computed."""
+
+
+class ImageFeatures(NamedTuple):
+    """What replaces the embeddings of the tokens that belong to images."""
+
+    rows: Float[Array, "tokens width"]
+    is_image: Bool[Array, " tokens"]
+
+
+class StepOutput(NamedTuple):
+    hidden: Float[Array, "tokens width"]
+    """The input of the head."""
+    first_bad: Int[Array, " tokens"]
+    expert_load: Int[Array, " devices"] | None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def embed(
+    stage: StageContext,
+    port_structure: Any,
+    table_structure: Any,
+    depth: int,
+    record: frozenset[str],
+    table: Leaves,
+    ids: Int[Array, " tokens"],
+    sequences: pk.Sequences,
+    features: ImageFeatures | None = None,
+    patch: Patch | None = None,
+) -> tuple[Carry, pk.Sequences, Recorded]:
+    """Starts the residual stream. Returning `sequences` puts them on the device once for all layers."""
+    port = jax.tree.unflatten(port_structure, [None] * port_structure.num_leaves)
+
+    def on_device(table: Leaves, replicated_args: Any, patch: Patch | None) -> tuple[Carry, Recorded]:
+        (ids, sequences, features), hooks = replicated_args, Recorder(patch)
+        batch = stage.batch(sequences, stage.own_rows(len(ids)))
+        rows = batch.embed(jax.tree.unflatten(table_structure, table), batch.own_tokens(ids))
+        source = jnp.full(len(rows), BAD_EMBEDDING)
+        if features is not None:
+            is_image = batch.own_tokens(features.is_image)
+            rows = jnp.where(is_image[:, None], batch.own_tokens(features.rows), rows)
+            source = jnp.where(is_image, BAD_IMAGE, source)
+        first_bad = jnp.where(_finite_rows([rows]), ALL_FINITE, source).astype(jnp.int32)
+        sums = port.start(hooks("embedded", rows), depth)
+        sums = port.tokens_first(hooks("stream", port.tokens_first(sums))) if patch else sums
+        mesh = stage.mesh
+        load = jnp.zeros((mesh.degrees.pp, mesh.parts("experts")), jnp.int32) if mesh else None
+        return Carry(sums, first_bad, expert_load=load), _wanted(hooks, record)
+
+    in_specs = stage.weight_specs(jax.tree.unflatten(table_structure, table)), REPLICATED, PER_DEVICE
+    carry, recorded = stage.shard_map(on_device, in_specs, PER_DEVICE)(
+        table, (ids, sequences, features), patch
+    )
+    return carry, sequences, recorded
+
+
+class LayerArguments(NamedTuple):
+    weights: list[Leaves]
+    caches: list[Cache]
+    carry: Carry
+    sequences: pk.Sequences
+    first_layer: Int[Array, ""]
+    patch: Patch | None = None
+
+
+LayerResults = tuple[Carry, list[Cache], Recorded]
+
+
+@dataclasses.dataclass(frozen=True)
+class LayersProgram:
+    """Runs consecutive layers of these structures. Only a program of one layer can record or patch."""
+
+    stage: StageContext
+    structures: tuple[Any, ...]
+    record: frozenset[str] = frozenset()
+    scratch: CacheSpec | None = None
+    """If given, the layers start from an empty cache of this size, which is not returned."""
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (equal programs are meant to share one)
+    def jitted(self) -> Callable[..., LayerResults]:
+        """With a cache, it consumes the cache and the carry. Without one, it can be differentiated."""
+
+        def layers(*given: Any) -> LayerResults:
+            arguments = LayerArguments(*given)
+            if self.scratch:
+                empty = [
+                    layer.mixer.describe_cache(self.scratch) for layer in self.modules(arguments.weights)
+                ]
+                arguments = arguments._replace(caches=jax.tree.map(jnp.zeros_like, empty))
+            carry, caches, recorded = self.stage.shard_map(self.on_device, *self.specs(arguments))(arguments)
+            return carry, [None] * len(caches) if self.scratch else caches, recorded
+
+        return jax.jit(layers, donate_argnums=() if self.scratch else (1, 2))
+
+    def on_device(self, arguments: LayerArguments, batch: ForwardBatch | None = None) -> LayerResults:
+        weights, caches, carry, sequences, first_layer, patch = arguments
+        layers, batch = self.modules(weights), batch or self.stage.batch(sequences, len(carry.first_bad))
+        batch.shared_selection, recorders = carry.shared_selection, [Recorder(patch) for _ in layers]
+        stream, caches = run_layers(
+            layers, ResidualStream(carry.sums, 2 * first_layer), caches, batch, recorders
+        )
+
+        first_bad, load = carry.first_bad, carry.expert_load
+        for offset, (layer, recorder) in enumerate(zip(layers, recorders, strict=True)):
+            finite = _finite_rows([recorder.used[name] for name in _MUST_BE_FINITE if name in recorder.used])
+            first_bad = jnp.where(finite, first_bad, jnp.minimum(first_bad, first_layer + offset))
+            if isinstance(batch, MeshBatch) and load is not None and "expert_ids" in recorder.used:
+                counts = batch.expert_load(recorder.used["expert_ids"], layer.feed_forward.config.experts)
+                load = load.at[self.stage.index].add(counts)
+        return (
+            Carry(stream.sums, first_bad, batch.shared_selection, load),
+            caches,
+            _wanted(recorders[0], self.record),
+        )
+
+    def modules(self, weights: list[Leaves]) -> list[Any]:
+        return list(map(jax.tree.unflatten, self.structures, weights))
+
+    def specs(self, arguments: LayerArguments) -> tuple[Any, Any]:
+        """Returns the `in_specs` and `out_specs` of `on_device`."""
+        if not self.stage.mesh:
+            return (REPLICATED,), REPLICATED
+        layers, spec = (
+            self.modules(arguments.weights),
+            CacheSpec(1, 1, 1, self.stage.dtype, self.stage.devices),
+        )
+        splits = [
+            x.sharding.spec for layer in layers for x in jax.tree.leaves(layer.mixer.describe_cache(spec))
+        ]
+        caches = jax.tree.unflatten(jax.tree.structure(arguments.caches), splits)
+        weights, others = (
+            list(map(self.stage.weight_specs, layers)),
+            (PER_DEVICE, REPLICATED, REPLICATED, PER_DEVICE),
+        )
+        return (LayerArguments._make((weights, caches, *others)),), (PER_DEVICE, caches, PER_DEVICE)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def final_norm(
+    stage: StageContext, structure: Any, depth: int, port: Leaves, carry: Carry, sequences: pk.Sequences
+) -> StepOutput:
+    def on_device(port: Leaves, carry: Carry, sequences: pk.Sequences) -> StepOutput:
+        batch, load = stage.batch(sequences, len(carry.first_bad)), None
+        hidden, _ = jax.tree.unflatten(structure, port).read(ResidualStream(carry.sums, depth), batch)
+        if isinstance(batch, MeshBatch):
+            load = collectives.psum(carry.expert_load, batch.shard.axes).ravel()
+        return StepOutput(batch.all_tokens(hidden), batch.all_tokens(carry.first_bad), load)
+
+    in_specs = stage.weight_specs(jax.tree.unflatten(structure, port)), PER_DEVICE, REPLICATED
+    return stage.shard_map(on_device, in_specs, REPLICATED)(port, carry, sequences)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def lm_head(
+    stage: StageContext,
+    structure: Any,
+    matrix: Leaves,
+    hidden: Array,
+    rows: Int[Array, " rows"] | None,
+    used: Array,
+) -> Float[Array, "rows vocab"]:
+    """Computes the logits of these `rows` of `hidden`, or of all. The stage must not split tokens."""
+
+    def on_device(matrix: Leaves, hidden: Array, used: Array) -> Array:
+        batch = stage.batch(ForwardBatch.of_rows(used, stage.backend, stage.dtype).sequences, len(hidden))
+        return batch.linear(hidden, jax.tree.unflatten(structure, matrix), jnp.float32)
+
+    in_specs = stage.weight_specs(jax.tree.unflatten(structure, matrix)), REPLICATED, REPLICATED
+    return stage.shard_map(on_device, in_specs, REPLICATED)(
+        matrix, hidden if rows is None else hidden[rows], used
+    )
+
+
+def _wanted(recorder: Recorder, names: frozenset[str]) -> Recorded:
+    return {name: value for name, value in recorder.computed.items() if name in names}
+
+
+def _finite_rows(arrays: Sequence[Float[Array, "tokens ..."]]) -> Bool[Array, " tokens"]:
+    return jnp.all(jnp.stack([jnp.isfinite(x).reshape(len(x), -1).all(axis=1) for x in arrays]), axis=0)

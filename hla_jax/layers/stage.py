@@ -1,0 +1,118 @@
+"""Where a part of the model runs: on one device, or on a pipeline stage of a mesh."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+import pallas_kernels as pk
+from hla_jax.errors import ConfigError
+from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.mesh_batch import MeshBatch
+from hla_jax.layers.weights import metadata, named_weights, spec_of
+from sharding import LOGICAL_AXES, transfers
+from sharding.mesh import DeviceMesh
+from sharding.rules import STAGE_AXES
+from sharding.sequence_shard import SequenceShard
+
+PER_DEVICE = PartitionSpec(STAGE_AXES)
+"""Each device's own values, end to end. So no layer has to say how its activations are split."""
+REPLICATED = PartitionSpec()
+
+
+@dataclasses.dataclass(frozen=True)
+class StageContext:
+    backend: str
+    dtype: str
+    mesh: DeviceMesh | None = None
+    index: int = 0
+    split: bool = False
+    """Whether the devices share out the step's tokens."""
+
+    @property
+    def devices(self) -> Mesh | None:
+        return self.mesh.stages[self.index] if self.mesh else None
+
+    def batch(self, sequences: pk.Sequences, rows: int) -> ForwardBatch:
+        """Makes the batch of one device with `rows` tokens, inside `shard_map`."""
+        if not self.mesh:
+            return ForwardBatch(sequences, self.backend, self.dtype)
+        shard = SequenceShard(sequences, rows, LOGICAL_AXES["tokens"] if self.split else ())
+        return MeshBatch(shard.sequences, self.backend, self.dtype, shard)
+
+    def own_rows(self, rows: int) -> int:
+        return rows // self.mesh.parts("tokens") if self.mesh and self.split else rows
+
+    def step_rows(self, value: Array) -> int:
+        """Counts the step's rows from a `PER_DEVICE` array that has one for each token."""
+        return (
+            len(value) // self.mesh.parts("heads" if self.split else "experts") if self.mesh else len(value)
+        )
+
+    def shard_map(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """Makes `function` run on every device of the stage."""
+        if not self.mesh:
+            return function
+        # Kernels do not say over which devices their results vary.
+        return jax.shard_map(
+            function, mesh=self.devices, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
+    def weight_specs(self, module: Any) -> Any:
+        """Returns how each leaf of `module` is split, and checks that its shape is still the same."""
+        if not self.mesh:
+            return REPLICATED
+        for path, weight in named_weights(module):
+            if (shape := weight.get_value().shape) != (placed := metadata(weight)["placed_shape"]):
+                raise ConfigError(
+                    f"the weight {path or 'embedding or head'} has shape {list(shape)}, but on this mesh it "
+                    f"must have {list(placed)}; pad it with zeros, "
+                    "or save the model and load that onto the mesh"
+                )
+        return [spec_of(weight) for _, weight in named_weights(module)]
+
+    def put(self, arrays: Any) -> Any:
+        """Copies arrays from the host, whole to each device."""
+        if (devices := self.devices) is None:
+            return jax.device_put(arrays)
+        return jax.tree.map(lambda array: transfers.put(np.asarray(array), devices), arrays)
+
+    def replicated_args(self, arrays: Any) -> Any:
+        """Prepares host arrays for a jitted call. One device takes them as they are, which is quicker."""
+        return self.put(arrays) if self.mesh else arrays
+
+    def receive(self, arrays: Any, source: "StageContext", spec: PartitionSpec = PER_DEVICE) -> Any:
+        """Moves arrays here from another stage."""
+        if source.devices is None or self.devices is None or source.index == self.index:
+            return arrays
+        return transfers.hand_over(arrays, spec, source.devices, self.devices)
+
+    def local(self, array: Array) -> Array:
+        """Returns the whole array on one device of every process."""
+        return transfers.everywhere(self.mesh, array) if self.mesh else array
+
+    def fetch(self, array: Array) -> np.ndarray:
+        """Copies the whole array to the host of every process."""
+        return transfers.fetch(self.mesh, array) if self.mesh else np.asarray(array)
+
+    def put_rows(self, value: np.ndarray) -> Array:
+        """Copies an array with a row for each token from the host, laid out as `PER_DEVICE`."""
+        if not self.mesh or not self.devices:
+            return jax.device_put(value)
+        holders, heads = self.mesh.parts("tokens"), self.mesh.parts("heads")
+        parts = np.split(value, holders) if self.split else [value] * holders
+        whole = np.concatenate([part for part in parts for _ in range(heads)])
+        return jax.make_array_from_callback(
+            whole.shape, NamedSharding(self.devices, PER_DEVICE), whole.__getitem__
+        )
+
+    def fetch_rows(self, value: Array) -> np.ndarray:
+        """Reverses `put_rows`. The value must not be split by heads."""
+        if not self.mesh:
+            return np.asarray(value)
+        shape = self.mesh.parts("tokens"), self.mesh.parts("heads"), -1, *value.shape[1:]
+        return np.concatenate(self.fetch(value).reshape(shape)[: None if self.split else 1, 0])

@@ -1,0 +1,93 @@
+"""Sends an operator's call to a backend, and finds in a traced program where each call went."""
+
+import dataclasses
+import functools
+import importlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from pallas_kernels import loops
+from pallas_kernels.backends import TILED, TPU, chosen_backend, native_library
+from pallas_kernels.tiles.targets import target_of
+
+_SCOPE = re.compile(r"(\w+) on ([\w:]+)")
+_KERNEL_CALLS = ("ffi_call", "pallas_call", "pure_callback")  # the last launches on the Ascend simulator
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """The function `name` in each module of `package`: reference, xla, native, tile and tpu.
+
+    Arrays go by position, and static options by keyword. `xla` also takes a `loops.Loop` first,
+    `native` a library, `tile` a target, and `tpu` whether to interpret. A module is imported when it
+    is first needed.
+    """
+
+    package: str
+    name: str
+
+    def form(self, module: str) -> Callable[..., Any]:
+        return getattr(importlib.import_module(f"{self.package}.{module}"), self.name)
+
+    def on(self, backend: str) -> Callable[..., Any]:
+        """Returns its form for a backend even if that cannot run here, so that it can be compiled ahead."""
+        if backend in TILED:
+            return functools.partial(self.form("tile"), target_of(backend))
+        if backend in TPU:
+            return functools.partial(self.form("tpu"), backend == "tpu:interpret")
+        if backend == "xla":
+            return functools.partial(self.form("xla"), loops.as_needed)
+        if backend.startswith("native"):
+            return functools.partial(self.form("native"), native_library(backend))
+        return self.form("reference")
+
+    def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
+        backend = chosen_backend(backend)
+        with jax.named_scope(f"{self.package.rpartition('.')[2]} on {backend}"):  # profiles show it too
+            return _run(self, backend, tuple(options.items()), *arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...], *arrays: Any) -> Any:
+    keywords = dict(options)
+    if backend == "reference":
+        return operator.on(backend)(*arrays, **keywords)
+
+    @jax.custom_jvp
+    def forward(*arrays: Any) -> Any:
+        return operator.on(backend)(*arrays, **keywords)
+
+    def differentiable(*arrays: Any) -> Any:
+        """Neither a kernel nor a loop whose length is a value can be differentiated in reverse."""
+        return operator.form("xla")(loops.to_the_bound, *arrays, **keywords)
+
+    @forward.defjvp
+    def derivative(primals: Any, tangents: Any) -> Any:
+        value, change = jax.jvp(differentiable, primals, tangents)
+        return value if backend == "xla" else forward(*primals), change
+
+    return forward(*arrays)
+
+
+def dispatched(jaxpr: Any) -> Iterator[tuple[str, str]]:
+    """Yields the operator and the backend of each call in a jaxpr. A call that has no kernel is XLA's."""
+    for equation in jaxpr.eqns:
+        if scope := _SCOPE.search(str(equation.source_info.name_stack)):
+            operator, backend = scope.groups()
+            if backend == "reference" or equation.primitive.name == "custom_jvp_call":
+                yield operator, backend if backend == "reference" or _has_kernel(equation) else "xla"
+        else:
+            for inner in _inner_jaxprs(equation):
+                yield from dispatched(inner)
+
+
+def _has_kernel(equation: Any) -> bool:
+    inside = (each for inner in _inner_jaxprs(equation) for each in inner.eqns)
+    return equation.primitive.name in _KERNEL_CALLS or any(map(_has_kernel, inside))
+
+
+def _inner_jaxprs(equation: Any) -> list[Any]:
+    return [value for value in jax.tree.leaves(dict(equation.params)) if hasattr(value, "eqns")]
