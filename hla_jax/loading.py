@@ -108,10 +108,8 @@ def load_for(
         }
         opened.fetch_weights(wanted)
         contents = read_contents(folder, wanted)
-        found, origin = (
-            contents.tensors,
-            origin_of(release, folder, contents, whole.config, bool(wanted or stream)),
-        )
+        found = contents.tensors
+        origin = origin_of(release, folder, contents, whole.config, bool(wanted or stream))
         model = describe_model(release, backend, dtype, found)
         plan = plan_weights(release, model, found, folder)
         as_placed = functools.partial(_as_placed, place(model, devices) if devices else {})

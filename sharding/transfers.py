@@ -79,10 +79,8 @@ def _side_by_side(source: Mesh, target: Mesh) -> Mesh:
 
 def _stacked(array: Array, both: Mesh) -> Array:
     """Each sender's part, and as many zeros for each receiver, end to end. Nothing is copied."""
-    shape, sharding = (
-        array.sharding.shard_shape(array.shape),
-        NamedSharding(both, PartitionSpec(both.axis_names)),
-    )
+    shape = array.sharding.shard_shape(array.shape)
+    sharding = NamedSharding(both, PartitionSpec(both.axis_names))
     own = {shard.device: shard.data for shard in array.addressable_shards}
     parts = [
         own[device] if device in own else jnp.zeros(shape, array.dtype, device=device)
@@ -97,10 +95,8 @@ def _assembled(like: Any, sharding: NamedSharding, parts: list[Array]) -> Array:
 
 @functools.lru_cache(maxsize=256)
 def _permute(both: Mesh) -> Callable[[Any], Any]:
-    each, send = (
-        PartitionSpec(both.axis_names),
-        functools.partial(lax.ppermute, axis_name="side", perm=[(0, 1)]),
-    )
+    each = PartitionSpec(both.axis_names)
+    send = functools.partial(lax.ppermute, axis_name="side", perm=[(0, 1)])
     return jax.jit(jax.shard_map(send, mesh=both, in_specs=each, out_specs=each, check_vma=False))
 
 

@@ -177,10 +177,8 @@ def _length(llm: LLM, recording: Recording) -> int:
 def _require_same_prompt(llm: LLM, recording: Recording, prompt: Prompt, images: Sequence[Any]) -> None:
     _length(llm, recording)
     ours = llm.engine.prompts.read(prompt, images if len(images) else recording.images)
-    theirs, start = (
-        llm.engine.prompts.read(recording.prompt, recording.images),
-        f"{recording.name} is from another prompt",
-    )
+    theirs = llm.engine.prompts.read(recording.prompt, recording.images)
+    start = f"{recording.name} is from another prompt"
     for at, (given, saved) in enumerate(zip(ours.ids, theirs.ids, strict=False)):
         if given != saved:
             raise ConfigError(f"{start}: at position {at:,} it has token {saved}, and this one has {given}")

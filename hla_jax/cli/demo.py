@@ -34,11 +34,9 @@ def demo(
     llm, rng = hla_jax.load("demo", backend=backend), random.Random(seed)
     tokens = min(_USUAL_TOKENS, llm.context_limit - _NEW_TOKENS) if tokens is None else tokens
     require_integer("--tokens", tokens, SHORTEST, llm.context_limit - _NEW_TOKENS)
-    tokenizer, key, drawing = (
-        llm.engine.prompts.require_tokenizer("the demo"),
-        retrieval.pass_key(rng),
-        drawings.draw(rng),
-    )
+    tokenizer = llm.engine.prompts.require_tokenizer("the demo")
+    key = retrieval.pass_key(rng)
+    drawing = drawings.draw(rng)
     hay = tokenizer.encode(filler.filler(rng, min(tokens, 1 << 17)))
     prompt, needle = needle_prompt(tokenizer, hay, key, tokens, rng.uniform(0.1, 0.9))
 

@@ -35,10 +35,8 @@ class Pacer:
         left, wanted, reads_picture = 1.0, None, False
         for sequence in prompts:
             size = sequence.slice or FIRST_SLICE
-            start, stop = (
-                sequence.computed,
-                sequence.computed + min(sequence.remaining, math.ceil(left * size)),
-            )
+            start = sequence.computed
+            stop = sequence.computed + min(sequence.remaining, math.ceil(left * size))
             for span in sequence.request.images:
                 if span.start < stop and start < span.stop:
                     if self._is_encoded(span.picture, sequence.params.scope):

@@ -25,10 +25,8 @@ class Programs:
     ) -> None:
         self.model, self.stages, self.caches = model, model.stage_contexts(split), model.describe_cache(size)
         pages = min(size.pages, -(-context // size.page_size))
-        self._tokens, self._fields = (
-            tokens,
-            [(sequences + 1,), (sequences,), (sequences,), (sequences, pages)],
-        )
+        self._tokens = tokens
+        self._fields = [(sequences + 1,), (sequences,), (sequences,), (sequences, pages)]
         self._port, self._depth = Flat.of(model.output_port), model.config.depth
 
     def embedding(self) -> Traced:

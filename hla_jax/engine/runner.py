@@ -52,10 +52,8 @@ class ModelRunner:
         self.streamer = ExpertStreamer(reader) if reader else None
         self._offloader = Offloader(storage, self.streamer) if reader or storage.tiered else None
         self.images = ImageEncoder(model, image_cache_bytes) if model.config.vision else None
-        self.buckets, self._most_unsplit = (
-            token_buckets(step_tokens),
-            most_unsplit(step_tokens, self._size.slots),
-        )
+        self.buckets = token_buckets(step_tokens)
+        self._most_unsplit = most_unsplit(step_tokens, self._size.slots)
         if model.mesh:
             devices = model.mesh.parts("experts")
             self.buckets = sorted({n + -n % devices * (n > self._most_unsplit) for n in self.buckets})

@@ -80,10 +80,8 @@ class Scheduler:
         self._size, self._step_tokens, self._stages = size, step_tokens, stages
         self._most_snapshots, self._pacer, self._long = most_snapshots, pacer, fairness.LongShare(size)
         self._steps = self._submitted = 0
-        self.block_manager, self.session_caches = (
-            BlockManager(size.slots, size.pages, size.page_size, most_snapshots),
-            SessionCacheManager(),
-        )
+        self.block_manager = BlockManager(size.slots, size.pages, size.page_size, most_snapshots)
+        self.session_caches = SessionCacheManager()
         self.waiting: deque[ScheduledSequence] = deque()
         self.running: list[ScheduledSequence] = []
         self.with_deadlines = weakref.WeakSet[ScheduledSequence]()
@@ -132,11 +130,9 @@ class Scheduler:
 
     def publish(self, chunk: Chunk) -> None:
         """Lets others use what a finished step has computed."""
-        prefix, tree, depth = (
-            chunk.sequence.prefix,
-            self.block_manager.tree,
-            chunk.stop // self._size.page_size,
-        )
+        prefix = chunk.sequence.prefix
+        tree = self.block_manager.tree
+        depth = chunk.stop // self._size.page_size
         prefix.publish(self.block_manager, chunk.allocation.pages, depth)
         if chunk.snapshot is not None and depth <= len(prefix.keys):
             tree.add_snapshot(prefix.keys[depth - 1], depth, chunk.snapshot, self._is_awaited)

@@ -126,10 +126,8 @@ class Storage:
 
     def pieces(self, layer: int, nth: int, tokens: int) -> Iterator[range]:
         """A sequence's rows of one part, in runs of whole pages."""
-        each, step = (
-            self.parts[layer][nth].tokens_per_row,
-            self._piece_pages(layer, nth) * self.size.page_size,
-        )
+        each = self.parts[layer][nth].tokens_per_row
+        step = self._piece_pages(layer, nth) * self.size.page_size
         runs = (range(start // each, min(start + step, tokens) // each) for start in range(0, tokens, step))
         return filter(None, runs)
 

@@ -138,10 +138,8 @@ class Tracer:
             for name in request.recorded & values.keys():
                 request.record(prefix + name, values[name][chunk.rows], chunk.start)
             if layer is not None and chunk.stop == len(request.tokens) and "kda_state" in request.recorded:
-                states, slot = (
-                    runner.model.layers[layer].mixer.recurrent_state(runner.storage.caches[layer]),
-                    chunk.allocation.slot,
-                )
+                states = runner.model.layers[layer].mixer.recurrent_state(runner.storage.caches[layer])
+                slot = chunk.allocation.slot
                 if states is not None:
                     request.arrays[prefix + "kda_state"] = np.array(
                         (runner.fetch(states) if runner.model.mesh else states)[slot]

@@ -35,10 +35,8 @@ def needle(
     depths: of the key, from 0 at the start to 1 at the end.
     haystack: a text file, which is repeated if it is too short. By default, generated prose.
     """
-    longest, tokenizer = (
-        llm.context_limit - ANSWER_TOKENS,
-        llm.engine.prompts.require_tokenizer("a needle grid"),
-    )
+    longest = llm.context_limit - ANSWER_TOKENS
+    tokenizer = llm.engine.prompts.require_tokenizer("a needle grid")
     lengths = [each for each in LENGTHS if each <= longest] or [longest] if lengths is None else lengths
     require_grid(lengths, depths, trials, seed, longest)
     text = haystack_text(haystack, seed)

@@ -93,10 +93,8 @@ def _csv_rows(text: str, file: Path) -> Iterator[tuple[int, Any]]:
             f"{file} needs a header with the columns prompt and answer, and has {brief(first.strip())}"
         )
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_MIB << 20))
-    reader, seen_header = (
-        csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True),
-        False,
-    )
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    seen_header = False
     while True:
         line = reader.line_num + 1
         try:

@@ -20,10 +20,8 @@ def read(fields: Fields) -> Release:
     if family == "mistral" and "sliding_window" in fields:  # up to its window, it attends to every token
         outline["max_positions"] = min(outline["max_positions"], fields.integer("sliding_window"))
 
-    heads, bias = (
-        fields.integer("num_attention_heads"),
-        family in ("llama", "qwen3") and fields.flag("attention_bias", False),
-    )
+    heads = fields.integer("num_attention_heads")
+    bias = family in ("llama", "qwen3") and fields.flag("attention_bias", False)
     head_width = fields.integer("head_dim", outline["width"] // heads, most=2**16)
     attention = AttentionConfig(
         heads=heads,

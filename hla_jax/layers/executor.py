@@ -115,10 +115,8 @@ class Executor:
         """Runs a stage's layers, and replaces their entries of `caches`. `dispatch` may run each group."""
         rows = stage.step_rows(carry.first_bad)
         for group in self.groups(stage, 1 if observer else group_size, _names(observer)):
-            own, patch = (
-                slice(group.layers.start, group.layers.stop),
-                _patch(stage, observer, group.layers.start, rows),
-            )
+            own = slice(group.layers.start, group.layers.stop)
+            patch = _patch(stage, observer, group.layers.start, rows)
             weights: list[Leaves] = [self._layers[at].leaves(self._model.layers[at]) for at in group.layers]
             arguments = LayerArguments(weights, caches[own], carry, sequences, group.first_layer, patch)
             carry, caches[own], recorded = (

@@ -35,10 +35,8 @@ class Indexer(nnx.Module):
         self.key_gain, self.key_bias = weight(channels), weight(channels)
         self.head_weights = weight((config.heads, None), embed)
         if config.pool:
-            self.pool_gate, self.pool_bias = (
-                weight(channels, embed),
-                weight((config.pool.tokens, None), channels),
-            )
+            self.pool_gate = weight(channels, embed)
+            self.pool_bias = weight((config.pool.tokens, None), channels)
 
     def __call__(
         self,

@@ -23,10 +23,8 @@ class Kda(Mixer):
     def __init__(self, config: KdaConfig, width: int, eps: float) -> None:
         self.config, self.eps = config, eps
         embed, heads, rank = (width, "embed"), (config.heads, "heads"), (config.key_width, "rank")
-        keys, values = (
-            (config.key_heads * config.key_width, "heads"),
-            (config.heads * config.value_width, "heads"),
-        )
+        keys = (config.key_heads * config.key_width, "heads")
+        values = (config.heads * config.value_width, "heads")
         self.query, self.key, self.value = weight(keys, embed), weight(keys, embed), weight(values, embed)
         self.taps = weight((config.taps, None), (config.key_heads, "heads"), (self._channels, None))
         if config.decay_per_head:

@@ -47,10 +47,8 @@ class Model(nnx.Module):
             raise ConfigError("this model's layers are not in memory; with stream=True, use llm.logits")
         ids, stages = self._checked(ids), self.stage_contexts(split=True)
         (batch, tokens), stage = ids.shape, stages[0]
-        sequences, page_size = (
-            pk.Sequences.whole(batch, tokens),
-            self.page_tokens(stage.own_rows(tokens - 1) + 1),
-        )
+        sequences = pk.Sequences.whole(batch, tokens)
+        page_size = self.page_tokens(stage.own_rows(tokens - 1) + 1)
         executor = Executor(self, scratch=CacheSpec(batch, batch, page_size, self.dtype))
         rows = jnp.pad(ids.ravel(), (0, -ids.size % (self.mesh.parts("experts") if self.mesh else 1)))
 

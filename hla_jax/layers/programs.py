@@ -164,18 +164,14 @@ class LayersProgram:
         """Returns the `in_specs` and `out_specs` of `on_device`."""
         if not self.stage.mesh:
             return (REPLICATED,), REPLICATED
-        layers, spec = (
-            self.modules(arguments.weights),
-            CacheSpec(1, 1, 1, self.stage.dtype, self.stage.devices),
-        )
+        layers = self.modules(arguments.weights)
+        spec = CacheSpec(1, 1, 1, self.stage.dtype, self.stage.devices)
         splits = [
             x.sharding.spec for layer in layers for x in jax.tree.leaves(layer.mixer.describe_cache(spec))
         ]
         caches = jax.tree.unflatten(jax.tree.structure(arguments.caches), splits)
-        weights, others = (
-            list(map(self.stage.weight_specs, layers)),
-            (PER_DEVICE, REPLICATED, REPLICATED, PER_DEVICE),
-        )
+        weights = list(map(self.stage.weight_specs, layers))
+        others = (PER_DEVICE, REPLICATED, REPLICATED, PER_DEVICE)
         return (LayerArguments._make((weights, caches, *others)),), (PER_DEVICE, caches, PER_DEVICE)
 
 

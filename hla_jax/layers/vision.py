@@ -67,10 +67,8 @@ class Block(nnx.Module):
         self.config = config
         embed, heads = (config.width, None), config.heads * config.head_width
         self.attention_gain, self.mlp_gain = weight(embed), weight(embed)
-        self.qkv, self.qkv_bias = (
-            weight((3 * heads, None), embed),
-            weight_if(config.attention_bias, (3 * heads, None)),
-        )
+        self.qkv = weight((3 * heads, None), embed)
+        self.qkv_bias = weight_if(config.attention_bias, (3 * heads, None))
         self.query_gain, self.key_gain = (
             weight_if(config.head_norm, (config.head_width, None)) for _ in range(2)
         )
@@ -88,10 +86,8 @@ class Block(nnx.Module):
             batch.linear(x, self.qkv, bias=self.qkv_bias).reshape(len(x), -1, width), 3, axis=1
         )
         if config.head_norm:
-            q, k = (
-                batch.rms_norm(q, self.query_gain, config.eps),
-                batch.rms_norm(k, self.key_gain, config.eps),
-            )
+            q = batch.rms_norm(q, self.query_gain, config.eps)
+            k = batch.rms_norm(k, self.key_gain, config.eps)
         q, k = (rotate(heads, angles, interleaved=config.interleaved_rotary) for heads in (q, k))
         page = jnp.concatenate([k, v], axis=-1)[None]
         options: dict[str, Any] = {"scale": width**-0.5, "values": (width, 2 * width), "causal": False}
@@ -114,10 +110,8 @@ class PatchEmbedding(nnx.Module):
         config, side = self.config, self.config.merge
         frame, place = jnp.divmod(jnp.arange(len(pixels)), grid[1] * grid[2])
         token, corner = jnp.divmod(place, side**2)
-        row, column = (
-            token // (grid[2] // side) * side + corner // side,
-            token % (grid[2] // side) * side + corner % side,
-        )
+        row = token // (grid[2] // side) * side + corner // side
+        column = token % (grid[2] // side) * side + corner % side
         x = batch.linear(pixels.astype(batch.dtype), self.matrix, jnp.float32, self.bias)
         if config.position_grid:
             x += self._position(row, column, grid)

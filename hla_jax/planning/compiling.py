@@ -47,10 +47,8 @@ def compile_step(inventory: Inventory, chip: Chip, work: Workload, shape: StepSh
     """Equal layers share a program, which is compiled for the first stage that has one."""
     start, degrees = time.perf_counter(), shape.degrees
     page = inventory.model.page_tokens(EngineConfig.page_size)
-    size, longest = (
-        CacheSize(work.batch, work.pages(page), page, inventory.pool),
-        inventory.config.max_positions,
-    )
+    size = CacheSize(work.batch, work.pages(page), page, inventory.pool)
+    longest = inventory.config.max_positions
     programs = list(
         _programs(
             inventory,
@@ -58,10 +56,8 @@ def compile_step(inventory: Inventory, chip: Chip, work: Workload, shape: StepSh
             shape,
         )
     )
-    resident, working = (
-        np.full(degrees.pp, inventory.share("vision", degrees).bytes),
-        np.zeros(degrees.pp, int),
-    )
+    resident = np.full(degrees.pp, inventory.share("vision", degrees).bytes)
+    working = np.zeros(degrees.pp, int)
     counts, largest = Counter[str](), Counter[str]()
     for program in programs:
         compiled, runs = program.trace().lower().compile(), np.array(program.runs)

@@ -71,10 +71,8 @@ class Inventory:
             for name in ("embedding", "output_port", "output_matrix", "vision")
         }
         self._unit = padding_unit(held for part in self._parts.values() for held in part)
-        self._share, self._cache_share = (
-            functools.cache(self._count_share),
-            functools.cache(self._count_cache_share),
-        )
+        self._share = functools.cache(self._count_share)
+        self._cache_share = functools.cache(self._count_cache_share)
 
     def kinds(self, layers: range) -> list[tuple[int, LayerConfig, int]]:
         """Among these layers: the first of each kind, its config, and how many there are."""

@@ -81,10 +81,8 @@ class Search:
 
     def weighed(self, degrees: Degrees) -> MeshPlan:
         memory, roofline = self.memory(degrees), Roofline(self.inventory, self.chip, self.work)
-        name, times = (
-            str(degrees) if degrees.devices > 1 else None,
-            (roofline.first_token, roofline.per_token),
-        )
+        name = str(degrees) if degrees.devices > 1 else None
+        times = (roofline.first_token, roofline.per_token)
         return MeshPlan(name, memory, memory.total <= self.chip.memory, *(time(degrees) for time in times))
 
     def best(self, devices: int) -> list[MeshPlan]:

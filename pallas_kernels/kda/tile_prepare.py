@@ -57,12 +57,10 @@ def prepare(
     target: Target, inputs: Bare | Gated, plain: Bare, rows: Span, chunk: Index, sums: Ref, made: Prepared
 ) -> None:
     """`plain` has the queries and keys. Products are in the dtype of `sums`, which is from `patterns`."""
-    dtype, head, levels, keys = (
-        sums.dtype,
-        inputs.head,
-        rows.size.bit_length() - 1,
-        Span.covering(plain.arrays[1].shape[2]),
-    )
+    dtype = sums.dtype
+    head = inputs.head
+    levels = rows.size.bit_length() - 1
+    keys = Span.covering(plain.arrays[1].shape[2])
 
     def keep(ref: Ref, value: Array) -> None:
         store(ref, value, head, rows, Span.covering(value.shape[1]))

@@ -114,10 +114,8 @@ def packed_kda(*arrays: Any, backend: str) -> Any:
 def calls(release: Release, batch: Batch, dtype: Any, platform: str = "") -> Iterator[Call]:
     """For a model whose first layer has KDA, and whose last has sparse latent attention and experts."""
     config = release.config
-    kda, attention = (
-        cast(KdaConfig, config.layers[0].mixer),
-        cast(LatentAttentionConfig, config.layers[-1].mixer),
-    )
+    kda = cast(KdaConfig, config.layers[0].mixer)
+    attention = cast(LatentAttentionConfig, config.layers[-1].mixer)
     moe = cast(MoeConfig, config.layers[-1].feed_forward)
     yield from _kda(kda, batch, dtype)
     yield from _sparse_attention(attention, batch, dtype, platform or jax.default_backend())
@@ -127,10 +125,8 @@ def calls(release: Release, batch: Batch, dtype: Any, platform: str = "") -> Ite
         "norm", with_options(pk.norm, eps=config.eps), (x, gain), 4 * math.prod(x.shape), _bytes(x, x, gain)
     )
     if isinstance(config.residuals, AttentionResiduals):
-        sources, probe = (
-            Drawn((RESIDUAL_SOURCES, *x.shape), np.float32),
-            dataclasses.replace(gain, low=-0.03, high=0.03),
-        )
+        sources = Drawn((RESIDUAL_SOURCES, *x.shape), np.float32)
+        probe = dataclasses.replace(gain, low=-0.03, high=0.03)
         arguments = sources, np.int32(RESIDUAL_SOURCES), gain, probe, gain
         yield Call(
             "mix_norm",
@@ -173,10 +169,8 @@ def _sparse_attention(
         return Drawn((batch.pages, *shape), stored, *((0x3C00, 0x3F80) if stored == np.uint16 else (-1, 1)))
 
     pooling = pk.Pooling(index.pool.tokens if index.pool else 1, PAGE_SIZE)
-    keys, weights = (
-        pool_of(pooling.rows_per_page, index.head_width),
-        Drawn((batch.tokens, index.heads), np.float32),
-    )
+    keys = pool_of(pooling.rows_per_page, index.head_width)
+    weights = Drawn((batch.tokens, index.heads), np.float32)
     x, projection = Drawn((batch.tokens, rank), dtype), _weight("", (index.heads * index.head_width, rank))
     scoring = 2 * index.heads * index.head_width * (visible // pooling.tokens).sum()
     yield Call(
@@ -188,10 +182,8 @@ def _sparse_attention(
     )
 
     row = config.latent_rank + config.shared_key_width
-    q, pool = (
-        Drawn((batch.tokens, config.heads, row), dtype),
-        pool_of(PAGE_SIZE, 1, row + -row % row_multiple(platform)),
-    )
+    q = Drawn((batch.tokens, config.heads, row), dtype)
+    pool = pool_of(PAGE_SIZE, 1, row + -row % row_multiple(platform))
     options: dict[str, Any] = {"scale": row**-0.5, "values": (0, config.latent_rank)}
 
     def cost(rows: np.ndarray) -> tuple[float, float]:
@@ -212,10 +204,8 @@ def _sparse_attention(
     if batch.new == 1 and not index.pool:
         index_q = Drawn((batch.tokens, index.heads, index.head_width), dtype)
         operations, traffic = cost(np.minimum(visible, index.top_k))
-        fused, first = (
-            with_options(pk.select_and_attend, top_k=index.top_k, **options),
-            (index_q, weights, keys),
-        )
+        fused = with_options(pk.select_and_attend, top_k=index.top_k, **options)
+        first = (index_q, weights, keys)
         yield Call(
             "select_and_attend",
             fused,

@@ -79,10 +79,8 @@ async def _streams(url: str, new_tokens: int, rounds: int) -> dict[str, Any]:
     rng, speeds = np.random.default_rng(0), dict[int, list[float]]({1: [], STREAMS: []})
     async with Client(url) as client:
         for count in [*speeds] * rounds:
-            prompts, start = (
-                rng.integers(256, size=(count, _PRIMER_TOKENS)).tolist(),
-                time.perf_counter(),
-            )
+            prompts = rng.integers(256, size=(count, _PRIMER_TOKENS)).tolist()
+            start = time.perf_counter()
             answers = await asyncio.gather(*(client.generate(_ROUTE, _body(p, new_tokens)) for p in prompts))
             speeds[count].append(sum(len(each.tokens) for each in answers) / (time.perf_counter() - start))
     one, many = map(statistics.median, speeds.values())

@@ -135,10 +135,8 @@ class Examples:
         count = rng.choice([1, 1, 1, rng.random()]) * room // (7 + len(gap))
         table = retrieval.pairs(rng, min(max(2, int(count)), len(letters) ** 3), letters)
         text = "".join(f"{key}={value}{gap}" for key, value in table.items())
-        ids, taught = (
-            list((text + self._filler(rng, room - len(text) - 1) + "\n"[: room - len(text)]).encode()),
-            [],
-        )
+        ids = list((text + self._filler(rng, room - len(text) - 1) + "\n"[: room - len(text)]).encode())
+        taught = []
         for key in rng.sample(list(table), min(asked, len(table))):
             origin = text.index(f"{key}=") + 4
             taught += [(len(ids) + 3 + nth, ord(digit), origin + nth) for nth, digit in enumerate(table[key])]

@@ -79,11 +79,9 @@ def _run(folder: Path, stages: list[Stage], seed: int) -> Iterator[TrainingProgr
     write_byte_vocabulary(folder, recipe.IMAGE_SETTINGS)
     examples = Examples(prompt_reader(release, folder), seed)
     model = describe_model(read_release(recipe.demo_config(quantised=False)))
-    weights, options = (
-        first_weights(model, seed),
-        ocp.CheckpointManagerOptions(
-            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        ),
+    weights = first_weights(model, seed)
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
     )
     with ocp.CheckpointManager(folder / _STATE, options=options) as saved:
         done, before = saved.latest_step() or 0, 0
