@@ -1,1 +1,1 @@
-"""From a Pallas kernel to an Ascend core: the compiler driver, a core simulator, and the PJRT side."""
+"""Runs Pallas kernels on Ascend: the compiler driver, a core simulator, and the PJRT plugin's glue."""

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. An entry that is damaged, or of another format, is compiled again."""
+"""The disk cache of compiled kernels. A damaged entry, or one of another format, is compiled again."""
 
 import contextlib
 import hashlib
@@ -23,14 +23,14 @@ def folder() -> Path:
 
 
 def key(texts: Sequence[str], programs: Sequence[str | None]) -> str:
-    """Of everything that decides the result. A program counts by its place, size and date."""
+    """Hashes all inputs of a compilation. A program is identified by its path, size and mtime."""
     stamps = [(path, Path(path).stat().st_size, Path(path).stat().st_mtime_ns) for path in programs if path]
     return f"v{FORMAT_VERSION}-" + hashlib.sha256(repr((texts, stamps)).encode()).hexdigest()
 
 
 def read(key: str) -> Entry | None:
     try:
-        with zipfile.ZipFile(folder() / f"{key}.zip") as archive:  # which has checksums
+        with zipfile.ZipFile(folder() / f"{key}.zip") as archive:  # a zip file has checksums
             binary = archive.read("binary")
             return Entry(archive.read("hivm").decode(), binary or None)
     except (OSError, RuntimeError, KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
@@ -38,11 +38,11 @@ def read(key: str) -> Entry | None:
 
 
 def write(key: str, entry: Entry) -> None:
-    """Does nothing if there is nowhere to write."""
+    """Stores an entry atomically, or does nothing if the cache cannot be written."""
     with contextlib.suppress(OSError, RuntimeError):
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # machine code: for this user alone
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # private, as it holds machine code
         with tempfile.TemporaryDirectory(dir=folder()) as scratch:
-            with zipfile.ZipFile(whole := Path(scratch) / "entry", "w", zipfile.ZIP_DEFLATED) as archive:
+            with zipfile.ZipFile(staged := Path(scratch) / "entry", "w", zipfile.ZIP_DEFLATED) as archive:
                 archive.writestr("hivm", entry.hivm)
                 archive.writestr("binary", entry.binary or b"")
-            whole.replace(folder() / f"{key}.zip")
+            staged.replace(folder() / f"{key}.zip")

@@ -1,4 +1,4 @@
-"""Pallas to Triton IR, to linalg, to HIVM; and on to a device binary where CANN's `hivmc` is present."""
+"""Compiles Pallas to Triton IR, linalg and HIVM, then to a device binary if CANN's `hivmc` is present."""
 
 import dataclasses
 import re
@@ -12,10 +12,10 @@ from pallas_kernels.errors import BackendError
 from pallas_kernels.tiles.calls import KernelCall
 
 CHIPS = {"910B": "Ascend910B3", "A3": "Ascend910_9382", "950": "Ascend950PR_9599"}
-"""One part of each generation. `compile_kernel` takes any name that the compiler knows."""
+"""One chip of each generation. `compile_kernel` takes any name that the compiler knows."""
 
-# Without `--discrete-mask-access-conversion`. For a mask that is not a rectangle, that pass reads every
-# place and writes it back: past an array's end, and racing with other programs. Such a kernel is refused.
+# `--discrete-mask-access-conversion` is left out, so a mask that is not a rectangle is refused. That pass
+# would read and write back every element, past an array's end and racing with other programs.
 _ADAPTER_PASSES = (
     "--triton-to-annotation",
     "--triton-to-unstructure",
@@ -29,13 +29,13 @@ _ADAPTER_RUNS = 8
 _OPTIONS = (
     "--enable-hfusion-compile=true",
     "--enable-triton-kernel-compile=true",
-    # One attempt. Otherwise it starts again several times when only `hivmc` is missing.
+    # Without this, the compiler retries several times when only `hivmc` is missing.
     "--enable-tuning-mode",
     # The graph solvers take minutes on KDA's chunks. The plain passes place flags in seconds.
     "--enable-hivm-cross-core-gss=false",
     "--enable-hivm-graph-sync-solver=false",
 )
-# Each needs less memory on the chip than the one before.
+# Each attempt needs less on-chip memory than the one before.
 _ATTEMPTS = (
     ("--enable-auto-multi-buffer=true",),
     ("--enable-auto-multi-buffer=false",),
@@ -57,8 +57,7 @@ class Kernel:
     grid: tuple[int, ...]
     hivm: str = dataclasses.field(repr=False)
     """The last IR before `hivmc`: split over the cube and vector units, with its memory planned."""
-    binary: bytes | None = dataclasses.field(repr=False)
-    """None without `hivmc`."""
+    binary: bytes | None = dataclasses.field(repr=False)  # None without `hivmc`
 
     @property
     def workspace_bytes(self) -> int:
@@ -67,12 +66,12 @@ class Kernel:
 
     @property
     def buffers(self) -> dict[str, int]:
-        """The bytes that it uses of UB, L1 and L0C."""
+        """Bytes used in each on-chip buffer: UB, L1 and L0C."""
         return hivm.buffer_use(self.hivm)
 
 
 def compile_kernel(call: KernelCall, chip: str = CHIPS["910B"]) -> Kernel:
-    """The same Triton IR compiles only once: results are kept on disk."""
+    """Compiles a kernel for a chip. Results are cached on disk, so the same Triton IR compiles once."""
     if problem := tools.problem():
         raise BackendError(problem)
     source, grid = triton_ir(call)
@@ -89,18 +88,18 @@ def compile_kernel(call: KernelCall, chip: str = CHIPS["910B"]) -> Kernel:
 
 
 def _portable(source: str) -> str:
-    """Triton IR without what is only good on CUDA."""
+    """Replaces CUDA's libdevice calls and unsigned offsets in Triton IR with forms that suit Ascend."""
 
     def portable(call: re.Match[str]) -> str:
         return f"math.{_MATH[call[2]]} {call[1]} : " if call[2] in _MATH else call[0]
 
     source = re.sub(r'tt.extern_elementwise (.*) \{.*symbol = "(\w+)"\} : .* -> ', portable, source)
-    # Offsets in arrays over 4 GiB. None is negative, and the adapter would load value by value.
+    # Offsets in arrays over 4 GiB are never negative. Unsigned, the adapter would load value by value.
     return re.sub(r"arith.extui( %\S+ : (?:tensor<[\dx]+)?i32)", r"arith.extsi\1", source)
 
 
-def _adapted(source: str) -> subprocess.CompletedProcess[str]:
-    """The adapter reads freed memory on some kernels, which now and then spoils a run. So two must agree."""
+def _run_adapter(source: str) -> subprocess.CompletedProcess[str]:
+    """Runs the adapter until two runs agree, since reads of freed memory spoil a few runs on some kernels."""
     seen = set()
     for _ in range(_ADAPTER_RUNS):
         done = tools.run(tools.ADAPTER, *_ADAPTER_PASSES, text=source)
@@ -115,12 +114,12 @@ def _adapted(source: str) -> subprocess.CompletedProcess[str]:
 def _to_linalg(source: str) -> str:
     if left := re.search(r'symbol = "(__nv_\w+)"', source):
         raise CompileError(f"it calls {left[1]}, which only CUDA has")
-    done = _adapted(source)
+    done = _run_adapter(source)
     if done.returncode and "!tt.ptr" in done.stderr and "unresolved materialization" in done.stderr:
         raise CompileError("it has a load or store that Ascend cannot make; a mask must be a rectangle")
     if done.returncode:
-        raise CompileError(_first_error(tools.ADAPTER, done.stderr, done.returncode))
-    # It passes on what it cannot convert, and still reports success.
+        raise CompileError(_first_error(tools.ADAPTER, done))
+    # The adapter passes on what it cannot convert, and still reports success.
     if left := re.search(r"= \"?(tt\.\w+)[\" ](?!=)", done.stdout):
         raise CompileError(f"{tools.ADAPTER} cannot convert {left[1]}")
     return done.stdout
@@ -135,28 +134,26 @@ def _to_hivm(linalg: str, chip: str) -> cache.Entry:
             done = tools.run(tools.COMPILER, source, f"--target={chip}", *_OPTIONS, *attempt, *places)
             if not _overflow(done.stderr):
                 break
-        # Without `hivmc` it always reports failure, so the files tell.
+        # Without `hivmc` the compiler always reports failure, so check for its output file.
         if not (result := folder / "module.hivm.opt.mlir").exists():
-            raise CompileError(
-                _overflow(done.stderr) or _first_error(tools.COMPILER, done.stderr, done.returncode)
-            )
+            raise CompileError(_overflow(done.stderr) or _first_error(tools.COMPILER, done))
         if not tools.find(tools.linker(chip)):
             return cache.Entry(result.read_text(), None)
         binaries = [path for name in ("kernel.o", "kernel_reloc.o") if (path := folder / name).exists()]
         if done.returncode or not binaries:
-            raise CompileError(_first_error(tools.linker(chip), done.stderr, done.returncode))
+            raise CompileError(_first_error(tools.linker(chip), done))
         return cache.Entry(result.read_text(), binaries[0].read_bytes())
 
 
 def _overflow(log: str) -> str:
     if not (found := _OVERFLOW.findall(log)):
         return ""
-    space, needed, there = found[-1]
-    sizes = f"it needs {int(needed) // 8:,} bytes, and the chip has {int(there) // 8:,}"
+    space, needed, capacity = found[-1]
+    sizes = f"it needs {int(needed) // 8:,} bytes, and the chip has {int(capacity) // 8:,}"
     return f"the {hivm.BUFFERS.get(space, space)} buffer overflows: {sizes}. Use a smaller tile"
 
 
-def _first_error(tool: str, log: str, status: int) -> str:
-    errors = re.findall(r"(?:error:|Assertion|LLVM ERROR:|\[ERROR\]) *(.*)", log)
-    cause = next((error for error in errors if "Failed to run" not in error), log.strip()[-300:])
-    return f"{tool} failed with status {status}: {cause[:300]}"
+def _first_error(tool: str, done: subprocess.CompletedProcess[str]) -> str:
+    errors = re.findall(r"(?:error:|Assertion|LLVM ERROR:|\[ERROR\]) *(.*)", done.stderr)
+    cause = next((error for error in errors if "Failed to run" not in error), done.stderr.strip()[-300:])
+    return f"{tool} failed with status {done.returncode}: {cause[:300]}"

@@ -12,12 +12,12 @@ _log = logging.getLogger("pallas_kernels")
 
 @functools.cache
 def problem() -> str:
-    """Why they cannot; empty if they can. On `npu`, it also gives `pallas_call` its lowering rule."""
-    return _missing() or _known_answer_problem()
+    """Why the kernels cannot run, or empty. On `npu`, this also registers `pallas_call`'s lowering rule."""
+    return _setup_problem() or outside_jit(_known_answer_problem)
 
 
 def facts() -> dict[str, Any]:
-    """The set-up, as plain values. On a card this runs the known-answer test, if nothing has yet."""
+    """Describes the Ascend setup in plain values. On a card, the known-answer test runs if it has not yet."""
     library = plugin.path()
     return {
         "plugin": str(library) if library else None,
@@ -25,12 +25,12 @@ def facts() -> dict[str, Any]:
         "chip": plugin.chip() or None,
         "hivmc": tools.find(tools.linker(plugin.chip())),
         "acl": handler.problem() or "ok",
-        "known_answer": "not run" if _missing() else "failed" if problem() else "passed",
+        "known_answer": "not run" if _setup_problem() else "failed" if problem() else "passed",
         "problem": problem() or None,
     }
 
 
-def _missing() -> str:
+def _setup_problem() -> str:
     if reason := plugin.absence():
         return reason
     lowering.register()
@@ -38,10 +38,6 @@ def _missing() -> str:
 
 
 def _known_answer_problem() -> str:
-    return outside_jit(_try_the_card)
-
-
-def _try_the_card() -> str:
     # Kernels come first: a plugin without them is then never given an operation that might abort it.
     if reason := known_answers.kernel_problem() or known_answers.operations_problem():
         return reason

@@ -1,4 +1,4 @@
-"""How a compiled kernel is called, read from its HIVM."""
+"""Reads a compiled kernel's calling convention from its HIVM."""
 
 import dataclasses
 import re
@@ -10,19 +10,17 @@ SYNC_ADDRESS, LOCKS, WORKSPACE = "ffts_base_address", "sync_block_lock", "worksp
 
 @dataclasses.dataclass(frozen=True)
 class EntryPoint:
-    """Its arguments are `leading`, then `arrays` pointers, then the grid's three sides as int32."""
+    """A kernel's signature: the `leading` arguments, `arrays` pointers, then three int32 grid sizes."""
 
     symbol: str
     vector_only: bool
-    leading: tuple[str, ...]
-    """What the compiler added: some of SYNC_ADDRESS, LOCKS and WORKSPACE."""
+    leading: tuple[str, ...]  # added by the compiler: some of SYNC_ADDRESS, LOCKS and WORKSPACE
     arrays: int
-    uses_sync_address: bool
-    """Every kernel has a place for it, but those for the 950 (core c310) do not read it."""
+    uses_sync_address: bool  # every kernel has the argument, but on the 950 (core c310) it is unread
 
 
 def entry_point(hivm: str) -> EntryPoint:
-    # A kernel for both kinds of unit is two functions with the same arguments, and one name in ACL.
+    # A mixed cube and vector kernel is two functions with the same arguments, and one name in ACL.
     if not (found := re.search(r"func\.func @(\w+)\((.*)\) attributes (\{.*\bhacc\.entry\b.*)", hivm)):
         raise BackendError("the compiled kernel has no entry point")
     name, arguments, attributes = found.groups()

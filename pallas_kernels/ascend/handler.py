@@ -1,4 +1,4 @@
-"""Hands the compiled FFI handler, launch.cc, to the plugin."""
+"""Registers the compiled FFI handler, launch.cc, with the PJRT plugin."""
 
 import ctypes
 import functools
@@ -17,7 +17,7 @@ _Function = ctypes.CFUNCTYPE(_Pointer, _Pointer)
 
 
 def _structure(**fields: Any) -> Any:
-    """One of PJRT's C structures, which all start with their size."""
+    """Declares a PJRT C structure. All of them start with their size."""
     return type("Structure", (ctypes.Structure,), {"_fields_": [("size", _Size), *fields.items()]})
 
 
@@ -50,7 +50,7 @@ def problem() -> str:
 
 @functools.cache
 def register() -> None:
-    """`jax.ffi.register_ffi_target` does not reach such a plugin, so this calls its FFI extension."""
+    """Registers the handler by the plugin's FFI extension, which `jax.ffi.register_ffi_target` misses."""
     if reason := problem():
         raise BackendError(reason)
     api = _Api.from_address(plugin.c_api())

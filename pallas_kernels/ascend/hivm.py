@@ -1,10 +1,9 @@
-"""Reads what a compiled kernel needs from the text of its HIVM."""
+"""Reads a compiled kernel's memory needs from the text of its HIVM."""
 
 import math
 import re
 
-BUFFERS = {"ub": "UB", "cbuf": "L1", "cc": "L0C"}
-"""On-chip buffers: the compiler's name, then Huawei's."""
+BUFFERS = {"ub": "UB", "cbuf": "L1", "cc": "L0C"}  # on-chip buffers, from the compiler's name to Huawei's
 
 _CONSTANT = re.compile(r"(%\w+) = (?:arith.constant |llvm.mlir.constant\()(\d+) : i64")
 _PLACED = re.compile(r"pointer_cast\(([^)]*)\).*: memref<((?:\d+x)*)[a-z]+(\d+),.*address_space<(\w+)>")
@@ -29,6 +28,6 @@ def buffer_use(text: str) -> dict[str, int]:
 
 
 def buffer_sizes(text: str) -> dict[str, int]:
-    """The bytes that the kernel's chip has."""
+    """Bytes in each on-chip buffer of the kernel's target chip."""
     bits = dict(re.findall(r'dl_entry<"(\w+)_SIZE", (\d+)', text))
     return {name: int(bits[name]) // 8 for name in BUFFERS.values()}

@@ -1,4 +1,4 @@
-"""Small computations that show what a plugin really does. Today's skips custom calls and reports success.
+"""Known-answer tests of a PJRT plugin. The published XLA-NPU skips custom calls and reports success.
 
 Inputs are drawn anew each time, so that no answer can be left in memory from an earlier run. They are
 small integers, so that every answer is exact.
@@ -21,12 +21,12 @@ _TILE, _GRID = 32, (2, 3)
 
 
 def kernel_problem() -> str:
-    """ACL loads a kernel that uses the cube unit in another way than one that does not, so both are tried."""
+    """Tests one kernel that uses the cube unit and one that does not, since ACL loads them differently."""
     rows, columns = _TILE * _GRID[0], _TILE * _GRID[1]
     a, b, c = _integers(rows, _TILE), _integers(_TILE, columns), _integers(rows, columns)
     tile = (_TILE, _TILE)
     row, column = pl.BlockSpec(tile, lambda i, j: (i, 0)), pl.BlockSpec(tile, lambda i, j: (0, j))
-    own = pl.BlockSpec(tile, lambda i, j: (i, j))
+    block = pl.BlockSpec(tile, lambda i, j: (i, j))
 
     def known_answer_mixed(a: Any, b: Any, c: Any, out: Any) -> None:
         product = jnp.dot(a[...], b[...], precision="highest", preferred_element_type=jnp.float32)
@@ -38,18 +38,18 @@ def kernel_problem() -> str:
     def call(kernel: Callable[..., None], *specs: pl.BlockSpec, **options: Any) -> Any:
         shape, params = jax.ShapeDtypeStruct(c.shape, c.dtype), triton.CompilerParams()
         return pl.pallas_call(
-            kernel, shape, grid=_GRID, in_specs=specs, out_specs=own, compiler_params=params, **options
+            kernel, shape, grid=_GRID, in_specs=specs, out_specs=block, compiler_params=params, **options
         )
 
-    mixed = call(known_answer_mixed, row, column, own)
-    in_place = call(known_answer_vector, own, input_output_aliases={0: 0})
+    mixed = call(known_answer_mixed, row, column, block)
+    in_place = call(known_answer_vector, block, input_output_aliases={0: 0})
     hint = ": the plugin may skip custom calls, as the published XLA-NPU does"
     problem = _problem("a kernel on cube and vector units", lambda: mixed(a, b, c), a @ b * c + 1, hint)
     return problem or _problem("a kernel on vector units", lambda: in_place(c), c * c + 1)
 
 
 def operations_problem() -> str:
-    """What a step leaves to XLA, between its kernels."""
+    """Tests the XLA operations that a step runs between its kernels."""
     random = np.random.default_rng()
     x, order = 1 + random.permutation(64).astype(np.float32), random.permutation(64).astype(np.int32)
     n = np.int32(random.integers(2, 8))
@@ -89,6 +89,6 @@ def _integers(*shape: int) -> np.ndarray:
 def _problem(what: str, compute: Callable[[], Any], expected: np.ndarray, hint: str = "") -> str:
     try:
         actual = np.asarray(compute())
-    except Exception as error:  # whatever a plugin or a compiler raises is the reason that is asked for
+    except Exception as error:  # any error of the plugin or the compiler is the reason to report
         return f"the known-answer test of {what} failed: {one_line(error)}"
     return "" if np.array_equal(actual, expected) else f"{what} gave a wrong answer{hint}"

@@ -17,7 +17,7 @@ namespace {
 namespace ffi = xla::ffi;
 using Integers = ffi::Span<const int32_t>;
 
-// What `pointers` may hold, besides the place of a buffer among operands, then results. See lowering.py.
+// Special values in `pointers`. Any other indexes the operands, then the results. See lowering.py.
 constexpr int32_t kNull = -1, kSyncAddress = -2;
 
 ffi::Error failure(acl::Status status, const char* call, std::string_view kernel) {
@@ -28,7 +28,7 @@ ffi::Error failure(acl::Status status, const char* call, std::string_view kernel
 }
 
 struct Loaded {
-  std::string bytes;  // ACL may keep pointing into them, after the executable that brought them is gone
+  std::string bytes;  // a copy, since ACL may point into it after the executable is gone
   void* binary = nullptr;
   void* function = nullptr;
 };

@@ -1,4 +1,4 @@
-"""The rule that JAX lacks for `pallas_call` on `npu`: compile the kernel, and call the FFI handler."""
+"""The lowering rule for `pallas_call` on `npu`: it compiles the kernel and calls the FFI handler."""
 
 import functools
 import hashlib
@@ -17,15 +17,14 @@ from pallas_kernels.ascend.entry_point import SYNC_ADDRESS, WORKSPACE, entry_poi
 from pallas_kernels.errors import BackendError
 from pallas_kernels.tiles.calls import KernelCall, pallas_call_p
 
-MOST_BLOCKS = 65_535
-"""In one launch."""
+MOST_BLOCKS = 65_535  # the most programs in one launch's grid
 
 _NULL, _SYNC_ADDRESS = -1, -2  # as in launch.cc
 
 
 @functools.cache
 def register() -> None:
-    """JAX must have started, since it refuses a rule for a platform that it does not know."""
+    """Registers the rule. JAX must have started, since it refuses a rule for an unknown platform."""
     mlir.register_lowering(pallas_call_p, _lower, platform=plugin.PLATFORM)
 
 

@@ -16,18 +16,18 @@ LIBRARY = "pjrt_c_api_npu_plugin.so"
 CANN_REMEDY = "Install CANN 8.5 or later, and run `source /usr/local/Ascend/cann/set_env.sh`"
 
 _PLUGINS = "PJRT_NAMES_AND_LIBRARY_PATHS"
-_BUILT_AT = "build/code/xla/bazel-bin/xla/xla_npu/pjrt/c"
+_BUILD_FOLDER = "build/code/xla/bazel-bin/xla/xla_npu/pjrt/c"
 _UNUSED = "hla-jax does not use the Ascend plugin: %s."
 _log = logging.getLogger("pallas_kernels")
 
 
 def path() -> Path | None:
-    """The plugin that JAX was told of, or else the first that is found."""
-    return _named() or _found()
+    """Returns the plugin named in PJRT_NAMES_AND_LIBRARY_PATHS, or else the first one found."""
+    return _named_path() or _found_path()
 
 
 def chip() -> str:
-    """As the compiler spells it; empty if the environment does not say."""
+    """Returns SOC_VERSION as the compiler spells it, or empty if it is not set."""
     return os.environ.get("SOC_VERSION", "").strip().upper().replace("ASCEND", "Ascend")
 
 
@@ -40,7 +40,7 @@ def environment_problem() -> str:
 
 
 def register() -> None:
-    """Takes effect when JAX starts its backends. A plugin that the user named is left as it is."""
+    """Has JAX load the plugin when it starts its backends. A plugin that the user named is kept."""
     if _excluded():
         return
     if not (library := path()):
@@ -52,14 +52,14 @@ def register() -> None:
             _log.warning(_UNUSED, _why_unused())
         return
     if problem := _loading_problem(library):
-        _log.warning("JAX may fail with the Ascend plugin: %s." if _named() else _UNUSED, problem)
-    elif not _named():
+        _log.warning("JAX may fail with the Ascend plugin: %s." if _named_path() else _UNUSED, problem)
+    elif not _named_path():
         os.environ[_PLUGINS] = ",".join(filter(None, [os.environ.get(_PLUGINS), f"{PLATFORM}:{library}"]))
     if (platforms := _platforms()) and "cpu" not in platforms:
         jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))
-    # Until `allow_donation`, JAX would say this of every executable, and a user can do nothing about it.
+    # Until `allow_donation`, JAX would warn for every executable, and a user can do nothing about it.
     warnings.filterwarnings("ignore", f"(?s)Some donated buffers.*not implemented for ..{PLATFORM}")
-    optional = library == _found()  # also in a child process, which inherits the variable set above
+    optional = library == _found_path()  # also in a child process, which inherits the variable set above
     xla_bridge.register_plugin_callbacks(lambda c_api: _explain_failure_to_start(c_api, optional))
 
 
@@ -83,18 +83,18 @@ def c_api() -> int:
 
 
 def allow_donation(allowed: bool) -> None:
-    """JAX donates buffers only on the platforms that it lists. Elsewhere, each step copies its cache."""
+    """Adds `npu` to JAX's platforms with buffer donation, or removes it so each step copies its cache."""
     others = [platform for platform in mlir._platforms_with_donation if platform != PLATFORM]
     mlir._platforms_with_donation[:] = [*others, PLATFORM] if allowed else others
 
 
-def _named() -> Path | None:
+def _named_path() -> Path | None:
     entries = (entry.partition(os.pathsep) for entry in os.environ.get(_PLUGINS, "").split(","))
     return next((Path(file) for name, _, file in entries if name == PLATFORM), None)
 
 
-def _found() -> Path | None:
-    folders = [Path(root, _BUILT_AT)] if (root := os.environ.get("XLA_NPU_ROOT_DIR")) else []
+def _found_path() -> Path | None:
+    folders = [Path(root, _BUILD_FOLDER)] if (root := os.environ.get("XLA_NPU_ROOT_DIR")) else []
     folders += map(Path, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
     # A relative folder would load code from wherever the process happens to start.
     files = (folder / LIBRARY for folder in folders if folder.is_absolute())
@@ -121,7 +121,7 @@ def _loading_problem(library: Path) -> str:
 
 
 def _explain_failure_to_start(loaded: Any, optional: bool) -> None:
-    """A plugin that we only came across must not stop JAX from using the CPU."""
+    """Adds a remedy to start-up errors. An `optional` plugin's failure must not keep JAX off the CPU."""
     registration = xla_bridge._backend_factories.get(PLATFORM)
     if registration is None or registration.c_api is not loaded:
         return

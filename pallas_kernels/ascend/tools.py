@@ -13,7 +13,7 @@ from pallas_kernels.errors import BackendError
 WHEELS = ("triton-ascend==3.2.0", "ascendnpu-ir==1.2.0")
 ADAPTER, COMPILER, OPTIMISER = "triton-adapter-opt", "bishengir-compile", "bishengir-opt"
 
-_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
 def linker(chip: str) -> str:
@@ -26,13 +26,14 @@ def home() -> Path:
 
 
 def install_command() -> str:
-    """Only the executables are used, so any Python will do, and the wheels stay out of its environment."""
+    """Returns the pip command for the tools. Any Python will do: only the executables are used."""
+    # `--target` keeps the wheels out of the Python environment.
     options = "--upgrade", "--no-deps", "--only-binary", ":all:", "--python-version", "3.11"
     return shlex.join([sys.executable, "-m", "pip", "install", *options, "--target", str(home()), *WHEELS])
 
 
 def _search_path() -> str:
-    """Ours come first, since they are the tested versions."""
+    """Puts the tools under `home()` before PATH, since they are the tested versions."""
     ours = home() / "triton/backends/ascend", home() / "ascendnpuir/bin"
     return os.pathsep.join([*map(str, ours), os.environ.get("PATH", os.defpath)])
 
@@ -51,7 +52,7 @@ def problem() -> str:
 
 
 def run(tool: str, *arguments: str | Path, text: str = "") -> subprocess.CompletedProcess[str]:
-    """`text` is its standard input. The caller judges the exit status."""
+    """Runs a tool with `text` as its standard input. The caller checks the exit status."""
     if not (path := find(tool)):
         raise BackendError(problem() or f"{tool} is not on PATH")
     try:
@@ -61,7 +62,7 @@ def run(tool: str, *arguments: str | Path, text: str = "") -> subprocess.Complet
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             env=os.environ | {"PATH": _search_path()},
         )
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -12,7 +12,7 @@ from pallas_kernels.tiles.calls import KernelCall
 
 
 def triton_ir(call: KernelCall) -> tuple[str, tuple[int, ...]]:
-    """A kernel as Triton IR, and the three sides of its grid. This needs no CUDA package."""
+    """Returns a kernel's Triton IR and its three grid sizes. This needs no CUDA package."""
     try:
         from jax._src.pallas.triton.lowering import _new_ir_context  # knows the `tt` dialect
     except ImportError:
@@ -44,10 +44,7 @@ def triton_ir(call: KernelCall) -> tuple[str, tuple[int, ...]]:
 
 
 def _accumulate_in_products(kernel: Any) -> None:
-    """`total + dot(a, b)` becomes a product that starts from `total`, so a sum can stay in the cube unit.
-
-    Pallas starts every product from zeros.
-    """
+    """Makes `total + dot(a, b)` accumulate from `total`, not Pallas's zeros, to stay in the cube unit."""
     sums = []
 
     def visit(operation: Any) -> Any:
@@ -66,8 +63,8 @@ def _accumulate_in_products(kernel: Any) -> None:
 
 
 def _surely_runs(parent: Any) -> bool:
-    """After a loop of no steps, Huawei's compiler would give whatever the cube unit last held."""
+    """False for a loop that may run no steps, after which Huawei's compiler gives a stale accumulator."""
     if parent.name != "scf.for":
         return parent.name != "scf.while"
-    makers = [getattr(bound.owner, "operation", None) for bound in list(parent.operands)[:2]]
-    return all(maker is not None and maker.name == "arith.constant" for maker in makers)
+    producers = [getattr(bound.owner, "operation", None) for bound in list(parent.operands)[:2]]
+    return all(op is not None and op.name == "arith.constant" for op in producers)

@@ -1,4 +1,4 @@
-"""Loads, stores and products inside a kernel. Tiles are powers of two, and masks cut them to size."""
+"""Loads, stores and matmuls inside a kernel. Tiles are powers of two, and masks cut them to size."""
 
 import functools
 import operator
@@ -17,7 +17,7 @@ Index = Array | int
 
 
 class Span(NamedTuple):
-    """`size` consecutive places along an axis, of which only the first so many are `real`."""
+    """A tile's `size` consecutive indices along an axis. The first `real` are valid, the rest masked."""
 
     start: Index
     size: int
@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
     @classmethod
     def nth(cls, number: Index, size: int, total: Index) -> "Span":
-        """Of the tiles that cut an axis of `total` places."""
+        """Returns tile `number` of an axis of length `total`."""
         if isinstance(total, int) and (total % size == 0 or total < size):
             return cls(number * size, size, min(size, total))
         return cls(number * size, size, clamp(total - number * size, size))
@@ -43,12 +43,11 @@ class Span(NamedTuple):
 
 
 def pieces(width: int, size: int, start: Index = 0) -> list[Span]:
-    """Tiles of `size` that cover an axis."""
     return [Span(start + at, size, min(size, width - at)) for at in range(0, width, size)]
 
 
 def repeats(condition: Array | bool, count: Index) -> Array:
-    """`count` or 0. Not `where`, to whose result Pallas gives the condition's type if both are constants."""
+    """Returns `count` if `condition`, else 0. Pallas gives `where` of two constants the condition's type."""
     return jnp.asarray(condition, jnp.int32) * count
 
 
@@ -59,7 +58,7 @@ def clamp(count: Index, most: Index) -> Index:
 
 
 def divide(number: Index, by: int) -> tuple[Index, Index]:
-    """Quotient and remainder of a number that is not negative, without the code for those that are."""
+    """Returns `divmod` of a non-negative number, without the sign handling of `//` and `%`."""
     if by == 1 or isinstance(number, int):
         return (number, 0) if by == 1 else divmod(number, by)
     if by & by - 1 == 0:  # an Ascend core divides vectors of integers as floats
@@ -71,7 +70,7 @@ def tiles_in(count: Index, size: int) -> Index:
     return divide(count + size - 1, size)[0]
 
 
-def _place(ref: Ref, index: tuple[Any, ...]) -> tuple[Ref, Array | None]:
+def _masked_view(ref: Ref, index: tuple[Any, ...]) -> tuple[Ref, Array | None]:
     spans = [part for part in index if isinstance(part, Span)]
     shape = tuple(span.size for span in spans)
     masks = [
@@ -80,19 +79,17 @@ def _place(ref: Ref, index: tuple[Any, ...]) -> tuple[Ref, Array | None]:
         if not span.whole
     ]
 
-    def traced(place: Index) -> Index:
-        """Under a mask, Pallas refuses a constant index, and a constant slice that passes the end."""
-        return lax.add(place, 0) if masks and isinstance(place, int) else place
+    def traced(at: Index) -> Index:
+        # Under a mask, Pallas refuses a constant index, and a constant slice that passes the end.
+        return lax.add(at, 0) if masks and isinstance(at, int) else at
 
-    view = ref.at[
-        tuple(pl.ds(traced(at.start), at.size) if isinstance(at, Span) else traced(at) for at in index)
-    ]
-    return view, functools.reduce(operator.and_, masks) if masks else None
+    slices = tuple(pl.ds(traced(at.start), at.size) if isinstance(at, Span) else traced(at) for at in index)
+    return ref.at[slices], functools.reduce(operator.and_, masks) if masks else None
 
 
 def load(ref: Ref, *index: Span | Index, other: float = 0) -> Array:
-    """A tile, with `other` where it is not real. Only real places are read."""
-    view, mask = _place(ref, index)
+    """Loads a tile. Masked elements are not read, and become `other`."""
+    view, mask = _masked_view(ref, index)
     return view[...] if mask is None else triton.load(view, mask=mask, other=jnp.asarray(other, ref.dtype))
 
 
@@ -101,7 +98,7 @@ def load_floats(ref: Ref, *index: Span | Index) -> Array:
 
 
 def gather(ref: Ref, rows: Array, head: Index, columns: Span) -> Array:
-    """Of an array [rows, heads, columns]."""
+    """Gathers `rows` of one head from an array [rows, heads, columns]."""
     if columns.whole:
         return ref[rows, head, pl.ds(columns.start, columns.size)]
     places = columns.start + jnp.minimum(jnp.arange(columns.size), columns.real - 1)
@@ -109,7 +106,7 @@ def gather(ref: Ref, rows: Array, head: Index, columns: Span) -> Array:
 
 
 def store(ref: Ref, value: Array, *index: Span | Index) -> None:
-    view, mask = _place(ref, index)
+    view, mask = _masked_view(ref, index)
     if mask is None:
         view[...] = value.astype(ref.dtype)
     else:
@@ -117,7 +114,7 @@ def store(ref: Ref, value: Array, *index: Span | Index) -> None:
 
 
 def lanes(size: int) -> Array:
-    """0, 1, 2 and so on, as floats: an Ascend core compares integers one at a time."""
+    """Returns `arange(size)` as floats, since an Ascend core compares integers one at a time."""
     return jnp.arange(size).astype(jnp.float32)
 
 
@@ -126,7 +123,7 @@ def is_real(span: Span) -> Array:
 
 
 def keep_real(x: Array, span: Span, axis: int = -1) -> Array:
-    """Zeros where `span` is not real. An Ascend core leaves stale values there after a product."""
+    """Zeroes the masked part of `span`, where an Ascend core leaves stale values after a matmul."""
     if span.whole:
         return x
     place = lax.broadcast_in_dim(lanes(span.size), x.shape, (axis % x.ndim,))
@@ -134,7 +131,7 @@ def keep_real(x: Array, span: Span, axis: int = -1) -> Array:
 
 
 def small_floats(words: Array, part: int, bits: int, exponent_bits: int) -> Array:
-    """One code of each word, in float32. In a float16's place, a code is its value times a constant."""
+    """Decodes FP4 or FP8 code `part` of each word to float32: shifts it into a float16, then rescales."""
     code = words.astype(jnp.int16) << 16 - bits * (part + 1)
     magnitude = (1 << bits - 1) - 1 << 11 - bits + exponent_bits
     half = lax.bitcast_convert_type(code >> 5 - exponent_bits & magnitude - (1 << 15), jnp.float16)
@@ -142,25 +139,25 @@ def small_floats(words: Array, part: int, bits: int, exponent_bits: int) -> Arra
 
 
 def cached_rows(rows: Array, dtype: Any) -> Array:
-    """What was loaded from a pool, which may hold BF16 or FP8 as its bits."""
+    """Converts KV cache rows to `dtype`. The cache may hold BF16 as uint16, or FP8 as uint8."""
     if rows.dtype == jnp.uint8:
         return small_floats(rows, 0, 8, 4).astype(dtype)
     return (lax.bitcast_convert_type(rows, jnp.bfloat16) if rows.dtype == jnp.uint16 else rows).astype(dtype)
 
 
 def product_dtype(*dtypes: Any) -> Any:
-    """BF16 if that rounds no factor."""
+    """Returns BF16 if it holds all of a matmul's operands exactly, else float32."""
     exact = jnp.bfloat16, jnp.uint16, jnp.uint8
     return jnp.bfloat16 if all(dtype in exact for dtype in dtypes) else jnp.float32
 
 
 def dot(a: Array, b: Array, *, exact: bool = True) -> Array:
-    """Summed in float32. Unless `exact`, a GPU rounds float32 factors to 11 bits, for its tensor cores."""
+    """Multiplies with float32 accumulation. Unless `exact`, a GPU rounds float32 to 11 bits (TF32)."""
     precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
     return jnp.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def await_stores(target: Target) -> None:
-    """Before a program loads what it stored. On Ascend, the compiler orders the two by itself."""
+    """Lets a program load what it has stored. Ascend needs no barrier: its compiler orders the two."""
     if target.is_real_gpu:
         triton.debug_barrier()

@@ -11,8 +11,7 @@ from jax._src.pallas.pallas_call import pallas_call_p as pallas_call_p
 
 @dataclasses.dataclass(frozen=True)
 class KernelCall:
-    params: Mapping[str, Any]
-    """Those of the primitive `pallas_call_p`."""
+    params: Mapping[str, Any]  # `pallas_call_p`'s parameters
     inputs: tuple[jax.ShapeDtypeStruct, ...]
 
     @classmethod
@@ -25,7 +24,7 @@ class KernelCall:
 
     @property
     def aliases(self) -> dict[int, int]:
-        """From inputs to the outputs that share their memory."""
+        """Maps inputs to the outputs that share their memory."""
         return dict(self.params["input_output_aliases"])
 
     @property
@@ -34,7 +33,7 @@ class KernelCall:
 
     @property
     def tile(self) -> str:
-        """Its tile sizes, in words."""
+        """The kernel's tile sizes, as text for messages."""
         return str(dict(self.params.get("metadata") or {}).get("tile", "not stated"))
 
     def bind(self, *arrays: Any) -> Any:
@@ -42,7 +41,7 @@ class KernelCall:
 
 
 def kernel_calls(function: Callable[..., Any], *arguments: Any) -> list[KernelCall]:
-    """Every `pallas_call` in a function, at any depth. The arguments may be shapes."""
+    """Finds every `pallas_call` in a function, at any depth. The arguments may be shapes."""
 
     def within(jaxpr: Any) -> Iterator[KernelCall]:
         for equation in jaxpr.eqns:

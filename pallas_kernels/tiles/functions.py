@@ -1,6 +1,6 @@
 """Float32 functions inside a kernel. A GPU's library spends most of its instructions on subnormal numbers.
 
-There, these are the chip's own instructions: within a few units of the last place, and zero below 1e-38.
+So on a GPU these use the approximate instructions, which are within a few ULP, and zero below 1e-38.
 """
 
 import math
@@ -17,7 +17,7 @@ LOG2_E = math.log2(math.e)
 
 
 def ptx(code: str, x: Array, dtype: Any) -> Array:
-    """NVIDIA's assembly on each 32 bits of `x`, which it reads from $1. It writes as many to $0."""
+    """Runs inline PTX on each 32 bits of `x`. The code reads them from $1, and writes 32 bits to $0."""
     shapes, pack = [jax.ShapeDtypeStruct(x.shape, dtype)], 4 // x.dtype.itemsize
     return triton.elementwise_inline_asm(
         code, args=[x], constraints="=r,r", pack=pack, result_shape_dtypes=shapes

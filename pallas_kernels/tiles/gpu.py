@@ -13,7 +13,7 @@ _GENERATIONS = ("9.", "10.")  # compute capabilities with the shared memory that
 
 
 def problem() -> str:
-    """Why they cannot; empty if they can."""
+    """Why the kernels cannot run; empty if they can."""
     if jax.default_backend() != "gpu":
         return (
             f"it is for NVIDIA GPUs, and JAX computes on a {jax.default_backend()}. "
@@ -34,6 +34,6 @@ def _known_answer_problem() -> str:
 
     try:
         actual = outside_jit(product)
-    except Exception as error:  # whatever the compiler raises is the reason that is asked for
+    except Exception as error:  # any error of the compiler is the reason to report
         return f"a small kernel failed: {one_line(error)}"
     return "" if np.array_equal(actual, x @ matrix.T) else "a small kernel gave a wrong answer"

@@ -16,8 +16,7 @@ from pallas_kernels.tiles.access import tiles_in
 from pallas_kernels.tiles.calls import kernel_calls
 from pallas_kernels.tiles.targets import Target
 
-Place = tuple[Array, ...]
-"""In the grid."""
+Place = tuple[Array, ...]  # an index into the grid
 
 
 def launch(
@@ -34,7 +33,7 @@ def launch(
 ) -> list[Any]:
     """Calls `kernel(place, *inputs, *outputs)` for each place in a grid of one or two axes.
 
-    It gets a reference to each whole array. Inputs may be pytrees. An output is a shape, for an
+    The kernel gets a reference to each whole array. Inputs may be pytrees. An output is a shape, for an
     array of unspecified contents, or an array to update in place.
     """
     updated = {n: out for n, out in enumerate(outputs) if not isinstance(out, jax.ShapeDtypeStruct)}
@@ -42,7 +41,7 @@ def launch(
     if 0 in grid:
         return [updated.get(n, jnp.zeros_like(shape)) for n, shape in enumerate(shapes)]
     programs, places = target.most_programs, math.prod(grid)
-    # A value, so that steps of all sizes share one binary.
+    # The grid's size is a run-time value, so that steps of all sizes share one binary.
     extent = np.array([grid[0], places], np.int32) if programs else None
     read, structure = jax.tree.flatten([extent, *inputs])
     arrays = [*read, *updated.values()]
@@ -54,11 +53,10 @@ def launch(
         program = pl.program_id(0)
 
         @pl.loop(0, tiles_in(extent[1] - program, programs))
-        def one_place(turn: Array) -> None:
-            number = turn * programs + program
-            kernel(
-                (lax.rem(number, extent[0]), lax.div(number, extent[0])) if grid[1:] else (number,), *given
-            )
+        def one_place(step: Array) -> None:
+            number = step * programs + program
+            place = (lax.rem(number, extent[0]), lax.div(number, extent[0])) if grid[1:] else (number,)
+            kernel(place, *given)
 
     call = pl.pallas_call(
         body,
@@ -81,13 +79,12 @@ def _simulated(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
 
     def run(*given: Any) -> list[np.ndarray]:
         inputs = [np.ascontiguousarray(array) for array in given]
-        # Bytes of 255 are NaN, which shows what a kernel leaves unwritten.
-        outputs = [np.full((out.size, out.dtype.itemsize), 255, np.uint8) for out in call.outputs]
-        outputs = [
-            raw.view(out.dtype).reshape(out.shape) for raw, out in zip(outputs, call.outputs, strict=True)
+        outputs = [  # bytes of 255 are NaN, which shows what a kernel leaves unwritten
+            np.full((out.size, out.dtype.itemsize), 255, np.uint8).view(out.dtype).reshape(out.shape)
+            for out in call.outputs
         ]
-        for source, heir in call.aliases.items():
-            inputs[source] = outputs[heir] = inputs[source].copy()
+        for source, alias in call.aliases.items():
+            inputs[source] = outputs[alias] = inputs[source].copy()
         simulator.launch(kernel.hivm, kernel.grid, [*inputs, *outputs])
         return outputs
 

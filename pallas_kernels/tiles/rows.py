@@ -9,14 +9,12 @@ from pallas_kernels.tiles.access import Index, Ref, Span
 
 
 class RowTiles(NamedTuple):
-    """The grid is fixed, so the last tiles are empty. Inside a kernel, each field is a reference."""
+    """Each tile's rows. The grid is fixed, so the last tiles are empty. In a kernel, fields are refs."""
 
     group: Int[Array, " tiles"]
     start: Int[Array, " tiles"]
-    used: Int[Array, " tiles"]
-    """Rows to compute."""
-    owned: Int[Array, " tiles"]
-    """Rows to store: those, or padding that must become zeros."""
+    used: Int[Array, " tiles"]  # rows to compute
+    owned: Int[Array, " tiles"]  # rows to store: the used ones, or padding that must become zeros
 
     @classmethod
     def of_groups(cls, boundaries: Int[Array, " groups+1"], rows: int, size: int) -> "RowTiles":
@@ -31,12 +29,12 @@ class RowTiles(NamedTuple):
 
     @classmethod
     def of_first(cls, used: Int[Array, ""], rows: int, size: int) -> "RowTiles":
-        """One group, of the first `used` rows."""
+        """Tiles a single group, which has the first `used` rows."""
         start = jnp.arange(0, rows, size, dtype=jnp.int32)
         owned = jnp.minimum(rows - start, size)
         return cls(0 * start, start, jnp.clip(used - start, 0, owned), owned)
 
     def spans(self: Ref, tile: Index, size: int) -> tuple[Span, Span]:
-        """Inside a kernel: a tile's used rows, and those that it owns."""
+        """Returns a tile's used and owned rows, inside a kernel."""
         start = self.start[tile]
         return Span(start, size, self.used[tile]), Span(start, size, self.owned[tile])

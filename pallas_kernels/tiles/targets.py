@@ -2,43 +2,30 @@
 
 import dataclasses
 
-LEAST_SIDE = 16
-"""Of a matrix product, on both kinds of chip."""
+LEAST_SIDE = 16  # the smallest matmul dimension, on both GPUs and Ascend
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
     chip: str
-    cores: int
-    """Work is split further when a grid has fewer programs than this."""
+    cores: int  # work is split further when a grid has fewer programs than this
     most_programs: int | None
-    """Beyond it, each takes several places of a grid. On Ascend, every program has a workspace."""
-    scatters: bool
-    """Whether a store to scattered places is fast. An Ascend core makes one copy for each."""
-    vector_values: int
-    """In a tile that no matrix product reads: of a norm, a state, or scores."""
+    """The most programs in a launch, as each has a workspace on Ascend. They loop over a larger grid."""
+    scatters: bool  # whether scattered stores are fast; an Ascend core makes one copy for each
+    vector_values: int  # values in a tile that no matmul reads, such as a norm's, a state's or scores
     product_rows: int
     product_columns: int
-    product_bytes: int
-    """Of a row of either factor, for each step of the sum."""
-    product_band: int
-    """Tiles of rows that go through all their columns before the next ones start; 0 for all."""
-    unpacked_values: int | None
-    """The most in a tile of weights that must be unpacked or widened."""
+    product_bytes: int  # bytes of an operand's row in each step of a matmul's reduction
+    product_band: int  # row tiles that finish all their columns before the next ones start; 0 for all
+    unpacked_values: int | None  # the most values in a tile of weights that must be unpacked or widened
     kda_chunk: int
-    kda_in_stages: bool
-    """Whether chunks are prepared side by side, before a second kernel walks the state through them."""
-    kda_state_values: int
-    """In a piece of a state."""
-    attention_sums: int
-    """Query rows times value channels."""
-    attention_bytes: int
-    """Of cached rows, for each step."""
+    kda_in_stages: bool  # whether chunks are prepared in parallel, before a second kernel scans them
+    kda_state_values: int  # values in a tile of the recurrent state
+    attention_sums: int  # the accumulator's size: query rows times value channels
+    attention_bytes: int  # bytes of KV cache rows that one step loads
     index_keys: int
-    index_queries: int
-    """Tokens that share each tile of index keys."""
-    mode: str = ""
-    """`interpret`, `simulate`, or empty for the chip itself."""
+    index_queries: int  # tokens that share each tile of index keys
+    mode: str = ""  # `interpret`, `simulate`, or empty for the chip itself
 
     @property
     def is_real_gpu(self) -> bool:
@@ -94,6 +81,6 @@ def target_of(backend: str) -> Target:
 
 
 def side(size: int, most: int | None = None, least: int = LEAST_SIDE) -> int:
-    """The power of two that covers `size`, but no more than `most`."""
+    """Rounds `size` up to a power of two, capped by `most` but no smaller than `least`."""
     covering = 1 << (max(size, 1) - 1).bit_length()
     return max(least, covering if most is None else min(covering, 1 << max(most, 1).bit_length() - 1))

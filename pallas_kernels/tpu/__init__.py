@@ -1,4 +1,3 @@
-"""What the Pallas TPU kernels share. Each operator's own are in its `tpu.py`."""
+"""What the Pallas TPU kernels share. Each operator's kernels are in its own `tpu.py`."""
 
-LANES = 128
-"""The last axis of an array lies in tiles of this many values."""
+LANES = 128  # an array's last axis is laid out in tiles of this many values

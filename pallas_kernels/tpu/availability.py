@@ -20,7 +20,7 @@ from pallas_kernels.trials import one_line, outside_jit
 
 
 def problem() -> str:
-    """Why they cannot; empty if they can."""
+    """Why the kernels cannot run; empty if they can."""
     if jax.default_backend() != "tpu":
         return (
             f"it is for TPUs, and JAX computes on a {jax.default_backend()}. "
@@ -35,23 +35,20 @@ def _known_answers_problem() -> str:
 
 
 def first_problem() -> str:
-    """Each kernel is compiled and held against the definition, on inputs that BF16 holds exactly."""
+    """Compares each kernel with `reference` on inputs that are exact in BF16, and names the first to fail."""
     for name, (function, *arrays) in _calls().items():
         try:
-            actual, expected = (
-                jax.tree.leaves(
-                    jax.jit(functools.partial(function, backend=CompileOnlyBackend(each)))(*arrays)
-                )
-                for each in ("tpu", "reference")
-            )
-            pairs = [
-                (np.asarray(a, float), np.asarray(b, float)) for a, b in zip(actual, expected, strict=True)
-            ]
-        except Exception as error:  # whatever the compiler raises is the reason that is asked for
+            pairs = list(zip(_run(function, arrays, "tpu"), _run(function, arrays, "reference"), strict=True))
+        except Exception as error:  # any error of the compiler is the reason to report
             return f"a small call of {name} failed: {one_line(error)}"
         if not all(np.allclose(a, b, rtol=0, atol=0.02 * np.abs(b).max()) for a, b in pairs):
             return f"a small call of {name} gave a wrong answer"
     return ""
+
+
+def _run(function: Callable[..., Any], arrays: list[Any], backend: str) -> list[np.ndarray]:
+    outputs = jax.jit(functools.partial(function, backend=CompileOnlyBackend(backend)))(*arrays)
+    return [np.asarray(leaf, float) for leaf in jax.tree.leaves(outputs)]
 
 
 def _calls() -> dict[str, tuple[Callable[..., Any], *tuple[Any, ...]]]:

@@ -18,8 +18,7 @@ class Blocked(NamedTuple):
 
     array: Any
     block: tuple[int | None, ...]
-    index_map: Callable[..., tuple[Any, ...]]
-    """Takes the place in the grid, then the scalars."""
+    index_map: Callable[..., tuple[Any, ...]]  # takes the grid indices, then the prefetched scalars
     as_scalars: bool = False
 
     @property
@@ -48,8 +47,8 @@ def launch(
 ) -> list[Array]:
     """Calls `kernel(*scalars, *inputs, *outputs, *scratch)`. An input that is not `Blocked` stays in HBM.
 
-    The cost is the most that these shapes allow, in multiply-adds and bytes. The grid's last axis, whose
-    extent is a value, runs in order on one core. `aliases` maps inputs to the outputs that overwrite them.
+    `products` and `traffic` are upper bounds on multiply-adds and bytes. The grid's last axis has a dynamic
+    size, and runs in order on one core. `aliases` maps inputs to the outputs that overwrite them.
     """
     in_hbm = pl.BlockSpec(memory_space=pl.ANY)
     semantics = [pltpu.PARALLEL] * (len(grid) - 1) + [pltpu.ARBITRARY]
@@ -63,7 +62,7 @@ def launch(
             out_specs=[out.spec for out in outputs],
             scratch_shapes=list(scratch),
         ),
-        input_output_aliases={len(scalars) + source: heir for source, heir in (aliases or {}).items()},
+        input_output_aliases={len(scalars) + source: alias for source, alias in (aliases or {}).items()},
         compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=VMEM_BYTES),
         cost_estimate=pl.CostEstimate(
             flops=int(2 * products), transcendentals=int(exponentials), bytes_accessed=int(traffic)
@@ -83,7 +82,7 @@ def factor_dtype(*arrays: Any) -> Any:
 
 
 def dot(a: Array, b: Array, *, transposed: bool = False) -> Array:
-    """Inside a kernel, in float32. By default the matrix unit would round float32 factors to BF16."""
+    """Multiplies inside a kernel, in float32. By default the MXU would round float32 operands to BF16."""
     axes = ((1,), (1 if transposed else 0,)), ((), ())
 
     def narrow(a: Array, b: Array) -> Array:

@@ -1,4 +1,4 @@
-"""A pool of pages as a TPU kernel reads it: in aligned pieces, copied a step ahead of their use."""
+"""Reads a paged KV cache in a TPU kernel: in aligned pieces, copied a step ahead of their use."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from pallas_kernels.sequences import Sequences
 from pallas_kernels.tpu import LANES
 from pallas_kernels.tpu.tiles import rounded_up
 
-LEAST_PIECE, MOST_PIECE = 16, 256  # rows; BF16 lies in tiles of up to 16
+LEAST_PIECE, MOST_PIECE = 16, 256  # in rows; BF16 is laid out in tiles of up to 16
 _MOST_REPACKED = 1 << 24  # values
 
 
@@ -32,10 +32,10 @@ class Pages(NamedTuple):
 def readable_pages(
     pool: Pool, sequences: Sequences, pooling: Pooling, tokens: int, most_piece: int = MOST_PIECE
 ) -> Pages | None:
-    """From `[pages, page_size, key_heads, width]`, for a step of so many `tokens`.
+    """Lays out a pool `[pages, page_size, key_heads, width]` as pieces, for a step of `tokens` tokens.
 
-    A pool is read in place if it has one key head, rows of whole lanes, pages of whole pieces, and no FP8. Of
-    any other, all that the table names is copied. None if that would cost far more than the step itself.
+    A pool is read in place if it has one key head, rows of whole lanes, pages of whole pieces, and no FP8.
+    Otherwise all pages in the table are copied. Returns None if that would cost far more than the step.
     """
     (_, page_size, key_heads, width), count = pool.shape, len(sequences.past)
     dtype = jnp.float32 if pool.dtype == jnp.float32 else jnp.bfloat16
@@ -60,7 +60,7 @@ def readable_pages(
 
 
 def buffers_for(pages: Pages, rows: int, piece: int | None = None) -> list[Any]:
-    """The scratch of `over_copies`, for steps of so many rows."""
+    """Returns the double buffer and semaphores that `over_copies` needs for steps of `rows` rows."""
     piece = piece or pages.piece
     shape = 2, rows // piece, piece, pages.rows.shape[3]
     return [pltpu.VMEM(shape, pages.rows.dtype), pltpu.SemaphoreType.DMA((2,))]
@@ -69,7 +69,7 @@ def buffers_for(pages: Pages, rows: int, piece: int | None = None) -> list[Any]:
 def over_copies(
     source: Callable[[Array], Any], buffers: Any, done: Any, steps: Array, use: Callable[[Array, Any], None]
 ) -> None:
-    """Inside a kernel: `use(step, buffer)`, while the next step's pieces, `source(n)`, fill the other."""
+    """Calls `use(step, buffer)` in a double-buffered loop, while DMA fetches the next pieces, `source(n)`."""
     each = buffers.shape[1]
 
     def for_copies(step: Array, act: Callable[[Any], None]) -> None:
@@ -79,7 +79,7 @@ def over_copies(
         def one(n: Array) -> None:
             act(pltpu.make_async_copy(source(step * each + n), buffers.at[half, n], done.at[half]))
 
-    # Turn -1 only starts the first copies.
+    # Step -1 only starts the first copies.
     @pl.loop(-1, steps)
     def turn(step: Array) -> None:
         pl.when(step + 1 < steps)(lambda: for_copies(step + 1, lambda copy: copy.start()))
@@ -91,5 +91,5 @@ def over_copies(
 
 
 def as_scalar_rows(table: Int[Array, "rows count"], multiple: int) -> Int[Array, "rows 1 padded"]:
-    """So that a program can take one row into scalar memory, and read whole steps of it."""
+    """Pads and reshapes a table, so that a program can take one row into SMEM and read it in whole steps."""
     return jnp.pad(table, [(0, 0), (0, -table.shape[1] % multiple)])[:, None]

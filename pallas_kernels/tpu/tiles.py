@@ -12,12 +12,11 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """No tile has rows of two groups. Their number is a bound, and the last ones are empty."""
+    """Tiles of rows, each within one group. Their number is an upper bound, so the last ones are empty."""
 
     size: int
     group: Int[Array, " tiles"]
-    offset: Int[Array, " tiles"]
-    """Of each one's first row, within its group."""
+    offset: Int[Array, " tiles"]  # the index of each tile's first row within its group
     start: Int[Array, " tiles"]
     used: Int[Array, " tiles"]
 
@@ -34,7 +33,7 @@ class Tiles:
 
     @property
     def count(self) -> Int[Array, ""]:
-        """Of those that have rows, as the extent of a grid. It is at least 1."""
+        """The number of non-empty tiles, but at least 1, for use as a grid size."""
         return jnp.maximum(jnp.sum(self.used > 0), 1)
 
     @property
@@ -42,26 +41,26 @@ class Tiles:
         return jnp.arange(self.size) < self.used[:, None]
 
     def window(self, first: Array, count: int) -> Self:
-        """So many of them. Any past the last are empty."""
+        """Returns `count` tiles from `first` on. Any past the last tile are empty."""
         fields = self.group, self.offset, self.start, self.used
         taken = (x.at[first + jnp.arange(count)].get(mode="fill", fill_value=0) for x in fields)
         return type(self)(self.size, *taken)
 
     def spread(self, x: Shaped[Array, "rows *row"]) -> Shaped[Array, "tiles size *row"]:
-        """Padded with zeros."""
+        """Gathers the rows of `x` into tiles, padded with zeros."""
         return x.at[self._rows(len(x))].get(mode="fill", fill_value=0)
 
     def collect(self, tiled: Shaped[Array, "tiles size *row"], into: Shaped[Array, "rows *row"]) -> Array:
-        """Puts their rows back. As a gather, since a TPU scatters slowly."""
+        """Puts the tiles' rows back in `into`. It gathers, since a TPU scatters slowly."""
         flat = tiled.reshape(-1, *into.shape[1:])
         places = (
             jnp.full(len(into), -1).at[self._rows(len(into)).ravel()].set(jnp.arange(len(flat)), mode="drop")
         )
-        ours = (places >= 0).reshape(-1, *[1] * (into.ndim - 1))
-        return jnp.where(ours, flat[jnp.maximum(places, 0)].astype(into.dtype), into)
+        covered = (places >= 0).reshape(-1, *[1] * (into.ndim - 1))
+        return jnp.where(covered, flat[jnp.maximum(places, 0)].astype(into.dtype), into)
 
-    def _rows(self, beyond: int) -> Int[Array, "tiles size"]:
-        return jnp.where(self.real, self.start[:, None] + jnp.arange(self.size), beyond)
+    def _rows(self, fill: int) -> Int[Array, "tiles size"]:
+        return jnp.where(self.real, self.start[:, None] + jnp.arange(self.size), fill)
 
 
 def over_sequences(
@@ -71,14 +70,14 @@ def over_sequences(
     body: Callable[[Tiles, Any], Any],
     carry: Any,
 ) -> Any:
-    """Folds `body` over the lone rows of decoding, in tiles of one, and over the rest, in tiles of `size`."""
+    """Folds `body` over decoding sequences in tiles of one row, then over the rest in tiles of `size`."""
     starts, lengths = boundaries[:-1], jnp.diff(boundaries)
     if rows == 0:
         return carry
     if rows == 1 or size == 1 or len(lengths) == 1:
         return body(Tiles.of(starts, lengths, rows, 1 if rows == 1 else size), carry)
-    lone = Tiles.of(starts, jnp.where(lengths == 1, 1, 0), min(rows, len(lengths)), 1)
-    for tiles in (lone, Tiles.of(starts, jnp.where(lengths > 1, lengths, 0), rows, size)):
+    decoding = Tiles.of(starts, jnp.where(lengths == 1, 1, 0), min(rows, len(lengths)), 1)
+    for tiles in (decoding, Tiles.of(starts, jnp.where(lengths > 1, lengths, 0), rows, size)):
         carry = lax.cond(tiles.used[0] > 0, functools.partial(body, tiles), lambda same: same, carry)
     return carry
 

@@ -35,15 +35,15 @@ class Record(NamedTuple):
     counts: Counts
 
 
-_core_in_use = threading.Lock()
+_core_lock = threading.Lock()
 _recordings: dict[object, list[Record]] = {}
 
 
 def launch(hivm: str, grid: Sequence[int], arrays: Sequence[np.ndarray]) -> Counts:
-    """`arrays` are the kernel's inputs, then its outputs, which are written in place."""
+    """Simulates a kernel. `arrays` are its inputs, then its outputs, which are written in place."""
     memories = [GlobalArray(f"array {place}", array) for place, array in enumerate(arrays)]
-    with _core_in_use, np.errstate(all="ignore"):
-        kernel = _translated(hivm)
+    with _core_lock, np.errstate(all="ignore"):
+        kernel = _cached_kernel(hivm)
         kernel.run([*map(int, grid), 1, 1, 1][: max(3, len(grid))], memories)
     counts = Counts([memory.loaded for memory in memories], [memory.stored for memory in memories])
     for records in list(_recordings.values()):
@@ -53,7 +53,7 @@ def launch(hivm: str, grid: Sequence[int], arrays: Sequence[np.ndarray]) -> Coun
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Record]]:
-    """A list to which every launch adds itself, from any thread."""
+    """Yields a list that collects a `Record` of every launch, from any thread."""
     key = object()
     try:
         yield _recordings.setdefault(key, [])
@@ -62,7 +62,7 @@ def recording() -> Iterator[list[Record]]:
 
 
 class _Flags:
-    """One unit's end of the flags. The cube signals to both vector units, and waits for both."""
+    """One unit's synchronisation flags. The cube unit signals both vector units, and waits for both."""
 
     def __init__(self) -> None:
         self.incoming: list[list[int]] = []
@@ -90,7 +90,7 @@ class _Flags:
 
 @functools.cache
 def _buffer(name: str, size: int, unit: int) -> Memory:
-    """All kernels share these, and keep views of them between launches."""
+    """Returns a unit's on-chip buffer. All kernels share it, and keep views of it between launches."""
     return Memory.poisoned(name, size)
 
 
@@ -105,25 +105,25 @@ class _Kernel:
         sizes, used = hivm_text.buffer_sizes(hivm), hivm_text.buffer_use(hivm)
         workspace = Memory.poisoned("the workspace", hivm_text.workspace_bytes(hivm))
         self._used = [workspace.bytes]
-        self._whole: list[np.ndarray] = []
+        self._full_buffers: list[np.ndarray] = []
         self._units: list[tuple[UnitProgram, int]] = []
         for kind in sorted(entries):  # the cube comes first
-            with self._blamed():
+            with self._named_errors():
                 translation = Translation(entries[kind], workspace.bytes.size)
                 self._array_count = translation.array_count
                 for number in range(2 if kind == _VECTOR and _CUBE in entries else 1):
                     names = {space: hivm_text.BUFFERS[space] for space in _BUFFERS[kind]}
                     buffers = {space: _buffer(name, sizes[name], number) for space, name in names.items()}
-                    self._whole += [buffer.bytes for buffer in buffers.values()]
+                    self._full_buffers += [buffer.bytes for buffer in buffers.values()]
                     self._used += [buffer.bytes[: used[buffer.name]] for buffer in buffers.values()]
-                    self._units.append((translation.on({WORKSPACE: workspace, **buffers}), number))
+                    self._units.append((translation.bind({WORKSPACE: workspace, **buffers}), number))
 
     def run(self, grid: Sequence[int], arrays: Sequence[GlobalArray]) -> None:
-        with self._blamed():
+        with self._named_errors():
             if len(arrays) != self._array_count or len(grid) != 3:
                 raise SimulationError(f"it takes {self._array_count} arrays, and a grid of at most 3 axes")
             for block in range(math.prod(grid)):
-                for memory in self._used if block else self._used[:1] + self._whole:
+                for memory in self._used if block else self._used[:1] + self._full_buffers:
                     memory.fill(POISON)
                 self._run_block(block, [*arrays, *grid])
 
@@ -144,7 +144,7 @@ class _Kernel:
                 raise SimulationError(f"deadlock in program {block}: a unit waits for a flag that none sets")
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _named_errors(self) -> Iterator[None]:
         try:
             yield
         except SimulationError as error:
@@ -155,4 +155,4 @@ class _Kernel:
             raise SimulationError(f"kernel {self.name}: {error}") from error
 
 
-_translated = functools.lru_cache(maxsize=1024)(_Kernel)
+_cached_kernel = functools.lru_cache(maxsize=1024)(_Kernel)

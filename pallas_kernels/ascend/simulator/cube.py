@@ -16,7 +16,7 @@ _FLOAT = "(?:half|float|bfloat16_t)"
 
 
 def _strips(tiles: np.ndarray) -> np.ndarray:
-    """The same memory as [rows, columns / c, c]."""
+    """Views a tiled matrix as [rows, columns / c, c]."""
     strips, row_tiles, rows, columns = tiles.shape
     if row_tiles > 1 and tiles.strides[1] != rows * tiles.strides[2]:
         raise SimulationError("unknown layout of a matrix: there are gaps between its tiles")
@@ -24,7 +24,7 @@ def _strips(tiles: np.ndarray) -> np.ndarray:
 
 
 def _runs(array: np.ndarray, width: int) -> np.ndarray:
-    """Takes each `width` elements of the last axis as one, which NumPy copies several times as fast."""
+    """Views each `width` elements of the last axis as one, which NumPy copies several times as fast."""
     return array.view(f"V{width * array.itemsize}")
 
 
@@ -69,8 +69,8 @@ def _multiply(transpose_left: str | None, transpose_right: str | None) -> Routin
         target = _strips(out)[:, : -(-n // _TILE)].swapaxes(0, 1)
         strips, rows, _ = target.shape
         height = rows if rows * k * _TILE <= _ONE_THREAD_TERMS else _TILE
-        x = _at_least(x[:rows, :k], rows, k).reshape(-1, height, k)
-        y = _at_least(y[:k, : strips * _TILE], k, strips * _TILE).reshape(k, strips, 1, _TILE)
+        x = _pad_to(x[:rows, :k], rows, k).reshape(-1, height, k)
+        y = _pad_to(y[:k, : strips * _TILE], k, strips * _TILE).reshape(k, strips, 1, _TILE)
         y, target = y.transpose(1, 2, 0, 3), target.reshape(strips, -1, height, _TILE)
         if first:
             np.matmul(x, y, target)
@@ -80,8 +80,8 @@ def _multiply(transpose_left: str | None, transpose_right: str | None) -> Routin
     return Routine(multiply, 7)
 
 
-def _at_least(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """A strip of float32 is half a tile wide. What lies beside the last one is undefined."""
+def _pad_to(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """Pads with NaN. A float32 strip is half a tile wide, and what lies past the last one is undefined."""
     if matrix.shape == (rows, columns):
         return matrix
     padded = np.full((rows, columns), np.nan, np.float32)

@@ -41,8 +41,7 @@ class Operation:
     name: str
     results: list[str]
     operands: list[str]
-    text: str
-    """Its attributes, then its signature."""
+    text: str  # the attributes, then the signature
     regions: list[Block] = dataclasses.field(default_factory=list)
 
     @property
@@ -54,14 +53,13 @@ class Operation:
         return _TYPE.findall(self.text.rpartition(") -> ")[2])
 
     def find(self, pattern: str) -> str:
-        """The group of `pattern` in its text."""
         if not (found := re.search(pattern, self.text)):
             raise SimulationError(f"unknown form of the operation {self.name}: {self.text[:200]}")
         return found[1]
 
 
 class MemrefType(NamedTuple):
-    """None stands for what is known only when the kernel runs."""
+    """A parsed memref type. None marks a dynamic offset, size or stride."""
 
     space: str
     dtype: np.dtype[Any]
@@ -94,7 +92,7 @@ def memref_type(text: str) -> MemrefType:
 
 
 def parse(hivm: str) -> Operation:
-    """The module, with its affine expressions turned into plain arithmetic."""
+    """Parses a module, with its affine expressions lowered to plain arithmetic."""
     done = tools.run(tools.OPTIMISER, "--lower-affine", "--mlir-print-op-generic", text=hivm)
     if done.returncode:
         raise SimulationError(f"{tools.OPTIMISER} cannot read the HIVM: {done.stderr.strip()[:300]}")

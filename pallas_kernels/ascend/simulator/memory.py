@@ -7,16 +7,15 @@ import numpy as np
 
 from pallas_kernels.ascend.simulator.errors import SimulationError
 
-POISON = 0xFF
-"""What unwritten memory holds. It is NaN in every float type."""
+POISON = 0xFF  # fills unwritten memory, and is NaN in every float type
 
-Sides = tuple[int, ...]
+Dims = tuple[int, ...]
 
 
 class Bits:
     """A view of booleans, which a core packs eight to a byte. `start` and `strides` count bits."""
 
-    def __init__(self, memory: "Memory", start: int, shape: Sides, strides: Sides) -> None:
+    def __init__(self, memory: "Memory", start: int, shape: Dims, strides: Dims) -> None:
         self.shape, self._strides, self._first = shape, strides, start % 8
         last = self._first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         self.bytes = memory.view(np.dtype(np.uint8), start // 8, (0 if 0 in shape else last // 8 + 1,), (1,))
@@ -39,7 +38,7 @@ class Bits:
 
 
 class Memory:
-    """In its methods, `start` and `strides` count bytes."""
+    """A named buffer of bytes. `start` and `strides` count bytes in `view`, and bits in `bits`."""
 
     def __init__(self, name: str, content: np.ndarray) -> None:
         self.name = name
@@ -49,7 +48,7 @@ class Memory:
     def poisoned(cls, name: str, size: int) -> "Memory":
         return cls(name, np.full(size, POISON, np.uint8))
 
-    def view(self, dtype: np.dtype[Any], start: int, shape: Sides, strides: Sides) -> np.ndarray:
+    def view(self, dtype: np.dtype[Any], start: int, shape: Dims, strides: Dims) -> np.ndarray:
         if 0 in shape:  # touches nothing, wherever it lies
             return np.empty([max(size, 0) for size in shape], dtype)
         try:
@@ -60,17 +59,17 @@ class Memory:
         access = f"{dtype}{list(shape)} at byte {start:,} with strides {list(strides)}"
         raise SimulationError(f"access outside {self.name}, which has {self.bytes.size:,} bytes: {access}")
 
-    def bits(self, start: int, shape: Sides, strides: Sides) -> Bits:
+    def bits(self, start: int, shape: Dims, strides: Dims) -> Bits:
         return Bits(self, start, shape, strides)
 
     def cells(self, dtype: np.dtype[Any]) -> Any:
-        """All of it, for single elements: integers come out as Python's own."""
+        """Views the whole buffer for scalar access. Integers are read as Python's `int`."""
         typed = self.bytes.view(dtype)
         return typed.data if dtype.kind == "i" else typed
 
 
 class GlobalArray(Memory):
-    """An argument of the kernel. It counts the bytes that are moved."""
+    """A kernel argument in global memory, which counts the bytes loaded and stored."""
 
     def __init__(self, name: str, array: np.ndarray) -> None:
         if not array.flags.c_contiguous:
@@ -79,12 +78,12 @@ class GlobalArray(Memory):
         self._writable = array.flags.writeable
         self.loaded = self.stored = 0
 
-    def source(self, dtype: np.dtype[Any], start: int, shape: Sides, strides: Sides) -> np.ndarray:
+    def source(self, dtype: np.dtype[Any], start: int, shape: Dims, strides: Dims) -> np.ndarray:
         view = self.view(dtype, start, shape, strides)
         self.loaded += view.nbytes
         return view
 
-    def target(self, dtype: np.dtype[Any], start: int, shape: Sides, strides: Sides) -> np.ndarray:
+    def target(self, dtype: np.dtype[Any], start: int, shape: Dims, strides: Dims) -> np.ndarray:
         if not self._writable and 0 not in shape:
             raise SimulationError(f"write to {self.name}, which is read-only")
         view = self.view(dtype, start, shape, strides)
@@ -93,15 +92,15 @@ class GlobalArray(Memory):
 
 
 class Views(dict[Any, Any]):
-    """The views that one place in a kernel has asked for, by the values that they depend on."""
+    """Caches the views of one access in a kernel, keyed by the run-time values that they depend on."""
 
-    _MOST = 1024
+    _CAPACITY = 1024
 
     def __init__(self, make: Callable[..., Any]) -> None:
         self._make = make
 
     def __missing__(self, key: Any) -> Any:
-        if len(self) >= self._MOST:
+        if len(self) >= self._CAPACITY:
             self.clear()
         view = self[key] = self._make(*key) if isinstance(key, tuple) else self._make(key)
         return view

@@ -2,13 +2,13 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pallas_kernels.ascend.simulator.errors import SimulationError
-from pallas_kernels.ascend.simulator.ir import Operation, memref_type
+from pallas_kernels.ascend.simulator.ir import MemrefType, Operation, memref_type
 from pallas_kernels.ascend.simulator.source import Scalar, Source, variables_in
 
 WORKSPACE = "workspace"
@@ -17,11 +17,9 @@ _DYNAMIC = -(2**63)
 
 @dataclasses.dataclass(frozen=True)
 class Memref:
-    memory: str
-    """An on-chip buffer's name, `WORKSPACE`, or the variable that holds a global array."""
+    memory: str  # an on-chip buffer's name, `WORKSPACE`, or the variable that holds a global array
     dtype: np.dtype[Any]
-    base: Scalar
-    """In bytes. The offset and the strides count elements."""
+    base: Scalar  # in bytes, while the offset and the strides count elements
     offset: Scalar
     shape: tuple[Scalar, ...]
     strides: tuple[Scalar, ...]
@@ -44,7 +42,7 @@ class Memref:
         return dataclasses.replace(self, offset=offset, shape=(), strides=())
 
     def array(self, source: Source, written: bool = False) -> str:
-        """An expression for its view: an array, or `Bits`."""
+        """Returns a Python expression that views this memref as an array, or as `Bits`."""
         packed = self.dtype == np.bool_
         unit = 1 if packed else self.dtype.itemsize
         start = source.sum(source.product(self.base, 8 if packed else 1), source.product(self.offset, unit))
@@ -59,7 +57,7 @@ class Memref:
 
 
 def translate(source: Source, operation: Operation, operands: Sequence[Any]) -> Memref:
-    """An operation that describes memory, and touches none."""
+    """Translates an operation that makes a memref without accessing memory."""
     kind = memref_type(operation.result_types[0])
     parent, dynamic = operands[0], iter(operands[1:])
     match operation.name:
@@ -90,24 +88,25 @@ def translate(source: Source, operation: Operation, operands: Sequence[Any]) -> 
             raise SimulationError(f"unknown operation {operation.name}")
     shape = tuple(next(dynamic) if size is None else size for size in kind.shape)
     dense = (source.product(*shape[axis + 1 :]) for axis in range(len(shape)))
-    strides = tuple(step if given is None else given for step, given in zip(dense, kind.strides, strict=True))
-    return Memref(memory, kind.dtype, base, kind.offset or 0, shape, strides)
+    return Memref(memory, kind.dtype, base, kind.offset or 0, shape, _strides(kind, dense))
+
+
+def _strides(kind: MemrefType, computed: Iterable[Scalar]) -> tuple[Scalar, ...]:
+    return tuple(own if given is None else given for own, given in zip(computed, kind.strides, strict=True))
 
 
 def _subview(source: Source, parent: Memref, operation: Operation, dynamic: Iterator[Scalar]) -> Memref:
     kind = memref_type(operation.result_types[0])
     offsets, sizes, steps = _layout(operation, dynamic)
     axes = list(zip(sizes, map(source.product, steps, parent.strides), strict=True))
-    # It may drop axes of size 1. Which of several goes makes no difference to any address.
+    # A subview may drop axes of size 1. Which of them it drops changes no address.
     kept: list[tuple[Scalar, Scalar]] = []
     for wanted in kind.shape:
         while axes[0][0] == 1 and wanted != 1 and len(kept) + len(axes) > len(kind.shape):
             del axes[0]
         kept.append(axes.pop(0))
     shape = tuple(size for size, _ in kept)
-    strides = tuple(
-        own if given is None else given for (_, own), given in zip(kept, kind.strides, strict=True)
-    )
+    strides = _strides(kind, (stride for _, stride in kept))
     return dataclasses.replace(parent.element(source, offsets), shape=shape, strides=strides)
 
 
@@ -115,10 +114,7 @@ def _collapsed(source: Source, parent: Memref, operation: Operation) -> Memref:
     groups, kind = _groups(operation), memref_type(operation.result_types[0])
     shape = tuple(source.product(*(parent.shape[axis] for axis in group)) for group in groups)
     innermost = (max([axis for axis in group if parent.shape[axis] != 1] or group) for group in groups)
-    strides = tuple(
-        parent.strides[axis] if given is None else given
-        for axis, given in zip(innermost, kind.strides, strict=True)
-    )
+    strides = _strides(kind, (parent.strides[axis] for axis in innermost))
     return dataclasses.replace(parent, shape=shape, strides=strides)
 
 

@@ -60,9 +60,7 @@ def _copy(element: str) -> Routine:
 
 @LIBRARY.named(rf"(?:broadcast(?:_[a-z]+_axis_(?:un|unknown_)?align)?|set_l1)_\dd_({TYPE})")
 @LIBRARY.named(rf"broadcast_scalar_({TYPE})_to_\dd")
-@LIBRARY.named(
-    rf"deinterleave_channel_0_from_n_channels_\dd_({TYPE})"
-)  # its source's stride skips the others
+@LIBRARY.named(rf"deinterleave_channel_0_from_n_channels_\dd_({TYPE})")  # the source's stride skips the rest
 def _repeat(element: str) -> Routine:
     return Routine(_assign_bits if element == "bool" else _assign, 2)
 

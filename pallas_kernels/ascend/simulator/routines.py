@@ -11,25 +11,24 @@ TYPE = r"(?:bool|half|float|bfloat16_t|u?int\d+_t)"
 
 class Routine(NamedTuple):
     function: Callable[..., Any]
-    arity: int
-    """It takes this many of the call's arguments, from the first. A memref among the rest is scratch."""
+    arity: int  # how many of the call's leading arguments it takes; a memref among the rest is scratch
 
 
-Maker = Callable[..., Routine]
+Factory = Callable[..., Routine]
 
 
 class Library:
     def __init__(self) -> None:
-        self.makers: dict[str, Maker] = {}
+        self.factories: dict[str, Factory] = {}
 
-    def named(self, pattern: str) -> Callable[[Maker], Maker]:
-        """Registers what makes the routines whose names match. It is given the pattern's groups."""
-        return lambda maker: self.makers.setdefault(pattern, maker)
+    def named(self, pattern: str) -> Callable[[Factory], Factory]:
+        """Registers a factory for the routines whose names match. It is called with the pattern's groups."""
+        return lambda factory: self.factories.setdefault(pattern, factory)
 
 
 def resolve(name: str, libraries: Sequence[Library]) -> Routine:
     for library in libraries:
-        for pattern, maker in library.makers.items():
+        for pattern, factory in library.factories.items():
             if found := re.fullmatch(pattern, name):
-                return maker(*found.groups())
+                return factory(*found.groups())
     raise SimulationError(f"unknown routine {name}")

@@ -9,7 +9,7 @@ from pallas_kernels.ascend.simulator.errors import SimulationError
 from pallas_kernels.ascend.simulator.ir import Operation, dtype_of
 from pallas_kernels.ascend.simulator.source import Scalar, Source
 
-# {0}, {1} and {2} are the operands, and {u0} and {u1} the same without a sign.
+# {0}, {1} and {2} are the operands, and {u0} and {u1} the same as unsigned.
 _EXACT = {
     "arith.andi": "{0} & {1}",
     "arith.ori": "{0} | {1}",

@@ -7,8 +7,7 @@ from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-Scalar = int | str
-"""An integer that is known already, or the name of a variable."""
+Scalar = int | str  # a constant, or the name of a variable
 
 _VARIABLE = re.compile(r"\bv\d+\b")
 
@@ -16,14 +15,12 @@ _VARIABLE = re.compile(r"\bv\d+\b")
 class _Line(NamedTuple):
     depth: int
     text: str
-    defines: str = ""
-    """Set if the line does nothing but define that variable."""
+    defines: str = ""  # the variable's name, if the line only defines one
 
 
 class Source:
     def __init__(self) -> None:
-        self.objects: dict[str, Any] = {}
-        """What the source refers to by name."""
+        self.objects: dict[str, Any] = {}  # the generated source's globals
         self._object_names: dict[int, str] = {}
         self._setup: dict[str, str] = {}
         self._lines: list[_Line] = []
@@ -39,19 +36,19 @@ class Source:
         return name
 
     def once(self, expression: str) -> str:
-        """A name for what is evaluated before the first launch."""
+        """Names an expression that is evaluated once, before the first launch."""
         return self._setup.setdefault(expression, f"fixed{len(self._setup)}")
 
     def do(self, statement: str) -> None:
         self._lines.append(_Line(len(self._computed.maps), statement))
 
     def read(self, expression: str) -> str:
-        """A variable for what depends on memory, so is evaluated just here."""
+        """Assigns an expression that reads memory to a new variable. It is never reused or dropped."""
         self.do(f"{(name := self.variable())} = {expression}")
         return name
 
     def compute(self, expression: str) -> str:
-        """A variable for what depends on its operands alone."""
+        """Assigns a pure expression to a variable, or reuses the one that holds it."""
         if expression not in self._computed:
             name = self._computed[expression] = self.variable()
             self._lines.append(_Line(len(self._computed.maps), f"{name} = {expression}", name))
@@ -84,7 +81,6 @@ class Source:
         self._computed = self._computed.parents
 
     def text(self, header: str) -> str:
-        """The setup, then a function with that header."""
         needed: set[str] = set()
         body = []
         for depth, text, defines in reversed(self._lines):

@@ -17,14 +17,14 @@ from pallas_kernels.ascend.simulator.source import Scalar, Source
 
 Value = Scalar | Memref
 UnitProgram = Callable[..., Iterator[None]]
-"""Takes the block's number, the unit's number in the block, its flags, the arrays and the grid's sides."""
+"""A unit's program. It takes the block's index, the unit's index in it, flags, arrays and grid sizes."""
 
-_WITHOUT_EFFECT = {
+_NO_OPS = {
     f"hivm.hir.{name}"
     for name in ("set_flag", "wait_flag", "pipe_barrier", "set_mask_norm", "set_ffts_base_addr", "dcci")
 }
 _LIBRARIES = moves.LIBRARY, vector.LIBRARY, cube.LIBRARY
-_BEYOND_ANY_BUFFER = 2**62
+_OUT_OF_BOUNDS = 2**62
 _GRID_AXES = 3
 
 
@@ -51,8 +51,7 @@ class Translation:
         self.text = source.text(f"def run({self._block}, {self._sub_block}, flags, {', '.join(parameters)})")
         self._code = compile(self.text, "<HIVM>", "exec")
 
-    def on(self, memories: Mapping[str, Memory]) -> UnitProgram:
-        """For the unit that has these memories."""
+    def bind(self, memories: Mapping[str, Memory]) -> UnitProgram:
         namespace: dict[str, Any] = {"np": np, "Views": Views, **self._source.objects, **memories}
         exec(self._code, namespace)
         program: UnitProgram = namespace["run"]
@@ -65,7 +64,7 @@ class Translation:
             operands = [self._values[name] for name in operation.operands]
             if operation.name in ("scf.yield", "scf.condition", "func.return"):
                 return operands
-            if operation.name not in _WITHOUT_EFFECT:
+            if operation.name not in _NO_OPS:
                 self._values.update(zip(operation.results, self._translate(operation, operands), strict=True))
         return []
 
@@ -132,7 +131,7 @@ class Translation:
         first = base // size if isinstance(base, int) else source.compute(f"{base} // {size}")
         index = source.sum(first, element.offset)
         cells = source.once(f"{element.memory}.cells({source.refer(element.dtype)})")
-        return f"{cells}[{index} if {index} >= 0 else {_BEYOND_ANY_BUFFER}]"
+        return f"{cells}[{index} if {index} >= 0 else {_OUT_OF_BOUNDS}]"
 
     def _load(self, element: Memref) -> str:
         cell = self._cell(element, written=False)
@@ -144,9 +143,8 @@ class Translation:
     def _synchronise(self, operation: Operation, operands: list[Value]) -> None:
         if re.search(r"sync_instr_mode<(?!INTRA_BLOCK)", operation.text):
             raise SimulationError(f"unknown operation: {operation.name} between cores")
-        flag = (
-            operation.find(r"static_flag_id = (\d+)") if "static_flag_id" in operation.text else operands[0]
-        )
+        static = "static_flag_id" in operation.text
+        flag = operation.find(r"static_flag_id = (\d+)") if static else operands[0]
         if operation.name.endswith("set"):
             self._source.do(f"flags.signal({flag})")
         else:
@@ -156,9 +154,8 @@ class Translation:
         start, stop, step, *initial = operands
         carried = self._carriers(operation.result_types, initial)
         self._assign(carried, initial)
-        with self._source.block(
-            f"for {(index := self._source.variable())} in range({start}, {stop}, {step})"
-        ):
+        index = self._source.variable()
+        with self._source.block(f"for {index} in range({start}, {stop}, {step})"):
             self._assign(carried, self._run(operation.regions[0], [index, *carried]))
         return carried
 
@@ -181,22 +178,16 @@ class Translation:
         return results
 
     def _carriers(self, types: Sequence[str], examples: Sequence[Value]) -> list[Value]:
-        """Variables for values that come from several places. What a memref's type fixes needs none."""
+        """Makes variables for loop-carried values and branch results. A memref's static fields need none."""
 
         def carrier(text: str, example: Value) -> Value:
             if not isinstance(example, Memref):
                 return self._source.variable()
             kind = memref_type(text)
-            known = (
-                None if example.is_global else example.memory,
-                None,
-                kind.offset,
-                *kind.shape,
-                *kind.strides,
-            )
-            return example.with_fields(
-                [self._source.variable() if field is None else field for field in known]
-            )
+            memory = None if example.is_global else example.memory
+            known = memory, None, kind.offset, *kind.shape, *kind.strides
+            fields = [self._source.variable() if field is None else field for field in known]
+            return example.with_fields(fields)
 
         return list(map(carrier, types, examples))
 

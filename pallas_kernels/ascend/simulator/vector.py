@@ -1,4 +1,4 @@
-"""The routines with which a vector unit computes."""
+"""The vector unit's arithmetic routines."""
 
 import functools
 from collections.abc import Callable
@@ -60,7 +60,7 @@ _FLOATS = "half", "float", "bfloat16_t"
 
 
 def _unsigned(value: Any, size: int) -> Any:
-    """A memref's integers have no sign of their own: the routine's name gives it."""
+    """Reinterprets a value as unsigned. A memref's integers are signless: the routine's name decides."""
     return value.view(f"u{size}") if isinstance(value, np.ndarray) else value % 256**size
 
 
@@ -82,7 +82,7 @@ def _elementwise(name: str, element: str) -> Routine:
     def by_keyword(*operands: Any) -> None:
         function(*operands[:-1], out=operands[-1])
 
-    # NumPy means to refuse a positional `out` for these two.
+    # NumPy deprecates a positional `out` for these two.
     call = by_keyword if name in ("max", "min") else function
     if element == "bool" and name in _BITWISE:
         return Routine(on_bits, function.nin + 1)
@@ -123,7 +123,7 @@ def _select() -> Routine:
 
 @LIBRARY.named(rf"(?:enablevc_)?reduce_({'|'.join(_REDUCTIONS)})_(r|ar|ra|ra0a1)_(?:half|float|int\d+_t)")
 def _reduce(name: str, axes: str) -> Routine:
-    """`axes` has `r` for the axis that is reduced, and `a` for one that stays."""
+    """Makes a reduction. In `axes`, `r` is the reduced axis and `a` is one that stays."""
     reduce, axis = _REDUCTIONS[name].reduce, axes.index("r")
     return Routine(lambda value, out: reduce(value, axis, out.dtype, out, keepdims=True), 2)
 
@@ -152,7 +152,7 @@ def _cast_wrapping() -> Routine:
 @LIBRARY.named(rf"vcast_({TYPE})_to_({TYPE})_\dd_with_mode")
 def _cast(before: str, after: str) -> Routine:
     def look_up(value: np.ndarray, out: np.ndarray, mode: int) -> None:
-        table = _every_cast(before, after, value.dtype, out.dtype, mode)
+        table = _cast_table(before, after, value.dtype, out.dtype, mode)
         table.take(_unsigned(value, value.itemsize), out=out, mode="wrap")
 
     # NumPy converts float16 slowly, and the compiler takes every byte through it.
@@ -161,11 +161,9 @@ def _cast(before: str, after: str) -> Routine:
 
 
 @functools.cache
-def _every_cast(
-    before: str, after: str, given: np.dtype[Any], result: np.dtype[Any], mode: int
-) -> np.ndarray:
+def _cast_table(before: str, after: str, given: np.dtype[Any], out: np.dtype[Any], mode: int) -> np.ndarray:
     values = np.arange(256**given.itemsize, dtype=f"u{given.itemsize}").view(given)
-    _convert(before, after, values, table := np.empty(len(values), result), mode)
+    _convert(before, after, values, table := np.empty(len(values), out), mode)
     return table
 
 
