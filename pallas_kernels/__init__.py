@@ -1,6 +1,6 @@
-"""Operators on arrays, for hybrid linear attention models. They know no model and no mesh.
+"""Operators on arrays, for hybrid linear attention models. They know no model and no device mesh.
 
-Each has one function, which takes a `backend`, and is differentiable on all of them.
+Each operator is one function that takes a `backend`, and is differentiable on every backend.
 """
 
 from pallas_kernels import availability as _availability

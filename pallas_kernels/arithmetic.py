@@ -1,4 +1,4 @@
-"""Small pieces of arithmetic that the `reference` and `xla` forms share."""
+"""Arithmetic shared by the `reference` and `xla` backends."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
-    """A float32 result at full precision; accelerators would otherwise round the operands."""
+    """Contracts at full precision into float32. Accelerators would otherwise round the operands."""
     return jnp.einsum(
         subscripts, *operands, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
     )
@@ -18,6 +18,6 @@ def rms_normalise(x: Array, gain: Array, eps: float) -> Array:
 
 
 def zero_from(rows: Array, x: Array) -> Array:
-    """`x` with zeros from row `rows` on, whatever was there."""
+    """Zeroes `x` from row `rows` on, even where it holds NaN."""
     used = jnp.arange(len(x)) < rows
     return jnp.where(used.reshape(-1, *[1] * (x.ndim - 1)), x, 0)

@@ -1,4 +1,4 @@
-"""Checks whether the Pallas kernels can run here. Pallas takes a while to import, so that is put off."""
+"""Checks whether the Pallas kernels can run here. Pallas is slow to import, so imports are lazy."""
 
 import jax
 
@@ -6,7 +6,7 @@ from pallas_kernels.ascend import tools
 
 
 def problem(backend: str) -> str:
-    """Why a backend of Pallas kernels cannot run; empty if it can."""
+    """Returns why a Pallas backend cannot run, or an empty string if it can."""
     if jax.config.read("jax_enable_x64"):
         return "its kernels have 32-bit indices; turn jax_enable_x64 off, or use xla"
     if backend.endswith(":interpret"):

@@ -11,8 +11,7 @@ from pallas_kernels.cpu import library as cpu
 from pallas_kernels.errors import BackendError
 from pallas_kernels.tpu import LANES
 
-DEPRECATED = {"xla:loop-free": "xla"}
-"""Names that still work, and the backend that each now stands for."""
+DEPRECATED = {"xla:loop-free": "xla"}  # names that still work, and their replacements
 TILED = ("ascend", "ascend:interpret", "ascend:simulate", "gpu", "gpu:interpret")
 TPU = ("tpu", "tpu:interpret")
 BACKENDS = (
@@ -26,13 +25,11 @@ BACKENDS = (
 )
 
 _log = logging.getLogger("pallas_kernels")
-
-
 _pallas_problem: Callable[[str], str]
 
 
 def set_pallas_check(check: Callable[[str], str]) -> None:
-    """The package calls this once. The check runs operators on the device, so it cannot be imported here."""
+    """Installs the Pallas availability check, once. It runs operators, so importing it would be circular."""
     global _pallas_problem
     _pallas_problem = check
 
@@ -55,7 +52,7 @@ def backend_problem(backend: str) -> str:
     return ""
 
 
-# For each platform: the fastest backend, the one to use if that cannot run, and what to say then.
+# For each platform: the fastest backend, the fallback, and the warning.
 _AUTO = {
     "cpu": (
         "native",
@@ -75,7 +72,7 @@ _AUTO = {
 
 
 def resolve_backend(backend: str = "auto") -> str:
-    """The backend that a name stands for. `auto` gives the fastest; any other runs or raises."""
+    """Resolves a backend's name. `auto` picks the fastest; any other raises if it cannot run here."""
     if backend == "auto":
         if jax.default_backend() not in _AUTO:
             return "xla"
@@ -119,7 +116,7 @@ def is_tpu(backend: str) -> bool:
 
 
 def row_multiple(backend: str) -> int:
-    """A pool whose rows are a multiple of this wide is read in place."""
+    """The backend reads a KV cache pool in place if its row width is a multiple of this."""
     return LANES if backend in TPU else 1
 
 

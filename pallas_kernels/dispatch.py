@@ -1,4 +1,4 @@
-"""Sends an operator's call to a backend, and finds in a traced program where each call went."""
+"""Dispatches operators to backends, and reads from a jaxpr which backend each call used."""
 
 import dataclasses
 import functools
@@ -19,11 +19,10 @@ _KERNEL_CALLS = ("ffi_call", "pallas_call", "pure_callback")  # the last launche
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    """The function `name` in each module of `package`: reference, xla, native, tile and tpu.
+    """An operator, implemented as `name` in each module of `package`: reference, xla, native, tile and tpu.
 
     Arrays go by position, and static options by keyword. `xla` also takes a `loops.Loop` first,
-    `native` a library, `tile` a target, and `tpu` whether to interpret. A module is imported when it
-    is first needed.
+    `native` a library, `tile` a target, and `tpu` whether to interpret. Modules are imported lazily.
     """
 
     package: str
@@ -33,13 +32,13 @@ class Operator:
         return getattr(importlib.import_module(f"{self.package}.{module}"), self.name)
 
     def on(self, backend: str) -> Callable[..., Any]:
-        """Returns its form for a backend even if that cannot run here, so that it can be compiled ahead."""
+        """Returns a backend's implementation even if it cannot run here, for ahead-of-time compilation."""
         if backend in TILED:
             return functools.partial(self.form("tile"), target_of(backend))
         if backend in TPU:
             return functools.partial(self.form("tpu"), backend == "tpu:interpret")
         if backend == "xla":
-            return functools.partial(self.form("xla"), loops.as_needed)
+            return functools.partial(self.form("xla"), loops.dynamic_loop)
         if backend.startswith("native"):
             return functools.partial(self.form("native"), native_library(backend))
         return self.form("reference")
@@ -61,8 +60,8 @@ def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...],
         return operator.on(backend)(*arrays, **keywords)
 
     def differentiable(*arrays: Any) -> Any:
-        """Neither a kernel nor a loop whose length is a value can be differentiated in reverse."""
-        return operator.form("xla")(loops.to_the_bound, *arrays, **keywords)
+        # Kernels and loops with a dynamic trip count have no reverse-mode derivative.
+        return operator.form("xla")(loops.static_loop, *arrays, **keywords)
 
     @forward.defjvp
     def derivative(primals: Any, tangents: Any) -> Any:
@@ -73,7 +72,7 @@ def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...],
 
 
 def dispatched(jaxpr: Any) -> Iterator[tuple[str, str]]:
-    """Yields the operator and the backend of each call in a jaxpr. A call that has no kernel is XLA's."""
+    """Yields the operator and backend of each call in a jaxpr. A call without a kernel counts as `xla`."""
     for equation in jaxpr.eqns:
         if scope := _SCOPE.search(str(equation.source_info.name_stack)):
             operator, backend = scope.groups()

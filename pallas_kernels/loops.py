@@ -1,4 +1,4 @@
-"""Loops of the `xla` forms, whose work follows the tokens present."""
+"""Loops for the `xla` backend, whose cost follows the real tokens and not the padded shape."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -9,17 +9,17 @@ from jaxtyping import Array, Bool, Int
 
 Carry = TypeVar("Carry")
 
-# loop(count, bound, body, carry) runs at least `count` steps. Those past it must change nothing.
+# loop(count, bound, body, carry) runs `count` to `bound` steps. Steps past `count` must change nothing.
 Loop = Callable[[Any, int, Callable[[Array, Any], Any], Any], Any]
 
 
-def as_needed(count: Array, bound: int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+def dynamic_loop(count: Array, bound: int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
     if bound == 1:
         return body(jnp.int32(0), carry)
     return lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)
 
 
-def to_the_bound(count: Array, bound: int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+def static_loop(count: Array, bound: int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
     return lax.scan(lambda c, i: (body(i, c), None), carry, jnp.arange(bound, dtype=jnp.int32))[0]
 
 
@@ -27,10 +27,8 @@ class Tile(NamedTuple):
     """Consecutive rows of one sequence, padded to a fixed size."""
 
     sequence: Int[Array, ""]
-    offsets: Int[Array, " size"]
-    """Each row's distance from the sequence's first."""
-    rows: Int[Array, " size"]
-    """Out of range where the tile is padded."""
+    offsets: Int[Array, " size"]  # from the sequence's first row
+    rows: Int[Array, " size"]  # out of range where the tile is padded
     real: Bool[Array, " size"]
 
     def take(self, array: Array) -> Array:
@@ -66,7 +64,7 @@ def over_tiles(
     most, size = min(rows, len(lengths)), min(size, rows)
     if rows == 0:
         return carry
-    if most == 1 or loop is to_the_bound:
+    if most == 1 or loop is static_loop:
         return run(size, -(-lengths // size), -(-rows // size) + most - 1, carry)
     carry = run(1, (lengths == 1).astype(jnp.int32), most, carry)
     return run(size, jnp.where(lengths > 1, -(-lengths // size), 0), rows // size + most, carry)

@@ -1,4 +1,4 @@
-"""Pools of pages, `[pages, page_size, ...]`, with one row per cached token.
+"""The paged KV cache: pools of `[pages, page_size, ...]`, with one row per cached token.
 
 A BF16 pool is best kept as its bits, in `uint16`: on a CPU, XLA copies a whole BF16 array to write
 one row of it. A `uint8` pool holds FP8 (E4M3), without scales, which suits normalised rows. Rows that
@@ -25,11 +25,11 @@ AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 
 
 class Pooling(NamedTuple):
-    """For a pool with one row for every `tokens` tokens. A row lies in the page of the last of them."""
+    """The layout of a pool with one row per `tokens` tokens. A row lies in the page of its last token."""
 
     tokens: int
     page_size: int
-    """In tokens. It need not be a multiple of `tokens`."""
+    """Tokens per page. It need not be a multiple of `tokens`."""
 
     @property
     def rows_per_page(self) -> int:
@@ -40,13 +40,13 @@ class Pooling(NamedTuple):
         return (position + 1) // self.tokens - 1
 
     def place(self, row: Int[Array, "*shape"]) -> tuple[Int[Array, "*shape"], Int[Array, "*shape"]]:
-        """Which of its sequence's pages holds a row, and where."""
+        """Returns a row's index into its sequence's page table, and its offset in that page."""
         last = (row + 1) * self.tokens - 1
         return last // self.page_size, last % self.page_size // self.tokens
 
 
 def checked_pooling(pool: Pool, pooling: Pooling | None) -> Pooling:
-    """By default, a row for each token."""
+    """Checks `pooling` against the pool's shape. The default is one row per token."""
     if pooling is None:
         return Pooling(1, pool.shape[1])
     if min(pooling) < 1 or pooling.rows_per_page != pool.shape[1]:
@@ -60,7 +60,7 @@ def reserving_is_free() -> bool:
 
 
 def reserve(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """An array of unspecified contents."""
+    """Allocates an array with unspecified contents."""
     return _reserver(shape, jnp.dtype(dtype))() if reserving_is_free() else jnp.zeros(shape, dtype)
 
 
@@ -79,12 +79,12 @@ def require_pool(name: str, pool: Pool) -> None:
 
 
 def value_dtype(stored: DTypeLike) -> DTypeLike:
-    """The floats that a pool of this type holds."""
+    """Returns the float dtype of the values in a pool of dtype `stored`."""
     return _HELD_AS_BITS.get(jnp.dtype(stored).name, stored)
 
 
 def as_stored(rows: AnyArray, stored: DTypeLike) -> AnyArray:
-    """Rounded for a pool of this type. In FP8, larger values than it has become its largest."""
+    """Converts rows for a pool of dtype `stored`. Values beyond FP8's range saturate."""
     if jnp.dtype(stored) == jnp.uint8:
         rows = rows.clip(-_LARGEST_FP8, _LARGEST_FP8)
     return _viewed(rows.astype(value_dtype(stored)), stored)
@@ -97,7 +97,7 @@ def _viewed(rows: AnyArray, dtype: DTypeLike) -> AnyArray:
 def write_rows(
     pool: Pool, rows: Float[Array, "tokens *row"], sequences: Sequences, pooling: Pooling | None = None
 ) -> Pool:
-    """Stores each token's row at its position. In place, if the pool was donated.
+    """Writes each token's row to its position in the KV cache, in place if the pool was donated.
 
     With `pooling`, only the rows of tokens that end a group are stored.
     """
@@ -117,17 +117,17 @@ def read_rows(
     wanted: Bool[Array, "*shape"],
     pooling: Pooling | None = None,
 ) -> Float[Array, "..."]:
-    """The rows at `positions` in float32, and zeros where they are not `wanted`."""
+    """Gathers the rows at `positions` in float32, with zeros where they are not `wanted`."""
     nth, offset = checked_pooling(pool, pooling).place(positions)
     rows = pool[sequences.page_table[sequence, nth], offset]
     return jnp.where(wanted.reshape(wanted.shape + (1,) * (pool.ndim - 2)), in_float32(rows), 0)
 
 
 def in_float32(rows: AnyArray) -> AnyArray:
-    """The values of a pool, or of some of its rows."""
+    """Decodes a pool, or some of its rows, to float32."""
     return _viewed(rows, value_dtype(rows.dtype)).astype(jnp.float32)
 
 
 def addressable(pool: Pool, sequences: Sequences) -> int:
-    """The most rows that a page table can name."""
+    """Returns the most rows that one sequence's page table can address."""
     return sequences.page_table.shape[1] * pool.shape[1]

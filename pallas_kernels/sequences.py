@@ -1,4 +1,4 @@
-"""How one flat run of tokens divides into sequences, and where each keeps its past."""
+"""The layout of a packed batch: each sequence's rows, recurrent state slot and KV cache pages."""
 
 from typing import Any, NamedTuple, Self
 
@@ -11,22 +11,22 @@ from pallas_kernels.errors import require_shape
 
 
 class Sequences(NamedTuple):
-    """Sequence `s` has rows `boundaries[s]` to `boundaries[s + 1]`. Later rows are padding.
+    """A packed batch, in which sequence `s` has rows `boundaries[s]` to `boundaries[s + 1]`.
 
-    Padding is never read, leaves every state as it was, and gives zeros.
+    Later rows are padding, which is never read, leaves every state as it was, and gives zeros.
     """
 
     boundaries: Int[Array, " sequences+1"]
     past: Int[Array, " sequences"]
     """Tokens already cached. At zero, whatever the sequence's slot holds is ignored."""
     slots: Int[Array, " sequences"]
-    """Where each keeps its recurrent state."""
+    """Each sequence's index into the recurrent state."""
     page_table: Int[Array, "sequences pages"]
-    """Each one's pages in order. Entries past its last token are never read."""
+    """Each sequence's pages in order. Entries past its last token are never read."""
 
     @classmethod
     def whole(cls, count: int, length: int) -> Self:
-        """`count` new sequences of `length` tokens, each with one page of that size."""
+        """Describes `count` new sequences of `length` tokens, each with one page of that size."""
         each = jnp.arange(count, dtype=jnp.int32)
         return cls(jnp.arange(count + 1, dtype=jnp.int32) * length, 0 * each, each, each[:, None])
 
@@ -41,7 +41,7 @@ class Sequences(NamedTuple):
         return checked
 
     def locate(self, rows: int) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
-        """Each row's sequence, and its position there, which is -1 for padding."""
+        """Returns each row's sequence and position. The position is -1 for padding."""
         row = jnp.arange(rows)
         sequence = sequence_of_rows(self.boundaries, rows)
         position = self.past[sequence] + row - self.boundaries[sequence]
@@ -51,20 +51,20 @@ class Sequences(NamedTuple):
         return self.past + jnp.diff(self.boundaries) - 1
 
     def load(self, pool: Shaped[Array, "slots *state"]) -> Shaped[Array, "sequences *state"]:
-        """Each one's state, which is zeros if it has no past."""
+        """Returns each sequence's state from its slot, or zeros if it has no past."""
         return jnp.where((self.past > 0).reshape(-1, *[1] * (pool.ndim - 1)), pool[self.slots], 0)
 
     def save(
         self, pool: Shaped[Array, "slots *state"], states: Shaped[Array, "sequences *state"]
     ) -> Shaped[Array, "slots *state"]:
-        """Stores the states of those that have rows."""
+        """Stores the state of each sequence that has rows in this batch."""
         slots = jnp.where(jnp.diff(self.boundaries) > 0, self.slots, len(pool))
         return pool.at[slots].set(states, mode="drop")
 
     def windows(
         self, x: Shaped[Array, "rows *row"], history: Shaped[Array, "slots kept *row"]
     ) -> tuple[list[Shaped[Array, "rows *row"]], Shaped[Array, "slots kept *row"]]:
-        """`x` as it was `kept` tokens earlier, and so on up to `x` itself; and the advanced history."""
+        """Returns `x` delayed by `kept`, ..., 1, 0 tokens, for a convolution, and the updated history."""
         count, kept = len(self.past), history.shape[1]
         both = jnp.concatenate([x, self.load(history).reshape(count * kept, *x.shape[1:])])
 
@@ -78,7 +78,7 @@ class Sequences(NamedTuple):
 
 
 def require_boundaries(boundaries: Any, rows: int) -> None:
-    """Only for those on the host. To read a JAX array would wait for its device."""
+    """Validates boundaries that are on the host. JAX arrays are skipped, since reading one would block."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(boundaries)):
         return
     edges = np.ravel(boundaries)
@@ -87,10 +87,10 @@ def require_boundaries(boundaries: Any, rows: int) -> None:
 
 
 def sequence_of_rows(boundaries: Int[Array, " sequences+1"], rows: int) -> Int[Array, " rows"]:
-    """Padding counts to the last sequence."""
+    """Returns each row's sequence. Padding belongs to the last one."""
     return jnp.sum(jnp.arange(rows)[:, None] >= boundaries[1:-1], axis=1)
 
 
 def row_count(rows: Int[Array, ""] | int | None, x: Array) -> Int[Array, ""]:
-    """An operator's `rows` argument as a value; by default, all the rows of `x`."""
+    """Returns an operator's `rows` argument as an array. The default is all rows of `x`."""
     return jnp.asarray(len(x) if rows is None else rows, jnp.int32)

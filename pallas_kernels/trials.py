@@ -1,4 +1,4 @@
-"""What the start-up tests of all devices share."""
+"""Helpers for the start-up self-tests of accelerators."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +8,11 @@ T = TypeVar("T")
 
 
 def outside_jit(trial: Callable[[], T]) -> T:
-    """The caller may be inside `jax.jit`. Another thread is not, and has none of its settings."""
+    """Runs `trial` on a new thread, outside the caller's `jax.jit` trace and thread-local settings."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(trial).result()
 
 
 def one_line(error: Exception) -> str:
-    """Compilers and plugins print whole programs."""
+    """Shortens an error to one line, since compilers and plugins print whole programs."""
     return " ".join(str(error).split())[:500]

@@ -1,4 +1,4 @@
-"""Softmax attention over a pool of pages."""
+"""Softmax attention over a paged KV cache."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
@@ -13,7 +13,7 @@ from pallas_kernels.sequences import Sequences
 _ATTENTION = Operator(__name__, "attention")
 _BLOCK_ATTENTION = Operator(__name__, "block_attention")
 _PARTIAL_ATTENTION = Operator(__name__, "partial_attention")
-_LEAST_BLOCK = 16  # smaller ones would leave most of a tile empty
+_MIN_BLOCK = 16  # smaller blocks would leave most of a tile empty
 
 
 def attention(
@@ -28,13 +28,13 @@ def attention(
     causal: bool = True,
     backend: str = "auto",
 ) -> Float[Array, "tokens heads value"]:
-    """Attention over all positions up to a token's own or over the `selected` among them.
+    """Attends to all positions up to a token's own, or to the `selected` ones among them.
 
     A cached row's key is its first `key` channels, and its value is channels `values[0]` to
-    `values[1]`. They overlap in latent attention, and lie side by side in grouped-query attention.
+    `values[1]`. They overlap in MLA, and lie side by side in grouped-query attention.
     Consecutive query heads share a key head. Entries of `selected` that are negative or ahead of
     the token add nothing. The tokens' own rows must be in the pool already. Unless `causal`, each
-    token sees as far as the last of its sequence does. With a `block`, entry `n` of `selected`
+    token sees up to the last token of its sequence. With a `block`, entry `n` of `selected`
     stands for the positions from `n * block` up to the next block.
     """
     require_attention(q, pool, values)
@@ -45,7 +45,7 @@ def attention(
     if selected is not None:
         selected = jnp.asarray(selected, jnp.int32)
         require_shape("selected", selected, (len(q), max(1, selected.shape[-1])))
-        if block >= _LEAST_BLOCK and (is_tiled(backend) or is_tpu(backend)):
+        if block >= _MIN_BLOCK and (is_tiled(backend) or is_tpu(backend)):
             return _BLOCK_ATTENTION(backend, q, pool, sequences, selected, block=block, **options)
         selected = positions_of(selected, block)
     return _ATTENTION(backend, q, pool, sequences, selected, **options)
@@ -62,10 +62,10 @@ def partial_attention(
     selected: Int[Array, "tokens picks"] | None = None,
     backend: str = "auto",
 ) -> tuple[Float[Array, "tokens heads value"], Float[Array, "tokens heads"]]:
-    """`attention` over a pool that has a row for the last of `every` positions. `selected` numbers rows.
+    """Runs `attention` on a pool that holds the last of each `every` positions. `selected` indexes its rows.
 
-    Also gives the logarithm of each softmax's denominator, so that several results can be merged.
-    A token that sees no row has zeros, and about -1e30.
+    Also returns each softmax's log-sum-exp, so that partial results can be merged.
+    A token that sees no row gets zeros, and a log-sum-exp of about -1e30.
     """
     require_attention(q, pool, values)
     options = {"scale": scale, "values": tuple(values), "causal": True, "every": every}

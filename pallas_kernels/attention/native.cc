@@ -9,7 +9,7 @@ constexpr Index kRowsAhead = 8;
 
 thread_local Scratch working;
 
-// Calls body(the form of the products that suits so many queries).
+// Calls body with the layout, ByRow or ByQuery, that suits this number of queries.
 template <class Body>
 void with_form(Index queries, RowShape shape, Body body) {
   if (queries <= kFewQueries && shape.key_width % kLanes == 0 && shape.value_width % kLanes == 0)
@@ -46,7 +46,7 @@ ffi::Error attend(ffi::ThreadPool pool, Floats queries, Any cache, Ints edges, I
   const Index tiles = starts.size();
   starts.push_back(tokens);
 
-  // Decoding is bound by memory, which is read fastest in order. So there an item takes a run of key heads.
+  // Decoding is memory-bound, and sequential reads are fastest, so a work item takes consecutive key heads.
   const Index fewest_runs = ceil_div(threads, std::max<Index>(1, tiles * groups));
   const Index run = tiles == tokens && tokens <= sequences.count() ? ceil_div(key_heads, fewest_runs) : 1;
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pallas_kernels.attention.reference import whole
+from pallas_kernels.attention.reference import from_partial
 from pallas_kernels.cpu.library import Library, floats
 from pallas_kernels.sequences import Sequences
 
@@ -20,7 +20,7 @@ def partial_attention(
     causal: bool,
     every: int,
 ) -> tuple[Array, Array]:
-    out, log_total = library.call(
+    out, lse = library.call(
         "attention",
         (floats(*q.shape[:2], values[1] - values[0]), floats(*q.shape[:2])),
         q.astype(jnp.float32),
@@ -34,7 +34,7 @@ def partial_attention(
         causal=causal,
         every=every,
     )
-    return out.astype(q.dtype), log_total
+    return out.astype(q.dtype), lse
 
 
-attention = whole(partial_attention)
+attention = from_partial(partial_attention)

@@ -1,4 +1,4 @@
-// Attention's two products, for a block of cached rows, in two forms. Both add the same terms in the
+// Attention's two matmuls over a block of cached rows, in two layouts. Both add the same terms in the
 // same order, so a query gets the same bits from either.
 #pragma once
 
@@ -13,23 +13,23 @@ struct RowShape {
   bool scattered;
 };
 
-// Queries are [key_width, lanes], and weights [kBlock, lanes]. Each form lays out the sums itself.
+// Queries are [key_width, lanes], and weights [kBlock, lanes]. ByQuery and ByRow each lay out the sums.
 struct Operands {
   RowShape shape;
   float *queries, *weights, *sums;
   const float* rows[kBlock];
 };
 
-// Each query has a lane.
+// Gives each query a vector lane.
 template <int Vectors>
 struct ByQuery {
   static constexpr int kVectors = Vectors, kQueries = Vectors * kLanes;
-  static constexpr int kRows = Vectors == 1 ? 8 : kRowsAtOnce;  // fewer sums would wait for each other
+  static constexpr int kRows = Vectors == 1 ? 8 : kRowsAtOnce;  // fewer accumulators would stall on latency
   static constexpr bool kRereadsRows = true;
 
   static Index sum_at(const RowShape&, Index query, Index channel) { return channel * kQueries + query; }
 
-  // Of kRows rows.
+  // Scores kRows rows, from `first` on.
   static void score(const Operands& in, Index first) {
     Vec scores[kRows][Vectors] = {};
     const float* const* keys = in.rows + first;
@@ -63,7 +63,7 @@ struct ByQuery {
   }
 };
 
-// So few queries would leave most lanes empty. Rows take the lanes instead, and then channels.
+// This few queries would leave most lanes empty, so ByRow vectorises scores over rows and values over channels.
 constexpr int kFewQueries = kLanes / 2;
 
 // The widths must be whole vectors.

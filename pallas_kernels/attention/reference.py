@@ -1,4 +1,4 @@
-"""Attention as its equations read: one softmax per token."""
+"""Reference attention: one softmax per token."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from pallas_kernels.arithmetic import einsum
 from pallas_kernels.pages import addressable, read_rows
 from pallas_kernels.sequences import Sequences
 
-HIDDEN = -1e30  # finite, so that a token which sees nothing gets zeros and not NaN
+MASKED = -1e30  # finite, so that a token which sees nothing gets zeros and not NaN
 
 
 def positions_of(blocks: Array, size: int) -> Array:
@@ -23,15 +23,15 @@ def positions_of(blocks: Array, size: int) -> Array:
 
 
 def last_rows(sequences: Sequences, tokens: int, causal: bool, every: int) -> tuple[Array, Array]:
-    """Each token's sequence, and the last row that it sees there, which is -1 if there is none."""
+    """Returns each token's sequence, and its last visible row, or -1 if it sees none."""
     sequence, position = sequences.locate(tokens)
     if not causal:
         position = jnp.where(position < 0, -1, sequences.last_positions()[sequence])
     return sequence, position if every == 1 else (position + 1) // every - 1
 
 
-def whole(partial_attention: Callable[..., tuple[Array, Array]]) -> Callable[..., Array]:
-    """A form of `attention`, from the same form of `partial_attention`."""
+def from_partial(partial_attention: Callable[..., tuple[Array, Array]]) -> Callable[..., Array]:
+    """Builds a backend's `attention` from its `partial_attention`."""
 
     def attention(*arrays: Any, **options: Any) -> Array:
         return partial_attention(*arrays, every=1, **options)[0]
@@ -42,16 +42,16 @@ def whole(partial_attention: Callable[..., tuple[Array, Array]]) -> Callable[...
 def attend(
     q: Array, rows: Array, visible: Array, scale: float, values: tuple[int, int]
 ) -> tuple[Array, Array]:
-    """One token's q [heads, key] over rows [positions, key heads, width], zero where not visible."""
+    """Attends one token's q [heads, key] to rows [positions, key heads, width]. Masked rows must be zero."""
     heads, key = q.shape
     scores = scale * einsum("ghd,sgd->ghs", q.reshape(rows.shape[1], -1, key), rows[..., :key])
-    weights, log_total = softmax(jnp.where(visible, scores, HIDDEN))
+    weights, lse = softmax(jnp.where(visible, scores, MASKED))
     out = einsum("ghs,sgv->ghv", weights, rows[..., slice(*values)])
-    return out.reshape(heads, -1).astype(q.dtype), log_total.ravel()
+    return out.reshape(heads, -1).astype(q.dtype), lse.ravel()
 
 
 def softmax(scores: Array) -> tuple[Array, Array]:
-    """With the logarithm of its denominator."""
+    """Returns the softmax and its log-sum-exp."""
     peak = lax.stop_gradient(scores.max(axis=-1, keepdims=True))
     total = (weights := jnp.exp(scores - peak)).sum(axis=-1, keepdims=True)
     return weights / total, (peak + jnp.log(total))[..., 0]
@@ -77,4 +77,4 @@ def partial_attention(
     return lax.map(token, (q, *last_rows(sequences, len(q), causal, every), selected))
 
 
-attention = whole(partial_attention)
+attention = from_partial(partial_attention)

@@ -1,4 +1,4 @@
-// The running softmax of a few queries that share their keys.
+// The online softmax of a few queries that share their keys.
 #pragma once
 
 #include <cmath>
@@ -10,7 +10,7 @@
 
 namespace hla::attention {
 
-constexpr float kHidden = -1e30f;  // the log-total of no rows
+constexpr float kHidden = -1e30f;  // the log-sum-exp of a query that sees no rows
 
 // Consecutive heads of consecutive tokens. Tokens are `stride` heads apart.
 struct Queries {
@@ -20,7 +20,7 @@ struct Queries {
   Index start(Index token) const { return first + token * stride; }
 };
 
-// A hidden row adds an exact zero, so a query's result does not depend on its neighbours.
+// A masked row adds an exact zero, so a query's result does not depend on its neighbours.
 template <class Form>
 class Softmax {
  public:

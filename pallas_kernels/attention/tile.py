@@ -1,7 +1,7 @@
 """Paged attention as tile kernels, which read only the rows that they attend to.
 
 A tile's rows are query heads that share a key head: those of one token if it has a selection, and
-otherwise of several tokens of a sequence. Where tiles are few, several programs share one's keys.
+otherwise of several tokens of a sequence. With few tiles, their keys are split among programs (split-KV).
 """
 
 import math
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pallas_kernels.attention.reference import HIDDEN, last_rows
+from pallas_kernels.attention.reference import MASKED, last_rows
 from pallas_kernels.attention.tile_softmax import Context, Fetch, Shape, attend
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load, store, tiles_in
@@ -20,10 +20,10 @@ from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
 from pallas_kernels.tiles.targets import Target
 
-_MOST_SPLITS, _LEAST_STEPS = 32, 2
+_MAX_SPLITS, _MIN_STEPS = 32, 2
 
-# Inside a kernel, from the context, the tile's rows and one more reference: how to fetch, and the steps.
-Reading = Callable[[Context, Span, Ref], tuple[Fetch, Index]]
+# Maps the context, a tile's rows, and their limits or selection to a fetch function and its step count.
+ReadPlan = Callable[[Context, Span, Ref], tuple[Fetch, Index]]
 
 
 def partial_attention(
@@ -38,30 +38,29 @@ def partial_attention(
     causal: bool,
     every: int = 1,
     block: int = 1,
-    totals: bool = True,
+    with_lse: bool = True,
 ) -> tuple[Array, Any]:
-    """Without `totals`, the second result may be None, which saves the kernel a store."""
+    """Returns the output and the log-sum-exp. Without `with_lse` that is None, which can save a store."""
     (tokens, heads, _), page_size, group = q.shape, pool.shape[1], q.shape[1] // pool.shape[2]
-    sequence, horizons = last_rows(sequences, tokens, causal, every)
+    sequence, limits = last_rows(sequences, tokens, causal, every)
     extra: Any
     if selected is None:
-        name, most_keys = "dense_attention", sequences.page_table.shape[1] * page_size
+        name, max_keys = "dense_attention", sequences.page_table.shape[1] * page_size
         shape = Shape.of(target, q, pool, values, tokens * group, page_size)
         tiles = RowTiles.of_groups(sequences.boundaries * group, tokens * group, shape.queries)
-        reading, extra = _dense(shape), jnp.repeat(horizons, group)
+        plan, extra = _dense(shape), jnp.repeat(limits, group)
     else:
-        name, most_keys = "token_attention" if block == 1 else "block_attention", selected.shape[1] * block
-        shape = Shape.of(
-            target, q, pool, values, group, most_keys if block == 1 else math.gcd(block, page_size)
-        )
-        tiles = _tiles_of_tokens(sequence, horizons, group, shape.queries)
-        visible = (selected >= 0) & (selected <= (horizons // block)[:, None])
+        name, max_keys = "token_attention" if block == 1 else "block_attention", selected.shape[1] * block
+        step_keys = max_keys if block == 1 else math.gcd(block, page_size)
+        shape = Shape.of(target, q, pool, values, group, step_keys)
+        tiles = _tiles_of_tokens(sequence, limits, group, shape.queries)
+        visible = (selected >= 0) & (selected <= (limits // block)[:, None])
         counts = jnp.max(jnp.where(visible, jnp.arange(selected.shape[1]) + 1, 0), axis=1)
         spares = jnp.max(jnp.where(visible, selected, 0), axis=1)
-        reading, extra = _sparse(shape, group, block), (selected, counts, spares)
-    lasts = jnp.where(tiles.used > 0, horizons[(tiles.start + tiles.used - 1) // group], -1)
+        plan, extra = _sparse(shape, group, block), (selected, counts, spares)
+    lasts = jnp.where(tiles.used > 0, limits[(tiles.start + tiles.used - 1) // group], -1)
     busy = -(-tokens * group // shape.queries) * pool.shape[2]
-    splits = max(1, min(target.cores // max(busy, 1), _MOST_SPLITS, most_keys // (_LEAST_STEPS * shape.keys)))
+    splits = max(1, min(target.cores // max(busy, 1), _MAX_SPLITS, max_keys // (_MIN_STEPS * shape.keys)))
 
     def kernel(
         place: Place, tiles: RowTiles, lasts: Ref, q: Ref, pool: Ref, page_table: Ref, extra: Any, *outs: Ref
@@ -69,83 +68,70 @@ def partial_attention(
         tile, (key_head, split) = place[0], divide(place[1], splits)
         (used, owned), last = tiles.spans(tile, shape.queries), lasts[tile]
         context = Context(pool, page_table, page_size, tiles.group[tile], key_head, last)
-        fetch, steps = reading(context, used, extra)
+        fetch, steps = plan(context, used, extra)
         each = tiles_in(steps, splits)
         own = split * each, jnp.minimum((split + 1) * each, steps)
-        results, log_total = attend(shape, lambda span: load(q, key_head, used, span), fetch, own, scale)
+        results, lse = attend(shape, lambda span: load(q, key_head, used, span), fetch, own, scale)
         for result, span in zip(results, shape.value_spans, strict=True):
-            store(
-                outs[0],
-                keep_real(result, used, 0),
-                split,
-                key_head,
-                owned,
-                span._replace(start=span.start - values[0]),
-            )
+            channels = span._replace(start=span.start - values[0])
+            store(outs[0], keep_real(result, used, 0), split, key_head, owned, channels)
         if outs[1:]:
-            store(outs[1], keep_real(log_total, used), split, key_head, owned)
+            store(outs[1], keep_real(lse, used), split, key_head, owned)
 
     by_key_head = q.astype(shape.dtype).reshape(tokens, pool.shape[2], group, q.shape[2]).swapaxes(0, 1)
     rows = pool.shape[2], tokens * group
-    result = jax.ShapeDtypeStruct(
-        (splits, *rows, values[1] - values[0]), q.dtype if splits == 1 else jnp.float32
-    )
-    out, *log_totals = launch(
+    flat_q, flat_pool = by_key_head.reshape(*rows, q.shape[2]), pool.reshape(-1, *pool.shape[2:])
+    dtype = q.dtype if splits == 1 else jnp.float32
+    result = jax.ShapeDtypeStruct((splits, *rows, values[1] - values[0]), dtype)
+    out, *lses = launch(
         target,
         kernel,
-        (
-            tiles,
-            lasts,
-            by_key_head.reshape(*rows, q.shape[2]),
-            pool.reshape(-1, *pool.shape[2:]),
-            sequences.page_table,
-            extra,
-        ),
-        [result, jax.ShapeDtypeStruct((splits, *rows), jnp.float32)][: 1 + (totals or splits > 1)],
+        (tiles, lasts, flat_q, flat_pool, sequences.page_table, extra),
+        [result, jax.ShapeDtypeStruct((splits, *rows), jnp.float32)][: 1 + (with_lse or splits > 1)],
         name=name,
         grid=(len(tiles.start), pool.shape[2] * splits),
         tile=shape.tile,
         warps=shape.warps,
         stages=shape.stages(1 if selected is None else 2),
     )
-    out = out[0] if splits == 1 else jnp.sum(jax.nn.softmax(log_totals[0], axis=0)[..., None] * out, axis=0)
+    out = out[0] if splits == 1 else jnp.sum(jax.nn.softmax(lses[0], axis=0)[..., None] * out, axis=0)
 
     def by_token(x: Array) -> Array:
         rest = x.shape[2:]
         return x.reshape(pool.shape[2], tokens, group, *rest).swapaxes(0, 1).reshape(tokens, heads, *rest)
 
     out = by_token(out).astype(q.dtype)
-    if not totals:
+    if not with_lse:
         return out, None
-    return out, jnp.where(horizons[:, None] < 0, HIDDEN, by_token(jax.nn.logsumexp(log_totals[0], axis=0)))
+    return out, jnp.where(limits[:, None] < 0, MASKED, by_token(jax.nn.logsumexp(lses[0], axis=0)))
 
 
 def attention(*arrays: Any, **options: Any) -> Array:
-    return partial_attention(*arrays, totals=False, **options)[0]
+    return partial_attention(*arrays, with_lse=False, **options)[0]
 
 
 block_attention = attention
 
 
-def _tiles_of_tokens(sequence: Array, horizons: Array, group: int, size: int) -> RowTiles:
+def _tiles_of_tokens(sequence: Array, limits: Array, group: int, size: int) -> RowTiles:
     token, within = jnp.arange(len(sequence))[:, None], jnp.arange(0, group, size)
     owned = jnp.minimum(group - within, size)
-    fields = sequence[:, None], token * group + within, jnp.where(horizons[:, None] < 0, 0, owned), owned
+    fields = sequence[:, None], token * group + within, jnp.where(limits[:, None] < 0, 0, owned), owned
     return RowTiles._make(field.ravel() for field in jnp.broadcast_arrays(*fields))
 
 
-def _dense(shape: Shape) -> Reading:
-    def reading(context: Context, rows: Span, horizons: Ref) -> tuple[Fetch, Index]:
+def _dense(shape: Shape) -> ReadPlan:
+    def plan(context: Context, rows: Span, limits: Ref) -> tuple[Fetch, Index]:
         size = context.page_size
         pages, rest = divide(context.last + 1, size)
         steps = pages * context.steps_per_block(size, shape.keys) + tiles_in(rest, shape.keys)
-        return context.blocks(lambda n: n, 0, size, shape.keys, load(horizons, rows)), steps
+        return context.blocks(lambda n: n, 0, size, shape.keys, load(limits, rows)), steps
 
-    return reading
+    return plan
 
 
-def _sparse(shape: Shape, group: int, block: int) -> Reading:
-    def reading(context: Context, rows: Span, selection: Any) -> tuple[Fetch, Index]:
+def _sparse(shape: Shape, group: int, block: int) -> ReadPlan:
+    def plan(context: Context, rows: Span, selection: Any) -> tuple[Fetch, Index]:
         (selected, counts, spares), token = selection, divide(rows.start, group)[0]
         if block > 1:
             fetch = context.blocks(lambda n: selected[token, n], spares[token], block, shape.keys)
@@ -156,4 +142,4 @@ def _sparse(shape: Shape, group: int, block: int) -> Reading:
         )
         return fetch, tiles_in(counts[token], shape.keys)
 
-    return reading
+    return plan

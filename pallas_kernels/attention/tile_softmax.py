@@ -1,4 +1,4 @@
-"""Inside a kernel: attention of a tile of queries, with a running softmax, and ways to fetch its rows."""
+"""In-kernel attention for one tile of queries: the online softmax, and reads from the KV cache."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.attention.reference import HIDDEN
+from pallas_kernels.attention.reference import MASKED
 from pallas_kernels.tiles.access import (
     Index,
     Ref,
@@ -25,7 +25,7 @@ from pallas_kernels.tiles.access import (
 )
 from pallas_kernels.tiles.targets import Target, side
 
-# For a step: a function from channels to those of the step's cached rows, and which rows each query sees.
+# Maps a step to a function that loads channels of its cached rows, and to the mask of visible rows.
 Fetch = Callable[[Index], tuple[Callable[[Span], Array], Array]]
 
 
@@ -33,18 +33,16 @@ Fetch = Callable[[Index], tuple[Callable[[Span], Array], Array]]
 class Shape:
     dtype: Any
     queries: int
-    keys: int
-    """Cached rows in a step."""
+    keys: int  # cached rows per step
     key_spans: tuple[Span, ...]
     value_spans: tuple[Span, ...]
-    ahead: int
-    """Steps by which a GPU's loads run ahead of its products."""
+    ahead: int  # steps by which a GPU's loads run ahead of its matmuls
 
     @classmethod
     def of(
         cls, target: Target, q: Array, pool: Array, values: tuple[int, int], queries: int, keys: int
     ) -> "Shape":
-        """For at most that many queries and keys."""
+        """Chooses tile sizes for at most `queries` queries and `keys` keys."""
         dtype, spans = product_dtype(q.dtype, pool.dtype), (_cover(0, q.shape[2]), _cover(*values))
         channels = sum(span.size for span in {*spans[0], *spans[1]})
         row_bytes = channels * jnp.dtype(dtype).itemsize
@@ -53,14 +51,14 @@ class Shape:
             target.attention_sums // sum(span.size for span in spans[1]),
             target.attention_bytes // row_bytes,
         )
-        most_keys, ahead = min(64, target.attention_bytes // row_bytes), 0
+        max_keys, ahead = min(64, target.attention_bytes // row_bytes), 0
         if target.chip == "gpu" and dtype == jnp.bfloat16 and row_bytes <= 1280:
-            # Hopper's faster products need 64 queries. They and three steps' rows fit its shared memory.
-            most, most_keys, ahead = (64, 32, 2) if row_bytes > 640 else (64, 64, 2)
-        return cls(dtype, side(queries, most), side(keys, most_keys), *spans, ahead)
+            # Hopper's faster matmuls need 64 queries. They and three steps' rows fit its shared memory.
+            most, max_keys, ahead = (64, 32, 2) if row_bytes > 640 else (64, 64, 2)
+        return cls(dtype, side(queries, most), side(keys, max_keys), *spans, ahead)
 
     def stages(self, lookups: int) -> int:
-        """Triton divides its stages among a chain of loads: the rows, and the `lookups` that find them."""
+        """Returns Triton's `num_stages`, which it divides among the rows' load and `lookups` index loads."""
         return max(2, 1 + self.ahead * (1 + lookups))
 
     @property
@@ -73,7 +71,7 @@ class Shape:
 
 
 def _cover(start: int, stop: int) -> tuple[Span, ...]:
-    """576 channels are 512 and 64, and in latent attention the first tile serves as key and as value."""
+    """Covers channels with power-of-two tiles. MLA's 576 become 512, which is key and value, and 64."""
     width = stop - start
     if width <= 128 or width == side(width):
         return (Span.covering(width, start),)
@@ -84,7 +82,7 @@ def _cover(start: int, stop: int) -> tuple[Span, ...]:
 def attend(
     shape: Shape, query: Callable[[Span], Array], fetch: Fetch, steps: tuple[Index, Index], scale: float
 ) -> tuple[list[Array], Array]:
-    """The result in pieces, and the logarithm of the softmax's denominator."""
+    """Returns the output, one piece per value span, and the log-sum-exp."""
     q = [query(span) for span in shape.key_spans]
 
     def absorb(step: Index, carry: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
@@ -92,7 +90,7 @@ def attend(
         spans = dict.fromkeys((*shape.key_spans, *shape.value_spans))
         rows = {span: cached_rows(read(span), shape.dtype) for span in spans}
         products = [dot(piece, rows[span].T) for piece, span in zip(q, shape.key_spans, strict=True)]
-        scores = jnp.where(visible, sum(products[1:], products[0]) * scale, 2 * HIDDEN)
+        scores = jnp.where(visible, sum(products[1:], products[0]) * scale, 2 * MASKED)
         higher = jnp.maximum(peak, scores.max(axis=1))
         weights, shrink = jnp.exp(scores - higher[:, None]), jnp.exp(peak - higher)
         sums = [
@@ -103,7 +101,7 @@ def attend(
 
     zeros = jnp.zeros(shape.queries, jnp.float32)
     sums = [jnp.zeros((shape.queries, span.size), jnp.float32) for span in shape.value_spans]
-    peak, total, sums = lax.fori_loop(*steps, absorb, (zeros + HIDDEN, zeros, sums))
+    peak, total, sums = lax.fori_loop(*steps, absorb, (zeros + MASKED, zeros, sums))
     total = jnp.where(total == 0, 1, total)  # a query that sees nothing gives zeros
     return [piece / total[:, None] for piece in sums], peak + jnp.log(total)
 
@@ -112,8 +110,7 @@ def attend(
 class Context:
     """The cached rows of one sequence and key head, up to position `last`."""
 
-    pool: Ref
-    """[pages * page_size, key heads, width]"""
+    pool: Ref  # [pages * page_size, key heads, width]
     page_table: Ref
     page_size: int
     sequence: Index
@@ -121,7 +118,7 @@ class Context:
     last: Array
 
     def tokens(self, picks: Callable[[Index], Array], spare: Index) -> Fetch:
-        """A gather of single rows. `picks` gives a step's positions, and `spare` is any that is visible."""
+        """Gathers single rows. `picks` gives a step's positions, and `spare` is any visible position."""
 
         def fetch(step: Index) -> tuple[Callable[[Span], Array], Array]:
             positions = picks(step)
@@ -143,9 +140,9 @@ class Context:
         spare: Index,
         block: int,
         keys: int,
-        horizons: Array | None = None,
+        limits: Array | None = None,
     ) -> Fetch:
-        """Runs of rows, one copy each. The nth block is `number(n)`, and a query may stop before `last`."""
+        """Loads contiguous rows. The nth block is `number(n)`, and `limits` is each query's last row."""
         run = math.gcd(block, self.page_size)  # no run crosses a page
 
         def fetch(step: Index) -> tuple[Callable[[Span], Array], Array]:
@@ -156,13 +153,13 @@ class Context:
             position = jnp.where(there, chosen * block + within, spare * block)
             count = jnp.where(there, clamp(self.last + 1 - position, clamp(run - nth_tile * keys, keys)), 0)
             nth, offset = divide(jnp.minimum(position, self.last), self.page_size)
-            # An Ascend core traps on a product over no rows.
+            # An Ascend core traps on a matmul over no rows.
             rows = Span(
                 self.page_table[self.sequence, nth] * self.page_size + offset, keys, jnp.maximum(count, 1)
             )
             seen = jnp.full((1, 1), count, jnp.float32)
-            if horizons is not None:
-                seen = jnp.minimum(seen, (horizons - position + 1).astype(jnp.float32)[:, None])
+            if limits is not None:
+                seen = jnp.minimum(seen, (limits - position + 1).astype(jnp.float32)[:, None])
             return lambda span: load(self.pool, rows, self.key_head, span), lanes(keys)[None, :] < seen
 
         return fetch

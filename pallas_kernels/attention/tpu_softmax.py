@@ -1,4 +1,4 @@
-"""The TPU kernel of attention: a running softmax over rows that a list in scalar memory names."""
+"""The TPU attention kernel: an online softmax over KV cache rows that are listed in scalar memory."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,23 +9,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention.reference import HIDDEN
+from pallas_kernels.attention.reference import MASKED
 from pallas_kernels.tpu import LANES
 from pallas_kernels.tpu.launch import Blocked, dot, factor_dtype, iota, launch, size_of
 from pallas_kernels.tpu.pages import LEAST_PIECE, Pages, as_scalar_rows, buffers_for, over_copies
 
-KEYS = {"dense": 512, "block": 512, "token": 128}  # in a step
+KEYS = {"dense": 512, "block": 512, "token": 128}  # keys per step
 
 
-class Reading(NamedTuple):
-    """What each tile of queries reads."""
+class ReadPlan(NamedTuple):
+    """The parts of the KV cache that each tile of queries reads."""
 
     kind: str
-    lists: Int[Array, "lists entries"]
-    """Pieces of the pool, or for the kind `token` its rows."""
+    lists: Int[Array, "lists entries"]  # indices of the pool's pieces, or of its rows if `kind` is "token"
     list_of: Int[Array, " tiles"]
-    length: Int[Array, " tiles"]
-    """How many rows of its list."""
+    length: Int[Array, " tiles"]  # rows that each tile reads from its list
     seen: Int[Array, "tiles ..."]
     """If dense, how many rows each query sees. Otherwise, whether the tile sees each row."""
 
@@ -34,34 +32,34 @@ def attend(
     interpret: bool,
     q: Float[Array, "key_heads tiles queries key"],
     pages: Pages,
-    reading: Reading,
+    plan: ReadPlan,
     count: Array,
     scale: float,
     values: tuple[int, int],
 ) -> list[Array]:
-    """For the first `count` tiles, the results and the logarithms of their denominators."""
-    kind, keys, (key_heads, tiles, queries, key) = reading.kind, KEYS[reading.kind], q.shape
+    """Returns the outputs and log-sum-exps. Only the first `count` tiles are computed."""
+    kind, keys, (key_heads, tiles, queries, key) = plan.kind, KEYS[plan.kind], q.shape
     value, width, dtype = values[1] - values[0], pages.rows.shape[3], factor_dtype(q, pages.rows)
     rows_in_entry = 1 if kind == "token" else pages.piece
-    lists = as_scalar_rows(reading.lists, keys // rows_in_entry)
+    lists = as_scalar_rows(plan.lists, keys // rows_in_entry)
     most = lists.shape[2] * rows_in_entry
     if kind == "dense":
-        seen = reading.seen[..., None]
+        seen = plan.seen[..., None]
     else:
-        seen = jnp.pad(reading.seen, [(0, 0), (0, most - reading.seen.shape[1])]).reshape(tiles, -1, 1, keys)
+        seen = jnp.pad(plan.seen, [(0, 0), (0, most - plan.seen.shape[1])]).reshape(tiles, -1, 1, keys)
     # A copy cannot start inside a tile of the memory, so a single row comes with its neighbours.
     copied = LEAST_PIECE if kind == "token" else pages.piece
     pool = pages.rows.reshape(key_heads, -1, copied, width)
 
     def kernel(_: Any, length: Any, entries: Any, q: Any, seen: Any, pool: Any, *refs: Any) -> None:
-        out, log_total, peak, total, sums, buffers, done, *gathered = refs
+        out, lse, peak, total, sums, buffers, done, *gathered = refs
         head, last = pl.program_id(0), length[pl.program_id(1)]
-        peak[...] = jnp.full(peak.shape, HIDDEN, jnp.float32)
+        peak[...] = jnp.full(peak.shape, MASKED, jnp.float32)
         total[...], sums[...] = jnp.zeros(total.shape, jnp.float32), jnp.zeros(sums.shape, jnp.float32)
 
         def absorb(step: Array, buffer: Any) -> None:
             if kind == "token":
-                rows = _own_rows(buffer, lambda n: entries[0, step * keys + n], *gathered)
+                rows = _selected_rows(buffer, lambda n: entries[0, step * keys + n], *gathered)
             else:
                 rows = buffer[...].reshape(keys, width)
             if kind == "dense":
@@ -70,7 +68,7 @@ def attend(
             else:
                 visible, kept = seen[step] > 0, jnp.broadcast_to(seen[step], (LANES, keys)).T[:, :1] > 0
             rows = jnp.where(kept, rows.astype(jnp.float32), 0.0).astype(dtype)  # the rest may be NaN
-            scores = jnp.where(visible, scale * dot(q[...], rows[:, :key], transposed=True), 2 * HIDDEN)
+            scores = jnp.where(visible, scale * dot(q[...], rows[:, :key], transposed=True), 2 * MASKED)
             higher = jnp.maximum(peak[...], scores.max(axis=1, keepdims=True))
             weights, shrink = jnp.exp(scores - higher), jnp.exp(peak[...] - higher)
             peak[...], total[...] = higher, total[...] * shrink + weights.sum(axis=1, keepdims=True)
@@ -81,7 +79,7 @@ def attend(
             lambda n: pool.at[head, entries[0, n] >> shift], buffers, done, pl.cdiv(last, keys), absorb
         )
         divisor = jnp.where(total[...] == 0, 1.0, total[...])  # a token that sees nothing gives zeros
-        out[...], log_total[...] = (sums[...] / divisor).astype(out.dtype), peak[...] + jnp.log(divisor)
+        out[...], lse[...] = (sums[...] / divisor).astype(out.dtype), peak[...] + jnp.log(divisor)
 
     def by_tile(array: Any) -> Blocked:
         return Blocked(array, (None, None, *array.shape[2:]), lambda h, t, *_: (h, t, 0, 0))
@@ -93,7 +91,7 @@ def attend(
     return launch(
         interpret,
         kernel,
-        (reading.list_of, reading.length),
+        (plan.list_of, plan.length),
         [
             Blocked(lists, (None, *lists.shape[1:]), lambda h, t, list_of, _: (list_of[t], 0, 0), True),
             by_tile(q),
@@ -110,8 +108,8 @@ def attend(
     )
 
 
-def _own_rows(buffer: Any, row_of: Callable[[Array], Array], gathered: Any) -> Array:
-    """From each piece in the buffer, the row that was asked for."""
+def _selected_rows(buffer: Any, row_of: Callable[[Array], Array], gathered: Any) -> Array:
+    """Extracts the selected row from each piece in the buffer."""
 
     @pl.loop(0, buffer.shape[0])
     def one(n: Array) -> None:

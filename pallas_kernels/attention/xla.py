@@ -1,4 +1,4 @@
-"""Attention in tiles of queries: a gather of their selections, or a running softmax over blocks."""
+"""Attention over tiles of queries. Sparse gathers the selected rows, and dense uses an online softmax."""
 
 import functools
 from typing import Any
@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import einsum
-from pallas_kernels.attention.reference import HIDDEN, attend, positions_of, whole
+from pallas_kernels.attention.reference import MASKED, attend, from_partial, positions_of
 from pallas_kernels.loops import Loop, Tile, over_tiles
 from pallas_kernels.pages import addressable, read_rows
 from pallas_kernels.sequences import Sequences
@@ -35,24 +35,25 @@ def partial_attention(
         own = (own + 1) // every - 1
         if selected is None:
             query = tile.take(q).astype(jnp.float32) * scale
-            out, log_total = _dense(loop, query, own, pool, sequences, tile.sequence, values)
+            out, lse = _dense(loop, query, own, pool, sequences, tile.sequence, values)
         else:
             picks = tile.take(selected)
             visible = (picks >= 0) & (picks <= own)
             rows = read_rows(pool, sequences, tile.sequence, picks, visible)
             each_token = jax.vmap(functools.partial(attend, scale=scale, values=values))
-            out, log_total = each_token(tile.take(q), rows, visible)
-        return tile.put(outs[0], out), tile.put(outs[1], log_total)
+            out, lse = each_token(tile.take(q), rows, visible)
+        return tile.put(outs[0], out), tile.put(outs[1], lse)
 
-    outs = (
-        jnp.zeros((*q.shape[:2], values[1] - values[0]), q.dtype),
-        jnp.full(q.shape[:2], HIDDEN, jnp.float32),
-    )
     size = DENSE_QUERIES if selected is None else SPARSE_QUERIES
-    return over_tiles(loop, sequences.boundaries, len(q), size, one_tile, outs)
+    return over_tiles(loop, sequences.boundaries, len(q), size, one_tile, initial_outputs(q, values))
 
 
-attention = whole(partial_attention)
+def initial_outputs(q: Array, values: tuple[int, int]) -> tuple[Array, Array]:
+    out = jnp.zeros((*q.shape[:2], values[1] - values[0]), q.dtype)
+    return out, jnp.full(q.shape[:2], MASKED, jnp.float32)
+
+
+attention = from_partial(partial_attention)
 
 
 def block_attention(
@@ -80,14 +81,14 @@ def _dense(
         positions = index * block + jnp.arange(block)
         rows = read_rows(pool, sequences, sequence, positions, positions <= own.max())
         scores = einsum("tghd,sgd->tghs", q, rows[..., :key])
-        scores = jnp.where((positions <= own)[:, None, None], scores, 2 * HIDDEN)
+        scores = jnp.where((positions <= own)[:, None, None], scores, 2 * MASKED)
         higher = lax.stop_gradient(jnp.maximum(peak, scores.max(axis=-1, keepdims=True)))
         weights, shrink = jnp.exp(scores - higher), jnp.exp(peak - higher)
         sums = sums * shrink + einsum("tghs,sgv->tghv", weights, rows[..., slice(*values)])
         return higher, total * shrink + weights.sum(axis=-1, keepdims=True), sums
 
     zeros = jnp.zeros((*q.shape[:3], 1), jnp.float32)
-    start = zeros + HIDDEN, zeros, jnp.zeros((*q.shape[:3], values[1] - values[0]), jnp.float32)
+    start = zeros + MASKED, zeros, jnp.zeros((*q.shape[:3], values[1] - values[0]), jnp.float32)
     peak, total, sums = loop(own.max() // block + 1, -(-most // block), absorb, start)
     total = jnp.where(total == 0, 1, total)  # a token that sees nothing gives zeros
     return (sums / total).reshape(tokens, heads, -1), (peak + jnp.log(total)).reshape(tokens, heads)

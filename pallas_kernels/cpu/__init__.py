@@ -1,1 +1,1 @@
-"""What the native kernels share: their libraries, threads and vector code."""
+"""Shared code of the native CPU kernels: library loading, threading and SIMD."""

@@ -49,7 +49,7 @@ class Reals {
     return load_fp8(static_cast<const uint8_t*>(data_) + at, count);
   }
 
-  // `count` floats from `at`: in place, or else widened into `spare`.
+  // Returns `count` floats from `at`: in place if they are float32, or else converted into `spare`.
   const float* floats(Index at, Index count, float* spare) const {
     return size_ == 4 ? static_cast<const float*>(data_) + at : copy(at, count, spare);
   }
@@ -80,7 +80,7 @@ class Scratch {
   std::vector<Block> memory_;
 };
 
-// XLA maps a step's large buffers anew each time, and faulting them in 4 KiB at a time is slow.
+// Returns a result's data, and asks for huge pages: XLA maps large buffers anew each step, and 4 KiB faults are slow.
 inline float* writable(FloatsOut& result) {
 #if defined(MADV_HUGEPAGE)
   constexpr uintptr_t kHugePage = 2 << 20;
@@ -91,7 +91,7 @@ inline float* writable(FloatsOut& result) {
   return result->typed_data();
 }
 
-// The same, for a result of `rows` rows whose padding, from row `used` on, must read as zero.
+// Also zeroes the padding of a result of `rows` rows, from row `used` on.
 inline float* writable(FloatsOut& result, Index used, Index rows) {
   float* data = writable(result);
   const Index size = result->element_count();

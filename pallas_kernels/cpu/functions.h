@@ -1,4 +1,4 @@
-// Elementary functions on vectors, to a few units in the last place. NaN goes through.
+// Elementary functions on vectors, to a few units in the last place. NaN propagates.
 #pragma once
 
 #include "pallas_kernels/cpu/simd.h"
@@ -30,7 +30,7 @@ HLA_INLINE Vec exp(Vec x) {
 HLA_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 HLA_INLINE Vec silu(Vec x) { return x / (1.f + exp(-x)); }
 
-// Through e^2x - 1, which keeps the relative accuracy near zero.
+// Uses e^2x - 1, which keeps the relative accuracy near zero.
 HLA_INLINE Vec tanh(Vec x) {
   const Exponential e(at_most(x + x, splat(40.f)));
   const Vec grown = fma(e.power, e.rest, e.power - 1.f);

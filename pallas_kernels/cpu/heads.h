@@ -9,7 +9,7 @@ namespace hla {
 constexpr int kHeadVectors = 3;                        // the widest group of heads
 constexpr int kRowsAtOnce = kRegisters == 32 ? 8 : 4;  // with kHeadVectors, fills the registers
 
-// Turns queries [heads, width] into the first lanes of [width, lanes], scaled.
+// Scales queries [heads, width], and transposes them into the first lanes of [width, lanes].
 inline void spread_heads(const float* queries, Index heads, Index width, float scale, Index lanes, float* to) {
   for (Index head = 0; head < heads; ++head)
     for (Index i = 0; i < width; ++i) to[i * lanes + head] = queries[head * width + i] * scale;

@@ -68,7 +68,7 @@ def libraries() -> dict[str, Library]:
 
 
 def why_absent() -> str:
-    """Why there is no library; empty if there is one."""
+    """Returns why no library is available, or an empty string if one is."""
     return _open_all()[1]
 
 
@@ -90,5 +90,5 @@ def as_stored(*arrays: jax.Array) -> list[jax.Array]:
 
 
 def used_rows(rows: jax.Array) -> jax.Array:
-    """A count of rows, as the boundaries of one sequence."""
+    """Turns a row count into the boundaries of one sequence, `[0, rows]`."""
     return rows * jnp.arange(2, dtype=jnp.int32)

@@ -1,4 +1,4 @@
-"""Measures the two limits of this CPU that benchmarks are held against."""
+"""Measures this CPU's memory bandwidth and peak FLOP/s, the roofline for benchmarks."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ _ITEMS = 32 * (os.cpu_count() or 1)
 
 def memory_bandwidth(size: int = 1 << 30) -> float:
     """Bytes per second that all threads read from `size` bytes, in the best pattern tried."""
-    # NumPy asks for huge pages, as it does for loaded weights; aligned, JAX does not copy it.
+    # NumPy asks for huge pages, as it does for loaded weights. JAX does not copy an aligned array.
     memory = np.ones(size // 4 + 16, np.float32)
     data = jax.device_put(memory[-memory.ctypes.data % 64 // 4 :][: size // 4])
     read = functools.partial(native_library("native").call, "read_memory", floats(_ITEMS))

@@ -1,4 +1,4 @@
-// What the CPU offers: its instruction sets, untouched memory, and its two speed limits.
+// Instruction set detection, uninitialised allocation, and probes of memory bandwidth and peak FLOP/s.
 #include "pallas_kernels/cpu/buffers.h"
 #include "pallas_kernels/cpu/parallel.h"
 

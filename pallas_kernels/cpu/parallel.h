@@ -20,7 +20,7 @@ namespace hla {
 
 namespace ffi = xla::ffi;
 
-// Decayed states reach the subnormal range, which is slow, and every thread must round alike.
+// Flushes subnormals to zero. Decayed states reach that range, which is slow, and every thread must round alike.
 class FlushSubnormals {
  public:
 #if defined(__x86_64__)
@@ -46,7 +46,7 @@ inline Index threads_for(const ffi::ThreadPool& pool, Index operations) {
   return std::max<Index>(1, std::min<Index>(pool.num_threads(), operations / kOperationsPerThread));
 }
 
-// The items of one call of parallel_for. A helper that comes late finds none, so it never touches
+// The work items of one parallel_for. A helper thread that starts late finds none, so it never touches
 // the body after that call has returned.
 class Items {
  public:
@@ -70,9 +70,9 @@ class Items {
   alignas(64) std::atomic<Index> finished_{0};
 };
 
-// The threads that are at work in kernels. XLA starts independent kernels side by side, so helpers
-// serve all of them, and leave when callers need their cores. A step has dozens of short kernels,
-// and waking an idle core can take longer than one, so helpers wait a moment for the next.
+// The worker pool. XLA runs independent kernels concurrently, so helper threads serve all of them,
+// and leave when callers need their cores. A step has dozens of short kernels, and waking an idle
+// core can take longer than one, so helpers spin briefly for the next.
 class Crew {
  public:
   static Crew& get() {
@@ -109,7 +109,7 @@ class Crew {
   }
 
   std::shared_ptr<Items> unfinished() {
-    // Trying, since a thread that blocks here would go to sleep.
+    // Spins, since a thread that blocks here would go to sleep.
     while (!mutex_.try_lock()) std::this_thread::yield();
     const std::lock_guard<std::mutex> lock(mutex_, std::adopt_lock);
     for (const auto& items : open_)

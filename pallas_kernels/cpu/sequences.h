@@ -41,7 +41,7 @@ class PagedSequences : public Boundaries {
 
   Index position(Index sequence, Index token) const { return past_[sequence] + token - start(sequence); }
 
-  // The rows that a token may see: all that are complete with it.
+  // Counts the rows that a token may see: those whose tokens all lie at or before it.
   Index visible(Index sequence, Index token) const { return (position(sequence, token) + 1) / pooled_; }
 
   // Where a sequence's nth row lies in the pool.

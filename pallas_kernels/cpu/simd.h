@@ -49,7 +49,7 @@ HLA_INLINE Vec splat(float x) { return x - Vec{}; }
 HLA_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
 HLA_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
-// The forms with `count` touch only that many values, or a whole vector if there are more.
+// The overloads with `count` touch only that many values, or a whole vector if there are more.
 HLA_INLINE Vec load(const float* from, Index count) {
   if (count >= kLanes) return load(from);
   Vec v{};
@@ -104,7 +104,7 @@ HLA_INLINE Vec fma(Vec a, Vec b, Vec c) {
 HLA_INLINE Vec at_least(Vec x, Vec floor) { return x < floor ? floor : x; }
 HLA_INLINE Vec at_most(Vec x, Vec ceiling) { return x > ceiling ? ceiling : x; }
 
-// Values of `a` followed by `b`, by their numbers.
+// Picks values by index from the concatenation of `a` and `b`.
 template <int... Number>
 HLA_INLINE Vec pick(Vec a, Vec b) {
 #if defined(__clang__)
@@ -126,7 +126,7 @@ HLA_INLINE Vec odds(Vec a, Vec b) { return alternate<1>(a, b, std::make_integer_
 // Lane r of to[i] becomes rows[r][at + i].
 HLA_INLINE void load_transposed(const float* const* rows, Index at, Vec (&to)[kLanes]) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  // Moves between the halves are slow, so the loads do them.
+  // Moves between 128-bit halves are slow, so the loads do them.
   HLA_UNROLL
   for (int i = 0; i < kLanes; i += 4) {
     const auto half = [&](int r) { return load_as<__m128>(rows[r] + at + i); };
@@ -155,7 +155,7 @@ HLA_INLINE void load_transposed(const float* const* rows, Index at, Vec (&to)[kL
 template <int Width>
 HLA_INLINE Vec add_neighbours(Vec a, Vec b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  // Moves between the halves are slow, so only the last level has them.
+  // Moves between 128-bit halves are slow, so only the last level has them.
   if constexpr (Width > 2) return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
   return _mm256_blend_ps(a, b, 0xf0) + _mm256_permute2f128_ps(a, b, 0x21);
 #else

@@ -26,7 +26,7 @@ def kda(
     boundaries: ArrayLike | list[int] | None = None,
     initial_state: Float[Array, "sequences heads key value"] | None = None,
 ) -> tuple[Float[Array, "tokens heads value"], Float[Array, "sequences heads key value"]]:
-    """The bare recurrence, which neither normalises nor scales. Per head and token:
+    """Runs KDA's recurrence alone, without normalisation or scaling. Per head and token:
 
         S = exp(log_decay) * S;  S += beta * k (v - S^T k)^T;  out = S^T q
 
@@ -43,7 +43,7 @@ def kda(
 def checked_start(
     q: Array, k: Array, v: Array, log_decay: Array, beta: Array, boundaries: Any, initial_state: Array | None
 ) -> tuple[Array, Array]:
-    """The boundaries and the initial state of `kda`, once its arguments are known to fit each other."""
+    """Validates the arguments of `kda`, and returns its boundaries and initial state."""
     require_shape("q", q, (None, None, None))
     tokens, heads, key = q.shape
     require_shape("k", k, q.shape)
@@ -73,11 +73,11 @@ def gated_kda(
     silu_gate: bool = False,
     backend: str = "auto",
 ) -> tuple[Float[Array, "tokens heads value"], KdaState]:
-    """Everything between a KDA layer's projections: convolution, gates, recurrence, output norm.
+    """Runs a KDA layer between its projections: short convolution, gates, recurrence and output norm.
 
     The log-decay is `lower_bound * sigmoid(rate * z)`, or `-rate * softplus(z)` without a bound.
     The output's gate is a sigmoid, or SiLU. Returns the output, and `state` with the sequences'
-    slots advanced.
+    slots updated.
     """
     require_shape("q", inputs.q, (None, None, None))
     tokens, key_heads, key = inputs.q.shape
@@ -95,9 +95,8 @@ def gated_kda(
     require_shape("decay_bias", weights.decay_bias, (heads, decays))
     require_shape("gain", weights.gain, (value,))
     require_shape("recurrent", state.recurrent, (None, heads, key, value))
-    require_shape(
-        "history", state.history, (len(state.recurrent), len(weights.taps) - 1, key_heads, channels)
-    )
+    history_shape = len(state.recurrent), len(weights.taps) - 1, key_heads, channels
+    require_shape("history", state.history, history_shape)
     if any(part.dtype != jnp.float32 for part in state):
         raise ValueError("KDA's state must be float32")
     if lower_bound is not None and not lower_bound < 0:

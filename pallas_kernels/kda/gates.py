@@ -1,4 +1,4 @@
-"""What surrounds KDA's recurrence in a layer, in plain JAX."""
+"""The short convolution, gates and output norm around KDA's recurrence, in plain JAX."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.arithmetic import rms_normalise, zero_from
 
-_UNIT_EPS = 1e-6
+_L2_EPS = 1e-6
 
 
 class KdaInputs(NamedTuple):
@@ -20,14 +20,14 @@ class KdaInputs(NamedTuple):
     k: Float[Array, "tokens key_heads key"]
     v: Float[Array, "tokens heads value"]
     decay: Float[Array, "tokens heads #key"]
-    """One for each key channel, or one for the whole head."""
+    """The decay gate's input, per key channel or per head."""
     beta: Float[Array, "tokens heads"]
     gate: Float[Array, "tokens heads value"]
 
 
 class KdaWeights(NamedTuple):
     taps: Float[Array, "taps key_heads channels"]
-    """The convolution of a key head's q, its k, and its heads' v. The last tap meets the current token."""
+    """Short convolution weights for a key head's q, k and its heads' v. The last tap is the current token."""
     log_rate: Float[Array, " heads"]
     decay_bias: Float[Array, "heads #key"]
     gain: Float[Array, " value"]
@@ -40,7 +40,7 @@ class KdaState(NamedTuple):
 
 
 class Layout(Protocol):
-    """What `around` needs of `Sequences`. A device that has only some of a step's rows has its own."""
+    """The part of `Sequences` that `around` uses. Sequence parallelism has its own implementation."""
 
     @property
     def boundaries(self) -> Array: ...
@@ -71,14 +71,14 @@ def around(
     silu_gate: bool,
     eps: float,
 ) -> tuple[Array, KdaState]:
-    """`gated_kda`, given a form of the bare recurrence."""
+    """Computes `gated_kda` with the given implementation of the recurrence."""
     q, k, v, decay, beta, gate = (zero_from(sequences.boundaries[-1], x).astype(jnp.float32) for x in inputs)
     tokens, key_heads, key = q.shape
     joined = jnp.concatenate([q, k, v.reshape(tokens, key_heads, -1)], axis=-1)
     windows, history = sequences.windows(joined, state.history)
     convolved = jax.nn.silu(sum(tap * x for tap, x in zip(weights.taps, windows, strict=True)))
     q, k, v = jnp.split(convolved, [key, 2 * key], axis=-1)
-    q, k = (jnp.repeat(x, gate.shape[1] // key_heads, axis=1) for x in (unit(q) * key**-0.5, unit(k)))
+    q, k = (jnp.repeat(x, gate.shape[1] // key_heads, axis=1) for x in (l2_norm(q) * key**-0.5, l2_norm(k)))
     decay = jnp.broadcast_to(log_decay(decay, weights, lower_bound), q.shape)
     start = sequences.boundaries, sequences.load(state.recurrent)
     out, recurrent = recurrence(q, k, v.reshape(gate.shape), decay, jax.nn.sigmoid(beta), *start)
@@ -86,5 +86,5 @@ def around(
     return out.astype(inputs.v.dtype), KdaState(sequences.save(state.recurrent, recurrent), history)
 
 
-def unit(x: Array) -> Array:
-    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + _UNIT_EPS)
+def l2_norm(x: Array) -> Array:
+    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + _L2_EPS)

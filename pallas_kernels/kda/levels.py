@@ -1,12 +1,12 @@
-"""The pairs of a chunk's tokens, in levels within which a decay splits into two safe factors."""
+"""Groups a chunk's token pairs into levels, so that each pair's decay factors without overflow."""
 
 import numpy as np
 
 
-def patterns(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Matrices of 0 and 1, which say whose decays to sum, and which pairs of tokens to take.
+def level_masks(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns two stacks of 0/1 masks: the log-decays to sum, and the token pairs of each level.
 
-    Level n has the pairs j < i that are parted by the middle of a block of 2^(n + 1) tokens. Their
+    Level n has the pairs j < i on opposite sides of the middle of a block of 2^(n + 1) tokens. Their
     decay is that from j to the middle times that from the middle to i. Neither factor exceeds 1, and
     no sum is subtracted from another, so any decay is exact. The last two sums are those from the
     chunk's start and to its end, and the last pairs are the diagonal.

@@ -12,7 +12,7 @@ namespace hla::kda {
 constexpr Index kChunk = 16;
 constexpr int kStripVectors = 4;
 
-// Some tokens of one head, ready for the recurrence. Rows are padded to whole vectors.
+// Up to kChunk tokens of one head, as inputs of the recurrence. Rows are padded to whole vectors.
 struct Chunk {
   Index keys, values, stride;
   float *q, *k, *v, *decay, *out, beta[kChunk];
@@ -23,7 +23,7 @@ struct Chunk {
     for (float** part : {&q, &k, &v, &decay, &out}) *part = std::exchange(next, next + kChunk * stride);
   }
 
-  // Columns of the state never meet, so each strip of them runs through the tokens alone.
+  // The state's columns are independent, so each strip of columns runs through all the tokens in turn.
   void advance(float* state, Index tokens) const {
     Index column = 0;
     for (; column + kStripVectors * kLanes <= values; column += kStripVectors * kLanes)
@@ -134,7 +134,7 @@ void prefetch_row(const float* row, Index width) {
   for (Index i = 0; i < width; i += 16) __builtin_prefetch(row + i, 0, 2);
 }
 
-// Everything between a KDA layer's projections. A lower bound of zero selects the softplus decay.
+// Runs a KDA layer between its projections. A lower bound of zero selects the softplus decay.
 ffi::Error gated(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats decay, Floats beta, Floats gate,
                  Any taps_buffer, Any log_rate_buffer, Any bias_buffer, Any gain_buffer, Ints edges, Ints past,
                  Ints slots, Floats, Floats, float lower_bound, int64_t silu_gate, float eps, FloatsOut result,
@@ -156,7 +156,7 @@ ffi::Error gated(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats deca
     const Index start = sequences.start(sequence), length = sequences.length(sequence);
     if (length == 0) return;
     const Index slot = slots.typed_data()[sequence], first_head = key_head * sharing;
-    // Over `width` of this key head's channels, from `channel` on, which come from `head` of `inputs`.
+    // The convolution of `width` of this key head's channels, from `channel` on, read from `head` of `inputs`.
     const auto convolution = [&](const Floats& inputs, Index head, Index channel, Index width) {
       const Index stride = key_heads * channels, at = key_head * channels + channel;
       const float* from = inputs.typed_data() + (start * dim(inputs, 1) + head) * dim(inputs, 2);

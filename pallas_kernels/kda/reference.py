@@ -1,4 +1,4 @@
-"""KDA as its equations read: one token at a time."""
+"""Reference KDA: one token at a time."""
 
 import functools
 

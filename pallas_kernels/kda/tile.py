@@ -1,9 +1,9 @@
 """KDA as tile kernels.
 
 `kda_step` takes a sequence's first tokens one by one: the only one in decoding, and otherwise those
-whose convolution reads the history. The rest go in chunks, as matrix products: through `kda_chunks`,
+whose convolution reads the history. The rest go in chunks, as matmuls: through `kda_chunks`,
 which has a program for every sequence and head, or through `tile_stages`. Both keep a head's whole
-state on the chip, so with a larger state than fits there, `kda_step` takes all.
+state on the chip, so if the state does not fit there, `kda_step` takes all tokens.
 """
 
 import functools
@@ -15,26 +15,16 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
-from pallas_kernels.kda.levels import patterns
+from pallas_kernels.kda.levels import level_masks
 from pallas_kernels.kda.tile_inputs import Bare, Gated, Source
 from pallas_kernels.kda.tile_stages import in_stages
-from pallas_kernels.kda.xla import FORGET_ALL
+from pallas_kernels.kda.xla import MIN_LOG_DECAY
 from pallas_kernels.sequences import Sequences
-from pallas_kernels.tiles.access import (
-    Index,
-    Span,
-    await_stores,
-    clamp,
-    dot,
-    load,
-    pieces,
-    store,
-    tiles_in,
-)
+from pallas_kernels.tiles.access import Index, Span, await_stores, clamp, dot, load, pieces, store, tiles_in
 from pallas_kernels.tiles.launch import launch
 from pallas_kernels.tiles.targets import Target, side
 
-_WIDEST_CHUNKED_KEY = 128
+_MAX_CHUNKED_KEY = 128
 
 
 def _step(target: Target, source: Source, lead: int, across: int, *refs: Any) -> None:
@@ -68,7 +58,7 @@ def _chunks(source: Source, lead: int, exact: bool, across: int, *refs: Any) -> 
         rows = Span(start + number * size, size, clamp(length - number * size, size))
         q, k, beta = inputs.query(rows, keys), inputs.key(rows, keys), inputs.beta(rows)
         log_decay = inputs.log_decay(rows, keys)
-        log_decay = jnp.where(log_decay < FORGET_ALL, FORGET_ALL, log_decay)
+        log_decay = jnp.where(log_decay < MIN_LOG_DECAY, MIN_LOG_DECAY, log_decay)
 
         def level(n: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             decay, taken = jnp.exp(times(sums[n], log_decay)), pairs[n]
@@ -96,11 +86,11 @@ def _chunks(source: Source, lead: int, exact: bool, across: int, *refs: Any) -> 
         store(states, state, *place)
 
 
-def _recur(
+def _recurrence(
     target: Target, source: Source, arrays: Any, v: Array, layout: tuple[Array, ...], states: Array, lead: int
 ) -> list[Array]:
     grid, (key, value) = (len(layout[1]), v.shape[1]), states.shape[2:]
-    if side(key) > _WIDEST_CHUNKED_KEY or side(key) * side(value) > 2 * target.kda_state_values:
+    if side(key) > _MAX_CHUNKED_KEY or side(key) * side(value) > 2 * target.kda_state_values:
         lead = len(v)
     across = side(value, target.vector_values // side(key), least=8)
     results = launch(
@@ -120,7 +110,7 @@ def _recur(
     return launch(
         target,
         functools.partial(_chunks, source, lead, v.dtype != jnp.bfloat16, across),
-        (arrays, layout, patterns(target.kda_chunk)),
+        (arrays, layout, level_masks(target.kda_chunk)),
         results,
         name="kda_chunks",
         grid=grid,
@@ -142,7 +132,9 @@ def kda(
 ) -> tuple[Array, Array]:
     each = jnp.arange(len(states), dtype=jnp.int32)
     layout, arrays = (boundaries, each + 1, each), (q, k, v, log_decay, beta)
-    out, states = _recur(target, lambda arrays, head, *_: Bare(arrays, head), arrays, v, layout, states, 1)
+    out, states = _recurrence(
+        target, lambda arrays, head, *_: Bare(arrays, head), arrays, v, layout, states, 1
+    )
     return out, states
 
 
@@ -162,12 +154,12 @@ def gated_kda(
 
     kept, layout = state.history.shape[1], (sequences.boundaries, sequences.past, sequences.slots)
     arrays = inputs, weights, state.history if kept else None
-    out, recurrent = _recur(target, source, arrays, inputs.v, layout, state.recurrent, max(kept, 1))
-    return out, KdaState(recurrent, _advanced(inputs, state.history, sequences))
+    out, recurrent = _recurrence(target, source, arrays, inputs.v, layout, state.recurrent, max(kept, 1))
+    return out, KdaState(recurrent, _updated_history(inputs, state.history, sequences))
 
 
-def _advanced(inputs: KdaInputs, history: Array, sequences: Sequences) -> Array:
-    """Outside the kernels, where heads that share a history cannot race. It moves only a few rows."""
+def _updated_history(inputs: KdaInputs, history: Array, sequences: Sequences) -> Array:
+    """Updates the convolution history, a few rows, in XLA. In a kernel, heads that share it would race."""
     kept = history.shape[1]
     if not kept:
         return history

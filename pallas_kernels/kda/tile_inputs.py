@@ -1,4 +1,4 @@
-"""What KDA's tile kernels read and write: the bare recurrence's arrays, or a layer's, with its gates.
+"""Loads and stores for KDA's tile kernels: `Bare` serves `kda`, and `Gated` serves `gated_kda`.
 
 `rows` is one token, which gives vectors, or a span, which gives a row for each token.
 """
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.kda.gates import unit
+from pallas_kernels.kda.gates import l2_norm
 from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load_floats, store
 from pallas_kernels.tiles.functions import sigmoid, silu
 from pallas_kernels.tiles.targets import Target
@@ -20,8 +20,8 @@ from pallas_kernels.tiles.targets import Target
 Rows = Span | Index
 
 
-def _for_each(ref: Ref, rows: Rows, *index: Index) -> Array:
-    """One number for each token, ready to multiply its channels."""
+def _per_token(ref: Ref, rows: Rows, *index: Index) -> Array:
+    """Loads one scalar per token, shaped to broadcast over channels."""
     if isinstance(rows, Span):
         return load_floats(ref, rows, *index)[:, None]
     return load_floats(ref, rows, *index)
@@ -29,8 +29,7 @@ def _for_each(ref: Ref, rows: Rows, *index: Index) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Bare:
-    arrays: Any
-    """q, k, v, log_decay and beta."""
+    arrays: Any  # q, k, v, log_decay and beta
     head: Index
 
     def query(self, rows: Rows, keys: Span) -> Array:
@@ -46,7 +45,7 @@ class Bare:
         return load_floats(self.arrays[3], rows, self.head, keys)
 
     def beta(self, rows: Rows) -> Array:
-        return _for_each(self.arrays[4], rows, self.head)
+        return _per_token(self.arrays[4], rows, self.head)
 
     def finish(self, out: Ref, rows: Rows, reads: Sequence[Array], spans: Sequence[Span]) -> None:
         for read, values in zip(reads, spans, strict=True):
@@ -55,27 +54,25 @@ class Bare:
 
 @dataclasses.dataclass(frozen=True)
 class Gated:
-    """As `gates.around`. A span of rows must lie far enough into its sequence to need no history."""
+    """Fuses `gates.around` into the kernel. A span of rows must start late enough to need no history."""
 
     target: Target
-    arrays: Any
-    """`KdaInputs`, `KdaWeights`, and the history if the convolution has one."""
+    arrays: Any  # `KdaInputs`, `KdaWeights`, and the history if the convolution has one
     head: Index
     lower_bound: float | None
     silu_gate: bool
     eps: float
     slot: Index
     first_row: Index
-    continues: Array
-    """Whether the sequence has a past."""
+    continues: Array  # whether the sequence has a past
 
     def query(self, rows: Rows, keys: Span) -> Array:
         width = self.arrays[0].q.shape[2]
-        return unit(self._convolved(self.arrays[0].q, rows, self._key_head[0], keys, 0)) * width**-0.5
+        return l2_norm(self._convolved(self.arrays[0].q, rows, self._key_head[0], keys, 0)) * width**-0.5
 
     def key(self, rows: Rows, keys: Span) -> Array:
         k = self.arrays[0].k
-        return unit(self._convolved(k, rows, self._key_head[0], keys, k.shape[2]))
+        return l2_norm(self._convolved(k, rows, self._key_head[0], keys, k.shape[2]))
 
     def value(self, rows: Rows, values: Span) -> Array:
         inputs = self.arrays[0]
@@ -85,12 +82,11 @@ class Gated:
     def log_decay(self, rows: Rows, keys: Span) -> Array:
         inputs, weights, _ = self.arrays
         if inputs.decay.shape[2] == 1:
-            z = _for_each(inputs.decay, rows, self.head, 0) + load_floats(weights.decay_bias, self.head, 0)
+            z = _per_token(inputs.decay, rows, self.head, 0) + load_floats(weights.decay_bias, self.head, 0)
             z += jnp.zeros(keys.size, jnp.float32)
         else:
-            z = load_floats(inputs.decay, rows, self.head, keys) + load_floats(
-                weights.decay_bias, self.head, keys
-            )
+            z = load_floats(inputs.decay, rows, self.head, keys)
+            z += load_floats(weights.decay_bias, self.head, keys)
         rate = jnp.exp(jnp.full(keys.size, load_floats(weights.log_rate, self.head)))
         if self.lower_bound is None:
             decay = -rate * (jnp.maximum(z, 0) + jnp.log1p(jnp.exp(-jnp.abs(z))))
@@ -111,13 +107,13 @@ class Gated:
             gate = load_floats(inputs.gate, rows, self.head, values)
             gate = (silu if self.silu_gate else sigmoid)(self.target, gate)
             normalised = read * scale * load_floats(weights.gain, values)
-            if self.target.kda_in_stages:  # halves the shared memory in which it meets the gate
+            if self.target.kda_in_stages:  # halves the shared memory for the product with the gate
                 normalised = normalised.astype(out.dtype)
             store(out, normalised * gate, rows, self.head, values)
 
     @property
     def _key_head(self) -> tuple[Index, Index]:
-        """Which it is, and this head's place among those that share it."""
+        """This head's key head, and its index among the heads that share that key head."""
         return divide(self.head, self.arrays[0].v.shape[1] // self.arrays[0].q.shape[1])
 
     def _convolved(self, x: Ref, rows: Rows, head: Index, span: Span, channel: Index) -> Array:

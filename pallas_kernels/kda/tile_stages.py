@@ -1,7 +1,7 @@
 """KDA's chunks in stages, for a chip with more cores than a sequence has heads.
 
-`kda_convolve` gives a layer's queries, keys and values. `kda_prepare` does all else that needs no
-state, for every chunk at once. `kda_walk` then takes each head's state through its chunks.
+`kda_convolve` computes a layer's queries, keys and values. `kda_prepare` computes the other
+state-independent terms for all chunks in parallel. `kda_walk` then scans each head's state over its chunks.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from pallas_kernels.kda.levels import patterns
+from pallas_kernels.kda.levels import level_masks
 from pallas_kernels.kda.tile_inputs import Bare, Source
 from pallas_kernels.kda.tile_prepare import Prepared, prepare
 from pallas_kernels.tiles.access import Index, Ref, Span, clamp, dot, load, pieces, store, tiles_in
@@ -24,15 +24,13 @@ from pallas_kernels.tiles.targets import LEAST_SIDE, Target, side
 
 
 class _Chunks(NamedTuple):
-    """Of all sequences, numbered in order. Inside a kernel, each field is a reference."""
+    """The chunks of all sequences, numbered in order. Inside a kernel, each field is a reference."""
 
-    start: Ref
-    length: Ref
-    first: Ref
-    """Each sequence's first row, its tokens, and its first chunk."""
+    start: Ref  # each sequence's first row
+    length: Ref  # each sequence's tokens
+    first: Ref  # each sequence's first chunk
     slot: Ref
-    owner: Ref
-    """Each chunk's sequence."""
+    owner: Ref  # each chunk's sequence
     total: Ref
 
     @classmethod
@@ -50,8 +48,8 @@ class _Chunks(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Stages:
-    """The kernels. A grid is heads by `programs`, and each program takes chunks or sequences in turns:
-    one for every chunk that there might be would be all but idle in decoding."""
+    """The three kernels. The grid is heads by `programs`, and each program strides over chunks or
+    sequences. With one program per possible chunk, nearly all would be idle in decoding."""
 
     target: Target
     source: Source
@@ -60,7 +58,7 @@ class _Stages:
     keys: Span
     values: list[Span]
 
-    def _in_turns(self, place: Place, count: Index) -> Callable[[Callable[[Index], None]], None]:
+    def _strided_loop(self, place: Place, count: Index) -> Callable[[Callable[[Index], None]], None]:
         turns = tiles_in(count - place[1], self.programs)
         return lambda work: pl.loop(0, turns)(lambda turn: work(turn * self.programs + place[1]))
 
@@ -68,7 +66,7 @@ class _Stages:
         return self.source(arrays, head, chunks.slot[sequence], chunks.start[sequence], True)
 
     def convolve(self, place: Place, arrays: Any, chunks: _Chunks, q: Ref, k: Ref, v: Ref) -> None:
-        @self._in_turns(place, chunks.total[0])
+        @self._strided_loop(place, chunks.total[0])
         def one_chunk(chunk: Index) -> None:
             head, sequence = place[0], chunks.owner[chunk]
             inputs, parts = self._inputs(arrays, head, chunks, sequence), self.size // LEAST_SIDE
@@ -82,48 +80,46 @@ class _Stages:
                 for values in self.values:
                     store(v, inputs.value(rows, values), rows, head, values)
 
-    def prepare(self, place: Place, arrays: Any, chunks: _Chunks, plain: Any, sums: Ref, *made: Ref) -> None:
-        @self._in_turns(place, chunks.total[0])
+    def prepare(self, place: Place, arrays: Any, chunks: _Chunks, plain: Any, sums: Ref, *terms: Ref) -> None:
+        @self._strided_loop(place, chunks.total[0])
         def one_chunk(chunk: Index) -> None:
             head, sequence = place[0], chunks.owner[chunk]
             rows = chunks.rows(sequence, chunk - chunks.first[sequence], self.size)
             inputs = self._inputs(arrays, head, chunks, sequence)
-            prepare(self.target, inputs, Bare(plain, head), rows, chunk, sums, Prepared(*made))
+            prepare(self.target, inputs, Bare(plain, head), rows, chunk, sums, Prepared(*terms))
 
     def walk(self, place: Place, arrays: Any, chunks: _Chunks, *refs: Any) -> None:
-        @self._in_turns(place, chunks.slot.shape[0])
+        @self._strided_loop(place, chunks.slot.shape[0])
         def one_sequence(sequence: Index) -> None:
             inputs = self._inputs(arrays, place[0], chunks, sequence)
-            pl.when(chunks.length[sequence] > 0)(
-                functools.partial(self._walk, inputs, chunks, sequence, *refs)
-            )
+            pl.when(chunks.length[sequence] > 0)(lambda: self._walk(inputs, chunks, sequence, *refs))
 
     def _walk(
-        self, inputs: Any, chunks: _Chunks, sequence: Index, v: Ref, made: Prepared, out: Ref, states: Ref
+        self, inputs: Any, chunks: _Chunks, sequence: Index, v: Ref, terms: Prepared, out: Ref, states: Ref
     ) -> None:
-        """The state is transposed to be the left factor, which tensor cores take from registers."""
-        dtype, head, size = made.keys.dtype, inputs.head, self.size
+        """Scans a sequence. The state is transposed: tensor cores take the left factor from registers."""
+        dtype, head, size = terms.keys.dtype, inputs.head, self.size
         start, length, first, slot = (ref[sequence] for ref in chunks[:4])
         count = tiles_in(length, size)
 
         def chunk(nth: Index, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
             rows = Span(start + nth * size, size, clamp(length - nth * size, size))
-            recall, queries, scores, keys = (
-                load(ref, head, rows, Span.covering(ref.shape[2])) for ref in made[:4]
+            read_keys, queries, scores, keys = (
+                load(ref, head, rows, Span.covering(ref.shape[2])) for ref in terms[:4]
             )
-            # Loaded a turn early, which the compiler does only for a product's factors.
-            next_decay = made.decay[head, first + jnp.minimum(nth + 1, count - 1)]
+            # Prefetched by hand, since the compiler prefetches only the operands of a matmul.
+            next_decay = terms.decay[head, first + jnp.minimum(nth + 1, count - 1)]
             (decay, before), reads, after = carry, [], []
             for state, values in zip(before, self.values, strict=True):
                 rounded = state.astype(dtype)
-                surprise = (load(v, rows, head, values).T - dot(rounded, recall.T)).astype(dtype)
-                reads.append((dot(rounded, queries.T) + dot(surprise, scores.T)).T)
-                after.append(state * decay[None, :] + dot(surprise, keys))
+                delta = (load(v, rows, head, values).T - dot(rounded, read_keys.T)).astype(dtype)
+                reads.append((dot(rounded, queries.T) + dot(delta, scores.T)).T)
+                after.append(state * decay[None, :] + dot(delta, keys))
             inputs.finish(out, rows, reads, self.values)
             return next_decay, after
 
         places = [(slot, head, self.keys, values) for values in self.values]
-        initial = made.decay[head, first], [load(states, *place).T for place in places]
+        initial = terms.decay[head, first], [load(states, *place).T for place in places]
         for state, place in zip(lax.fori_loop(0, count, chunk, initial)[1], places, strict=True):
             store(states, state.T, *place)
 
@@ -139,12 +135,10 @@ def in_stages(
 ) -> list[Array]:
     """Advances `out` and `states` over all but the first `lead` tokens of each sequence."""
     (tokens, heads, value), key, shape = out.shape, states.shape[2], jax.ShapeDtypeStruct
-    # Where sums can cancel, float16's three more bits matter. Float32 has no tensor cores: small chunks.
-    size, fine, coarse = (
-        (target.kda_chunk, jnp.float16, jnp.bfloat16)
-        if out.dtype == jnp.bfloat16
-        else (LEAST_SIDE, jnp.float32, jnp.float32)
-    )
+    is_bf16 = out.dtype == jnp.bfloat16
+    size = target.kda_chunk if is_bf16 else LEAST_SIDE  # small for float32, which has no tensor cores
+    # Where sums can cancel, float16's three more bits matter.
+    fine, coarse = (jnp.float16, jnp.bfloat16) if is_bf16 else (jnp.float32, jnp.float32)
     keys, values = Span.covering(key), pieces(value, side(value, target.kda_state_values // side(key)))
     chunks = _Chunks.of(layout, lead, tokens, size)
     kernels = _Stages(target, source, size, -(-tokens // size), keys, values)
@@ -157,14 +151,14 @@ def in_stages(
         plain = run(kernels.convolve, (arrays, chunks), shapes, name="kda_convolve")
     shapes = [shape((heads, tokens, width), coarse) for width in (keys.size, keys.size, size, keys.size)]
     shapes.append(shape((heads, len(chunks.owner), keys.size), jnp.float32))
-    sums = patterns(size)[0].astype(fine)
-    made = run(kernels.prepare, (arrays, chunks, plain[:2], sums), shapes, name="kda_prepare")
+    sums = level_masks(size)[0].astype(fine)
+    terms = run(kernels.prepare, (arrays, chunks, plain[:2], sums), shapes, name="kda_prepare")
     return run(
         kernels.walk,
-        (arrays, chunks, plain[2], Prepared(*made)),
+        (arrays, chunks, plain[2], Prepared(*terms)),
         [out, states],
         name="kda_walk",
         grid=(heads, min(len(chunks.slot), kernels.programs)),
         warps=8,
-        stages=3 if len(values) == 1 else 2,  # loads overlap products only from 3 on, if there is room
+        stages=3 if len(values) == 1 else 2,  # loads overlap matmuls only with 3 stages, if they fit
     )

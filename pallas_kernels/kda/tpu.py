@@ -9,8 +9,8 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.kda import gates
-from pallas_kernels.kda.levels import patterns
-from pallas_kernels.kda.xla import FORGET_ALL
+from pallas_kernels.kda.levels import level_masks
+from pallas_kernels.kda.xla import MIN_LOG_DECAY
 from pallas_kernels.tpu.launch import Blocked, dot, launch, size_of, whole
 from pallas_kernels.tpu.tiles import Tiles, over_sequences
 
@@ -18,7 +18,7 @@ _CHUNK, _STEP_HEADS = 64, 8
 
 
 def _step_kernel(_: Any, used: Any, columns: Any, v: Any, before: Any, out: Any, after: Any) -> None:
-    """`columns` is [4, key, heads]: each head's q, k, beta times k, and decay."""
+    """Decodes one token. `columns` is [4, key, heads]: each head's q, k, beta times k, and decay."""
     real = used[pl.program_id(1)] > 0
     for head in range(before.shape[0]):
         q, k, written, decay = (columns[n, :, head : head + 1] for n in range(4))
@@ -33,9 +33,8 @@ def _step(interpret: bool, tiles: Tiles, inputs: list[Array], states: Array) -> 
     each = math.gcd(heads, _STEP_HEADS)
     columns = jnp.stack([q, k, beta[..., None] * k, jnp.exp(log_decay)], axis=-2)
     columns = jnp.moveaxis(columns.reshape(len(q), -1, each, 4, key), 2, -1)
-    rows = Blocked(
-        v.reshape(len(v), -1, each, value), (None, None, each, value), lambda h, t, *_: (t, h, 0, 0)
-    )
+    grouped_v = v.reshape(len(v), -1, each, value)
+    rows = Blocked(grouped_v, (None, None, each, value), lambda h, t, *_: (t, h, 0, 0))
     state = Blocked(states, (None, each, key, value), lambda h, t, group, _: (group[t], h, 0, 0))
     out, states = launch(
         interpret,
@@ -82,7 +81,7 @@ def _chunks(interpret: bool, tiles: Tiles, inputs: list[Array], states: Array) -
     (q, k, v, log_decay, beta), (_, heads, key, value), size = inputs, states.shape, tiles.size
     by_head = [
         Blocked(jnp.moveaxis(x, 2, 0), (None, None, size, x.shape[3]), lambda h, t, *_: (h, t, 0, 0))
-        for x in (q, k, v, jnp.maximum(log_decay, FORGET_ALL), beta[..., None])
+        for x in (q, k, v, jnp.maximum(log_decay, MIN_LOG_DECAY), beta[..., None])
     ]
     state = Blocked(states, (None, None, key, value), lambda h, t, group, *_: (group[t], h, 0, 0))
     levels = size.bit_length() - 1
@@ -91,7 +90,7 @@ def _chunks(interpret: bool, tiles: Tiles, inputs: list[Array], states: Array) -
         interpret,
         _chunks_kernel,
         (tiles.group, tiles.offset, tiles.used),
-        [*by_head, *map(whole, patterns(size)), state],
+        [*by_head, *map(whole, level_masks(size)), state],
         [by_head[2], state],
         name="kda_chunks",
         grid=(heads, tiles.count),

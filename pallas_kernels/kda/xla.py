@@ -14,7 +14,7 @@ from pallas_kernels.loops import Loop, Tile, over_tiles
 
 CHUNK = 16
 # Its exponential is zero in float32, and unlike minus infinity it can be multiplied by zero.
-FORGET_ALL = -200.0
+MIN_LOG_DECAY = -200.0
 
 
 def kda(
@@ -36,7 +36,7 @@ def kda(
 def _chunk(state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:
     size = len(q)
     i, j, t = np.ogrid[:size, :size, :size]
-    log_decay = jnp.maximum(log_decay, FORGET_ALL)
+    log_decay = jnp.maximum(log_decay, MIN_LOG_DECAY)
     # Each span's decay is summed by itself. A difference of running sums would lose a slow decay
     # that follows a fast one, and a quotient of exponentials would overflow.
     between = jnp.exp(einsum("ijt,thk->ijhk", jnp.asarray((j < t) & (t <= i), jnp.float32), log_decay))
@@ -47,10 +47,10 @@ def _chunk(state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: A
         return jnp.tril(jnp.sum(x[:, None] * decayed_keys, axis=-1).transpose(2, 0, 1), diagonal)
 
     strength = beta.T[:, :, None]
-    surprise = v.transpose(1, 0, 2) - einsum("ihk,hkv->hiv", k * since_start, state)
-    # Substitution: a power series for the inverse cancels badly when keys repeat.
+    delta = v.transpose(1, 0, 2) - einsum("ihk,hkv->hiv", k * since_start, state)
+    # Forward substitution, since a power series for the inverse cancels badly when keys repeat.
     updates = lax.linalg.triangular_solve(
-        strength * overlap(k, -1), strength * surprise, left_side=True, lower=True, unit_diagonal=True
+        strength * overlap(k, -1), strength * delta, left_side=True, lower=True, unit_diagonal=True
     )
     out = einsum("ihk,hkv->ihv", q * since_start, state) + einsum("hij,hjv->ihv", overlap(q, 0), updates)
     return out, since_start[-1][:, :, None] * state + einsum("jhk,hjv->hkv", decayed_keys[-1], updates)

@@ -1,4 +1,4 @@
-"""Products with weights as they are stored, `[outputs, inputs]`, summed in float32.
+"""Matmuls with weights as they are stored, `[outputs, inputs]`, accumulated in float32.
 
 Where an operator takes `rows`, only that many rows of `x` are in use. The rest give zeros, and
 the `native` backend spends no time on them.
@@ -28,7 +28,7 @@ def matmul(
     dtype: DTypeLike | None = None,
     backend: str = "auto",
 ) -> Float[Array, "tokens *heads outputs"]:
-    """`x` times the transpose of `weight`, in `dtype` or else that of `x`.
+    """Returns `x` times the transpose of `weight`, in `dtype` or else that of `x`.
 
     With an axis of heads in both, each head has a matrix of its own.
     """
@@ -44,9 +44,9 @@ def grouped_matmul(
     *,
     backend: str = "auto",
 ) -> Float[Array, "rows outputs"]:
-    """Rows `boundaries[g]` to `boundaries[g + 1]` times the transpose of `weights[g]`.
+    """Multiplies rows `boundaries[g]` to `boundaries[g + 1]` by the transpose of `weights[g]`.
 
-    `boundaries` rise from 0. Rows after the last give zeros.
+    `boundaries` rise from 0. Rows after the last boundary give zeros.
     """
     require_shape("x", x, (None, None))
     require_weight("weights", weights, (None, None, x.shape[1]))
@@ -66,7 +66,7 @@ def gated_mlp(
     rows: Int[Array, ""] | int | None = None,
     backend: str = "auto",
 ) -> Float[Array, "tokens outputs"]:
-    """`down(activation(gate(x), up(x)))`."""
+    """Computes `down(activation(gate(x), up(x)))`."""
     _require_mlp(x, gate, up, down, stack=())
     return _MLP(backend, x, gate, up, down, row_count(rows, x), activation=activation).astype(x.dtype)
 
@@ -83,7 +83,7 @@ def routed_mlp(
     rows: Int[Array, ""] | int | None = None,
     backend: str = "auto",
 ) -> Float[Array, "tokens outputs"]:
-    """The sum of each token's `experts`, weighted by `shares`, over stacks of gated MLPs.
+    """Runs MoE experts, stacks of gated MLPs: sums each token's `experts`, weighted by `shares`.
 
     Expert -1 stands for none.
     """
@@ -91,9 +91,8 @@ def routed_mlp(
     require_shape("experts", experts, (len(x), None))
     require_shape("shares", shares, experts.shape)
     routing = jnp.asarray(experts, jnp.int32), jnp.asarray(shares, jnp.float32)
-    return _ROUTED(backend, x, gate, up, down, *routing, row_count(rows, x), activation=activation).astype(
-        x.dtype
-    )
+    out = _ROUTED(backend, x, gate, up, down, *routing, row_count(rows, x), activation=activation)
+    return out.astype(x.dtype)
 
 
 def _require_mlp(x: Array, gate: Weight, up: Weight, down: Weight, stack: tuple[int, ...]) -> None:

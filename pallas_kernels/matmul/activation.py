@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    """`cap(gate) * sigmoid(gate) * cap(up)`, where `cap(x) = c * tanh(x / c)`.
+    """Computes `cap(gate) * sigmoid(gate) * cap(up)`, where `cap(x) = c * tanh(x / c)`.
 
     That is SiTU, and without caps it is SwiGLU. A `limit` first clamps the gate from above, and `up`
     from both sides.
@@ -27,7 +27,7 @@ class Activation:
 
 
 def _at_most(x: Array, limit: float) -> Array:
-    """Keeps NaN, which `minimum` in a tile kernel would hide."""
+    """Clamps from above but keeps NaN, which `minimum` in a tile kernel would hide."""
     return jnp.where(x > limit, limit, x)
 
 

@@ -26,9 +26,9 @@ HLA_INLINE Pair split_partial(const Value* from, Index count) {
   return EvenOdd::split(load(from, count), count > kLanes ? load(from + kLanes, count - kLanes) : Vec{});
 }
 
-// `from` takes a matrix's reader to a place in a row, and positions count values from there. A
-// reader decodes kSteps steps together: `at` is where they start, and `nth` picks one. What it
-// gives is too small by kFactor, a power of two.
+// `from` moves a reader to a row and column, and positions count values from there. A reader
+// decodes kSteps steps together: `at` is where they start, and `nth` picks one. Its values must
+// still be multiplied by kFactor, a power of two.
 template <class Ordered = EvenOdd>
 struct Float32Reader {
   using Order = Ordered;

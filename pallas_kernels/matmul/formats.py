@@ -1,4 +1,4 @@
-"""The forms in which a weight matrix is stored."""
+"""Quantised weight formats: MXFP4 and block-scaled FP8."""
 
 import abc
 import dataclasses
@@ -33,7 +33,7 @@ class Quantized(abc.ABC):
         return jax.tree.map(lambda part: part[index], self)
 
     def by_row(self) -> Self:
-        """Returns the same values with scales for each row, so that it can be cut between any two."""
+        """Returns the same weight with per-row scales, so that it can be split at any row."""
         return self
 
     @abc.abstractmethod
@@ -42,13 +42,13 @@ class Quantized(abc.ABC):
 
     @abc.abstractmethod
     def validate(self, name: str) -> None:
-        """Raises a `ValueError` that calls it `name`, unless its arrays suit each other."""
+        """Raises a `ValueError` about `name` if the codes and scales have wrong dtypes or shapes."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mxfp4(Quantized):
-    """Four-bit floats (E2M1), low nibble first, with a power-of-two scale (E8M0) for every 32."""
+    """Four-bit floats (E2M1), low nibble first, with a power-of-two scale (E8M0) for every 32 values."""
 
     name = "mxfp4"
     block = 1, MXFP4_GROUP
@@ -60,7 +60,7 @@ class Mxfp4(Quantized):
         return (*self.packed.shape[:-1], 2 * self.packed.shape[-1])
 
     def unpack(self) -> Float[Array, "*stack outputs inputs"]:
-        """Scale byte 255 stands for NaN."""
+        """Returns the exact values in float32. Scale byte 255 stands for NaN."""
         codes = jnp.stack([self.packed & 15, self.packed >> 4], axis=-1).astype(jnp.uint32)
         level = codes & 7
         # From level 2 up, a code is a float32's lowest exponent bits and highest fraction bit.
@@ -131,7 +131,7 @@ def unpacked(weight: Any) -> Array:
 
 
 def needs_widening(weight: Any, dtype: Any) -> bool:
-    """Whether a product in `dtype` must first unpack or convert the weight."""
+    """Whether a matmul in `dtype` must first unpack or convert the weight."""
     return bool(quantized(weight)) or weight.dtype != dtype
 
 

@@ -7,10 +7,10 @@
 
 namespace hla::matmul {
 
-// The sixteen values of a code under each scale byte.
+// The values of the sixteen codes under each scale byte.
 struct Mxfp4Table {
   alignas(64) float values[256][16];
-  alignas(64) uint8_t bfloat16_bytes[256][2][16];  // the low ones, then the high; no bit is lost
+  alignas(64) uint8_t bfloat16_bytes[256][2][16];  // the low bytes, then the high; no bit is lost
 
   Mxfp4Table() {
     constexpr float kMagnitudes[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};

@@ -90,7 +90,7 @@ void expand(ffi::ThreadPool& pool, const std::vector<Job>& jobs, const Weights& 
   });
 }
 
-// `hidden` is working memory: the rows go through it in waves.
+// `hidden` is scratch memory for the hidden activations of one wave of rows at a time.
 ffi::Error mlp(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_scales, Any up_values, Any up_scales,
                Any down_values, Any down_scales, Ints edges, Formats formats, float gate_cap, float up_cap, float limit,
                FloatsOut result, FloatsOut hidden) {

@@ -9,15 +9,13 @@ from pallas_kernels.cpu.library import Library, as_stored, floats, used_rows
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, quantized
 
-# The hidden values of an MLP that are held at once, and the rows of one block of the kernel.
-WAVE_VALUES, BLOCK_ROWS = 1 << 22, 128
-
-
+WAVE_VALUES = 1 << 22  # an MLP's hidden activations that are held at once
+BLOCK_ROWS = 128  # rows in one block of the kernel
 _FORMATS = "float32", "bfloat16", "mxfp4", "fp8"  # in the order of `Format` in weights.h
 
 
-def _described(*weights: Any) -> tuple[list[Array], tuple[int, ...]]:
-    """Returns each weight's values and scales, and for each its format and the sides of its block."""
+def _ffi_operands(*weights: Any) -> tuple[list[Array], tuple[int, ...]]:
+    """Returns each weight's values and scales, and for each its format and block shape."""
     arrays, formats = list[Array](), list[int]()
     for weight in weights:
         if held := quantized(weight):
@@ -32,7 +30,7 @@ def _described(*weights: Any) -> tuple[list[Array], tuple[int, ...]]:
 def grouped_matmul(library: Library, x: Array, weights: Weight, boundaries: Array) -> Array:
     result = floats(*x.shape[:-1], weights.shape[-2])
     by_head = (x[:, None] if x.ndim == 2 else x).astype(jnp.float32)
-    arrays, formats = _described(weights)
+    arrays, formats = _ffi_operands(weights)
     return library.call("matmul", result, by_head, *arrays, boundaries, formats=formats)
 
 
@@ -52,7 +50,7 @@ def _mlp(
     outputs, hidden = weights[-1].shape[-2:]
     pairs = routing[0].size if routing else len(x)
     wave = min(pairs, BLOCK_ROWS * max(1, WAVE_VALUES // hidden // BLOCK_ROWS))
-    arrays, formats = _described(*weights)
+    arrays, formats = _ffi_operands(*weights)
     out, _ = library.call(
         kernel,
         (floats(len(x), outputs), floats(wave, hidden)),

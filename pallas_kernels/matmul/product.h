@@ -19,13 +19,13 @@ constexpr Index kBlockRows = 32 * kTileRows;
 constexpr Index kBlockColumns = 384;
 constexpr int kLinesAhead = 16;
 
-// For so few rows, a panel is not worth writing. BF16 is cheap enough to unpack again for each tile.
+// Up to this many rows, a panel is not worth writing. BF16 is cheap enough to unpack again for each tile.
 inline Index most_direct_rows(const Weights& weights) {
   const bool is_dense = weights.format == Format::kFloat32 || weights.format == Format::kBfloat16;
   return is_dense && kRegisters == 16 ? 6 * kTileRows : kTileRows - 1;
 }
 
-// Up to kBlockRows rows of activations that meet the same matrix of a stack.
+// Up to kBlockRows rows of activations that multiply the same matrix of a stack.
 struct Block {
   const float* x;
   Index stride;
@@ -59,7 +59,7 @@ void tile_from_panel(const float* x, const float* panel, Index width, float* til
   add_tile(sums, tile);
 }
 
-// Reads kTileColumns rows of weights, `apart` rows apart, and asks for what follows each.
+// Reads kTileColumns rows of weights, `apart` rows apart, and prefetches what follows each.
 template <int Rows, class Reader>
 void tile_from_weights(const float* x, const Reader weights, Index row, Index apart, Index column, Index width,
                        float* tile) {
@@ -184,7 +184,7 @@ class Product {
     }
   }
 
-  // Runs all rows past one panel, and meanwhile asks for the weights of a later one.
+  // Multiplies all rows by one panel, and meanwhile prefetches the weights of a later one.
   template <class Reader>
   void sweep(const float* x, const float* panel, Index width, float* tiles, const Reader later) const {
     const Index share = round_up(ceil_div(width, row_tiles_), Reader::kValuesPerLine);
@@ -213,7 +213,7 @@ void cut_rows(Index rows, Emit emit) {
   for (Index first = 0; first < rows; first += size) emit(first, std::min(size, rows - first));
 }
 
-// A cut of the outputs into runs, fine enough that threads finish together.
+// Splits the outputs into runs, fine enough that threads finish together.
 struct ColumnRuns {
   Index outputs, size, count;
 

@@ -1,4 +1,4 @@
-"""Products as their equations read: unpack the weights, then multiply in float32."""
+"""Reference matmuls: unpack the weights, then multiply in float32."""
 
 import jax.numpy as jnp
 from jax import lax

@@ -1,4 +1,4 @@
-"""Products as one tile kernel. A program owns a tile of the result, and reads only its group's weights."""
+"""Matmuls as one tile kernel. A program owns a tile of the result, and reads only its group's weights."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,25 +13,20 @@ from jaxtyping import Array
 from pallas_kernels.arithmetic import zero_from
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight
-from pallas_kernels.matmul.tile_weights import prepared
+from pallas_kernels.matmul.tile_weights import make_reader
 from pallas_kernels.matmul.xla import by_expert
 from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load, store
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
 from pallas_kernels.tiles.targets import Target, side
 
-Cut = tuple[RowTiles, int]
-"""The tiles of rows, and their size."""
+Cut = tuple[RowTiles, int]  # the row tiles, and their height
 
 
 def _product(
-    target: Target,
-    x: Array,
-    stacks: Sequence[Weight],
-    cut: Cut,
-    combine: Callable[..., Array] | None = None,
+    target: Target, x: Array, stacks: Sequence[Weight], cut: Cut, combine: Callable[..., Array] | None = None
 ) -> Array:
-    """[rows, heads, inputs] to [rows, heads, outputs]. A stack has a matrix for each head or each group.
+    """Maps [rows, heads, inputs] to [rows, heads, outputs]. A stack has a matrix per head or per group.
 
     With two stacks, the result is `combine` of both products, in the dtype of `x`.
     """
@@ -39,7 +34,7 @@ def _product(
     # Few rows leave cores idle, unless the tiles are narrow.
     share = outputs * heads * len(tiles.start) // target.cores
     weights, readers = zip(
-        *(prepared(target, stack, x, height, share, len(stacks)) for stack in stacks), strict=True
+        *(make_reader(target, stack, x, height, share, len(stacks)) for stack in stacks), strict=True
     )
     reader = readers[0]
     if reader != readers[-1]:
@@ -48,7 +43,7 @@ def _product(
     down, across, transposed = len(tiles.start), -(-outputs // reader.columns), reader.tiling.transposed
 
     def kernel(place: Place, tiles: RowTiles, x: Ref, weights: Sequence[Any], out: Ref) -> None:
-        place = _in_bands(place, down, heads * across, target.product_band)
+        place = _swizzled(place, down, heads * across, target.product_band)
         used, owned = tiles.spans(place[0], height)
         head, column = divide(place[1], across) if heads > 1 else (0, place[1])
         matrix = head if heads > 1 else tiles.group[place[0]]
@@ -91,7 +86,7 @@ def _product(
     )[0]
 
 
-def _in_bands(place: Place, down: int, across: int, band: int) -> Place:
+def _swizzled(place: Place, down: int, across: int, band: int) -> Place:
     """Reorders a grid, so that programs that run together share rows and weights in the L2 cache."""
     if not 0 < band < down:
         return place
@@ -111,7 +106,7 @@ def _groups(target: Target, x: Array, boundaries: Array) -> Cut:
 
 
 def _tanh(x: Array) -> Array:
-    """Ascend's is a quotient of exponentials, which loses its digits near zero. There, this is a series."""
+    """Uses a series near zero, where Ascend's tanh, a quotient of exponentials, loses precision."""
     square = x * x
     series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return jnp.where(square > 1 / 16, jnp.tanh(x), x * series)
@@ -124,11 +119,9 @@ def _mlp(target: Target, x: Array, stacks: Sequence[Weight], cut: Cut, activatio
 
 def matmul(target: Target, x: Array, weight: Weight, rows: Array) -> Array:
     cut = _first_rows(target, x, rows)
-    return (
-        _product(target, x, [weight], cut)
-        if x.ndim == 3
-        else _product(target, x[:, None], [weight[None]], cut)[:, 0]
-    )
+    if x.ndim == 3:
+        return _product(target, x, [weight], cut)
+    return _product(target, x[:, None], [weight[None]], cut)[:, 0]
 
 
 def grouped_matmul(target: Target, x: Array, weights: Weight, boundaries: Array) -> Array:
@@ -155,6 +148,6 @@ def routed_mlp(
 ) -> Array:
     (tokens, picks), (order, boundaries) = experts.shape, by_expert(experts, rows, gate.shape[0])
     inputs = x[order // picks]
-    answers = _mlp(target, inputs, [gate, up, down], _groups(target, inputs, boundaries), activation)
-    by_token = answers[jnp.argsort(order)].reshape(tokens, picks, down.shape[1])
+    results = _mlp(target, inputs, [gate, up, down], _groups(target, inputs, boundaries), activation)
+    by_token = results[jnp.argsort(order)].reshape(tokens, picks, down.shape[1])
     return zero_from(rows, jnp.sum(shares[:, :, None] * by_token, axis=1))

@@ -1,4 +1,4 @@
-"""The largest tile of a product, and how a GPU runs it."""
+"""The largest matmul tiles, with their warps and pipeline stages on a GPU."""
 
 from typing import Any, NamedTuple
 
@@ -9,20 +9,17 @@ from pallas_kernels.tiles.targets import Target
 
 
 class Tiling(NamedTuple):
-    columns: int
-    """Of all the weights that are read side by side."""
-    inputs: int
-    """For each step of the sum."""
+    columns: int  # output columns, summed over the weights that are read together
+    inputs: int  # input channels per reduction step
     warps: int
     stages: int
     transposed: bool
-    """Whether a total is [outputs, rows]. Ascend's vector unit would transpose every tile of MXFP4, and
-    a GPU's tensor cores take only their left factor from the registers in which it was unpacked."""
-    least_columns: int = 32
-    """To which a tile narrows when there are too few for the cores."""
+    """Whether the accumulator is [outputs, rows]. Otherwise Ascend's vector unit would transpose every MXFP4
+    tile, and a GPU's tensor cores take only their left factor from the registers in which it was unpacked."""
+    min_columns: int = 32  # how far a tile narrows when there are too few tiles for the cores
 
 
-# For BF16 on a GPU, by format and by the most rows in a tile. Few rows need many bytes on their way.
+# For BF16 on a GPU, by format and by the most rows in a tile. Few rows need many bytes in flight.
 _GPU = {
     ("dense", 16): Tiling(64, 256, 4, 3, False),
     ("dense", 64): Tiling(128, 64, 4, 4, False),
@@ -38,7 +35,7 @@ _ALWAYS_TRANSPOSED = ("mxfp4",)
 
 
 def tiling_for(target: Target, weight: Weight, dtype: Any, rows: int, parts: int) -> Tiling:
-    """For factors of `dtype`, tiles of that many `rows`, and words of that many `parts`."""
+    """Chooses a tiling for operands of `dtype`, tiles of `rows` rows, and `parts` values per packed word."""
     if target.chip == "gpu" and dtype == jnp.bfloat16:
         return _GPU[format_name(weight), 16 if rows <= 16 else max(rows, 64)]
     words = target.product_bytes // jnp.dtype(dtype).itemsize

@@ -19,7 +19,7 @@ BEYOND_BYTE_OFFSETS = range(2**31 + 1, 2**32 + 1)
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """Reads a dense weight. Subclasses read packed ones, whose words have several values, the `parts`.
+    """Reads a dense weight. Subclasses read packed weights, with `parts` values in each word.
 
     Each part gets a product of its own with the matching columns of `x`, which costs less than interleaving.
     """
@@ -28,16 +28,12 @@ class Reader:
     """Whether a block's scale multiplies its product, so that a step must stay within one block."""
 
     target: Target
-    dtype: Any
-    """Of both factors."""
+    dtype: Any  # of both operands
     parts: int
-    words: int
-    """In a row of the weight."""
-    block: int
-    """No step crosses a multiple of this many words."""
+    words: int  # per row of the weight
+    block: int  # no step crosses a multiple of this many words
     columns: int
-    depth: int
-    """Words in a step."""
+    depth: int  # words per step
     tiling: Tiling
 
     @property
@@ -50,9 +46,8 @@ class Reader:
             return Span.nth(step, self.depth, self.words)
         block, within = divide(step, -(-self.block // self.depth))
         start = block * self.block + within * self.depth
-        return Span(
-            start, self.depth, clamp(clamp(self.words - start, self.block - within * self.depth), self.depth)
-        )
+        left_in_block = clamp(self.words - start, self.block - within * self.depth)
+        return Span(start, self.depth, clamp(left_in_block, self.depth))
 
     def add_product(
         self,
@@ -68,7 +63,7 @@ class Reader:
         return total + self._dot(x[0], load(weight, matrix, rows, words))
 
     def early(self, weight: Any, matrix: Index, rows: Span, step: Index) -> Array | None:
-        """Loads what should arrive one step ahead. A GPU's compiler does that only for larger tiles."""
+        """Loads a step's scales one step ahead. A GPU's compiler prefetches only larger tiles."""
         return None
 
     def _dot(self, x: Array, values: Array) -> Array:
@@ -117,7 +112,7 @@ class _Mxfp4Reader(Reader):
         return load(weight.scale, matrix, rows, groups)
 
     def _powers(self, exponents: Array) -> Array:
-        """Each word's scale."""
+        """Expands E8M0 exponents to a float32 scale for each word."""
         shared = MXFP4_GROUP // self.parts
         powers = lax.bitcast_convert_type(exponents.astype(jnp.int32) << 23, jnp.float32)
         powers += 0 * powers  # byte 255 has become infinity, and stands for NaN
@@ -128,7 +123,7 @@ _READERS = {"dense": Reader, "fp8": _Fp8Reader, "mxfp4": _Mxfp4Reader}
 
 
 def _pairs_of_small_floats(words: Array, part: int, bits: int, exponent_bits: int) -> Array:
-    """The same in BF16, two at a time. It needs subnormal numbers, which the interpreter lacks."""
+    """Decodes like `small_floats`, but to BF16 in pairs. It needs subnormals, which the interpreter lacks."""
     both, gap = 0x10001, 8 - exponent_bits
     magnitude, factor = (1 << bits - 1) - 1 << 16 - bits - gap, 255 - 2 ** (exponent_bits - 1) << 7
     code = f"""{{
@@ -144,12 +139,12 @@ def _pairs_of_small_floats(words: Array, part: int, bits: int, exponent_bits: in
     return ptx(code, words.astype(jnp.int16), jnp.bfloat16)
 
 
-def prepared(
+def make_reader(
     target: Target, weight: Any, x: Array, rows: int, share: int, weights: int
 ) -> tuple[Any, Reader]:
-    """A stack as the kernel takes it, and its reader, for tiles of that many `rows`.
+    """Returns the weight in the kernel's layout, and its reader, for tiles of `rows` rows.
 
-    A core's `share` of the outputs narrows the tiles. That many `weights` are read side by side.
+    A core's `share` of the outputs narrows the tiles. `weights` counts the stacks that are read together.
     """
     reader, stored = _READERS[format_name(weight)], weight
     if reader is Reader:
@@ -161,7 +156,7 @@ def prepared(
     block = weight.block[1] // parts if reader.scales_products else words
     tiling = tiling_for(target, weight, dtype, rows, parts)
     depth = side(min(words, block), tiling.inputs // parts)
-    columns = side(weight.shape[1], min(tiling.columns // weights, max(share, tiling.least_columns)))
+    columns = side(weight.shape[1], min(tiling.columns // weights, max(share, tiling.min_columns)))
     if target.unpacked_values and needs_widening(weight, dtype):
         columns = side(columns, target.unpacked_values // (depth * weights), LEAST_SIDE)
     if reader.scales_products and weight.block[0] % columns:
@@ -170,7 +165,7 @@ def prepared(
 
 
 def _addressable(weight: Any) -> Any:
-    """Returns the weight in bytes, or in pairs of them where single ones could not be addressed."""
+    """Views the codes as int16 if byte offsets into them would overflow."""
     *stack, width = weight.packed.shape
     if weight.packed.size not in BEYOND_BYTE_OFFSETS:
         return weight

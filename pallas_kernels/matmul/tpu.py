@@ -1,4 +1,4 @@
-"""Products on a TPU. One kernel takes groups and packed weights; XLA does a plain dense product itself."""
+"""Matmuls on a TPU. One kernel handles groups and packed weights; plain dense matmuls are left to XLA."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import einsum, zero_from
-from pallas_kernels.loops import as_needed
+from pallas_kernels.loops import dynamic_loop
 from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, quantized
@@ -21,18 +21,18 @@ from pallas_kernels.tpu import LANES
 from pallas_kernels.tpu.launch import Blocked, launch, size_of
 from pallas_kernels.tpu.tiles import Tiles
 
-_LEAST_ROWS, _MOST_ROWS, _BLOCK_WEIGHTS, _WAVE_ROWS = 16, 256, 1 << 20, 4096
-_MOST_INPUTS = 1 << 14  # a block has all of them
+_MIN_ROWS, _MAX_ROWS, _BLOCK_WEIGHTS, _WAVE_ROWS = 16, 256, 1 << 20, 4096
+_MAX_INPUTS = 1 << 14  # a block spans the whole input axis
 
 
-def _suits(*weights: Weight) -> bool:
-    return all(weight.shape[-1] <= _MOST_INPUTS and reader_of(weight).suits_the_kernel for weight in weights)
+def _supported(*weights: Weight) -> bool:
+    return all(weight.shape[-1] <= _MAX_INPUTS and reader_of(weight).supported for weight in weights)
 
 
 def _tiles(boundaries: Array, rows: int, usual: int, x: Array) -> Tiles:
-    """For groups that have about `usual` rows."""
+    """Cuts the rows into tiles, sized for groups of about `usual` rows."""
     fitting = (4 << 20) // (x.shape[1] * x.dtype.itemsize)
-    size = max(_LEAST_ROWS, min(pl.next_power_of_2(usual), _MOST_ROWS, pl.next_power_of_2(fitting + 1) // 2))
+    size = max(_MIN_ROWS, min(pl.next_power_of_2(usual), _MAX_ROWS, pl.next_power_of_2(fitting + 1) // 2))
     return Tiles.of(boundaries[:-1], jnp.diff(boundaries), rows, size)
 
 
@@ -43,7 +43,7 @@ def _grouped(
     stacks: Sequence[Weight],
     combine: Callable[..., Array] | None = None,
 ) -> Array:
-    """[tiles, size, inputs] times each tile's matrix. With two stacks, the products are combined."""
+    """Multiplies [tiles, size, inputs] by each tile's matrix. With two stacks, the products are combined."""
     (count, size, inputs), outputs = x.shape, stacks[0].shape[1]
     columns = min(outputs, max(1, _BLOCK_WEIGHTS // (inputs * len(stacks) * LANES)) * LANES, 8 * LANES)
     factors = x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
@@ -81,8 +81,8 @@ def _grouped(
 
 
 def grouped_matmul(interpret: bool, x: Array, weights: Weight, boundaries: Array) -> Array:
-    if not len(x) or not _suits(weights):
-        return xla.grouped_matmul(as_needed, x, weights, boundaries)
+    if not len(x) or not _supported(weights):
+        return xla.grouped_matmul(dynamic_loop, x, weights, boundaries)
     tiles = _tiles(boundaries, len(x), pl.cdiv(len(x), weights.shape[0]), x)
     out = _grouped(interpret, tiles, tiles.spread(x), [weights])
     return tiles.collect(out, jnp.zeros((len(x), weights.shape[1]), jnp.float32))
@@ -91,8 +91,8 @@ def grouped_matmul(interpret: bool, x: Array, weights: Weight, boundaries: Array
 def matmul(interpret: bool, x: Array, weight: Any, rows: Array) -> Array:
     if not quantized(weight):
         return einsum("t...i,...oi->t...o", zero_from(rows, x), weight)
-    if x.ndim == 3 or not _suits(weight):
-        return xla.matmul(as_needed, x, weight, rows)
+    if x.ndim == 3 or not _supported(weight):
+        return xla.matmul(dynamic_loop, x, weight, rows)
     return grouped_matmul(interpret, x, weight[None], jnp.stack([0, jnp.clip(rows, 0, len(x))]))
 
 
@@ -115,8 +115,8 @@ def routed_mlp(
     *,
     activation: Activation,
 ) -> Array:
-    if not experts.size or not _suits(gate, up, down):
-        return xla.routed_mlp(as_needed, x, gate, up, down, experts, shares, rows, activation=activation)
+    if not experts.size or not _supported(gate, up, down):
+        return xla.routed_mlp(dynamic_loop, x, gate, up, down, experts, shares, rows, activation=activation)
     count, (tokens, picks) = gate.shape[0], experts.shape
     order, boundaries = xla.by_expert(experts, rows, count)
     # On a mesh most picks are for other devices, so `experts.size` overstates a group.
@@ -127,11 +127,10 @@ def routed_mlp(
         tiles = every.window(nth * wave, wave)
         pair = tiles.spread(order)
         token = jnp.where(tiles.real, pair // picks, tokens)
-        hidden = _grouped(
-            interpret, tiles, x.at[token].get(mode="fill", fill_value=0), [gate, up], activation
-        )
-        answers = _grouped(interpret, tiles, hidden, [down])
-        return out.at[token].add(shares.ravel()[pair][..., None] * answers, mode="drop")
+        inputs = x.at[token].get(mode="fill", fill_value=0)
+        hidden = _grouped(interpret, tiles, inputs, [gate, up], activation)
+        results = _grouped(interpret, tiles, hidden, [down])
+        return out.at[token].add(shares.ravel()[pair][..., None] * results, mode="drop")
 
     waves = pl.cdiv(jnp.sum(every.used > 0), wave)
     return lax.fori_loop(0, waves, add_wave, jnp.zeros((tokens, down.shape[1]), jnp.float32))

@@ -1,4 +1,4 @@
-"""A block of a stack of weights in a TPU kernel: how it gets there, and its product with a tile of rows."""
+"""How the TPU kernel loads a block of weights in each format, and multiplies a tile of rows by it."""
 
 from typing import Any
 
@@ -14,17 +14,17 @@ from pallas_kernels.tpu.launch import Blocked, dot, iota
 class Reader:
     """Reads a stack of dense weights. Subclasses read packed ones."""
 
-    suits_the_kernel = True
+    supported = True
 
     def __init__(self, stack: Any) -> None:
         self.stack = stack
 
     def blocks(self, groups: Int[Array, " tiles"], columns: int) -> list[Blocked]:
-        """Cuts its arrays for a grid of `columns` outputs by tiles. Scales have the outputs last."""
+        """Returns the weight's blocks of `columns` outputs for each tile. Scales have the outputs last."""
         return [_by_outputs(self.stack, columns)]
 
     def factor(self, x: Array) -> Array:
-        """Arranges the other factor as `[tiles, parts, rows, inputs]`."""
+        """Arranges the activations as `[tiles, parts, rows, inputs]`."""
         return x[:, None]
 
     def product(self, x: Any, values: Any, scale: Any = None) -> Array:
@@ -39,7 +39,7 @@ class _Mxfp4Reader(Reader):
         return [_by_outputs(self.stack.packed, columns), scales]
 
     def factor(self, x: Array) -> Array:
-        return jnp.stack([x[..., ::2], x[..., 1::2]], axis=1)  # each nibble meets its own columns
+        return jnp.stack([x[..., ::2], x[..., 1::2]], axis=1)  # low nibbles multiply the even columns
 
     def product(self, x: Any, values: Any, scale: Any = None) -> Array:
         codes, powers = values[...].astype(jnp.int32), _power_of_each_byte(scale[...])
@@ -50,7 +50,7 @@ class _Mxfp4Reader(Reader):
 
 class _Fp8Reader(Reader):
     def __init__(self, stack: Any) -> None:
-        self.stack, self.suits_the_kernel = stack, stack.block[1] % LANES == 0
+        self.stack, self.supported = stack, stack.block[1] % LANES == 0
 
     def blocks(self, groups: Array, columns: int) -> list[Blocked]:
         stack = self.stack
@@ -77,7 +77,7 @@ def _by_outputs(values: Array, columns: int) -> Blocked:
 
 
 def _power_of_each_byte(exponents: Array) -> Array:
-    """[outputs, bytes]. A product repeats them along the lanes, and is exact for powers of two."""
+    """Expands E8M0 scales to [outputs, bytes] with a matmul, which is exact for powers of two."""
     exponents, shared = exponents.astype(jnp.int32), MXFP4_GROUP // 2
     powers = jnp.where(exponents == 255, jnp.nan, lax.bitcast_convert_type(exponents << 23, jnp.float32))
     shape = len(exponents), len(exponents) * shared
@@ -86,12 +86,11 @@ def _power_of_each_byte(exponents: Array) -> Array:
 
 
 def _small_floats(codes: Array, exponent_bits: int, fraction_bits: int) -> Array:
-    """From the lowest bits of each. A TPU has no subnormal numbers, so those go through integers."""
+    """Decodes the float in each code's low bits. A TPU has no subnormals, so those go through integers."""
     bits, bias = exponent_bits + fraction_bits, 2 ** (exponent_bits - 1) - 1
     level = codes & (1 << bits) - 1
-    normal = lax.bitcast_convert_type(
-        level + (127 - bias << fraction_bits) << 23 - fraction_bits, jnp.float32
-    )
+    normal_bits = level + (127 - bias << fraction_bits) << 23 - fraction_bits
+    normal = lax.bitcast_convert_type(normal_bits, jnp.float32)
     small = level.astype(jnp.float32) * 2.0 ** (1 - bias - fraction_bits)
     magnitude = jnp.where(level < 1 << fraction_bits, small, normal)
     return jnp.where(codes & 1 << bits != 0, -magnitude, magnitude)

@@ -1,4 +1,4 @@
-"""Products that widen one piece of the weights at a time, and skip the groups without rows."""
+"""Matmuls that dequantise or upcast one piece of the weights at a time, and skip empty groups."""
 
 import math
 
@@ -8,12 +8,12 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import einsum, zero_from
-from pallas_kernels.loops import Loop, Tile, as_needed, over_tiles
+from pallas_kernels.loops import Loop, Tile, dynamic_loop, over_tiles
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, needs_widening, quantized, unpacked
 
 GROUP_ROWS = 128
-PIECE = 1 << 22  # weights
+PIECE = 1 << 22  # weights converted at once
 
 
 def _product(x: Array, weight: Weight) -> Array:
@@ -21,7 +21,7 @@ def _product(x: Array, weight: Weight) -> Array:
 
 
 def _in_loop(weight: Weight, index: Array) -> Weight:
-    """Ties a weight to a loop's index. On a CPU, XLA would widen all of a BF16 one before the loop."""
+    """Ties a weight to a loop's index. On a CPU, XLA would upcast a whole BF16 weight before the loop."""
     return lax.optimization_barrier((weight, index))[0]
 
 
@@ -32,7 +32,7 @@ def _matrix(stack: Weight, tile: Tile) -> Weight:
 def matmul(loop: Loop, x: Array, weight: Weight, rows: Array) -> Array:
     x = zero_from(rows, x)
     widens = needs_widening(weight, jnp.float32) if jax.default_backend() == "cpu" else quantized(weight)
-    if not widens or x.ndim == 3 or math.prod(weight.shape) <= PIECE or loop is not as_needed:
+    if not widens or x.ndim == 3 or math.prod(weight.shape) <= PIECE or loop is not dynamic_loop:
         return _product(x, weight)
     outputs, inputs = weight.shape
     size = max(1, PIECE // inputs)
@@ -64,7 +64,7 @@ def gated_mlp(
 
 
 def by_expert(experts: Array, rows: Array, count: int) -> tuple[Array, Array]:
-    """The pairs of a token and a pick, in the order of `count` experts, and where each one's begin."""
+    """Sorts (token, pick) pairs by expert. Returns the order, and the boundaries of the `count` experts."""
     pairs = jnp.where((jnp.arange(len(experts))[:, None] < rows) & (experts >= 0), experts, count).ravel()
     return jnp.argsort(pairs), jnp.sum(pairs < jnp.arange(count + 1)[:, None], axis=1, dtype=jnp.int32)
 
@@ -88,8 +88,8 @@ def routed_mlp(
         of_tokens = tile._replace(rows=jnp.where(tile.real, pair // picks, tokens))
         inputs = of_tokens.take(x)
         hidden = activation(_product(inputs, _matrix(gate, tile)), _product(inputs, _matrix(up, tile)))
-        answers = _product(hidden.astype(x.dtype), _matrix(down, tile))
-        return out.at[of_tokens.rows].add(shares.ravel()[pair, None] * answers, mode="drop")
+        results = _product(hidden.astype(x.dtype), _matrix(down, tile))
+        return out.at[of_tokens.rows].add(shares.ravel()[pair, None] * results, mode="drop")
 
     out = jnp.zeros((tokens, down.shape[1]), jnp.float32)
     return over_tiles(loop, boundaries, experts.size, min(tokens, GROUP_ROWS), add_expert, out)

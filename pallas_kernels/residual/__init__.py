@@ -20,7 +20,7 @@ def norm(
     rows: Int[Array, ""] | int | None = None,
     backend: str = "auto",
 ) -> Float[Array, "tokens width"]:
-    """The RMS norm; with a `bias`, the layer norm, which also subtracts the mean."""
+    """Applies RMSNorm, or with a `bias` LayerNorm, which also subtracts the mean."""
     require_shape("x", x, (None, None))
     require_shape("gain", gain, x.shape[1:])
     if bias is not None:
@@ -39,7 +39,7 @@ def mix_norm(
     rows: Int[Array, ""] | int | None = None,
     backend: str = "auto",
 ) -> Float[Array, "tokens width"]:
-    """The RMS norm of a softmax-weighted average of the first `count` sources.
+    """Applies RMSNorm to a softmax-weighted average of the first `count` sources.
 
     A source's score is `score_weight . RMS(source; score_gain)`.
     """
@@ -47,7 +47,6 @@ def mix_norm(
     for name, vector in (("score_gain", score_gain), ("score_weight", score_weight), ("gain", gain)):
         require_shape(name, vector, sources.shape[2:])
     used = jnp.asarray(sources.shape[1] if rows is None else rows, jnp.int32)
-    out = _MIX_NORM(
-        backend, sources, jnp.asarray(count, jnp.int32), score_gain, score_weight, gain, used, eps=eps
-    )
+    count = jnp.asarray(count, jnp.int32)
+    out = _MIX_NORM(backend, sources, count, score_gain, score_weight, gain, used, eps=eps)
     return out.astype(sources.dtype)

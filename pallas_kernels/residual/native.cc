@@ -1,4 +1,4 @@
-// The mix of residual sources fused with its norm, and the norms alone.
+// RMSNorm and LayerNorm, and the mix of attention residuals fused with RMSNorm.
 #include <cmath>
 
 #include "pallas_kernels/cpu/functions.h"
@@ -30,7 +30,7 @@ ffi::Error for_each_row(ffi::ThreadPool& pool, const Ints& edges, Index reads, F
   return ffi::Error::Success();
 }
 
-// With an empty bias this is the RMS norm, and otherwise the layer norm.
+// With an empty bias this is RMSNorm, and otherwise LayerNorm.
 ffi::Error norm(ffi::ThreadPool pool, Floats x, Any gain_buffer, Any bias_buffer, Ints edges, float eps,
                 FloatsOut result) {
   const Index width = dim(x, 1);

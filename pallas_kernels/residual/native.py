@@ -3,14 +3,12 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pallas_kernels.cpu.library import Library, as_stored, floats, used_rows
+from pallas_kernels.cpu.library import Library, as_float32, as_stored, floats, used_rows
 
 
 def norm(library: Library, x: Array, gain: Array, bias: Array | None, rows: Array, *, eps: float) -> Array:
     vectors = as_stored(gain, jnp.zeros(0) if bias is None else bias)
-    return library.call(
-        "norm", floats(*x.shape), x.astype(jnp.float32), *vectors, used_rows(rows), eps=float(eps)
-    )
+    return library.call("norm", floats(*x.shape), *as_float32(x), *vectors, used_rows(rows), eps=float(eps))
 
 
 def mix_norm(
@@ -24,10 +22,5 @@ def mix_norm(
     *,
     eps: float,
 ) -> Array:
-    arguments = (
-        sources.astype(jnp.float32),
-        count,
-        *as_stored(score_gain, score_weight, gain),
-        used_rows(rows),
-    )
+    arguments = *as_float32(sources), count, *as_stored(score_gain, score_weight, gain), used_rows(rows)
     return library.call("mix_norm", floats(*sources.shape[1:]), *arguments, eps=float(eps))

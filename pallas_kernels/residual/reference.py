@@ -1,4 +1,4 @@
-"""The mix and the norms as their equations read."""
+"""Reference norms, and the reference mix of attention residuals."""
 
 import jax
 import jax.numpy as jnp

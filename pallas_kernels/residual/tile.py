@@ -1,4 +1,4 @@
-"""Norms and the residual mix as tile kernels. A wide row goes in pieces, and is read again from cache."""
+"""Norms and the residual mix as tile kernels. A wide row is read in pieces, and reread from cache."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The mix with a running softmax, which reads each source in use once and no other."""
+"""Mixes attention residuals with an online softmax, which reads only the sources in use, once each."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -29,7 +29,7 @@ def mix_norm(
     def absorb(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = carry
         source = jnp.where(index < count, sources[index], 0).astype(jnp.float32)
-        # Products, since they round less over a wide row than XLA's reductions do.
+        # Dot products, since they round less over a wide row than XLA's reductions do.
         mean_square = einsum("tw,tw->t", source, source) / source.shape[1]
         score = einsum("tw,w->t", source, probe) * lax.rsqrt(mean_square + eps)
         score = jnp.where(index < count, score[:, None], -jnp.inf)

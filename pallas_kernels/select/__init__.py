@@ -1,4 +1,4 @@
-"""The sparse-attention indexer: which earlier tokens each token will attend to."""
+"""DSA's lightning indexer, which selects the earlier tokens that each token attends to."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -27,14 +27,14 @@ def select(
     pooling: Pooling | None = None,
     backend: str = "auto",
 ) -> Int[Array, "tokens top_k"]:
-    """For each token, the `top_k` positions up to its own with the highest score,
+    """Returns for each token the `top_k` positions up to its own with the highest score,
 
         sum over heads of weights * max(0, q . key)
 
-    Exact, with ties going to the lower position. They come in ascending order, padded with -1.
+    The top-k is exact, and ties go to the lower position. Positions ascend, and are padded with -1.
     A score that is NaN counts as highest.
     The tokens' own keys must be in the pool already. With `pooling`, each key stands for a group
-    of tokens, and the result numbers groups, among those that are complete at the token.
+    of tokens, and the result holds indices of the groups that are complete at the token.
     """
     require_shape("q", q, (None, None, None))
     require_selection(q.shape, weights, keys, top_k)
@@ -52,9 +52,9 @@ def scored_select(
     pooling: Pooling | None = None,
     backend: str = "auto",
 ) -> tuple[Int[Array, "tokens top_k"], Float[Array, "tokens top_k"]]:
-    """`select`, with each position's score, so that several selections can be merged.
+    """Runs `select`, and also returns each position's score, so that several selections can be merged.
 
-    A score that is NaN comes as infinity, and that of padding as minus infinity.
+    A NaN score is returned as infinity, and the score of padding as minus infinity.
     """
     require_selection(q.shape, weights, keys, top_k)
     arrays = *lax.stop_gradient((q, weights, keys)), sequences.checked(len(weights))
@@ -73,7 +73,7 @@ def project_and_select(
     pooling: Pooling | None = None,
     backend: str = "auto",
 ) -> tuple[Int[Array, "tokens top_k"], Float[Array, "tokens heads width"]]:
-    """`select` with the queries `matmul(x, projection)`, and those queries. Neither has a gradient.
+    """Runs `select` on the queries `matmul(x, projection)`, and also returns them. Neither has a gradient.
 
     On Ascend and GPUs, the kernel that scores also projects, unless that would leave cores idle.
     """

@@ -40,7 +40,7 @@ class Best {
     for (Candidate next : other.kept_) offer(next);
   }
 
-  // In the order of the positions. `scores` may be null.
+  // Writes the best k in ascending order of position. `scores` may be null.
   void write(int32_t* positions, float* scores) {
     prune();
     std::sort(kept_.begin(), kept_.end(), [](Candidate a, Candidate b) { return uint32_t(a) > uint32_t(b); });
@@ -61,7 +61,7 @@ class Best {
   std::vector<Candidate> kept_;
 };
 
-// The keys from `position` on. Past `end`, the last is repeated.
+// Finds kRowsAtOnce keys from `position` on. Past `end`, the last key is repeated.
 HLA_INLINE void find_keys(const Reals& pool, const PagedSequences& sequences, Index sequence, Index position, Index end,
                           Index width, float* widened, const float** keys) {
   for (Index r = 0; r < kRowsAtOnce; ++r) {
@@ -122,10 +122,10 @@ struct Run {
   Index sequence, first, count;
 };
 
-// So few heads would leave most lanes empty, so each token of a run takes a lane instead.
+// This few heads would leave most lanes empty, so each token of a run takes a lane instead.
 constexpr Index kFewHeads = 2;
 
-// `queries` and `weights` are those of the run's first token on.
+// `queries` and `weights` start at the run's first token.
 void scan_by_token(const float* queries, const float* weights, Index heads, Index width, const Reals& pool,
                    const PagedSequences& sequences, Run run, Index begin, Index end, Best* best) {
   constexpr Index kRow = kFewHeads * kLanes;

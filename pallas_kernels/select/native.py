@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from pallas_kernels.cpu.library import Library, as_float32, floats
 from pallas_kernels.pages import Pooling
-from pallas_kernels.select.reference import unscored
+from pallas_kernels.select.reference import without_scores
 from pallas_kernels.sequences import Sequences
 
 
@@ -23,10 +23,10 @@ def scored_select(
     pooling: Pooling,
     scored: bool = True,
 ) -> tuple[Array, Array]:
-    """Unless `scored`, a token that sees no more than `top_k` positions costs nothing."""
+    """Returns positions and scores. Unless `scored`, tokens that see at most `top_k` keys skip scoring."""
     result = jax.ShapeDtypeStruct((len(q), top_k), jnp.int32), floats(len(q), top_k if scored else 0)
     layout = sequences.boundaries, sequences.past, sequences.page_table
     return library.call("select", result, *as_float32(q, weights), keys, *layout, **pooling._asdict())
 
 
-select = unscored(functools.partial(scored_select, scored=False))
+select = without_scores(functools.partial(scored_select, scored=False))

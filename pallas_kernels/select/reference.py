@@ -1,4 +1,4 @@
-"""Selection as its equations read: score every position, then take the best."""
+"""Reference selection: score every position, then take the best."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,20 +14,20 @@ from pallas_kernels.sequences import Sequences
 
 
 def scores(q: Array, weights: Array, keys: Array) -> Array:
-    """[tokens, positions], from q [tokens, heads, width] and keys [positions, width]."""
+    """Returns scores [tokens, positions] from q [tokens, heads, width] and keys [positions, width]."""
     total = jnp.sum(weights[:, :, None] * jax.nn.relu(einsum("thd,sd->ths", q, keys)), axis=1)
     return jnp.where(total == 0, 0.0, total)  # -0 ties with +0
 
 
-def in_order(positions: Array, real: Array, *along: Array) -> tuple[Array, ...]:
-    """The real positions, ascending and padded with -1, and what goes along with them."""
+def sort_positions(positions: Array, real: Array, *along: Array) -> tuple[Array, ...]:
+    """Sorts the `real` positions and pads them with -1. The arrays in `along` are permuted to match."""
     last = jnp.iinfo(jnp.int32).max
     ordered, *rest = lax.sort((jnp.where(real, positions, last).astype(jnp.int32), *along))
     return jnp.where(ordered == last, -1, ordered), *rest
 
 
-def unscored(scored_select: Callable[..., Any]) -> Callable[..., Array]:
-    """A form of `select`, from the same form of `scored_select`."""
+def without_scores(scored_select: Callable[..., Any]) -> Callable[..., Array]:
+    """Builds a backend's `select` from its `scored_select`."""
     return lambda *arrays, **options: scored_select(*arrays, **options)[0]
 
 
@@ -42,9 +42,9 @@ def scored_select(
         rows = read_rows(keys, sequences, sequence, positions, visible, pooling)
         score = scores(query[None], weight[None], rows)
         highest, best = lax.top_k(jnp.where(visible, score[0], -jnp.inf), top_k)
-        return in_order(best, visible[best], highest)
+        return sort_positions(best, visible[best], highest)
 
     return lax.map(token, (q, weights, *sequences.locate(len(q))))
 
 
-select = unscored(scored_select)
+select = without_scores(scored_select)

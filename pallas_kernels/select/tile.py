@@ -1,6 +1,6 @@
 """Selection as tile kernels: scores into a scratch array of bounded size, then top-k.
 
-When a step's scores do not fit the scratch, its tokens go in waves.
+When a step's scores do not fit the scratch, its tokens are processed in several waves.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from pallas_kernels.matmul import tile as products
 from pallas_kernels.matmul.formats import quantized
 from pallas_kernels.pages import Pooling, addressable
 from pallas_kernels.select import tile_top_k
-from pallas_kernels.select.reference import unscored
+from pallas_kernels.select.reference import without_scores
 from pallas_kernels.select.tile_scores import Keys, project, score
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.tiles.access import Index, Ref, await_stores, tiles_in
@@ -25,7 +25,7 @@ from pallas_kernels.tiles.targets import LEAST_SIDE, Target
 
 SCRATCH_SCORES = 1 << 26
 _TOKENS = LEAST_SIDE
-_LEAST_STEPS = 4
+_MIN_STEPS = 4
 _SMALL_WEIGHT = 1 << 19
 
 
@@ -39,19 +39,26 @@ def _select(
     top_k: int,
     pooling: Pooling,
 ) -> tuple[Array, Array, Array]:
-    """Positions, scores and `q`, which the kernel fills in if given an input and a weight to project."""
+    """Returns positions, scores and `q`. Given `projection`, an input and a weight, the kernel fills `q`."""
     tokens, most, size = len(q), addressable(keys, sequences), Keys.step_size(target, pooling)
     if not tokens:
         return jnp.zeros((0, top_k), jnp.int32), jnp.zeros((0, top_k), jnp.float32), q
     lengths = pooling.last_complete(sequences.locate(tokens)[1]) + 1
     room = max(most, min(tokens * most, SCRATCH_SCORES))
     together = 1 if tokens <= len(sequences.past) else target.index_queries
-    splits = max(1, min(target.cores // -(-(room // most) // _TOKENS), most // (_LEAST_STEPS * size)))
+    splits = max(1, min(target.cores // -(-(room // most) // _TOKENS), most // (_MIN_STEPS * size)))
     # Each program repeats the projection, so it takes enough keys to outweigh that.
-    least = _LEAST_STEPS if projection is None else max(_LEAST_STEPS, 8 * projection[0].shape[1] // size)
+    least = _MIN_STEPS if projection is None else max(_MIN_STEPS, 8 * projection[0].shape[1] // size)
 
     def kernel(
-        place: Place, tiles: RowTiles, given: Any, weights: Ref, pool: Ref, layout: Any, out: Ref, *made: Ref
+        place: Place,
+        tiles: RowTiles,
+        given: Any,
+        weights: Ref,
+        pool: Ref,
+        layout: Any,
+        out: Ref,
+        *projected: Ref,
     ) -> None:
         (page_table, places, lengths), (tile, split) = layout, place
         rows = tiles.spans(tile, _TOKENS)[0]
@@ -59,8 +66,8 @@ def _select(
         steps = reader.steps(lengths[jnp.maximum(last, 0)])
         each = jnp.maximum(tiles_in(steps, splits), least)
         rows = rows.only_if((split == 0) | (split * each < steps))
-        if made:
-            project(target, given[0], given[1], made[0], rows)
+        if projected:
+            project(target, given[0], given[1], projected[0], rows)
             await_stores(target)
 
         @pl.loop(0, tiles_in(rows.real, together))
@@ -73,7 +80,7 @@ def _select(
             ]
             length = lengths[real[-1]]
             own = split * each, jnp.minimum((split + 1) * each, reader.steps(length))
-            score(reader, made[0] if made else given, weights, few, own, length, out)
+            score(reader, projected[0] if projected else given, weights, few, own, length, out)
 
     stride = jnp.maximum(lengths.max(), 1)
     per_wave, row = jnp.minimum(room // stride, tokens), jnp.arange(tokens)
@@ -83,7 +90,7 @@ def _select(
         inside = (first <= row) & (row < first + per_wave)
         places, needed = jnp.where(inside, row - first, 0) * stride, jnp.where(inside, lengths, 0)
         tiles = RowTiles.of_groups(jnp.clip(sequences.boundaries, first, first + per_wave), tokens, _TOKENS)
-        scores, *made = launch(
+        scores, *projected = launch(
             target,
             kernel,
             (tiles, projection or q, weights, keys, (sequences.page_table, places, needed)),
@@ -94,7 +101,7 @@ def _select(
         )
         best = tile_top_k.top_k(target, scores, places, needed, most, top_k)
         highest = jnp.where(best < 0, highest, scores[places[:, None] + jnp.maximum(best, 0)])
-        return jnp.maximum(ids, best), highest, [q, *made][-1]
+        return jnp.maximum(ids, best), highest, [q, *projected][-1]
 
     start = jnp.full((tokens, top_k), -1, jnp.int32), jnp.zeros((tokens, top_k), jnp.float32), q
     if tokens * most <= room:
@@ -115,7 +122,7 @@ def scored_select(
     return _select(target, q, None, weights, keys, sequences, top_k, pooling)[:2]
 
 
-select = unscored(scored_select)
+select = without_scores(scored_select)
 
 
 def project_and_select(

@@ -1,4 +1,4 @@
-"""Inside a kernel: the indexer's queries, and their scores against a sequence's keys."""
+"""In-kernel code that projects the indexer's queries, and scores them against a sequence's keys."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -38,9 +38,8 @@ def project(target: Target, x: Ref, weight: Ref, q: Ref, tokens: Span) -> None:
     def one_head(head: Index) -> None:
         def add(step: Index, total: Array) -> Array:
             span = Span.nth(step, depth, inputs)
-            return total + dot(
-                load(x, tokens, span).astype(dtype), load(weight, head, channels, span).astype(dtype).T
-            )
+            rows = load(x, tokens, span).astype(dtype)
+            return total + dot(rows, load(weight, head, channels, span).astype(dtype).T)
 
         zeros = jnp.zeros((tokens.size, channels.size), jnp.float32)
         store(q, lax.fori_loop(0, -(-inputs // depth), add, zeros), tokens, head, channels)
@@ -61,12 +60,12 @@ class Keys:
         return side(pooling.rows_per_page, target.index_keys)
 
     def steps(self, length: Index) -> Index:
-        """Those that reach `length` keys."""
+        """Counts the steps that cover the first `length` keys."""
         page = divide(jnp.maximum(length * self.pooling.tokens - 1, 0), self.pooling.page_size)[0]
         return page * self._per_page + tiles_in(length - self._first(page), self.size)
 
     def read(self, step: Index, length: Index) -> tuple[Array, Span]:
-        """The keys, and their numbers."""
+        """Returns a step's keys, and their indices in the sequence."""
         nth, part = divide(step, self._per_page)
         start = self._first(nth) + part * self.size
         count = clamp(jnp.minimum(self._first(nth + 1), length) - start, self.size)
@@ -93,7 +92,7 @@ def score(
 ) -> None:
     """Stores the scores of a few tokens, which share each tile of the first `length` keys.
 
-    A token is its row, the place of its scores in `out`, and how many of them it needs.
+    Each entry of `tokens` is a row of `q`, the offset of its scores in `out`, and how many scores it needs.
     """
     dtype: Any = product_dtype(q.dtype, keys.pool.dtype)
     heads, channels = Span.covering(q.shape[1]), Span.covering(q.shape[2])
@@ -107,8 +106,6 @@ def score(
         for query, factor, (_, place, needed) in zip(queries, factors, tokens, strict=True):
             products = dot(query, tile.T)  # `maximum` would hide a NaN
             scores = keep_real(factor * jnp.where(products < 0, 0, products), heads, 0).sum(axis=0)
-            store(
-                out,
-                jnp.where(scores < jnp.inf, scores, jnp.inf),
-                Span(place + numbers.start, numbers.size, clamp(needed - numbers.start, numbers.real)),
-            )
+            scores = jnp.where(scores < jnp.inf, scores, jnp.inf)
+            span = Span(place + numbers.start, numbers.size, clamp(needed - numbers.start, numbers.real))
+            store(out, scores, span)

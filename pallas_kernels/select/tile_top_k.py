@@ -1,4 +1,4 @@
-"""Exact top-k without a sort: a search for the k-th score, then one pass that writes down who made it."""
+"""Exact top-k without a sort: a binary search for the k-th score, then one pass that writes the indices."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -20,13 +20,13 @@ from pallas_kernels.tiles.access import (
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.targets import Target, side
 
-_INFINITY = 0x7F800000  # its bits
+_INFINITY = 0x7F800000  # as float32 bits
 _PLACED_AT_ONCE = 64
-_LEAST_SEGMENT = 4  # times top-k
+_MIN_SEGMENT = 4  # times top-k
 
 
-def _ranked(rank: Array) -> Array:
-    """The float of this rank. Ranks are integers in the order of the floats, with 0 for zero."""
+def _float_of(rank: Array) -> Array:
+    """Converts a rank to its float. Ranks are integers in the order of the floats, with 0 for zero."""
     return lax.bitcast_convert_type(jnp.where(rank < 0, -rank | -(2**31), rank), jnp.float32)
 
 
@@ -38,7 +38,7 @@ def _tile(scores: Ref, place: Index, length: Index, step: Index, size: int) -> t
 def _threshold(
     target: Target, scores: Ref, place: Index, length: Index, top_k: int, size: int
 ) -> tuple[Array, Array]:
-    """A score that the best k reach, and how many of those places are closed to scores that equal it."""
+    """Returns a score that the top k all reach, and how many of the k places are not open to ties with it."""
     stops_early = target.chip == "gpu"
 
     def halve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -46,9 +46,8 @@ def _threshold(
         middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
 
         def add(step: Index, counts: Array) -> Array:
-            return counts + jnp.where(
-                _tile(scores, place, length, step, size)[0] >= _ranked(middle), 1.0, 0.0
-            )
+            tile, _ = _tile(scores, place, length, step, size)
+            return counts + jnp.where(tile >= _float_of(middle), 1.0, 0.0)
 
         count = lax.fori_loop(0, tiles_in(length, size), add, jnp.zeros(size, jnp.float32)).sum()
         enough = count >= top_k
@@ -65,13 +64,13 @@ def _threshold(
         low, _, higher = lax.while_loop(lambda carry: (length > top_k) & (carry[0] < carry[1]), halve, start)
     else:
         low, _, higher = lax.fori_loop(0, repeats(length > top_k, 32), lambda _, carry: halve(carry), start)
-    return _ranked(low), higher
+    return _float_of(low), higher
 
 
 def choose(target: Target, scores: Ref, place: Index, length: Index, most: int, out: Ref, row: Index) -> None:
-    """Inside a kernel: stores in a row of `out` which of `length` scores are best, in ascending order.
+    """Inside a kernel, stores the indices of the top k of `length` scores in a row of `out`, ascending.
 
-    `length` is at most `most`. `out` comes from `unchosen`.
+    `length` is at most `most`. `out` comes from `empty_ids`.
     """
     top_k, size = out.shape[1] - 1, side(most, target.vector_values // 2, _PLACED_AT_ONCE)
     threshold, higher = _threshold(target, scores, place, length, top_k, size)
@@ -94,8 +93,8 @@ def choose(target: Target, scores: Ref, place: Index, length: Index, most: int, 
     await_stores(target)
 
 
-def unchosen(rows: int, top_k: int) -> Array:
-    """The last column takes what a scatter has no place for."""
+def empty_ids(rows: int, top_k: int) -> Array:
+    """Returns an output filled with -1. Its extra last column takes the writes that a scatter discards."""
     return jnp.full((rows, top_k + 1), -1, jnp.int32)
 
 
@@ -104,22 +103,22 @@ def _best(target: Target, scores: Array, places: Array, lengths: Array, most: in
         (row,) = place
         choose(target, scores, places[row], lengths[row], most, out, row)
 
-    inputs, out = (scores, places.ravel(), lengths.ravel()), unchosen(places.size, top_k)
+    inputs, out = (scores, places.ravel(), lengths.ravel()), empty_ids(places.size, top_k)
     tile = {"scores": side(most, target.vector_values // 2, _PLACED_AT_ONCE)}
     (out,) = launch(target, kernel, inputs, [out], name="top_k", grid=(places.size,), tile=tile, stages=1)
     return out[:, :top_k].reshape(*places.shape, top_k)
 
 
 def top_k(target: Target, scores: Array, places: Array, lengths: Array, most: int, k: int) -> Array:
-    """For each row, the best of its `lengths` scores from `places` on. No length exceeds `most`.
+    """Returns each row's top-k indices among `lengths` scores from `places` on. No length exceeds `most`.
 
-    Few rows are cut into segments, whose best then meet in a second round.
+    With few rows, each is split into segments, and a second pass merges the segments' top k.
     """
     rows = len(places)
-    segments = min(target.cores // max(rows, 1), most // (_LEAST_SEGMENT * k))
+    segments = min(target.cores // max(rows, 1), most // (_MIN_SEGMENT * k))
     if segments < 2:
         return _best(target, scores, places, lengths, most, k)
-    size = jnp.maximum(-(-lengths // segments), _LEAST_SEGMENT * k)[:, None]
+    size = jnp.maximum(-(-lengths // segments), _MIN_SEGMENT * k)[:, None]
     starts = jnp.arange(segments) * size
     counts = jnp.clip(lengths[:, None] - starts, 0, size)
     best = _best(target, scores, places[:, None] + starts, counts, most, k)

@@ -9,24 +9,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
-from pallas_kernels.loops import as_needed
+from pallas_kernels.loops import dynamic_loop
 from pallas_kernels.pages import Pooling, addressable
 from pallas_kernels.select import xla
-from pallas_kernels.select.tpu_top_k import SQUARE, UNSEEN, choose, ranks_of, scores_of, square
+from pallas_kernels.select.tpu_top_k import MASKED, SQUARE, choose, ranks_of, scores_of, square
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.tpu import LANES
 from pallas_kernels.tpu.launch import Blocked, dot, iota, launch, size_of
 from pallas_kernels.tpu.pages import Pages, as_scalar_rows, buffers_for, over_copies, readable_pages
 from pallas_kernels.tpu.tiles import Tiles, over_sequences, rounded_up
 
-_KEYS, _MOST_TOKENS, _MOST_SCORES = 1024, 8, 1 << 22
+_KEYS, _MAX_TOKENS, _MAX_SCORES = 1024, 8, 1 << 22
 
 
 def _kernel(top_k: int, _: Any, longest: Any, lengths: Any, *refs: Any) -> None:
     table, q, weights, keys, *outs, ranks, buffers, done = refs
     tile, size = pl.program_id(0), ranks.shape[0]
     heads, squares = q.shape[0] // size, pl.cdiv(longest[tile], SQUARE)
-    ranks[:, square(jnp.maximum(squares - 1, 0))] = jnp.full((size, LANES, LANES), UNSEEN, jnp.int32)
+    ranks[:, square(jnp.maximum(squares - 1, 0))] = jnp.full((size, LANES, LANES), MASKED, jnp.int32)
 
     def score(step: Array, buffer: Any) -> None:
         rows = buffer[...].reshape(_KEYS, -1)[:, : q.shape[1]]
@@ -36,16 +36,15 @@ def _kernel(top_k: int, _: Any, longest: Any, lengths: Any, *refs: Any) -> None:
         for token in range(size):
             total = jnp.sum(terms[token * heads : (token + 1) * heads], axis=0, keepdims=True)
             folded = jnp.concatenate(jnp.split(total, shape[0], axis=1), axis=0)
-            seen = jnp.where(position < lengths[tile * size + token], ranks_of(folded), UNSEEN)
+            seen = jnp.where(position < lengths[tile * size + token], ranks_of(folded), MASKED)
             ranks[token, pl.ds(pl.multiple_of(step * shape[0], shape[0]), shape[0])] = seen
 
     over_copies(lambda n: keys.at[0, table[0, n]], buffers, done, pl.cdiv(longest[tile], _KEYS), score)
 
     @pl.loop(0, size)
     def one_token(token: Array) -> None:
-        choose(
-            ranks.at[token], squares, lengths[tile * size + token], top_k, *(out.at[token] for out in outs)
-        )
+        length = lengths[tile * size + token]
+        choose(ranks.at[token], squares, length, top_k, *(out.at[token] for out in outs))
 
 
 def _of_tiles(
@@ -101,17 +100,17 @@ def _select(
     pooling: Pooling,
     scored: bool,
 ) -> tuple[Array, ...]:
-    fitting = _MOST_SCORES // rounded_up(addressable(keys, sequences), SQUARE)
+    fitting = _MAX_SCORES // rounded_up(addressable(keys, sequences), SQUARE)
     pages = readable_pages(keys[:, :, None], sequences, pooling, len(q))
     if pages is None or not fitting:
-        return xla.scored_select(as_needed, q, weights, keys, sequences, top_k=top_k, pooling=pooling)
+        return xla.scored_select(dynamic_loop, q, weights, keys, sequences, top_k=top_k, pooling=pooling)
     lengths = pooling.last_complete(sequences.locate(len(q))[1]) + 1
 
     def of_tiles(tiles: Tiles, outs: list[Array]) -> list[Array]:
         found = _of_tiles(interpret, tiles, q, weights, lengths, pages, top_k, len(outs))
         return list(map(tiles.collect, found, outs))
 
-    none, size = jnp.full((len(q), top_k), -1, jnp.int32), min(_MOST_TOKENS, fitting, len(q))
+    none, size = jnp.full((len(q), top_k), -1, jnp.int32), min(_MAX_TOKENS, fitting, len(q))
     ids, *ranks = over_sequences(sequences.boundaries, len(q), size, of_tiles, [none] * (1 + scored))
     return ids, *map(scores_of, ranks)
 

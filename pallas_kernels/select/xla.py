@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from pallas_kernels.loops import Loop, Tile, over_tiles
 from pallas_kernels.pages import Pooling, addressable, read_rows
-from pallas_kernels.select.reference import in_order, scores, unscored
+from pallas_kernels.select.reference import scores, sort_positions, without_scores
 from pallas_kernels.sequences import Sequences
 
 QUERIES, KEYS = 64, 512
@@ -35,13 +35,11 @@ def scored_select(
         shape = (len(own), top_k)
         none = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
         highest, best = loop(own.max() // block + 1, -(-most // block), merge, none)
-        return tuple(map(tile.put, outs, in_order(best, (best >= 0) & (best <= own), highest)))
+        return tuple(map(tile.put, outs, sort_positions(best, (best >= 0) & (best <= own), highest)))
 
-    outs: tuple[Array, ...] = (
-        jnp.full((len(q), top_k), -1, jnp.int32),
-        jnp.zeros((len(q), top_k), jnp.float32),
-    )
+    ids = jnp.full((len(q), top_k), -1, jnp.int32)
+    outs: tuple[Array, ...] = ids, jnp.zeros(ids.shape, jnp.float32)
     return over_tiles(loop, sequences.boundaries, len(q), QUERIES, choose, outs)
 
 
-select = unscored(scored_select)
+select = without_scores(scored_select)

@@ -1,4 +1,4 @@
-"""Selection and attention together."""
+"""DSA's top-k selection fused with sparse attention."""
 
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
@@ -26,10 +26,10 @@ def select_and_attend(
     values: tuple[int, int],
     backend: str = "auto",
 ) -> tuple[Float[Array, "tokens heads value"], Int[Array, "tokens top_k"]]:
-    """`attention` over the result of `select`, and that result. For decoding.
+    """Runs `select`, then `attention` over the selected positions, and returns both. Meant for decoding.
 
     On Ascend and GPUs it is one kernel that gives each token one core, and holds all the scores:
-    tokens times the positions that the page table can name must not exceed 2^26.
+    tokens times the positions that the page table can address must not exceed 2^26.
     """
     require_shape("index_q", index_q, (None, None, None))
     require_selection(index_q.shape, weights, keys, top_k)

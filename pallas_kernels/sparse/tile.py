@@ -13,16 +13,7 @@ from pallas_kernels.select import tile_top_k
 from pallas_kernels.select.tile import SCRATCH_SCORES
 from pallas_kernels.select.tile_scores import Keys, score
 from pallas_kernels.sequences import Sequences
-from pallas_kernels.tiles.access import (
-    Index,
-    Ref,
-    Span,
-    await_stores,
-    divide,
-    load,
-    store,
-    tiles_in,
-)
+from pallas_kernels.tiles.access import Index, Ref, Span, await_stores, divide, load, store, tiles_in
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.targets import Target
 
@@ -55,15 +46,8 @@ def select_and_attend(
         (index_q, weights, keys), (page_table, owners, positions), (token,) = index, layout, place
         sequence, length = owners[token], positions[token] + 1
         reader = Keys(keys, page_table, pooling, sequence, size)
-        score(
-            reader,
-            index_q,
-            weights,
-            [(token, token * most, length)],
-            (0, reader.steps(length)),
-            length,
-            scores,
-        )
+        queries = [(token, token * most, length)]
+        score(reader, index_q, weights, queries, (0, reader.steps(length)), length, scores)
         await_stores(target)
         tile_top_k.choose(target, scores, token * most, length, most, ids, token)
         spare = jnp.maximum(ids[token, 0], 0)  # Ascend's second vector unit stores nothing, and may run ahead
@@ -89,7 +73,7 @@ def select_and_attend(
         ((index_q, weights, keys), q.astype(shape.dtype), pool.reshape(-1, *pool.shape[2:]), layout),
         [
             jax.ShapeDtypeStruct((tokens, heads, values[1] - values[0]), q.dtype),
-            tile_top_k.unchosen(tokens, top_k),
+            tile_top_k.empty_ids(tokens, top_k),
             jax.ShapeDtypeStruct((tokens * most,), jnp.float32),
         ],
         name="select_and_attend",

@@ -1,4 +1,4 @@
-"""The two operators in turn, for the gradient."""
+"""Unfused selection and attention, from which the fused kernel gets its gradient."""
 
 from typing import Any
 
