@@ -1,1 +1,1 @@
-"""For a release day: what a model is, how it differs from another, and whether we compute it rightly."""
+"""Tools for a newly released model: `inspect`, `diff` and `verify`."""

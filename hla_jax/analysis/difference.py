@@ -9,13 +9,13 @@ import numpy as np
 
 from hla_jax import outline
 from hla_jax.analysis.novelty import leaves, shown
-from hla_jax.analysis.subject import FILES, Subject, by_pattern, described, read_subject
+from hla_jax.analysis.subject import FILES, Subject, by_pattern, dtype_and_shape, read_subject
 from hla_jax.checkpoint.regions import Runs
 from hla_jax.checkpoint.shards import DTYPES, Stored
 from hla_jax.display import Block, Shown, Table, runs_of
 from hla_jax.errors import CheckpointError
 
-_COMPARED_AT_ONCE = 1 << 24  # values
+_CHUNK_VALUES = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -23,11 +23,11 @@ class Difference(Shown):
     a: str
     b: str
     config: list[dict[str, Any]]
-    """Each has a `name`, and its values in `a` and `b`. None is absent."""
+    """The settings that differ, each with a `name` and its values in `a` and `b` (None if absent)."""
     parts: list[dict[str, Any]]
-    """Each has a `name`, a `status` (same, changed, new or removed), and its `changes` in words."""
+    """The model's parts, each with a `name`, a `status` (same, changed, new or removed) and `changes`."""
     tensors: list[dict[str, Any]]
-    """By `pattern`: the `change` (added, removed, reshaped, retyped or revalued), `count`, `a` and `b`."""
+    """Each `pattern`'s `change` (added, removed, reshaped, retyped or revalued), `count`, `a` and `b`."""
     same_tensors: int
     notes: list[str]
 
@@ -35,9 +35,8 @@ class Difference(Shown):
         return sum(each["count"] for each in self.tensors if each["change"] == change)
 
     def as_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {
-            f"tensors_{each}": self.count(each) for each in ("added", "removed")
-        }
+        counts = {f"tensors_{each}": self.count(each) for each in ("added", "removed")}
+        return dataclasses.asdict(self) | counts
 
     def _blocks(self) -> Iterator[Block]:
         yield f"A is {self.a}, and B is {self.b}."
@@ -55,7 +54,7 @@ class Difference(Shown):
 
 
 def diff(a: str | os.PathLike[str], b: str | os.PathLike[str], *, values: bool = False) -> Difference:
-    """Each is as for `inspect`. With `values`, all the weights are read and compared too."""
+    """Compares two sources, as `inspect` takes them. With `values`, it reads and compares all weights too."""
     first, second = both = read_subject(a), read_subject(b)
     for each in both:
         if values and each.tensors_from != FILES:
@@ -64,18 +63,16 @@ def diff(a: str | os.PathLike[str], b: str | os.PathLike[str], *, values: bool =
     config = [{"name": n, "a": old.get(n), "b": new.get(n)} for n in old | new if old.get(n) != new.get(n)]
     changes: dict[str, list[str]] = {}
     for name in {**first.tensors, **second.tensors}:
-        changes.setdefault(_change(first.tensors.get(name), second.tensors.get(name), values), []).append(
-            name
-        )
+        change = _change(first.tensors.get(name), second.tensors.get(name), values)
+        changes.setdefault(change, []).append(name)
     same, tensors = len(changes.pop("", [])), []
     for change, names in changes.items():
         for pattern, (example, *others) in by_pattern(names).items():
-            sides = (described(each.tensors[example]) if example in each.tensors else "" for each in both)
+            sides = (dtype_and_shape(s.tensors[example]) if example in s.tensors else "" for s in both)
             row = {"pattern": pattern, "change": change, "count": 1 + len(others)}
             tensors.append(row | dict(zip("ab", sides, strict=True)))
-    return Difference(
-        first.name, second.name, config, _parts(first, second), tensors, same, _notes(both, values)
-    )
+    parts = _parts(first, second)
+    return Difference(first.name, second.name, config, parts, tensors, same, _notes(both, values))
 
 
 def _parts(*both: Subject) -> list[dict[str, Any]]:
@@ -114,8 +111,8 @@ def _change(old: Any, new: Any, values: bool) -> str:
 def _same_bytes(*both: Stored) -> bool:
     dtype = DTYPES.get(both[0].dtype, DTYPES["U8"])
     count = both[0].size // dtype.itemsize
-    for start in range(0, count, _COMPARED_AT_ONCE):
-        old, new = parts = np.empty((2, min(_COMPARED_AT_ONCE, count - start)), dtype)
+    for start in range(0, count, _CHUNK_VALUES):
+        old, new = parts = np.empty((2, min(_CHUNK_VALUES, count - start)), dtype)
         for tensor, part in zip(both, parts, strict=True):
             tensor.read_into(part, Runs(np.array([start]), len(part)))
         if old.tobytes() != new.tobytes():
@@ -128,8 +125,7 @@ def _notes(both: tuple[Subject, Subject], values: bool) -> list[str]:
     for letter, each in zip("AB", both, strict=True):
         if each.tensors_from != FILES:
             notes.append(f"The tensors of {letter} are those that {each.tensors_from} implies.")
+        family = each.reading.family
         if not each.reading.loads:
-            notes.append(
-                f"{letter} is not supported, and was read as {each.reading.family}; see `hla inspect`."
-            )
+            notes.append(f"{letter} is not supported, and was read as {family}; see `hla inspect`.")
     return notes

@@ -1,4 +1,4 @@
-"""Holds the whole model, running freely, against a recording."""
+"""Compares the whole model's logits and greedy decoding with a reference's recording."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,8 +16,7 @@ class Limits(NamedTuple):
     layer: float
     divergence: float
     disagreement: float
-    logit: float
-    """Logits this close are a tie."""
+    logit: float  # logits this close count as a tie
 
 
 FLOAT32, BFLOAT16 = Limits(2e-4, 1e-4, 0.01, 1e-2), Limits(0.1, 5e-2, 0.1, 0.5)
@@ -27,40 +26,34 @@ def check_end_to_end(llm: LLM, recording: Recording, limits: Limits) -> Iterator
     arrays, prompt = recording.arrays, (recording.prompt, recording.images)
     if (expected := arrays.get("logits")) is not None:
         actual = llm.logits(*prompt)
-        each, gaps = divergences(actual, expected), _gaps(expected, actual.argmax(axis=1))
+        kl, gaps = divergences(actual, expected), _gaps(expected, actual.argmax(axis=1))
         yield Check(
-            END_TO_END, "mean KL", float(each.mean()), limits.divergence, note=f"at most {each.max():.1e}"
+            END_TO_END, "mean KL", float(kl.mean()), limits.divergence, note=f"at most {kl.max():.1e}"
         )
-        agreement = f"the same at {np.mean(gaps == 0):.1%} of positions"
-        yield Check(
-            END_TO_END, "top-1", float(np.mean(gaps > limits.logit)), limits.disagreement, note=agreement
-        )
+        note = f"the same at {np.mean(gaps == 0):.1%} of positions"
+        yield Check(END_TO_END, "top-1", float(np.mean(gaps > limits.logit)), limits.disagreement, note=note)
     if (greedy := arrays.get("greedy_ids")) is None or not greedy.size:
         return
-    logits = arrays.get("greedy_logits")
-    if greedy.ndim != 1 or (
-        logits is not None and logits.shape != (len(greedy), llm.model.config.vocab_size)
-    ):
+    logits, vocab_size = arrays.get("greedy_logits"), llm.model.config.vocab_size
+    if greedy.ndim != 1 or (logits is not None and logits.shape != (len(greedy), vocab_size)):
         raise ConfigError(
             f"in {recording.name}, greedy_logits must have a row of logits for each of greedy_ids"
         )
-    made = llm.generate(*prompt, max_new_tokens=len(greedy), ignore_eos=True, logprobs=True)
-    same = next(
-        (at for at, (a, b) in enumerate(zip(made.tokens, greedy, strict=False)) if a != b), len(made.tokens)
-    )
+    reply = llm.generate(*prompt, max_new_tokens=len(greedy), ignore_eos=True, logprobs=True)
+    pairs = enumerate(zip(reply.tokens, greedy, strict=False))
+    same = next((at for at, (a, b) in pairs if a != b), len(reply.tokens))
     note, gap = f"{same} of {len(greedy)} tokens the same", 0.0
-    if same < len(made.tokens):
-        gap = np.inf if logits is None else float(_gaps(logits, np.array(made.tokens))[same])
-        if llm.tokenizer and max(*made.tokens, *greedy) < llm.tokenizer.vocab_size:
-            note += f": {llm.tokenizer.decode(made.tokens)!a}, not {llm.tokenizer.decode(greedy)!a}"
+    if same < len(reply.tokens):
+        gap = np.inf if logits is None else float(_gaps(logits, np.array(reply.tokens))[same])
+        if llm.tokenizer and max(*reply.tokens, *greedy) < llm.tokenizer.vocab_size:
+            note += f": {llm.tokenizer.decode(reply.tokens)!a}, not {llm.tokenizer.decode(greedy)!a}"
     yield Check(END_TO_END, "greedy text", gap, limits.logit, note=note)
-    if logits is not None and made.logprobs and same:
-        error = np.abs(
-            log_softmax(logits[:same])[np.arange(same), greedy[:same]] - made.logprobs[:same]
-        ).max()
+    if logits is not None and reply.logprobs and same:
+        logprobs = log_softmax(logits[:same])[np.arange(same), greedy[:same]]
+        error = np.abs(logprobs - reply.logprobs[:same]).max()
         yield Check(END_TO_END, "decoding's log-probabilities", float(error), limits.logit)
 
 
 def _gaps(logits: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """How far each token lies below its row's best."""
+    """Returns how far each token's logit is below the largest of its row."""
     return logits[: len(tokens)].max(axis=1) - logits[np.arange(len(tokens)), tokens]

@@ -1,4 +1,4 @@
-"""`inspect`: what a model is made of, and what in it is new to us."""
+"""`inspect`: a model's architecture, and what in it hla-jax does not support."""
 
 import dataclasses
 import os
@@ -17,21 +17,21 @@ _BACKENDS = "reference", "xla", "native", "ascend", "gpu", "tpu"
 @dataclasses.dataclass(frozen=True, repr=False)
 class Inspection(Shown):
     family: str | None
-    """None if `load` would refuse its config."""
+    """The model's family, or None if `load` would refuse its config."""
     nearest_family: str
     supported: bool
-    """Whether nothing in it is new."""
+    """Whether `unsupported` is empty."""
     parameters: int | None
     checkpoint_bytes: int | None
     tensors: int
     tensors_from: str
     schedule: list[dict[str, Any]]
-    """For a model that is not supported, as the nearest family reads it."""
+    """The layers. Those of an unsupported model are as the nearest family reads them."""
     operators: dict[str, list[str]]
-    """The backends that have each."""
+    """The backends that implement each operator."""
     backends_here: list[str]
     unsupported: list[dict[str, str]]
-    """Each has a `kind` ("config" or "tensor"), a `name`, a `value` and a `reason`."""
+    """Findings, each with a `kind` ("config" or "tensor"), a `name`, a `value` and a `reason`."""
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -40,27 +40,24 @@ class Inspection(Shown):
         if self.family is None:
             yield f"Not supported. The nearest family is {self.nearest_family}; what follows is its reading."
         else:
-            yield f"{self.family}: " + (
-                "supported." if self.supported else "known, but this one has something new."
-            )
+            status = "supported" if self.supported else "known, but this one has something new"
+            yield f"{self.family}: {status}."
         if self.parameters and self.checkpoint_bytes:
             counts = f"{self.parameters:,} parameters in {self.tensors:,} tensors"
             size = f"{self.checkpoint_bytes:,} bytes ({readable(self.checkpoint_bytes)})"
             yield f"{counts}, by {self.tensors_from}: {size}."
         if self.schedule:
             yield outline.schedule_table(self.schedule)
-            yield Table(
-                ("Operator", "Backends"), [(name, ", ".join(on)) for name, on in self.operators.items()], 2
-            )
+            operators = [(name, ", ".join(on)) for name, on in self.operators.items()]
+            yield Table(("Operator", "Backends"), operators, 2)
             yield f"Of those, this machine can run {', '.join(self.backends_here)}."
         if self.unsupported:
-            yield Table(
-                ("In", "Name", "Value", "Finding"), [list(each.values()) for each in self.unsupported], 4
-            )
+            rows = [list(each.values()) for each in self.unsupported]
+            yield Table(("In", "Name", "Value", "Finding"), rows, 4)
 
 
 def inspect(source: str | os.PathLike[str]) -> Inspection:
-    """From a source as for `load`, or the path of a config.json. It reads no weights."""
+    """Describes a model without reading weights. `source` is as for `load`, or the path of a config.json."""
     subject = read_subject(source)
     family, release, loads, novelties = subject.reading
     unsupported = [each._asdict() for each in (*novelties, *subject.tensor_novelties())]
@@ -73,7 +70,7 @@ def inspect(source: str | os.PathLike[str]) -> Inspection:
         tensors=len(subject.tensors),
         tensors_from=subject.tensors_from,
         schedule=outline.schedule(release.config) if release else [],
-        # Every backend implements every operator, and one suite holds them to that.
+        # Every backend implements every operator, as the operator suite checks.
         operators={name: list(_BACKENDS) for name in (outline.operators(release.config) if release else ())},
         backends_here=[name for name in _BACKENDS if not pk.backend_problem(name)],
         unsupported=unsupported,

@@ -1,4 +1,4 @@
-"""Holds each part of each layer against a recording. Every part is fed the recording's input."""
+"""Compares each part of each layer with a recording. Every part is fed the recording's input."""
 
 import functools
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hla_jax.analysis.measures import compare_selections, relative_error
-from hla_jax.analysis.recording import Arrays, Recording, whole_config
+from hla_jax.analysis.recording import Arrays, Recording
 from hla_jax.analysis.verdict import LAYERS, Check
 from hla_jax.config import AttentionResiduals, HyperConnections, IndexerConfig, LayerConfig
 from hla_jax.engine.tracing import Tracing, in_layer
@@ -34,10 +34,10 @@ class _WithScores(Tracing):
 
 
 def check_layers(llm: LLM, recording: Recording, is_whole: bool, tolerance: float) -> Iterator[Check]:
-    """`is_whole` says that the recording ends where the loaded layers do."""
+    """`is_whole` says that the reference and the model end at the same layer."""
     config, prompt = llm.model.config, llm.engine.prompts.read(recording.prompt, recording.images)
     numbers = config.numbers
-    expected = [_in_order(recording.of_layer(number)) for number in numbers]
+    expected = [_sort_ids(recording.of_layer(number)) for number in numbers]
     patches = {
         f"layers.{number}.{name}": x
         for number, arrays in zip(numbers, expected, strict=True)
@@ -47,12 +47,6 @@ def check_layers(llm: LLM, recording: Recording, is_whole: bool, tolerance: floa
     if (stream := _first_stream(llm, recording)) is not None:
         patches["stream"] = stream
     (ours,) = llm.engine.run([_WithScores(prompt, config, patches)])
-
-    def outside(part: str, key: str, actual: np.ndarray) -> list[Check]:
-        known = key in recording.arrays
-        return (
-            [Check(LAYERS, part, relative_error(actual, recording.arrays[key]), tolerance)] if known else []
-        )
 
     embedded = ours.arrays["embedded"]
     in_images = np.array([at for span in prompt.images for at in range(span.start, span.stop)], int)
@@ -67,16 +61,19 @@ def check_layers(llm: LLM, recording: Recording, is_whole: bool, tolerance: floa
             )
         yield Check(LAYERS, "vision tower", relative_error(embedded[in_images], features), tolerance)
     for number, layer, wanted in zip(numbers, config.layers, expected, strict=True):
-        yield from _of_layer(number, layer, in_layer(ours.arrays, number), wanted, tolerance)
+        yield from _check_layer(number, layer, in_layer(ours.arrays, number), wanted, tolerance)
     if is_whole and "hidden" in expected[-1]:
-        last = outside("final norm", "final_hidden", ours.arrays["final_hidden"])
-        yield from last
-        if all(check.passed for check in last):  # the head is not fed
-            yield from outside("head", "logits", ours.logits)
+        outputs = ours.arrays | {"logits": ours.logits}
+        for part, key in ("final norm", "final_hidden"), ("head", "logits"):
+            if key in recording.arrays:
+                check = Check(LAYERS, part, relative_error(outputs[key], recording.arrays[key]), tolerance)
+                yield check
+                if not check.passed:
+                    break  # the head reads our own final norm, so it would fail too
 
 
-def _in_order(given: Arrays) -> Arrays:
-    """Ascending, with -1 last, as the kernels take them."""
+def _sort_ids(given: Arrays) -> Arrays:
+    """Sorts selected ids as the kernels take them: ascending, with -1 last."""
     arrays = {name: given[name] for name in PARTS if name in given}
     for name in arrays.keys() & {"index_ids", "expert_ids"}:
         order = np.argsort(arrays[name].astype(np.int64).astype(np.uint64))
@@ -86,9 +83,9 @@ def _in_order(given: Arrays) -> Arrays:
 
 
 def _first_stream(llm: LLM, recording: Recording) -> np.ndarray | None:
-    """What the first loaded layer reads, with tokens first. None leaves it our own embedding."""
+    """Returns the first loaded layer's residual stream, tokens first, or None to use our own embedding."""
     config = llm.model.config
-    first, residuals, start = config.first_layer, config.residuals, recording.ran(whole_config(llm)).start
+    first, residuals, start = config.first_layer, config.residuals, recording.ran(llm.origin.whole).start
 
     def after(layer: int) -> np.ndarray:
         if 0 <= layer < start:  # the reference did not run it
@@ -108,12 +105,11 @@ def _first_stream(llm: LLM, recording: Recording) -> np.ndarray | None:
     if not isinstance(residuals, AttentionResiduals):
         return after(last)[:, None]
     sums = np.stack([after(end - 1) for end in (*range(0, first, residuals.block_layers), first)], axis=1)
-    return np.pad(
-        sums, [(0, 0), (0, -(-config.depth // (2 * residuals.block_layers)) + 1 - sums.shape[1]), (0, 0)]
-    )
+    slots = -(-config.depth // (2 * residuals.block_layers)) + 1
+    return np.pad(sums, [(0, 0), (0, slots - sums.shape[1]), (0, 0)])
 
 
-def _of_layer(
+def _check_layer(
     number: int, layer: LayerConfig, own: Arrays, wanted: Arrays, tolerance: float
 ) -> Iterator[Check]:
     unseen: list[str] = []
@@ -122,15 +118,10 @@ def _of_layer(
             notes = [f"or before it: {', '.join(unseen)}"] * bool(unseen)
             if name.endswith("_ids"):
                 indexer = layer.mixer.indexer if name == "index_ids" else None
-                scores = (
-                    functools.partial(_index_scores, indexer, own)
-                    if indexer
-                    else functools.partial(_expert_scores, own)
-                )
+                scores = functools.partial(_selection_scores, indexer, own)
                 error, tokens = compare_selections(own[name], wanted[name], scores)
-                ties = [
-                    f"{tokens} tokens pick others" if error > tolerance else f"{tokens} near ties"
-                ] * bool(tokens)
+                finding = "tokens pick others" if error > tolerance else "near ties"
+                ties = [f"{tokens} {finding}"] * bool(tokens)
             else:
                 error, ties = relative_error(own[name], wanted[name]), []
             yield Check(LAYERS, part, error, tolerance, number, "; ".join(ties + notes * (error > tolerance)))
@@ -138,12 +129,11 @@ def _of_layer(
             unseen = [] if name in wanted else [*unseen, part]
 
 
-def _expert_scores(own: Arrays, token: int, experts: np.ndarray) -> np.ndarray:
-    return own["expert_scores"][token, experts]
-
-
-def _index_scores(config: IndexerConfig, own: Arrays, token: int, positions: np.ndarray) -> np.ndarray:
-    """A group's key is in the row of its last token. An unfinished group has none, and is always picked."""
-    group = config.tokens_per_key
-    keys = own["index_keys"][np.minimum((positions // group + 1) * group - 1, token)]
+def _selection_scores(indexer: IndexerConfig | None, own: Arrays, token: int, ids: np.ndarray) -> np.ndarray:
+    """Returns the indexer's scores of the positions `ids`, or without one the router's scores of experts."""
+    if not indexer:
+        return own["expert_scores"][token, ids]
+    # A pooled key is in the row of its group's last token. An unfinished group has none and is always picked.
+    group = indexer.tokens_per_key
+    keys = own["index_keys"][np.minimum((ids // group + 1) * group - 1, token)]
     return own["index_weights"][token] @ np.maximum(own["index_queries"][token] @ keys.T, 0)

@@ -1,21 +1,13 @@
-"""How far results lie from a reference's."""
+"""Measures of the error between our results and a reference's."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 
-class Selections(NamedTuple):
-    gap: float
-    """The widest difference of score between picks that were swapped, as a share of that token's largest."""
-    tokens: int
-    """Those whose sets differ."""
-
-
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The worst row's distance, as a share of its length. That counts as at least a tenth of the median."""
+    """Returns the largest relative L2 error of a row. A row's norm counts as at least 0.1 of the median."""
     actual, expected = (np.asarray(x, np.float64).reshape(len(x), -1) for x in (actual, expected))
     lengths = np.linalg.norm(expected, axis=1)
     errors = np.linalg.norm(actual - expected, axis=1) / np.maximum(lengths, 0.1 * np.median(lengths) + 1e-30)
@@ -26,8 +18,11 @@ def compare_selections(
     actual: Int[np.ndarray, "tokens picks"],
     expected: Int[np.ndarray, "tokens picks"],
     scores: Callable[[int, np.ndarray], np.ndarray],
-) -> Selections:
-    """As sets. `scores(token, ids)` are our own, and tell a near tie from a fault."""
+) -> tuple[float, int]:
+    """Returns the widest score gap between swapped picks, and the number of tokens whose sets differ.
+
+    A gap is relative to its token's largest score. Our `scores(token, ids)` tell a near tie from a fault.
+    """
     differing = np.flatnonzero((np.sort(actual) != np.sort(expected)).any(axis=1))
     gaps = [0.0]
     for token in differing.tolist():
@@ -38,7 +33,7 @@ def compare_selections(
             continue
         among = scores(token, swapped)
         gaps.append(np.ptp(among) / (max(np.abs(scores(token, ours)).max(), np.abs(among).max()) + 1e-30))
-    return Selections(float(np.nan_to_num(np.max(gaps), nan=np.inf, posinf=np.inf)), len(differing))
+    return float(np.nan_to_num(np.max(gaps), nan=np.inf, posinf=np.inf)), len(differing)
 
 
 def log_softmax(logits: Float[np.ndarray, "*rows vocab"]) -> Float[np.ndarray, "*rows vocab"]:
@@ -49,8 +44,6 @@ def log_softmax(logits: Float[np.ndarray, "*rows vocab"]) -> Float[np.ndarray, "
 def divergences(
     actual: Float[np.ndarray, "tokens vocab"], expected: Float[np.ndarray, "tokens vocab"]
 ) -> Float[np.ndarray, " tokens"]:
-    """KL(expected, actual) in nats."""
-    rows = zip(map(log_softmax, actual), map(log_softmax, expected), strict=True)
-    return np.array(
-        [max(0.0, np.exp(theirs) @ np.nan_to_num(theirs - ours, neginf=0)) for ours, theirs in rows]
-    )
+    """Returns KL(expected || actual) of each row, in nats."""
+    rows = zip(map(log_softmax, expected), map(log_softmax, actual), strict=True)
+    return np.array([max(0.0, np.exp(p) @ np.nan_to_num(p - q, neginf=0)) for p, q in rows])

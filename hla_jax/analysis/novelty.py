@@ -1,4 +1,4 @@
-"""What a config says that no family of ours reads or implements, and which family comes nearest."""
+"""Finds the settings of a config that no family reads or implements, and the nearest family."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ from hla_jax.families import Fields, Release, read_release
 from hla_jax.families.fields import REQUIRED
 from hla_jax.families.registry import FAMILIES, Reader
 
-# These do not change the function that we compute. The first are for training, generation or other programs.
+# Settings that do not affect the forward pass. The first are for training, generation or other programs.
 _HARMLESS = """
 _attn_implementation _attn_implementation_autoset _name_or_path architectures auto_map model_type torch_dtype
 dtype transformers_version transformers.js_config is_llama_config id2label label2id use_cache return_dict
@@ -21,8 +21,8 @@ no_repeat_ngram_size encoder_no_repeat_ngram_size image_token_id video_token_id 
 image_end_token_id video_start_token_id video_end_token_id vision_start_token_id vision_end_token_id
 vision_token_id image_placeholder media_placeholder_token_id ignore targets quantization_status observer
 """
-# These repeat what other settings say, in the families whose names start so.
-_REPEATED = {
+# Settings that others imply, by the prefix of the family's name.
+_REDUNDANT = {
     "kimi": "head_dim scale_dtype rope_theta topk_group use_grouped_topk qk_head_dim",
     "glm": """head_dim qk_head_dim image_size moe_router_dtype index_share_for_mtp_iteration topk_group
         indexer_rope_interleave kda_layers full_attn_layers first_k_dense_replace linear_num_heads
@@ -31,14 +31,11 @@ _REPEATED = {
     "qwen3_5_moe": "intermediate_size",
     "qwen": "max_window_layers",
 }
-
-
 _NOT_REACHED = "not reached"
 
 
 class Novelty(NamedTuple):
-    kind: str
-    """"config" or "tensor"."""
+    kind: str  # "config" or "tensor"
     name: str
     value: str
     reason: str
@@ -46,8 +43,7 @@ class Novelty(NamedTuple):
 
 class Reading(NamedTuple):
     family: str
-    release: Release | None
-    """As that family reads it, with what is new left out. None if even that is impossible."""
+    release: Release | None  # as `family` reads it without the unsupported settings, if it can
     loads: bool
     novelties: list[Novelty]
 
@@ -59,7 +55,7 @@ class _Notes:
 
 
 class _Lenient(Fields):
-    """Notes each setting that is asked for, and goes on past one that is not implemented."""
+    """Records each setting that is read, and continues past one that is not implemented."""
 
     notes: _Notes
 
@@ -98,9 +94,8 @@ class _Lenient(Fields):
         if not isinstance(given, list) or not (new := [each for each in given if each not in implemented]):
             return super().choices(key, count, *implemented)
         self._note(key, f"hla-jax does not implement {shown(sorted(set(map(str, new))))}")
-        return self.replacing(**{key: [implemented[-1] if each in new else each for each in given]}).choices(
-            key, count, *implemented
-        )
+        known = [implemented[-1] if each in new else each for each in given]
+        return self.replacing(**{key: known}).choices(key, count, *implemented)
 
     def expect_only(self, *known: str) -> None:
         for key, value in self._values.items():
@@ -114,7 +109,7 @@ def shown(value: Any) -> str:
 
 
 def leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting's dotted name, in lower case, and its value. Null counts as absent."""
+    """Yields each setting's dotted name, in lower case, and its value. Null counts as absent."""
     for key, value in section.items():
         name = prefix + key.strip().lower()
         if isinstance(value, dict) and name.count(".") < 16:
@@ -130,17 +125,14 @@ def nearest_reading(config: Mapping[str, Any], file: str) -> Reading:
     except ConfigError as error:
         refusal = str(error)
     else:
-        unread = (
-            _as_family(config, file, declared, FAMILIES[declared]).novelties if declared in FAMILIES else []
-        )
+        read = FAMILIES.get(declared)
+        unread = _as_family(config, file, declared, read).novelties if read else []
         return Reading(release.family, release, True, unread)
     readings = [_as_family(config, file, family, read) for family, read in FAMILIES.items()]
-    best = min(
-        readings, key=lambda each: (each.family != declared, len(each.novelties) + 3 * (not each.release))
-    )
+    best = min(readings, key=lambda r: (r.family != declared, len(r.novelties) + 3 * (not r.release)))
     if best.family != declared:
         best.novelties.insert(0, Novelty("config", "model_type", shown(declared), "no family has this name"))
-    else:  # they are the family's usual settings, for all that is known
+    else:  # settings that were not reached may be the family's usual ones
         best.novelties[:] = [each for each in best.novelties if each.reason != _NOT_REACHED]
     return best._replace(novelties=best.novelties or [Novelty("config", file, "", refusal)])
 
@@ -153,16 +145,14 @@ def _as_family(config: Mapping[str, Any], file: str, family: str, read: Reader) 
         if release.images:
             release.images(Fields({}, file))
     except ConfigError:
-        pass  # the notes have it
+        pass  # `notes` has the error
     harmless = {*_HARMLESS.split(), *["sliding_window"] * (family in ("qwen2", "qwen3"))}
-    harmless.update(*(keys.split() for start, keys in _REPEATED.items() if family.startswith(start)))
+    harmless.update(*(keys.split() for start, keys in _REDUNDANT.items() if family.startswith(start)))
     opened = {name.rpartition(".")[0] for name in notes.read}
 
     def is_new(name: str, value: Any) -> bool:
-        """A harmless name counts only in a section that the family knows."""
-        section = max(
-            (each for each in opened if not each or name.startswith(f"{each}.")), key=len, default=""
-        )
+        """A harmless name is ignored only in a section that the family reads."""
+        section = max((s for s in opened if not s or name.startswith(f"{s}.")), key=len, default="")
         rest = name.removeprefix(section).lstrip(".")
         is_harmless = any(rest == key or rest.startswith(f"{key}.") for key in harmless)
         return value is not False and value not in ("", []) and name not in notes.read and not is_harmless

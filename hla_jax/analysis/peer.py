@@ -32,43 +32,39 @@ def record_transformers(folder: Path, config: ModelConfig, ids: list[int]) -> Ar
     require_transformers()
     import torch
 
-    model, arrays = _loaded(folder), {"input_ids": np.array(ids)}
+    model, arrays = _load(folder), {"input_ids": np.array(ids)}
 
     def keep(key: str, value: Any, batched: bool = True) -> None:
         value = value[0] if isinstance(value, tuple) else value
         arrays[key] = np.array((value[0] if batched else value).numpy())
 
-    def of_output(key: str) -> Any:
+    def output_hook(key: str) -> Any:
         return lambda module, inputs, output: keep(key, output)
 
-    def of_routing(start: str) -> Any:
+    def routing_hook(prefix: str) -> Any:
         def hook(module: Any, inputs: Any) -> None:
             order = inputs[1].argsort(dim=-1)
             for name, value in zip(("expert_ids", "expert_weights"), inputs[1:], strict=False):
-                keep(start + name, value.gather(-1, order), batched=False)
+                keep(prefix + name, value.gather(-1, order), batched=False)
 
         return hook
 
-    body = model.get_decoder()
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     hooks = [
-        model.get_input_embeddings().register_forward_hook(of_output("embedded")),
-        model.get_output_embeddings().register_forward_pre_hook(
-            lambda _, inputs: keep("final_hidden", inputs)
-        ),
+        embedding.register_forward_hook(output_hook("embedded")),
+        head.register_forward_pre_hook(lambda _, inputs: keep("final_hidden", inputs)),
     ]
-    for number, layer in enumerate(body.layers[: len(config.layers)]):
-        modules, start = dict(layer.named_modules()), f"layers.{number}."
-        hooks += (
-            modules[at].register_forward_hook(of_output(start + _OUTPUTS[at]))
-            for at in modules.keys() & _OUTPUTS
-        )
+    for number, layer in enumerate(model.get_decoder().layers[: len(config.layers)]):
+        modules, prefix = dict(layer.named_modules()), f"layers.{number}."
+        for name in modules.keys() & _OUTPUTS:
+            hooks.append(modules[name].register_forward_hook(output_hook(prefix + _OUTPUTS[name])))
         if "mlp.experts" in modules:
-            hooks.append(modules["mlp.experts"].register_forward_pre_hook(of_routing(start)))
+            hooks.append(modules["mlp.experts"].register_forward_pre_hook(routing_hook(prefix)))
     with torch.no_grad():
         keep("logits", model(torch.tensor([ids])).logits)
         for hook in hooks:
             hook.remove()
-        # Its own `generate` would apply the checkpoint's penalties.
+        # `model.generate` would apply the checkpoint's penalties.
         greedy, rows = list[int](), [arrays["logits"][-1]]
         for _ in range(min(GREEDY_TOKENS, config.max_positions - len(ids))):
             if greedy:
@@ -81,17 +77,17 @@ def record_transformers(folder: Path, config: ModelConfig, ids: list[int]) -> Ar
     return arrays | ({"greedy_ids": np.array(greedy), "greedy_logits": np.stack(rows)} if greedy else {})
 
 
-def _loaded(folder: Path) -> Any:
+def _load(folder: Path) -> Any:
     import torch
     import transformers
 
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        # From an FP8 checkpoint, some weights stay in BF16 whatever is asked.
+        has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        kind = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+        # From an FP8 checkpoint, some weights stay in BF16 despite `dtype`.
         return kind.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False).float().eval()
-    except Exception as cause:  # its errors share no base
+    except Exception as cause:  # its errors share no base class
         reason = failure_text(cause).partition("\n")[0][:300]
         raise ConfigError(
             f"transformers cannot load {folder}; use a saved trace instead. It said: {reason}"

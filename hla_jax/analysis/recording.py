@@ -1,4 +1,4 @@
-"""What a reference computed for one prompt, and its `.npz` file. docs/release-day.md has the format."""
+"""A reference's activations for one prompt, and their `.npz` file. docs/release-day.md has the format."""
 
 import itertools
 import json
@@ -39,7 +39,7 @@ class Recording:
 
     @property
     def prompt(self) -> list[int]:
-        """With one placeholder for each image."""
+        """The token ids, with one placeholder for each image."""
         return self.arrays["input_ids"].tolist()
 
     @property
@@ -57,34 +57,33 @@ class Recording:
 
     def ran(self, whole: ModelConfig) -> range:
         """The layers that the reference had loaded."""
-        return (
-            range(*self.arrays["loaded_layers"].tolist()) if "loaded_layers" in self.arrays else whole.numbers
-        )
+        bounds = self.arrays.get("loaded_layers")
+        return whole.numbers if bounds is None else range(*bounds.tolist())
 
     def of_layer(self, number: int) -> Arrays:
         start = f"layers.{number}."
         return {key.removeprefix(start): x for key, x in self.arrays.items() if key.startswith(start)}
 
     def require_same_model(self, config: ModelConfig, whole: ModelConfig, tokens: int) -> None:
-        """`config` has the layers that are loaded, and `whole` all of them."""
+        """Raises if this is another model's recording. `config` has the loaded layers, and `whole` all."""
         refuse_differences(self.name, self._differences(config, whole, tokens))
 
     def _differences(self, config: ModelConfig, whole: ModelConfig, tokens: int) -> Iterator[str]:
         if "model" in self.arrays:
-            yield from changed_parts(_stated_parts(self), function_of(whole))
+            yield from changed_parts(_saved_parts(self), architecture(whole))
         loaded, ran = config.numbers, self.ran(whole)
         if not set(loaded) <= set(ran) or not set(self.layers) <= set(whole.numbers):
             theirs = ran if "loaded_layers" in self.arrays else self.layers
             yield f"it has layers {runs_of(theirs)}, and this model {runs_of(loaded)}"
         shapes = dict(_shapes(whole, tokens))
         selects = any(key.endswith(_SELECTIONS) for key in self.arrays)
-        due = {f"layers.{number}.{name}" for number in self.layers for name in _SELECTIONS if selects}
+        required = {f"layers.{number}.{name}" for number in self.layers for name in _SELECTIONS if selects}
         for key, shape in shapes.items():
             if key in self.arrays and shape is None:
                 yield f"it has {key}, which this model lacks"
             elif key in self.arrays and self.arrays[key].shape != shape:
                 yield f"its {key} has shape {list(self.arrays[key].shape)}, not {list(shape or ())}"
-            elif key not in self.arrays and shape and key in due:
+            elif key not in self.arrays and shape and key in required:
                 yield f"it lacks {key}, which this model has"
 
 
@@ -115,13 +114,13 @@ def record(llm: LLM, prompt: Prompt, images: Sequence[Any] = ()) -> Arrays:
         logits = llm.logits(ids + greedy[:-1], images)[-len(greedy) :]
         arrays |= {"greedy_ids": greedy, "greedy_logits": logits}
     arrays |= {f"image_{nth}": _pixels(image) for nth, image in enumerate(images)}
-    facts = {"format": FORMAT, "dtype": llm.model.dtype, "model": json.dumps(function_of(whole_config(llm)))}
+    header = {"format": FORMAT, "dtype": llm.model.dtype, "model": json.dumps(architecture(llm.origin.whole))}
     arrays["loaded_layers"] = config.numbers.start, config.numbers.stop
-    return {key: np.asarray(x) for key, x in (arrays | facts | {"input_ids": ids}).items()}
+    return {key: np.asarray(x) for key, x in (arrays | header | {"input_ids": ids}).items()}
 
 
 def save_trace(llm: LLM, path: str | os.PathLike[str], prompt: Prompt, images: Sequence[Any] = ()) -> None:
-    """Writes all that `verify` compares, for this prompt, as an `.npz` file."""
+    """Writes everything that `verify` compares for this prompt to an `.npz` file."""
     with replacing(Path(path)) as file:
         np.savez(file, allow_pickle=False, **record(llm, prompt, images))
 
@@ -134,20 +133,19 @@ def read_recording(path: Path) -> Recording:
             size = sum(entry.file_size for entry in archive.infolist())
         memory.require_room(f"the trace {path}", size, memory.host_bytes())
         with np.load(path, allow_pickle=False) as saved:
-            return checked(str(path), dict(saved))
+            return parse_recording(str(path), dict(saved))
     except HlaError:
         raise
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as cause:
-        raise CheckpointError(
-            f"cannot read {path} as a trace: {getattr(cause, 'strerror', '') or cause}"
-        ) from None
+        reason = getattr(cause, "strerror", "") or cause
+        raise CheckpointError(f"cannot read {path} as a trace: {reason}") from None
 
 
-def checked(name: str, given: Mapping[str, Any]) -> Recording:
+def parse_recording(name: str, given: Mapping[str, Any]) -> Recording:
     arrays = {str(key).strip().lower(): np.asarray(x) for key, x in given.items()}
     version, dtype = (
-        " ".join(arrays.get(key, np.array(usual)).astype(str).ravel()).strip().lower()
-        for key, usual in (("format", FORMAT), ("dtype", "float32"))
+        " ".join(arrays.get(key, np.array(default)).astype(str).ravel()).strip().lower()
+        for key, default in (("format", FORMAT), ("dtype", "float32"))
     )
     if version.removesuffix(".0") != str(FORMAT):
         raise CheckpointError(f"{name} has format {version}, and this hla-jax reads {FORMAT}; upgrade it")
@@ -166,18 +164,14 @@ def checked(name: str, given: Mapping[str, Any]) -> Recording:
     return Recording(name, arrays)
 
 
-def whole_config(llm: LLM) -> ModelConfig:
-    return llm.origin.whole
-
-
-def function_of(config: ModelConfig) -> dict[str, dict[str, Any]]:
-    """As JSON gives it back, without how weights are stored or whether the tower's are there."""
+def architecture(config: ModelConfig) -> dict[str, dict[str, Any]]:
+    """Describes the model's parts as JSON values, without the weight format or the vision tower."""
     parts = json.loads(json.dumps(outline.parts(config)))
     parts.pop("vision tower", None)
     return {name: {key: x for key, x in part.items() if key != "mxfp4"} for name, part in parts.items()}
 
 
-def _stated_parts(recording: Recording) -> dict[str, dict[str, Any]]:
+def _saved_parts(recording: Recording) -> dict[str, dict[str, Any]]:
     try:
         return {name: dict(part) for name, part in json.loads(str(recording.arrays["model"])).items()}
     except (ValueError, TypeError, AttributeError):
@@ -194,7 +188,7 @@ def _pixels(image: Any) -> np.ndarray:
 
 
 def _shapes(config: ModelConfig, tokens: int) -> Iterator[tuple[str, tuple[int, ...] | None]]:
-    """None for what the model does not have."""
+    """Yields each array's name and expected shape, or None if the model has no such array."""
     rows = tokens, config.width
     yield from {"logits": (tokens, config.vocab_size), "final_hidden": rows, "embedded": rows}.items()
     streams = [config.residuals.streams] if isinstance(config.residuals, HyperConnections) else []

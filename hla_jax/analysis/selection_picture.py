@@ -1,4 +1,4 @@
-"""What an indexer selected in a long text, as a picture. It needs no plotting library."""
+"""Draws the tokens that DSA's indexer selected in a long text, without a plotting library."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from hla_jax.engine.tracing import Tracing
 from hla_jax.llm import LLM
 
-_LEFT, _WHOLE, _GAP, _CELL, _ROW, _TOP = 50, 560, 30, 18, 30, 66
+_LEFT, _BAR, _GAP, _CELL, _ROW, _TOP = 50, 560, 30, 18, 30, 66
 _PICKED, _NEEDLE, _TEXT = "#1f5fbf", "#ffd27f", "#eeeeee"
 
 
@@ -21,7 +21,7 @@ class _Selecting(Tracing):
 
 
 def selections(llm: LLM, ids: list[int], count: int) -> Int[np.ndarray, "count top_k"]:
-    """The last indexer's, for so many tokens at the end. It takes far less memory than a trace."""
+    """Returns the last indexer's selections for the last `count` tokens, in far less memory than a trace."""
     (request,) = llm.engine.run([_Selecting(llm.engine.prompts.read(ids), llm.model.config)])
     return next(reversed(request.arrays.values()))[-count:]
 
@@ -29,31 +29,27 @@ def selections(llm: LLM, ids: list[int], count: int) -> Int[np.ndarray, "count t
 def draw_selection(
     rows: Sequence[tuple[str, np.ndarray]], tokens: int, needle: range, spelling: Sequence[str]
 ) -> Image.Image:
-    """Each row is a token that was written, and the positions that were selected for it."""
-    close, font = _LEFT + _WHOLE + _GAP, ImageFont.load_default(14)
-    image = Image.new("RGB", (close + _CELL * len(needle) + 20, _TOP + _ROW * len(rows) + 10), "white")
+    """Draws a row for each generated token, with the positions that were selected for it."""
+    zoom, font = _LEFT + _BAR + _GAP, ImageFont.load_default(14)
+    image = Image.new("RGB", (zoom + _CELL * len(needle) + 20, _TOP + _ROW * len(rows) + 10), "white")
     pen = ImageDraw.Draw(image)
-    pen.text(
-        (10, 8),
-        "In blue: the tokens that the indexer selected, to write each token of the answer",
-        "black",
-        font,
-    )
+    title = "In blue: the tokens that the indexer selected, to write each token of the answer"
+    pen.text((10, 8), title, "black", font)
     pen.text((_LEFT, 42), f"All {tokens:,} tokens", "black", font)
-    pen.text((close, 42), "The hidden sentence", "black", font)
+    pen.text((zoom, 42), "The hidden sentence", "black", font)
 
-    def across(position: int) -> float:
-        return _LEFT + _WHOLE * min(position / tokens, 1)
+    def x_of(position: int) -> float:
+        return _LEFT + _BAR * min(position / tokens, 1)
 
     for nth, (written, picks) in enumerate(rows):
         top, bottom = _TOP + nth * _ROW, _TOP + (nth + 1) * _ROW - 6
         pen.text((20, top + 4), written, "black", font)
-        pen.rectangle((_LEFT, top, _LEFT + _WHOLE, bottom), _TEXT)
-        pen.rectangle((across(needle.start) - 4, top, across(needle.stop) + 4, bottom), _NEEDLE)
+        pen.rectangle((_LEFT, top, _LEFT + _BAR, bottom), _TEXT)
+        pen.rectangle((x_of(needle.start) - 4, top, x_of(needle.stop) + 4, bottom), _NEEDLE)
         for position in picks[picks >= 0]:
-            pen.line((across(position), top, across(position), bottom), _PICKED)
+            pen.line((x_of(position), top, x_of(position), bottom), _PICKED)
         for column, (position, letter) in enumerate(zip(needle, spelling, strict=True)):
-            left, picked = close + column * _CELL, position in picks
+            left, picked = zoom + column * _CELL, position in picks
             pen.rectangle((left, top, left + _CELL - 2, bottom), _PICKED if picked else _NEEDLE)
             pen.text((left + 4, top + 4), letter, "white" if picked else "black", font)
     return image

@@ -1,4 +1,4 @@
-"""A model's config and its list of tensors, from whatever is at hand. No weight is read."""
+"""Reads a model's config and its list of tensors from the files available, without the weights."""
 
 import collections
 import gzip
@@ -31,8 +31,7 @@ class Subject:
     name: str
     config: dict[str, Any]
     reading: Reading
-    tensors: Mapping[str, Any]
-    """Each has a name, a shape and a dtype. A dtype of "" means that only the name is known."""
+    tensors: Mapping[str, Any]  # each has a name, shape and dtype; the dtype is "" if only the name is known
     tensors_from: str
     stated_bytes: int | None = None
 
@@ -40,13 +39,11 @@ class Subject:
     def bytes(self) -> int | None:
         if self.stated_bytes or not self._complete:
             return self.stated_bytes
-        return sum(
-            each.size if isinstance(each, Stored) else tensor_bytes(each) for each in self.tensors.values()
-        )
+        return sum(x.size if isinstance(x, Stored) else tensor_bytes(x) for x in self.tensors.values())
 
     @property
     def parameters(self) -> int | None:
-        """Two for each packed byte, and no scales."""
+        """The parameter count. A packed byte counts as two, and scales do not count."""
         counted = (each for each in self.tensors.values() if not each.name.endswith(_SCALES))
         values = sum(math.prod(each.shape) * (1 + each.name.endswith("_packed")) for each in counted)
         return values if self._complete else None
@@ -61,9 +58,7 @@ class Subject:
         found, release = self.tensors, self.reading.release
         expected, is_used = (expected_tensors(release, found), uses(release)) if release else ({}, bool)
         groups = {
-            "is new": [
-                name for name in found if name.removesuffix("_scale_inv") not in expected and is_used(name)
-            ],
+            "is new": [n for n in found if n.removesuffix("_scale_inv") not in expected and is_used(n)],
             "is missing": [name for name in expected if name not in found],
             "has another shape": [
                 name
@@ -73,7 +68,7 @@ class Subject:
         }
         for reason, names in groups.items():
             for pattern, members in by_pattern(names).items():
-                shape = described(found.get(members[0]) or expected[members[0]])
+                shape = dtype_and_shape(found.get(members[0]) or expected[members[0]])
                 yield Novelty("tensor", pattern, f"{len(members):,} {shape}".strip(), reason)
 
 
@@ -83,33 +78,31 @@ def read_subject(source: str | os.PathLike[str]) -> Subject:
         if opened:
             opened.fetch_index()
     index = _index_in(file.parent) if opened else None
-    places = index and index["weight_map"]
+    shards = index and index["weight_map"]
     has_files = any(file.parent.glob("model*.safetensors")) or (file.parent / MANIFEST).exists()
-    if opened and (
-        all((file.parent / each).exists() for each in set(places.values())) if places else has_files
-    ):
+    if shards:
+        has_files = all((file.parent / each).exists() for each in set(shards.values()))
+    if opened and has_files:
         return Subject(name, config, reading, read_contents(file.parent).tensors, FILES)
     release = reading.release
-    if not index or not places:
+    if not index or not shards:
         return Subject(name, config, reading, expected_tensors(release) if release else {}, CONFIG_ALONE)
-    named: dict[str, Any] = {
-        each: Tensor(each, (), FP8 if f"{each}_scale_inv" in places else "") for each in places
-    }
+    named: dict[str, Any] = {n: Tensor(n, (), FP8 if f"{n}_scale_inv" in shards else "") for n in shards}
     expected = expected_tensors(release, named) if release else {}
-    tensors = {each: expected.get(each) or Tensor(each, (), "") for each in places}
+    tensors = {each: expected.get(each) or Tensor(each, (), "") for each in shards}
     stated = dict(index["metadata"]).get("total_size") if isinstance(index.get("metadata"), dict) else None
     return Subject(name, config, reading, tensors, INDEX_ALONE, stated if isinstance(stated, int) else None)
 
 
 def by_pattern(names: Iterable[str]) -> dict[str, list[str]]:
-    """With * for the numbers of layers and experts."""
+    """Groups tensor names by pattern, with * for the numbers of layers and experts."""
     groups = collections.defaultdict(list)
     for name in names:
         groups[re.sub(r"(?<=[a-z]s\.)\d+(?=\.)", "*", name)].append(name)
     return dict(groups)
 
 
-def described(tensor: Any) -> str:
+def dtype_and_shape(tensor: Any) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}" if tensor.dtype else ""
 
 

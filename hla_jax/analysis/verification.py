@@ -1,4 +1,4 @@
-"""`verify`: operators, then layers, then the whole model, against a reference."""
+"""`verify`: compares operators, then layers, then the whole model with a reference."""
 
 import math
 import os
@@ -17,13 +17,12 @@ from hla_jax.analysis.operator_suite.outcome import outcome_of
 from hla_jax.analysis.recording import (
     GREEDY_TOKENS,
     Recording,
+    architecture,
     changed_parts,
-    checked,
-    function_of,
+    parse_recording,
     read_recording,
     record,
     refuse_differences,
-    whole_config,
 )
 from hla_jax.analysis.verdict import END_TO_END, LAYERS, OPERATORS, STAGES, Check, Verification
 from hla_jax.analysis.versions import packages
@@ -34,7 +33,7 @@ from hla_jax.evaluation.filler import filler
 from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import Prompt
 
-TRANSFORMERS, USUAL_TOKENS = "transformers", 128
+TRANSFORMERS, DEFAULT_TOKENS = "transformers", 128
 
 
 def verify(
@@ -48,22 +47,22 @@ def verify(
     tolerance: float | None = None,
     say: Callable[[str], object] = lambda text: None,
 ) -> Verification:
-    """Finds whether `llm` computes what the reference does, and if not, in which layer and part.
+    """Checks that `llm` computes what the reference does, and finds the layer and part that differ.
 
     reference: another loaded model, "transformers", or a trace: its `.npz` file, or its arrays.
-    prompt: by default the trace's own, or generated text of so many `tokens`, 128 by default.
+    prompt: by default the trace's own, or generated text of `tokens` tokens (128 by default).
     stages: any of "operators", "layers" and "end-to-end".
-    tolerance: of each part of a layer. By default 2e-4, or 0.1 if either side is in bfloat16.
-    say: is told of each long step as it starts.
+    tolerance: the error allowed in each part of a layer. By default 2e-4, or 0.1 if either side is bfloat16.
+    say: called with a message as each long step starts.
     """
     stages = checked_stages(stages, tolerance)
     if not isinstance(llm, LLM):
         raise ConfigError(f"the model to verify must come from hla_jax.load, and {brief(llm)} does not")
     say("running the reference")
     recording = _recording(llm, reference, prompt, images, tokens)
-    config, whole, length = llm.model.config, whole_config(llm), _length(llm, recording)
+    config, whole, length = llm.model.config, llm.origin.whole, _length(llm, recording)
     recording.require_same_model(config, whole, length)
-    _require_ids_in_range(recording, llm, length)
+    _require_ids_in_range(recording, whole, length)
     limits = FLOAT32 if recording.in_float32 and llm.model.dtype == "float32" else BFLOAT16
     loaded, theirs = config.numbers, recording.ran(whole)
     runs = {
@@ -85,12 +84,9 @@ def verify(
             skipped[stage] = "the reference has nothing to compare"
     if LAYERS in stages:
         skipped |= _unchecked(recording, whole, checks)
-    if stages != [OPERATORS] and all(
-        check.stage == OPERATORS or check.part == "embedding" for check in checks
-    ):
-        raise ConfigError(
-            f"nothing of the model can be checked: {'; '.join(map(': '.join, skipped.items()))}"
-        )
+    if stages != [OPERATORS] and all(c.stage == OPERATORS or c.part == "embedding" for c in checks):
+        reasons = "; ".join(map(": ".join, skipped.items()))
+        raise ConfigError(f"nothing of the model can be checked: {reasons}")
     if config.indexers and length <= (top_k := max(indexer.top_k for indexer in config.indexers)):
         skipped["the indexer's ranking"] = f"it leaves no token out of a prompt of up to {top_k:,}"
     versions = {name: version for name, version in packages().items() if version}
@@ -122,7 +118,7 @@ def describe(llm: LLM) -> str:
 
 
 def usual_prompt(llm: LLM, tokens: int | None, images: int) -> list[int]:
-    count = min(USUAL_TOKENS, max(1, llm.context_limit - GREEDY_TOKENS)) if tokens is None else tokens
+    count = min(DEFAULT_TOKENS, max(1, llm.context_limit - GREEDY_TOKENS)) if tokens is None else tokens
     require_integer("tokens", count, 1, llm.context_limit)
     placeholder = llm.engine.prompts.image_format.placeholder_id if llm.engine.prompts.image_format else 0
     if llm.tokenizer:
@@ -139,17 +135,17 @@ def _recording(
     if isinstance(reference, LLM) or (isinstance(reference, str) and reference == TRANSFORMERS):
         prompt = usual_prompt(llm, tokens, len(images)) if prompt is None else prompt
         if isinstance(reference, LLM):
-            functions = (function_of(whole_config(each)) for each in (reference, llm))
-            refuse_differences("the reference", changed_parts(*functions))
+            architectures = (architecture(each.origin.whole) for each in (reference, llm))
+            refuse_differences("the reference", changed_parts(*architectures))
             return Recording(describe(reference), record(reference, prompt, images))
         if len(images):
             raise ConfigError("with transformers as the reference, the prompt must be text alone")
         ids = llm.engine.prompts.read(prompt).ids
-        return Recording(TRANSFORMERS, peer.record_transformers(llm.origin.folder, whole_config(llm), ids))
+        return Recording(TRANSFORMERS, peer.record_transformers(llm.origin.folder, llm.origin.whole, ids))
     if isinstance(reference, Recording):
         recording = reference
     elif isinstance(reference, Mapping):
-        recording = checked("the trace", reference)
+        recording = parse_recording("the trace", reference)
     elif isinstance(reference, str | os.PathLike):
         recording = read_recording(Path(os.path.expanduser(reference)))  # noqa: PTH111 (Path's form may raise)
     else:
@@ -158,10 +154,8 @@ def _recording(
         )
     if prompt is not None or len(images):
         _require_same_prompt(llm, recording, recording.prompt if prompt is None else prompt, images)
-    if tokens not in (None, len(recording.prompt)):
-        raise ConfigError(
-            f"{recording.name} is from another prompt: it has {len(recording.prompt):,} tokens, not {tokens}"
-        )
+    if tokens not in (None, count := len(recording.prompt)):
+        raise ConfigError(f"{recording.name} is from another prompt: it has {count:,} tokens, not {tokens}")
     return recording
 
 
@@ -189,19 +183,15 @@ def _require_same_prompt(llm: LLM, recording: Recording, prompt: Prompt, images:
             raise ConfigError(f"{start}: its image {nth} has other pixels")
 
 
-def _require_ids_in_range(recording: Recording, llm: LLM, length: int) -> None:
-    """They are fed to kernels, and not all of those check."""
-    whole = whole_config(llm)
+def _require_ids_in_range(recording: Recording, whole: ModelConfig, length: int) -> None:
+    """The recording's ids are fed to kernels, and not every kernel checks bounds."""
     for number in recording.layers:
         arrays, part = recording.of_layer(number), whole.layers[number].feed_forward
         bounds: dict[str, Any] = {"index_ids": (-1, np.arange(length)[:, None])}
         bounds |= {"expert_ids": (0, part.experts - 1)} if isinstance(part, MoeConfig) else {}
         for name in arrays.keys() & bounds.keys():
-            if len(
-                rows := np.flatnonzero(
-                    (np.clip(arrays[name].astype(int), *bounds[name]) != arrays[name]).any(axis=1)
-                )
-            ):
+            outside = np.clip(arrays[name].astype(int), *bounds[name]) != arrays[name]
+            if len(rows := np.flatnonzero(outside.any(axis=1))):
                 raise ConfigError(
                     f"{recording.name} is from another model: in layers.{number}.{name}, "
                     f"token {rows[0]} picks {brief(arrays[name][rows[0]].tolist())}, which is out of range"

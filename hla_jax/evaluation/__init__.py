@@ -1,4 +1,4 @@
-"""Scores a model. With an `output` folder, results are written as they come, and a stopped run goes on."""
+"""Scores a model. With an `output` folder, results are saved as they come and a stopped run resumes."""
 
 from hla_jax.evaluation.answers import answers
 from hla_jax.evaluation.needles import needle

@@ -1,4 +1,4 @@
-"""A loaded model as lm-evaluation-harness wants it. Importing this needs the `eval` extra."""
+"""Adapts a loaded model to lm-evaluation-harness. Importing this needs the `eval` extra."""
 
 import collections
 import re
@@ -14,9 +14,9 @@ from hla_jax.evaluation.likelihoods import likelihoods
 from hla_jax.llm import LLM
 from hla_jax.prompts.tokenizer import vocabulary_of
 
-_AT_ONCE, _USUAL_NEW_TOKENS = 64, 256
+_BATCH, _DEFAULT_TOKENS = 64, 256
 _LENGTHS = "max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens"
-# The harness passes a chat as text. Two noncharacters enclose our own markers, so that a task's stay text.
+# The harness passes a chat as text. Noncharacters mark our special tokens, so those in a task stay text.
 _MARKED, _MARKER = "\ufdd0{}\ufdd1", re.compile("\ufdd0(.+?)\ufdd1")
 
 
@@ -62,23 +62,19 @@ class HarnessModel(TemplateLM):
         pieces = _MARKER.split(string) if self._in_chat else [string]
         ids = self._tokenizer.start_ids if add_special_tokens is not False and len(pieces) == 1 else []
         for nth, piece in enumerate(pieces):
-            ids += (
-                [self._markers[piece]]
-                if nth % 2 and piece in self._markers
-                else self._tokenizer.encode(piece)
-            )
+            is_marker = nth % 2 and piece in self._markers
+            ids += [self._markers[piece]] if is_marker else self._tokenizer.encode(piece)
         return ids
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         def compute(pairs: list[Any]) -> list[Row]:
-            return [
-                {"log_likelihood": total, "greedy": greedy} for total, greedy in likelihoods(self._llm, pairs)
-            ]
+            scores = likelihoods(self._llm, pairs)
+            return [{"log_likelihood": total, "greedy": greedy} for total, greedy in scores]
 
         pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
         keys = list(map(digest, pairs))
         distinct = dict(zip(keys, pairs, strict=True))
-        rows = dict(zip(distinct, self._journal.results(distinct, compute, _AT_ONCE), strict=True))
+        rows = dict(zip(distinct, self._journal.results(distinct, compute, _BATCH), strict=True))
         results = [(rows[key]["log_likelihood"], rows[key]["greedy"]) for key in keys]
         for (texts, *_), result in zip(requests, results, strict=True):
             if texts:
@@ -101,21 +97,21 @@ class HarnessModel(TemplateLM):
             groups[digest(given)][key] = context, given, int(key, 16)
         rows: dict[str, Row] = {}
         for group in groups.values():
-            rows |= dict(zip(group, self._journal.results(group, self._generate, _AT_ONCE // 4), strict=True))
+            rows |= dict(zip(group, self._journal.results(group, self._generate, _BATCH // 4), strict=True))
         return [rows[key]["output"] for key in keys]
 
     def _generate(self, batch: list[Any]) -> list[Row]:
         contexts, (given, *_), seeds = zip(*batch, strict=True)
         options = {name: value for name, value in given.items() if value is not None}
-        most = int(next((options[name] for name in _LENGTHS if name in options), _USUAL_NEW_TOKENS))
+        limit = int(next((options[name] for name in _LENGTHS if name in options), _DEFAULT_TOKENS))
         if unknown := options.keys() - {*_LENGTHS, "until", "do_sample", "temperature", "top_k", "top_p"}:
             raise ConfigError(f"the task asks for {min(unknown)}, which generation here does not have")
-        if (room := self._llm.context_limit - most) < 1:
-            raise ConfigError(f"the task asks for {most:,} new tokens, which leaves no room for a prompt")
+        if (room := self._llm.context_limit - limit) < 1:
+            raise ConfigError(f"the task asks for {limit:,} new tokens, which leaves no room for a prompt")
         until = options.get("until", [])
         replies = self._llm.generate(
             [(self.tok_encode(context) or [self.prefix_token_id])[-room:] for context in contexts],
-            max_new_tokens=most,
+            max_new_tokens=limit,
             temperature=float(options.get("temperature", 0)) * options.get("do_sample", True),
             stop=[each for each in ([until] if isinstance(until, str) else until) if each],
             seed=list(seeds),

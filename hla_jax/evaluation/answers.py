@@ -14,11 +14,11 @@ from hla_jax.evaluation.results import Evaluation, finished
 from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import PromptReader
 
-_AT_ONCE = 16
+_BATCH = 16
 
 
 def _pattern(answer: str) -> str:
-    """As whole words and numbers: 4 is not in 48, 4.5 or -4. Scripts without spaces have no such edges."""
+    """Matches whole words and numbers (4 is not in 48, 4.5 or -4), except in scripts without spaces."""
     spaced = "0-9a-z\u00c0-\u052f"
     before = rf"(?<![{spaced}])" * bool(re.match(f"[{spaced}]", answer))
     after = rf"(?![{spaced}])" * bool(re.match(f"[{spaced}]", answer[-1]))
@@ -54,7 +54,7 @@ def answers(
     max_new_tokens: int = 64,
     output: Output = None,
 ) -> Evaluation:
-    """Greedy replies to a JSON Lines or CSV file with `prompt`, `answer` and perhaps `image`.
+    """Scores greedy replies to a JSON Lines or CSV file with `prompt`, `answer` and optionally `image`.
 
     match: "contains", "starts" or "exact". Letter case and spacing do not count.
     chat: whether each prompt is a user's message, without thinking. Otherwise it is continued.
@@ -64,21 +64,18 @@ def answers(
     keys = checked_questions(llm.engine.prompts, questions, chat, path)
 
     def compute(batch: list[Question]) -> list[Row]:
-        options: dict[str, Any] = {
-            "images": [each.images for each in batch],
-            "max_new_tokens": max_new_tokens,
-        }
+        options: dict[str, Any] = {"images": [q.images for q in batch], "max_new_tokens": max_new_tokens}
         if chat:
             replies = llm.chat([_message(each) for each in batch], thinking=False, **options)
         else:
             replies = llm.generate([each.prompt for each in batch], **options)
         return [{"output": reply.text} for reply in replies]
 
-    # A reply depends on its prompt alone, so a file that is mended or extended costs only its new rows.
+    # A reply depends on its prompt alone, so only the new rows of an edited file are run.
     settings = {"kind": "answers", "chat": bool(chat), "max_new_tokens": int(max_new_tokens)}
     with Journal(output, llm, settings) as journal:
         distinct = dict(zip(keys, questions, strict=True))
-        replies = dict(zip(distinct, journal.results(distinct, compute, _AT_ONCE), strict=True))
+        replies = dict(zip(distinct, journal.results(distinct, compute, _BATCH), strict=True))
         rows = [
             {
                 "line": each.line,
@@ -90,9 +87,8 @@ def answers(
             for key, each in zip(keys, questions, strict=True)
         ]
         journal.settings |= {"file": os.fspath(path), "match": match}
-        return finished(
-            journal, {"accuracy": sum(bool(r["correct"]) for r in rows) / len(rows), "rows": len(rows)}, rows
-        )
+        accuracy = sum(bool(row["correct"]) for row in rows) / len(rows)
+        return finished(journal, {"accuracy": accuracy, "rows": len(rows)}, rows)
 
 
 def checked_match(match: str, max_new_tokens: int) -> str:
@@ -105,18 +101,17 @@ def checked_match(match: str, max_new_tokens: int) -> str:
 def checked_questions(
     prompts: PromptReader, questions: Sequence[Question], chat: bool, file: object
 ) -> list[str]:
-    """A digest of each one's tokens and pixels, once all are known to suit the model."""
+    """Checks that every question suits the model, and returns digests of their tokens and pixels."""
     prompts.require_tokenizer("an evaluation")
     keys, problems = [], []
     if chat:
         prompts.read_chat([{"role": "user", "content": "?"}], thinking=False)  # or every row would be blamed
     for each in questions:
         try:
-            read = (
-                prompts.read_chat(_message(each), None, False, each.images)[0]
-                if chat
-                else prompts.read(each.prompt, each.images)
-            )
+            if chat:
+                read = prompts.read_chat(_message(each), None, False, each.images)[0]
+            else:
+                read = prompts.read(each.prompt, each.images)
             keys.append(digest([read.ids, [span.picture.digest.hex() for span in read.images]]))
         except HlaError as error:
             problems.append((each.line, str(error)))

@@ -1,4 +1,4 @@
-"""Text that means nothing, in many styles: prose, code, tables, digits and noise."""
+"""Random filler text in several styles: prose, code, tables, digits and noise."""
 
 import random
 import string
@@ -25,11 +25,9 @@ def _syllable(rng: random.Random) -> str:
 
 
 def word(rng: random.Random) -> str:
-    return (
-        rng.choice(_WORDS)
-        if rng.random() < 0.7
-        else "".join(_syllable(rng) for _ in range(rng.randint(1, 3)))
-    )
+    if rng.random() < 0.7:
+        return rng.choice(_WORDS)
+    return "".join(_syllable(rng) for _ in range(rng.randint(1, 3)))
 
 
 def digits(rng: random.Random, count: int) -> str:
@@ -51,9 +49,8 @@ def sentence(rng: random.Random) -> str:
 def _styled(rng: random.Random) -> str:
     case = rng.choice(["upper", "title", "lower", "strip"])
     text = getattr(sentence(rng).strip(), case)()
-    return rng.choice(['"{}" ', "({}) ", "# {}\n", "- {}\n", "<p>{}</p>\n", "    {}\r\n", "**{}** "]).format(
-        text
-    )
+    form = rng.choice(['"{}" ', "({}) ", "# {}\n", "- {}\n", "<p>{}</p>\n", "    {}\r\n", "**{}** "])
+    return form.format(text)
 
 
 def _code(rng: random.Random) -> str:

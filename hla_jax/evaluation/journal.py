@@ -1,4 +1,4 @@
-"""A run's folder: its settings, and a line for each result as it comes."""
+"""An evaluation's output folder: its settings, and a line for each result as it comes."""
 
 import contextlib
 import hashlib
@@ -21,7 +21,6 @@ Item = TypeVar("Item")
 
 
 def digest(data: Any) -> str:
-    """Of bytes, or of what JSON can hold."""
     encoded = data if isinstance(data, bytes) else json.dumps(data, sort_keys=True, default=str).encode()
     return hashlib.sha256(encoded).hexdigest()[:16]
 
@@ -38,7 +37,7 @@ def model_settings(llm: LLM) -> dict[str, Any]:
 
 
 class Journal:
-    """A context. Without a folder, it keeps nothing from one call to the next."""
+    """A context manager that saves results. Without a folder, it keeps none between calls."""
 
     def __init__(self, output: Output, llm: LLM, settings: Mapping[str, Any], *packages: str) -> None:
         self.folder = None if output is None else Path(os.path.expanduser(output))  # noqa: PTH111 (Path's may raise)
@@ -60,20 +59,20 @@ class Journal:
 
     def __exit__(self, *_: object) -> None:
         if self._file:
-            with contextlib.suppress(OSError):  # what it could not write has been reported
+            with contextlib.suppress(OSError):  # a failed write has already been reported
                 self._file.close()
 
     def results(
-        self, items: Mapping[str, Item], compute: Callable[[list[Item]], Sequence[Row]], at_once: int
+        self, items: Mapping[str, Item], compute: Callable[[list[Item]], Sequence[Row]], batch_size: int
     ) -> list[Row]:
-        """For each item by its key: what an earlier run found, or what `compute` gives now."""
+        """Returns each item's result, from an earlier run with the same key or else from `compute`."""
         if not self.folder:
             self._rows = {}
         missing = [key for key in items if key not in self._rows]
         self.resumed += len(items) - len(missing)
         with progress_bar("Evaluating", len(missing), None, of_bytes=False) as advance:
-            for start in range(0, len(missing), at_once):
-                keys = missing[start : start + at_once]
+            for start in range(0, len(missing), batch_size):
+                keys = missing[start : start + batch_size]
                 self._add(dict(zip(keys, compute([items[key] for key in keys]), strict=True)))
                 advance(len(keys))
         return [self._rows[key] for key in items]
@@ -81,10 +80,9 @@ class Journal:
     def _add(self, rows: Mapping[str, Row]) -> None:
         self._rows |= rows
         if self._file:
+            lines = "".join(json.dumps({"key": key, **row}) + "\n" for key, row in rows.items())
             with self._writing():
-                self._file.write(
-                    "".join(json.dumps({"key": key, **row}) + "\n" for key, row in rows.items()).encode()
-                )
+                self._file.write(lines.encode())
                 self._file.flush()
                 os.fsync(self._file.fileno())
 
@@ -94,8 +92,8 @@ class Journal:
             if any(path.name != f"{SETTINGS}.partial" for path in folder.iterdir()):
                 raise ConfigError(f"{folder} has other files in it; name a new folder for the results")
             with replacing(folder / SETTINGS) as file:
-                facts = {"format": FORMAT, "settings": self.settings, "versions": self.versions}
-                file.write(json.dumps(facts, indent=2).encode())
+                header = {"format": FORMAT, "settings": self.settings, "versions": self.versions}
+                file.write(json.dumps(header, indent=2).encode())
         self._require_same_run(folder)
         self._file = (folder / RESULTS).open("a+b")
         if os.name == "posix":
@@ -120,17 +118,12 @@ class Journal:
 
     def _require_same_run(self, folder: Path) -> None:
         saved = read_json(folder / SETTINGS)
-        if saved.get("format") != FORMAT or not all(
-            isinstance(saved.get(k), dict) for k in ("settings", "versions")
-        ):
+        has_sections = all(isinstance(saved.get(key), dict) for key in ("settings", "versions"))
+        if saved.get("format") != FORMAT or not has_sections:
             raise CheckpointError(f"{folder / SETTINGS} is not in format {FORMAT}, which this hla-jax reads")
         old, new = saved["settings"] | saved["versions"], self.settings | self.versions
-        changes = [
-            f"{k} was {brief(old.get(k))}, not {brief(new.get(k))}"
-            for k in old | new
-            if old.get(k) != new.get(k)
-        ]
-        if changes:
+        if changed := [key for key in old | new if old.get(key) != new.get(key)]:
+            changes = (f"{key} was {brief(old.get(key))}, not {brief(new.get(key))}" for key in changed)
             raise ConfigError(f"{folder} holds another run: {'; '.join(changes)}. Name a new folder")
 
     @contextlib.contextmanager

@@ -11,7 +11,7 @@ from hla_jax.prompts.inputs import Tokens
 
 
 class _Continuations(Request):
-    """Those that need the same input, such as the letters of a multiple choice, share one pass."""
+    """Scores in one pass the continuations that share an input, as the letters of a multiple choice do."""
 
     needs_logits = True
 
@@ -19,14 +19,14 @@ class _Continuations(Request):
         super().__init__(Tokens(ids))
         self._continuations = continuations
         self.logprobs = [np.zeros(len(each)) for each in continuations]
-        self.likeliest: dict[int, int] = {}
+        self.greedy: dict[int, int] = {}
 
     def first_wanted(self) -> int:
         return len(self.tokens) - max(map(len, self._continuations))
 
     def receive(self, position: int, sampled: SamplerOutput, logits: np.ndarray | None) -> None:
         assert logits is not None
-        self.likeliest[back := position - len(self.tokens)] = int(sampled.token)
+        self.greedy[back := position - len(self.tokens)] = int(sampled.token)
         for tokens, logprobs in zip(self._continuations, self.logprobs, strict=True):
             if -back <= len(tokens):
                 logprobs[back] = float(sampled.logprob) + float(logits[tokens[back]] - logits[sampled.token])
@@ -34,21 +34,20 @@ class _Continuations(Request):
 
 
 def likelihoods(llm: LLM, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
-    """For pairs of a context and a continuation. A context that is too long loses its start."""
+    """Scores (context, continuation) pairs. A context that is too long is truncated on the left."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for nth, (context, continuation) in enumerate(pairs):
         llm.engine.prompts.require_length(len(continuation))
         if continuation:
             groups.setdefault(tuple((context + continuation)[-llm.context_limit - 1 : -1]), []).append(nth)
+    read_ids = llm.engine.prompts.ids
     requests = [
-        _Continuations(
-            llm.engine.prompts.ids(ids), [llm.engine.prompts.ids(pairs[nth][1]) for nth in members]
-        )
+        _Continuations(read_ids(ids), [read_ids(pairs[nth][1]) for nth in members])
         for ids, members in groups.items()
     ]
     results = [(0.0, True)] * len(pairs)
     for request, members in zip(llm.engine.run(requests), groups.values(), strict=True):
         for nth, logprobs in zip(members, request.logprobs, strict=True):
-            greedy = [request.likeliest[back] for back in range(-len(logprobs), 0)]
+            greedy = [request.greedy[back] for back in range(-len(logprobs), 0)]
             results[nth] = float(logprobs.sum()), greedy == pairs[nth][1]
     return results

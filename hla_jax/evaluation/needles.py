@@ -1,4 +1,4 @@
-"""A pass key hidden in a long text, at each of several lengths and depths."""
+"""Needle in a haystack: a pass key hidden in a long text, at several lengths and depths."""
 
 import os
 import random
@@ -29,10 +29,10 @@ def needle(
     seed: int = 0,
     output: Output = None,
 ) -> Evaluation:
-    """A key counts as found if it is the first number in the greedy continuation.
+    """Tests pass key retrieval. A key is found if it is the first number in the greedy continuation.
 
-    lengths: of the whole prompt, in tokens. By default, those of 1,024, 4,096 and 16,384 that fit.
-    depths: of the key, from 0 at the start to 1 at the end.
+    lengths: prompt lengths in tokens. By default, those of 1,024, 4,096 and 16,384 that fit.
+    depths: the key's positions, from 0 at the start to 1 at the end.
     haystack: a text file, which is repeated if it is too short. By default, generated prose.
     """
     longest = llm.context_limit - ANSWER_TOKENS
@@ -48,31 +48,16 @@ def needle(
         key = retrieval.pass_key(rng)
         prompt, _ = needle_prompt(tokenizer, hay, key, length, depth, rng.randrange(len(hay)))
         reply = llm.generate(prompt, max_new_tokens=ANSWER_TOKENS).text
-        return [
-            {
-                "length": length,
-                "depth": depth,
-                "trial": trial,
-                "answer": key,
-                "output": reply,
-                "correct": is_found(key, reply),
-            }
-        ]
+        cell = {"length": length, "depth": depth, "trial": trial}
+        return [{**cell, "answer": key, "output": reply, "correct": is_found(key, reply)}]
 
     lengths, depths = sorted(set(map(int, lengths))), sorted(set(map(float, depths)))
-    settings = {
-        "kind": "needle",
-        "lengths": lengths,
-        "depths": depths,
-        "trials": int(trials),
-        "seed": int(seed),
-    }
-    with Journal(output, llm, settings | {"haystack": digest(text)}) as journal:
+    grid = {"lengths": lengths, "depths": depths, "trials": int(trials), "seed": int(seed)}
+    with Journal(output, llm, {"kind": "needle", **grid, "haystack": digest(text)}) as journal:
         cells = [(length, depth, trial) for length in lengths for depth in depths for trial in range(trials)]
         rows = journal.results({str(cell): cell for cell in cells}, compute, 1)
-        return finished(
-            journal, {"accuracy": sum(row["correct"] for row in rows) / len(rows), "keys": len(rows)}, rows
-        )
+        accuracy = sum(row["correct"] for row in rows) / len(rows)
+        return finished(journal, {"accuracy": accuracy, "keys": len(rows)}, rows)
 
 
 def haystack_text(file: str | os.PathLike[str] | None, seed: int) -> str:
@@ -98,7 +83,7 @@ def require_grid(lengths: Any, depths: Any, trials: int, seed: int, longest: int
 def needle_prompt(
     tokenizer: Tokenizer, hay: list[int], key: str, length: int, depth: float, start: int = 0
 ) -> tuple[list[int], range]:
-    """Of exactly `length` tokens, with `hay` from `start` on; and the needle's positions in it."""
+    """Returns a prompt of exactly `length` tokens, filled from `hay[start:]`, and the needle's positions."""
     hidden = tokenizer.encode(f" {retrieval.NEEDLE.format(key)} ")
     question = tokenizer.encode(f"\n{retrieval.QUESTION} {retrieval.ANSWER_START}")
     room = length - len(tokenizer.start_ids + hidden + question)

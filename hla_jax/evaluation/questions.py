@@ -19,15 +19,14 @@ _COLUMNS = {
     "image": ("image", "images", "image_path"),
 }
 _NAMES = {name: column for column, names in _COLUMNS.items() for name in names}
-_MOST_PROBLEMS = 10
+_MAX_PROBLEMS = 10
 _log = logging.getLogger("hla_jax")
 
 
 class Question(NamedTuple):
     line: int
     prompt: str
-    answers: list[str]
-    """Any of them is right."""
+    answers: list[str]  # any of them is right
     images: list[Path]
 
 
@@ -57,21 +56,19 @@ def read_questions(path: str | os.PathLike[str]) -> list[Question]:
 
 def refuse_rows(file: object, problems: list[tuple[int, str]]) -> None:
     if problems:
-        lines = [f"{file}, line {line}: {problem}" for line, problem in problems[:_MOST_PROBLEMS]]
-        more = [f"and {len(problems) - _MOST_PROBLEMS:,} more"] * (len(problems) > _MOST_PROBLEMS)
+        lines = [f"{file}, line {line}: {problem}" for line, problem in problems[:_MAX_PROBLEMS]]
+        more = [f"and {len(problems) - _MAX_PROBLEMS:,} more"] * (len(problems) > _MAX_PROBLEMS)
         raise PromptError("\n".join(lines + more))
 
 
 def _json_lines(text: str) -> Iterator[tuple[int, Any]]:
-    """Each line's pairs of a name and a value, or what is wrong with it."""
+    """Yields each line's number, with its (name, value) pairs or an error message."""
     for line, content in enumerate(text.split("\n"), 1):
         try:
             if content := content.strip().lstrip("\ufeff"):
                 record = json.loads(content, parse_int=str, parse_float=str)  # 1.50 stays as it was written
-                yield (
-                    line,
-                    record.items() if isinstance(record, dict) else "each line must be one JSON object",
-                )
+                is_object = isinstance(record, dict)
+                yield line, record.items() if is_object else "each line must be one JSON object"
         except (ValueError, RecursionError) as cause:
             yield line, f"it is not valid JSON: {getattr(cause, 'msg', 'nested too deeply')}"
 
@@ -84,9 +81,8 @@ def _csv_rows(text: str, file: Path) -> Iterator[tuple[int, Any]]:
     def header(delimiter: str) -> list[str]:
         return next(csv.reader([first[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
 
-    delimiter = max(
-        stated[1] if stated else ",;\t", key=lambda each: sum(map(bool, map(_column, header(each))))
-    )
+    candidates = stated[1] if stated else ",;\t"
+    delimiter = max(candidates, key=lambda each: sum(map(bool, map(_column, header(each)))))
     names = header(delimiter)
     if first and not {"prompt", "answer"} <= set(map(_column, names)):
         raise PromptError(
@@ -105,12 +101,9 @@ def _csv_rows(text: str, file: Path) -> Iterator[tuple[int, Any]]:
         if cells is None:
             return
         if seen_header and "".join(cells[len(names) :]).strip():
-            yield (
-                line,
-                f"it has more cells than the header; quote a cell that holds {delimiter!r}",
-            )
+            yield line, f"it has more cells than the header; quote a cell that holds {delimiter!r}"
         elif "".join(cells).strip():
-            if seen_header and _plain(cells) != _plain(names):  # files that were joined repeat it
+            if seen_header and _plain(cells) != _plain(names):  # concatenated files repeat the header
                 yield line, zip(names, cells, strict=False)
             seen_header = True
 
@@ -141,14 +134,13 @@ def _question(line: int, pairs: Any, folder: Path) -> Question:
 
 def _texts(record: Mapping[str, Any], column: str) -> list[str]:
     given = record.get(column)
-    values = [
-        json.dumps(x) if isinstance(x, bool) else x for x in (given if isinstance(given, list) else [given])
-    ]
+    items = given if isinstance(given, list) else [given]
+    values = [json.dumps(x) if isinstance(x, bool) else x for x in items]
     if not all(isinstance(value, str | None) for value in values):
         raise PromptError(f"the {column} must be text, or a list of texts, not {brief(given)}")
     return [value.strip() for value in values if value and value.strip()]
 
 
 def _image_path(folder: Path, name: str) -> Path:
-    """Relative to the file, with either kind of slash."""
+    """Resolves `name` relative to `folder`, with either kind of slash."""
     return folder / (name if os.path.exists(folder / name) else name.replace("\\", "/"))  # noqa: PTH110

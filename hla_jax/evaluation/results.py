@@ -20,17 +20,17 @@ _SHOWN_MISSES, _SHOWN_CHARACTERS = 5, 60
 class Evaluation(Shown):
     metrics: dict[str, float]
     rows: list[Row]
-    """One for each example, window or task."""
+    """A row for each example, window or task."""
     settings: dict[str, Any]
     versions: dict[str, str]
     resumed: int
-    """How many results an earlier run had found."""
+    """How many results came from an earlier run."""
 
     def as_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **vars(self)}
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A needle grid's heat map, as a Matplotlib figure. With a `path`, it is also saved there."""
+        """Returns a Matplotlib figure of a needle grid's heat map. With a `path`, it is also saved."""
         if self.settings["kind"] != "needle":
             raise ConfigError("only a needle grid has a plot")
         lengths, depths, shares = self._grid()
@@ -38,9 +38,8 @@ class Evaluation(Shown):
         figure.colorbar(axes.imshow(shares, vmin=0, vmax=1, cmap="RdYlBu", aspect="auto"), label="Keys found")
         for row, line in enumerate(shares):
             for column, share in enumerate(line):
-                axes.text(
-                    column, row, f"{share:.0%}", ha="center", color="black" if 0.2 < share < 0.8 else "white"
-                )
+                color = "black" if 0.2 < share < 0.8 else "white"
+                axes.text(column, row, f"{share:.0%}", ha="center", color=color)
         axes.set_xticks(range(len(lengths)), lengths)
         axes.set_yticks(range(len(depths)), depths)
         axes.set(xlabel="Tokens", ylabel="Depth of the key")
@@ -54,16 +53,11 @@ class Evaluation(Shown):
 
     def _blocks(self) -> Iterator[Block]:
         yield "{kind}: {family} on {backend} in {dtype}.".format_map(self.settings)
-        figures = [
-            (name, f"{x:,}" if isinstance(x, int) else f"{x:,.4f}") for name, x in self.metrics.items()
-        ]
+        figures = [(key, f"{x:,}" if isinstance(x, int) else f"{x:,.4f}") for key, x in self.metrics.items()]
         yield Table(("Metric", "Value"), figures)
         if self.settings["kind"] == "needle":
             lengths, depths, shares = self._grid()
-            lines = [
-                (depth, *(f"{share:.0%}" for share in line))
-                for depth, line in zip(depths, shares, strict=True)
-            ]
+            lines = [(at, *(f"{x:.0%}" for x in line)) for at, line in zip(depths, shares, strict=True)]
             yield Table(("Depth by tokens", *lengths), lines)
         if self.settings["kind"] == "sparsity":
             forms = "{setting}", "{recall:.1%}", "{accuracy:.0%}", "{prefill:,.0f}", "{decode:,.0f}"
@@ -85,21 +79,20 @@ def finished(journal: Journal, metrics: dict[str, float], rows: list[Row]) -> Ev
             writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
             writer.writeheader()
             writer.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
-            file.write(
-                text.getvalue().encode("utf-8-sig", "replace")
-            )  # without the mark, Excel garbles UTF-8
+            file.write(text.getvalue().encode("utf-8-sig", "replace"))  # Excel garbles UTF-8 without a BOM
         with replacing(journal.folder / "summary.json") as file:
             file.write(json.dumps(evaluation.as_dict(), indent=2).encode())
     return evaluation
 
 
 def _as_text(value: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Escapes a cell that starts like a formula, which a spreadsheet would run."""
     value = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
-    is_risky = isinstance(value, str) and (
+    if isinstance(value, str) and (
         value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r"))
-    )
-    return f"'{value}" if is_risky else value
+    ):
+        return f"'{value}"
+    return value
 
 
 def _cut(value: Any) -> str:

@@ -11,7 +11,7 @@ def pass_key(rng: random.Random) -> str:
 
 
 def pairs(rng: random.Random, count: int, letters: str = string.ascii_lowercase) -> dict[str, str]:
-    """Keys of three letters, with values of three digits. They are written `key=value`."""
+    """Draws three-letter keys with three-digit values, to be written as `key=value`."""
     size = len(letters)
     codes = rng.sample(range(size**3), count)
     keys = ("".join(letters[code // size**place % size] for place in range(3)) for code in codes)

@@ -1,4 +1,4 @@
-"""What block-first selection and compression cost and gain, beside exact selection."""
+"""Compares block-first selection and KV cache compression with exact selection."""
 
 import dataclasses
 import os
@@ -24,9 +24,8 @@ from hla_jax.loading import load
 from hla_jax.prompts.inputs import Tokens
 
 EXACT = "exact"
-_COMPARED_TOKENS, _USUAL_BLOCK = 32, 64
-Selected = dict[tuple[int, str, int], set[int]]
-"""By trial, hook point and position."""
+_COMPARED_TOKENS, _DEFAULT_BLOCK = 32, 64
+Selected = dict[tuple[int, str, int], set[int]]  # keyed by trial, hook point and position
 
 
 def sparsity(
@@ -49,7 +48,7 @@ def sparsity(
 
     Block-first selection and block attention are tried with every pair of `block_tokens` and
     `top_k_blocks`. Each of `cache_bits` and `cold_ranks` is tried with exact selection.
-    A row's recall is the share of exact selection's tokens that it selects too, at the prompt's last 32.
+    A setting's recall is the share of exact selection's picks that it keeps, for the prompt's last 32 tokens.
     """
     require_grid([length], [0], trials, seed, 2**30)
     settings = dict(_settings(length, block_tokens, top_k_blocks, cache_bits, cold_ranks))
@@ -61,8 +60,8 @@ def sparsity(
         options.for_backend(llm.model.backend).applied_to(llm.model.config)
     text = haystack_text(haystack, seed)
     prompts = _prompts(llm, text, length, trials, seed)
-    facts = {"length": int(length), "trials": int(trials), "seed": int(seed), "haystack": digest(text)}
-    with Journal(output, llm, {"kind": "sparsity", **facts}) as journal:
+    run = {"length": int(length), "trials": int(trials), "seed": int(seed), "haystack": digest(text)}
+    with Journal(output, llm, {"kind": "sparsity", **run}) as journal:
         exact_figures, exact = _measure(llm, prompts)
         del llm  # two models may not fit
 
@@ -71,7 +70,7 @@ def sparsity(
             figures, selected = exact_figures, exact
             if name != EXACT:
                 figures, selected = _measure(load(source, dtype, backend, mesh, settings[name]), prompts)
-            recall = statistics.fmean(len(due & selected[at]) / len(due) for at, due in exact.items())
+            recall = statistics.fmean(len(ids & selected[at]) / len(ids) for at, ids in exact.items())
             return [{"setting": name, "recall": recall, **figures}]
 
         rows = journal.results({name: name for name in settings}, compute, 1)
@@ -85,7 +84,7 @@ def _settings(length: int, *choices: Sequence[int]) -> Iterator[tuple[str, Engin
     block_tokens, top_k_blocks, cache_bits, cold_ranks = choices
     for size in block_tokens:
         require_integer("block_tokens", size, 1, 2**16)
-    room = length + 4 * max([_USUAL_BLOCK, *block_tokens])
+    room = length + 4 * max([_DEFAULT_BLOCK, *block_tokens])
     exact = EngineConfig(max_sequences=1, device_tokens=room, prefix_cache=False)
     yield EXACT, exact
     for kind, whole in ("block-first", False), ("block attention", True):
@@ -110,7 +109,7 @@ def _prompts(llm: LLM, text: str, length: int, trials: int, seed: int) -> list[t
 
 
 def _measure(llm: LLM, prompts: list[tuple[list[int], str]]) -> tuple[Row, Selected]:
-    """The first prompt is run twice, so that no compilation is timed."""
+    """Measures accuracy, speed and selections. The first prompt runs twice, so no compilation is timed."""
     selected: Selected = {}
     found, prefills, steps = {}, {}, {}
     for trial in (0, *range(len(prompts))):
@@ -131,7 +130,7 @@ def _measure(llm: LLM, prompts: list[tuple[list[int], str]]) -> tuple[Row, Selec
 
 
 class _Selections(Tracing):
-    """Of the last tokens alone: a whole trace of a long prompt would not fit."""
+    """Records the last tokens' selections only: a whole trace of a long prompt would not fit."""
 
     recorded, needs_logits = frozenset(["index_ids"]), False
     first_wanted, receive = Prefill.first_wanted, Prefill.receive

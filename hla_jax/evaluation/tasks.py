@@ -18,7 +18,7 @@ def _require_harness() -> None:
 
 
 def harness_model(llm: LLM) -> Any:
-    """An `lm_eval.api.model.LM`, for your own call of `lm_eval.simple_evaluate`."""
+    """Wraps `llm` as an `lm_eval.api.model.LM`, for your own call of `lm_eval.simple_evaluate`."""
     _require_harness()
     from hla_jax.evaluation.adapter import HarnessModel
 
@@ -26,7 +26,7 @@ def harness_model(llm: LLM) -> Any:
 
 
 def found_tasks(tasks: str | Sequence[str], include_path: Output) -> tuple[Any, list[str]]:
-    """The harness's task manager, and the names."""
+    """Returns the harness's task manager, and the validated task names."""
     _require_harness()
     from lm_eval.tasks import TaskManager
 
@@ -55,10 +55,10 @@ def harness(
     include_path: Output = None,
     output: Output = None,
 ) -> Evaluation:
-    """Its metrics are named `task/metric`.
+    """Runs tasks of lm-evaluation-harness. Metrics are named `task/metric`.
 
-    shots: worked examples before each question. By default, the task's own number.
-    limit: the most questions of each task.
+    shots: the number of few-shot examples. By default, the task's own number.
+    limit: the maximum number of questions per task.
     chat: whether prompts go into the model's chat format.
     include_path: a folder with your own tasks' YAML files.
     """
@@ -71,30 +71,24 @@ def harness(
 
     settings = {"kind": "harness", "tasks": names, "shots": shots, "limit": limit, "chat": bool(chat)}
     with Journal(output, llm, settings | {"context_limit": llm.context_limit}, "lm-eval") as journal:
-        options = {
-            "num_fewshot": shots,
-            "limit": limit,
-            "apply_chat_template": bool(chat),
-            "log_samples": False,
-        }
+        options = {"num_fewshot": shots, "limit": limit, "apply_chat_template": bool(chat)}
         try:
-            made = lm_eval.simple_evaluate(
-                HarnessModel(llm, journal), tasks=names, task_manager=manager, **options
+            report = lm_eval.simple_evaluate(
+                HarnessModel(llm, journal), tasks=names, task_manager=manager, log_samples=False, **options
             )
         except HlaError:
             raise
-        except Exception as cause:  # the harness's errors and its data sets' share no base
-            raise ConfigError(
-                f"lm-evaluation-harness failed: {type(cause).__name__}: {str(cause)[:500]}"
-            ) from cause
+        except Exception as cause:  # errors of the harness and its data sets share no base class
+            reason = f"{type(cause).__name__}: {str(cause)[:500]}"
+            raise ConfigError(f"lm-evaluation-harness failed: {reason}") from cause
         rows = [
             {
                 "task": task,
                 "metric": name.removesuffix(",none"),
                 "value": float(value),
-                "version": made["versions"].get(task),
+                "version": report["versions"].get(task),
             }
-            for task, results in made["results"].items()
+            for task, results in report["results"].items()
             for name, value in results.items()
             if "," in name and is_number(value)
         ]

@@ -10,7 +10,7 @@ from hla_jax.evaluation.results import Evaluation, finished
 from hla_jax.files import read_text
 from hla_jax.llm import LLM
 
-USUAL_WINDOW, _TOKENS_AT_ONCE = 2048, 8192
+DEFAULT_WINDOW, _BATCH_TOKENS = 2048, 8192
 
 
 def read_prose(path: str | os.PathLike[str]) -> str:
@@ -22,11 +22,11 @@ def read_prose(path: str | os.PathLike[str]) -> str:
 def perplexity(
     llm: LLM, path: str | os.PathLike[str], window: int | None = None, *, output: Output = None
 ) -> Evaluation:
-    """Every token but the first is predicted once, from those before it in its window.
+    """Measures perplexity on a text file. Each token but the first is predicted once, within its window.
 
-    window: in tokens. By default 2,048, or the model's limit if that is lower.
+    window: its length in tokens. By default 2,048, or the model's limit if that is lower.
     """
-    window = min(USUAL_WINDOW, llm.context_limit) if window is None else window
+    window = min(DEFAULT_WINDOW, llm.context_limit) if window is None else window
     require_integer("window", window, 1, llm.context_limit)
     text, tokenizer = read_prose(path), llm.engine.prompts.require_tokenizer("perplexity")
     if len(ids := tokenizer.start_ids + tokenizer.encode(text)) < 2:
@@ -42,11 +42,9 @@ def perplexity(
     settings = {"kind": "perplexity", "text": digest(text), "window": int(window)}
     with Journal(output, llm, settings) as journal:
         starts = {str(start): start for start in range(1, len(ids), window)}
-        rows = journal.results(starts, compute, max(1, _TOKENS_AT_ONCE // window))
+        rows = journal.results(starts, compute, max(1, _BATCH_TOKENS // window))
         loss, count = -math.fsum(row["log_likelihood"] for row in rows), len(ids) - 1
         size = len(text.encode()) - (0 if tokenizer.start_ids else len(tokenizer.decode(ids[:1]).encode()))
-        metrics = {
-            "perplexity": math.exp(min(loss / count, 700)),
-            "bits_per_byte": loss / max(size, 1) / math.log(2),
-        }
-        return finished(journal, metrics | {"tokens": count}, rows)
+        bits = loss / max(size, 1) / math.log(2)
+        metrics = {"perplexity": math.exp(min(loss / count, 700)), "bits_per_byte": bits, "tokens": count}
+        return finished(journal, metrics, rows)

@@ -1,1 +1,1 @@
-"""What a model needs on which chips, from its config alone."""
+"""Estimates a model's memory and speed on given chips, from its config alone."""

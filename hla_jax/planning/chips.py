@@ -11,37 +11,33 @@ from hla_jax.errors import CheckpointError, ConfigError, brief, require_integer
 from hla_jax.families import Fields
 from hla_jax.files import read_json
 
-MOST_CHIPS = 4096
+MAX_CHIPS = 4096
 GB, GIB = 1e9, 2**30
 
-# By their chips.
-_FLAT_SLICES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
-_CUBIC_SLICES = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8"}
-_CUBIC_SLICES |= {256: "4x8x8", 512: "8x8x8", 1024: "8x8x16"}
-SLICES = {"v5e": _FLAT_SLICES, "v5p": _CUBIC_SLICES, "v6e": _FLAT_SLICES, "v7": _CUBIC_SLICES}
+# TPU slice topologies, by chip count.
+_SLICES_2D = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_SLICES_3D = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8"}
+_SLICES_3D |= {256: "4x8x8", 512: "8x8x8", 1024: "8x8x16"}
+SLICES = {"v5e": _SLICES_2D, "v5p": _SLICES_3D, "v6e": _SLICES_2D, "v7": _SLICES_3D}
 
 
 @dataclass(frozen=True)
 class Chip:
-    """Figures are for the whole chip, in bytes and seconds. Links count one direction."""
+    """A whole chip's specifications, in bytes and seconds. Link rates are for one direction."""
 
     name: str
     memory: float
     bandwidth: float
-    flops: float
-    """Dense, in BF16."""
+    flops: float  # dense, in BF16
     link: float
-    linked_chips: int
-    """How many share that fabric."""
-    network: float
-    """To chips beyond it."""
-    devices: int = 1
-    """That JAX sees."""
+    linked_chips: int  # how many chips share the fabric of `link`
+    network: float  # the rate to chips outside that fabric
+    devices: int = 1  # JAX devices per chip
     backend: str = "xla"
 
     @property
     def counts(self) -> list[int]:
-        """Those in which it usually comes."""
+        """The usual numbers of these chips in a system."""
         if self.backend == "tpu":
             return list(SLICES[self.name])
         return [1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), 256, 384, 512, 768, 1024]
@@ -61,33 +57,33 @@ CHIPS = {
         Chip("h200", 141 * GB, 4800 * GB, 990e12, 450 * GB, 8, 50 * GB, 1, "gpu"),
     )
 }
-_ALSO_CALLED = {"a2": "910b", "910c": "a3", "950dt": "950", "7x": "v7", "v7x": "v7"}
-_ALSO_CALLED |= {"v5": "v5p", "v5lite": "v5e", "v6lite": "v6e"}
+_ALIASES = {"a2": "910b", "910c": "a3", "950dt": "950", "7x": "v7", "v7x": "v7"}
+_ALIASES |= {"v5": "v5p", "v5lite": "v5e", "v6lite": "v6e"}
 
 
 def this_cpu() -> Chip:
-    """Its free memory, and rough rates for its cores."""
+    """Describes this machine's CPU: its free memory, and rough rates for its cores."""
     cores = psutil.cpu_count() or 1
     return Chip("cpu", memory.host_bytes(), min(cores, 8) * 25 * GB, cores * 100e9, GB, 1, GB, 1, "native")
 
 
 def known_chip(name: str) -> Chip | None:
-    """By our name for it, or by JAX's."""
+    """Looks a chip up by our name for it, or by JAX's."""
     plain = "".join(filter(str.isalnum, name.lower()))
-    for maker in ("ascend", "tpu", "nvidia"):
-        plain = plain.removeprefix(maker)
-    return this_cpu() if plain == "cpu" else CHIPS.get(_ALSO_CALLED.get(plain, plain))
+    for vendor in ("ascend", "tpu", "nvidia"):
+        plain = plain.removeprefix(vendor)
+    return this_cpu() if plain == "cpu" else CHIPS.get(_ALIASES.get(plain, plain))
 
 
 def read_chips(chips: str | os.PathLike[str]) -> tuple[Chip, int | None]:
-    """From `NAME`, `NAME:COUNT`, or the same with a file's path for the name."""
+    """Parses `NAME` or `NAME:COUNT`, where the name may be a file's path."""
     if not isinstance(chips, str | os.PathLike) or "\0" in str(chips):
         raise ConfigError(f'chips must be text such as "v5p:32", not {brief(chips)}')
     name, count = str(chips).removeprefix("\ufeff").strip(), None
     if ":" in name and not os.path.isfile(name):  # noqa: PTH113 (Path's form raises on a long name)
         name, _, digits = (part.strip() for part in name.rpartition(":"))
         count = int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 10 else None
-        require_integer("the count of chips", digits if count is None else count, 1, MOST_CHIPS)
+        require_integer("the count of chips", digits if count is None else count, 1, MAX_CHIPS)
     if os.path.isfile(path := os.path.expanduser(name)):  # noqa: PTH111, PTH113
         return _from_file(Path(path)), count
     if chip := known_chip(name):
@@ -106,6 +102,6 @@ def _from_file(path: Path) -> Chip:
     rates = "memory_gb", "bandwidth_gb_per_s", "tflops", "link_gb_per_s"
     size, bandwidth, flops, link = map(fields.number, rates)
     fields.expect_only(*rates, "linked_chips", "network_gb_per_s", "devices")
-    linked, network = fields.integer("linked_chips", MOST_CHIPS), fields.number("network_gb_per_s", link)
+    linked, network = fields.integer("linked_chips", MAX_CHIPS), fields.number("network_gb_per_s", link)
     devices = fields.integer("devices", 1, most=8)
     return Chip(path.stem, size * GB, bandwidth * GB, flops * 1e12, link * GB, linked, network * GB, devices)

@@ -1,4 +1,4 @@
-"""What a compiler made of the engine's steps."""
+"""The memory and collectives of the engine's steps, as a compiler reports them."""
 
 import dataclasses
 import json
@@ -18,12 +18,10 @@ from sharding.degrees import Degrees
 @dataclasses.dataclass(frozen=True)
 class CompiledStep:
     tokens: int
-    resident_bytes: int
-    """On the fullest chip: weights, cache and state, as the compiler lays them out."""
-    working_bytes: int
-    """The most that any of the step's programs needs beside them."""
+    resident_bytes: int  # weights, cache and state on the fullest chip, as the compiler lays them out
+    working_bytes: int  # the most extra memory that any program of the step needs
     collectives: dict[str, dict[str, int]]
-    """By kind: their `count` in all layers, each loop's once, and the `largest_bytes` of a result."""
+    """Each kind's `count` over all layers (a loop counts once), and the `largest_bytes` of a result."""
     programs: int
     seconds: float
 
@@ -61,10 +59,10 @@ class Compiled:
         return lines
 
 
-def in_another_process(
+def in_subprocess(
     config: dict[str, Any], chip: Chip, mesh: str | None, dtype: str, work: Workload
 ) -> Compiled:
-    """A compiler for absent chips needs settings that would keep this process from using real ones."""
+    """Compiles in a subprocess, since the settings for absent chips would hide the real ones here."""
     devices = Degrees.parse(mesh or "tp=1").devices
     topologies.require_compiler(chip, devices)
     done = subprocess.run(

@@ -1,4 +1,4 @@
-"""The program that compiles a model's steps for chips that are not there. `compiled` starts it."""
+"""The subprocess that compiles a model's steps for absent chips. `compiled` starts it."""
 
 import functools
 import json
@@ -35,45 +35,36 @@ _COLLECTIVE = re.compile(
 
 class _Program(NamedTuple):
     trace: Callable[[], Traced]
-    passing: int
-    """The bytes of its arguments that are neither weights nor cache."""
-    runs: list[int]
-    """How often on each stage."""
-    counted: int = 0
-    """The bytes of its weights that another program has too."""
+    transient: int  # bytes of the arguments that are neither weights nor cache
+    runs: list[int]  # how often it runs on each pipeline stage
+    shared: int = 0  # bytes of the weights that another program has too
 
 
 def compile_step(inventory: Inventory, chip: Chip, work: Workload, shape: StepShape) -> CompiledStep:
-    """Equal layers share a program, which is compiled for the first stage that has one."""
+    """Compiles a step. Equal layers share a program, compiled for the first stage that has one."""
     start, degrees = time.perf_counter(), shape.degrees
     page = inventory.model.page_tokens(EngineConfig.page_size)
     size = CacheSize(work.batch, work.pages(page), page, inventory.pool)
     longest = inventory.config.max_positions
-    programs = list(
-        _programs(
-            inventory,
-            Programs(inventory.model, size, shape.tokens, shape.sequences, longest, shape.split),
-            shape,
-        )
-    )
+    step = Programs(inventory.model, size, shape.tokens, shape.sequences, longest, shape.split)
+    programs = list(_programs(inventory, step, shape))
     resident = np.full(degrees.pp, inventory.share("vision", degrees).bytes)
     working = np.zeros(degrees.pp, int)
     counts, largest = Counter[str](), Counter[str]()
     for program in programs:
         compiled, runs = program.trace().lower().compile(), np.array(program.runs)
         memory: Any = compiled.memory_analysis()
-        resident += runs * max(0, memory.argument_size_in_bytes - program.passing - program.counted)
+        resident += runs * max(0, memory.argument_size_in_bytes - program.transient - program.shared)
         results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        working = np.maximum(working, (runs > 0) * (program.passing + results + memory.temp_size_in_bytes))
+        working = np.maximum(working, (runs > 0) * (program.transient + results + memory.temp_size_in_bytes))
         for types, kind in _COLLECTIVE.findall(compiled.as_text() or ""):
             counts[kind] += int(runs.sum())
             largest[kind] = max(largest[kind], *_sizes(types))
     fullest = np.argmax(resident + working)
     collectives = {kind: {"count": counts[kind], "largest_bytes": largest[kind]} for kind in sorted(counts)}
-    sizes = (int(each[fullest]) * chip.devices for each in (resident, working))
-    return CompiledStep(
-        shape.tokens, next(sizes), next(sizes), collectives, len(programs), time.perf_counter() - start
-    )
+    resident_bytes, working_bytes = (int(each[fullest]) * chip.devices for each in (resident, working))
+    seconds = time.perf_counter() - start
+    return CompiledStep(shape.tokens, resident_bytes, working_bytes, collectives, len(programs), seconds)
 
 
 def _programs(inventory: Inventory, step: Programs, shape: StepShape) -> Iterator[_Program]:
@@ -81,26 +72,21 @@ def _programs(inventory: Inventory, step: Programs, shape: StepShape) -> Iterato
     replicated_args, carry = own_bytes(step.sequences(first_stage)), own_bytes(step.carry(first_stage))
     first, last = ([int(stage == end) for stage in stages] for end in (stages[0], stages[-1]))
     yield _Program(step.embedding, replicated_args, first)
-    runs = Counter(zip(inventory.example_of, model.stages, strict=True))
-    for index in dict.fromkeys(inventory.example_of):
-        yield _Program(
-            functools.partial(step.layer, index),
-            replicated_args + carry,
-            [runs[index, stage] for stage in stages],
-        )
+    runs = Counter(zip(inventory.kind_of, model.stages, strict=True))
+    for index in dict.fromkeys(inventory.kind_of):
+        trace = functools.partial(step.layer, index)
+        yield _Program(trace, replicated_args + carry, [runs[index, stage] for stage in stages])
     yield _Program(step.final_norm, replicated_args + carry, last)
     hidden = shape.tokens * model.config.width * np.dtype(inventory.pool).itemsize
-    beside_itself = model.config.tied_head and len(stages) == 1
+    shares_embedding = model.config.tied_head and len(stages) == 1
     rows = next(rows for rows in HEAD_ROWS if rows >= min(shape.sequences, HEAD_ROWS[-1]))
-    counted = beside_itself * inventory.share("embedding", shape.degrees).bytes
-    yield _Program(functools.partial(step.head, rows), hidden, last, counted)
+    shared = shares_embedding * inventory.share("embedding", shape.degrees).bytes
+    yield _Program(functools.partial(step.head, rows), hidden, last, shared)
 
 
 def _sizes(types: str) -> list[int]:
     arrays = re.findall(r"(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", types)
-    return [
-        int(bits or 8) * math.prod(map(int, filter(None, shape.split(",")))) // 8 for bits, shape in arrays
-    ]
+    return [int(bits or 8) * math.prod(map(int, filter(None, dims.split(",")))) // 8 for bits, dims in arrays]
 
 
 def main() -> None:
@@ -116,5 +102,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except Exception as error:  # whatever a compiler raises is the reason to report, without our frames
+    except Exception as error:  # report any compiler error, without our traceback
         sys.exit(f"{type(error).__name__}: {str(error)[:1900]}")

@@ -1,4 +1,4 @@
-"""What each device of a mesh holds of a model, by the rules that loading follows, without any device."""
+"""Counts the weights and cache on each device of a mesh, by the loader's rules, without any device."""
 
 import dataclasses
 import functools
@@ -13,7 +13,6 @@ from hla_jax.cache.pools import own_bytes, pool_dtype
 from hla_jax.cache.size import CacheSize
 from hla_jax.checkpoint.description import describe_model, describe_weights
 from hla_jax.checkpoint.shards import DTYPES
-from hla_jax.config import LayerConfig
 from hla_jax.families.release import Release
 from hla_jax.layers.model import Model, page_tokens
 from hla_jax.layers.placement import held_weights, padding_unit, place, placings
@@ -24,15 +23,13 @@ from sharding.mesh import DeviceMesh
 
 
 def shapes_of(release: Release, backend: str, dtype: str) -> Model:
-    """With each weight as a shape, of the type that the config announces."""
+    """Builds a model whose weights are only shapes, of the dtypes that the config declares."""
     model = describe_model(release, CompileOnlyBackend(backend), dtype)
     for path, weight, pieces in list(describe_weights(release, model)):
         name, shape, stored, _ = next(pieces).tensor
         # Any other float, and FP8 that cannot stay packed, is held as float32, which is the default.
-        widens = (
-            release.fp8 and path.startswith("layers.") and len(shape) == 2 and release.fp8.announces(name)
-        )
-        if stored == "BF16" and not widens:
+        is_layer_matrix = path.startswith("layers.") and len(shape) == 2
+        if stored == "BF16" and not (release.fp8 and is_layer_matrix and release.fp8.announces(name)):
             weight.set_value(jax.ShapeDtypeStruct(weight.get_value().shape, DTYPES["BF16"]))
     return model
 
@@ -41,14 +38,10 @@ class Share(NamedTuple):
     """A device's part of some weights."""
 
     bytes: int
-    expert_bytes: int
-    """Of them, the routed experts'."""
-    values: int
-    """Of the rest."""
-    hidden_values: int
-    """Of those, the ones in an MLP, which all of `tp` splits."""
-    joined: int
-    """Outputs that are computed in parts, and then gathered."""
+    expert_bytes: int  # the routed experts' part of `bytes`
+    values: int  # parameters outside the routed experts
+    hidden_values: int  # the part of `values` in MLPs, which all of `tp` splits
+    joined: int  # outputs that are computed in shards and then all-gathered
 
 
 class CacheShare(NamedTuple):
@@ -59,14 +52,14 @@ class CacheShare(NamedTuple):
 
 
 class Inventory:
-    """Equal layers are of one kind, and are counted once."""
+    """Counts a model's weights and cache on each device. Equal layers are counted once."""
 
     def __init__(self, release: Release, backend: str, dtype: str, page_size: int) -> None:
         self.config, self.backend, self.dtype, self._page_size = release.config, backend, dtype, page_size
         self.model = model = shapes_of(release, backend, dtype)
         self.pool = pool_dtype(dtype, backend)
-        self.example_of = examples_of_layers(model)
-        self._parts = {index: held_weights(model.layers[index]) for index in set(self.example_of)} | {
+        self.kind_of = _layer_kinds(model)
+        self._parts = {index: held_weights(model.layers[index]) for index in set(self.kind_of)} | {
             name: held_weights(getattr(model, name, None))
             for name in ("embedding", "output_port", "output_matrix", "vision")
         }
@@ -74,10 +67,9 @@ class Inventory:
         self._share = functools.cache(self._count_share)
         self._cache_share = functools.cache(self._count_cache_share)
 
-    def kinds(self, layers: range) -> list[tuple[int, LayerConfig, int]]:
-        """Among these layers: the first of each kind, its config, and how many there are."""
-        counts = Counter(self.example_of[layers.start : layers.stop])
-        return [(index, self.config.layers[index], count) for index, count in counts.items()]
+    def kinds(self, layers: range) -> Counter[int]:
+        """Counts `layers` by kind. A kind is the index of the model's first equal layer."""
+        return Counter(self.kind_of[layers.start : layers.stop])
 
     def share(self, part: int | str, degrees: Degrees) -> Share:
         return self._share(part, dataclasses.replace(degrees, pp=1))
@@ -89,7 +81,7 @@ class Inventory:
         return page_tokens(self.config, self._page_size, degrees if degrees.devices > 1 else None)
 
     def outer_bytes(self, degrees: Degrees, stage: int) -> int:
-        """Of the weights outside the layers. A tied head is a copy, unless it is beside the embedding."""
+        """Counts the bytes outside the layers. A tied head is a copy, except on the embedding's stage."""
         parts = ["vision", *["embedding"] * (stage == 0)]
         if stage == degrees.pp - 1:
             parts += ["output_port", *["output_matrix"] * (stage > 0 or not self.config.tied_head)]
@@ -101,9 +93,7 @@ class Inventory:
         for held in self._parts[part]:
             placed, axes = placings(held, stage, self._unit), metadata(held)["logical_axes"]
             counts = [math.prod(each.shape) // math.prod(each.parts) for each in placed]
-            own = sum(
-                n * each.variable.get_value().dtype.itemsize for n, each in zip(counts, placed, strict=True)
-            )
+            own = sum(n * x.variable.get_value().dtype.itemsize for n, x in zip(counts, placed, strict=True))
             size += own
             if axes[0] == "experts":
                 experts += own
@@ -129,8 +119,8 @@ def put_shapes_on(model: Model, mesh: DeviceMesh) -> Model:
     return model
 
 
-def examples_of_layers(model: Model) -> list[int]:
-    """For each layer, the first that has the same config and the same arrays."""
+def _layer_kinds(model: Model) -> list[int]:
+    """Maps each layer to the first with the same config and array shapes."""
     first: dict[Any, int] = {}
     return [
         first.setdefault((config, tuple((x.shape, x.dtype) for x in jax.tree.leaves(layer))), index)

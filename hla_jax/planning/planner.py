@@ -1,4 +1,4 @@
-"""`plan`, and the choice of a mesh for the devices at hand."""
+"""`plan`, and the automatic choice of a mesh for JAX's devices."""
 
 import dataclasses
 import os
@@ -14,7 +14,7 @@ from hla_jax.files import read_json
 from hla_jax.layers.placement import mesh_problem
 from hla_jax.memory import readable
 from hla_jax.planning import compiled
-from hla_jax.planning.chips import CHIPS, MOST_CHIPS, known_chip, read_chips
+from hla_jax.planning.chips import CHIPS, MAX_CHIPS, known_chip, read_chips
 from hla_jax.planning.inventory import Inventory
 from hla_jax.planning.report import Plan
 from hla_jax.planning.search import Search
@@ -22,7 +22,7 @@ from hla_jax.planning.workload import Workload
 from sharding import MeshError
 from sharding.degrees import Degrees
 
-_SHOWN, _USUAL_CONTEXT = 3, 32768
+_SHOWN, _DEFAULT_CONTEXT = 3, 32768
 
 
 def plan(
@@ -36,12 +36,12 @@ def plan(
     step_tokens: int = EngineConfig.step_tokens,
     compile: bool = False,
 ) -> Plan:
-    """Memory, meshes and roofline times for a model on some chips, from its config alone.
+    """Estimates memory, meshes and roofline times for a model on some chips, from its config alone.
 
     source: as for `load`, or the path of a config.json.
     chips: such as "v5p:32", or "my-chip.json:8". Without a count, the fewest that fit.
     context: the tokens of each of `batch` sequences. By default, the most that the model takes.
-    mesh: the one to weigh. By default, the best few.
+    mesh: the mesh to estimate. By default, the best few.
     compile: whether to compile the engine's steps for those chips too, which can take minutes.
     """
     chip, count = read_chips(chips)
@@ -54,25 +54,23 @@ def plan(
     dtype = arithmetic_dtype(dtype, on_cpu=chip.name == "cpu")
     inventory = Inventory(release, chip.backend, dtype, engine.page_size)
     search = Search(inventory, chip, Workload(int(context), int(batch), engine.step_tokens))
-    made = _plan(search, release, count, None if mesh is None else _degrees(mesh, search, count))
+    result = _plan(search, release, count, None if mesh is None else _degrees(mesh, search, count))
     if not compile:
-        return made
-    return dataclasses.replace(
-        made, compiled=compiled.in_another_process(config, chip, made.mesh, dtype, search.work)
-    )
+        return result
+    steps = compiled.in_subprocess(config, chip, result.mesh, dtype, search.work)
+    return dataclasses.replace(result, compiled=steps)
 
 
 def mesh_at_hand(release: Release, backend: str, dtype: str, engine: EngineConfig, free: int) -> str | None:
-    """The best for all JAX's devices, each with so many bytes `free`. None if there is one device."""
+    """Returns the best mesh of all JAX's devices, each with `free` bytes, or None if there is one device."""
     if (count := jax.device_count()) == 1:
         return None
     kind = jax.devices()[0].device_kind
     named = (chip for name, chip in CHIPS.items() if name in kind.lower())
-    chip = known_chip(kind) or next(named, CHIPS["h100"])  # only its ratios matter, and only for the order
-    chip = dataclasses.replace(
-        chip, name=kind.upper(), memory=free, devices=1, linked_chips=chip.linked_chips * chip.devices
-    )
-    context = min(release.config.max_positions, engine.device_tokens or _USUAL_CONTEXT)
+    chip = known_chip(kind) or next(named, CHIPS["h100"])  # only its ratios matter, to rank meshes
+    linked = chip.linked_chips * chip.devices
+    chip = dataclasses.replace(chip, name=kind.upper(), memory=free, devices=1, linked_chips=linked)
+    context = min(release.config.max_positions, engine.device_tokens or _DEFAULT_CONTEXT)
     work = Workload(context, engine.max_sequences, engine.step_tokens, engine.device_tokens or context)
     search = Search(Inventory(release, backend, dtype, engine.page_size), chip, work)
     if not (best := search.best(count)[0]).fits and (engine.device_tokens or best.memory.weights > free):
@@ -90,14 +88,11 @@ def _degrees(mesh: str, search: Search, count: int | None) -> Degrees:
     except MeshError as error:
         raise ConfigError(f"mesh={brief(mesh)} cannot be used: {error}") from None
     each, problem = search.chip.devices, mesh_problem(search.inventory.config, degrees)
-    if degrees.devices % each or degrees.devices // each != (
-        count or min(degrees.devices // each, MOST_CHIPS)
-    ):
-        wanted = (
-            f"{count:,} chips have {count * each:,}"
-            if count
-            else f"up to {MOST_CHIPS:,} chips have {each} each"
-        )
+    chips, extra = divmod(degrees.devices, each)
+    if extra or chips != (count or min(chips, MAX_CHIPS)):
+        wanted = f"up to {MAX_CHIPS:,} chips have {each} each"
+        if count:
+            wanted = f"{count:,} chips have {count * each:,}"
         problem = f"it has {degrees.devices:,} devices, and {wanted}"
     if problem := degrees.problem or problem:
         raise ConfigError(f"mesh={brief(mesh)} cannot be used: {problem}")
@@ -107,7 +102,7 @@ def _degrees(mesh: str, search: Search, count: int | None) -> Degrees:
 def _plan(search: Search, release: Release, count: int | None, degrees: Degrees | None) -> Plan:
     chip, work = search.chip, search.work
     if degrees:
-        count, meshes = degrees.devices // chip.devices, [search.weighed(degrees)]
+        count, meshes = degrees.devices // chip.devices, [search.estimate(degrees)]
     else:
         count = count or search.fewest_chips() or chip.counts[-1]
         meshes = search.best(count * chip.devices)[:_SHOWN]
@@ -115,8 +110,8 @@ def _plan(search: Search, release: Release, count: int | None, degrees: Degrees 
     contexts = sorted({work.context, *(max(1, round(longest / 2 ** (n / 2))) for n in range(21))})
     by_context = {context: search.with_work(context=context).memory(first) for context in contexts}
     remedies = () if meshes[0].fits else _remedies(search, count, first)
-    facts = release.family, chip, count, work.context, work.batch, search.inventory.dtype
-    return Plan(*facts, tuple(meshes), remedies, by_context)
+    fields = release.family, chip, count, work.context, work.batch, search.inventory.dtype
+    return Plan(*fields, tuple(meshes), remedies, by_context)
 
 
 def _remedies(search: Search, count: int, degrees: Degrees) -> tuple[str, ...]:

@@ -23,11 +23,11 @@ class Plan(Shown):
     batch: int
     dtype: str
     meshes: tuple[MeshPlan, ...]
-    """The best few, the fastest first. If none fits, the one that comes nearest."""
+    """The best few meshes, fastest first. If none fits, the one that comes nearest."""
     remedies: tuple[str, ...]
-    """If none fits, what would."""
+    """The changes that would make the model fit, if no mesh does."""
     by_context: dict[int, Memory]
-    """On the first mesh."""
+    """The memory at each context length, on the first mesh."""
     compiled: Compiled | None = None
 
     @property
@@ -44,7 +44,7 @@ class Plan(Shown):
 
     @property
     def excess_bytes(self) -> int:
-        """By how much the fullest chip is too small."""
+        """The bytes by which the fullest chip is too small."""
         return max(0, self.memory.total - int(self.chip.memory))
 
     def as_dict(self) -> dict[str, Any]:
@@ -61,41 +61,34 @@ class Plan(Shown):
     @property
     def verdict(self) -> str:
         sequences = f"{self.batch:,} sequence{'s' * (self.batch > 1)} of {self.context:,} tokens"
+        workload = f"{self.family} with {sequences}, in {self.dtype}"
         chips = (
             f"{self.chips:,} {self.chip.name} chip{'s' * (self.chips > 1)} of {readable(self.chip.memory)}"
         )
         if self.fits:
-            return f"{self.family} with {sequences}, in {self.dtype}, fits {chips}."
-        remedies = (
-            f"It would fit {', or '.join(self.remedies)}" if self.remedies else "No count of these would do"
-        )
-        return (
-            f"{self.family} with {sequences}, in {self.dtype}, does not fit {chips}: "
-            f"the fullest is {readable(self.excess_bytes)} short. {remedies}."
-        )
+            return f"{workload}, fits {chips}."
+        options, short = ", or ".join(self.remedies), readable(self.excess_bytes)
+        remedies = f"It would fit {options}" if self.remedies else "No count of these would do"
+        return f"{workload}, does not fit {chips}: the fullest is {short} short. {remedies}."
 
     def _blocks(self) -> list[Block]:
-        compiled = (
-            ["\n".join(self.compiled.lines(self.chip.memory, self.memory.total))] if self.compiled else []
-        )
-        return [self.verdict, Table(_HEADERS, list(map(_row, self.meshes))), _CAVEAT, *compiled]
+        blocks: list[Block] = [self.verdict, Table(_HEADERS, list(map(_row, self.meshes))), _CAVEAT]
+        if self.compiled:
+            blocks.append("\n".join(self.compiled.lines(self.chip.memory, self.memory.total)))
+        return blocks
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """Memory against context, as a Matplotlib figure. With a `path`, it is also saved there."""
+        """Returns a Matplotlib figure of memory against context. With a `path`, it is also saved."""
         figure = new_figure()
         axes, parts = figure.subplots(), ("weights", "state", "working", "cache")
         sizes = [[getattr(memory, part) / 1e9 for memory in self.by_context.values()] for part in parts]
         axes.stackplot(list(self.by_context), sizes, labels=parts, alpha=0.8)
         axes.axhline(self.chip.memory / 1e9, color="black", linestyle="--", label="the chip's memory")
         axes.axvline(self.context, color="black", linestyle=":", label="this plan")
-        axes.set(
-            xscale="log",
-            xlabel=f"Context of each sequence, in a batch of {self.batch:,}",
-            ylabel="GB per chip",
-        )
-        axes.set_title(
-            f"{self.family} on {self.chips:,} {self.chip.name}: {self.mesh or 'one device'}", parse_math=False
-        )
+        xlabel = f"Context of each sequence, in a batch of {self.batch:,}"
+        axes.set(xscale="log", xlabel=xlabel, ylabel="GB per chip")
+        title = f"{self.family} on {self.chips:,} {self.chip.name}: {self.mesh or 'one device'}"
+        axes.set_title(title, parse_math=False)
         figure.legend(loc="outside right upper")
         return saved(figure, path)
 

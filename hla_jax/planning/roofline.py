@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from hla_jax.config import LayerConfig, MoeConfig
+from hla_jax.config import MoeConfig
 from hla_jax.layers.cost import StepShape
 from hla_jax.layers.mixer import cost_of
 from hla_jax.planning.chips import Chip
@@ -24,7 +24,7 @@ class Roofline:
     work: Workload
 
     def first_token(self, degrees: Degrees) -> float:
-        """Seconds for one prompt of the whole context. Its chunks fill a pipeline."""
+        """Returns the seconds to prefill one prompt of the whole context, with its chunks pipelined."""
         context, chunks = self.work.context, -(-self.work.context // self.work.step_tokens)
         shape, samples = self.work.prompt(degrees), min(chunks, _SAMPLED_CHUNKS)
         middles = (np.arange(samples) + 0.5) * context / samples
@@ -32,30 +32,25 @@ class Roofline:
         return float(mean * (chunks + degrees.pp - 1) / degrees.pp)
 
     def per_token(self, degrees: Degrees) -> float:
-        """Seconds between a sequence's tokens, at the whole context, while all the batch decodes."""
+        """Returns the seconds between a sequence's tokens, while the whole batch decodes at full context."""
         sequences = -(-self.work.batch // degrees.pp)
         steps = -(-sequences // self.work.step_tokens)
         shape, visible = self.work.decode(degrees), np.array([float(self.work.context)])
         return steps * float(self._seconds(shape, sequences / steps, sequences / steps, visible)[0])
 
     def _seconds(self, shape: StepShape, tokens: float, sequences: float, visible: np.ndarray) -> np.ndarray:
-        """Of a step through all layers, for each of several lengths of context."""
+        """Returns the time of a step through all layers, at each context length in `visible`."""
         layers = self.inventory.kinds(range(len(self.inventory.config.layers)))
         head = self.inventory.share("output_matrix", shape.degrees)
         total = self._slowest(sequences * head.values, head.bytes, 0)
-        for index, layer, count in layers:
-            total = total + count * self._layer(index, layer, shape, tokens, sequences, visible)
+        for index, count in layers.items():
+            total = total + count * self._layer(index, shape, tokens, sequences, visible)
         return total
 
     def _layer(
-        self,
-        index: int,
-        layer: LayerConfig,
-        shape: StepShape,
-        tokens: float,
-        sequences: float,
-        visible: np.ndarray,
+        self, index: int, shape: StepShape, tokens: float, sequences: float, visible: np.ndarray
     ) -> np.ndarray:
+        layer = self.inventory.config.layers[index]
         degrees, share, mixer = shape.degrees, self.inventory.share(index, shape.degrees), layer.mixer
         item, devices = np.dtype(self.inventory.pool).itemsize, degrees.parts("experts")
         rows = tokens / shape.holders if shape.split else tokens
@@ -75,12 +70,10 @@ class Roofline:
 
         sent = layer_traffic(layer, self.inventory.config.width, share.joined, shape, item)
         fabric = self.chip.linked_chips * self.chip.devices
-        sending = sum(
-            size / (self.chip.link if span <= fabric else self.chip.network) for span, size in sent.items()
-        )
+        link, network = self.chip.link, self.chip.network
+        sending = sum(size / (link if span <= fabric else network) for span, size in sent.items())
         return self._slowest(products, read, sending * tokens / shape.tokens)
 
     def _slowest(self, products: float | np.ndarray, read: float | np.ndarray, sending: float) -> np.ndarray:
-        """A chip's devices share its rates."""
         slowest = np.maximum(2 * products / self.chip.flops, read / self.chip.bandwidth)
-        return np.maximum(slowest, sending) * self.chip.devices
+        return np.maximum(slowest, sending) * self.chip.devices  # a chip's devices share its rates

@@ -1,4 +1,4 @@
-"""Weighs the meshes that some chips can form."""
+"""Ranks the meshes that some chips can form."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -23,12 +23,9 @@ class Memory:
     """Bytes on the fullest chip."""
 
     weights: int
-    cache: int
-    """Pages of latents, keys and values."""
-    state: int
-    """Recurrent state."""
-    working: int
-    """An estimate; the others are exact."""
+    cache: int  # the KV cache: latents, keys and values
+    state: int  # recurrent state
+    working: int  # an estimate; the others are exact
 
     @property
     def total(self) -> int:
@@ -37,14 +34,11 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True)
 class MeshPlan:
-    mesh: str | None
-    """For `load`. None is one device."""
+    mesh: str | None  # as `load` takes it; None is one device
     memory: Memory
     fits: bool
-    first_token_seconds: float
-    """A roofline estimate, for one prompt of the whole context."""
-    token_seconds: float
-    """A roofline estimate, for each sequence while the whole batch decodes."""
+    first_token_seconds: float  # a roofline estimate, for one prompt of the whole context
+    token_seconds: float  # a roofline estimate, for each sequence while the whole batch decodes
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"memory": vars(self.memory) | {"total": self.memory.total}}
@@ -57,7 +51,7 @@ class Search:
     work: Workload
 
     def meshes(self, devices: int) -> Iterator[Degrees]:
-        """`sp` stands for `ep` too, which does the same work."""
+        """Yields the valid meshes with ep=1, since `sp` does the same work as `ep`."""
         every = (degrees for degrees in Degrees.all_of(devices) if degrees.ep == 1)
         return (degrees for degrees in every if not mesh_problem(self.inventory.config, degrees))
 
@@ -69,7 +63,7 @@ class Search:
         stages = []
         for stage, layers in enumerate(degrees.runs(len(inventory.config.layers))):
             weights, cache, state = inventory.outer_bytes(degrees, stage), 0, 0
-            for index, _, count in inventory.kinds(layers):
+            for index, count in inventory.kinds(layers).items():
                 weights += count * inventory.share(index, degrees).bytes
                 cache += count * pages * inventory.cache_share(index, degrees).page_bytes
                 state += count * work.batch * inventory.cache_share(index, degrees).state_bytes
@@ -79,18 +73,18 @@ class Search:
     def fits(self, degrees: Degrees) -> bool:
         return self.memory(degrees).total <= self.chip.memory
 
-    def weighed(self, degrees: Degrees) -> MeshPlan:
+    def estimate(self, degrees: Degrees) -> MeshPlan:
         memory, roofline = self.memory(degrees), Roofline(self.inventory, self.chip, self.work)
         name = str(degrees) if degrees.devices > 1 else None
         times = (roofline.first_token, roofline.per_token)
         return MeshPlan(name, memory, memory.total <= self.chip.memory, *(time(degrees) for time in times))
 
     def best(self, devices: int) -> list[MeshPlan]:
-        """Those that fit, the fastest first. If none does, the one that comes nearest."""
+        """Returns the meshes that fit, fastest first, or else the one that comes nearest."""
         totals = {degrees: self.memory(degrees).total for degrees in self.meshes(devices)}
         fitting = [degrees for degrees, total in totals.items() if total <= self.chip.memory]
         return sorted(
-            map(self.weighed, fitting or [min(totals, key=totals.__getitem__)]),
+            map(self.estimate, fitting or [min(totals, key=totals.__getitem__)]),
             key=lambda each: each.first_token_seconds + RANKED_TOKENS * each.token_seconds,
         )
 
@@ -101,7 +95,7 @@ class Search:
         return next((n for n in counts if any(map(self.fits, self.meshes(n * self.chip.devices)))), None)
 
     def most_that_fits(self, degrees: Degrees, field: str) -> int:
-        """The largest `context` or `batch` below the workload's; 0 if there is none."""
+        """Returns the largest `context` or `batch` below the workload's that fits, or 0."""
         low, high = 0, getattr(self.work, field)
         while high - low > 1:
             middle = (low + high) // 2

@@ -1,4 +1,4 @@
-"""Devices that can be compiled for, and are not there."""
+"""Device topologies for ahead-of-time compilation, without the hardware."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -41,9 +41,8 @@ gpu_device_info {{
 def require_compiler(chip: Chip, devices: int) -> None:
     if chip.backend == "tpu":
         if devices // chip.devices not in SLICES[chip.name]:
-            raise ConfigError(
-                f"compiling needs a whole slice of {chip.name}: {', '.join(map(str, chip.counts))} chips"
-            )
+            counts = ", ".join(map(str, chip.counts))
+            raise ConfigError(f"compiling needs a whole slice of {chip.name}: {counts} chips")
         if not importlib.util.find_spec("libtpu"):
             raise ConfigError(
                 "compiling for a TPU needs libtpu, which comes with the `tpu` extra; it needs no TPU"
@@ -60,25 +59,21 @@ def require_compiler(chip: Chip, devices: int) -> None:
 
 
 def environment(chip: Chip, devices: int) -> dict[str, str]:
-    """For the process that calls `devices_of`, before it starts."""
+    """Returns the environment variables that a process needs from its start to call `devices_of`."""
     virtual = {"JAX_NUM_CPU_DEVICES": str(devices)} if chip.name == "cpu" else {}
     return {"JAX_PLATFORMS": "cpu", **_WITHOUT_A_TPU, **virtual}
 
 
 def devices_of(chip: Chip, count: int) -> Sequence[Any]:
-    from jax.experimental import topologies
+    from jax.experimental.topologies import get_topology_desc
 
     if chip.backend == "gpu":
         hosts = -(-count // chip.linked_chips)
         shape, description = f"1x{hosts}x{min(count, chip.linked_chips)}", _HOPPER.format(**vars(chip))
-        return topologies.get_topology_desc(
-            chip.name, "cuda", target_config=description, topology=shape
-        ).devices[:count]
+        return get_topology_desc(chip.name, "cuda", target_config=description, topology=shape).devices[:count]
     if chip.backend != "tpu":
         return jax.devices()[:count]
     name = f"{_TOPOLOGY_NAMES.get(chip.name, chip.name)}:{SLICES[chip.name][count // chip.devices]}"
-    on_a_host = (1, 1, 1) if count == chip.devices else (2, 2, 1)
+    per_host = (1, 1, 1) if count == chip.devices else (2, 2, 1)
     cores = "megacore" if chip.name == "v5p" else "default"
-    return topologies.get_topology_desc(
-        name, "tpu", chips_per_host_bounds=on_a_host, chip_config_name=cores
-    ).devices
+    return get_topology_desc(name, "tpu", chips_per_host_bounds=per_host, chip_config_name=cores).devices

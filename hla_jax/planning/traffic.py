@@ -1,4 +1,4 @@
-"""The bytes that a device sends in one layer of a step, as rings would send them."""
+"""The bytes that a device sends in one layer of a step, with ring collectives."""
 
 from collections import Counter
 
@@ -9,7 +9,7 @@ from sharding.experts import capacity
 
 
 def layer_traffic(layer: LayerConfig, width: int, joined: int, step: StepShape, item: int) -> Counter[int]:
-    """By how many consecutive devices the transfers span. `item` is the size of an activation."""
+    """Counts bytes by how many consecutive devices a transfer spans. `item` is an activation's size."""
     heads, tp, stage = step.degrees.attn_tp, step.degrees.tp, step.degrees.parts("experts")
     sent: Counter[int] = Counter()
     sent[heads] += round(ring_share(heads) * step.rows * (2 * width * FLOAT_BYTES + joined * item))

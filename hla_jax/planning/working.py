@@ -1,25 +1,18 @@
 """Estimates a device's working memory for a step, as the most that any sublayer takes."""
 
-from hla_jax.config import (
-    AttentionResiduals,
-    HyperConnections,
-    MlpConfig,
-    ModelConfig,
-    MoeConfig,
-)
+from hla_jax.config import AttentionResiduals, HyperConnections, MlpConfig, ModelConfig, MoeConfig
 from hla_jax.engine.buckets import HEAD_ROWS
 from hla_jax.layers.cost import FLOAT_BYTES, StepShape
 from hla_jax.layers.mixer import cost_of
 from sharding.experts import capacity
 
-_WAVE_ROWS = {"native": 1024, "tpu": 4096}  # of routed experts. The others hold all pairs at once
+_WAVE_ROWS = {"native": 1024, "tpu": 4096}  # (token, expert) pairs at once; other backends hold all
 
 
 def working_bytes(config: ModelConfig, step: StepShape, backend: str, item: int) -> int:
     """`item` is the size of an activation."""
-    needs: list[float] = [
-        min(step.sequences, HEAD_ROWS[-1]) * config.vocab_size * FLOAT_BYTES * 4
-    ]  # logits, as they are sorted
+    sorted_logits = min(step.sequences, HEAD_ROWS[-1]) * config.vocab_size * FLOAT_BYTES * 4
+    needs: list[float] = [sorted_logits]
     for layer in set(config.layers):
         needs += (
             cost_of(layer.mixer).working_bytes(step, backend, item),
@@ -29,7 +22,7 @@ def working_bytes(config: ModelConfig, step: StepShape, backend: str, item: int)
 
 
 def _stream_copies(config: ModelConfig) -> int:
-    """The running sums, and a sublayer's input and output."""
+    """Counts the residual stream's running sums, and a sublayer's input and output."""
     if isinstance(config.residuals, HyperConnections):
         return 3 * config.residuals.streams + 2
     if isinstance(config.residuals, AttentionResiduals):
@@ -44,6 +37,5 @@ def _feed_forward(part: MlpConfig | MoeConfig, width: int, step: StepShape, back
     if step.split and devices > 1:
         tokens = devices * capacity(tokens // devices, part.active, devices)
     pairs = min(tokens * part.active, _WAVE_ROWS.get(backend, tokens * part.active))
-    return pairs * (inner * FLOAT_BYTES + (inner + part.expert.width) * item) + tokens * inner * (
-        item + FLOAT_BYTES
-    )
+    pair_bytes = inner * FLOAT_BYTES + (inner + part.expert.width) * item
+    return pairs * pair_bytes + tokens * inner * (item + FLOAT_BYTES)

@@ -1,4 +1,4 @@
-"""What a plan is for, and the shape that a step of it has on a mesh."""
+"""A plan's workload, and the shapes of its steps on a mesh."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,10 @@ from sharding.degrees import Degrees
 
 @dataclass(frozen=True)
 class Workload:
-    context: int
-    """Tokens of each sequence."""
+    context: int  # tokens per sequence
     batch: int
     step_tokens: int
-    cache_tokens: int | None = None
-    """Of all sequences. By default, each has room for its whole context."""
+    cache_tokens: int | None = None  # the whole KV cache; by default, room for every sequence's context
 
     def pages(self, page_tokens: int) -> int:
         if self.cache_tokens:
@@ -22,15 +20,15 @@ class Workload:
         return self.batch * -(-self.context // page_tokens)
 
     def prefill(self, degrees: Degrees) -> StepShape:
-        """The largest step, padded as the engine pads it."""
+        """The largest prefill step, padded as the engine pads it."""
         return self._padded(self.context * self.batch, degrees)
 
     def prompt(self, degrees: Degrees) -> StepShape:
-        """A step of one prompt alone."""
+        """A prefill step of a single prompt."""
         return self._padded(self.context, degrees)
 
     def decode(self, degrees: Degrees) -> StepShape:
-        """A pipeline shares out the sequences among its stages."""
+        """A decode step. Pipeline stages divide the batch among them."""
         return self._padded(-(-self.batch // degrees.pp), degrees)
 
     def _padded(self, tokens: int, degrees: Degrees) -> StepShape:

@@ -1,1 +1,1 @@
-"""Calls of every operator, to hold a backend against `reference`. `verify` and `hla doctor` run them."""
+"""Tests of every operator on a backend against `reference`. `verify` and `hla doctor` run them."""

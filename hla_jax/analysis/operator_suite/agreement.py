@@ -1,4 +1,4 @@
-"""How far an operator's results lie from those expected."""
+"""Measures the error of an operator's results."""
 
 import math
 from typing import Any
@@ -6,28 +6,28 @@ from typing import Any
 import jax
 import numpy as np
 
-_PIECE = 1 << 22  # results reach gigabytes, so they are widened a piece at a time
+_CHUNK = 1 << 22  # results reach gigabytes, so they are cast to float64 in chunks
 
 
 def largest_error(actual: Any, expected: Any) -> float:
-    """Over all results. Infinite if they differ in shape, in type, or in where they are finite.
+    """Returns the largest error of any result, or infinity if shapes, dtypes or non-finite places differ.
 
-    For floats it is the largest difference, as a share of the largest expected value. For a
+    For floats it is the largest difference, relative to the largest expected value. For a
     selection it is the largest share of a token's picks that are missing.
     """
     found, wanted = ([np.asarray(leaf) for leaf in jax.tree.leaves(tree)] for tree in (actual, expected))
     if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in wanted]:
         return math.inf
     return max(
-        (_of_picks if np.issubdtype(x.dtype, np.integer) else _of_floats)(x, y)
+        (_pick_error if np.issubdtype(x.dtype, np.integer) else _float_error)(x, y)
         for x, y in zip(found, wanted, strict=True)
     )
 
 
-def _of_floats(actual: np.ndarray, expected: np.ndarray) -> float:
+def _float_error(actual: np.ndarray, expected: np.ndarray) -> float:
     difference, size, both = 0.0, 0.0, (actual.ravel(), expected.ravel())
-    for start in range(0, actual.size, _PIECE):
-        found, wanted = (x[start : start + _PIECE].astype(np.float64) for x in both)
+    for start in range(0, actual.size, _CHUNK):
+        found, wanted = (x[start : start + _CHUNK].astype(np.float64) for x in both)
         finite = np.isfinite(wanted)
         if not np.array_equal(np.isfinite(found), finite):
             return math.inf
@@ -36,7 +36,7 @@ def _of_floats(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(difference / (size or 1))
 
 
-def _of_picks(actual: np.ndarray, expected: np.ndarray) -> float:
+def _pick_error(actual: np.ndarray, expected: np.ndarray) -> float:
     """Rounding may swap picks that nearly tie. It cannot put them out of order, or change their count."""
     worst = 0.0
     for row in np.flatnonzero((actual != expected).any(axis=1)):

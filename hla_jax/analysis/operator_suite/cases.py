@@ -13,20 +13,17 @@ from hla_jax.analysis.operator_suite.operators import MODELS, Batch, calls
 from hla_jax.families import read_release
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
-# Few tokens, since the CPU computes them too, and a context past top-k.
+# Few tokens, since the CPU computes them too, and a context longer than top-k.
 BATCHES = {"prefill": Batch(2, 70, 4096), "decode": Batch(2, 1, 4096)}
-_NEAR_TIES = 0.15
-"""Where attention follows a selection, rounding that swaps a few of its picks moves the result this far."""
+_NEAR_TIES = 0.15  # the error of attention after rounding swaps a few picks of its selection
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
     name: str
-    function: Callable[..., Any]
-    """Takes the arrays, and `backend`."""
+    function: Callable[..., Any]  # takes the arrays and `backend`
     arrays: Callable[[], Any]
-    tolerance: float
-    """Of `largest_error`."""
+    tolerance: float  # for `largest_error`
 
 
 def small_cases() -> Iterator[Case]:

@@ -12,7 +12,7 @@ from hla_jax.analysis.operator_suite.operators import packed_kda, with_options
 from pallas_kernels.attention import partial_attention
 from pallas_kernels.select import scored_select
 
-# Each sequence's tokens in all, and those of them that are in the step.
+# Each sequence's total length, and its number of new tokens in the step.
 _STEPS = {"prefill": ([1, 300, 9, 80], [1, 37, 0, 2]), "decode": ([700, 1, 90], [1, 1, 1])}
 
 
@@ -65,7 +65,7 @@ def _gated_kda(draw: Inputs) -> Iterator[HardCall]:
         weights = pk.KdaWeights._make(draw.float32(*shape) for shape in shapes)
         state = draw.float32(5, heads, key, value), draw.float32(5, taps - 1, key_heads, channels)
         for part in state:
-            part[[1, 4]] = np.nan  # a slot that none has, and that of the sequence without a past
+            part[[1, 4]] = np.nan  # an unused slot, and the slot of the sequence without a past
         fields = edges(lengths), [9, 5, 0, 70], [3, 0, 4, 2], np.zeros((4, 1))
         layout = pk.Sequences._make(np.asarray(field, np.int32) for field in fields)
         arrays = inputs, weights, pk.KdaState._make(state), layout
@@ -78,7 +78,7 @@ def _scored(*arrays: Any, **options: Any) -> tuple[Any, Any]:
 
 
 def _partial(*arrays: Any, **options: Any) -> tuple[Any, Any]:
-    """Where no row is seen, the logarithm is only roughly defined."""
+    """Zeroes the log-sum-exp of tokens that see no row, where it is only roughly defined."""
     out, log_total = partial_attention(*arrays, **options)
     return out, jnp.where(log_total < -1e20, 0, log_total)
 
@@ -103,9 +103,8 @@ def _selection(draw: Inputs) -> Iterator[HardCall]:
         x, projection = padded(draw.integers(tokens, rank)), draw.integers(heads * width, rank)
         weights = padded(draw.integers(tokens, heads).astype(np.float32))
         arrays = x, projection, weights, draw.pool(layout, pk.Pooling(1, 16), draw.integers, width), layout
-        yield HardCall(
-            f"project_and_select: {name}", with_options(pk.project_and_select, top_k=9), arrays, True
-        )
+        function = with_options(pk.project_and_select, top_k=9)
+        yield HardCall(f"project_and_select: {name}", function, arrays, True)
 
 
 def _attend(**options: Any) -> Callable[..., Any]:
@@ -132,17 +131,14 @@ def _attention(draw: Inputs) -> Iterator[HardCall]:
             fused = with_options(pk.select_and_attend, top_k=40, **latent)
             yield HardCall("select_and_attend: ties", fused, (*index, *arrays))
         else:
-            arrays = (
-                padded(draw.normal(sum(new), 6, 9)),
-                draw.pool(layout, pooling, draw.normal, 3, 20),
-                layout,
-            )
+            q = padded(draw.normal(sum(new), 6, 9))
+            arrays = q, draw.pool(layout, pooling, draw.normal, 3, 20), layout
             function = _attend(scale=0.5, values=(9, 20), causal=False)
             yield HardCall("attention: key heads, not causal", function, arrays)
 
 
 def _on_rows(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """For arrays that end in padding. The count of rows in use comes last."""
+    """Wraps an operator on padded arrays, so that its last argument is the number of rows in use."""
     return lambda *arrays, backend: function(*arrays[:-1], rows=arrays[-1], backend=backend, **options)
 
 
@@ -168,15 +164,14 @@ def _products(draw: Inputs) -> Iterator[HardCall]:
         function = _on_rows(pk.routed_mlp, activation=activation)
         yield HardCall(f"routed_mlp: {stored}", function, (x, *stacks, experts, shares, rows))
         function = with_options(pk.routed_mlp, activation=activation)
-        yield HardCall(
-            f"routed_mlp: {stored}, one token", function, (x[:1], *stacks, experts[:1], shares[:1])
-        )
+        one_token = x[:1], *stacks, experts[:1], shares[:1]
+        yield HardCall(f"routed_mlp: {stored}, one token", function, one_token)
     per_head = draw.normal(9, 3, 20), draw.weight("BF16", 3, 13, 20)
     yield HardCall("matmul: a matrix per head", with_options(pk.matmul), per_head)
 
 
 def _codes(draw: Inputs) -> Iterator[HardCall]:
-    """Times the identity, with scales that are powers of two, so that each value comes out exactly."""
+    """Multiplies every weight code by the identity. Scales are powers of two, so results are exact."""
     every_pair = np.arange(256, dtype=np.uint8).reshape(16, 16)
     mxfp4: Any = every_pair, np.arange(119, 135, dtype=np.uint8)[:, None]
     fp8: Any = np.resize(FP8_CODES, (200, 136)), np.array([[0.25, 8], [2**-12, -2]], np.float32)

@@ -1,4 +1,4 @@
-"""The CPU, on which expected values are computed, since the device is what is in doubt."""
+"""Computes expected values on the CPU, since the accelerator is what is under test."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def cpu_device() -> Any:
 
 @contextlib.contextmanager
 def on_the_cpu() -> Iterator[None]:
-    """For all threads, unlike `jax.default_device`."""
+    """Makes the CPU the default device in all threads, unlike `jax.default_device`."""
     before = jax.config.values["jax_default_device"]
     jax.config.update("jax_default_device", cpu_device())
     try:

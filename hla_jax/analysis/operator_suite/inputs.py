@@ -36,11 +36,11 @@ class Inputs:
         return (x / np.linalg.norm(x, axis=-1, keepdims=True)).astype(self.dtype)
 
     def integers(self, *shape: int) -> np.ndarray:
-        """Scores from these are exact in any order, and they often tie."""
+        """Draws small integers, whose scores are exact in any summation order and often tie."""
         return self.rng.integers(-3, 4, shape).astype(self.dtype)
 
     def weight(self, stored: str, *shape: int) -> Any:
-        """Scaled so that a product is about as large as its input."""
+        """Draws weights scaled so that a product is about as large as its input."""
         parts: Any
         if stored == "MXFP4":
             scale = self.rng.integers(121, 124, (*shape[:-1], shape[-1] // MXFP4_GROUP), np.uint8)
@@ -53,7 +53,7 @@ class Inputs:
         return (self.float32(*shape) * shape[-1] ** -0.5).astype(jnp.bfloat16)
 
     def layout(self, totals: Sequence[int], new: Sequence[int], page_size: int) -> pk.Sequences:
-        """On shuffled pages. Unused entries of the table name a page that does not exist."""
+        """Lays sequences out on shuffled pages. Unused page table entries name a nonexistent page."""
         counts = [-(-total // page_size) for total in totals]
         table = np.full((len(totals), max(counts) + 1), 10**6)
         table[np.arange(table.shape[1]) < np.c_[counts]] = self.rng.permutation(sum(counts))
@@ -63,7 +63,7 @@ class Inputs:
     def pool(
         self, layout: pk.Sequences, pooling: pk.Pooling, draw: Callable[..., np.ndarray], *row: int
     ) -> np.ndarray:
-        """NaN, but for the rows of the layout's tokens."""
+        """Returns a KV cache that is NaN except in the rows of the layout's tokens."""
         table, totals = np.asarray(layout.page_table), layout.past + np.diff(layout.boundaries)
         pool = np.full((table.size, pooling.rows_per_page, *row), np.nan, self.dtype)
         for pages, total in zip(table, totals, strict=True):
@@ -73,7 +73,7 @@ class Inputs:
         return pool
 
     def picks(self, layout: pk.Sequences, count: int, block: int) -> np.ndarray:
-        """In no order, with some that are negative or ahead of their token."""
+        """Draws unsorted selections, some of them negative or ahead of their token."""
         totals = np.repeat(layout.past + np.diff(layout.boundaries), np.diff(layout.boundaries))
         choices = [np.arange(-2, max(count, total // block + 1)).clip(-1) for total in totals]
         rows = [self.rng.permutation(each)[:count] for each in choices]

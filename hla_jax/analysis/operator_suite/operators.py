@@ -1,6 +1,6 @@
-"""Calls of each operator at a model's widths, with the arithmetic and the traffic that they require.
+"""Calls of each operator at a model's widths, with their FLOPs and memory traffic.
 
-Arrays are described first, so that a call can be compiled at any size without being made.
+Arrays are described first, so that a call can be compiled at any size without allocating them.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from pallas_kernels.matmul.formats import MXFP4_GROUP, scale_shape
 
 MODELS = {"Kimi K3.1 Pro": presets.k31_cut, "GLM-5.3-Flash": presets.glm_cut}
 PAGE_SIZE, BLOCK, RESIDUAL_SOURCES = 64, 64, 9
-_PERIOD = 1_000_003  # large arrays repeat this many values, which is far quicker than drawing all
+_PERIOD = 1_000_003  # large arrays repeat this many values, which is far quicker than drawing each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Drawn:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Each of `sequences` has `new` tokens in the step, and `context` with them."""
+    """A step in which each sequence has `new` tokens, and a `context` that includes them."""
 
     sequences: int
     new: int
@@ -66,7 +66,7 @@ class Batch:
         return pk.Sequences._make(field.astype(np.int32) for field in fields)
 
     def picks(self, count: int, block: int = 1) -> np.ndarray:
-        """One from each of `count` equal stretches of what a token sees."""
+        """Draws a pick from each of `count` equal ranges of the positions that a token sees."""
         blocks = -(-self.visible[:, None] // block)
         edges = np.arange(count + 1) * np.maximum(blocks, count) // count
         chosen = np.random.default_rng(1).integers(edges[:, :-1], edges[:, 1:])
@@ -76,15 +76,11 @@ class Batch:
 @dataclasses.dataclass(frozen=True)
 class Call:
     name: str
-    function: Callable[..., Any]
-    """Takes the arguments, and `backend`."""
+    function: Callable[..., Any]  # takes the arguments and `backend`
     arguments: tuple[Any, ...]
-    operations: float
-    """Twice the multiply-adds of the definition."""
-    traffic: float
-    """Bytes of the arguments that it must read, and of its results."""
-    state: int | None = None
-    """The argument that the second result replaces, and that the engine donates."""
+    operations: float  # twice the multiply-adds of the definition
+    traffic: float  # bytes of the arguments that it must read, and of its results
+    state: int | None = None  # the argument that the engine donates, and the second result replaces
 
     @property
     def argument_bytes(self) -> int:
@@ -112,7 +108,7 @@ def packed_kda(*arrays: Any, backend: str) -> Any:
 
 
 def calls(release: Release, batch: Batch, dtype: Any, platform: str = "") -> Iterator[Call]:
-    """For a model whose first layer has KDA, and whose last has sparse latent attention and experts."""
+    """Yields the calls of a model whose first layer has KDA, and whose last has sparse MLA and an MoE."""
     config = release.config
     kda = cast(KdaConfig, config.layers[0].mixer)
     attention = cast(LatentAttentionConfig, config.layers[-1].mixer)
@@ -121,20 +117,14 @@ def calls(release: Release, batch: Batch, dtype: Any, platform: str = "") -> Ite
     yield from _sparse_attention(attention, batch, dtype, platform or jax.default_backend())
     yield from _products(release, moe, kda.heads * kda.key_width, batch, dtype)
     x, gain = Drawn((batch.tokens, config.width), np.float32), Drawn((config.width,), jnp.bfloat16)
-    yield Call(
-        "norm", with_options(pk.norm, eps=config.eps), (x, gain), 4 * math.prod(x.shape), _bytes(x, x, gain)
-    )
+    norm = with_options(pk.norm, eps=config.eps)
+    yield Call("norm", norm, (x, gain), 4 * math.prod(x.shape), _bytes(x, x, gain))
     if isinstance(config.residuals, AttentionResiduals):
         sources = Drawn((RESIDUAL_SOURCES, *x.shape), np.float32)
         probe = dataclasses.replace(gain, low=-0.03, high=0.03)
         arguments = sources, np.int32(RESIDUAL_SOURCES), gain, probe, gain
-        yield Call(
-            "mix_norm",
-            with_options(pk.mix_norm, eps=config.eps),
-            arguments,
-            6 * math.prod(sources.shape),
-            _bytes(arguments, x),
-        )
+        mix_norm = with_options(pk.mix_norm, eps=config.eps)
+        yield Call("mix_norm", mix_norm, arguments, 6 * math.prod(sources.shape), _bytes(arguments, x))
 
 
 def _kda(config: KdaConfig, batch: Batch, dtype: Any) -> Iterator[Call]:
@@ -148,9 +138,8 @@ def _kda(config: KdaConfig, batch: Batch, dtype: Any) -> Iterator[Call]:
     yield Call("kda", packed_kda, arguments, operations, _bytes(arguments, rows, states), state=6)
     rows, decay = Drawn(rows.shape, dtype), Drawn(rows.shape, np.float32, -6, 1)
     shapes = (config.taps, heads, 3 * width), (heads,), (heads, width), (width,)
-    state = pk.KdaState._make(
-        (states, Drawn((batch.sequences, config.taps - 1, heads, 3 * width), np.float32))
-    )
+    conv_state = Drawn((batch.sequences, config.taps - 1, heads, 3 * width), np.float32)
+    state = pk.KdaState._make((states, conv_state))
     inputs = pk.KdaInputs._make((rows, rows, rows, decay, beta, rows))
     arguments = inputs, pk.KdaWeights._make(Drawn(shape, np.float32) for shape in shapes), state, layout
     gated = with_options(pk.gated_kda, lower_bound=config.lower_bound, eps=1e-5)
@@ -162,7 +151,7 @@ def _sparse_attention(
 ) -> Iterator[Call]:
     index, rank, layout, visible = config.indexer, config.query_rank, batch.layout(), batch.visible
     assert index and rank
-    # As the engine keeps them.
+    # On a CPU, the engine stores a BF16 cache as uint16.
     stored = np.uint16 if dtype == jnp.bfloat16 and platform == "cpu" else dtype
 
     def pool_of(*shape: int) -> Drawn:
@@ -187,11 +176,10 @@ def _sparse_attention(
     options: dict[str, Any] = {"scale": row**-0.5, "values": (0, config.latent_rank)}
 
     def cost(rows: np.ndarray) -> tuple[float, float]:
-        """Rows that several tokens read count once."""
+        """Returns FLOPs and bytes. A row that several tokens read counts once."""
         read = min(_bytes(pool), rows.sum() * row * np.dtype(stored).itemsize)
-        return 2.0 * config.heads * (row + config.latent_rank) * rows.sum(), read + _bytes(q) * (
-            1 + config.latent_rank / row
-        )
+        traffic = read + _bytes(q) * (1 + config.latent_rank / row)
+        return 2.0 * config.heads * (row + config.latent_rank) * rows.sum(), traffic
 
     for name, block, count in ("token", 1, index.most_selected), ("block", BLOCK, -(-index.top_k // BLOCK)):
 
@@ -205,18 +193,13 @@ def _sparse_attention(
         index_q = Drawn((batch.tokens, index.heads, index.head_width), dtype)
         operations, traffic = cost(np.minimum(visible, index.top_k))
         fused = with_options(pk.select_and_attend, top_k=index.top_k, **options)
-        first = (index_q, weights, keys)
-        yield Call(
-            "select_and_attend",
-            fused,
-            (*first, q, pool, layout),
-            operations + scoring,
-            traffic + _bytes(first),
-        )
+        inputs = index_q, weights, keys, q, pool, layout
+        traffic += _bytes(index_q, weights, keys)
+        yield Call("select_and_attend", fused, inputs, operations + scoring, traffic)
 
 
 def _weight(kind: str, shape: tuple[int, ...]) -> Any:
-    """Scaled so that a product is about as large as its input."""
+    """Describes weights scaled so that a product is about as large as its input."""
     *outer, inputs = shape
     parts: Any
     if kind == "mxfp4":
@@ -226,10 +209,7 @@ def _weight(kind: str, shape: tuple[int, ...]) -> Any:
         return pk.Mxfp4(*parts)
     if kind == "fp8":
         most = 0.02 * inputs**-0.5
-        parts = (
-            Drawn(shape, np.uint8, 0, 127),
-            Drawn(scale_shape(shape, (128, 128)), np.float32, -most, most),
-        )
+        parts = Drawn(shape, np.uint8, 0, 127), Drawn(scale_shape(shape, (128, 128)), np.float32, -most, most)
         return pk.Fp8(*parts)
     return Drawn(shape, jnp.bfloat16, -((3 / inputs) ** 0.5), (3 / inputs) ** 0.5)
 
@@ -237,20 +217,15 @@ def _weight(kind: str, shape: tuple[int, ...]) -> Any:
 def _products(release: Release, moe: MoeConfig, outputs: int, batch: Batch, dtype: Any) -> Iterator[Call]:
     tokens, width = batch.tokens, release.config.width
     x, matrix = Drawn((tokens, width), dtype), _weight("", (outputs, width))
-    traffic = _bytes(x, matrix, Drawn((tokens, outputs), dtype))
+    traffic: float = _bytes(x, matrix, Drawn((tokens, outputs), dtype))
     yield Call("matmul", with_options(pk.matmul), (x, matrix), 2 * tokens * outputs * width, traffic)
 
     inputs, hidden = moe.latent_width or width, moe.expert.width
     kind = "mxfp4" if moe.mxfp4 else "fp8" if release.fp8 else ""
     stacks = [_weight(kind, (moe.experts, *sides)) for sides in [(hidden, inputs)] * 2 + [(inputs, hidden)]]
-    experts = np.argsort(np.random.default_rng(2).random((tokens, moe.experts)))[:, : moe.active].astype(
-        np.int32
-    )
+    scores = np.random.default_rng(2).random((tokens, moe.experts))
+    experts = np.argsort(scores)[:, : moe.active].astype(np.int32)
     x, shares = Drawn((tokens, inputs), dtype), Drawn(experts.shape, np.float32, 0, 2 / moe.active)
-    yield Call(
-        "routed_mlp",
-        with_options(pk.routed_mlp, activation=moe.expert.activation),
-        (x, *stacks, experts, shares),
-        6 * experts.size * inputs * hidden,
-        _bytes(x, x) + _bytes(stacks) * len(np.unique(experts)) / moe.experts,
-    )
+    mlp = with_options(pk.routed_mlp, activation=moe.expert.activation)
+    traffic = _bytes(x, x) + _bytes(stacks) * len(np.unique(experts)) / moe.experts
+    yield Call("routed_mlp", mlp, (x, *stacks, experts, shares), 6 * experts.size * inputs * hidden, traffic)

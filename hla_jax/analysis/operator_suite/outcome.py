@@ -14,7 +14,7 @@ from hla_jax.analysis.operator_suite.host import on_the_cpu
 from hla_jax.analysis.operator_suite.privacy import anonymous
 from hla_jax.errors import failure_text
 
-_LONGEST_MESSAGE = 2000
+_MAX_MESSAGE = 2000
 
 
 def outcome_of(case: Case, backend: str) -> dict[str, Any]:
@@ -25,8 +25,8 @@ def outcome_of(case: Case, backend: str) -> dict[str, Any]:
             expected = jax.tree.map(np.asarray, _compiled(case.function, "reference")(*arrays))
         stage = ""
         error = largest_error(_compiled(case.function, backend)(*arrays), expected)
-    except Exception as failure:  # whatever a compiler or a driver raises is the finding
-        return {"status": "failed", "message": stage + anonymous(failure_text(failure))[:_LONGEST_MESSAGE]}
+    except Exception as failure:  # any compiler or driver error fails the case
+        return {"status": "failed", "message": stage + anonymous(failure_text(failure))[:_MAX_MESSAGE]}
     if not math.isfinite(error):
         return {"status": "wrong", "message": "results differ in shape, in type or in where they are finite"}
     status = "passed" if error <= case.tolerance else "wrong"

@@ -1,4 +1,4 @@
-"""Takes out of a text what would identify a person or a machine."""
+"""Redacts text that would identify a person or a machine."""
 
 import contextlib
 import getpass
@@ -11,19 +11,19 @@ from typing import Any
 import jax
 
 _SECRET_NAME = re.compile("TOKEN|SECRET|KEY|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
-_SHORTEST_SECRET = 6  # shorter values are settings, such as 1 or false
+_MIN_SECRET = 6  # shorter values are settings, such as 1 or false
 _ADDRESS = re.compile(r"\b[a-z][a-z0-9+]*://\S+|\b\d{1,3}(?:\.\d{1,3}){3}\b")
 _FOLDERS = re.compile(r"(?<![\w.])~?/(?:[^\s/'\"]+/)+|~/")
 
 
 def anonymous(tree: Any) -> Any:
-    """The same lists and dictionaries, with each text cleaned. Of a path, only the last name stays."""
-    return jax.tree.map(lambda leaf: _cleaned(leaf) if isinstance(leaf, str) else leaf, tree)
+    """Redacts every string in nested lists and dicts. Only the last component of a path stays."""
+    return jax.tree.map(lambda leaf: _redact(leaf) if isinstance(leaf, str) else leaf, tree)
 
 
-def _cleaned(text: str) -> str:
+def _redact(text: str) -> str:
     for name, value in os.environ.items():
-        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
+        if _SECRET_NAME.search(name) and len(value) >= _MIN_SECRET:
             text = text.replace(value, "<secret>")
     text = _ADDRESS.sub("<address>", text)
     host = socket.gethostname()
