@@ -7,7 +7,7 @@ from pallas_kernels import Activation
 
 
 class MixerConfig:
-    """The base of each mixer's frozen dataclass. It says what the rest of the library needs to know."""
+    """The base class of the mixers' frozen dataclasses, with what the rest of the library reads."""
 
     kind: ClassVar[str]
     """The mixer's name in a `Layout`."""
@@ -22,7 +22,7 @@ class MixerConfig:
 
     @property
     def operators(self) -> tuple[str, ...]:
-        """The operators of `pallas_kernels` that it needs beside products and norms."""
+        """The `pallas_kernels` operators that the mixer needs besides matmuls and norms."""
         return ("attention", "project_and_select") if self.indexer else ("attention",)
 
     @property
@@ -72,7 +72,7 @@ class KdaConfig(MixerConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class KeyPoolConfig:
-    """Each group of `tokens` has one index key, and is selected as a whole."""
+    """Pooled index keys: each group of `tokens` tokens has one key, and is selected as a whole."""
 
     tokens: int
     selects_tail: bool
@@ -135,7 +135,7 @@ class LatentAttentionConfig(MixerConfig):
     eps: float
     indexer: IndexerConfig | None = None
     reuses_selection: bool = False
-    """Whether it attends to the selection of the last indexer that is `shared`."""
+    """Whether the layer attends to the selection of the last `shared` indexer."""
 
     @property
     def title(self) -> str:
@@ -151,9 +151,9 @@ class RotaryConfig:
     """Rotary position embedding (RoPE)."""
 
     frequencies: tuple[float, ...]
-    """Radians per position. With n frequencies, number i turns a head's channels i and n + i."""
+    """Radians per position. With n frequencies, the i-th rotates a head's channels i and n + i."""
     scale: float = 1.0
-    """A factor on the channels that turn, as in YaRN."""
+    """A factor on the rotated channels, as in YaRN."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +169,7 @@ class AttentionConfig(MixerConfig):
     """Whether each head's query is followed by a gate for its output, in the same matrix."""
     head_norm: bool = False
     gain_offset: float = 0.0
-    """Added to the stored gains of the heads' norms."""
+    """An offset added to the stored weights of the per-head RMSNorms."""
     bias: bool = False
     output_bias: bool = False
 
@@ -224,7 +224,7 @@ class PlainResiduals:
     """The usual residual stream: one running sum."""
 
     gain_offset: float = 0.0
-    """Added to the stored gains of the norms that read it."""
+    """An offset added to the stored weights of the RMSNorms that read the stream."""
 
 
 @dataclass(frozen=True)
@@ -234,7 +234,7 @@ class AttentionResiduals:
 
 @dataclass(frozen=True)
 class HyperConnections:
-    """Several running sums, which each sublayer mixes with weights that depend on the token."""
+    """Several residual streams, which each sublayer mixes with weights that depend on the token."""
 
     streams: int
     iterations: int
@@ -244,7 +244,7 @@ class HyperConnections:
 
 @dataclass(frozen=True)
 class GeluMlpConfig:
-    """Two matrices, and GELU in its tanh form."""
+    """An ungated MLP with the tanh approximation of GELU."""
 
     width: int
 
@@ -274,7 +274,7 @@ class VisionConfig:
     projector: GeluProjectorConfig | GatedProjectorConfig
     rotary_base: float = 10000.0
     interleaved_rotary: bool = False
-    """Adjacent channels turn together, by column and by row in turn. Otherwise halves do, rows first."""
+    """Whether RoPE pairs adjacent channels, alternating column and row, or else halves, rows first."""
     patch_frames: int = 1
     """A patch holds this many copies of its pixels."""
     position_grid: tuple[int, int] | None = None
@@ -301,11 +301,11 @@ class ModelConfig:
     tied_head: bool = False
     vision: VisionConfig | None = None
     first_layer: int = 0
-    """The number of the first of `layers`, if they are only a run of the model's."""
+    """The index of `layers[0]` in the whole model, if only a range of layers is loaded."""
 
     @property
     def numbers(self) -> range:
-        """The numbers that `layers` have in the whole model."""
+        """The indices of `layers` in the whole model."""
         return range(self.first_layer, self.first_layer + len(self.layers))
 
     @property

@@ -1,4 +1,4 @@
-"""Reports that show as text in a terminal and as tables in a notebook, and their pictures."""
+"""Renders reports as text in a terminal and as tables in a notebook, and makes their plots."""
 
 import html
 import os
@@ -11,8 +11,7 @@ from hla_jax.errors import ConfigError
 class Table(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
-    words: int = 1
-    """So many columns are set to the left. The others hold figures."""
+    words: int = 1  # the number of left-aligned columns; the others hold figures
 
     def as_text(self) -> str:
         rows = [[" ".join(cell.split()) for cell in row] for row in (self.headers, *self.rows)]
@@ -40,7 +39,7 @@ Block = str | Table
 
 
 def _escaped(text: str) -> str:
-    """A notebook would also typeset what lies between dollar signs."""
+    """Escapes HTML, and also dollar signs, which a notebook would typeset as maths."""
     return html.escape(text).replace("$", "<span>$</span>").replace("\n", "<br>")
 
 
@@ -49,7 +48,7 @@ def as_html(blocks: Iterable[Block]) -> str:
 
 
 class Shown:
-    """For a dataclass, give `repr=False`."""
+    """A report that renders its `_blocks` as text or HTML. A dataclass must set `repr=False`."""
 
     def _blocks(self) -> Iterable[Block]:
         raise NotImplementedError
@@ -79,7 +78,7 @@ def saved(figure: Any, path: str | os.PathLike[str] | None) -> Any:
 
 
 def runs_of(numbers: Iterable[int]) -> str:
-    """Such as "0-2, 4". A long list loses its middle."""
+    """Formats numbers as ranges, such as "0-2, 4". The middle of a long list is left out."""
     runs: list[list[int]] = []
     for number in numbers:
         if runs and runs[-1][-1] == number - 1:

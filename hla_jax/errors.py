@@ -1,11 +1,11 @@
-"""Errors that the caller can mend. Each message names the cause."""
+"""Errors that the caller can fix. Each message names the cause."""
 
 import numbers
 from typing import Any
 
 
 class HlaError(Exception):
-    """The base of them all."""
+    """The base class of the library's errors."""
 
 
 class ConfigError(HlaError, ValueError):
@@ -21,7 +21,7 @@ class PromptError(HlaError, ValueError):
 
 
 class CapacityError(HlaError):
-    """The work does not fit in the memory there is."""
+    """The work does not fit in the available memory."""
 
 
 class BusyError(CapacityError):
@@ -45,7 +45,7 @@ def is_integer(value: Any) -> bool:
 
 
 def is_number(value: Any) -> bool:
-    """A real number within float32's range."""
+    """Whether the value is a real number within float32's range."""
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) <= 3e38  # type: ignore[operator]
 
 
@@ -65,11 +65,11 @@ def require_above(name: str, value: Any, bound: float) -> None:
 
 
 def brief(value: Any) -> str:
-    """A value's repr, cut to a length that suits a message."""
+    """Returns a value's repr, truncated for an error message."""
     text = repr(value)
     return text if len(text) <= 120 else text[:117] + "..."
 
 
 def failure_text(error: Exception) -> str:
-    """One line, since compilers and plugins print whole programs."""
+    """Formats an error on one line, since compilers and plugins print whole programs."""
     return " ".join(f"{type(error).__name__}: {error}".split())

@@ -1,4 +1,4 @@
-"""Reads text and JSON files as people and their editors save them, and writes files whole."""
+"""Reads text and JSON files in the encodings that editors use, and writes files atomically."""
 
 import codecs
 import contextlib
@@ -21,7 +21,7 @@ def refuse_lfs_pointer(path: object, start: bytes) -> None:
 
 
 def decode_text(data: bytes, name: object, error: type[HlaError]) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark. Line ends become newlines."""
+    """Decodes UTF-8, or UTF-16 with a byte-order mark, and normalises line endings."""
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -55,10 +55,10 @@ def make_folder(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole, and on the disk. Writers take turns."""
+    """Yields a file that replaces `path` once it is complete and synced. Concurrent writers take turns."""
     partial = path.parent / f"{path.name}.partial"
     try:
-        with _alone_in(partial) as file:
+        with _open_locked(partial) as file:
             try:
                 yield file
                 file.flush()
@@ -77,8 +77,7 @@ def writing_error(path: Path, cause: OSError, advice: str = "") -> HlaError:
     return error(f"cannot write {path}: {cause.strerror or cause}{advice}")
 
 
-def _alone_in(path: Path) -> BinaryIO:
-    """Empty, and locked until it is closed."""
+def _open_locked(path: Path) -> BinaryIO:
     while True:
         file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb")
         with contextlib.suppress(ImportError, OSError):  # not every system has locks

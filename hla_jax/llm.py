@@ -1,4 +1,4 @@
-"""A loaded model, as users meet it."""
+"""`LLM`, the user's interface to a loaded model."""
 
 import contextlib
 import functools
@@ -50,7 +50,7 @@ class _Backends(dict[str, str]):
 
 
 class LLM:
-    """Made by `hla_jax.load`. A prompt is a string or token ids; a list of prompts gives a list.
+    """A model from `hla_jax.load`. A prompt is a string or token ids; a list of prompts gives a list.
 
     An image is a path, bytes, a PIL image or a uint8 array, and a clip is a list of them. Among ids,
     one placeholder stands for each. In text, `image_placeholder` does; without any, the images go
@@ -60,13 +60,12 @@ class LLM:
     def __init__(self, engine: Engine, origin: Origin) -> None:
         self._engine, self._prompts, self.family = engine, engine.prompts, engine.prompts.family
         self.origin = origin
-        """What is known of the checkpoint, for the library's own tools. It may change between releases."""
+        """The checkpoint's metadata, for the library's own tools. It may change between releases."""
         self._fingerprint = Fingerprint(engine.core, origin)
 
     def __repr__(self) -> str:
-        return (
-            f"LLM({self.family}, {len(self.model.layers)} layers, {self.model.dtype}, {self.model.backend})"
-        )
+        model = self.model
+        return f"LLM({self.family}, {len(model.layers)} layers, {model.dtype}, {model.backend})"
 
     def _repr_html_(self) -> str:
         return as_html([repr(self), schedule_table(schedule(self.model.config))])
@@ -87,7 +86,7 @@ class LLM:
 
     @functools.cached_property
     def backends(self) -> dict[str, str]:
-        """What computes each operator that the text model uses, as found in the programs of a decode step.
+        """The backend of each operator that the text model uses, as found in the programs of a decode step.
 
         Where a backend has no kernel for a call and leaves it to XLA, that shows as "xla", or as "tpu+xla".
         """
@@ -109,11 +108,11 @@ class LLM:
 
     @property
     def image_placeholder(self) -> str | None:
-        """What stands for an image in a text prompt. None if the model takes no images."""
+        """The string that marks an image in a text prompt, or None if the model takes no images."""
         return self._prompts.image_format.spellings[-1] if self._prompts.image_format else None
 
     def warm_up(self) -> None:
-        """Compiles every shape of step and of image now, so that no later call but `trace` has to."""
+        """Compiles every step size and image size, so that no later call but `trace` has to compile."""
         self._engine.core.warm_up(self._prompts.most_patches)
 
     def save(self, path: str | os.PathLike[str], force: bool = False) -> None:
@@ -125,7 +124,7 @@ class LLM:
             save_model(self.origin, self.model, path, force)
 
     def image_features(self, image: Any) -> Float[np.ndarray, "tokens width"]:
-        """Returns what the text model gets in place of embeddings, for one image or clip."""
+        """Returns the features that replace the token embeddings for one image or clip."""
         require_room_for(picture := self._prompts.picture(image, "the image"))
         return self._engine.core.image_features(picture)
 
@@ -136,12 +135,11 @@ class LLM:
     def logits(self, prompt: Prompt | Prompts, images: Images = ()) -> LogitsArray | list[LogitsArray]:
         """Returns the float32 logits of every position."""
         prompts, vocab_size = self._read(prompt, images), self.model.config.vocab_size
-        tokens, advice = sum(len(each.ids) for each in prompts), "score() works in bounded memory"
-        memory.require_room(
-            f"the logits of {tokens:,} tokens", 4 * tokens * vocab_size, memory.host_bytes(), advice
-        )
+        tokens = sum(len(each.ids) for each in prompts)
+        what, advice = f"the logits of {tokens:,} tokens", "score() works in bounded memory"
+        memory.require_room(what, 4 * tokens * vocab_size, memory.host_bytes(), advice)
         requests = self._engine.run([Logits(each, vocab_size) for each in prompts])
-        return _like(prompt, [request.logits for request in requests])
+        return _unbatch(prompt, [request.logits for request in requests])
 
     @overload
     def score(self, context: Prompt, continuation: Prompt, images: Images = ()) -> Scores: ...
@@ -158,9 +156,8 @@ class LLM:
         The images belong to the context.
         """
         contexts = self._read(context, images)
-        continuations = list(
-            map(self._prompts.ids, continuation if is_batch(continuation) else [continuation])
-        )
+        targets = continuation if is_batch(continuation) else [continuation]
+        continuations = list(map(self._prompts.ids, targets))
         if not is_batch(context):
             contexts *= len(continuations)
         elif not is_batch(continuation):
@@ -170,7 +167,7 @@ class LLM:
         requests = list(map(Scoring, contexts, continuations))
         self._prompts.require_length(max((len(request.tokens) for request in requests), default=0))
         scores = [request.logprobs for request in self._engine.run(requests)]
-        return scores if is_batch(context) else _like(continuation, scores)
+        return scores if is_batch(context) else _unbatch(continuation, scores)
 
     @overload
     def trace(self, prompt: Prompt, images: Images = ()) -> Trace: ...
@@ -179,11 +176,10 @@ class LLM:
     def trace(self, prompt: Prompt | Prompts, images: Images = ()) -> Trace | list[Trace]:
         """Records what each layer computed, selected and routed."""
         prompts, config = self._read(prompt, images), self.model.config
-        memory.require_room(
-            "the trace", sum(trace_bytes(config, len(each.ids)) for each in prompts), memory.host_bytes()
-        )
+        needed = sum(trace_bytes(config, len(each.ids)) for each in prompts)
+        memory.require_room("the trace", needed, memory.host_bytes())
         requests = self._engine.run([Tracing(each, config) for each in prompts])
-        return _like(prompt, [request.result() for request in requests])
+        return _unbatch(prompt, [request.result() for request in requests])
 
     @overload
     def generate(
@@ -233,9 +229,9 @@ class LLM:
         priority: from -100 to 100. Among calls that share the model, the higher goes first.
         timeout: seconds, after which the call raises `DeadlineError`.
         """
-        options = _options_among(locals())
+        options = _pick_options(locals())
         requests = self._engine.run(self._engine.continuations(self._read(prompt, images), options))
-        return _like(prompt, [request.completion() for request in requests])
+        return _unbatch(prompt, [request.completion() for request in requests])
 
     @overload
     def chat(
@@ -282,10 +278,10 @@ class LLM:
 
         It takes the options of `generate`, and those of `Tokenizer.encode_chat`.
         """
-        options = _options_among(locals()) | {"tool_choice": tool_choice, "response_format": response_format}
+        options = _pick_options(locals()) | {"tool_choice": tool_choice, "response_format": response_format}
         batched = is_list(messages) and bool(messages) and is_list(messages[0])
         shown = images_by_prompt(images, len(messages)) if batched else [images]
-        requests = self._turns(messages if batched else [messages], shown, tools, thinking, options)
+        requests = self._chat_requests(messages if batched else [messages], shown, tools, thinking, options)
         completions = [request.completion() for request in self._engine.run(requests)]
         return completions if batched else completions[0]
 
@@ -295,7 +291,7 @@ class LLM:
         """Yields the text of `generate` as it is made."""
         self._prompts.require_tokenizer("streaming text")
         (request,) = self._engine.continuations([self._prompts.read(prompt, images)], options)
-        return Stream(self._pieces(request, lambda delta: delta.text))
+        return Stream(self._stream(request, lambda delta: delta.text))
 
     def stream_chat(
         self,
@@ -307,11 +303,11 @@ class LLM:
         **options: Unpack[ChatOptions],
     ) -> Stream[Delta]:
         """Yields the reasoning and the text of `chat` as they are made."""
-        (request,) = self._turns([messages], [images], tools, thinking, dict(options))
-        return Stream(self._pieces(request, lambda delta: delta))
+        (request,) = self._chat_requests([messages], [images], tools, thinking, dict(options))
+        return Stream(self._stream(request, lambda delta: delta))
 
     def session(self) -> Session:
-        """Starts an empty context, which stays computed as it grows."""
+        """Starts an empty session, which keeps its KV cache and recurrent state between calls."""
         return Session(self._engine, self._fingerprint)
 
     def resume(self, path: str | os.PathLike[str]) -> Session:
@@ -327,7 +323,7 @@ class LLM:
             return [self._prompts.read(prompt, images)]
         return list(map(self._prompts.read, prompt, images_by_prompt(images, len(prompt))))
 
-    def _turns(
+    def _chat_requests(
         self,
         conversations: Sequence[Any],
         images: Images,
@@ -340,7 +336,7 @@ class LLM:
         prompts = [self._prompts.read_chat(each, tools, thinking, shown, **extras) for each, shown in pairs]
         return self._engine.generations(prompts, options)
 
-    def _pieces(
+    def _stream(
         self, request: Generation, shown: Callable[[Delta], Piece]
     ) -> Generator[Piece, None, Completion]:
         sent = 0
@@ -352,10 +348,10 @@ class LLM:
         return request.completion()
 
 
-def _options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Picks a call's options of generation. Unknown ones stay in, for the engine to refuse by name."""
+def _pick_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Picks a call's generation options. Unknown ones are kept, for the engine to refuse by name."""
     return {name: arguments[name] for name in OPTIONS} | arguments["unknown"]
 
 
-def _like(prompt: Any, results: list[Any]) -> Any:
+def _unbatch(prompt: Any, results: list[Any]) -> Any:
     return results if is_batch(prompt) else results[0]

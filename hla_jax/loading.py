@@ -1,4 +1,4 @@
-"""From a source to a model that is ready to use. Every check comes before the long work."""
+"""Loads a model from a checkpoint. Every check runs before the slow work."""
 
 import dataclasses
 import functools
@@ -81,7 +81,7 @@ def load_for(
     layers: str | range | None = None,
     stream: bool = False,
 ) -> LLM:
-    """`load`, where `check` can refuse the work ahead before weights are fetched, or read."""
+    """Loads as `load` does, but lets `check` refuse the job before weights are fetched or read."""
     dtype, backend = arithmetic_dtype(dtype, on_cpu=jax.default_backend() == "cpu"), _backend(backend)
     engine = engine.for_backend(backend)
     if stream and mesh is not None:
@@ -101,11 +101,8 @@ def load_for(
             least, advice = least_weight_bytes(describe_model(release)), "stream, or load only some layers"
             memory.require_room(f"the weights of {source}", least, room, advice)
         check(prompts := prompt_reader(release, folder))
-        stop_ids = {
-            *release.stop_ids,
-            *_generation_stop_ids(folder),
-            *(prompts.tokenizer.stop_ids if prompts.tokenizer else ()),
-        }
+        stop_ids = {*release.stop_ids, *_generation_stop_ids(folder)}
+        stop_ids.update(prompts.tokenizer.stop_ids if prompts.tokenizer else ())
         opened.fetch_weights(wanted)
         contents = read_contents(folder, wanted)
         found = contents.tensors
@@ -133,7 +130,7 @@ def load_for(
 
 
 def load_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer:
-    """The tokenizer of any source that `load` takes. It needs no weights."""
+    """Loads the tokenizer of any source that `load` takes. It needs no weights."""
     with open_source(folder) as opened:
         return Tokenizer(opened.folder)
 
@@ -184,7 +181,7 @@ def prompt_reader(release: Release, folder: Path) -> PromptReader:
 
 
 def _image_settings(folder: Path) -> Fields:
-    """`transformers` saves them inside processor_config.json, and reads those first."""
+    """Reads the image processor's config. As in `transformers`, processor_config.json comes first."""
     if (path := folder / "processor_config.json").exists():
         processor = Fields(read_json(path), str(path))
         if "image_processor" in processor:

@@ -1,4 +1,4 @@
-"""How much memory there is."""
+"""Measures free host and device memory."""
 
 import contextlib
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def host_bytes() -> int:
 
 
 def device_bytes(devices: Sequence[Any] = ()) -> int:
-    """The least free memory on any of these local devices. By default, on the one that JAX computes on."""
+    """Returns the least free memory among these local devices, by default on JAX's first device."""
     stats = [device.memory_stats() or {} for device in devices or jax.local_devices()[:1]]
     if jax.default_backend() == "cpu" or "bytes_limit" not in stats[0]:
         return host_bytes() // len(stats)
@@ -45,10 +45,10 @@ def device_bytes(devices: Sequence[Any] = ()) -> int:
 
 
 def readable(size: float) -> str:
-    unit, name = next(
-        (unit for unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if size >= unit[0]), (1e3, "kB")
-    )
-    return f"{size / unit:,.2f} {name}"
+    for unit, name in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")):
+        if size >= unit:
+            return f"{size / unit:,.2f} {name}"
+    return f"{size / 1e3:,.2f} kB"
 
 
 def require_room(what: str, needed: int, free: int, advice: str = "") -> None:

@@ -23,10 +23,10 @@ def residuals_name(config: ModelConfig) -> str:
 
 
 def _mixer_text(mixer: MixerConfig) -> str:
-    selection = (
-        f", top {mixer.indexer.top_k:,}" if mixer.indexer else ", shared selection" * mixer.reuses_selection
-    )
-    return f"{mixer.title}, {mixer.heads} heads{selection}"
+    text = f"{mixer.title}, {mixer.heads} heads"
+    if mixer.indexer:
+        return f"{text}, top {mixer.indexer.top_k:,}"
+    return text + ", shared selection" * mixer.reuses_selection
 
 
 def _feed_forward_text(part: MlpConfig | MoeConfig) -> str:
@@ -36,7 +36,7 @@ def _feed_forward_text(part: MlpConfig | MoeConfig) -> str:
 
 
 def schedule(config: ModelConfig) -> list[dict[str, Any]]:
-    """For each kind of layer: its `mixer`, its `feed_forward`, and the numbers of those `layers`."""
+    """Returns the `mixer`, the `feed_forward` and the indices (`layers`) of each kind of layer."""
     kinds = collections.defaultdict(list)
     for number, layer in enumerate(config.layers, config.first_layer):
         kinds[_mixer_text(layer.mixer), _feed_forward_text(layer.feed_forward)].append(number)
@@ -49,21 +49,20 @@ def schedule_table(kinds: list[dict[str, Any]]) -> Table:
 
 
 def operators(config: ModelConfig) -> list[str]:
-    """Those of `pallas_kernels` that it needs."""
+    """Returns the `pallas_kernels` operators that the model needs."""
     needed = ["matmul", "norm", *["mix_norm"] * isinstance(config.residuals, AttentionResiduals)]
     for layer in config.layers:
         needed += layer.mixer.operators
         part = layer.feed_forward
-        needed += (
-            ["gated_mlp"]
-            if isinstance(part, MlpConfig)
-            else ["routed_mlp", *["gated_mlp"] * bool(part.shared)]
-        )
+        if not isinstance(part, MlpConfig):
+            needed.append("routed_mlp")
+        if isinstance(part, MlpConfig) or part.shared:
+            needed.append("gated_mlp")
     return list(dict.fromkeys(needed + ["attention"] * bool(config.vision)))
 
 
 def parts(config: ModelConfig) -> dict[str, dict[str, Any]]:
-    """By name, each part's settings. One that differs between layers has a list of its values."""
+    """Returns each part's settings by name. A setting that differs between layers is a list of its values."""
     found: dict[str, dict[str, list[Any]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     outer = {name: getattr(config, name) for name in ("vocab_size", "width", "eps", "tied_head")}
     named: list[tuple[str, Any]] = [("embedding and head", outer), (residuals_name(config), config.residuals)]

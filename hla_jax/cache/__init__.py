@@ -1,1 +1,1 @@
-"""What sequences keep between steps: the arrays, and the account of who holds which part."""
+"""The KV cache and recurrent state: their arrays, the block manager, prefix caching and offloading."""

@@ -1,4 +1,4 @@
-"""Which pages and state slots are held, and by how many. Plain host Python.
+"""Allocates and reference-counts KV cache pages and state slots, in plain Python on the host.
 
 Pages are logical addresses: which tier has their rows is not the block manager's concern.
 """
@@ -13,20 +13,18 @@ from hla_jax.cache.prefixes import PrefixTree, Snapshot
 
 @dataclass
 class Allocation:
-    """All of one sequence's state, which is taken and given back as a unit."""
+    """One sequence's slot and pages, which are allocated and freed as a unit."""
 
     slot: int
     pages: "array[int]" = field(default_factory=lambda: array("i"))
-    state: Snapshot | None = None
-    """What its first step must put into the slot."""
-    original: int | None = None
-    """A shared page that its first step must copy, since it will write there."""
+    state: Snapshot | None = None  # recurrent state that the first step must load into the slot
+    original: int | None = None  # a shared page that the first step must copy before writing to it
 
 
 class BlockManager:
     """Nothing is cleared on reuse: operators never use what a sequence has not written itself.
 
-    A page of the tree that nobody holds is idle. It counts as free, and goes out when no other is left.
+    A page of the prefix tree that nobody holds is idle. It counts as free, and is evicted as a last resort.
     """
 
     def __init__(self, slots: int, pages: int, page_size: int, most_snapshots: int | None = None) -> None:
@@ -34,18 +32,18 @@ class BlockManager:
         self.tree = PrefixTree(most_snapshots)
         self.evicted_pages = 0
         self._slots = list(reversed(range(slots)))
-        # Returned pages go out first, so that a reserved pool touches as little memory as it can.
-        self._returned = array("i")
-        self._holders = array("i")  # of each page that has ever gone out
+        # Freed pages are reused first, so that a reserved pool touches as little memory as it can.
+        self._freed = array("i")
+        self._ref_counts = array("i")  # for each page that has ever been allocated
         self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
     def free_pages(self) -> int:
-        return self.total_pages - len(self._holders) + len(self._returned) + len(self._idle)
+        return self.total_pages - len(self._ref_counts) + len(self._freed) + len(self._idle)
 
     @property
     def held_pages(self) -> int:
-        return len(self._holders) - self._holders.count(0)
+        return len(self._ref_counts) - self._ref_counts.count(0)
 
     @property
     def idle_pages(self) -> int:
@@ -62,15 +60,14 @@ class BlockManager:
         return -(-tokens // self._page_size)
 
     def open(self, tokens: int, shared: Sequence[int] = (), shared_tokens: int = 0) -> Allocation | None:
-        """A slot and pages for `tokens`, if there are both. The first `shared_tokens` lie in `shared`."""
+        """Allocates a slot and pages for `tokens`, or neither. The first `shared_tokens` lie in `shared`."""
         if not self._slots or self.pages_for(tokens) - len(shared) > self.free_pages:
             return None
         allocation = Allocation(self._slots.pop(), array("i", shared))
-        copies = shared_tokens % self._page_size and (
-            self._holders[shared[-1]] > 1 or shared[-1] in self.tree
-        )
+        ends_mid_page = shared_tokens % self._page_size > 0
+        must_copy = ends_mid_page and (self._ref_counts[shared[-1]] > 1 or shared[-1] in self.tree)
         self.hold(shared)
-        if copies:
+        if must_copy:
             allocation.original = allocation.pages.pop()
         if self.extend(allocation, tokens):
             return allocation
@@ -92,48 +89,48 @@ class BlockManager:
         self.release(allocation.pages)
 
     def started(self, allocation: Allocation) -> None:
-        """Its first step is queued, and later ones come after it on every device."""
+        """Releases the copied page once the first step is queued, since every device runs steps in order."""
         if allocation.original is not None:
             self.release([allocation.original])
         allocation.state = allocation.original = None
 
     def hold(self, pages: Sequence[int]) -> None:
         for page in pages:
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
             self._idle.pop(page, None)
 
     def release(self, pages: Sequence[int]) -> None:
-        """The last first, so that a prefix is evicted from its end."""
+        """Releases the pages from last to first, so that a prefix is evicted from its end."""
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             if page in self.tree:
                 self._idle[page] = None
             else:
-                self._returned.append(page)
+                self._freed.append(page)
 
     def publish(self, key: bytes, page: int) -> None:
-        """It takes the place of an idle twin, which would be evicted first and cut the path."""
-        if (twin := self.tree.page_of(key)) is not None:
-            if twin not in self._idle:
+        """Adds a page to the tree. It replaces an idle duplicate, whose eviction would cut the path."""
+        if (duplicate := self.tree.page_of(key)) is not None:
+            if duplicate not in self._idle:
                 return
-            del self._idle[twin]
-            self._returned.append(twin)
+            del self._idle[duplicate]
+            self._freed.append(duplicate)
         self.tree.set_page(key, page)
 
     def forget_prefixes(self) -> None:
         self.tree = PrefixTree(self.tree.most_snapshots)
-        self._returned.extend(self._idle)
+        self._freed.extend(self._idle)
         self._idle.clear()
 
     def _take_one(self) -> int:
-        if self._returned:
-            page = self._returned.pop()
-        elif (page := len(self._holders)) < self.total_pages:
-            self._holders.append(0)
+        if self._freed:
+            page = self._freed.pop()
+        elif (page := len(self._ref_counts)) < self.total_pages:
+            self._ref_counts.append(0)
         else:
             self.tree.remove(page := self._idle.popitem(last=False)[0])
             self.evicted_pages += 1
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page

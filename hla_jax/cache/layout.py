@@ -14,12 +14,9 @@ from hla_jax.layers.weights import Axis
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    shape: tuple[int, ...]
-    """Of a row, or of a sequence's state, without a backend's padding."""
-    tokens_per_row: int = 0
-    """0 for state."""
-    hot: bool = False
-    """Whether the device has only a buffer of its rows."""
+    shape: tuple[int, ...]  # of a row, or of a sequence's state, without a backend's padding
+    tokens_per_row: int = 0  # 0 for recurrent state
+    hot: bool = False  # whether the device holds only a buffer of the rows
 
     @property
     def is_paged_on_device(self) -> bool:
@@ -28,7 +25,7 @@ class Part:
     def places(
         self, rows: Int[np.ndarray, " rows"], page_size: int, holders: int
     ) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
-        """Which of its sequence's pages holds each row, and where, if a page is spread over `holders`."""
+        """Returns each row's page within its sequence and its offset, for pages sharded `holders` ways."""
         page, within = np.divmod((rows + 1) * self.tokens_per_row - 1, page_size)
         offset, each = within // self.tokens_per_row, -(-page_size // self.tokens_per_row) // holders
         return page, offset % holders * each + offset // holders
@@ -50,6 +47,6 @@ def _sizes(axes: tuple[int | Axis, ...]) -> tuple[int, ...]:
 
 
 def parts_of(model: Model, size: CacheSize) -> list[list[Part]]:
-    """For each layer, in the order of its cache's leaves."""
+    """Returns each layer's parts, in the order of its cache's leaves."""
     parts = _Parts(size.slots, size.pages, size.page_size, size.dtype, hot_pages=size.hot_pages)
     return [jax.tree.leaves(layer.mixer.describe_cache(parts)) for layer in model.layers]

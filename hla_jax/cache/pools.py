@@ -20,7 +20,7 @@ from sharding.transfers import least_of_processes
 
 
 def own_bytes(shapes: Any) -> int:
-    """Of these arrays, on a device that has a part of each."""
+    """Returns the bytes of one shard of each of these arrays, summed."""
     return sum(
         math.prod(array.sharding.shard_shape(array.shape) if array.sharding else array.shape)
         * array.dtype.itemsize
@@ -29,23 +29,20 @@ def own_bytes(shapes: Any) -> int:
 
 
 def bytes_on_a_device(model: Model, shapes: Any) -> Int[np.ndarray, " stages"]:
-    """What each device of each stage holds of these arrays."""
+    """Returns the bytes of these arrays on one device of each pipeline stage."""
     stages = model.stage_contexts(split=False)
     held = np.zeros(len(stages), np.int64)
     for array in jax.tree.leaves(shapes):
-        there = [
-            not stage.devices or stage.devices.devices.flat[0] in array.sharding.device_set
-            for stage in stages
-        ]
+        there = [not s.devices or s.devices.devices.flat[0] in array.sharding.device_set for s in stages]
         held[there] += own_bytes(array)
     return held
 
 
 def free_bytes(mesh: DeviceMesh | None) -> int:
-    """On the fullest device. Every process gets the same figure, and so decides alike."""
-    return (
-        least_of_processes(memory.device_bytes(mesh.whole.local_devices)) if mesh else memory.device_bytes()
-    )
+    """Returns the free bytes of the fullest device. All processes get the same figure, and decide alike."""
+    if not mesh:
+        return memory.device_bytes()
+    return least_of_processes(memory.device_bytes(mesh.whole.local_devices))
 
 
 def pool_dtype(dtype: str, backend: str) -> DTypeLike:
@@ -64,7 +61,6 @@ def reserve_cache(model: Model, size: CacheSize) -> list[Any]:
 
 @functools.lru_cache(maxsize=64)
 def _reserver(shape: jax.ShapeDtypeStruct) -> Callable[[], Array]:
-    """Each device makes its own part."""
     sharding: Any = shape.sharding
     own = functools.partial(reserve, sharding.shard_shape(shape.shape), shape.dtype)
     make = jax.shard_map(

@@ -1,4 +1,4 @@
-"""Computed prefixes, by their content: a tree of pages, some with a snapshot of the recurrent state."""
+"""The prefix cache: a tree of pages keyed by content, some with a snapshot of the recurrent state."""
 
 import hashlib
 from collections import OrderedDict, defaultdict
@@ -9,30 +9,28 @@ import numpy as np
 
 from hla_jax.prompts.inputs import Span
 
-# For each layer that has any, one sequence's state.
-Snapshot = dict[int, Any]
+Snapshot = dict[int, Any]  # one sequence's recurrent state, for each layer that has any
 IsAwaited = Callable[[bytes, int], bool]
 
 
 def page_keys(
     tokens: Sequence[int], images: Sequence[Span], page_size: int, pages: int, root: bytes = b""
 ) -> list[bytes]:
-    """Each covers its page and all before it, so a key is a path in the tree. Other roots share nothing."""
+    """Hashes each page with all before it, so a key is a path in the tree. Different roots share no keys."""
     pictures = defaultdict[int, bytes](bytes)
     for span in images:  # an image's tokens are all one placeholder
         pictures[span.start // page_size] += span.start.to_bytes(4) + span.picture.digest
     keys, key = [], hashlib.blake2b(root, digest_size=20).digest()
     for nth, ids in enumerate(np.array(tokens[: pages * page_size], np.int32).reshape(pages, page_size)):
-        keys.append(
-            key := hashlib.blake2b(key + ids.tobytes() + pictures.get(nth, b""), digest_size=20).digest()
-        )
+        key = hashlib.blake2b(key + ids.tobytes() + pictures.get(nth, b""), digest_size=20).digest()
+        keys.append(key)
     return keys
 
 
 class PrefixTree:
-    """Recurrent state cannot be rewound, so a request can only go on from a page that has a snapshot.
+    """Recurrent state cannot be rewound, so a request can only resume from a page that has a snapshot.
 
-    `most_snapshots` is None for a model without such state, which can go on from any page.
+    `most_snapshots` is None for a model without such state, which can resume from any page.
     """
 
     def __init__(self, most_snapshots: int | None = None) -> None:
@@ -46,7 +44,7 @@ class PrefixTree:
         return page in self._keys
 
     def match(self, keys: Sequence[bytes]) -> tuple[list[int], int]:
-        """The pages of the longest known prefix, and how many of them a request can use."""
+        """Returns the pages of the longest cached prefix, and how many of them a request can use."""
         pages = []
         for key in keys:
             if (page := self._pages.get(key)) is None:
@@ -70,7 +68,7 @@ class PrefixTree:
         self._pages[key], self._keys[page] = page, key
 
     def add_snapshot(self, key: bytes, depth: int, snapshot: Snapshot, is_awaited: IsAwaited) -> None:
-        """The least recently used leaves, of those that no request waits to go on from."""
+        """Adds a snapshot, and evicts the least recently used. Those that requests await go last."""
         if key in self._pages:
             self._depths[key], self.snapshots[key] = depth, snapshot
             self.snapshots.move_to_end(key)

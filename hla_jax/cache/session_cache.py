@@ -1,4 +1,4 @@
-"""What sessions keep between their requests."""
+"""The pages and recurrent state that sessions keep between their requests."""
 
 import weakref
 from array import array
@@ -12,13 +12,12 @@ from hla_jax.cache.prefixes import Snapshot
 
 @dataclass(eq=False)
 class SessionCache:
-    """A sequence's state after so many tokens. It never changes, so forks share it."""
+    """A sequence's cache after `tokens` tokens. It never changes, so forks share it."""
 
     tokens: int
     pages: "array[int]"
     state: Snapshot
-    dropped: bool = False
-    """Whether the engine has taken it back. The tokens must then be computed again."""
+    dropped: bool = False  # whether the engine has evicted it, so that the tokens must be recomputed
 
 
 class SessionCacheManager:
@@ -27,7 +26,7 @@ class SessionCacheManager:
     def __init__(self) -> None:
         self.dropped = 0
         self._pages: dict[weakref.ref[SessionCache], array[int]] = {}  # the least recently used first
-        # Only a note: the garbage collector may run in the middle of a step.
+        # Released later, by `sweep`: the garbage collector may run in the middle of a step.
         self._unreferenced: deque[weakref.ref[SessionCache]] = deque()
 
     def keep(self, tokens: int, held: Sequence[int], state: Snapshot) -> SessionCache:
@@ -51,7 +50,7 @@ class SessionCacheManager:
     def drop_surplus(
         self, block_manager: BlockManager, most_pages: int, in_use: Collection[SessionCache | None]
     ) -> bool:
-        """The oldest that is not in use, if several hold more than so many pages together."""
+        """Drops the oldest idle cache, if several together hold more than `most_pages` pages."""
         if len(self._pages) < 2 or sum(map(len, self._pages.values())) <= most_pages:
             return False
         idle = next((each for each in self._pages if each() not in in_use), None)
@@ -61,7 +60,7 @@ class SessionCacheManager:
         return True
 
     def forget(self) -> None:
-        """For a block manager that is being replaced."""
+        """Drops every cache without releasing its pages, for when the block manager is replaced."""
         for reference in list(self._pages):
             self._drop(reference)
 

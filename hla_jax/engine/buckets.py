@@ -12,10 +12,9 @@ def token_buckets(step_tokens: int) -> list[int]:
 
 
 def fitting(sizes: Iterable[int], count: int) -> int:
-    """Returns the first of the `sizes` that holds `count`."""
     return next(size for size in sizes if size >= count)
 
 
 def most_unsplit(step_tokens: int, sequences: int) -> int:
-    """Returns the largest step that may be all decoding. Split over devices, its states would travel."""
+    """Returns the largest bucket of a decode-only step. Splitting it over devices would move the states."""
     return fitting(token_buckets(step_tokens), min(sequences, step_tokens))

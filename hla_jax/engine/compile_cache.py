@@ -12,7 +12,7 @@ def cache_home() -> Path:
 
 
 def enable_compile_cache() -> str | None:
-    """Returns its folder. One that the user chose is kept, and so is their choice of no cache."""
+    """Returns the cache's folder. The user's own choice of folder, or of no cache, is kept."""
     settings = jax.config.values
     if not settings["jax_enable_compilation_cache"]:
         return None

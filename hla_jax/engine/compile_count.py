@@ -8,7 +8,7 @@ class CompilationCounter:
 
     def __init__(self) -> None:
         self.count = 0
-        jax.monitoring.register_event_duration_secs_listener(self._hear)
+        jax.monitoring.register_event_duration_secs_listener(self._on_event)
 
-    def _hear(self, event: str, duration_secs: float, **details: str | int) -> None:
+    def _on_event(self, event: str, duration_secs: float, **details: str | int) -> None:
         self.count += event == "/jax/core/compile/backend_compile_duration"

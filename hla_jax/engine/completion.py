@@ -10,33 +10,31 @@ Piece = TypeVar("Piece")
 @dataclass(frozen=True)
 class Completion:
     text: str
-    """Without the stop token or the stop string. Empty if the checkpoint has no tokenizer."""
+    """The generated text, without the stop token or stop string. Empty if there is no tokenizer."""
     tokens: list[int]
-    """All that were generated, the stop token too."""
+    """The generated token ids, including the stop token."""
     finish_reason: str
     """One of "stop", "length" and "tool_calls"."""
     prompt_tokens: int
     cached_tokens: int = field(default=0, compare=False)
-    """Those of the prompt that came from the cache. It does not count when completions are compared."""
+    """The number of prompt tokens that came from the cache. It is ignored when completions are compared."""
     logprobs: list[float] | None = None
-    """Of each token, if asked for."""
+    """Each token's log-probability, if requested."""
     top_logprobs: list[dict[int, float]] | None = None
     """With `logprobs=n`, the n likeliest tokens at each position."""
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    """In OpenAI's form, with the arguments as a JSON string."""
+    """Tool calls in OpenAI's format, with the arguments as a JSON string."""
 
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's turn, to append to a conversation."""
         extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
-        return {"role": "assistant", "content": self.text} | {
-            key: value for key, value in extras.items() if value
-        }
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
 
 class Stream(Generic[Piece]):
-    """A reply as it is made. Closing or dropping it cancels the rest."""
+    """An iterator over a reply as it is generated. Closing or dropping it cancels the request."""
 
     completion: Completion | None = None
     """The whole result, once the stream has ended."""

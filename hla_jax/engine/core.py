@@ -44,20 +44,20 @@ _BEFORE_LAYERS = {BAD_IMAGE: "the vision tower", BAD_EMBEDDING: "the embedding"}
 _log = logging.getLogger("hla_jax")
 
 
-class _Flight(NamedTuple):
+class _InFlightStep(NamedTuple):
     chunks: list[Chunk]
     stages: Iterator[StepOutput | None]
     began: float
 
 
 class EngineCore:
-    """Whoever waits for a request runs steps for all, so threads and open streams share batches."""
+    """Any caller that waits for a request runs steps for all, so threads and open streams share batches."""
 
     def __init__(
         self, model: Model, plan: CachePlan, options: EngineConfig, reader: WeightReader | None = None
     ) -> None:
         self.options, storage = options, Storage(model, plan.size, plan.tiers)
-        self.runner = ModelRunner(model, storage, options.step_tokens, options.image_cache_bytes, reader)
+        self.runner = ModelRunner(model, storage, options, reader)
         most_snapshots = plan.snapshot_bytes // storage.snapshot_bytes if storage.snapshot_bytes else None
         if options.prefix_cache and most_snapshots == 0:
             size = readable(storage.snapshot_bytes)
@@ -71,22 +71,21 @@ class EngineCore:
             plan.size, options.step_tokens, stages, most_snapshots if options.prefix_cache else 0, self._pacer
         )
         self._encoding_for: ScheduledSequence | None = None
-        self._born = time.monotonic()
+        self._start_time = time.monotonic()
         self._weights, self.weight_changes = WeightWatch(model), 0
-        self._in_flight: deque[_Flight] = deque()
+        self._in_flight: deque[_InFlightStep] = deque()
         self.lock = threading.RLock()
         self._interrupted = False
         self._steps = self._mixed_steps = self._sliced_steps = 0
         self._tokens = self._most_in_flight = self._losses = 0
         self._expert_load = np.zeros(model.mesh.degrees.devices if model.mesh else 1, np.int64)
-        self._picks = sum(layer.feed_forward.active for layer in model.config.layers)
+        self._experts_per_token = sum(layer.feed_forward.active for layer in model.config.layers)
 
     @property
     def has_unfinished(self) -> bool:
         with self.lock:
-            return not all(
-                each.done for each in itertools.chain(self._scheduler.running, self._scheduler.waiting)
-            )
+            sequences = itertools.chain(self._scheduler.running, self._scheduler.waiting)
+            return not all(each.done for each in sequences)
 
     def steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:
         """Yields after each step until the requests are done. Leaving early cancels them."""
@@ -125,7 +124,7 @@ class EngineCore:
                 self.note_loss(loss)
 
     def blame(self, error: Exception) -> None:
-        """After `step` has raised: a request that was alone in it fails. Several are each tried alone."""
+        """Handles an error from `step`: a lone request fails, and several are retried one by one."""
         with self.lock:
             chunks = [chunk for flight in self._in_flight for chunk in flight.chunks]
             stops = {self._encoding_for: 0} if self._encoding_for else {c.sequence: c.stop for c in chunks}
@@ -145,7 +144,7 @@ class EngineCore:
             return Programs(model, size, 1, 1, model.config.max_positions, split=False).backends()
 
     def shared_seed(self) -> int:
-        """A new one, which is the same in every process of the mesh."""
+        """Returns a random seed that is the same in every process of the mesh."""
         with self.exclusive():
             return least_of_processes(secrets.randbits(62))
 
@@ -200,7 +199,7 @@ class EngineCore:
             self._scheduler.block_manager.forget_prefixes()
 
     def room_for(self, tokens: int) -> SessionCache | None:
-        """Pages that the caller will fill. None if running requests hold too many."""
+        """Allocates pages for the caller to fill. Returns None if running requests hold too many."""
         self.notice_new_weights()
         with self.exclusive():
             while self._in_flight:  # such a step may still write to pages that are free
@@ -213,7 +212,7 @@ class EngineCore:
             return session_caches.keep(tokens, pages, {})
 
     def note_loss(self, loss: LostPages) -> None:
-        """The next step starts from an empty cache. Requests that this has happened to before fail."""
+        """Records a disk tier failure, which empties the cache. A request fails if it meets a second."""
         _log.warning("The cache is computed again: %s.", loss.error)
         with self.lock:
             self._losses += 1
@@ -224,7 +223,7 @@ class EngineCore:
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Ctrl-C can land anywhere, in a clean-up too. So the next caller repairs, from scratch."""
+        """Locks the engine. Ctrl-C can interrupt even a clean-up, so the next caller resets all state."""
         with self.lock, mesh_scope(self.runner.model.mesh is not None):
             if self._interrupted:
                 self._in_flight.clear()
@@ -236,10 +235,10 @@ class EngineCore:
             self._interrupted = False
 
     def _step(self) -> None:
-        """Starts a step, and moves each that is under way to its next stage, the oldest first."""
+        """Starts a step, and moves each step in flight to its next pipeline stage, the oldest first."""
         if chunks := self._scheduler.schedule():
             stages = self.runner.execute(chunks, Tracer.of(self.runner, chunks))
-            self._in_flight.append(_Flight(chunks, stages, time.perf_counter()))
+            self._in_flight.append(_InFlightStep(chunks, stages, time.perf_counter()))
         self._most_in_flight = max(self._most_in_flight, len(self._in_flight))
         self._advance()
         if self._pacer and self.runner.images and (wanted := self._pacer.take_picture()):
@@ -254,7 +253,7 @@ class EngineCore:
             self._pace(self._in_flight.popleft())
             self._scheduler.retire()
 
-    def _pace(self, flight: _Flight) -> None:
+    def _pace(self, flight: _InFlightStep) -> None:
         shares = {chunk.sequence: chunk.share for chunk in flight.chunks if chunk.share}
         self._sliced_steps += bool(shares)
         if not self._pacer:
@@ -262,7 +261,7 @@ class EngineCore:
         if not self._scheduler.has_several_callers:
             self._pacer.forget()
         elif shares or flight.chunks[-1].rows.stop == len(flight.chunks):
-            self._pacer.learn(shares, self._agreed(time.perf_counter() - flight.began))
+            self._pacer.learn(shares, self._synchronised(time.perf_counter() - flight.began))
 
     def _expire(self) -> None:
         timed = [sequence for sequence in self._scheduler.with_deadlines if not sequence.done]
@@ -273,61 +272,53 @@ class EngineCore:
                 sequence.request.fail(DeadlineError(message))
 
     def _now(self) -> float:
-        return self._agreed(time.monotonic() - self._born)
+        return self._synchronised(time.monotonic() - self._start_time)
 
-    def _agreed(self, seconds: float) -> float:
-        """The processes of a mesh must all take the same steps."""
+    def _synchronised(self, seconds: float) -> float:
+        """Returns the least of all processes' times, since those of a mesh must take the same steps."""
         if not self.runner.model.mesh:
             return seconds
         with mesh_scope(True):
             return least_of_processes(round(seconds * 1e6)) / 1e6
 
     def _finish(self, chunks: list[Chunk], output: StepOutput) -> None:
-        self.runner.storage.require_whole()
+        self.runner.storage.require_intact()
         if tracer := Tracer.of(self.runner, chunks):
             tracer.receive(None, {"final_hidden": self.runner.fetch(output.hidden)})
-        results = self._results(chunks, output.hidden)
+        results = self._sample(chunks, output.hidden)
         first = list(itertools.islice(results, 1))  # now, so that the head is queued behind the layers
         bad_layers = self.runner.fetch(output.first_bad)
         for chunk in chunks:
             if (layer := bad_layers[chunk.rows].min()) != ALL_FINITE:
                 _fail(chunk.request, _BEFORE_LAYERS.get(layer, f"layer {layer}"))
-        sound = [
-            chunk
-            for chunk in chunks
-            if not chunk.request.done and chunk.sequence.allocation is chunk.allocation
-        ]
+        live = [c for c in chunks if not c.request.done and c.sequence.allocation is c.allocation]
         for request, position, sampled, logits in itertools.chain(first, results):
             if not sampled.finite:
                 _fail(request, "the final norm or the output head")
             if not request.done:
                 request.receive(position, sampled, logits)
-        for chunk in sound:
+        for chunk in live:
             self._scheduler.publish(chunk)
             sequence = chunk.sequence
-            if (
-                sequence.params.keeps_cache
-                and not sequence.is_stale
-                and sequence.done
-                and chunk.stop == sequence.computed
-            ):
-                self._keep(chunk)
+            is_last = sequence.done and chunk.stop == sequence.computed
+            if is_last and sequence.params.keeps_cache and not sequence.is_stale:
+                self._keep_for_session(chunk)
         tokens, load = chunks[-1].rows.stop, output.expert_load
         self._steps += 1
         self._mixed_steps += len({chunk.stop - chunk.start == 1 for chunk in chunks}) > 1
         self._tokens += tokens
-        self._expert_load += tokens * self._picks if load is None else self.runner.fetch(load)
+        self._expert_load += tokens * self._experts_per_token if load is None else self.runner.fetch(load)
 
-    def _keep(self, chunk: Chunk) -> None:
+    def _keep_for_session(self, chunk: Chunk) -> None:
         block_manager, storage = self._scheduler.block_manager, self.runner.storage
         block_manager.hold(pages := chunk.allocation.pages[: block_manager.pages_for(chunk.stop)])
         state = storage.snapshot(chunk.allocation.slot, range(len(storage.parts)))
         chunk.request.end_cache = self._scheduler.session_caches.keep(chunk.stop, pages, state)
 
-    def _results(
+    def _sample(
         self, chunks: Sequence[Chunk], hidden: Array
     ) -> Iterator[tuple[Request, int, SamplerOutput, np.ndarray | None]]:
-        """For the positions that requests want. They are computed a block at a time, in bounded memory."""
+        """Samples at the positions that requests want, a block at a time to bound memory."""
         wanted = [
             (chunk.request, position, chunk.row + position - chunk.start)
             for chunk in chunks

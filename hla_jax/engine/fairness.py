@@ -1,34 +1,33 @@
-"""Who goes first, and how much long requests may hold. Time is in steps, on which all processes agree."""
+"""Scheduling order, and the quota of long requests. Time is in steps, on which all processes agree."""
 
 from collections.abc import Sequence
 
 from hla_jax.cache.size import CacheSize
 from hla_jax.engine.sequence import ScheduledSequence
 
-AGEING_STEPS = 100
-"""So many steps of waiting count as one level of priority."""
+AGEING_STEPS = 100  # steps of waiting that count as one level of priority
 LONG_TOKENS = 8192
 
 
 def rank(priority: int, step: int, serial: int) -> tuple[int, int]:
-    """The least goes first. All age alike, so the order of two requests never changes."""
+    """Returns the waiting queue's sort key. All requests age alike, so their order never changes."""
     return step - priority * AGEING_STEPS, serial
 
 
-def urgency(sequence: ScheduledSequence, step: int) -> tuple[int, int]:
-    """Among running prompts, the least goes first: by aged priority, and then the shortest."""
+def prefill_rank(sequence: ScheduledSequence, step: int) -> tuple[int, int]:
+    """Returns the sort key of a running prefill: aged priority, then the fewest remaining tokens."""
     return -sequence.params.priority - (step - sequence.last_step) // AGEING_STEPS, sequence.remaining
 
 
-def is_turn_of_the_oldest(step: int) -> bool:
-    """In three sliced steps of four. A stream of shorter prompts would otherwise hold a long one back."""
+def oldest_goes_first(step: int) -> bool:
+    """True in three steps of four, so that a stream of short prompts cannot starve a long one."""
     return step % 4 > 0
 
 
-class LongShare:
+class LongRequestQuota:
     """Long requests together get three quarters of the pages and of the slots. A lone one may take all.
 
-    Only pages that nobody else held count, so many questions on one document are short.
+    Only pages that no other request held count, so questions on one shared document are short.
     """
 
     def __init__(self, size: CacheSize) -> None:
@@ -42,8 +41,8 @@ class LongShare:
         held = self._held(running) if self.is_long(pages) else {}
         return not held or (len(held) < self.most_slots and sum(held.values()) + pages <= self.most_pages)
 
-    def surplus(self, running: Sequence[ScheduledSequence]) -> ScheduledSequence | None:
-        """The last long request, if they have grown past their share."""
+    def over_quota(self, running: Sequence[ScheduledSequence]) -> ScheduledSequence | None:
+        """Returns the last long request, if several together exceed the quota."""
         held = self._held(running)
         return [*held][-1] if len(held) > 1 and sum(held.values()) > self.most_pages else None
 

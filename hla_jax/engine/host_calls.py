@@ -26,12 +26,11 @@ class _Piece(NamedTuple):
     run: Callable[..., Sequence[Array]]
     inputs: list[core.Var]
     outputs: list[core.Var]
-    call: core.JaxprEqn | None
-    """The host call that follows it."""
+    call: core.JaxprEqn | None  # the host call that follows this piece
 
 
 class CutProgram:
-    """`stage.shard_map(function, *specs)` for one argument of these shapes, cut at each `host_call`."""
+    """Runs `stage.shard_map(function, *specs)` on one argument of these shapes, cut at each `host_call`."""
 
     def __init__(
         self, stage: StageContext, function: Callable[[Any], Any], specs: Any, argument: Any, donated: Any
@@ -46,9 +45,8 @@ class CutProgram:
         jaxpr, self._stage = self._closed.jaxpr, stage
         self._specs = dict(zip(jaxpr.invars, _per_leaf(in_specs, argument), strict=True))
         self._specs |= zip(jaxpr.outvars, _per_leaf(out_specs, self._results), strict=True)
-        self._borrowed = {
-            var for var, free in zip(jaxpr.invars, _per_leaf(donated, argument), strict=True) if not free
-        }
+        donatable = zip(jaxpr.invars, _per_leaf(donated, argument), strict=True)
+        self._borrowed = {var for var, free in donatable if not free}
 
         # From the end, so that each piece knows which values are still needed after it.
         cuts = [at for at, equation in enumerate(jaxpr.eqns) if equation.primitive is _host_call_p]
@@ -66,9 +64,7 @@ class CutProgram:
             values.update(zip(outputs, run(*map(values.get, inputs)), strict=True))
             if call:
                 values[call.outvars[0]] = answer(call.params["request"], *map(values.get, call.invars))
-        return jax.tree.unflatten(
-            jax.tree.structure(self._results), map(values.get, self._closed.jaxpr.outvars)
-        )
+        return jax.tree.structure(self._results).unflatten(map(values.get, self._closed.jaxpr.outvars))
 
     def _piece(self, equations: list[Any], needed: dict[Any, None], call: core.JaxprEqn | None) -> _Piece:
         whole, defined = self._closed.jaxpr, _variables(var for each in equations for var in each.outvars)
@@ -82,13 +78,11 @@ class CutProgram:
             results = evaluate(*(x.reshape(var.aval.shape) for x, var in zip(arrays, inputs, strict=True)))
             return [x.reshape(x.shape or 1) for x in results]  # PER_DEVICE needs an axis
 
-        in_specs, out_specs = (
-            [self._specs.get(var, PER_DEVICE) for var in each] for each in (inputs, outputs)
-        )
-        mapped = self._stage.shard_map(piece, tuple(in_specs), out_specs)
-        return _Piece(
-            jax.jit(mapped, donate_argnums=self._reusable(inputs, outputs, needed)), inputs, outputs, call
-        )
+        in_specs = tuple(self._specs.get(var, PER_DEVICE) for var in inputs)
+        out_specs = [self._specs.get(var, PER_DEVICE) for var in outputs]
+        mapped = self._stage.shard_map(piece, in_specs, out_specs)
+        run = jax.jit(mapped, donate_argnums=self._reusable(inputs, outputs, needed))
+        return _Piece(run, inputs, outputs, call)
 
     def _reusable(self, inputs: list[Any], outputs: list[Any], needed: dict[Any, None]) -> list[int]:
         """Finds the inputs that nothing needs later, and whose memory suits an output."""

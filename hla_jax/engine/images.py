@@ -1,4 +1,4 @@
-"""Runs the vision tower, and remembers its results by the picture's content."""
+"""Runs the vision tower, and caches image features by content hash."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ from hla_jax.prompts.pictures import Picture
 
 
 def patch_buckets(config: VisionConfig) -> Iterator[int]:
-    """The sizes to which a picture's patches are padded. Large ones lie close: padding takes memory."""
+    """Yields the padded patch counts. Large ones are closely spaced, since padding takes memory."""
     large = (size << doublings for doublings in itertools.count() for size in (1024, 1536))
     return (tokens * config.merge**2 for tokens in itertools.chain((16, 64, 256, 512), large))
 
@@ -33,7 +33,7 @@ def padded_patches(picture: Picture) -> int:
 
 
 def working_bytes(picture: Picture) -> int:
-    """About the most that the tower holds at once."""
+    """Estimates the vision tower's peak activation memory."""
     config = picture.format.vision
     widest = max(8 * config.heads * config.head_width, 3 * config.mlp.width)
     values = 2 * config.patch_values + 4 * config.width + widest
@@ -53,7 +53,7 @@ def _apply(
 
 
 class ImageEncoder:
-    """One picture at a time, so its features do not depend on the others. All blocks share an executable."""
+    """Encodes one image at a time, so its features do not depend on others. All blocks share one program."""
 
     def __init__(self, model: Model, cache_bytes: int) -> None:
         self.encoded = self.hits = 0
@@ -81,9 +81,9 @@ class ImageEncoder:
         return scope + picture.digest in self._cache
 
     def advance(self, picture: Picture, scope: bytes) -> None:
-        """Runs one part of the tower: on the picture that is under way, or else on this one."""
+        """Runs one part of the tower, on the image in progress or else on `picture`."""
         self._notice_new_weights()
-        # Taken out, so that an interrupt leaves none behind that cannot go on.
+        # Popped first, so that an interrupt leaves no dead generator behind.
         key, parts = (self._under_way or {scope + picture.digest: self._encode(picture)}).popitem()
         if (features := next(parts)) is None:
             self._under_way[key] = parts
@@ -92,7 +92,7 @@ class ImageEncoder:
         self._unread.add(key)
         self.encoded += 1
         size = sum(features.nbytes for features in self._cache.values())
-        # The newest stay whatever their size, since the next step may need the rest of them.
+        # The newest entry stays whatever its size, since the next step may need the rest of it.
         while size > self._cache_bytes and len(self._cache) > 1:
             oldest, features = self._cache.popitem(last=False)
             size -= features.nbytes
@@ -106,7 +106,7 @@ class ImageEncoder:
         def compiled(part: int, *inputs: Any) -> Any:
             traced = _apply.trace(*self._arguments(part, weights, 0), *inputs)
             traced.lower().compile()
-            # Placed weights give placed results, and JAX compiles anew for those.
+            # Weights on a mesh give results with a sharding, for which JAX compiles again.
             placed = weights[part][0].sharding if self._model.mesh else None
             return jax.tree.map(
                 lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=placed), traced.out_info
@@ -127,7 +127,7 @@ class ImageEncoder:
             self._cached_for = leaves
 
     def _encode(self, picture: Picture) -> Iterator[np.ndarray | None]:
-        """An item for each part of the tower. The last is the features."""
+        """Yields None between the parts of the tower, and then the features."""
         weights, rows, grid = self._weights(), math.prod(picture.grid), np.array(picture.grid, np.int32)
         pixels = np.pad(picture.patches(), [(0, padded_patches(picture) - rows), (0, 0)])
         x, angles = _apply(*self._arguments(0, weights, rows), pixels, grid)
@@ -146,17 +146,10 @@ class ImageEncoder:
     def _weights(self) -> list[list[Array]]:
         """On a mesh, each process uses the copy on its first device."""
         weights = list(map(Flat.leaves, self._flats, self._parts()))
-        return (
-            jax.tree.map(lambda leaf: jnp.asarray(leaf).addressable_data(0), weights)
-            if self._model.mesh
-            else weights
-        )
+        if not self._model.mesh:
+            return weights
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf).addressable_data(0), weights)
 
     def _arguments(self, part: int, weights: list[list[Array]], rows: int) -> tuple[Any, ...]:
-        return (
-            self._flats[part].structure,
-            self._model.backend,
-            self._model.dtype,
-            weights[part],
-            np.int32(rows),
-        )
+        model = self._model
+        return self._flats[part].structure, model.backend, model.dtype, weights[part], np.int32(rows)

@@ -1,4 +1,4 @@
-"""What surrounds all work on a mesh."""
+"""The context manager for all work on a mesh."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _NO_MESH = jax.sharding.Mesh(np.empty((), object), ())  # JAX 0.8 does not take 
 
 @contextlib.contextmanager
 def mesh_scope(on_mesh: bool) -> Iterator[None]:
-    """Sets aside the caller's `jax.set_mesh`, since stages have their own, and names a lost process."""
+    """Suspends the caller's `jax.set_mesh`, since stages have their own, and reports a lost process."""
     if not on_mesh:
         yield
         return

@@ -1,4 +1,4 @@
-"""Copies between the cache's arrays and elsewhere, in place and on each device's own part."""
+"""Gathers from and scatters into the cache's arrays, in place and on each device's own shard."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,32 +17,27 @@ Index = Int[np.ndarray, " count"]
 
 
 def take(stage: StageContext, arrays: Sequence[Array], index: Index) -> list[Array]:
-    """Slots or pages."""
-    return _compiled(_take, stage, _specs(stage, arrays))(
-        list(arrays), stage.replicated_args(np.int32(index)), None
-    )
+    gather = _compiled(_take, stage, _specs(stage, arrays))
+    return gather(list(arrays), stage.replicated_args(np.int32(index)), None)
 
 
 def put(stage: StageContext, arrays: Sequence[Array], index: Index, values: Sequence[Array]) -> list[Array]:
-    """The reverse, which consumes the arrays. An index past their end is skipped."""
+    """Scatters `values` into the arrays, which are donated. An index past their end is skipped."""
     specs = _specs(stage, arrays)
-    return _compiled(_put, stage, specs, specs)(
-        list(arrays), stage.replicated_args(np.int32(index)), list(values)
-    )
+    scatter = _compiled(_put, stage, specs, specs)
+    return scatter(list(arrays), stage.replicated_args(np.int32(index)), list(values))
 
 
 def put_rows(stage: StageContext, pool: Array, places: Index, rows: np.ndarray) -> Array:
-    """Into a pool that is one sequence with its pages in order. Place -1 is skipped."""
+    """Writes rows into a pool that is one sequence with its pages in order. Place -1 is skipped."""
     specs = _specs(stage, [pool])
     by_row = specs and (PartitionSpec(None, *specs[0][2:]),)
     values = from_host(stage, rows, by_row[0]) if by_row else rows
-    return _compiled(_put_rows, stage, specs, by_row)(
-        [pool], stage.replicated_args(np.int32(places)), [values]
-    )[0]
+    scatter = _compiled(_put_rows, stage, specs, by_row)
+    return scatter([pool], stage.replicated_args(np.int32(places)), [values])[0]
 
 
-def like(stage: StageContext, array: Array, values: np.ndarray) -> Array:
-    """From the host, split as `array` is."""
+def sharded_like(stage: StageContext, array: Array, values: np.ndarray) -> Array:
     return from_host(stage, values, _specs(stage, [array])[0]) if stage.mesh else jnp.asarray(values)
 
 

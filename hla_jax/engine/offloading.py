@@ -32,13 +32,11 @@ class _OffloadingBatch(ForwardBatch):
         if not isinstance(pool, HotRows):
             return super().paged_attention(q, rows, pool, selected=selected, **options)
         request = AttendOverTiers(options["scale"], options["values"])
-        rows = as_stored(
-            padded_to_pool(self.all_heads(rows) if pool.split_by_head else rows, pool), pool.pool.dtype
-        )
+        rows = self.all_heads(rows) if pool.split_by_head else rows
+        rows = as_stored(padded_to_pool(rows, pool), pool.pool.dtype)
         result = jax.ShapeDtypeStruct((*q.shape[:2], request.values[1] - request.values[0]), jnp.float32)
-        return host_call(request, result, q, rows, *([] if selected is None else [selected])).astype(
-            q.dtype
-        ), pool
+        out = host_call(request, result, q, rows, *([] if selected is None else [selected]))
+        return out.astype(q.dtype), pool
 
     def routed_mlp(
         self, x: Array, stacks: Any, ids: Array, weights: Array, activation: pk.Activation

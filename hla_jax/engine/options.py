@@ -18,45 +18,45 @@ MAX_TOP_LOGPROBS, MAX_PRIORITY = 20, 100
 @dataclass(frozen=True)
 class EngineConfig:
     page_size: int = 64
-    """Tokens in a page of the cache."""
+    """Tokens in one page (vLLM's block) of the KV cache."""
     step_tokens: int = 2048
-    """The most tokens in one step. A longer prompt goes in chunks."""
+    """The most tokens in one step. A longer prompt uses chunked prefill."""
     max_sequences: int = 16
-    """The most that run at once. Others wait."""
+    """The most sequences that run at once. Others wait."""
     device_tokens: int | None = None
-    """The capacity on the device, rounded up to pages. None sizes it once, from the memory there is."""
+    """KV cache tokens on the device, rounded up to pages. None sizes it once, from the free memory."""
     host_tokens: int = 0
-    """Further capacity in host memory."""
+    """Further KV cache tokens in host memory."""
     disk_dir: str | os.PathLike[str] | None = None
-    """A folder for further capacity on the disk. Its files last as long as the model is loaded."""
+    """A folder for further KV cache on the disk. Its files last as long as the model is loaded."""
     prefix_cache: bool = True
-    """Whether a prompt goes on from the part that it shares with an earlier one."""
+    """Whether to use prefix caching, which reuses what a prompt shares with an earlier one."""
     image_cache_bytes: int = 512 << 20
     """Host memory for the features of recent images. The newest are kept even if they are larger."""
     _: dataclasses.KW_ONLY
     snapshot_bytes: int | None = None
-    """Device memory for prefixes' recurrent state. None is an eighth of what is free, up to 4 GiB."""
+    """Device memory for cached prefixes' recurrent state. None is an eighth of what is free, up to 4 GiB."""
     disk_tokens: int | None = None
-    """The capacity of `disk_dir`. None sizes it once, to at most half of the free space."""
+    """KV cache tokens in `disk_dir`. None sizes it once, to at most half of the free space."""
     eviction: str = "importance"
-    """Which rows leave a tier: "importance" favours those that are often selected, and "lru" does not."""
+    """The tiers' eviction policy: "importance" keeps often selected rows longer, and "lru" does not."""
     prefetch: bool = True
-    """Whether rows are fetched before they are selected."""
+    """Whether offloaded rows are fetched to the device before they are selected."""
     max_waiting: int | None = None
-    """With so many requests beyond `max_sequences`, a new call raises `BusyError`. None has no limit."""
+    """With this many requests beyond `max_sequences`, a new call raises `BusyError`. None has no limit."""
     max_slowdown: float | None = 3.0
-    """Other calls' prompts are sliced to make decoding at most so many times slower. None does not slice."""
+    """The most that other calls' prefill may slow decoding, as a factor. None does not slice prompts."""
 
-    # Those below change results.
+    # The settings below change results.
     top_k_blocks: int | None = None
     """Selection looks only inside this many best blocks, and the unfinished one."""
     block_tokens: int = 64
     block_attention: bool = False
-    """Attention reads those blocks whole, and the indexer selects nothing inside them."""
+    """Whether attention reads those blocks whole, so that the indexer selects nothing inside them."""
     cache_bits: int | None = None
-    """8 keeps attention's rows and index keys in FP8."""
+    """8 keeps the KV cache and index keys in FP8."""
     cold_rank: int | None = None
-    """Full pages below the device are cut to this rank."""
+    """The rank to which full pages in the host and disk tiers are compressed."""
 
     def __post_init__(self) -> None:
         require_integer("page_size", self.page_size, 1, 2**20)
@@ -112,16 +112,14 @@ class EngineConfig:
         return {name: value for name in (*names, "cache_bits", "cold_rank") if (value := getattr(self, name))}
 
     def applied_to(self, config: ModelConfig) -> ModelConfig:
-        """With block-first selection in every indexer, if that is asked for."""
+        """Returns `config` with block-first selection in every indexer, if `top_k_blocks` is set."""
         if not self.top_k_blocks:
             return config
         if not config.indexers:
             raise ConfigError("top_k_blocks needs sparse attention, and these layers have no indexer")
         for pool in (indexer.pool for indexer in config.indexers):
-            if pool and self.block_tokens % pool.tokens:
-                raise ConfigError(
-                    f"block_tokens must be a multiple of {pool.tokens}, the tokens that share a key"
-                )
+            if pool and self.block_tokens % (tokens := pool.tokens):
+                raise ConfigError(f"block_tokens must be a multiple of {tokens}, the tokens that share a key")
         kept = min(self.top_k_blocks, -(-config.max_positions // self.block_tokens))
         blocks = BlockConfig(tokens=self.block_tokens, kept=kept, attended_whole=bool(self.block_attention))
 
@@ -147,16 +145,13 @@ class SchedulingParams:
 
     priority: int = 0
     timeout: float | None = None
-    waited: float = 0.0
-    """The seconds of its timeout that passed before it reached the engine."""
-    scope: bytes = b""
-    """It shares prefixes and images' features only with requests of the same scope."""
-    keeps_cache: bool = False
-    """Whether it leaves its cache for a session, as `Request.end_cache`."""
+    waited: float = 0.0  # seconds of the timeout that passed before the request reached the engine
+    scope: bytes = b""  # cached prefixes and image features are shared only within a scope
+    keeps_cache: bool = False  # whether to keep the cache for a session, as `Request.end_cache`
 
 
 class KeywordOptions(TypedDict, total=False):
-    """The options that `LLM.generate` takes only by keyword. It describes them."""
+    """The keyword-only options of `LLM.generate`, which documents them."""
 
     top_k: int | None
     top_p: float | None
@@ -203,11 +198,10 @@ class SamplingParams:
             require_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if not isinstance(self.logprobs, bool | None):
             require_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
-        listed = isinstance(self.stop, str | list | tuple | None)
-        if not listed or not all(isinstance(stop, str) and stop for stop in self.stop_strings):
-            raise ConfigError(
-                f"stop must be a string or a list of strings, none empty, not {brief(self.stop)}"
-            )
+        stop = self.stop
+        listed = isinstance(stop, str | list | tuple | None)
+        if not listed or not all(isinstance(each, str) and each for each in self.stop_strings):
+            raise ConfigError(f"stop must be a string or a list of strings, none empty, not {brief(stop)}")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Slices prompts and images while other callers decode, by how long steps turn out to take."""
+"""Limits chunked prefill and image encoding while other callers decode, by measured step times."""
 
 import math
 import statistics
@@ -15,10 +15,10 @@ IsEncoded = Callable[[Picture, bytes], bool]
 
 
 class Pacer:
-    """A step may take `slowdown` times as long as one that only decodes. The rest is the prompts' allowance.
+    """Lets a step take `slowdown` times as long as a decode-only one. The extra time is the prefill budget.
 
     A token's cost depends on the model, the device and its position. So each request learns its own slice:
-    the tokens that fill the allowance.
+    the tokens that fill the budget.
     """
 
     def __init__(self, slowdown: float, step_tokens: int, is_encoded: IsEncoded) -> None:
@@ -28,7 +28,7 @@ class Pacer:
         self._to_encode: tuple[ScheduledSequence, Picture] | None = None
 
     def slices(self, prompts: Sequence[ScheduledSequence]) -> Iterator[tuple[ScheduledSequence, int, float]]:
-        """Each with its tokens, and their share of the allowance. Now and then none, to time decoding."""
+        """Yields (prompt, tokens, share of the budget). Some steps get none, so that decode can be timed."""
         self._since_sample += 1
         if len(self._decoding_seconds) < _SAMPLES or self._since_sample > _STEPS_BETWEEN_SAMPLES:
             return
@@ -36,7 +36,7 @@ class Pacer:
         for sequence in prompts:
             size = sequence.slice or FIRST_SLICE
             start = sequence.computed
-            stop = sequence.computed + min(sequence.remaining, math.ceil(left * size))
+            stop = start + min(sequence.remaining, math.ceil(left * size))
             for span in sequence.request.images:
                 if span.start < stop and start < span.stop:
                     if self._is_encoded(span.picture, sequence.params.scope):
@@ -48,15 +48,15 @@ class Pacer:
                 left -= (stop - start) / size
             if left < 1e-6:
                 break
-        self._to_encode = None if reads_picture else wanted  # new features could push those in use out
+        self._to_encode = None if reads_picture else wanted  # new features could evict those in use
 
     def take_picture(self) -> tuple[ScheduledSequence, Picture] | None:
-        """One that held a prompt back in the last step."""
+        """Pops the image, if any, whose missing features held up a prompt in the last step."""
         wanted, self._to_encode = self._to_encode, None
         return wanted
 
     def learn(self, shares: Mapping[ScheduledSequence, float], seconds: float) -> None:
-        """From a step of decoding and these slices."""
+        """Updates the decode time, or the sizes of these slices, from a step that took `seconds`."""
         if not shares:
             self._decoding_seconds.append(seconds)
             self._since_sample = 0
@@ -69,5 +69,5 @@ class Pacer:
                 sequence.slice = min(max(size, LEAST_SLICE), self._step_tokens)
 
     def forget(self) -> None:
-        """When there is only one caller. The next may find another load."""
+        """Discards the decode times once only one caller is left, since the next may bring another load."""
         self._decoding_seconds.clear()

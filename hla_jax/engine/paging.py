@@ -1,4 +1,4 @@
-"""Attention over tiers: brings the selected rows to the device, in as many passes as they need."""
+"""Attention over an offloaded KV cache: brings selected rows to the device, in as many passes as needed."""
 
 import functools
 from collections.abc import Iterator
@@ -42,12 +42,12 @@ class HostBatchMetadata:
         self.slots, self.last_rows = slots[self.present], boundaries[1:][self.present] - 1
         self.sequence = np.repeat(np.arange(len(lengths)), lengths)
         self.position = (self.past - boundaries[:-1])[self.sequence] + np.arange(len(self.sequence))
-        self.new = self.numbers(self.sequence, self.position[:, None], self.position)[:, 0]
+        self.new = self.cache_rows(self.sequence, self.position[:, None], self.position)[:, 0]
 
-    def numbers(
+    def cache_rows(
         self, sequence: Int[np.ndarray, " rows"], positions: Picks, last: Int[np.ndarray, " rows"]
     ) -> Picks:
-        """The rows at these positions; -1 where a position is negative or past the `last`."""
+        """Returns the cache rows at these positions, or -1 where a position is negative or past `last`."""
         real = (positions >= 0) & (positions <= last[:, None])
         page, offset = np.divmod(positions * real, self._page_size)
         return np.where(real, self._table[sequence[:, None], page] * self._page_size + offset, -1)
@@ -77,16 +77,12 @@ class Pager:
         for wanted in self._wanted(layer, None if selection is None else stage.fetch_rows(selection), step):
             for places in tiered.passes(wanted):
                 with storage.counts.timing(storage.counts.device):
-                    storage.deliver_arrivals(layer)
+                    storage.upload_pending(layer)
                 picks, pool = np.full((step.rows, places.shape[1]), -1, np.int32), storage.hot_pool(layer)
                 picks[: len(places)] = places
                 static = stage, request, getattr(pool.sharding, "spec", None)
-                arrays = (
-                    q,
-                    pool,
-                    stage.put_rows(picks) if stage.mesh else picks,
-                    self._buffer(stage, step.rows),
-                )
+                selected = stage.put_rows(picks) if stage.mesh else picks
+                arrays = q, pool, selected, self._buffer(stage, step.rows)
                 result = _one_pass(*static, *arrays, result)
         if not len(step.new):  # a warm-up, which must also compile a later pass
             _one_pass(*static, *arrays, result)
@@ -97,17 +93,16 @@ class Pager:
         if selection is None:
             width = min(_DENSE_PICKS, self._buffer_rows)
             for start in range(0, step.position.max(initial=0) + 1, width):
-                yield step.numbers(
-                    step.sequence, start + np.arange(width, dtype=np.int32)[None], step.position
-                )
+                positions = start + np.arange(width, dtype=np.int32)[None]
+                yield step.cache_rows(step.sequence, positions, step.position)
             return
         if layer not in self._latest:
             self._latest[layer] = np.full((self._storage.size.slots, selection.shape[1]), -1, np.int32)
         self._latest[layer][step.slots] = selection[step.last_rows]
-        yield step.numbers(step.sequence, selection[: len(step.new)], step.position)
+        yield step.cache_rows(step.sequence, selection[: len(step.new)], step.position)
 
     def _prefetch(self, layer: int, step: HostBatchMetadata, selection: Any) -> None:
-        """The device is still busy with the layers before. A wrong guess costs time, and changes no result.
+        """Fetches likely rows while the device runs earlier layers. A wrong guess costs only time.
 
         It guesses what the last step selected here, the token after each, and what the last sparse layer did.
         """
@@ -119,11 +114,10 @@ class Pager:
         if guesses:
             counts.in_background = not selection.is_ready()
             with counts.timing(counts.device):
-                rows = step.numbers(
-                    step.present, np.concatenate(guesses, axis=1), step.past[step.present] - 1
-                )
+                positions = np.concatenate(guesses, axis=1)
+                rows = step.cache_rows(step.present, positions, step.past[step.present] - 1)
                 self._storage.tiered[layer].prefetch(rows.ravel())
-                self._storage.deliver_arrivals(layer)
+                self._storage.upload_pending(layer)
             counts.in_background = False
 
     @property
@@ -131,7 +125,7 @@ class Pager:
         return (self._storage.size.hot_pages or 0) * self._storage.size.page_size
 
     def _buffer(self, stage: StageContext, rows: int) -> pk.Sequences:
-        """The buffer as one sequence, all of which every token sees."""
+        """Describes the device's buffer as one sequence, all of which every token may attend to."""
         if (stage, rows) not in self._buffers:
             page_size = self._storage.size.page_size
             pages = np.arange(self._buffer_rows // page_size + rows // page_size + 2)
@@ -149,15 +143,13 @@ def _one_pass(
     def on_device(
         q: Array, pool: Array, picks: Array, buffer: pk.Sequences, earlier: _Partial | None
     ) -> _Partial:
-        out, log_total = stage.batch(buffer, len(q)).partial_attention(
-            q, pool, selected=picks, **request._asdict()
-        )
+        batch = stage.batch(buffer, len(q))
+        out, log_total = batch.partial_attention(q, pool, selected=picks, **request._asdict())
         if earlier is None:
             return _Partial(out.astype(jnp.float32), log_total)
         gap = log_total - earlier.log_denominator
         merged = jax.nn.sigmoid(gap)[..., None] * out + jax.nn.sigmoid(-gap)[..., None] * earlier.out
         return _Partial(merged, jnp.logaddexp(log_total, earlier.log_denominator))
 
-    return stage.shard_map(
-        on_device, (PER_DEVICE, pool_spec, PER_DEVICE, REPLICATED, PER_DEVICE), PER_DEVICE
-    )(*arrays)
+    in_specs = PER_DEVICE, pool_spec, PER_DEVICE, REPLICATED, PER_DEVICE
+    return stage.shard_map(on_device, in_specs, PER_DEVICE)(*arrays)

@@ -32,9 +32,8 @@ class Programs:
     def embedding(self) -> Traced:
         stage, table = self.stages[0], Flat.of(self.model.embedding)
         arrays = table.leaves(self.model.embedding), _ints(stage, self._tokens), self.sequences(stage)
-        return programs.embed.trace(
-            stage, self._port.structure, table.structure, self._depth, frozenset(), *arrays
-        )
+        structures = self._port.structure, table.structure
+        return programs.embed.trace(stage, *structures, self._depth, frozenset(), *arrays)
 
     def layer(self, index: int) -> Traced:
         stage, layer = self.stages[self.model.stages[index]], self.model.layers[index]
@@ -43,9 +42,8 @@ class Programs:
             rows = len(carry.first_bad), self.model.config.selection_of(index).most_selected
             carry = carry._replace(shared_selection=_shape(stage, rows, jnp.int32, PER_DEVICE))
         run: Any = programs.LayersProgram(stage, (flat.structure,)).jitted()
-        return run.trace(
-            [flat.leaves(layer)], [self.caches[index]], carry, self.sequences(stage), _ints(stage)
-        )
+        sequences = self.sequences(stage)
+        return run.trace([flat.leaves(layer)], [self.caches[index]], carry, sequences, _ints(stage))
 
     def final_norm(self) -> Traced:
         stage = self.stages[-1]
@@ -60,15 +58,13 @@ class Programs:
             for leaf in matrix.leaves(self.model.output_matrix)
         ]
         hidden = _shape(stage, (self._tokens, self.model.config.width), self.model.dtype)
-        return programs.lm_head.trace(
-            stage, matrix.structure, weights, hidden, _ints(stage, rows), _ints(stage)
-        )
+        arrays = weights, hidden, _ints(stage, rows), _ints(stage)
+        return programs.lm_head.trace(stage, matrix.structure, *arrays)
 
     def backends(self) -> dict[str, str]:
-        """Finds what computes each operator in these programs. Several answers are joined with "+"."""
-        kinds = {
-            (layer.mixer.config, jax.tree.structure(layer)): at for at, layer in enumerate(self.model.layers)
-        }
+        """Finds the backend of each operator in these programs. Several are joined with "+"."""
+        layers = self.model.layers
+        kinds = {(layer.mixer.config, jax.tree.structure(layer)): at for at, layer in enumerate(layers)}
         found = defaultdict[str, set[str]](set)
         for traced in (*map(self.layer, kinds.values()), self.final_norm(), self.head()):
             for operator, backend in dispatched(traced.jaxpr):
@@ -76,9 +72,8 @@ class Programs:
         return {operator: "+".join(sorted(backends)) for operator, backends in sorted(found.items())}
 
     def carry(self, stage: StageContext) -> programs.Carry:
-        return jax.tree.map(
-            lambda x: _shape(stage, x.shape, x.dtype, PER_DEVICE), self.embedding().out_info[0]
-        )
+        carry = self.embedding().out_info[0]
+        return jax.tree.map(lambda x: _shape(stage, x.shape, x.dtype, PER_DEVICE), carry)
 
     def sequences(self, stage: StageContext) -> pk.Sequences:
         return pk.Sequences._make(_ints(stage, *shape) for shape in self._fields)

@@ -1,8 +1,8 @@
-"""What the engine can be asked to do with a sequence of tokens."""
+"""The kinds of request: prefill, logits, scoring and generation."""
 
 import secrets
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,7 @@ class Request:
     def __init__(self, prompt: Tokens) -> None:
         self.tokens, self.images = list(prompt.ids), prompt.images
         self.scheduling = SchedulingParams()
-        self.start_cache: SessionCache | None = None
-        """A session's cache of the first tokens, from which it goes on."""
+        self.start_cache: SessionCache | None = None  # a session's cache of the first tokens
         self.end_cache: SessionCache | None = None
         self.cached_tokens: int | None = None
         self.done = False
@@ -31,7 +30,6 @@ class Request:
 
     @property
     def deltas(self) -> list[Delta]:
-        """The text that it has generated."""
         return []
 
     def completion(self) -> Completion | None:
@@ -57,11 +55,11 @@ class Request:
         self.done |= position == len(self.tokens) - 1
 
     def recover(self) -> None:
-        """Repairs itself after an interrupt, which may have come in the middle of `receive`."""
+        """Restores a consistent state after an interrupt, which may have come in the middle of `receive`."""
 
 
 class Prefill(Request):
-    """Only fills the cache, as a prefill without a reply."""
+    """Fills the cache, and generates nothing."""
 
     def first_wanted(self) -> int:
         return len(self.tokens) - 1
@@ -120,7 +118,7 @@ class Generation(Request):
         self.top_logprobs: list[dict[int, float]] = []
         self.done = options.max_new_tokens == 0
         self._stop_ids = () if options.ignore_eos else stop_ids
-        self._most = min(self.prompt_tokens + int(options.max_new_tokens), limit + 1)
+        self._max_length = min(self.prompt_tokens + int(options.max_new_tokens), limit + 1)
         seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
         self._key = divmod(seed, 2**32)
 
@@ -160,21 +158,21 @@ class Generation(Request):
         self.logprobs.append(float(sampled.logprob))
         if count:
             self.top_logprobs.append(_likeliest(sampled, count))
-        self.tokens.append(token)  # from here on it counts, and `recover` can make up the rest
-        self._read(token, len(self.tokens))
+        self.tokens.append(token)  # the commit point: `recover` can rebuild the rest from the tokens
+        self._add_to_reply(token, len(self.tokens))
 
     def recover(self) -> None:
         made = self.tokens[self.prompt_tokens :]
         del self.logprobs[len(made) :], self.top_logprobs[len(made) :]
         self.reply = self._new_reply(self.options.stop_strings)
         for length, token in enumerate(made, self.prompt_tokens + 1):
-            self._read(token, length)
+            self._add_to_reply(token, length)
 
-    def _read(self, token: int, length: int) -> None:
+    def _add_to_reply(self, token: int, length: int) -> None:
         ended = token in self._stop_ids
         if not ended:
             self.reply.add(token)
-        if ended or self.reply.stopped or length >= self._most:
+        if ended or self.reply.stopped or length >= self._max_length:
             self.reply.finish(cut=not ended)
             if ended or self.reply.stopped:
                 self.finish_reason = "tool_calls" if self.reply.tool_calls else "stop"
@@ -187,17 +185,10 @@ class Score(NamedTuple):
 
 
 class ScoredGeneration(Generation):
-    """Also scores each token of the prompt but the first."""
+    """A generation that also scores each token of the prompt but the first."""
 
-    def __init__(
-        self,
-        prompt: Tokens,
-        options: SamplingParams,
-        new_reply: NewReply,
-        stop_ids: Collection[int],
-        limit: int,
-    ) -> None:
-        super().__init__(prompt, options, new_reply, stop_ids, limit)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.prompt_scores: list[Score] = []
         self.done &= self._has_scored
 
@@ -216,9 +207,8 @@ class ScoredGeneration(Generation):
     def receive(self, position: int, sampled: SamplerOutput, logits: np.ndarray | None) -> None:
         if position + 1 >= self.prompt_tokens:
             return super().receive(position, sampled, logits)
-        self.prompt_scores.append(
-            Score(float(sampled.logprob), _likeliest(sampled, self.options.alternatives))
-        )
+        likeliest = _likeliest(sampled, self.options.alternatives)
+        self.prompt_scores.append(Score(float(sampled.logprob), likeliest))
         self.done |= self._has_scored and self.options.max_new_tokens == 0
 
     def recover(self) -> None:

@@ -12,6 +12,7 @@ import pallas_kernels as pk
 from hla_jax.engine.buckets import HEAD_ROWS, fitting, most_unsplit, token_buckets
 from hla_jax.engine.images import ImageEncoder
 from hla_jax.engine.offloading import Offloader
+from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.paging import HostBatchMetadata
 from hla_jax.engine.sampling import SamplingMetadata, sample
 from hla_jax.engine.scheduler import Chunk
@@ -26,9 +27,9 @@ _SMALL_LAYER_BYTES, _MOST_LAYERS, _FEWEST_GROUPS = 64 << 20, 8, 4
 
 
 def layers_per_dispatch(layers: Sequence[Any]) -> int:
-    """For one token, a small layer takes little longer than its dispatch.
+    """Returns how many layers one program should run when decoding one token.
 
-    So a deep model of such layers takes several at once, if they repeat, and one program serves all.
+    A small layer takes little longer than its dispatch, so a deep model groups them if their kinds repeat.
     """
     if max(sum(x.nbytes for x in jax.tree.leaves(layer)) for layer in layers) > _SMALL_LAYER_BYTES:
         return 1
@@ -41,19 +42,14 @@ class ModelRunner:
     """Packs the scheduler's chunks into a batch, and takes that through the model."""
 
     def __init__(
-        self,
-        model: Model,
-        storage: Storage,
-        step_tokens: int,
-        image_cache_bytes: int,
-        reader: WeightReader | None,
+        self, model: Model, storage: Storage, options: EngineConfig, reader: WeightReader | None
     ) -> None:
         self.model, self.storage, self._size, self.executor = model, storage, storage.size, Executor(model)
         self.streamer = ExpertStreamer(reader) if reader else None
         self._offloader = Offloader(storage, self.streamer) if reader or storage.tiered else None
-        self.images = ImageEncoder(model, image_cache_bytes) if model.config.vision else None
-        self.buckets = token_buckets(step_tokens)
-        self._most_unsplit = most_unsplit(step_tokens, self._size.slots)
+        self.images = ImageEncoder(model, options.image_cache_bytes) if model.config.vision else None
+        self.buckets = token_buckets(options.step_tokens)
+        self._most_unsplit = most_unsplit(options.step_tokens, self._size.slots)
         if model.mesh:
             devices = model.mesh.parts("experts")
             self.buckets = sorted({n + -n % devices * (n > self._most_unsplit) for n in self.buckets})
@@ -64,7 +60,7 @@ class ModelRunner:
     def execute(
         self, chunks: Sequence[Chunk], observer: Observer | None = None, least_rows: int = 1
     ) -> Iterator[StepOutput | None]:
-        """Queues one pipeline stage's work for each item. The last item is the step's output."""
+        """Dispatches one pipeline stage per iteration. It yields None between stages, and then the output."""
         ids, packed = self._pack(chunks, least_rows)
         stages, group_size = self._stages_for(len(ids)), self._group_for_one_token if len(ids) == 1 else 1
         carry, sequences = self._embed(ids, packed, self._image_features(chunks, len(ids)), observer)
@@ -94,9 +90,8 @@ class ModelRunner:
         """Computes the logits of at most `HEAD_ROWS[-1]` rows, on one device of every process."""
         padded, stage = np.zeros(fitting(HEAD_ROWS, len(rows)), np.int32), self._stages[False][-1]
         padded[: len(rows)] = rows
-        return stage.local(
-            self.executor.logits(hidden, *stage.replicated_args((padded, np.int32(len(rows)))))
-        )
+        arguments = stage.replicated_args((padded, np.int32(len(rows))))
+        return stage.local(self.executor.logits(hidden, *arguments))
 
     def warm_up(self) -> None:
         """Compiles every shape of step, by running steps that are all padding."""
@@ -135,9 +130,8 @@ class ModelRunner:
                 self.storage.copy_page(chunk.original, chunk.allocation.pages[nth], rows, layers)
 
     def _no_features(self, rows: int) -> Any:
-        return ImageFeatures._make(
-            (np.zeros((rows, self.model.config.width), np.float32), np.zeros(rows, bool))
-        )
+        width = self.model.config.width
+        return ImageFeatures._make((np.zeros((rows, width), np.float32), np.zeros(rows, bool)))
 
     def _image_features(self, chunks: Sequence[Chunk], rows: int) -> ImageFeatures | None:
         """Collects the parts of images that lie in this step. Returns None if it is all text."""
@@ -146,9 +140,8 @@ class ModelRunner:
             for span in chunk.request.images:
                 start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
                 if start < stop and self.images:
-                    whole = self.images.features(
-                        span.picture, chunk.sequence.params.scope, start == span.start
-                    )
+                    scope = chunk.sequence.params.scope
+                    whole = self.images.features(span.picture, scope, counted=start == span.start)
                     features = features or self._no_features(rows)
                     place = slice(chunk.row + start - chunk.start, chunk.row + stop - chunk.start)
                     features.rows[place] = whole[start - span.start : stop - span.start]
@@ -173,6 +166,6 @@ class ModelRunner:
         width = min(self._size.pages, -(-self.model.config.max_positions // page_size))
         if self.model.backend != "reference":
             return width
-        # The definition reads every position that a table can name, so it gets a narrow one.
+        # The reference backend reads every position that a page table can name, so it gets a narrow one.
         needed = max([-(-256 // page_size), *(len(chunk.allocation.pages) for chunk in chunks)])
         return min(width, 1 << (needed - 1).bit_length())

@@ -14,21 +14,17 @@ from hla_jax.engine.options import MAX_TOP_LOGPROBS
 
 
 class SamplingMetadata(NamedTuple):
-    """How one row's token is chosen."""
-
     temperature: Any = 0.0
     top_k: Any = 0
     top_p: Any = 1.0
     key: Any = (0, 0)
-    draw: Any = 0
-    """Which of the request's draws this is."""
-    forced: Any = -1
-    """A token to score instead of choosing one."""
+    draw: Any = 0  # the index of this token among those that the request generates
+    forced: Any = -1  # a token to score instead of sampling one
     alternatives: Any = 0
 
 
 class SamplerOutput(NamedTuple):
-    """Log-probabilities are the model's own, before temperature and truncation."""
+    """One row's result. Log-probabilities are the model's own, before temperature, top-k and top-p."""
 
     token: Any
     logprob: Any
@@ -51,7 +47,7 @@ def sample(logits: Float[Array, "rows vocab"], choices: Sequence[SamplingMetadat
 
 @functools.partial(jax.jit, static_argnums=3)
 def _sample_rows(logits: Array, choices: SamplingMetadata, count: Array, plain: bool) -> SamplerOutput:
-    """`plain` leaves out what greedy decoding does not need, and most of the time to compile."""
+    """`plain` leaves out what greedy decoding does not need, which is most of the compile time."""
     rows, top = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
 
     def one(index: Array, results: SamplerOutput) -> SamplerOutput:
@@ -64,25 +60,13 @@ def _sample_rows(logits: Array, choices: SamplingMetadata, count: Array, plain: 
             token = lax.cond(choice.temperature > 0, lambda: _draw(row, peak, choice), lambda: token)
             best = lax.cond(choice.alternatives > 0, lambda: list(lax.top_k(row, top)), lambda: none)
         token = jnp.where(choice.forced >= 0, choice.forced, token)
-        new = (
-            token,
-            row[token] - peak - log_total,
-            jnp.isfinite(row).all(),
-            best[1],
-            best[0] - peak - log_total,
-        )
-        return SamplerOutput._make(
-            column.at[index].set(value) for column, value in zip(results, new, strict=True)
-        )
+        logprob, finite = row[token] - peak - log_total, jnp.isfinite(row).all()
+        new = token, logprob, finite, best[1], best[0] - peak - log_total
+        return SamplerOutput._make(old.at[index].set(x) for old, x in zip(results, new, strict=True))
 
-    shapes = [
-        (rows, jnp.int32),
-        (rows, jnp.float32),
-        (rows, bool),
-        ((rows, top), jnp.int32),
-        ((rows, top), jnp.float32),
-    ]
-    return lax.fori_loop(0, count, one, SamplerOutput._make(jnp.zeros(*shape) for shape in shapes))
+    scalars = [jnp.zeros(rows, dtype) for dtype in (jnp.int32, jnp.float32, bool)]
+    tops = [jnp.zeros((rows, top), dtype) for dtype in (jnp.int32, jnp.float32)]
+    return lax.fori_loop(0, count, one, SamplerOutput(*scalars, *tops))
 
 
 def _draw(row: Array, peak: Array, choice: SamplingMetadata) -> Array:
@@ -98,7 +82,7 @@ def _draw(row: Array, peak: Array, choice: SamplingMetadata) -> Array:
 
 
 def _threshold(rank: Array, mass: Array, wanted: Array, applies: Array) -> Array:
-    """The highest rank at and above which there is `wanted` mass, found bit by bit: sorting is slower."""
+    """Finds the highest rank with `wanted` mass at or above it, bit by bit, since sorting is slower."""
 
     def try_bit(index: Array, found: Array) -> Array:
         higher = found | np.uint32(1 << 31) >> index.astype(jnp.uint32)

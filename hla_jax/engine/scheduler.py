@@ -19,7 +19,7 @@ from hla_jax.engine.sequence import ScheduledSequence
 from hla_jax.engine.sharing import Prefix, end_marks, mark_forks
 
 _BY_RANK = operator.attrgetter("rank")
-_LOOKAHEAD = 256  # waiting requests whose snapshots are spared
+_LOOKAHEAD = 256  # waiting requests whose snapshots are spared from eviction
 
 
 class Chunk(NamedTuple):
@@ -30,14 +30,10 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     row: int
-    state: Snapshot | None = None
-    """To put into its slot first."""
-    original: int | None = None
-    """A page to copy first, into the one in which it starts."""
-    snapshot: Snapshot | None = None
-    """To fill with its state afterwards."""
-    share: float = 0.0
-    """If it is a slice: how much of the step's allowance for prompts it took."""
+    state: Snapshot | None = None  # recurrent state to load into the slot first
+    original: int | None = None  # a shared page to copy first, into the page in which the chunk starts
+    snapshot: Snapshot | None = None  # receives the recurrent state after the chunk
+    share: float = 0.0  # the fraction of the step's prefill budget that it took, if `Pacer` sliced it
 
     @property
     def request(self) -> Request:
@@ -49,23 +45,20 @@ class Chunk(NamedTuple):
 
 
 class _Start(NamedTuple):
-    """What a waiting request can go on from: a session's pages, or a prefix."""
+    """The cached pages from which a waiting request can start: a session's, or a prefix's."""
 
     pages: Sequence[int]
     tokens: int
-    new_pages: int
-    """Of all that it needs, those that nobody holds yet."""
-    known: int
-    usable: int
-    """How many of its pages the tree has, and how many of those it can use."""
+    new_pages: int  # pages that it needs and that nobody holds yet
+    known: int  # its pages that are in the prefix tree
+    usable: int  # how many of those it can start from
 
 
 class Scheduler:
-    """Requests start in the order of their ranks. Decoding goes first in a step, and prompts fill the rest.
+    """Admits requests in order of rank. Each step takes decoding first, and fills up with chunked prefill.
 
-    When pages run out, idle prefixes go first. Then the last request gives up all its state and later
-    starts again, and last of all sessions give up theirs. So the first request always advances, and any
-    that fits the cache alone will finish.
+    When pages run out, it evicts idle prefixes, then preempts the last request, which is later recomputed,
+    and last drops sessions' caches. So the first request always advances, and any that fits alone finishes.
     """
 
     def __init__(
@@ -76,9 +69,10 @@ class Scheduler:
         most_snapshots: int | None = 0,
         pacer: Pacer | None = None,
     ) -> None:
-        """`most_snapshots` is 0 to share no prefixes, and None if the model needs none."""
+        """`most_snapshots` is 0 to turn prefix caching off, and None if the model has no recurrent state."""
         self._size, self._step_tokens, self._stages = size, step_tokens, stages
-        self._most_snapshots, self._pacer, self._long = most_snapshots, pacer, fairness.LongShare(size)
+        self._most_snapshots, self._pacer = most_snapshots, pacer
+        self._quota = fairness.LongRequestQuota(size)
         self._steps = self._submitted = 0
         self.block_manager = BlockManager(size.slots, size.pages, size.page_size, most_snapshots)
         self.session_caches = SessionCacheManager()
@@ -112,24 +106,23 @@ class Scheduler:
         return any(sequence.call != self.running[0].call for sequence in self.running)
 
     def schedule(self) -> list[Chunk]:
-        """The next step. Its tokens count as computed, so a pipeline can start on the step after."""
+        """Returns the next step's chunks. They count as computed, so a pipeline can start another step."""
         self.retire()
-        self._grow()
+        self._extend_running()
         self._admit()
         self._steps += 1
         chunks: list[Chunk] = []
         row = snapshots = 0
-        for sequence, count, share in self._portions():
+        for sequence, count, share in self._token_counts():
             mark = self._mark_within(sequence, count := min(count, self._step_tokens - row))
-            if count and not (mark and snapshots == self._most_snapshots):  # they all exist at once
-                chunks.append(
-                    self._chunk(sequence, mark or sequence.computed + count, row, share, bool(mark))
-                )
+            if count and not (mark and snapshots == self._most_snapshots):  # a step's snapshots coexist
+                stop = mark or sequence.computed + count
+                chunks.append(self._chunk(sequence, stop, row, share, bool(mark)))
                 row, snapshots = chunks[-1].rows.stop, snapshots + bool(mark)
         return chunks
 
     def publish(self, chunk: Chunk) -> None:
-        """Lets others use what a finished step has computed."""
+        """Adds a finished chunk's full pages and snapshot to the prefix cache."""
         prefix = chunk.sequence.prefix
         tree = self.block_manager.tree
         depth = chunk.stop // self._size.page_size
@@ -141,12 +134,12 @@ class Scheduler:
         return any(each.prefix.passes(key, depth) for each in itertools.islice(self.waiting, _LOOKAHEAD))
 
     def retire(self) -> None:
-        """Takes back what finished and cancelled requests hold, and sessions that are gone."""
-        self._drop_done()  # apart, since its variables may be the last to refer to a session's pages
+        """Frees the pages and slots of finished or cancelled requests, and of garbage-collected sessions."""
+        self._drop_done()  # a separate call, since its locals may be the last references to a session cache
         self.session_caches.sweep(self.block_manager)
 
     def forget(self) -> None:
-        """Nothing that has been computed so far may be used again, except by the request that did it."""
+        """Invalidates prefixes and session caches. Running requests keep their state, but cannot share it."""
         self.block_manager.forget_prefixes()
         while self.session_caches.drop_oldest(self.block_manager):
             pass
@@ -154,7 +147,7 @@ class Scheduler:
             sequence.prefix, sequence.is_stale = Prefix(), True
 
     def restart(self) -> None:
-        """Forgets all state, whatever condition it is in. Unfinished requests start again."""
+        """Discards all state, even if it is inconsistent. Unfinished requests start again."""
         sequences = sorted(self.unfinished, key=_BY_RANK)
         for sequence in sequences:
             sequence.allocation, sequence.computed = None, 0
@@ -171,32 +164,29 @@ class Scheduler:
 
     def _prefix_of(self, sequence: ScheduledSequence) -> Prefix:
         request = sequence.request
-        if (
-            request.done
-            or (request.start_cache and not request.start_cache.dropped)
-            or self._most_snapshots == 0
-        ):
+        cache = request.start_cache
+        if request.done or (cache and not cache.dropped) or self._most_snapshots == 0:
             return Prefix()
         depth = request.first_wanted() // self._size.page_size
         keys = page_keys(request.tokens, request.images, self._size.page_size, depth, sequence.params.scope)
         return Prefix(keys, set(end_marks(depth) if self._most_snapshots else ()))
 
-    def _portions(self) -> list[tuple[ScheduledSequence, int, float]]:
-        """Who is due in this step, with how many tokens, and with what share if that is a slice."""
+    def _token_counts(self) -> list[tuple[ScheduledSequence, int, float]]:
+        """Returns (sequence, tokens, share of the prefill budget if sliced) for each one due in this step."""
         near = range(1, 2 * self._step_tokens + 1)
         suspects = [each for each in self.running if each.suspect_until - each.computed in near]
         running = suspects[:1] or self.running  # alone, so that a second failure shows whose it is
         most_decoding = -(-len(running) // self._stages)  # so that every stage has some
         decoding = [(sequence, 1, 0.0) for sequence in running if sequence.remaining == 1][:most_decoding]
         prompts = [sequence for sequence in running if sequence.remaining > 1]
-        by_urgency = sorted(prompts, key=lambda sequence: fairness.urgency(sequence, self._steps))
+        ranked = sorted(prompts, key=lambda each: fairness.prefill_rank(each, self._steps))
         if self._pacer and decoding and prompts and self.has_several_callers:
-            in_order = prompts if fairness.is_turn_of_the_oldest(self._steps) else by_urgency
+            in_order = prompts if fairness.oldest_goes_first(self._steps) else ranked
             return [*decoding, *self._pacer.slices(in_order)]
-        return [*decoding, *((sequence, sequence.remaining, 0.0) for sequence in by_urgency)]
+        return [*decoding, *((sequence, sequence.remaining, 0.0) for sequence in ranked)]
 
     def _mark_within(self, sequence: ScheduledSequence, count: int) -> int | None:
-        """The position of its next snapshot, if so many tokens reach it."""
+        """Returns the position of the sequence's next snapshot, if `count` more tokens reach it."""
         mark = sequence.prefix.next_mark(sequence.computed // (page_size := self._size.page_size))
         return mark * page_size if mark and mark * page_size <= sequence.computed + count else None
 
@@ -207,7 +197,7 @@ class Scheduler:
         assert allocation
         sequence.computed, sequence.last_step = stop, self._steps
         if not share:
-            sequence.slice = None  # what it learned no longer holds at its new position
+            sequence.slice = None  # the learnt size does not hold at the new position
         begin = allocation.state, allocation.original
         self.copied_pages += allocation.original is not None
         self.block_manager.started(allocation)
@@ -223,18 +213,14 @@ class Scheduler:
         while self.waiting and self.waiting[0].done:
             self.waiting.popleft()
 
-    def _grow(self) -> None:
+    def _extend_running(self) -> None:
+        manager = self.block_manager
         for sequence in list(self.running):
-            while sequence.allocation and not self.block_manager.extend(
-                sequence.allocation, len(sequence.request.tokens)
-            ):
-                if (
-                    self.session_caches.drop_oldest(self.block_manager)
-                    if len(self.running) == 1
-                    else self._drop_surplus()
-                ):
-                    continue
-                self._preempt(self.running[-1])
+            tokens = len(sequence.request.tokens)
+            while sequence.allocation and not manager.extend(sequence.allocation, tokens):
+                is_alone = len(self.running) == 1
+                if not (self.session_caches.drop_oldest(manager) if is_alone else self._drop_surplus()):
+                    self._preempt(self.running[-1])
 
     def _preempt(self, sequence: ScheduledSequence) -> None:
         self._release(sequence)
@@ -243,7 +229,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit(self) -> None:
-        """Those that wait for another's prefix, or because their kind has its share, let others pass."""
+        """Starts waiting requests in order, skipping those held up by a quota or by another's prefix."""
         self._free_a_slot_for_priority()
         place, long_must_wait = 0, False
         while place < len(self.waiting) and self.block_manager.free_slots:
@@ -251,11 +237,11 @@ class Scheduler:
                 if not (start := self._start_of(sequence)):
                     place += 1
                     continue
-                is_long = self._long.is_long(start.new_pages)
-                if (is_long and long_must_wait) or not self._long.has_room(self.running, start.new_pages):
+                is_long = self._quota.is_long(start.new_pages)
+                if (is_long and long_must_wait) or not self._quota.has_room(self.running, start.new_pages):
                     place, long_must_wait = place + 1, True
                     continue
-                if not self._open(sequence, start):
+                if not self._allocate(sequence, start):
                     if not self._make_room(is_long):
                         return
                     place = 0
@@ -264,40 +250,37 @@ class Scheduler:
             del self.waiting[place]
 
     def _free_a_slot_for_priority(self) -> None:
-        """Only for one that can use it, or it would go back to the one that it was taken from."""
+        """Preempts for a higher priority, but only if that request can start: else the slot would go back."""
         if self.block_manager.free_slots or not self.waiting:
             return
         first, last = self.waiting[0], self.running[-1]
         outranks = first.params.priority > last.params.priority and first.rank < last.rank
-        if (
-            outranks
-            and (start := self._start_of(first))
-            and self._long.has_room(self.running, start.new_pages)
-        ):
+        start = self._start_of(first) if outranks else None
+        if start and self._quota.has_room(self.running, start.new_pages):
             self._preempt(last)
 
-    def _call_has_its_share(self, sequence: ScheduledSequence) -> bool:
-        """Of the slots, while a later call waits."""
+    def _call_at_quota(self, sequence: ScheduledSequence) -> bool:
+        """Whether the sequence's call holds its quota of slots while another call is last in the queue."""
         if sequence.call == self.waiting[-1].call:
             return False
-        return sum(each.call == sequence.call for each in self.running) >= self._long.most_slots
+        return sum(each.call == sequence.call for each in self.running) >= self._quota.most_slots
 
     def _make_room(self, for_long: bool) -> bool:
         if not self.running:
             return self.session_caches.drop_oldest(self.block_manager)
-        if surplus := None if for_long else self._long.surplus(self.running):
+        if surplus := None if for_long else self._quota.over_quota(self.running):
             self._preempt(surplus)
         return surplus is not None or self._drop_surplus()
 
     def _drop_surplus(self) -> bool:
-        """Sessions, too, get only the long requests' share when pages are short."""
+        """Drops an idle session's cache if sessions exceed the same page quota as long requests."""
         in_use = {sequence.request.start_cache for sequence in self.running}
-        return self.session_caches.drop_surplus(self.block_manager, self._long.most_pages, in_use)
+        return self.session_caches.drop_surplus(self.block_manager, self._quota.most_pages, in_use)
 
-    def _follows_another(self, prefix: Prefix, usable: int) -> bool:
-        """Whether a running request is about to compute more of it. That one then leaves a snapshot there."""
+    def _waits_for_prefix(self, prefix: Prefix, usable: int) -> bool:
+        """Whether a running request is about to compute more of `prefix`. If so, it will take a snapshot."""
         for other in self.running if len(prefix.keys) > usable else ():
-            depth = prefix.in_common(other.prefix)
+            depth = prefix.common_depth(other.prefix)
             if depth > max(usable, other.prefix.published):
                 if self._most_snapshots and other.computed < depth * self._size.page_size:
                     other.prefix.marks.add(depth)
@@ -306,28 +289,27 @@ class Scheduler:
         return False
 
     def _start_of(self, sequence: ScheduledSequence) -> _Start | None:
-        """None if it must let others go first."""
-        if self._call_has_its_share(sequence):
+        """Returns where the sequence can start from, or None if it must let others go first."""
+        if self._call_at_quota(sequence):
             return None
         needed = self.block_manager.pages_for(len(sequence.request.tokens))
         if (cache := sequence.request.start_cache) and not cache.dropped:
             return _Start(cache.pages, cache.tokens, needed - len(cache.pages), 0, 0)
         known, usable = self.block_manager.tree.match(sequence.prefix.keys)
-        if self._follows_another(sequence.prefix, usable):
+        if self._waits_for_prefix(sequence.prefix, usable):
             return None
         new_pages = needed - self.block_manager.held_among(pages := known[:usable])
         return _Start(pages, usable * self._size.page_size, new_pages, len(known), usable)
 
-    def _open(self, sequence: ScheduledSequence, start: _Start) -> bool:
+    def _allocate(self, sequence: ScheduledSequence, start: _Start) -> bool:
         prefix, cache, usable = sequence.prefix, sequence.request.start_cache, start.usable
         if cache and not cache.dropped:
             self.session_caches.use(cache)
             state = cache.state
         else:
             state = self.block_manager.tree.use_snapshot(prefix.keys[usable - 1]) or {} if usable else {}
-        if not (
-            allocation := self.block_manager.open(len(sequence.request.tokens), start.pages, start.tokens)
-        ):
+        allocation = self.block_manager.open(len(sequence.request.tokens), start.pages, start.tokens)
+        if not allocation:
             return False
         if self._most_snapshots and start.known > usable:
             prefix.marks.add(start.known)  # it forks here from an earlier prompt

@@ -12,24 +12,18 @@ from hla_jax.engine.sharing import Prefix
 class ScheduledSequence:
     request: Request
     params: SchedulingParams
-    rank: tuple[int, int] = (0, 0)
-    """Its place in the queue. The least goes first."""
-    call: int = 0
-    """Equal for requests that were submitted together."""
+    rank: tuple[int, int] = (0, 0)  # the queue's sort key
+    call: int = 0  # equal for requests that were submitted together
     deadline: float | None = None
     prefix: Prefix = field(default_factory=Prefix)
     allocation: Allocation | None = None
-    computed: int = 0
-    """How many of its tokens are in the cache, or in a step that is under way."""
+    computed: int = 0  # tokens that are in the cache, or in a step in flight
     shared_pages: int = 0
     last_step: int = 0
-    slice: float | None = None
-    """How many of its tokens fit a step while other calls decode, as the `Pacer` has learnt."""
-    suspect_until: int = 0
-    """The position at which its chunk ended in a step that failed."""
+    slice: float | None = None  # prefill tokens per step while other calls decode, as learnt by `Pacer`
+    suspect_until: int = 0  # the position at which its chunk ended in a step that failed
     has_lost_pages: bool = False
-    is_stale: bool = False
-    """Whether the weights have changed while it ran, so that no session may keep its cache."""
+    is_stale: bool = False  # the weights changed while it ran, so no session may keep its cache
 
     @property
     def done(self) -> bool:

@@ -1,4 +1,4 @@
-"""Which prefix a request can start from, and where it should leave snapshots for others."""
+"""Prefix caching: a request's page hashes, and where it takes snapshots of its recurrent state."""
 
 import bisect
 import itertools
@@ -8,20 +8,18 @@ from dataclasses import dataclass, field
 
 from hla_jax.cache.block_manager import BlockManager
 
-_RUNG_RATIO = 4
+_SPACING_RATIO = 4
 
 
 @dataclass
 class Prefix:
-    """The whole pages that come before all that a request wants to know. Depths are in pages."""
+    """The full pages before the first position whose logits a request needs. Depths are in pages."""
 
     keys: list[bytes] = field(default_factory=list)
-    marks: set[int] = field(default_factory=set)
-    """The depths at which it takes a snapshot."""
-    published: int = 0
-    """How deep the tree has its pages."""
+    marks: set[int] = field(default_factory=set)  # the depths at which the request takes a snapshot
+    published: int = 0  # how many of the pages are in the prefix tree
 
-    def in_common(self, other: "Prefix") -> int:
+    def common_depth(self, other: "Prefix") -> int:
         depths = range(min(len(self.keys), len(other.keys)))
         return bisect.bisect(depths, False, key=lambda nth: self.keys[nth] != other.keys[nth])
 
@@ -38,16 +36,16 @@ class Prefix:
 
 
 def end_marks(depth: int) -> Iterator[int]:
-    """A prompt's end, and ever longer ways back: the next question on a document forks before that end."""
+    """Yields a prompt's end and depths ever further back, where the next question on a document may fork."""
     yield depth
-    distance = _RUNG_RATIO
-    while distance * _RUNG_RATIO <= depth:
+    distance = _SPACING_RATIO
+    while distance * _SPACING_RATIO <= depth:
         yield depth - distance
-        distance *= _RUNG_RATIO
+        distance *= _SPACING_RATIO
 
 
 def mark_forks(prefixes: Sequence[Prefix]) -> None:
-    """Where they part from each other."""
+    """Marks a snapshot at each depth where the prefixes diverge."""
     sharers = Counter(key for prefix in prefixes for key in prefix.keys)
     for prefix in prefixes:
         pairs = enumerate(itertools.pairwise([*map(sharers.__getitem__, prefix.keys), 1]), 1)

@@ -1,4 +1,4 @@
-"""How large the cache and its tiers are. Shapes are compiled in, so this is decided once."""
+"""Sizes the KV cache and its tiers. Shapes are compiled in, so this is done once."""
 
 import dataclasses
 import math
@@ -33,18 +33,15 @@ class CachePlan(NamedTuple):
 
     @property
     def tokens_by_tier(self) -> tuple[int, int, int]:
-        """What the device, the host and the disk each add."""
+        """The tokens of capacity that the device, the host and the disk each add."""
         size = self.size
-        device, in_memory = size.hot_pages or size.pages, self.tiers.host_pages if self.tiers else size.pages
-        return (
-            device * size.page_size,
-            (in_memory - device) * size.page_size,
-            (size.pages - in_memory) * size.page_size,
-        )
+        device = (size.hot_pages or size.pages) * size.page_size
+        in_memory = (self.tiers.host_pages if self.tiers else size.pages) * size.page_size
+        return device, in_memory - device, size.pages * size.page_size - in_memory
 
 
 def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
-    """The cache that fits beside `weights`, which are described and yet to be loaded."""
+    """Plans the cache that fits beside `weights`, which are shapes and not yet loaded."""
     slots, page_size = options.max_sequences, model.page_tokens(options.page_size)
     dtype = jnp.uint8 if options.cache_bits else pool_dtype(model.dtype, model.backend)
     empty = CacheSize(0, 0, page_size, dtype, hot_pages=0 if options.has_tiers else None)
@@ -62,13 +59,13 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     if jax.default_backend() == "cpu" and not reserving_is_free():
         budget = np.minimum(budget, np.maximum(_SMALL_POOL, weight_bytes // 10))
     if options.device_tokens is None:
-        pages = _fitting(usable, budget, on_a_device(pages=1, hot_pages=None))
+        pages = _pages_within(usable, budget, on_a_device(pages=1, hot_pages=None))
     else:
         pages = -(-options.device_tokens // page_size)
 
     size, tiers = dataclasses.replace(empty, slots=slots, pages=pages), None
     if options.has_tiers:
-        with_keys = _fitting(usable, (free - fixed) // 4, on_a_device(pages=1))
+        with_keys = _pages_within(usable, (free - fixed) // 4, on_a_device(pages=1))
         size, tiers = _with_tiers(model, options, dataclasses.replace(size, hot_pages=pages), with_keys)
     keys = f", with index keys for {size.pages * page_size:,}" * bool(tiers)
     needed = weight_bytes.astype(object) + on_a_device(size)
@@ -79,19 +76,19 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
         free,
         "lower max_sequences or device_tokens" + ", host_tokens or disk_tokens" * bool(tiers),
     )
-    # Devices that share out the tokens each have all of the state.
+    # Devices that shard the tokens each hold the whole recurrent state.
     spare = int(free - needed.max()) // 8 * (model.mesh.parts("heads") * len(needed) if model.mesh else 1)
     snapshots = min(_MOST_SNAPSHOT_BYTES, spare) if options.snapshot_bytes is None else options.snapshot_bytes
     return CachePlan(size, tiers, snapshots)
 
 
-def _fitting(most: int, budget: np.ndarray, page: np.ndarray) -> int:
+def _pages_within(most: int, budget: np.ndarray, page: np.ndarray) -> int:
     fitting = (_rounded_down(int(room // each)) for room, each in zip(budget, page, strict=True) if each)
     return max(1, min([most, *fitting]))
 
 
 def _rounded_down(count: int) -> int:
-    """To a power of two, so that the next run has the same shapes and finds them compiled."""
+    """Rounds down to a power of two, so that the next run has the same shapes and finds them compiled."""
     return 1 << max(1, count).bit_length() - 1
 
 
@@ -103,12 +100,8 @@ def _with_tiers(
     on_device = size.pages * size.page_size
     in_memory = pages = size.pages + -(-options.host_tokens // size.page_size)
     what = f"a host tier of {options.host_tokens:,} tokens, and a copy of the device's {on_device:,}"
-    memory.require_room(
-        what,
-        in_memory * page,
-        least_of_processes(memory.host_bytes()) if model.mesh else memory.host_bytes(),
-        "lower host_tokens",
-    )
+    free = least_of_processes(memory.host_bytes()) if model.mesh else memory.host_bytes()
+    memory.require_room(what, in_memory * page, free, "lower host_tokens")
     folder = None if options.disk_dir is None else prepared_folder(options.disk_dir)
     if folder:
         free = shutil.disk_usage(folder).free
@@ -120,18 +113,15 @@ def _with_tiers(
                 f"not enough disk space in {folder} for a cache of {pages * size.page_size:,} tokens: "
                 f"{memory.readable(pages * page)} needed, {memory.readable(free)} free; lower disk_tokens"
             )
-    if pages * size.page_size >= 2**31:
-        raise ConfigError(
-            f"the tiers add up to {pages * size.page_size:,} tokens, past the limit of {2**31 - 1:,}"
-        )
-    tiers = Tiers(
-        in_memory, folder, options.eviction == "importance", bool(options.prefetch), options.cold_rank
-    )
+    if (tokens := pages * size.page_size) >= 2**31:
+        raise ConfigError(f"the tiers add up to {tokens:,} tokens, past the limit of {2**31 - 1:,}")
+    by_importance = options.eviction == "importance"
+    tiers = Tiers(in_memory, folder, by_importance, bool(options.prefetch), options.cold_rank)
     return dataclasses.replace(size, pages=pages), tiers
 
 
 def _cold_page_bytes(model: Model, size: CacheSize, rank: int | None) -> int:
-    """Over all layers."""
+    """Returns the bytes of one offloaded page, summed over all layers."""
     total, lanes = 0, row_multiple(model.backend)
     for part in (part for parts in parts_of(model, size) for part in parts if part.hot):
         shape = size.page_size, *part.shape[:-1], part.shape[-1] + -part.shape[-1] % lanes

@@ -7,7 +7,7 @@ from hla_jax.cache.tiers.counts import TierStats
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts since loading, and the cache at this moment."""
+    """Counters since loading, and the current state of the cache."""
 
     steps: int
     mixed_steps: int
@@ -16,39 +16,39 @@ class Stats:
     """Steps in which prompts were held to a slice, so that other calls could go on decoding."""
     running: int
     waiting: int
-    """Requests."""
+    """Requests in the queue. `running` counts those that have started."""
     tokens: int
-    """Computed, counting again those that a preemption threw away."""
+    """Tokens computed, including those recomputed after a preemption."""
     preemptions: int
     free_pages: int
-    """With the idle ones."""
+    """Free pages, including the idle ones."""
     held_pages: int
-    """By requests and sessions."""
+    """Pages held by requests and sessions."""
     idle_pages: int
-    """Prefixes that stay until their pages are needed."""
+    """Pages that only the prefix cache holds, until they are needed."""
     total_pages: int
     prefix_hits: int
     cached_tokens: int
-    """Those that a prefix or a session spared the engine."""
+    """Tokens that came from the prefix cache or a session."""
     evicted_pages: int
     copied_pages: int
-    """Shared ones that a request had to write to."""
+    """Shared pages that were copied on write."""
     snapshots: int
-    """Of recurrent state, for prefixes."""
+    """Snapshots of recurrent state in the prefix cache."""
     sessions_dropped: int
     """How often a session's cache was taken from it, to be computed again."""
     tiers: dict[str, TierStats]
-    """For "device", "host" and "disk". All zeros unless the cache has tiers."""
+    """Counters for "device", "host" and "disk". All are zero unless the cache has tiers."""
     prefetched_rows: int
     cache_losses: int
     """How often the disk failed, so that the cache was thrown away."""
     images_encoded: int
     """Images and clips that went through the vision tower."""
     image_cache_hits: int
-    """Those that did not have to."""
+    """Images and clips whose features came from the cache."""
     expert_load: tuple[int, ...]
     """For each device of the mesh, the pairs of a token and a routed expert that it computed."""
     most_steps_in_flight: int
-    """At once, on different stages of a pipeline."""
+    """The most steps that ran at once, on different pipeline stages."""
     experts_streamed: int
     """How often a routed expert was read from the disk."""

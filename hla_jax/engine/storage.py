@@ -1,4 +1,4 @@
-"""The cache's arrays and tiers, and all that is done to them outside the layers."""
+"""The cache's arrays and tiers, and every operation on them outside the layers."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ from hla_jax.errors import CheckpointError
 from hla_jax.layers.model import Model
 from sharding.transfers import least_of_processes
 
-ARRIVAL_ROWS = (64, 256, 1024, 4096)
+UPLOAD_ROWS = (64, 256, 1024, 4096)
 _PIECE_BYTES = 16 << 20
 
 
@@ -44,12 +44,11 @@ class Storage:
 
     @property
     def snapshot_bytes(self) -> int:
-        return 4 * sum(
-            math.prod(part.shape) for parts in self.parts for part in parts if not part.tokens_per_row
-        )
+        states = (part for parts in self.parts for part in parts if not part.tokens_per_row)
+        return 4 * sum(math.prod(part.shape) for part in states)
 
     def reset(self) -> None:
-        """Also after an interrupted step, which may have consumed some arrays and not stored their heirs."""
+        """Reserves a new cache, at the start or after an interrupted step has consumed donated arrays."""
         self.counts.failure = None
         self.caches: list[Any] = []
         self.tiered: dict[int, TieredLayer] = {}
@@ -57,19 +56,14 @@ class Storage:
         for layer, numbers in enumerate(self._hot):
             for pool in self._arrays(layer, numbers):
                 assert self.tiers
-                self.tiered[layer] = TieredLayer(
-                    self.size, pool.shape[2:], pool.dtype, self.tiers, self.counts
-                )
+                row = pool.shape[2:]
+                self.tiered[layer] = TieredLayer(self.size, row, pool.dtype, self.tiers, self.counts)
 
-    def require_whole(self) -> None:
-        """Before anything is used that may have come from the disk. Every process raises alike."""
+    def require_intact(self) -> None:
+        """Raises in every process if the disk tier has failed. Call it before using rows from the disk."""
         failure = self.counts.failure
-        if (
-            self.tiers
-            and self.tiers.disk_dir
-            and self._model.mesh
-            and not least_of_processes(failure is None)
-        ):
+        has_disk = self.tiers and self.tiers.disk_dir
+        if has_disk and self._model.mesh and not least_of_processes(failure is None):
             failure = failure or CheckpointError("another process could not read or write its disk tier")
         if failure:
             raise LostPages(failure)
@@ -87,7 +81,7 @@ class Storage:
                 self._put(layer, self._states[layer], np.array([slot]), snapshot[layer])
 
     def copy_page(self, original: int, copy: int, rows: int, layers: Iterable[int]) -> None:
-        """Of which so many `rows` are written."""
+        """Copies page `original`, whose first `rows` rows are written, to page `copy`."""
         for layer in layers:
             if pools := self._pools[layer]:
                 content = moves.take(self._stages[layer], self._arrays(layer, pools), np.array([original]))
@@ -96,11 +90,11 @@ class Storage:
                 source, target = (page * self.size.page_size + np.arange(rows) for page in (original, copy))
                 tiered.write(target, tiered.cold.read(source))
 
-    def deliver_arrivals(self, layer: int) -> None:
-        places, rows = self.tiered[layer].arrivals() or ((), ())
-        for start in range(0, len(places), most := ARRIVAL_ROWS[-1]):
+    def upload_pending(self, layer: int) -> None:
+        places, rows = self.tiered[layer].take_pending() or ((), ())
+        for start in range(0, len(places), most := UPLOAD_ROWS[-1]):
             count = len(places[start : start + most])
-            self._put_rows(layer, next(n for n in ARRIVAL_ROWS if n >= count), places[start:], rows[start:])
+            self._put_rows(layer, next(n for n in UPLOAD_ROWS if n >= count), places[start:], rows[start:])
 
     def hot_pool(self, layer: int) -> Array:
         return self._arrays(layer, self._hot[layer])[0]
@@ -116,16 +110,16 @@ class Storage:
         )
 
     def warm_up(self, slot: int, page: int) -> None:
-        """Copies a slot and a page onto themselves."""
+        """Compiles the copies, by copying a slot and a page onto themselves."""
         layers = range(len(self.parts))
         self.restore(slot, self.snapshot(slot, layers), layers)
         self.copy_page(page, page, 0, layers)
         for layer in self.tiered:
-            for count in ARRIVAL_ROWS:
+            for count in UPLOAD_ROWS:
                 self._put_rows(layer, count, (), ())
 
     def pieces(self, layer: int, nth: int, tokens: int) -> Iterator[range]:
-        """A sequence's rows of one part, in runs of whole pages."""
+        """Splits a sequence's rows of one cache array into runs of whole pages."""
         each = self.parts[layer][nth].tokens_per_row
         step = self._piece_pages(layer, nth) * self.size.page_size
         runs = (range(start // each, min(start + step, tokens) // each) for start in range(0, tokens, step))
@@ -134,7 +128,7 @@ class Storage:
     def read_rows(self, layer: int, nth: int, pages: Sequence[int], piece: range) -> Rows:
         part, width = self.parts[layer][nth], self.parts[layer][nth].shape[-1]
         if part.hot:
-            return self.tiered[layer].cold.read(self._numbers(pages, piece))[..., :width]
+            return self.tiered[layer].cold.read(self._cache_rows(pages, piece))[..., :width]
         index, places = self._places(layer, nth, pages, piece)
         (content,) = moves.take(self._stages[layer], self._arrays(layer, [nth]), index)
         return self._stages[layer].fetch(content)[places][..., :width]
@@ -143,30 +137,30 @@ class Storage:
         (pool,) = self._arrays(layer, [nth])
         rows = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, pool.shape[-1] - rows.shape[-1])])
         if self.parts[layer][nth].hot:
-            self.tiered[layer].write(self._numbers(pages, piece), rows)
+            self.tiered[layer].write(self._cache_rows(pages, piece), rows)
             return
         index, places = self._places(layer, nth, pages, piece)
         content = np.zeros((len(index), *pool.shape[1:]), pool.dtype)
         content[places] = rows
-        self._put(layer, [nth], index, [moves.like(self._stages[layer], pool, content)])
+        self._put(layer, [nth], index, [moves.sharded_like(self._stages[layer], pool, content)])
 
     def read_state(self, layer: int, nth: int, snapshot: Snapshot) -> np.ndarray:
         return self._stages[layer].fetch(snapshot[layer][self._states[layer].index(nth)])[0]
 
     def state_from_host(self, layer: int, nth: int, state: np.ndarray) -> Array:
-        return moves.like(self._stages[layer], self._arrays(layer, [nth])[0], state[None])
+        return moves.sharded_like(self._stages[layer], self._arrays(layer, [nth])[0], state[None])
 
     def _piece_pages(self, layer: int, nth: int) -> int:
         part = self.parts[layer][nth]
         values = -(-self.size.page_size // part.tokens_per_row) * math.prod(part.shape)
         return max(1, min(self.size.pages, _PIECE_BYTES // (4 * values)))
 
-    def _numbers(self, pages: Sequence[int], piece: range) -> np.ndarray:
+    def _cache_rows(self, pages: Sequence[int], piece: range) -> np.ndarray:
         page, offset = np.divmod(np.arange(piece.start, piece.stop), self.size.page_size)
         return np.array(pages)[page] * self.size.page_size + offset
 
     def _places(self, layer: int, nth: int, pages: Sequence[int], piece: range) -> tuple[np.ndarray, Any]:
-        """The piece's pages, always equally many, and each row's place among those."""
+        """Returns the piece's pages, padded to a fixed count, and each row's place among them."""
         rows = np.arange(piece.start, piece.stop)
         page, offset = self.parts[layer][nth].places(rows, self.size.page_size, self._holders)
         index = np.full(self._piece_pages(layer, nth), self.size.pages)
@@ -181,9 +175,8 @@ class Storage:
         self._replace(layer, self._hot[layer], [moves.put_rows(self._stages[layer], pool, index, values)])
 
     def _put(self, layer: int, numbers: list[int], index: np.ndarray, values: Sequence[Array]) -> None:
-        self._replace(
-            layer, numbers, moves.put(self._stages[layer], self._arrays(layer, numbers), index, values)
-        )
+        arrays = self._arrays(layer, numbers)
+        self._replace(layer, numbers, moves.put(self._stages[layer], arrays, index, values))
 
     def _arrays(self, layer: int, numbers: list[int]) -> list[Array]:
         leaves = jax.tree.leaves(self.caches[layer])

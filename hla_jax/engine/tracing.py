@@ -26,7 +26,7 @@ class LayerTrace:
     ffn_in: Float[np.ndarray, "tokens width"]
     ffn_out: Float[np.ndarray, "tokens width"]
     hidden: Float[np.ndarray, "tokens *streams width"]
-    """The running sum after the layer. Attention residuals restart it, and hyper-connections have several."""
+    """The residual stream after the layer. Attention residuals restart it; hyper-connections have several."""
     expert_ids: Int[np.ndarray, "tokens active"] | None = None
     """The routed experts, in ascending order."""
     expert_weights: Float[np.ndarray, "tokens active"] | None = None
@@ -77,7 +77,7 @@ class Tracing(Logits):
         super().__init__(prompt, config.vocab_size)
         self._config, self.patches = config, patches
         self.arrays: dict[str, Any] = {}
-        """By the same names, the model's own values, before any patch."""
+        """The model's own values before any patch, by the same names."""
 
     def record(self, point: str, values: np.ndarray, start: int) -> None:
         """Keeps the rows of a chunk that begins at position `start`."""
@@ -124,7 +124,7 @@ class Tracer:
         return frozenset().union(*(request.recorded for _, request in self.chunks))
 
     def patch(self, layer: int | None, rows: int) -> Patch | None:
-        """No two requests of a step may patch different sets of points."""
+        """Returns a layer's replacement values. A step's requests must all patch the same points, or none."""
         values, patched = dict[str, Any](), np.zeros(rows, bool)
         for chunk, request in self.chunks:
             for name, whole in in_layer(request.patches, self._number(layer)).items():
@@ -139,11 +139,9 @@ class Tracer:
                 request.record(prefix + name, values[name][chunk.rows], chunk.start)
             if layer is not None and chunk.stop == len(request.tokens) and "kda_state" in request.recorded:
                 states = runner.model.layers[layer].mixer.recurrent_state(runner.storage.caches[layer])
-                slot = chunk.allocation.slot
                 if states is not None:
-                    request.arrays[prefix + "kda_state"] = np.array(
-                        (runner.fetch(states) if runner.model.mesh else states)[slot]
-                    )
+                    states = runner.fetch(states) if runner.model.mesh else states
+                    request.arrays[prefix + "kda_state"] = np.array(states[chunk.allocation.slot])
 
     def _number(self, layer: int | None) -> int | None:
         return None if layer is None else self.runner.model.config.first_layer + layer

@@ -1,4 +1,4 @@
-"""Notices new values in a model's weights, which make all that was cached out of date."""
+"""Detects new values in a model's weights, which invalidate everything cached."""
 
 import weakref
 from typing import Any
@@ -10,23 +10,19 @@ from hla_jax.layers.model import Model
 class WeightWatch:
     def __init__(self, model: Model) -> None:
         self._model, self._flat = model, Flat.of(model)
-        self._seen = self._references()
+        self.accept()
 
     def changed(self) -> bool:
-        """Since the last call of `accept`."""
-        return any(
-            seen() is not now for seen, now in zip(self._seen, self._flat.leaves(self._model), strict=True)
-        )
+        """Whether any weight has been replaced since the last `accept`."""
+        leaves = self._flat.leaves(self._model)
+        return any(seen() is not leaf for seen, leaf in zip(self._seen, leaves, strict=True))
 
     def accept(self) -> None:
-        self._seen = self._references()
-
-    def _references(self) -> list[Any]:
-        return list(map(_reference, self._flat.leaves(self._model)))
+        self._seen = list(map(_reference, self._flat.leaves(self._model)))
 
 
 def _reference(value: Any) -> Any:
-    """Weak if it can be, so that replaced weights are freed."""
+    """Returns a weak reference if the type allows one, so that replaced weights are freed."""
     try:
         return weakref.ref(value)
     except TypeError:

@@ -1,1 +1,1 @@
-"""Contexts that last from call to call, and from process to process."""
+"""Sessions: contexts that keep their cache between calls, and can be saved and resumed."""

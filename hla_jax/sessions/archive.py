@@ -16,18 +16,18 @@ import numpy as np
 from hla_jax.errors import CheckpointError, ConfigError, HlaError, brief
 from hla_jax.files import make_folder, parse_object, replacing
 
-FORMAT, MANIFEST, IN_A_FOLDER = 1, "session.json", "session.zip"
+FORMAT, MANIFEST, DEFAULT_NAME = 1, "session.json", "session.zip"
 _MOST_MANIFEST_BYTES = 16 << 20
+_DAMAGE_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, TypeError, ValueError
 
-# A member's name, and its next values.
-Piece = tuple[str, np.ndarray]
+Piece = tuple[str, np.ndarray]  # a ZIP member's name, and its next values
 
 
 def file_at(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not str(path).strip() or "\0" in str(path):
         raise ConfigError(f"a session needs a file's path, not {brief(path)}")
     path = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (Path's forms raise)
-    return path / IN_A_FOLDER if os.path.isdir(path) else path  # noqa: PTH112
+    return path / DEFAULT_NAME if os.path.isdir(path) else path  # noqa: PTH112
 
 
 def write_archive(path: Path, manifest: Mapping[str, Any], pieces: Iterable[Piece]) -> None:
@@ -42,7 +42,7 @@ def write_archive(path: Path, manifest: Mapping[str, Any], pieces: Iterable[Piec
 
 
 def _refuse_other_file(path: Path) -> None:
-    """By its start, so that a damaged session can still be replaced."""
+    """Refuses to overwrite anything but a session. Only the header counts, so a damaged one is replaced."""
     if not os.path.lexists(path):
         return
     with contextlib.suppress(OSError):
@@ -59,18 +59,16 @@ class Archive:
         self._file = file
         with file.open(MANIFEST) as member:
             self.manifest = parse_object(member.read(_MOST_MANIFEST_BYTES), path)
-        if self.manifest.get("format") != FORMAT:
-            found = brief(self.manifest.get("format"))
-            raise CheckpointError(
-                f"{path} is a session in format {found}, and this hla-jax reads format {FORMAT}"
-            )
+        if (version := self.manifest.get("format")) != FORMAT:
+            found = f"{path} is a session in format {brief(version)}"
+            raise CheckpointError(f"{found}, and this hla-jax reads format {FORMAT}")
 
     def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         (whole,) = self.pieces(name, [shape[0]], shape[1:], dtype)
         return whole
 
     def pieces(self, name: str, counts: list[int], row: tuple[int, ...], dtype: Any) -> Iterator[np.ndarray]:
-        """The checksum is tested with the last."""
+        """Yields a member in pieces of `counts` rows. Its checksum is verified with the last piece."""
         row_bytes = math.prod(row) * np.dtype(dtype).itemsize
         if not counts:
             return
@@ -83,7 +81,7 @@ class Archive:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Archive]:
-    """Whatever goes wrong in reading it is named as damage."""
+    """Opens a saved session, and reports errors in reading or parsing it as `CheckpointError`."""
     try:
         with zipfile.ZipFile(path) as file:
             yield Archive(file, path)
@@ -91,14 +89,5 @@ def opened(path: Path) -> Iterator[Archive]:
         raise
     except OSError as cause:
         raise CheckpointError(f"cannot read the session {path}: {cause.strerror or cause}") from None
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        KeyError,
-        NotImplementedError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as cause:
+    except _DAMAGE_ERRORS as cause:
         raise CheckpointError(f"{path} is damaged, or is not a saved session: {cause}") from None

@@ -34,7 +34,7 @@ class Fingerprint:
 
 
 def weights_digest(model: Model, origin: Origin) -> str:
-    """Of the present values. It reads every weight once. Every process must call it."""
+    """Hashes the current weights, reading each once. Every process must call it."""
     sums, streamed = {}, False
     for name, weight in named_weights(model):
         if isinstance(value := weight.get_value(), jax.ShapeDtypeStruct):
@@ -45,52 +45,46 @@ def weights_digest(model: Model, origin: Origin) -> str:
     if model.mesh and jax.process_count() > 1:
         from jax.experimental import multihost_utils
 
-        totals = (
-            np.asarray(multihost_utils.process_allgather(totals.view(np.uint32))).view(np.uint64).sum(axis=0)
-        )
+        gathered = multihost_utils.process_allgather(totals.view(np.uint32))
+        totals = np.asarray(gathered).view(np.uint64).sum(axis=0)
     digest = hashlib.sha256(totals.astype("<u8").tobytes())
-    if streamed:  # those that stay on the disk are known by their files' sizes and times
+    if streamed:  # streamed weights are identified by their files' sizes and times
         digest.update(repr(origin.stamps).encode())
     return digest.hexdigest()[:32]
 
 
 def architecture(origin: Origin) -> dict[str, Any]:
-    """The checkpoint's own config, which this library's versions do not rewrite."""
+    """Returns the layer range, and a hash of config.json, which is stable across library versions."""
     numbers = origin.release.config.numbers
     text = decode_text(origin.files["config.json"], "config.json", CheckpointError)
     config = json.dumps(parse_object(text, "config.json"), sort_keys=True)
-    return {
-        "config": hashlib.sha256(config.encode()).hexdigest()[:16],
-        "layers": f"{numbers.start}:{numbers.stop}",
-    }
+    digest = hashlib.sha256(config.encode()).hexdigest()[:16]
+    return {"config": digest, "layers": f"{numbers.start}:{numbers.stop}"}
 
 
 def _checksum(array: Any, shape: tuple[int, ...]) -> int:
-    """The sum of each value's bits times a factor for its place, so the parts of a mesh add up."""
+    """Sums each value's bits times a factor for its position, so that the shards' checksums add up."""
     shards = array.addressable_shards if isinstance(array, jax.Array) else None
     whole = [(tuple(slice(None) for _ in shape), array)]
     total = 0
     for index, part in whole if shards is None else [(s.index, s.data) for s in shards if s.replica_id == 0]:
         places = [np.arange(*at.indices(size)[:2]) for at, size in zip(index, shape, strict=True)]
         values = np.asarray(part)[tuple(slice(len(each)) for each in places)]
-        total += _weighted_sum(
-            values.view(f"u{values.itemsize}"), list(map(_factors, places, range(len(places))))
-        )
+        factors = list(map(_factors, places, range(len(places))))
+        total += _weighted_sum(values.view(f"u{values.itemsize}"), factors)
     return total % 2**64
 
 
 def _weighted_sum(bits: np.ndarray, factors: list[np.ndarray]) -> int:
     if bits.ndim > 2:
-        return sum(
-            int(factor) * _weighted_sum(each, factors[1:])
-            for each, factor in zip(bits, factors[0], strict=True)
-        )
+        slices = zip(bits, factors[0], strict=True)
+        return sum(int(factor) * _weighted_sum(each, factors[1:]) for each, factor in slices)
     sums = np.einsum("...j,j->...", bits, factors[-1], dtype=np.uint64)
     return int(sums @ factors[0] if bits.ndim == 2 else sums)
 
 
 def _factors(places: np.ndarray, axis: int) -> np.ndarray:
-    """Odd, and otherwise as if random."""
+    """Returns an odd pseudo-random factor for each position along an axis."""
     mixed = (places.astype(np.uint64) + np.uint64(axis + 1 << 40)) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ mixed >> np.uint64(31)) * np.uint64(0xBF58476D1CE4E5B9)
     return mixed ^ mixed >> np.uint64(29) | np.uint64(1)

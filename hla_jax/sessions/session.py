@@ -1,4 +1,4 @@
-"""A context that stays computed between calls."""
+"""A context that keeps its KV cache and recurrent state between calls."""
 
 import dataclasses
 import os
@@ -23,9 +23,9 @@ from hla_jax.sessions.state import SessionState, after
 
 
 class Session:
-    """Made by `LLM.session` and `LLM.resume`. A call that fails or is interrupted leaves it as it was.
+    """A context from `LLM.session` or `LLM.resume`. A call that fails or is interrupted leaves it unchanged.
 
-    It holds its cache until it is closed or dropped. If the engine needs the room, it is computed again.
+    It holds its cache until it is closed or dropped. If the engine evicts the cache, it is recomputed.
     """
 
     def __init__(self, engine: Engine, fingerprint: Fingerprint, state: SessionState | None = None) -> None:
@@ -44,7 +44,7 @@ class Session:
 
     @property
     def tokens(self) -> list[int]:
-        """All that were appended and generated."""
+        """All token ids that were appended and generated."""
         return list(self.state.context.ids)
 
     def append(self, prompt: Prompt, images: Sequence[Any] = ()) -> Self:
@@ -56,7 +56,7 @@ class Session:
     def generate(
         self, prompt: Prompt = (), images: Sequence[Any] = (), **options: Unpack[GenerationOptions]
     ) -> Completion:
-        """As `LLM.generate`, after all so far and then `prompt`. It keeps the new tokens."""
+        """Appends `prompt`, continues the context as `LLM.generate` does, and keeps the new tokens."""
         with self._lock:
             if not (context := self._followed_by(prompt, images)).ids:
                 raise PromptError("the session is empty; append a prompt first")
@@ -65,11 +65,11 @@ class Session:
             return request.completion()
 
     def fork(self) -> "Session":
-        """Another that goes its own way from here. They share their pages until one of them writes."""
+        """Returns an independent copy of the session. The two share pages until one of them writes."""
         return Session(self._engine, self._fingerprint, self.state)
 
     def close(self) -> None:
-        """Gives its cache back. It keeps its tokens, so it can still be used."""
+        """Frees the session's cache. It keeps its tokens, so it can still be used."""
         with self._lock:
             self.state = SessionState(self.state.context)
 
@@ -82,14 +82,14 @@ class Session:
                 try:
                     return self._write(file)
                 except LostPages as loss:
-                    if not isinstance(loss, transfer.TakenPages):
+                    if not isinstance(loss, transfer.EvictedPages):
                         self._engine.core.note_loss(loss)
                     if is_last_try:
                         raise loss.error from None
 
     def _write(self, file: Path) -> None:
         (context, cache), core, error = self.state, self._engine.core, None
-        manifest = {"model": self._fingerprint(), **transfer.facts_of(context, cache)}
+        manifest = {"model": self._fingerprint(), **transfer.manifest_of(context, cache)}
         pieces = transfer.pieces_of(core, context, cache)
         if not core.runner.model.mesh or jax.process_count() == 1:
             return archive.write_archive(file, manifest, pieces)
@@ -98,7 +98,7 @@ class Session:
                 archive.write_archive(file, manifest, pieces)
         except HlaError as cause:
             error = cause
-        for _ in pieces:  # all read each piece, even if the first can write no more
+        for _ in pieces:  # every process must read each piece, even if process 0 has failed to write
             pass
         raise_everywhere(error)
 
@@ -125,13 +125,12 @@ def resume(engine: Engine, fingerprint: Fingerprint, path: str | os.PathLike[str
     with archive.opened(file := archive.file_at(path)) as saved:
         theirs, ours = dict(saved.manifest["model"]), fingerprint()
         if changes := [key for key in theirs | ours if theirs.get(key) != ours.get(key)]:
-            told = "; ".join(
-                f"{key} was {brief(theirs.get(key))}, not {brief(ours.get(key))}" for key in changes
-            )
-            raise CheckpointError(f"{file} is a session of another model, or of other settings: {told}")
-        context = transfer.context_in(saved, engine.prompts)
+            diff = "; ".join(f"{k} was {brief(theirs.get(k))}, not {brief(ours.get(k))}" for k in changes)
+            raise CheckpointError(f"{file} is a session of another model, or of other settings: {diff}")
+        context = transfer.read_context(saved, engine.prompts)
         try:
-            return Session(engine, fingerprint, SessionState(context, transfer.cache_in(saved, engine.core)))
+            cache = transfer.read_cache(saved, engine.core)
         except LostPages as loss:
             engine.core.note_loss(loss)
             raise loss.error from None
+        return Session(engine, fingerprint, SessionState(context, cache))

@@ -10,7 +10,7 @@ _EMPTY = Tokens([])
 
 
 class SessionState(NamedTuple):
-    """The last token is never computed, since the next generation needs its logits."""
+    """A session's tokens and cache. The last token is not cached: the next generation needs its logits."""
 
     context: Tokens = _EMPTY
     cache: SessionCache | None = None
@@ -23,9 +23,8 @@ class SessionState(NamedTuple):
     def prefill(self, context: Tokens) -> Prefill:
         """Builds the request that computes what the cache lacks of `context`."""
         request = Prefill(Tokens(context.ids[:-1], context.images))
-        request.done = len(request.tokens) == (
-            self.cache.tokens if self.cache and not self.cache.dropped else 0
-        )
+        cached = self.cache.tokens if self.cache and not self.cache.dropped else 0
+        request.done = len(request.tokens) == cached
         return request
 
 

@@ -16,7 +16,7 @@ from hla_jax.prompts.pictures import Picture
 from hla_jax.sessions.archive import Archive, Piece
 
 
-def facts_of(context: Tokens, cache: SessionCache | None) -> dict[str, Any]:
+def manifest_of(context: Tokens, cache: SessionCache | None) -> dict[str, Any]:
     images = [
         {"start": start, "size": each.size, "shape": each.pixels.shape} for start, each in context.images
     ]
@@ -32,32 +32,30 @@ def pieces_of(engine: EngineCore, context: Tokens, cache: SessionCache | None) -
             yield from ((name, values) for values in _saved_pieces(engine, cache, layer, nth, part))
 
 
-class TakenPages(LostPages):
-    """Nothing has failed, so the rest of the cache stands."""
+class EvictedPages(LostPages):
+    """A session's cache was evicted during a save. The rest of the engine's cache is intact."""
 
 
 def _saved_pieces(
     engine: EngineCore, cache: SessionCache, layer: int, nth: int, part: Part
 ) -> Iterator[np.ndarray]:
-    """The engine is free between pieces, so other requests go on."""
+    """Reads one cache array in pieces, and unlocks the engine between them so that other requests go on."""
     storage = engine.runner.storage
     for piece in storage.pieces(layer, nth, cache.tokens) if part.tokens_per_row else [None]:
         with engine.exclusive():
             if not (dropped := cache.dropped):
-                values = (
-                    storage.read_rows(layer, nth, cache.pages, piece)
-                    if piece
-                    else storage.read_state(layer, nth, cache.state)
-                )
-                storage.require_whole()
+                if piece:
+                    values = storage.read_rows(layer, nth, cache.pages, piece)
+                else:
+                    values = storage.read_state(layer, nth, cache.state)
+                storage.require_intact()
         if dropped:
-            raise TakenPages(
-                CapacityError("other requests took the session's cache while it was being saved")
-            )
+            message = "other requests took the session's cache while it was being saved"
+            raise EvictedPages(CapacityError(message))
         yield values
 
 
-def context_in(archive: Archive, prompts: PromptReader) -> Tokens:
+def read_context(archive: Archive, prompts: PromptReader) -> Tokens:
     manifest: Mapping[str, Any] = archive.manifest
     prompts.require_length(manifest["tokens"] - 1)  # the last may have been generated at the limit
     ids, spans = archive.array("tokens", (manifest["tokens"],), "<i4"), []
@@ -66,14 +64,13 @@ def context_in(archive: Archive, prompts: PromptReader) -> Tokens:
     for nth, image in enumerate(manifest["images"]):
         assert prompts.image_format
         pixels = archive.array(f"images/{nth}", tuple(image["shape"]), np.uint8)
-        spans.append(
-            Span(image["start"], Picture(tuple(image["size"]), len(pixels), pixels, prompts.image_format))
-        )
+        picture = Picture(tuple(image["size"]), len(pixels), pixels, prompts.image_format)
+        spans.append(Span(image["start"], picture))
     return Tokens(ids.tolist(), spans)
 
 
-def cache_in(archive: Archive, engine: EngineCore) -> SessionCache | None:
-    """None if it has none, or if there is no room for it now."""
+def read_cache(archive: Archive, engine: EngineCore) -> SessionCache | None:
+    """Loads the saved cache into the engine. Returns None if none was saved, or if there is no room."""
     storage, tokens = engine.runner.storage, archive.manifest["computed"]
     if not tokens or not (cache := engine.room_for(tokens)):
         return None
@@ -90,7 +87,7 @@ def cache_in(archive: Archive, engine: EngineCore) -> SessionCache | None:
                 with engine.exclusive():
                     if not cache.dropped:
                         storage.write_rows(layer, nth, cache.pages, piece, rows)
-                        storage.require_whole()
+                        storage.require_intact()
     except BaseException:
         del cache  # or the traceback would keep its pages held
         raise

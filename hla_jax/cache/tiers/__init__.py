@@ -1,1 +1,1 @@
-"""Attention's rows on the device, in host memory and on the disk. Each tier has a copy of the one above."""
+"""KV cache offloading over device, host and disk tiers. Each tier has a copy of the one above."""

@@ -1,4 +1,4 @@
-"""All of one layer's rows: pages in host memory, which spill to the disk."""
+"""One layer's offloaded KV cache: pages in host memory, which spill to the disk."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,8 +18,7 @@ Rows = Shaped[np.ndarray, "rows *row"]
 
 @dataclass(frozen=True)
 class Tiers:
-    host_pages: int
-    """With the copy of what the device holds."""
+    host_pages: int  # including the copy of what the device holds
     disk_dir: Path | None
     by_importance: bool
     prefetch: bool
@@ -27,7 +26,7 @@ class Tiers:
 
 
 class ColdPages:
-    """A row's number is its page's times the page size, plus its place there."""
+    """Stores rows by number: the page's number times the page size, plus the offset in the page."""
 
     def __init__(
         self, pages: int, shape: tuple[int, ...], dtype: Any, tiers: Tiers, counts: TierCounts
@@ -37,14 +36,14 @@ class ColdPages:
         self._disk = DiskPages(tiers.disk_dir, pages) if tiers.disk_dir and pages > tiers.host_pages else None
         if self._disk:
             self._residency = Residency(tiers.host_pages, pages, 1, tiers.by_importance)
-            self._unsaved = np.zeros(tiers.host_pages, bool)
+            self._dirty = np.zeros(tiers.host_pages, bool)
 
     def read(self, rows: Items) -> Rows:
         counts, all_rows = self._counts, self._frames.reshape(-1, *self._frames.shape[2:])
         with counts.timing(counts.host):
             if self._disk:
                 out = np.empty((len(rows), *all_rows.shape[1:]), all_rows.dtype)
-                for members, frames, offsets, absent in self._in_frames(rows, rows[:0]):
+                for members, frames, offsets, absent in self._page_in(rows, rows[:0]):
                     out[members] = self._frames[frames, offsets]
                     counts.host.hits -= absent
                     counts.host.misses += absent
@@ -57,38 +56,38 @@ class ColdPages:
         return out
 
     def write(self, rows: Items, values: Rows) -> None:
-        """A page whose first row is among them is a new one."""
+        """Stores rows. A page whose first row is among them is new, and is not read from the disk."""
         self._counts.host.bytes_moved += values.nbytes
         if not self._disk:
             self._frames.reshape(-1, *values.shape[1:])[rows] = values
             return
         self._residency.note_new(new := rows[rows % self._page_size == 0] // self._page_size)
-        for members, frames, offsets, _ in self._in_frames(rows, new):
-            self._frames[frames, offsets], self._unsaved[frames] = values[members], True
+        for members, frames, offsets, _ in self._page_in(rows, new):
+            self._frames[frames, offsets], self._dirty[frames] = values[members], True
 
     def note_selected(self, rows: Items) -> None:
         if self._disk:
             self._residency.note_selected(rows // self._page_size)
 
-    def _in_frames(self, rows: Items, new: Items) -> Iterator[tuple[np.ndarray, Items, Items, int]]:
-        """Brings their pages in, as many at a time as fit: which rows, where, and how many were absent."""
+    def _page_in(self, rows: Items, new: Items) -> Iterator[tuple[np.ndarray, Items, Items, int]]:
+        """Loads as many pages at a time as fit, and yields the row mask, frames, offsets and misses."""
         residency, (pages, offsets) = self._residency, np.divmod(rows, self._page_size)
         wanted = distinct(pages)
         wanted = wanted[np.argsort(residency.find(wanted) < 0, kind="stable")]  # use a page before it leaves
         for start in range(0, len(wanted), residency.capacity):
             group, was_absent = wanted[start : start + residency.capacity], residency.find(pages) < 0
-            frames, absent, leaving = residency.admit(group)
-            if len(leaving):
-                self._swap(frames[absent], leaving, np.where(np.isin(group[absent], new), -1, group[absent]))
+            frames, absent, evicted = residency.admit(group)
+            if len(evicted):
+                self._swap(frames[absent], evicted, np.where(np.isin(group[absent], new), -1, group[absent]))
             members = (places := residency.just_admitted(pages)) >= 0
             yield members, places[members], offsets[members], int(was_absent[members].sum())
 
-    def _swap(self, frames: Items, leaving: Items, coming: Items) -> None:
+    def _swap(self, frames: Items, evicted: Items, incoming: Items) -> None:
         assert self._disk
         counts = self._counts
         with counts.timing(counts.disk):
-            for frame, old, new in zip(frames.tolist(), leaving.tolist(), coming.tolist(), strict=True):
-                content, saves = self._frames[frame], old >= 0 and self._unsaved[frame]
+            for frame, old, new in zip(frames.tolist(), evicted.tolist(), incoming.tolist(), strict=True):
+                content, saves = self._frames[frame], old >= 0 and self._dirty[frame]
                 try:
                     if saves:
                         self._disk.write(old, content)
@@ -97,4 +96,4 @@ class ColdPages:
                     counts.disk.bytes_moved += content.nbytes * (int(saves) + (new >= 0))
                 except HlaError as error:
                     counts.failure, content[:] = counts.failure or error.with_traceback(None), 0
-                self._unsaved[frame] = False
+                self._dirty[frame] = False

@@ -1,4 +1,4 @@
-"""What each tier has done."""
+"""Counters of the cache's tiers."""
 
 import contextlib
 import time
@@ -10,15 +10,15 @@ from hla_jax.errors import HlaError
 
 @dataclass
 class TierStats:
-    """Summed over layers. A row is one token's entry in one layer."""
+    """One tier's counters, summed over layers. A row is one token's entry in one layer."""
 
     hits: int = 0
     """Rows that were asked of the tier and found there. A step asks for each once."""
     misses: int = 0
     bytes_moved: int = 0
-    """Into the tier and out of it."""
+    """Bytes copied into and out of the tier."""
     seconds_stalled: float = 0.0
-    """For which a step waited to get rows into the device, out of the host, or from and to the disk."""
+    """Time that steps waited to get rows into the device, out of the host, or from and to the disk."""
 
 
 @dataclass
@@ -27,10 +27,9 @@ class TierCounts:
     host: TierStats = field(default_factory=TierStats)
     disk: TierStats = field(default_factory=TierStats)
     prefetched_rows: int = 0
-    in_background: bool = False
-    """Whether the device has work to do meanwhile."""
+    in_background: bool = False  # whether the device is busy meanwhile, so that nothing stalls
     failure: HlaError | None = None
-    """The disk's first. The step goes on, so that all processes keep pace, and is then thrown away."""
+    """The first disk error. The step goes on, so that all processes stay in step, and is then discarded."""
 
     @contextlib.contextmanager
     def timing(self, tier: TierStats) -> Iterator[None]:

@@ -16,22 +16,21 @@ _START, _END = "pages-", f".hla-cache-{FORMAT}"
 
 
 class LostPages(Exception):
-    """The cache is no longer whole. `error` is for the caller, if computing again does not help."""
+    """Part of the cache is lost. `error` is raised to the caller if recomputing does not help."""
 
     def __init__(self, error: HlaError) -> None:
         self.error = error
 
 
 def prepared_folder(path: str | os.PathLike[str]) -> Path:
-    """It exists, can be written, and has no files of engines that were killed."""
+    """Creates the folder, checks that it is writable, and removes the files of killed engines."""
     folder = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's may raise)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, ValueError) as cause:
-        raise ConfigError(
-            f"disk_dir {folder} cannot be written: {getattr(cause, 'strerror', cause)}"
-        ) from None
+        reason = getattr(cause, "strerror", cause)
+        raise ConfigError(f"disk_dir {folder} cannot be written: {reason}") from None
     for file in folder.glob(f"{_START}*{_END}"):
         with contextlib.suppress(OSError), file.open("rb") as opened:
             _lock(opened.fileno())
@@ -40,7 +39,7 @@ def prepared_folder(path: str | os.PathLike[str]) -> Path:
 
 
 def _lock(descriptor: int) -> None:
-    import fcntl  # Windows has none, and can still load
+    import fcntl  # imported here, since Windows has no fcntl
 
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
@@ -52,7 +51,7 @@ def _remove(descriptor: int, path: Path) -> None:
 
 
 class DiskPages:
-    """A page lies at its own number. Checksums stay in memory, so a page that is out of date fails too."""
+    """Stores each page at its index in the file. Checksums stay in memory, so a stale page fails too."""
 
     def __init__(self, folder: Path, pages: int) -> None:
         self._folder, self._checksums = folder, np.zeros(pages, np.uint32)
@@ -67,32 +66,28 @@ class DiskPages:
             while done < len(data):
                 done += os.pwrite(self._descriptor, data[done:].data, page * len(data) + done)
         except OSError as cause:
-            advice = "make room there, or choose another disk_dir"
-            raise CapacityError(
-                f"cannot write the cache to {self._folder}: {cause.strerror}; {advice}"
-            ) from None
+            reason = f"{cause.strerror}; make room there, or choose another disk_dir"
+            raise CapacityError(f"cannot write the cache to {self._folder}: {reason}") from None
         self._checksums[page] = zlib.crc32(data.data)
 
     def read(self, page: int, into: np.ndarray) -> None:
         data = into.reshape(-1).view(np.uint8)
         try:
-            whole = os.preadv(self._descriptor, [data.data], page * len(data)) == len(data)
-            problem = (
-                "it is missing" if not whole else "" if self._is_sound(page, data) else "its checksum fails"
-            )
+            if os.preadv(self._descriptor, [data.data], page * len(data)) != len(data):
+                problem = "it is missing"
+            elif zlib.crc32(data.data) != self._checksums[page]:
+                problem = "its checksum fails"
+            else:
+                return
         except OSError as cause:
             problem = str(cause.strerror)
-        if problem:
-            raise CheckpointError(f"cannot read page {page} of the cache in {self._path}: {problem}")
-
-    def _is_sound(self, page: int, data: np.ndarray) -> bool:
-        return zlib.crc32(data.data) == self._checksums[page]
+        raise CheckpointError(f"cannot read page {page} of the cache in {self._path}: {problem}")
 
     def _open(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._descriptor, name = tempfile.mkstemp(_END, _START, self._folder)
         self._path = Path(name)
         weakref.finalize(self, _remove, self._descriptor, self._path)
-        # If another engine takes it for a dead one's and removes it, it still works without its name.
+        # If another engine removes the file as stale, the open descriptor still works.
         with contextlib.suppress(OSError):
             _lock(self._descriptor)

@@ -1,4 +1,4 @@
-"""One layer's rows over all tiers. It decides what moves, and the runner moves it onto the device."""
+"""One layer's KV cache across all tiers. It decides which rows move, and `Storage` uploads them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,28 +22,27 @@ class TieredLayer:
         assert size.hot_pages
         store = LowRankPages if tiers.cold_rank else ColdPages
         self.cold = store(size.pages, (size.page_size, *row), dtype, tiers, counts)
-        self._hot = Residency(
-            size.hot_pages * size.page_size, size.pages, size.page_size, tiers.by_importance
-        )
+        capacity = size.hot_pages * size.page_size
+        self._hot = Residency(capacity, size.pages, size.page_size, tiers.by_importance)
         self._page_size, self._counts = size.page_size, counts
-        self._arriving: list[tuple[Items, Items, Rows]] = []
+        self._pending: list[tuple[Items, Items, Rows]] = []
 
     def write(self, rows: Items, values: Rows, hot: bool = False) -> None:
-        """If `hot`, the last of them also go to the device, into at most half of its buffer."""
+        """Stores rows. If `hot`, the last of them also go to the device, into at most half of its buffer."""
         self.cold.write(rows, values)
         self._hot.forget(rows)
         self._hot.note_new(rows[rows % self._page_size == 0] // self._page_size)
         if hot:
             last = slice(max(0, len(rows) - self._hot.capacity // 2), None)
-            self._arriving.append((rows[last], self._hot.admit(rows[last])[0], values[last]))
+            self._pending.append((rows[last], self._hot.admit(rows[last])[0], values[last]))
 
     def prefetch(self, rows: Items) -> None:
-        """Those that are absent, into at most a quarter of the buffer."""
+        """Fetches the rows that the device lacks, into at most a quarter of its buffer."""
         if len(absent := distinct(rows[self._hot.find(rows) < 0])[: self._hot.capacity // 4]):
             self._counts.prefetched_rows += self._fetch(absent, guessed=True)
 
     def passes(self, wanted: Picks) -> Iterator[Picks]:
-        """For each load of the buffer, the places of the `wanted` rows in it, and -1 for the rest."""
+        """Yields, for each load of the buffer, the places of the `wanted` rows in it, and -1 for the rest."""
         rows, capacity, device = distinct(wanted), self._hot.capacity, self._counts.device
         self._hot.note_selected(rows)
         self.cold.note_selected(rows)
@@ -55,13 +54,13 @@ class TieredLayer:
             device.hits, device.misses = device.hits + len(group) - misses, device.misses + misses
             yield self._hot.just_admitted(wanted) if several else self._hot.find(wanted)
 
-    def arrivals(self) -> tuple[Items, Rows] | None:
-        """The places and rows that the device has yet to be given."""
-        arriving, self._arriving = self._arriving, []
-        if not arriving:
+    def take_pending(self) -> tuple[Items, Rows] | None:
+        """Pops the buffer places and rows that have yet to be uploaded to the device."""
+        pending, self._pending = self._pending, []
+        if not pending:
             return None
         rows, places, values = (
-            arriving[0] if len(arriving) == 1 else map(np.concatenate, zip(*arriving, strict=True))
+            pending[0] if len(pending) == 1 else map(np.concatenate, zip(*pending, strict=True))
         )
         if not (staying := self._hot.find(rows) == places).all():
             places, values = places[staying], values[staying]
@@ -71,5 +70,5 @@ class TieredLayer:
     def _fetch(self, rows: Items, guessed: bool = False) -> int:
         places, absent, _ = self._hot.admit(rows, guessed)
         if len(missing := rows[absent]):
-            self._arriving.append((missing, places[absent], self.cold.read(missing)))
+            self._pending.append((missing, places[absent], self.cold.read(missing)))
         return len(missing)

@@ -1,4 +1,4 @@
-"""Cold pages as the product of two thin matrices. This changes results."""
+"""Stores offloaded pages as two low-rank factors. This changes results."""
 
 import math
 from typing import Any
@@ -18,13 +18,12 @@ def factor_dtype(pool_dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if pool_dtype == jnp.float32 else jnp.bfloat16)
 
 
-def factor_bytes(shape: tuple[int, ...], pool_dtype: Any, rank: int) -> int:
-    """For a page of this shape."""
-    return rank * (shape[0] + math.prod(shape[1:])) * factor_dtype(pool_dtype).itemsize
+def factor_bytes(page_shape: tuple[int, ...], pool_dtype: Any, rank: int) -> int:
+    return rank * (page_shape[0] + math.prod(page_shape[1:])) * factor_dtype(pool_dtype).itemsize
 
 
 class LowRankPages:
-    """As `ColdPages`. A page is exact until it is full, and then keeps its largest singular values."""
+    """A `ColdPages` in which a page is exact until it is full, and then keeps its largest singular values."""
 
     def __init__(
         self, pages: int, shape: tuple[int, ...], dtype: Any, tiers: Tiers, counts: TierCounts

@@ -1,15 +1,15 @@
-"""Which items a tier holds, and which must leave when others come."""
+"""Tracks which items a tier holds, and chooses which to evict."""
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 Items = Int[np.ndarray, " items"]
-_RANKED_AHEAD = 16  # one ranking lines up this fraction of the places
-_GUESS_LASTS = 2  # admissions: that of the step's new rows, and then that of its selection
+_RANKED_AHEAD = 16  # one sort queues a further 1/16 of the places for eviction
+_PREFETCH_LIFETIME = 2  # admissions: that of the step's new rows, and then that of its selection
 
 
 def distinct(items: Int[np.ndarray, "*shape"]) -> Items:
-    """Ascending, without -1. For a few thousand, several times as fast as `np.unique`."""
+    """Like `np.unique` without -1, but several times as fast for a few thousand items."""
     ordered = np.sort(items, axis=None)
     is_first = ordered >= 0
     is_first[1:] &= ordered[1:] != ordered[:-1]
@@ -17,47 +17,47 @@ def distinct(items: Int[np.ndarray, "*shape"]) -> Items:
 
 
 class Residency:
-    """The item that leaves first is the one with the highest
+    """Evicts first the item with the highest
 
         time since its last use / (1 + its selections) / (1 + log(1 + its page's selections))
 
     or, unless `by_importance`, simply the least recently used. An item is a page, or a row of one.
-    A page's count alone would keep the idle neighbours of a popular row. Wrong guesses leave before all.
+    A page's count alone would keep the idle neighbours of a popular row. Unused prefetches go first.
     """
 
     def __init__(self, capacity: int, pages: int, per_page: int, by_importance: bool) -> None:
         self.capacity, self._per_page, self._by_importance = capacity, per_page, by_importance
-        # One more than its place, so that untouched memory means "absent". Item -1 is never present.
+        # Each item's place plus one, so that untouched memory means "absent". Item -1 is never present.
         self._places = np.zeros(pages * per_page + 1, np.int32)
         self._selections = np.zeros((pages + 1, per_page), np.int32)
         self._page_selections, self._guessed = np.zeros(pages + 1, np.int32), np.zeros(capacity, bool)
         self._items, self._used = np.zeros(capacity, np.int32), np.zeros(capacity, np.int64)
         self._now = self._filled = self._ranked = 0
-        self._leaving: Items = np.zeros(0, np.int64)
+        self._eviction_queue: Items = np.zeros(0, np.int64)
 
     def find(self, items: Int[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
-        """Their places; -1 for the absent."""
+        """Returns each item's place, or -1 if it is absent."""
         return self._places[items] - 1
 
     def just_admitted(self, items: Int[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
-        """As `find`, for those that the last `admit` was given."""
+        """Returns the places of the items that the last `admit` was given, and -1 for the rest."""
         places = self.find(items)
         return np.where(self._used[places] == self._now, places, -1)
 
     def admit(self, items: Items, guessed: bool = False) -> tuple[Items, Bool[np.ndarray, " items"], Items]:
-        """At most `capacity` distinct items: their places, which were absent, and what left for those."""
+        """Admits up to `capacity` distinct items. Returns (places, which were absent, evicted items)."""
         self._now += 1
         places = self.find(items)
         absent = places < 0
         present = places[~absent]
         self._used[present], self._guessed[present] = self._now, guessed
-        if not len(coming := items[absent]):
-            return places, absent, coming
-        places[absent] = freed = self._free(len(coming))
-        leaving = self._items[freed]
-        self._places[leaving], self._guessed[freed] = 0, guessed
-        self._places[coming], self._items[freed], self._used[freed] = freed + 1, coming, self._now
-        return places, absent, leaving
+        if not len(incoming := items[absent]):
+            return places, absent, incoming
+        places[absent] = freed = self._free(len(incoming))
+        evicted = self._items[freed]
+        self._places[evicted], self._guessed[freed] = 0, guessed
+        self._places[incoming], self._items[freed], self._used[freed] = freed + 1, incoming, self._now
+        return places, absent, evicted
 
     def forget(self, items: Items) -> None:
         if len(places := (found := self.find(items))[found >= 0]):
@@ -76,15 +76,15 @@ class Residency:
             self._items[unused], self._used[unused] = -1, self._now
             self._filled += len(unused)
             return unused if len(unused) == count else np.append(unused, self._free(count - len(unused)))
-        leaving = self._leaving[self._used[self._leaving] < self._ranked]
-        if len(leaving) < count:
+        evicted = self._eviction_queue[self._used[self._eviction_queue] < self._ranked]
+        if len(evicted) < count:
             staleness = (self._now - self._used).astype(np.float32)
-            staleness[self._guessed & (staleness >= _GUESS_LASTS)] = np.inf
+            staleness[self._guessed & (staleness >= _PREFETCH_LIFETIME)] = np.inf
             if self._by_importance:
                 staleness /= 1 + self._selections.ravel()[self._items]
                 staleness /= 1 + np.log1p(self._page_selections[self._items // self._per_page])
             # Stable, so that every process of a mesh chooses alike.
-            leaving = np.argsort(-staleness, kind="stable")[: count + self.capacity // _RANKED_AHEAD]
+            evicted = np.argsort(-staleness, kind="stable")[: count + self.capacity // _RANKED_AHEAD]
             self._ranked = self._now
-        self._leaving = leaving[count:]
-        return leaving[:count]
+        self._eviction_queue = evicted[count:]
+        return evicted[:count]
