@@ -1,1 +1,1 @@
-"""Benchmarks: speed beside peers, and the cost of starting."""
+"""The benchmarks that `hla bench` runs."""

@@ -13,7 +13,7 @@ import psutil
 
 import hla_jax
 from hla_jax.engine.compile_count import CompilationCounter
-from hla_jax.tools.bench.peak_memory import forget_peak_memory, memory_beyond, peak_memory
+from hla_jax.tools.bench.peak_memory import memory_report, peak_memory, reset_peak_memory
 
 GGUF_FILE = "model.gguf"
 
@@ -24,11 +24,11 @@ class Contender(Protocol):
 
     def last_logits(self, prompt: list[int]) -> np.ndarray: ...
 
-    def facts(self) -> dict[str, Any]: ...
+    def metadata(self) -> dict[str, Any]: ...
 
 
 def speed(contender: Contender, prompt: list[int], steps: int) -> dict[str, float]:
-    """Tokens per second. The prefill ends with the first new token, and `steps` more follow."""
+    """Returns tokens per second. Prefill ends with the first new token; `steps` decode steps follow."""
     start = time.perf_counter()
     times = [time.perf_counter() for _ in contender.tokens(prompt, steps + 1)]
     return {"prefill": len(prompt) / (times[0] - start), "decode": steps / (times[steps] - times[0])}
@@ -43,7 +43,7 @@ class Ours:
     def __init__(self, folder: Path, backend: str, step_tokens: int) -> None:
         start, engine = time.perf_counter(), hla_jax.EngineConfig(step_tokens=step_tokens)
         self._llm = hla_jax.load(folder, backend=backend, engine=engine, progress=False)
-        self._facts = {"load_seconds": time.perf_counter() - start, "load_peak_bytes": peak_memory()}
+        self._load_stats = {"load_seconds": time.perf_counter() - start, "load_peak_bytes": peak_memory()}
         self._llm.warm_up()
         self._compilations = CompilationCounter()
 
@@ -56,10 +56,10 @@ class Ours:
     def last_logits(self, prompt: list[int]) -> np.ndarray:
         return self._llm.logits(prompt)[-1]
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         ran = {"backend": self._llm.model.backend, "compilations_after_warm_up": self._compilations.count}
-        held = memory_beyond(sum(x.nbytes for x in jax.tree.leaves(self._llm.model)))
-        return {"version": hla_jax.__version__, **self._facts, **held, **ran}
+        held = memory_report(sum(x.nbytes for x in jax.tree.leaves(self._llm.model)))
+        return {"version": hla_jax.__version__, **self._load_stats, **held, **ran}
 
 
 def import_transformers() -> tuple[Any, Any]:
@@ -72,7 +72,7 @@ def import_transformers() -> tuple[Any, Any]:
 
 
 class Transformers:
-    """A prompt goes in chunks of `step_tokens`, through its cache."""
+    """Runs `transformers`, with chunked prefill of `step_tokens` at a time."""
 
     def __init__(self, folder: Path, model_class: str, dtype: str, step_tokens: int, device: str) -> None:
         torch, transformers = import_transformers()
@@ -80,10 +80,10 @@ class Transformers:
         load = getattr(transformers, model_class).from_pretrained
         options: dict[str, Any] = {"dtype": getattr(torch, dtype), "device_map": device}
         if '"fp8"' in (folder / "config.json").read_text():
-            # As on a CPU. Its FP8 kernels are downloaded, and round the activations too.
+            # Dequantise, as on a CPU: its FP8 kernels need a download, and also round the activations.
             options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
         self._model = load(folder, **options).eval()
-        forget_peak_memory()  # converting the weights is not held against it
+        reset_peak_memory()  # so that weight conversion does not count
 
     def tokens(self, prompt: list[int], count: int) -> Iterator[np.ndarray]:
         ids, cache = self._torch.tensor([prompt], device=self._device), None
@@ -97,15 +97,11 @@ class Transformers:
     def last_logits(self, prompt: list[int]) -> np.ndarray:
         return next(self.tokens(prompt, 1))
 
-    def facts(self) -> dict[str, Any]:
-        ran = {"step_tokens": self._step_tokens, "device": self._device, "fla_kernels": self._ran_fla()}
-        held = memory_beyond(sum(x.nbytes for x in self._model.parameters())) if self._device == "cpu" else {}
+    def metadata(self) -> dict[str, Any]:
+        uses_fla = "fla.ops.kda" in sys.modules  # on a GPU it uses flash-linear-attention, if that imports
+        ran = {"step_tokens": self._step_tokens, "device": self._device, "fla_kernels": uses_fla}
+        held = memory_report(sum(x.nbytes for x in self._model.parameters())) if self._device == "cpu" else {}
         return {"version": version("transformers"), **held, **ran}
-
-    @staticmethod
-    def _ran_fla() -> bool:
-        """`transformers` takes flash-linear-attention's KDA on a GPU if it imports."""
-        return "fla.ops.kda" in sys.modules
 
 
 class LlamaCpp:
@@ -137,5 +133,5 @@ class LlamaCpp:
     def last_logits(self, prompt: list[int]) -> np.ndarray:
         return next(self.tokens(prompt, 1))
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         return {"version": version("llama-cpp-python")}

@@ -1,4 +1,4 @@
-"""The demo model from a thousand tokens to a million, with exact and block-first selection."""
+"""Times the demo model on 1K to 1M tokens, with exact and block-first DSA selection."""
 
 import contextlib
 import random
@@ -26,7 +26,7 @@ _QUESTION_TOKENS, _REPLY_ROOM, _ANSWER_TOKENS, _TURN = 448, 64, 7, 64
 
 
 class Reader:
-    """Holds a document of each length that it has read last, and one of the base length."""
+    """Keeps sessions for the last document read and for that of `BASE` tokens."""
 
     def __init__(self, backend: str, longest: int, settings: dict[str, Any]) -> None:
         room = longest + BASE + 4 * SHORTEST
@@ -34,12 +34,12 @@ class Reader:
         self._llm = hla_jax.load("demo", backend=backend, engine=engine)
         self._llm.warm_up()
         self._sessions: dict[int, hla_jax.Session] = {}
-        self._hay = list(filler(random.Random(0), LONGEST).encode())
+        self._haystack = list(filler(random.Random(0), LONGEST).encode())
 
     def read(self, length: int) -> float:
-        """Seconds to the first token. The context ends with room for a question and a reply."""
+        """Returns the time to first token. `length` includes room for a question and a reply."""
         self._sessions = {each: self._sessions[each] for each in self._sessions if each == BASE != length}
-        document = self._hay[: length - _QUESTION_TOKENS - _REPLY_ROOM]
+        document = self._haystack[: length - _QUESTION_TOKENS - _REPLY_ROOM]
         for nth, (key, value) in enumerate(PAIRS.items()):
             pair, place = f" {key}={value} ".encode(), nth * len(document) // len(PAIRS)
             document[place : place + len(pair)] = pair
@@ -56,12 +56,12 @@ class Reader:
         ]
 
     def looked_up(self, length: int) -> int:
-        """Of the pairs, which lie at even depths from the document's start on."""
+        """Counts the key-value pairs recalled. They are evenly spaced from the document's start."""
         ask = (self._sessions[length].fork().generate(f" {key}=", max_new_tokens=3) for key in PAIRS)
         return sum(reply.text == value for reply, value in zip(ask, PAIRS.values(), strict=True))
 
     def decode(self, rounds: int) -> dict[str, float]:
-        """Seconds for a token in each document, which take turns."""
+        """Returns seconds per token for each document, in alternation."""
         seconds: dict[str, list[float]] = {}
         for number in range(rounds):
             text = self._question(number)[0]
@@ -77,11 +77,11 @@ class Reader:
         return peak_memory()
 
     def _question(self, number: int) -> tuple[list[int], str]:
-        """The key lies in its first half, which is out of the recurrent state's reach."""
+        """Returns a prompt and its pass key, which is in the first half, beyond the KDA state's reach."""
         rng, tokenizer = random.Random(number), self._llm.engine.prompts.require_tokenizer("the benchmark")
         key, depth, start = retrieval.pass_key(rng), rng.random() / 2, rng.randrange(LONGEST // 2)
-        hay = self._hay[start : start + _QUESTION_TOKENS]
-        return needle_prompt(tokenizer, hay, key, _QUESTION_TOKENS, depth)[0], key
+        haystack = self._haystack[start : start + _QUESTION_TOKENS]
+        return needle_prompt(tokenizer, haystack, key, _QUESTION_TOKENS, depth)[0], key
 
 
 def require_longest(tokens: int | None) -> None:
@@ -94,17 +94,15 @@ def measure_context(settings: Settings, folder: Path, say: Say) -> dict[str, Any
     rows: dict[str, list[dict[str, Any]]] = {name: [] for name in SELECTIONS}
     with contextlib.ExitStack() as stack:
         workers = {
-            name: stack.enter_context(
-                contextlib.closing(Worker(folder / "workers.log", Reader, backend, longest, own))
-            )
-            for name, own in SELECTIONS.items()
+            name: stack.enter_context(Worker(folder / "workers.log", Reader, backend, longest, options))
+            for name, options in SELECTIONS.items()
         }
         for length in lengths:
             for name, worker in workers.items():
                 say(f"{length:,} tokens: {name}")
                 rows[name].append(_measure(worker, length, rounds))
-    bends = {name: knees(own) for name, own in rows.items()}
-    return {"keys": KEYS, "pairs": len(PAIRS), "selections": rows, "knees": bends}
+    knee_at = {name: knees(own) for name, own in rows.items()}
+    return {"keys": KEYS, "pairs": len(PAIRS), "selections": rows, "knees": knee_at}
 
 
 def _measure(worker: Worker, length: int, rounds: int) -> dict[str, Any]:
@@ -124,7 +122,7 @@ def _measure(worker: Worker, length: int, rounds: int) -> dict[str, Any]:
 
 
 def knees(rows: Sequence[dict[str, Any]]) -> dict[str, int | None]:
-    """For each time, the first length at which a token costs over twice its least at a shorter one."""
+    """Finds, for prefill and decode, the first length where a token costs over twice its least so far."""
     costs = {
         "first_token_seconds": [row["first_token_seconds"] / row["tokens"] for row in rows],
         "token_seconds": [row["token_seconds"] for row in rows],

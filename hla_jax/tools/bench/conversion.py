@@ -1,4 +1,4 @@
-"""The time and memory of `hla convert`, beside a plain copy of the same files."""
+"""Measures `hla convert`'s time and memory against a plain file copy."""
 
 import itertools
 import json
@@ -43,34 +43,27 @@ def measure_conversion(settings: Settings, folder: Path, say: Say) -> dict[str, 
         copies, conversions, peaks = [], [], []
         for number in range(rounds):
             say(f"round {number + 1} of {rounds}: {readable(size)}")
-            copies.append(_from_disk(_copy, source, target)[0])
-            seconds, peak = _from_disk(_convert, source, target)
+            copies.append(_time_uncached(_copy, source, target)[0])
+            seconds, peak = _time_uncached(_convert, source, target)
             conversions.append(seconds)
             peaks.append(peak)
         copy, conversion = statistics.median(copies), statistics.median(conversions)
-        results.append(
-            {
-                "checkpoint_bytes": disk.tree_bytes(source),
-                "tensors": len(sample),
-                "peak_anonymous_bytes": max(peaks),
-                "convert_seconds": conversion,
-                "copy_seconds": copy,
-                "ratio": conversion / copy,
-            }
-        )
+        sizes = {"checkpoint_bytes": disk.tree_bytes(source), "tensors": len(sample)}
+        times = {"convert_seconds": conversion, "copy_seconds": copy, "ratio": conversion / copy}
+        results.append({**sizes, "peak_anonymous_bytes": max(peaks), **times})
         disk.remove(source)
     return {"checkpoints": results}
 
 
 def _k31_tensors() -> list[Tensor]:
-    """The text model's, at its released size."""
+    """Lists the text model's tensors at the released size."""
     config = k31_cut(vocab_size=163_840, layers=93)
     config["text_config"]["num_experts"] = 896
     return list(expected_tensors(read_release(config)).values())
 
 
 def _sample(tensors: list[Tensor], size: int) -> list[Tensor]:
-    """Drawn evenly from all, and so in their mix of sizes, until no more fit."""
+    """Samples up to `size` bytes uniformly, keeping the mix of sizes."""
     sample = []
     for tensor in random.Random(0).sample(tensors, len(tensors)):
         if tensor_bytes(tensor) <= size:
@@ -80,7 +73,7 @@ def _sample(tensors: list[Tensor], size: int) -> list[Tensor]:
 
 
 def _write(folder: Path, tensors: list[Tensor]) -> None:
-    """They are no whole model, so the config names no family."""
+    """The tensors are no whole model, so the config names no family."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps({"model_type": "sample"}))
     noise = np.random.default_rng(0).integers(0, 256, _NOISE_BYTES, np.uint8)
@@ -93,8 +86,8 @@ def _write(folder: Path, tensors: list[Tensor]) -> None:
     )
 
 
-def _from_disk(run: Callable[[Path, Path], Any], source: Path, target: Path) -> tuple[float, Any]:
-    """Starts with none of the source cached, and ends when all of the target is on the disk."""
+def _time_uncached(run: Callable[[Path, Path], Any], source: Path, target: Path) -> tuple[float, Any]:
+    """Times `run` from a cold page cache until all of the target is flushed to disk."""
     disk.flush_tree(source)
     start = time.perf_counter()
     result = run(source, target)
@@ -110,14 +103,14 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _convert(source: Path, target: Path) -> int:
-    """The whole command, in a new process. Gives the most anonymous memory that it was seen to hold."""
+    """Runs `hla convert` in a new process, and returns the peak anonymous memory seen."""
     command, peak = [sys.executable, "-m", "hla_jax.cli", "convert", str(source), str(target)], 0
     with (log := source.with_name("convert.log")).open("w") as file:
         process = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT)
     try:
         while process.poll() is None:
             used = process.memory_info()
-            peak = max(peak, used.rss - getattr(used, "shared", 0))  # outside Linux, all that is resident
+            peak = max(peak, used.rss - getattr(used, "shared", 0))  # only Linux has `shared`
             time.sleep(_POLL_SECONDS)
     except psutil.NoSuchProcess:
         process.wait()

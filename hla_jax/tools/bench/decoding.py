@@ -1,4 +1,4 @@
-"""Decoding that is fed a given text, so that every program does the same steps."""
+"""Teacher-forced decoding, so that all engines run the same steps."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -16,18 +16,18 @@ from hla_jax.layers.model import Model
 from hla_jax.prompts.inputs import Tokens
 
 
-def model_of(source: str | Path, backend: str) -> Model:
+def load_model(source: str | Path, backend: str) -> Model:
     engine = hla_jax.EngineConfig(max_sequences=1, device_tokens=1)
     return hla_jax.load(source, backend=backend, engine=engine, progress=False).model
 
 
-def engine_on(model: Model, options: hla_jax.EngineConfig) -> EngineCore:
-    """Several may share one model's weights."""
+def create_engine(model: Model, options: hla_jax.EngineConfig) -> EngineCore:
+    """Engines can share one model's weights."""
     return EngineCore(model, plan_cache(model, options, ()), options)
 
 
-def filled_at_random(engine: EngineCore, context: list[int]) -> SessionCache | None:
-    """At released widths, a prefill would take hours."""
+def random_cache(engine: EngineCore, context: list[int]) -> SessionCache | None:
+    """Fills a KV cache with random values, since a prefill at released widths would take hours."""
     storage, rng, cache = engine.runner.storage, np.random.default_rng(0), engine.room_for(len(context))
     assert cache
     for layer, parts in enumerate(storage.parts):
@@ -43,7 +43,7 @@ def filled_at_random(engine: EngineCore, context: list[int]) -> SessionCache | N
 
 
 class Decoding(Request):
-    """One step for each token of `text`. `cache` is the state after `context`."""
+    """A request that decodes `text`, one token a step. `cache` is the state after `context`."""
 
     needs_logits = True
 
@@ -73,7 +73,7 @@ class Decoding(Request):
 
 
 def in_turns(decodings: Mapping[str, Decoding], steps_in_a_turn: int) -> dict[str, float]:
-    """Seconds for a token: the median over turns of the mean in a turn, so that rare costs count."""
+    """Returns seconds per token: the median of each turn's mean, so that occasional costs count."""
     while not all(each.done for each in decodings.values()):
         for each in decodings.values():
             each.time_steps(steps_in_a_turn)

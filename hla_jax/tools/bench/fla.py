@@ -1,4 +1,4 @@
-"""flash-linear-attention's KDA, on the inputs of `pallas_kernels.kda`."""
+"""Runs flash-linear-attention's KDA on the inputs of `pallas_kernels.kda`."""
 
 import functools
 import importlib.util
@@ -24,7 +24,7 @@ def why_absent() -> str:
 
 
 def programs(arrays: Any, batch: Batch) -> dict[str, Callable[[], Program]]:
-    """Prefill has a faster form for log-decays of at least -5, which the benchmark's are."""
+    """Prefill is also timed with `safe_gate`, a faster form for log-decays of at least -5, as here."""
     build = functools.partial(_Kda, arrays, batch)
     if batch.new == 1:
         return {NAME: build}
@@ -44,7 +44,7 @@ class _Kda:
             name: tensor(x.reshape(batch.sequences, batch.new, *x.shape[1:]))
             for name, x in zip(("q", "k", "v", "g", "beta"), rows, strict=True)
         }
-        # Ours neither scales nor normalises.
+        # Our kernel neither scales nor normalises.
         same = {"scale": 1.0, "use_qk_l2norm_in_kernel": False, "output_final_state": True}
         function = fused_recurrent_kda if batch.new == 1 else chunk_kda
         self._function = functools.partial(function, **inputs, **same, **options)

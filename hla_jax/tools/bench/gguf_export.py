@@ -73,14 +73,14 @@ def export_gguf(folder: Path) -> None:
 
 
 def _llama_sizes(writer: Any, config: Any) -> dict[str, int]:
-    """The settings that are no sizes go to the writer."""
+    """Returns Llama's integer metadata, and adds the rest to `writer`."""
     attention = config.layers[0].mixer
     writer.add_rope_freq_base(attention.rotary.frequencies[1] ** (-attention.head_width / 2))
     return {"attention.head_count_kv": attention.key_heads, "rope.dimension_count": attention.head_width}
 
 
 def _kimi_sizes(writer: Any, config: Any) -> dict[str, int]:
-    """The same, for `kimi-linear-cut`: a dense KDA layer first, attention with experts last."""
+    """Like `_llama_sizes`, for `kimi-linear-cut`: dense KDA first, MLA with MoE last."""
     first, last = config.layers[0], config.layers[-1]
     kda, attention, moe = first.mixer, last.mixer, last.feed_forward
     writer.add_head_count_kv([int(layer.mixer.kind != "kda") for layer in config.layers])
@@ -116,7 +116,7 @@ def _layer_tensors(layer: Any) -> dict[str, Any]:
     tensors = {f"{name}.weight": operand(value) for name, value in held.items()}
     if routed:
         tensors |= {"ffn_gate_inp.weight": floats(ffn.router), "exp_probs_b.bias": floats(ffn.router_bias)}
-    if mixer.config.kind == "attention":  # llama.cpp turns neighbouring channels together
+    if mixer.config.kind == "attention":  # llama.cpp's RoPE is interleaved
         for name in ("attn_q.weight", "attn_k.weight"):
             matrix = np.asarray(tensors[name])
             halves = matrix.reshape(-1, 2, mixer.config.head_width // 2, matrix.shape[1])

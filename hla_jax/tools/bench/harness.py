@@ -1,4 +1,4 @@
-"""lm-evaluation-harness on SmolLM2: through us, and through its own Hugging Face model."""
+"""Times lm-evaluation-harness on SmolLM2, with hla-jax and with `transformers`."""
 
 import contextlib
 import importlib.util
@@ -14,7 +14,7 @@ import hla_jax
 from hla_jax.evaluation.filler import filler
 from hla_jax.tools.bench.contenders import import_transformers
 from hla_jax.tools.bench.settings import Say, Settings
-from hla_jax.tools.bench.speed import OURS, SMOLLM2
+from hla_jax.tools.bench.speed import OURS, SMOLLM2, skip_reason
 from hla_jax.tools.bench.workers import Worker
 
 PEER, QUESTIONS, PEER_BATCH = "transformers", 48, 16
@@ -22,16 +22,14 @@ TASKS = "choice", "rolling", "generation"
 
 
 def write_tasks(folder: Path, questions: int = QUESTIONS) -> None:
-    """One for each kind of request, from generated rows. JSON is YAML too."""
+    """Writes one task of generated rows for each request type. JSON is valid YAML."""
     rng, rows = random.Random(0), []
     for _ in range(questions):
         numbers, right = rng.sample(range(10, 100), 4), rng.randrange(4)
         story = filler(rng, rng.randint(40, 240))
-        story += f".\nAnna has {numbers[right]} apples. Ben has {numbers[right - 1]}."
+        story += f".\nAnna has {numbers[right]} apples. Ben has {numbers[right - 1]}.\nAnna has"
         choices = [f"{number} apples" for number in numbers]
-        rows.append(
-            {"text": f"{story}\nAnna has", "choices": choices, "label": right, "number": str(numbers[right])}
-        )
+        rows.append({"text": story, "choices": choices, "label": right, "number": str(numbers[right])})
     (data := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     kinds: dict[str, dict[str, Any]] = {
         "choice": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"},
@@ -61,7 +59,7 @@ def their_model() -> Any:
 
 
 def run_task(model: Any, folder: Path, task: str, shots: int = 0) -> dict[str, Any]:
-    """The harness's `metrics`, the model's `responses` in order, and the `seconds` that all took."""
+    """Returns the harness's `metrics`, the model's `responses` in order, and the total `seconds`."""
     import lm_eval
     from lm_eval.tasks import TaskManager
 
@@ -69,20 +67,20 @@ def run_task(model: Any, folder: Path, task: str, shots: int = 0) -> dict[str, A
         model.clear_prefixes()  # no round may gain from an earlier one
         model = hla_jax.evaluation.harness_model(model)
     start, manager = time.perf_counter(), TaskManager(include_path=str(folder), include_defaults=False)
-    made = lm_eval.simple_evaluate(
+    output = lm_eval.simple_evaluate(
         model, tasks=[task], num_fewshot=shots, task_manager=manager, bootstrap_iters=0
     )
     metrics = {
         name.removesuffix(",none"): x
-        for name, x in made["results"][task].items()
+        for name, x in output["results"][task].items()
         if "," in name and "stderr" not in name
     }
-    responses = [each for sample in made["samples"][task] for each in sample["filtered_resps"]]
+    responses = [each for sample in output["samples"][task] for each in sample["filtered_resps"]]
     return {"seconds": time.perf_counter() - start, "metrics": metrics, "responses": responses}
 
 
 def largest_difference(ours: list[Any], theirs: list[Any]) -> float:
-    """Of log-likelihoods; for texts, the share that differ."""
+    """Returns the largest difference in log-likelihood, or for texts the share that differ."""
     if isinstance(ours[0], str):
         return sum(map(operator.ne, ours, theirs)) / len(ours)
     first = operator.itemgetter(0) if isinstance(ours[0], list | tuple) else float
@@ -90,18 +88,16 @@ def largest_difference(ours: list[Any], theirs: list[Any]) -> float:
 
 
 def measure_harness(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
-    backend, rounds, peers = settings.backend, settings.rounds, settings.peers
+    backend, rounds = settings.backend, settings.rounds
     if not importlib.util.find_spec("lm_eval"):
         return {"tasks": {}, "skipped": dict.fromkeys((OURS, PEER), "it needs the `eval` extra")}
     write_tasks(folder)
     builders: dict[str, Any] = {OURS: (our_model, backend), PEER: (their_model,)}
-    skipped = {}
-    if not peers or not all(map(importlib.util.find_spec, ("torch", "transformers", "accelerate"))):
-        skipped[PEER] = "not installed; it comes with the `reference` extra" if peers else "--no-peers"
+    skipped = {PEER: why} if (why := skip_reason(PEER, settings)) else {}
     tasks: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
         workers = {
-            name: stack.enter_context(contextlib.closing(Worker(folder / "workers.log", *builder)))
+            name: stack.enter_context(Worker(folder / "workers.log", *builder))
             for name, builder in builders.items()
             if name not in skipped
         }

@@ -1,4 +1,4 @@
-"""Each operator at released widths, beside `xla`, flash-linear-attention and the memory's bandwidth."""
+"""Times each operator at released widths, against `xla`, flash-linear-attention and memory bandwidth."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ BATCHES = {
     "accelerator": (Batch(1, 8192, 8192), Batch(128, 1, 16384)),
 }
 _COPIES = 4  # of a call's arguments: room for them, each program's results, and temporaries
-_LONGEST_REASON = 400
+_MAX_ERROR_CHARS = 400
 
 
 def require_timeable(backend: str) -> None:
@@ -48,18 +48,21 @@ def measure_kernels(settings: Settings, folder: Path, say: Say) -> dict[str, Any
     if problem := fla.why_absent() if settings.peers else "--no-peers":
         skipped[fla.NAME] = problem
     dtype = jnp.float32 if on_cpu else jnp.bfloat16  # as `load` chooses
-    batches = _batches(on_cpu, settings.prompt_tokens)
-    planned = list(_planned(batches, dtype))
+    prefill, decode = BATCHES["cpu" if on_cpu else "accelerator"]
+    if tokens := settings.prompt_tokens:
+        prefill = Batch(1, tokens, max(tokens, prefill.context))
+    batches = {"prefill": prefill, "decode": decode}
+    planned = list(_plan_calls(batches, dtype))
 
     say("measuring memory bandwidth")
     bandwidth, rows = timing.memory_bandwidth(baseline), []
     for model, phase, call in planned:
         say(f"{model}, {phase}: {call.name}")
         fla_batch = batches[phase] if call.name == "kda" and fla.NAME not in skipped else None
-        stopwatches, failures = _race(call, (backend, baseline), fla_batch, settings.rounds)
+        stopwatches, failures = _time_programs(call, (backend, baseline), fla_batch, settings.rounds)
         row: dict[str, Any] = {"model": model, "phase": phase, "operator": call.name}
         row |= {"operations": float(call.operations), "bytes": float(call.traffic)}
-        row["programs"] = _figures(call, stopwatches, backend, baseline, bandwidth)
+        row["programs"] = _summarise(call, stopwatches, backend, baseline, bandwidth)
         if backend in failures:
             row["failed"] = failures.pop(backend)
         rows.append(row | {"skipped": failures})
@@ -76,15 +79,8 @@ def measure_kernels(settings: Settings, folder: Path, say: Say) -> dict[str, Any
     }
 
 
-def _batches(on_cpu: bool, prompt_tokens: int | None) -> dict[str, Batch]:
-    prefill, decode = BATCHES["cpu" if on_cpu else "accelerator"]
-    if prompt_tokens:
-        prefill = Batch(1, prompt_tokens, max(prompt_tokens, prefill.context))
-    return {"prefill": prefill, "decode": decode}
-
-
-def _planned(batches: dict[str, Batch], dtype: Any) -> Iterator[tuple[str, str, Call]]:
-    """Each is checked as it comes, since a huge batch takes long even to describe."""
+def _plan_calls(batches: dict[str, Batch], dtype: Any) -> Iterator[tuple[str, str, Call]]:
+    """Checks memory for each call as it comes, since a huge batch is slow to describe."""
     free = min(memory.host_bytes(), memory.device_bytes())
     for model, preset in MODELS.items():
         for phase, batch in batches.items():
@@ -95,14 +91,14 @@ def _planned(batches: dict[str, Batch], dtype: Any) -> Iterator[tuple[str, str, 
     memory.require_room("measuring bandwidth", 2 * timing.BANDWIDTH_BYTES, free)
 
 
-def _race(
+def _time_programs(
     call: Call, backends: tuple[str, ...], fla_batch: Batch | None, rounds: int
 ) -> tuple[dict[str, timing.Stopwatch], dict[str, str]]:
-    """The programs take turns in each round. Gives those that finished, and why the others did not."""
+    """Times the programs in alternation. Returns their stopwatches, and the errors of any that failed."""
     arrays = call.arrays()
     shared = jax.device_put(arrays)
     builders: dict[str, Callable[[], timing.Program]] = {
-        backend: functools.partial(timing.OnBackend, call, shared, backend) for backend in backends
+        backend: functools.partial(timing.JittedProgram, call, shared, backend) for backend in backends
     }
     if fla_batch:
         builders |= fla.programs(arrays, fla_batch)
@@ -113,8 +109,8 @@ def _race(
     def attempt(name: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # whatever a compiler, a driver or a peer raises is the reason to report
-            failures[name] = failure_text(error)[:_LONGEST_REASON]
+        except Exception as error:  # report whatever a compiler, a driver or a peer raises
+            failures[name] = failure_text(error)[:_MAX_ERROR_CHARS]
             stopwatches.pop(name, None)
 
     for name, build in builders.items():
@@ -127,7 +123,7 @@ def _race(
     return stopwatches, failures
 
 
-def _figures(
+def _summarise(
     call: Call, stopwatches: dict[str, timing.Stopwatch], backend: str, baseline: str, bandwidth: float
 ) -> dict[str, dict[str, Any]]:
     medians = {name: statistics.median(stopwatch.seconds) for name, stopwatch in stopwatches.items()}

@@ -1,4 +1,4 @@
-"""The picture of a benchmark's report."""
+"""Plots a benchmark report."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _BY_LENGTH = {
 
 
 def plot_report(report: dict[str, Any]) -> Any:
-    """A row for each benchmark of `PLOTTED` that it has."""
+    """Draws a row for each `PLOTTED` benchmark in the report."""
     heights = {
         name: 3.5 if name == "context" else 0.55 + 0.25 * len(report[name]["contenders"])
         for name in PLOTTED
@@ -34,9 +34,8 @@ def _draw_speed(name: str, report: dict[str, Any], figure: Any) -> None:
     colours = [_COLOURS.get(contender, "tab:gray") for contender in results]
     for axes, phase in zip(figure.subplots(1, len(PHASES), sharey=True), PHASES, strict=True):
         speeds = [result[phase] for result in results.values()]
-        axes.bar_label(
-            axes.barh([each.rjust(26) for each in results], speeds, color=colours), fmt="{:,.1f}", padding=3
-        )
+        bars = axes.barh([each.rjust(26) for each in results], speeds, color=colours)
+        axes.bar_label(bars, fmt="{:,.1f}", padding=3)
         axes.set(xlim=(0, 1.15 * max(speeds)), xticks=[], frame_on=False)
         axes.set_title(f"{name}: {phase}, tokens per second", loc="left", fontsize="medium")
         axes.tick_params(length=0, labelfontfamily="monospace", labelsize="small")

@@ -1,4 +1,4 @@
-"""A second question on a document, and a few-shot task, with prefixes on and off."""
+"""Times a second question on a document, and a few-shot task, with prefix caching on and off."""
 
 import importlib.util
 import random
@@ -26,7 +26,12 @@ def measure_prefixes(settings: Settings, folder: Path, say: Say) -> dict[str, An
     if not importlib.util.find_spec("lm_eval"):
         return {"tasks": report, "skipped": {"the few-shot task": "it needs the `eval` extra"}}
     say("a few-shot task")
-    report[f"{SHOTS}-shot multiple choice"] = _few_shot(backend, rounds, folder)
+    harness.write_tasks(folder, QUESTIONS)
+    report[f"{SHOTS}-shot multiple choice"] = _compare(
+        lambda prefix_cache: harness.our_model(backend, prefix_cache),
+        lambda llm: harness.run_task(llm, folder, "choice", SHOTS),
+        rounds,
+    )
     return {"tasks": report, "skipped": {}}
 
 
@@ -48,19 +53,10 @@ def _second_question(backend: str, tokens: int, rounds: int) -> dict[str, Any]:
     return _compare(load, ask, rounds)
 
 
-def _few_shot(backend: str, rounds: int, folder: Path) -> dict[str, Any]:
-    harness.write_tasks(folder, QUESTIONS)
-    return _compare(
-        lambda prefix_cache: harness.our_model(backend, prefix_cache),
-        lambda llm: harness.run_task(llm, folder, "choice", SHOTS),
-        rounds,
-    )
-
-
 def _compare(
     load: Callable[[bool], hla_jax.LLM], run: Callable[[hla_jax.LLM], dict[str, Any]], rounds: int
 ) -> dict[str, Any]:
-    """A first round compiles, and is not timed."""
+    """The first round compiles, and is not timed."""
     models = {name: load(prefix_cache) for name, prefix_cache in SETTINGS.items()}
     runs = [{name: run(llm) for name, llm in models.items()} for _ in range(rounds + 1)]
     seconds = {name: statistics.median(each[name]["seconds"] for each in runs[1:]) for name in models}

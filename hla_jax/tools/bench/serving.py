@@ -1,4 +1,4 @@
-"""The server: decoding beside a long prefill, many streams against one, and its cost over the library."""
+"""Times the server: decode during a long prefill, many streams against one, and its overhead."""
 
 import asyncio
 import itertools
@@ -22,7 +22,7 @@ from hla_jax.tools.stress.local import local_server
 
 SHAPE, STREAMS = "kimi-linear-cut", 8
 _LONG_TOKENS, _SHORT_TOKENS, _IDLE_REQUESTS = 1 << 18, 64, 30
-_PRIMER_TOKENS = 4  # so that the time of many streams is that of decoding
+_STREAM_PROMPT_TOKENS = 4  # short, so that decode dominates the time
 _ROUTE = "/v1/completions"
 
 
@@ -49,7 +49,7 @@ def _body(prompt: str | list[int], new_tokens: int) -> dict[str, Any]:
 
 
 async def _stall(url: str, long_tokens: int, new_tokens: int) -> dict[str, Any]:
-    """One client sends short requests without a pause. Idle times are from before and after."""
+    """Times back-to-back short requests during a long prefill, and on an idle server before and after."""
     rng = random.Random(0)
     async with Client(url) as client:
 
@@ -63,11 +63,11 @@ async def _stall(url: str, long_tokens: int, new_tokens: int) -> dict[str, Any]:
         while not long.done():
             beside.append(await short())
         idle += [await short() for _ in range(_IDLE_REQUESTS)]
-    times = {"idle": _times(idle, alone), "beside": _times(beside, long.result())}
+    times = {"idle": _latencies(idle, alone), "beside": _latencies(beside, long.result())}
     return {"tokens": long_tokens, **times, "ratio": times["beside"]["p99"] / times["idle"]["p99"]}
 
 
-def _times(answers: list[Answer], long: Answer) -> dict[str, float]:
+def _latencies(answers: list[Answer], long: Answer) -> dict[str, float]:
     gaps = [later - earlier for each in answers for earlier, later in itertools.pairwise(each.times)]
     p50, p99 = np.percentile(gaps, [50, 99]).tolist()
     first = float(np.percentile([each.times[0] - each.began for each in answers], 99))
@@ -75,11 +75,11 @@ def _times(answers: list[Answer], long: Answer) -> dict[str, float]:
 
 
 async def _streams(url: str, new_tokens: int, rounds: int) -> dict[str, Any]:
-    """Each has its own prompt, and so its own experts. The time is the whole requests'."""
+    """Times whole requests. Each stream has its own prompt, and so its own experts."""
     rng, speeds = np.random.default_rng(0), dict[int, list[float]]({1: [], STREAMS: []})
     async with Client(url) as client:
         for count in [*speeds] * rounds:
-            prompts = rng.integers(256, size=(count, _PRIMER_TOKENS)).tolist()
+            prompts = rng.integers(256, size=(count, _STREAM_PROMPT_TOKENS)).tolist()
             start = time.perf_counter()
             answers = await asyncio.gather(*(client.generate(_ROUTE, _body(p, new_tokens)) for p in prompts))
             speeds[count].append(sum(len(each.tokens) for each in answers) / (time.perf_counter() - start))
@@ -103,25 +103,23 @@ def _generate(llm: hla_jax.LLM, prompt: list[int], new_tokens: int) -> tuple[flo
 def _overhead(
     url: str, source: str, backend: str, new_tokens: int, pairs: int, folder: Path
 ) -> dict[str, Any]:
-    """Both get the same new prompts, and take turns to go first. The server streams."""
-    library, rng = Worker(folder / "library.log", _library, source, backend), np.random.default_rng(1)
+    """Times the library and the streaming server on the same fresh prompts, alternating which is first."""
+    prompts = np.random.default_rng(1).integers(256, size=(pairs + 1, _SHORT_TOKENS)).tolist()
 
     async def served(prompt: list[int]) -> tuple[float, list[int]]:
         async with Client(url) as client:
             answer = await client.generate(_ROUTE, _body(prompt, new_tokens))
             return time.perf_counter() - answer.began, answer.tokens
 
-    sides: list[tuple[str, Callable[[list[int]], tuple[float, list[int]]]]] = [
-        ("library", lambda prompt: library.call(_generate, prompt, new_tokens)),
-        ("server", lambda prompt: asyncio.run(served(prompt))),
-    ]
-    try:
+    with Worker(folder / "library.log", _library, source, backend) as library:
+        sides: list[tuple[str, Callable[[list[int]], tuple[float, list[int]]]]] = [
+            ("library", lambda prompt: library.call(_generate, prompt, new_tokens)),
+            ("server", lambda prompt: asyncio.run(served(prompt))),
+        ]
         runs = [
             {name: run(prompt) for name, run in (sides if nth % 2 else sides[::-1])}
-            for nth, prompt in enumerate(rng.integers(256, size=(pairs + 1, _SHORT_TOKENS)).tolist())
+            for nth, prompt in enumerate(prompts)
         ][1:]
-    finally:
-        library.close()
     return {
         **{name: statistics.median(each[name][0] for each in runs) for name, _ in sides},
         "ratio": statistics.median(each["server"][0] / each["library"][0] for each in runs),

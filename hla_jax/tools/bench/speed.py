@@ -1,4 +1,4 @@
-"""Prefill and decode on one shape, beside the peers and the machine's limits."""
+"""Times prefill and decode, against other engines and the machine's roofline."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ class Shape:
     prompt_tokens: int = 1024
     transformers_class: str = "KimiLinearForCausalLM"
     transformers_step: int = 2**20
-    """The most tokens in a call. With GLM's heads, its KDA holds several tensors of 2 MB per token."""
+    """The prefill chunk of `transformers`, whose KDA holds several 2 MB tensors per token for GLM."""
 
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,9 +55,7 @@ def measure_speed(shape: Shape, settings: Settings, folder: Path, say: Say) -> d
     say("writing the weights")
     release = write_weights(shape.model, folder, copies=1 + (LLAMA_CPP in shape.peers))
     size = checkpoint_bytes(release)
-    skipped = {
-        peer: why for peer in shape.peers if (why := why_absent(peer) if settings.peers else "--no-peers")
-    }
+    skipped = {peer: why for peer in shape.peers if (why := skip_reason(peer, settings))}
     length = settings.prompt_tokens or shape.prompt_tokens
     prompt = np.random.default_rng(0).integers(release.config.vocab_size, size=length).tolist()
     start, trials = functools.partial(_start, shape, folder, settings, length), {}
@@ -84,15 +82,12 @@ def measure_speed(shape: Shape, settings: Settings, folder: Path, say: Say) -> d
                 rounds[name].append(worker.call(contenders.speed, prompt, settings.decode_tokens))
             if not pk.backend_problem("native"):
                 machine.append((limits.arithmetic_rate(), limits.memory_bandwidth()))
-        results = {
-            name: {phase: statistics.median(each[phase] for each in rounds[name]) for phase in PHASES}
-            | {
-                "rounds": rounds[name],
-                "logit_correlation": np.corrcoef(logits[OURS], logits[name])[0, 1].item(),
-            }
-            | worker.call(operator.methodcaller("facts"))
-            for name, worker in workers.items()
-        }
+        results: dict[str, dict[str, Any]] = {}
+        for name, worker in workers.items():
+            medians = {phase: statistics.median(each[phase] for each in rounds[name]) for phase in PHASES}
+            correlation = np.corrcoef(logits[OURS], logits[name])[0, 1].item()
+            metadata = worker.call(operator.methodcaller("metadata"))
+            results[name] = {**medians, "rounds": rounds[name], "logit_correlation": correlation, **metadata}
 
     report: dict[str, Any] = {"prompt_tokens": length, "checkpoint_bytes": size, "contenders": results}
     report |= {"trials": trials, "skipped": skipped}
@@ -106,15 +101,14 @@ def measure_speed(shape: Shape, settings: Settings, folder: Path, say: Say) -> d
         }
         report["limits"] = {"operations_per_second": operations, "bytes_per_second": bandwidth, **best}
         report["share_of_limits"] = _ratios(results[OURS], best)
-        planned = hla_jax.plan(
-            folder, "cpu:1", length + settings.decode_tokens + 1, step_tokens=_step_tokens(length)
-        )
+        total_tokens = length + settings.decode_tokens + 1
+        planned = hla_jax.plan(folder, "cpu:1", total_tokens, step_tokens=_step_tokens(length))
         report["planned_bytes"] = planned.memory.total
     return report
 
 
 def _try_dtypes(start: Callable[[str], Any], prompt: list[int], say: Say) -> dict[str, Any]:
-    """One after the other: on a long prompt the slower would take most of the run's time and memory."""
+    """Tries one dtype at a time: on a long prompt, the slower would take most of the time and memory."""
     trials = {}
     for name in TRANSFORMERS:
         say(f"a trial of {name}")
@@ -128,21 +122,17 @@ def _ratios(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, float]:
     return {phase: ours[phase] / theirs[phase] for phase in PHASES}
 
 
-def why_absent(peer: str) -> str:
-    extra, modules = (
-        ("bench", ("llama_cpp", "gguf"))
-        if peer == LLAMA_CPP
-        else ("reference", ("torch", "transformers", "accelerate"))
-    )
-    return (
-        ""
-        if all(map(importlib.util.find_spec, modules))
-        else f"not installed; it comes with the `{extra}` extra"
-    )
+def skip_reason(peer: str, settings: Settings) -> str:
+    if not settings.peers:
+        return "--no-peers"
+    extra = "bench" if peer == LLAMA_CPP else "reference"
+    modules = ("llama_cpp", "gguf") if peer == LLAMA_CPP else ("torch", "transformers", "accelerate")
+    installed = all(map(importlib.util.find_spec, modules))
+    return "" if installed else f"not installed; it comes with the `{extra}` extra"
 
 
 def _step_tokens(prompt_tokens: int) -> int:
-    """Warming up runs the longest step, so none is longer than the prompt."""
+    """Caps the step at the prompt's length, since warm-up runs the longest step."""
     return min(hla_jax.EngineConfig.step_tokens, prompt_tokens)
 
 
@@ -150,16 +140,12 @@ def _torch_device() -> str:
     return "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
-def _start(
-    shape: Shape, folder: Path, settings: Settings, length: int, name: str
-) -> contextlib.closing[Worker]:
+def _start(shape: Shape, folder: Path, settings: Settings, length: int, name: str) -> Worker:
     log = folder / "workers.log"
     if name == OURS:
-        worker = Worker(log, contenders.Ours, folder, settings.backend, _step_tokens(length))
-    elif name in TRANSFORMERS:
-        how = shape.transformers_class, name.split()[1], shape.transformers_step, _torch_device()
-        worker = Worker(log, contenders.Transformers, folder, *how)
-    else:
-        Worker(log, export_gguf, folder).close()
-        worker = Worker(log, contenders.LlamaCpp, folder, length + settings.decode_tokens + 1)
-    return contextlib.closing(worker)
+        return Worker(log, contenders.Ours, folder, settings.backend, _step_tokens(length))
+    if name in TRANSFORMERS:
+        options = shape.transformers_class, name.split()[1], shape.transformers_step, _torch_device()
+        return Worker(log, contenders.Transformers, folder, *options)
+    Worker(log, export_gguf, folder).close()
+    return Worker(log, contenders.LlamaCpp, folder, length + settings.decode_tokens + 1)

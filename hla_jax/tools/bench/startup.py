@@ -1,6 +1,5 @@
-"""The time until a model is ready: as its depth grows, and when the command starts a second time."""
+"""Times start-up, by model depth and for the command's first and later runs."""
 
-import contextlib
 import operator
 import os
 import statistics
@@ -25,7 +24,7 @@ _IMPORTS = "-c", "import jax, flax.nnx"
 
 
 def time_until_ready(folder: Path, backend: str) -> dict[str, float]:
-    """From `load` to the end of a first prefill and decode step, with nothing compiled before."""
+    """Times `load`, a first prefill and one decode step, with nothing compiled before."""
     jax.config.update("jax_enable_compilation_cache", False)
     start = time.perf_counter()
     hla_jax.load(folder, backend=backend).generate(range(12), max_new_tokens=2, ignore_eos=True)
@@ -39,34 +38,30 @@ def measure_startup(settings: Settings, folder: Path, say: Say) -> dict[str, Any
     for number in range(rounds):
         for depth in DEPTHS:
             say(f"round {number + 1} of {rounds}: {depth} layers")
-            with contextlib.closing(
-                Worker(folder / "workers.log", time_until_ready, folders[depth], backend)
-            ) as worker:
+            with Worker(folder / "workers.log", time_until_ready, folders[depth], backend) as worker:
                 seconds[depth].append(worker.call(operator.itemgetter("seconds")))
     medians = {str(depth): statistics.median(seconds[depth]) for depth in DEPTHS}
     shallow, deep = medians.values()
     say("the command, beside the imports alone")
-    command = _command_starts(backend, 3 * rounds, folder)
+    command = _time_command(backend, 3 * rounds, folder)
     return {"ready_seconds": medians, "ratio": deep / shallow, "command": command}
 
 
-def _command_starts(backend: str, rounds: int, folder: Path) -> dict[str, float]:
-    """The first start has an empty cache, and fills it."""
+def _time_command(backend: str, rounds: int, folder: Path) -> dict[str, float]:
+    """The first run fills an empty compilation cache."""
     unset = "JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"
-    own = {name: x for name, x in os.environ.items() if name not in unset}
-    own |= {"XDG_CACHE_HOME": str(folder), "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
-    _seconds_to_output(
-        ("-c", "import hla_jax.cli"), own
-    )  # both sides have bytecode, however they were installed
+    env = {name: x for name, x in os.environ.items() if name not in unset}
+    env |= {"XDG_CACHE_HOME": str(folder), "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+    _seconds_to_output(("-c", "import hla_jax.cli"), env)  # so both sides have bytecode, however installed
     generate = "-m", "hla_jax.cli", "generate", "demo", _PROMPT, "--backend", backend, "-n", "1"
-    first = _seconds_to_output(generate, own)
-    pairs = [[_seconds_to_output(each, own) for each in (generate, _IMPORTS)] for _ in range(rounds)]
+    first = _seconds_to_output(generate, env)
+    pairs = [[_seconds_to_output(each, env) for each in (generate, _IMPORTS)] for _ in range(rounds)]
     second, imports = map(statistics.median, zip(*pairs, strict=True))
     return {"first": first, "second": second, "imports": imports, "ratio": second / imports}
 
 
 def _seconds_to_output(arguments: tuple[str, ...], environment: dict[str, str]) -> float:
-    """Until Python writes its first byte, or ends without one."""
+    """Times a Python process until it writes its first byte, or exits without one."""
     start, pipes = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, *arguments], env=environment, **pipes) as process:  # type: ignore[call-overload]
         process.stdout.read(1)

@@ -1,4 +1,4 @@
-"""Decoding with a tenth of the context on the device, beside all of it."""
+"""Times decode with KV cache offloading (a tenth of the context on the device), and without."""
 
 import dataclasses
 import random
@@ -18,7 +18,7 @@ from hla_jax.evaluation.filler import filler
 from hla_jax.families import presets
 from hla_jax.layers.model import Model
 from hla_jax.prompts.inputs import Tokens
-from hla_jax.tools.bench.decoding import Decoding, engine_on, filled_at_random, in_turns, model_of
+from hla_jax.tools.bench.decoding import Decoding, create_engine, in_turns, load_model, random_cache
 from hla_jax.tools.bench.settings import Say, Settings
 from hla_jax.tools.bench.weights import write_weights
 
@@ -29,10 +29,10 @@ TIERED: dict[str, dict[str, Any]] = {
     "without importance": {"eviction": "lru"},
 }
 WIDE = {"k31-cut": presets.k31_cut()}
-_DEMO_TOKENS, _WIDE_TOKENS, _DEMO_STEPS_FOR_ONE, _TURNS, _PAIRS = 2**16, 2**17, 128, 32, 2000
+_DEMO_TOKENS, _WIDE_TOKENS, _DEMO_STEP_FACTOR, _TURNS, _PAIRS = 2**16, 2**17, 128, 32, 2000
 
 
-class _Work(NamedTuple):
+class _Workload(NamedTuple):
     context: list[int]
     text: list[int]
     fill: Callable[[EngineCore, list[int]], SessionCache | None]
@@ -41,28 +41,28 @@ class _Work(NamedTuple):
 def measure_tiers(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
     backend, tokens, steps = settings.backend, settings.prompt_tokens, settings.decode_tokens
     say("demo")
-    work = _lookups(tokens or _DEMO_TOKENS, steps * _DEMO_STEPS_FOR_ONE)
-    report = {"demo": _compare(model_of("demo", backend), work)}
+    work = _lookups(tokens or _DEMO_TOKENS, steps * _DEMO_STEP_FACTOR)
+    report = {"demo": _compare(load_model("demo", backend), work)}
     for name, config in WIDE.items():
         say(name)
         write_weights(config, folder)
-        model = model_of(folder, backend)
+        model = load_model(folder, backend)
         text = np.random.default_rng(0).integers(model.config.vocab_size, size=steps).tolist()
-        report[name] = _compare(model, _Work([0] * (tokens or _WIDE_TOKENS), text, filled_at_random))
+        report[name] = _compare(model, _Workload([0] * (tokens or _WIDE_TOKENS), text, random_cache))
     return report
 
 
-def _lookups(tokens: int, steps: int) -> _Work:
-    """Pairs scattered in prose, then questions on them. The nth pair is asked 1/n as often as the first."""
+def _lookups(tokens: int, steps: int) -> _Workload:
+    """Builds prose with key-value pairs, then lookups. The nth pair is asked 1/n as often as the first."""
     rng = random.Random(0)
     pairs = [f" {key}={value} " for key, value in retrieval.pairs(rng, min(_PAIRS, tokens // 16 + 1)).items()]
     document = "".join(filler(rng, tokens // len(pairs) - len(pair) + 1) + pair for pair in pairs)
     rng.shuffle(pairs)
     asked = rng.choices(pairs, [1 / nth for nth in range(1, len(pairs) + 1)], k=steps)
-    return _Work(list(document.encode()[:tokens]), list("".join(asked).encode()[:steps]), _computed)
+    return _Workload(list(document.encode()[:tokens]), list("".join(asked).encode()[:steps]), _prefill)
 
 
-def _computed(engine: EngineCore, context: list[int]) -> SessionCache | None:
+def _prefill(engine: EngineCore, context: list[int]) -> SessionCache | None:
     request = Prefill(Tokens(context))
     request.scheduling = SchedulingParams(keeps_cache=True)
     for _ in engine.steps([request]):
@@ -70,17 +70,15 @@ def _computed(engine: EngineCore, context: list[int]) -> SessionCache | None:
     return request.end_cache
 
 
-def _compare(model: Model, work: _Work) -> dict[str, Any]:
-    """The engines share the weights. The first quarter of the steps warms them up."""
+def _compare(model: Model, work: _Workload) -> dict[str, Any]:
+    """The engines share weights. The first quarter of the steps is warm-up."""
     turn = max(1, len(work.text) // _TURNS)
     text = work.text[: len(work.text) // turn * turn]
     resident = hla_jax.EngineConfig(max_sequences=1, device_tokens=len(work.context) + len(text) + 128)
-    tenth: dict[str, Any] = {
-        "device_tokens": len(work.context) // 10 or 1,
-        "host_tokens": resident.device_tokens,
-    }
-    settings = {name: dataclasses.replace(resident, **tenth | own) for name, own in TIERED.items()}
-    engines = {name: engine_on(model, options) for name, options in ({RESIDENT: resident} | settings).items()}
+    tenth = len(work.context) // 10 or 1
+    tiered = dataclasses.replace(resident, device_tokens=tenth, host_tokens=resident.device_tokens)
+    configs = {RESIDENT: resident} | {name: dataclasses.replace(tiered, **x) for name, x in TIERED.items()}
+    engines = {name: create_engine(model, config) for name, config in configs.items()}
     decodings = {
         name: Decoding(engine, work.context, work.fill(engine, work.context), text)
         for name, engine in engines.items()

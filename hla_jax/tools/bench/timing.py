@@ -1,4 +1,4 @@
-"""Times calls that return before their work is done."""
+"""Times asynchronous calls."""
 
 import functools
 import math
@@ -22,14 +22,14 @@ class Program(Protocol):
         """Queues one call."""
 
     def wait(self) -> None:
-        """For all that were queued."""
+        """Waits for all queued calls."""
 
     def results(self) -> Any:
-        """A copy on the host of what the last call gave."""
+        """Returns a host copy of the last call's results."""
 
 
-class OnBackend:
-    """A compiled call. As in the engine, each takes the state that the one before gave, and donates it."""
+class JittedProgram:
+    """A jitted call. As in the engine, each takes the previous call's state and donates it."""
 
     def __init__(self, call: Call, arrays: Any, backend: str) -> None:
         self._arrays, self._state = list(arrays), call.state
@@ -52,7 +52,7 @@ class OnBackend:
 
 
 class Stopwatch:
-    """Queues a short call many times in a round, so that one wait for the device does not set its time."""
+    """Repeats short calls within a round, so that the device sync does not dominate."""
 
     def __init__(self, program: Program) -> None:
         self._program, self._repeats = program, 1
@@ -76,12 +76,12 @@ class Stopwatch:
 
 
 def memory_bandwidth(backend: str) -> float:
-    """The most bytes per second that the device read."""
+    """Returns the device's best read bandwidth, in bytes per second."""
     if not pk.backend_problem("native"):
         return limits.memory_bandwidth(BANDWIDTH_BYTES)
     data = jax.device_put(np.ones((BANDWIDTH_BYTES >> 14, 1 << 12), np.float32))
     read = Call("read", lambda x, backend: jnp.sum(x, axis=1), (data,), 0, BANDWIDTH_BYTES)
-    stopwatch = Stopwatch(OnBackend(read, read.arguments, backend))
+    stopwatch = Stopwatch(JittedProgram(read, read.arguments, backend))
     for _ in range(8):
         stopwatch.round()
     return BANDWIDTH_BYTES / min(stopwatch.seconds)

@@ -19,7 +19,7 @@ def checkpoint_bytes(release: Release) -> int:
 
 
 def write_weights(model: dict[str, Any] | str, folder: Path, copies: int = 1) -> Release:
-    """Random ones for a config, or those of a source. The disk must have room for so many copies."""
+    """Writes random weights for a config, or copies a source's. The disk must have room for `copies`."""
     if isinstance(model, dict):
         _require_room(release := read_release(model), folder, copies)
         write_random(folder, model)

@@ -1,4 +1,4 @@
-"""The arithmetic and the memory traffic that a model's definition requires."""
+"""Counts the FLOPs and memory traffic that a model's definition requires."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from hla_jax.layers.mixer import cost_of
 
 
 def _weights_per_token(release: Release) -> Iterator[tuple[str, float, float]]:
-    """Each text weight's path, and how many of its values and of its bytes one token uses."""
+    """Yields each text weight's path, and how many of its values and bytes one token uses."""
     config = release.config
     for path, variable, pieces in describe_weights(release, describe_model(release)):
         used = variable.get_value().size
@@ -30,7 +30,7 @@ def _weights_per_token(release: Release) -> Iterator[tuple[str, float, float]]:
 
 
 def prefill_operations(release: Release, tokens: int) -> float:
-    """Twice the multiply-adds. Only the last token needs the head."""
+    """Counts a prefill's FLOPs, two per multiply-add. Only the last token needs the head."""
     total = sum(
         values * (tokens if path.startswith("layers") else 1)
         for path, values, _ in _weights_per_token(release)

@@ -1,5 +1,6 @@
 """Runs each contender in a process of its own, so that none shares threads or memory with another."""
 
+import contextlib
 import multiprocessing
 import os
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 from hla_jax.errors import HlaError
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker"]):
     """Holds `build(*arguments)` in another process, whose output goes to `log`."""
 
     def __init__(self, log: Path, build: Callable[..., Any], *arguments: Any) -> None:
@@ -23,7 +24,7 @@ class Worker:
         self.call(build, *arguments)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function(the object held, *arguments)`."""
+        """Returns `function(the held object, *arguments)`."""
         try:
             self._pipe.send((function, arguments))
             failure, result = self._pipe.recv()
@@ -39,6 +40,9 @@ class Worker:
         self._process.join(timeout=5)
         self._process.kill()
         self._process.join()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def _serve(pipe: Connection, log: Path) -> None:

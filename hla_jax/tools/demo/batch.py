@@ -1,4 +1,4 @@
-"""The operators in forms that train quickly on one short sequence. The layers are the engine's own."""
+"""Operators that train quickly on one short sequence. The layers are the engine's own."""
 
 import dataclasses
 from typing import Any
@@ -14,24 +14,23 @@ from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.weights import Weight, operand
 from pallas_kernels.kda import gates
 
-_CHUNK = 16  # at a log-decay of -5, a factor of so many tokens still fits float32
-_HIDDEN = -1e30
+_CHUNK = 16  # at a log-decay of -5, the decay over a chunk still fits float32
+_MASKED = -1e30
 
 
 class _EinsumBatch(ForwardBatch):
     def linear(
         self, x: Array, matrix: Weight, dtype: DTypeLike | None = None, bias: Weight | None = None
     ) -> Array:
-        return jnp.einsum(
-            "...i,oi->...o" if operand(matrix).ndim == 2 else "thi,hoi->tho", x, operand(matrix)
-        )
+        weight = operand(matrix)
+        return jnp.einsum("...i,oi->...o" if weight.ndim == 2 else "thi,hoi->tho", x, weight)
 
 
 class TowerBatch(_EinsumBatch):
     def attention(self, q: Array, pool: Array, block: int = 1, **options: Any) -> Array:
         keys, values = jnp.split(pool[0], 2, axis=-1)
         real = jnp.arange(len(q)) < self.sequences.boundaries[-1]
-        scores = jnp.where(real, jnp.einsum("qhk,shk->hqs", q, keys) * options["scale"], _HIDDEN)
+        scores = jnp.where(real, jnp.einsum("qhk,shk->hqs", q, keys) * options["scale"], _MASKED)
         return jnp.einsum("hqs,shv->qhv", jax.nn.softmax(scores), values)
 
 
@@ -43,18 +42,17 @@ class TextBatch(_EinsumBatch):
     sparse: bool
 
     def index_scores(self, q: Array, weights: Array, keys: Array) -> Float[Array, "answers tokens"]:
-        scores = (weights[self.rows, :, None] * jax.nn.relu(q[self.rows] @ keys.T)).sum(axis=1) * q[
-            0
-        ].size ** -0.5
-        return jnp.where(self._visible(len(q)), scores, _HIDDEN)
+        by_head = weights[self.rows, :, None] * jax.nn.relu(q[self.rows] @ keys.T)
+        scores = by_head.sum(axis=1) * q[0].size ** -0.5
+        return jnp.where(self._causal_mask(len(q)), scores, _MASKED)
 
     def attention_scores(
         self, q: Array, kv_rows: Array, scale: float
     ) -> Float[Array, "answers heads tokens"]:
-        return jnp.where(self._visible(len(q))[:, None], q[self.rows] @ kv_rows[:, 0].T * scale, _HIDDEN)
+        return jnp.where(self._causal_mask(len(q))[:, None], q[self.rows] @ kv_rows[:, 0].T * scale, _MASKED)
 
     def gated_kda(self, inputs: Any, weights: Any, state: Any, **options: Any) -> tuple[Array, pk.KdaState]:
-        return gates.around(_in_chunks, inputs, weights, state, _Fresh(), **options)
+        return gates.around(_chunked_kda, inputs, weights, state, _StatelessSequence(), **options)
 
     def write_rows(self, pool: Array, rows: Array, pooling: pk.Pooling | None = None) -> Array:
         return rows[None]
@@ -65,37 +63,35 @@ class TextBatch(_EinsumBatch):
         """The queries keep their gradient, for the indexer's loss."""
         q = self.linear(x, projection).reshape(*weights.shape, -1)
         best = lax.top_k(lax.stop_gradient(self.index_scores(q, weights, keys[0])), min(top_k, len(x)))[1]
-        return self._among_all_tokens(best, len(x)), q
+        return self._scatter_rows(best, len(x)), q
 
     def attention(self, q: Array, pool: Array, block: int = 1, **options: Any) -> Array:
         scores = self.attention_scores(q, pool[0], options["scale"])
         if self.sparse:
             answers = jnp.arange(len(self.rows))[:, None]
-            selected = (
-                jnp.zeros(scores[:, 0].shape, bool).at[answers, options["selected"][self.rows]].set(True)
-            )
-            scores = jnp.where(selected[:, None], scores, _HIDDEN)
-        return self._among_all_tokens(
-            jax.nn.softmax(scores) @ pool[0, :, 0, slice(*options["values"])], len(q)
-        )
+            selected = jnp.zeros(scores[:, 0].shape, bool)
+            selected = selected.at[answers, options["selected"][self.rows]].set(True)
+            scores = jnp.where(selected[:, None], scores, _MASKED)
+        out = jax.nn.softmax(scores) @ pool[0, :, 0, slice(*options["values"])]
+        return self._scatter_rows(out, len(q))
 
     def routed_mlp(
         self, x: Array, stacks: Any, ids: Array, weights: Array, activation: pk.Activation
     ) -> Array:
-        """Every expert takes every token."""
+        """Runs every expert on every token."""
         gate, up, down = map(operand, stacks)
         hidden = activation(jnp.einsum("ti,ehi->teh", x, gate), jnp.einsum("ti,ehi->teh", x, up))
         by_expert = (weights[..., None] * (ids[..., None] == jnp.arange(len(gate)))).sum(axis=1)
         return jnp.einsum("teh,eoh->to", hidden * by_expert[..., None], down)
 
-    def _visible(self, tokens: int) -> Array:
+    def _causal_mask(self, tokens: int) -> Array:
         return jnp.arange(tokens) <= self.rows[:, None]
 
-    def _among_all_tokens(self, answers: Array, tokens: int) -> Array:
+    def _scatter_rows(self, answers: Array, tokens: int) -> Array:
         return jnp.zeros((tokens, *answers.shape[1:]), answers.dtype).at[self.rows].set(answers)
 
 
-class _Fresh:
+class _StatelessSequence:
     """One sequence with no past, whose state is not kept."""
 
     boundaries = property(lambda self: jnp.array([0, 2**30]))
@@ -113,33 +109,33 @@ class _Fresh:
 
 @jax.custom_jvp
 def _inverse(overlaps: Array) -> Array:
-    """Of 1 + `overlaps`, by block substitution. Two batched calls of LAPACK at once can deadlock."""
-    parted = jnp.arange(_CHUNK)[:, None] ^ jnp.arange(_CHUNK)
-    inverse = jnp.eye(_CHUNK) - overlaps * (parted == 1)
+    """Inverts I + `overlaps` by block substitution, since two batched LAPACK calls at once can deadlock."""
+    distance_bits = jnp.arange(_CHUNK)[:, None] ^ jnp.arange(_CHUNK)
+    inverse = jnp.eye(_CHUNK) - overlaps * (distance_bits == 1)
     for level in range(1, _CHUNK.bit_length() - 1):
-        inverse -= inverse @ (overlaps * (parted >> level == 1)) @ inverse
+        inverse -= inverse @ (overlaps * (distance_bits >> level == 1)) @ inverse
     return inverse
 
 
 _inverse.defjvps(lambda change, inverse, _: -inverse @ change @ inverse)
 
 
-def _in_chunks(*arrays: Array) -> tuple[Array, Array]:
-    """KDA's recurrence, for a bounded decay. All that needs no state is done for every chunk at once."""
+def _chunked_kda(*arrays: Array) -> tuple[Array, Array]:
+    """Runs chunkwise KDA, for a bounded decay. Work that needs no state is batched over all chunks."""
     *by_token, beta, _, states = arrays
     q, k, v, log_decay, beta = (
         x.reshape(-1, _CHUNK, *x.shape[1:]).swapaxes(1, 2) for x in (*by_token, beta[..., None])
     )
-    since_start = jnp.tri(_CHUNK) @ log_decay
-    shrunk, grown = jnp.exp(since_start), (k * jnp.exp(-since_start)).mT
-    q, writers, whole = q * shrunk, beta * k * shrunk, shrunk[:, :, -1, :, None]
-    inverse = _inverse(jnp.tril(writers @ grown, -1))
-    recall, values = inverse @ writers, inverse @ (beta * v)
+    cumulative = jnp.tri(_CHUNK) @ log_decay
+    decayed, scaled_k = jnp.exp(cumulative), (k * jnp.exp(-cumulative)).mT
+    q, w, chunk_decay = q * decayed, beta * k * decayed, decayed[:, :, -1, :, None]
+    inverse = _inverse(jnp.tril(w @ scaled_k, -1))
+    recall, values = inverse @ w, inverse @ (beta * v)
 
     def chunk(state: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         recall, values, keys, decay = inputs
         updates = values - recall @ state
         return decay * state + keys @ updates, (state, updates)
 
-    before, updates = lax.scan(chunk, states[0], (recall, values, whole * grown, whole))[1]
-    return (q @ before + jnp.tril(q @ grown) @ updates).swapaxes(1, 2).reshape(by_token[2].shape), states
+    before, updates = lax.scan(chunk, states[0], (recall, values, chunk_decay * scaled_k, chunk_decay))[1]
+    return (q @ before + jnp.tril(q @ scaled_k) @ updates).swapaxes(1, 2).reshape(by_token[2].shape), states

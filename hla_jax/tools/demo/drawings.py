@@ -24,15 +24,15 @@ class Drawing(NamedTuple):
 
 
 def draw(rng: random.Random, side: int = 128) -> Drawing:
-    """Its longer side has so many pixels."""
+    """Draws a random shape in an image whose longer side is `side` pixels."""
     colour, shape = rng.choice(list(COLOURS)), rng.choice(SHAPES)
     short = round(side * rng.choice([1, 1, rng.uniform(0.6, 1)]))
     width, height = rng.sample([side, short], 2)
     grey = rng.choice([255, 255, 255, rng.randint(200, 255), rng.randint(190, 240), rng.randint(0, 40)])
-    image = Image.new("RGB", (width, height), _varied(rng, (grey,) * 3, rng.choice([0, 10])))
+    image = Image.new("RGB", (width, height), _jitter(rng, (grey,) * 3, rng.choice([0, 10])))
     radius = short * rng.uniform(0.2, 0.47)
     x, y = (rng.uniform(radius, size - radius) for size in image.size)
-    pen, fill = ImageDraw.Draw(image), _varied(rng, COLOURS[colour], 25 + 25 * (colour in ("green", "blue")))
+    pen, fill = ImageDraw.Draw(image), _jitter(rng, COLOURS[colour], 25 + 25 * (colour in ("green", "blue")))
     if shape == "circle":
         pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill)
     else:
@@ -40,12 +40,12 @@ def draw(rng: random.Random, side: int = 128) -> Drawing:
     return Drawing(image, colour, shape)
 
 
-def _varied(rng: random.Random, colour: tuple[int, ...], by: int) -> tuple[int, ...]:
+def _jitter(rng: random.Random, colour: tuple[int, ...], by: int) -> tuple[int, ...]:
     return tuple(min(255, max(0, part + rng.randint(-by, by))) for part in colour)
 
 
 def _corners(rng: random.Random, shape: str) -> list[tuple[float, float]]:
-    """Upright, within a square from -1 to 1."""
+    """Returns the upright shape's vertices, with coordinates from -1 to 1."""
     if shape == "square":
         return [(-1, -1), (1, -1), (1, 1), (-1, 1)]
     if shape == "triangle":

@@ -16,15 +16,14 @@ from hla_jax.tools.demo.recipe import Stage
 from hla_jax.tools.demo.weights import Weights, holding, with_rounded_experts
 
 State = tuple[Weights, Any]
-_IMAGES_AT_ONCE = 16
+_IMAGE_MICROBATCH = 16
 
 
 class Learner:
     def __init__(self, model: Model, stage: Stage) -> None:
         self._model, self._stage = model, stage
-        rate = optax.warmup_cosine_decay_schedule(
-            0, stage.rate, stage.steps // 40, stage.steps, stage.rate / 50
-        )
+        warmup_steps = stage.steps // 40
+        rate = optax.warmup_cosine_decay_schedule(0, stage.rate, warmup_steps, stage.steps, stage.rate / 50)
         matrices = functools.partial(jax.tree.map, lambda x: x.ndim > 1 and x.size > 64)
         self._optimiser = optax.chain(
             optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.98, weight_decay=0.02, mask=matrices)
@@ -32,37 +31,37 @@ class Learner:
         self.update = jax.jit(self._update)
 
     def start(self, weights: Weights) -> State:
-        return weights, self._optimiser.init(self._trained(weights))
+        return weights, self._optimiser.init(self._trainable(weights))
 
-    def _trained(self, weights: Weights) -> Weights:
+    def _trainable(self, weights: Weights) -> Weights:
         return {path: x for path, x in weights.items() if self._stage.trains(path)}
 
     def _update(self, state: State, images: Images, texts: Text | None) -> tuple[State, Any]:
-        """With the loss, and each task's accuracy."""
-        (weights, moments), stage = state, self._stage.name
+        """Returns the next state, with the loss and each task's accuracy."""
+        (weights, opt_state), stage = state, self._stage.name
         used = with_rounded_experts(weights) if stage == "sparse" else weights
-        parts: Any = texts
+        microbatches: Any = texts
         if texts is None:
-            parts = jax.tree.map(lambda x: x.reshape(-1, _IMAGES_AT_ONCE, *x.shape[1:]), images)
+            microbatches = jax.tree.map(lambda x: x.reshape(-1, _IMAGE_MICROBATCH, *x.shape[1:]), images)
         else:
-            features = jnp.concatenate(losses.features_of(holding(self._model, weights), images))
+            features = jnp.concatenate(losses.image_features(holding(self._model, weights), images))
 
-        def loss(trained: Weights, part: Any) -> tuple[Array, Array]:
+        def loss(trained: Weights, microbatch: Any) -> tuple[Array, Array]:
             model = holding(self._model, used | trained)
             if texts is None:
-                return losses.tower_loss(model, trained["probe"], part)
-            return losses.text_loss(model, self._stage, features, part)
+                return losses.tower_loss(model, trained["probe"], microbatch)
+            return losses.text_loss(model, self._stage, features, microbatch)
 
-        def add(sums: Weights, part: Any) -> tuple[Weights, Any]:
-            figures, gradients = jax.value_and_grad(loss, has_aux=True)(self._trained(used), part)
-            return jax.tree.map(jnp.add, sums, gradients), figures
+        def add(sums: Weights, microbatch: Any) -> tuple[Weights, Any]:
+            metrics, gradients = jax.value_and_grad(loss, has_aux=True)(self._trainable(used), microbatch)
+            return jax.tree.map(jnp.add, sums, gradients), metrics
 
-        # In turns, so that the activations stay in the processor's cache.
-        sums, (values, right) = lax.scan(add, jax.tree.map(jnp.zeros_like, self._trained(weights)), parts)
-        changes, moments = self._optimiser.update(
-            jax.tree.map(lambda x: x / len(values), sums), moments, self._trained(weights)
-        )
-        weights = weights | optax.apply_updates(self._trained(weights), changes)
+        params = self._trainable(weights)
+        # Gradient accumulation keeps the activations in the CPU's cache.
+        sums, (values, right) = lax.scan(add, jax.tree.map(jnp.zeros_like, params), microbatches)
+        gradients = jax.tree.map(lambda x: x / len(values), sums)
+        updates, opt_state = self._optimiser.update(gradients, opt_state, params)
+        weights = weights | optax.apply_updates(params, updates)
         tasks = self._stage.tasks[: len(right)]
         accuracy = {task: right.mean(where=jnp.array([each == task for each in tasks])) for task in tasks}
-        return (weights, moments), (values.mean(), accuracy)
+        return (weights, opt_state), (values.mean(), accuracy)

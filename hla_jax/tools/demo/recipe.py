@@ -8,7 +8,7 @@ IMAGE_SETTINGS = {"patch_limit_on_one_side": 6}  # so an image has at most 36 pi
 MOST_PATCHES = 36
 BLOCK_TOKENS = 64
 
-# Each is a batch.
+# The tasks of one batch.
 _PLAIN = ("key",) * 5 + ("lookup",) * 7 + ("image",) * 4
 _ALL = (
     ("key",) * 6 + ("lookup",) * 4 + ("key in chat", "key or none in chat", *("image", "image in chat") * 2)
@@ -21,20 +21,13 @@ class Stage(NamedTuple):
     tasks: tuple[str, ...]
     tokens: int
     rate: float
-    last: bool = False
-    """It starts from the weights as they will be stored, and the indexer learns from the guided heads."""
-    blocks: bool = False
-    """The indexer also learns to make the block with the answer stand out by its summary."""
+    last: bool = False  # start from weights rounded as stored; distil the guided heads into the indexer
+    blocks: bool = False  # also train the indexer to rank the answer's block first by its summary
 
     def trains(self, path: str) -> bool:
-        part = (
-            "tower"
-            if path.startswith(("vision.", "probe"))
-            else "indexer"
-            if ".indexer." in path
-            else "dense"
-        )
-        return self.name.startswith(part) or (self.name == "sparse" and part != "tower")
+        if path.startswith(("vision.", "probe")):
+            return self.name.startswith("tower")
+        return self.name == "sparse" or self.name.startswith("indexer" if ".indexer." in path else "dense")
 
     @property
     def answer_rows(self) -> int:
@@ -47,14 +40,14 @@ STAGES = (
     Stage("dense", 1500, _ALL, 256, 3e-3),
     Stage("indexer", 500, _ALL, 512, 1e-2),
     Stage("sparse", 1000, _ALL, 512, 1e-3),
-    # What the other heads glance at would crowd the key out of the top-k in a long text.
+    # In a long text, what the unguided heads attend to would crowd the key out of the top-k.
     Stage("indexer, again", 500, _ALL, 1024, 5e-3, last=True),
     Stage("indexer, for blocks", 500, _ALL, 1024, 1e-2, last=True, blocks=True),
 )
 
 
 def demo_config(quantised: bool = True) -> dict[str, Any]:
-    """Attention comes last, so that training needs it only where an answer is due."""
+    """Attention is the last layer, so training needs it only at answer positions."""
     config = tiny_config(layers=3)
     text = config["text_config"]
     text |= {

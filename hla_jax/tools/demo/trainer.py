@@ -1,4 +1,4 @@
-"""Runs the stages, and keeps its state in Orbax so that it can go on after a kill."""
+"""Runs the training stages, with Orbax checkpoints so that a killed run can resume."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from hla_jax.tools.demo import recipe
 from hla_jax.tools.demo.recipe import Stage
 
 FORMAT = 1
-_STATE, _SAVED_EVERY, _ROOM = "training-state", 250, 16 << 20
+_STATE, _SAVED_EVERY, _DISK_BYTES = "training-state", 250, 16 << 20
 
 
 class TrainingProgress(NamedTuple):
@@ -30,7 +30,7 @@ class TrainingProgress(NamedTuple):
     steps: int
     loss: float
     accuracy: dict[str, float]
-    """By task: the share of answer tokens that were right. Both are means since the last report."""
+    """The share of answer tokens that were right, by task. It and `loss` are means since the last report."""
 
 
 def train(
@@ -43,8 +43,8 @@ def train(
 ) -> Path:
     """Trains the demo model from generated data, and writes it in the released layout.
 
-    If it is stopped, the same call goes on from the last report.
-    fraction: of the usual steps in each stage.
+    If it is stopped, the same call resumes from the last report.
+    fraction: the share of each stage's usual steps to run.
     force: whether to replace a destination that exists, or an unfinished run with other settings.
     """
     require_integer("seed", seed, 0)
@@ -57,7 +57,7 @@ def train(
             raise CheckpointError(
                 f"{target.path} has an unfinished run with other settings; --force starts anew"
             )
-        target.begin(_ROOM, stamp)
+        target.begin(_DISK_BYTES, stamp)
         with target.writing():
             for progress in _run(target.draft, stages, int(seed)):
                 if report:
@@ -96,8 +96,8 @@ def _run(folder: Path, stages: list[Stage], seed: int) -> Iterator[TrainingProgr
             for start in range(first, stage.steps, _SAVED_EVERY):
                 steps, history = range(start, min(start + _SAVED_EVERY, stage.steps)), []
                 for step in steps:
-                    state, figures = learner.update(state, *examples.batch(stage, step))
-                    history.append(figures)
+                    state, metrics = learner.update(state, *examples.batch(stage, step))
+                    history.append(metrics)
                 loss, accuracy = jax.tree.map(lambda *each: float(np.mean(each)), *history)
                 if not np.isfinite(loss):
                     raise NonFiniteError(f"training diverged in its {stage.name} stage; try another seed")

@@ -1,4 +1,4 @@
-"""The weights in training: how they start, and how they are rounded and written as a release."""
+"""Initialises, rounds and writes the training weights."""
 
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ def holding(model: Model, weights: Weights) -> Model:
 
 
 def to_mxfp4(matrix: Array) -> pk.Mxfp4:
-    """Each value goes to the nearest code, under the least scale that clips none of its group."""
+    """Rounds to the nearest MXFP4 code, with the smallest scale that clips nothing in a group."""
     groups = matrix.reshape(*matrix.shape[:-1], -1, MXFP4_GROUP)
     exponents = jnp.ceil(jnp.log2(jnp.maximum(jnp.abs(groups).max(axis=-1), 1e-30) / _MXFP4_LEVELS[-1]))
     sizes = jnp.abs(groups) * jnp.exp2(-exponents)[..., None]
@@ -53,13 +53,13 @@ def to_mxfp4(matrix: Array) -> pk.Mxfp4:
 
 
 def with_rounded_experts(weights: Weights) -> Weights:
-    """As they will be stored."""
+    """Fake-quantises the experts to MXFP4, as they will be stored."""
     experts = {path: x for path, x in weights.items() if ".feed_forward." in path and x.ndim == 3}
     return weights | {path: to_mxfp4(x).unpack() for path, x in experts.items()}
 
 
 def as_stored(release: Release, weights: Weights) -> Weights:
-    """All of them, rounded, in float32."""
+    """Returns all weights rounded as stored, in float32."""
     held = named_weights(_stored_model(release, weights), whole=True)
     return weights | {path: unpacked(operand(each)).astype(jnp.float32) for path, each in held}
 

@@ -1,1 +1,1 @@
-"""What `hla doctor` finds out: the set-up, and whether a device computes correctly."""
+"""The checks of `hla doctor`: the set-up, and whether a device computes correctly."""

@@ -1,4 +1,4 @@
-"""Which backends can run here, and whether they give the reference's logits on a small model."""
+"""Checks which backends run here, and give the reference's logits on a small model."""
 
 import math
 import tempfile
@@ -19,10 +19,10 @@ _LISTED = ("native", "xla", "gpu", "tpu", "ascend", "ascend:simulate")
 
 
 def check_backends() -> dict[str, dict[str, Any]]:
-    """Runs `xla` and the backend that `auto` stands for. The simulator would take minutes."""
+    """Returns each backend's status. Only `xla` and `auto`'s choice run; the simulator takes minutes."""
     auto, checks = pk.resolve_backend(), dict[str, dict[str, Any]]()
     with tempfile.TemporaryDirectory(prefix="hla-doctor-") as temporary:
-        folder = write_tiny(Path(temporary))  # random weights hide no fault, as trained ones may
+        folder = write_tiny(Path(temporary))  # random weights, since trained ones may hide a fault
         with on_the_cpu():
             expected = _logits(folder, "reference")
         for backend in dict.fromkeys((*_LISTED, auto)):
@@ -38,7 +38,7 @@ def check_backends() -> dict[str, dict[str, Any]]:
 def _check(folder: Path, backend: str, expected: np.ndarray) -> dict[str, Any]:
     try:
         error = float(np.abs(_logits(folder, backend) - expected).max())
-    except Exception as failure:  # whatever a compiler or a driver raises is the finding
+    except Exception as failure:  # report whatever a compiler or a driver raises
         return {"status": "failed", "reason": failure_text(failure)[:1000]}
     if not math.isfinite(error):
         return {"status": "wrong", "reason": "logits are not finite"}

@@ -1,4 +1,4 @@
-"""The device that JAX computes on, and what can be trusted there."""
+"""Describes the device that JAX computes on, and its limits."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def is_emulated(backend: str) -> bool:
 
 
 def xla_problem() -> str:
-    """Why `xla` is not tried here; empty if it can be. An operation that a plugin lacks may abort it."""
+    """Returns why `xla` must not be tried, or "". An operation that a plugin lacks may abort the process."""
     if jax.default_backend() == "npu" and pk.backend_problem("ascend"):
         return "it needs loops, sorts and scatters, and this plugin has not passed the start-up test"
     return ""

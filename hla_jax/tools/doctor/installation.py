@@ -1,4 +1,4 @@
-"""Huawei's tools and plugin, as they are installed."""
+"""Describes the installed Huawei Ascend tools and plugin."""
 
 import platform
 from importlib.metadata import distributions

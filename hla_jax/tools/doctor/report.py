@@ -1,4 +1,4 @@
-"""The file that the owner of a card can send."""
+"""The device report, which the owner of an accelerator can send in."""
 
 import json
 import tempfile
@@ -12,7 +12,7 @@ FORMAT = 1
 
 
 class Report:
-    """Valid JSON after every `update`, so that a crash leaves all that came before it."""
+    """Each `update` writes valid JSON atomically, so a crash keeps earlier results."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path or Path(time.strftime("hla-device-report-%Y%m%d-%H%M%S.json"))

@@ -20,7 +20,7 @@ from hla_jax.tools.doctor.report import Report
 def run_suite(
     cases: Sequence[Case], backend: str, report: Report, show: Callable[[str, dict[str, Any]], None]
 ) -> None:
-    """The report is saved before each step that might end the process, and says which that was."""
+    """Saves the report before each step that might crash, with that step's name."""
     report.update(
         python=platform.python_version(),
         system=" ".join([platform.system(), platform.machine(), *platform.libc_ver()]).strip(),

@@ -1,1 +1,1 @@
-"""A bounded load on a local server, and the verdict on it. It needs the `serve` extra."""
+"""A bounded load test of a local server. It needs the `serve` extra."""

@@ -1,4 +1,4 @@
-"""What the clients ask: seeded, so that each case has one right answer."""
+"""Seeded requests, so that each case has one right answer."""
 
 import asyncio
 import base64
@@ -13,8 +13,7 @@ from hla_jax.evaluation.filler import filler
 from hla_jax.tools.demo.drawings import draw
 from hla_jax.tools.stress.client import Answer, Client, Refused
 
-KINDS = {"short chat": 8, "conversation": 4, "image": 4, "long document": 3, "session": 1}
-"""And how many of each in 20."""
+KINDS = {"short chat": 8, "conversation": 4, "image": 4, "long document": 3, "session": 1}  # per 20 cases
 _QUESTION = f"\n{retrieval.QUESTION} {retrieval.ANSWER_START}"
 _CHAT = "/v1/chat/completions"
 
@@ -23,8 +22,7 @@ Play = Callable[[Client, list[Answer]], Awaitable[None]]
 
 class Case(NamedTuple):
     kind: str
-    play: Play
-    """Adds each answer to the list as it begins."""
+    play: Play  # sends the requests, appending each answer to the list as it begins
 
 
 def make_cases(count: int, document_tokens: int, takes_images: bool, seed: int) -> list[Case]:
@@ -35,7 +33,7 @@ def make_cases(count: int, document_tokens: int, takes_images: bool, seed: int) 
 
 
 def _case(kind: str, rng: random.Random, document_tokens: int) -> Case:
-    """Lengths are in characters, and a token has at least one."""
+    """Lengths are in characters, which bound the number of tokens."""
     if kind == "image":
         draw(rng).image.save(file := io.BytesIO(), "PNG")
         image = {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
@@ -43,9 +41,8 @@ def _case(kind: str, rng: random.Random, document_tokens: int) -> Case:
         return Case(kind, _chat([parts]))
     if kind in ("short chat", "conversation"):
         turns = range(1 if kind == "short chat" else 3)
-        return Case(
-            kind, _chat([f"{_with_key(rng, rng.randint(40, 300))} {retrieval.QUESTION}" for _ in turns])
-        )
+        questions = [f"{_with_key(rng, rng.randint(40, 300))} {retrieval.QUESTION}" for _ in turns]
+        return Case(kind, _chat(questions))
     document = _with_key(rng, rng.randint(document_tokens // 8, document_tokens))
     return Case(kind, _session(document) if kind == "session" else _completion(document + _QUESTION))
 
@@ -95,5 +92,5 @@ def _session(document: str) -> Play:
 
 
 async def _close(client: Client, opening: Awaitable[Any]) -> None:
-    with contextlib.suppress(Refused):  # which the case has raised already, or held pages will show
+    with contextlib.suppress(Refused):  # the case has raised it already, or it will show as held pages
         await client.call("DELETE", f"/v1/sessions/{(await opening)['id']}")

@@ -1,8 +1,10 @@
-"""A client that times what it is sent."""
+"""An HTTP client that records when each streamed token arrives."""
 
+import contextlib
 import json
 import time
 from collections import Counter
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -15,7 +17,7 @@ GREEDY = {"temperature": 0, "stream": True, "return_token_ids": True}
 
 
 class Refused(HlaError):
-    """Its status is 0 if the connection failed."""
+    """A failed request. `status` is 0 if the connection failed."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"the server answered {status}: {message}" if status else message)
@@ -24,7 +26,7 @@ class Refused(HlaError):
 
 @dataclass
 class Answer:
-    """It is filled as it comes, so one that was left early has its times too."""
+    """A streamed reply. It is filled as tokens arrive, so an abandoned one has its times too."""
 
     began: float = field(default_factory=time.perf_counter)
     text: str = ""
@@ -48,7 +50,7 @@ class Client:
         return json.loads(await self._text(method, route, **body))
 
     async def metrics(self) -> Counter[str]:
-        """Each summed over its labels."""
+        """Returns the server's Prometheus metrics, each summed over its labels."""
         totals = Counter[str]()
         for family in text_string_to_metric_families(await self._text("GET", "/metrics")):
             for sample in family.samples:
@@ -57,31 +59,28 @@ class Client:
 
     async def generate(self, route: str, body: dict[str, Any], answer: Answer | None = None) -> Answer:
         answer = answer or Answer()
-        try:
-            async with self._http.post(route, json=body | GREEDY, allow_redirects=False) as response:
-                await _require_success(response)
-                async for line in response.content:
-                    if line.startswith(b"data: [DONE]"):
-                        await response.read()  # so that the connection can be used again
-                        return answer
-                    if line.startswith(b"data: "):
-                        _add(answer, json.loads(line.removeprefix(b"data: ")))
-        except aiohttp.ClientError as cause:
-            raise Refused(0, f"the connection to {self._url} failed: {cause}") from None
+        async with self._request("POST", route, json=body | GREEDY) as response:
+            async for line in response.content:
+                if line.startswith(b"data: [DONE]"):
+                    await response.read()  # so that the connection can be used again
+                    return answer
+                if line.startswith(b"data: "):
+                    _add(answer, json.loads(line.removeprefix(b"data: ")))
         raise Refused(0, "a stream ended early")
 
     async def _text(self, method: str, route: str, **body: Any) -> str:
+        async with self._request(method, route, **body) as response:
+            return await response.text()
+
+    @contextlib.asynccontextmanager
+    async def _request(self, method: str, route: str, **body: Any) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with self._http.request(method, route, allow_redirects=False, **body) as response:
-                await _require_success(response)
-                return await response.text()
+                if response.status != 200:
+                    raise Refused(response.status, (await response.text(errors="replace"))[:300])
+                yield response
         except aiohttp.ClientError as cause:
             raise Refused(0, f"the connection to {self._url} failed: {cause}") from None
-
-
-async def _require_success(response: aiohttp.ClientResponse) -> None:
-    if response.status != 200:
-        raise Refused(response.status, (await response.text(errors="replace"))[:300])
 
 
 def _add(answer: Answer, chunk: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Plays each case alone, and then from many clients at once."""
+"""Runs each case alone, and then from many clients at once."""
 
 import asyncio
 import itertools
@@ -14,8 +14,7 @@ from hla_jax.tools.stress.cases import Case, make_cases
 from hla_jax.tools.stress.client import Answer, Client, Refused
 
 MAX_CLIENTS, MAX_SECONDS, MAX_CASES = 1024, 3600, 10_000
-LAST_CASE_SECONDS = 120
-"""A case that is still open so long after the end counts as hung."""
+LAST_CASE_SECONDS = 120  # a case still open this long after the load ends counts as hung
 _SETTLING_SECONDS, _BACK_OFF_SECONDS = 10, 0.25
 
 
@@ -43,8 +42,7 @@ class Load:
 
 class Timing(NamedTuple):
     kind: str
-    at: float
-    """Seconds into the load."""
+    at: float  # the first token's time, in seconds since the load began
     first_token: float
     later_tokens: list[float]
 
@@ -53,7 +51,7 @@ class Timing(NamedTuple):
 class Record:
     load: Load
     outcomes: Counter[str] = field(default_factory=Counter)
-    """Of cases: "right", "wrong", "left", "hung", or the status of a refusal."""
+    """Counts of cases: "right", "wrong", "left" (disconnected), "hung", or an error's HTTP status."""
     timings: list[Timing] = field(default_factory=list)
     samples: list[tuple[float, Counter[str]]] = field(default_factory=list)
     """The server's metrics over time. The last are from after the load."""
@@ -106,21 +104,21 @@ class _Run:
     async def _user(self, number: int) -> None:
         rng = random.Random(f"{self._load.seed} {number}")
         while self._now < self._load.seconds:
-            nth, leaves = rng.randrange(len(self._cases)), rng.random() < self._load.disconnects
-            patience = rng.random() * rng.choice(self._durations) if leaves else None
-            self._record.outcomes[outcome := await self._play(nth, patience)] += 1
+            nth, disconnects = rng.randrange(len(self._cases)), rng.random() < self._load.disconnects
+            disconnect_after = rng.random() * rng.choice(self._durations) if disconnects else None
+            self._record.outcomes[outcome := await self._play(nth, disconnect_after)] += 1
             if outcome.isdecimal():
                 await asyncio.sleep(_BACK_OFF_SECONDS)
 
-    async def _play(self, nth: int, patience: float | None) -> str:
+    async def _play(self, nth: int, disconnect_after: float | None) -> str:
         case, began, answers = self._cases[nth], self._now, list[Answer]()
         try:
-            async with asyncio.timeout(patience or self._load.seconds + LAST_CASE_SECONDS - began):
+            async with asyncio.timeout(disconnect_after or self._load.seconds + LAST_CASE_SECONDS - began):
                 await case.play(self._client, answers)
             outcome = "right"
             self._durations.append(self._now - began)
         except TimeoutError:
-            outcome = "left" if patience else "hung"
+            outcome = "left" if disconnect_after else "hung"
         except Refused as refusal:
             outcome = str(refusal.status)
         for answer, expected in zip(answers, self._solo[nth], strict=False):

@@ -1,4 +1,4 @@
-"""Servers on this machine, which are the only ones that a load may be put on."""
+"""Starts and checks local servers. A load test may target no others."""
 
 import contextlib
 import ipaddress
@@ -18,7 +18,7 @@ _STOP_SECONDS = 45
 
 
 def require_local(url: str) -> str:
-    """Without a path, so that a client's base URL serves too."""
+    """Checks that `url` is on loopback, and drops its path so that a client's base URL works too."""
     with contextlib.suppress(ValueError):
         parts = urllib.parse.urlsplit(url.strip() if "//" in url else f"http://{url.strip()}")
         host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname or ""
@@ -29,7 +29,7 @@ def require_local(url: str) -> str:
 
 @contextlib.contextmanager
 def local_server(source: str, *options: str) -> Iterator[str]:
-    """Runs `hla serve` on a free port, and gives its URL once it is ready."""
+    """Runs `hla serve` on a free port, and yields its URL once it is ready."""
     command = [sys.executable, "-m", "hla_jax.cli", "serve", "--port", "0", *options, "--", source]
     without_keys = {name: value for name, value in os.environ.items() if name != "HLA_API_KEYS"}
     with tempfile.NamedTemporaryFile(prefix="hla-serve-", suffix=".log") as log:

@@ -1,4 +1,4 @@
-"""Judges a load's record against objectives, and shows it."""
+"""Checks a load test against its objectives, and shows the result."""
 
 import dataclasses
 import os
@@ -31,8 +31,7 @@ class Objectives:
 
 class Check(NamedTuple):
     objective: str
-    measured: float | None
-    """None if the load gave no figure, which is a miss."""
+    measured: float | None  # None if nothing was measured, which counts as a miss
     at_most: float
 
     @property
@@ -76,18 +75,18 @@ class Verdict(Shown):
         saved(figure, path)
 
     def _blocks(self) -> Iterator[Block]:
-        facts = self.as_dict()
+        summary = self.as_dict()
         headers = [f"{name}, p{rank}" for name in ("First", "Next") for rank in PERCENTILES]
         rows = [
-            (kind, f"{own['answers']:,}", *(_figure(x, 1000) for x in (*own["first_token"], *own["token"])))
-            for kind, own in facts["percentiles"].items()
+            (kind, f"{own['answers']:,}", *(_format(x, 1000) for x in (*own["first_token"], *own["token"])))
+            for kind, own in summary["percentiles"].items()
             if own["answers"]
         ]
         yield Table(("Milliseconds", "Answers", *headers), rows)
-        for title, counts in (("Cases", facts["cases"]), ("Engine", facts["engine"])):
+        for title, counts in (("Cases", summary["cases"]), ("Engine", summary["engine"])):
             yield f"{title}: " + ", ".join(f"{name.replace('_', ' ')} {n:,}" for name, n in counts.items())
         checks = [
-            (check.objective, _figure(check.measured), f"{check.at_most:g}", "met" if check.met else "MISSED")
+            (check.objective, _format(check.measured), f"{check.at_most:g}", "met" if check.met else "MISSED")
             for check in self.checks
         ]
         yield Table(("Objective", "Measured", "At most", ""), checks)
@@ -131,7 +130,7 @@ def _growth(record: Record, name: str) -> float:
     return record.samples[-1][1][name] - record.samples[0][1][name]
 
 
-def _figure(value: float | None, scale: float = 1) -> str:
+def _format(value: float | None, scale: float = 1) -> str:
     if value is None:
         return "none"
     return f"{value * scale:,.0f}" if abs(value * scale) >= 100 else f"{value * scale:.3g}"
