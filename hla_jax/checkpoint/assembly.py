@@ -1,4 +1,4 @@
-"""Builds any rectangular part of a weight from stored tensors, and reads no more than that takes."""
+"""Assembles any rectangular slice of a weight, reading only the stored values that it needs."""
 
 import math
 
@@ -12,7 +12,7 @@ from hla_jax.errors import CheckpointError
 
 
 def fill(array: np.ndarray, box: Box, weight: Planned) -> None:
-    """Gives `array` the weight's values in `box`, and zeros where that is beyond the weight."""
+    """Fills `array` with the weight's values in `box`, and with zeros past the weight's edges."""
     shape = weight.variable.get_value().shape
     for axis, (indices, size) in enumerate(zip(box, shape, strict=True)):
         array.swapaxes(0, axis)[max(0, size - indices.start) :] = 0
@@ -25,7 +25,7 @@ def fill(array: np.ndarray, box: Box, weight: Planned) -> None:
 def _fill_from(part: Part, target: np.ndarray, wanted: Box, covered: Box) -> None:
     piece, stored, scales = part
     if piece.view:
-        whole = _values(part, Runs(np.array([0]), math.prod(stored.shape))).reshape(stored.shape)
+        whole = _read_runs(part, Runs(np.array([0]), math.prod(stored.shape))).reshape(stored.shape)
         target[...] = piece.view(whole).reshape(shape_of(covered))[within(wanted, covered)]
         return
     runs = runs_of(wanted, covered, piece.start or 0)
@@ -33,11 +33,11 @@ def _fill_from(part: Part, target: np.ndarray, wanted: Box, covered: Box) -> Non
         stored.read_into(target, runs)
         _refuse_nan_codes(stored, target)
     else:
-        target[...] = _values(part, runs).reshape(target.shape)
+        target[...] = _read_runs(part, runs).reshape(target.shape)
 
 
-def _values(part: Part, runs: Runs) -> np.ndarray:
-    """`[runs, length]`, widened if they have scales."""
+def _read_runs(part: Part, runs: Runs) -> np.ndarray:
+    """Reads `[runs, length]` values, dequantised if the part has FP8 scales."""
     codes = np.empty((len(runs.starts), runs.length), DTYPES[part.stored.dtype])
     part.stored.read_into(codes, runs)
     _refuse_nan_codes(part.stored, codes)
@@ -54,7 +54,7 @@ def _values(part: Part, runs: Runs) -> np.ndarray:
 def _scale_of_each(
     scales: np.ndarray, block: tuple[int, int], shape: tuple[int, ...], first: int, count: int
 ) -> np.ndarray:
-    """For `count` values of an FP8 tensor, from number `first` on."""
+    """Returns the block scale of each of `count` FP8 values, from flat index `first` on."""
     rows, columns = shape[-2:]
     matrix, row = np.divmod(np.arange(first // columns, -(-(first + count) // columns)), rows)
     by_row = scales.reshape(-1, *scales.shape[-2:])[matrix, row // block[0]].astype(np.float32)

@@ -1,9 +1,8 @@
-"""Streams a checkpoint from one format into another, and goes on where an earlier run stopped."""
+"""Streams a checkpoint from one format into another, and resumes an interrupted run."""
 
 import hashlib
 import logging
 import os
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from hla_jax.checkpoint.description import describe_model
 from hla_jax.checkpoint.destination import Destination
 from hla_jax.checkpoint.formats import read_contents
 from hla_jax.checkpoint.orbax.manifest import FORMAT, MANIFEST, PIECES, write_manifest
-from hla_jax.checkpoint.orbax.pieces import cuts_of, plan_pieces
+from hla_jax.checkpoint.orbax.pieces import plan_pieces, split_rows
 from hla_jax.checkpoint.orbax.writer import finished_piece, write_piece
 from hla_jax.checkpoint.planning import plan_weights
 from hla_jax.checkpoint.progress import Advance, progress_bar
@@ -34,8 +33,7 @@ class Converted(NamedTuple):
     format: str
     tensors: int
     tensor_bytes: int
-    resumed_bytes: int
-    """Those that an earlier run had written."""
+    resumed_bytes: int  # written by an earlier run
 
 
 def convert(
@@ -53,11 +51,11 @@ def convert(
         contents, files = read_contents(opened.folder), read_small_files(opened.folder)
         _check_tensors(config, opened.folder, contents)
         total = sum(tensor.size for tensor in contents.tensors.values())
-        target.begin(total, stamp := _stamp(opened.folder, contents, files, to))
+        target.begin(total, stamp := _fingerprint(opened.folder, contents, files, to))
         with target.writing(), progress_bar("Converting", total, progress) as advance:
             write = _write_orbax if to == "orbax" else _write_safetensors
             resumed = write(target.draft, contents, files, advance)
-        if _stamp(opened.folder, contents, files, to) != stamp:
+        if _fingerprint(opened.folder, contents, files, to) != stamp:
             target.begin(0)
             raise CheckpointError(f"{opened.folder} changed while it was read; convert it again")
         count = len(contents.tensors)
@@ -68,7 +66,7 @@ def convert(
 
 
 def _check_tensors(config: dict[str, object], folder: Path, contents: Contents) -> None:
-    """Against the config. One that we do not implement can still be stored."""
+    """Checks the tensors against the config. An unsupported config only warns, and is still converted."""
     try:
         release = read_release(config, str(folder / "config.json"))
     except ConfigError as problem:
@@ -77,8 +75,8 @@ def _check_tensors(config: dict[str, object], folder: Path, contents: Contents) 
         plan_weights(release, describe_model(release, found=contents.tensors), contents.tensors, folder)
 
 
-def _stamp(folder: Path, contents: Contents, files: Mapping[str, bytes], to: str) -> bytes:
-    """Changes with the source's files, even if their times of modification are put back."""
+def _fingerprint(folder: Path, contents: Contents, files: Mapping[str, bytes], to: str) -> bytes:
+    """Returns a digest that changes with the source's files, even if their mtimes are restored."""
     digest = hashlib.sha256(f"{to} {FORMAT}".encode())
     for name, data in (*files.items(), *contents.headers.items(), (INDEX, contents.index_file or b"")):
         digest.update(f"{name!r} {len(data)} ".encode() + data)
@@ -109,28 +107,23 @@ def _write_safetensors(folder: Path, contents: Contents, files: Mapping[str, byt
         path = folder / name
         tensors = [contents.tensors[each.name] for each in parse_header(path, header)]
         size = sum(tensor.size for tensor in tensors)
-        if _holds(path, 8 + len(header) + size, _shard(header, tensors, lambda _: None)):
+        if _file_matches(path, 8 + len(header) + size, _shard_bytes(header, tensors, lambda _: None)):
             resumed += size
             advance(size)
         else:
-            disk.write_file(path, _shard(header, tensors, advance))
+            disk.write_file(path, _shard_bytes(header, tensors, advance))
     if contents.index_file is not None:
         disk.write_file(folder / INDEX, contents.index_file)
     write_small_files(folder, files)
     return resumed
 
 
-def _shard(header: bytes, tensors: list[Stored], advance: Advance) -> Iterator[memoryview]:
+def _shard_bytes(header: bytes, tensors: list[Stored], advance: Advance) -> Iterator[memoryview]:
     yield memoryview(len(header).to_bytes(8, "little") + header)
-    for cut in (cut for tensor in tensors for cut in cuts_of(tensor)):
+    for cut in (cut for tensor in tensors for cut in split_rows(tensor)):
         yield cut.read().reshape(-1).view(np.uint8).data
         advance(cut.size)
 
 
-def _holds(path: Path, size: int, parts: Iterator[memoryview]) -> bool:
-    if not path.is_file() or path.stat().st_size != size:
-        return False
-    crc = 0
-    for part in parts:
-        crc = zlib.crc32(part, crc)
-    return disk.file_checksum(path) == crc
+def _file_matches(path: Path, size: int, parts: Iterator[memoryview]) -> bool:
+    return path.is_file() and path.stat().st_size == size and disk.crc32(parts) == disk.file_checksum(path)

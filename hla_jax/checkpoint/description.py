@@ -1,4 +1,4 @@
-"""A checkpoint's weights and the tensors that hold them, from its config alone or with its files."""
+"""Lists a model's weights and their stored tensors, from the config alone or with the files."""
 
 import dataclasses
 import functools
@@ -32,8 +32,8 @@ class Described(NamedTuple):
 def describe_model(
     release: Release, backend: str = "auto", dtype: Any = "float32", found: Found | None = None
 ) -> Model:
-    """A model without arrays. Where the tensors `found` and the config differ in kind, they decide."""
-    model = Model(release.config if found is None else _as_found(release, found), backend, dtype)
+    """Builds a model of shapes only. Where the tensors `found` and the config disagree, the tensors win."""
+    model = Model(release.config if found is None else _config_as_stored(release, found), backend, dtype)
     if fp8 := release.fp8:
         for path, variable in list(named_weights(model)):
             if _stays_fp8(release, fp8, path, variable, found):
@@ -44,26 +44,25 @@ def describe_model(
 
 def describe_weights(release: Release, model: Model, found: Found | None = None) -> Iterator[Described]:
     for path, weight in named_weights(model, whole=True):
-        held = format_of(weight)
-        for variable, array in zip(held.variables, held.arrays, strict=True):
+        weight_format = format_of(weight)
+        for variable, array in zip(weight_format.variables, weight_format.arrays, strict=True):
             own_path = f"{path}.{array.attribute}".rstrip(".")
             if array.tensor:
-                pieces = map(functools.partial(_in_array, array), _pieces(release, path, held.shape, found))
-                yield Described(own_path, variable, pieces)
+                pieces = _pieces(release, path, weight_format.shape, found)
+                pieces = map(functools.partial(_in_array, array), pieces)
             else:
-                yield Described(
-                    own_path, variable, _pieces(release, own_path, variable.get_value().shape, found)
-                )
+                pieces = _pieces(release, own_path, variable.get_value().shape, found)
+            yield Described(own_path, variable, pieces)
 
 
 def expected_tensors(release: Release, found: Found | None = None) -> dict[str, Tensor]:
-    """Every tensor that we use, as the config announces it or as the files have it."""
+    """Returns every tensor that the model uses, as the config declares it or as the files store it."""
     weights = describe_weights(release, describe_model(release, found=found), found)
     return {piece.tensor.name: piece.tensor for weight in weights for piece in weight.pieces}
 
 
 def least_weight_bytes(model: Model) -> int:
-    """The size of the weights if no float takes more than two bytes."""
+    """Returns the weights' size if no float takes more than two bytes."""
     shapes = [variable.get_value() for _, variable in named_weights(model)]
     return sum(shape.size * min(2, shape.dtype.itemsize) for shape in shapes)
 
@@ -73,7 +72,7 @@ def fp8_scales_of(tensor: Tensor, block: tuple[int, int]) -> Tensor:
 
 
 def _pieces(release: Release, path: str, shape: Shape, found: Found | None) -> Iterator[Piece]:
-    """By the first layout whose first tensor is there, or else by the released one."""
+    """Uses the first layout whose first tensor is in `found`, or else the released layout."""
     for layout in release.layouts if found else ():
         first = next(pieces := layout.pieces(release.config, path, shape))
         if found and first.tensor.name in found:
@@ -81,7 +80,7 @@ def _pieces(release: Release, path: str, shape: Shape, found: Found | None) -> I
     return release.layouts[0].pieces(release.config, path, shape)
 
 
-def _as_found(release: Release, found: Found) -> ModelConfig:
+def _config_as_stored(release: Release, found: Found) -> ModelConfig:
     config = release.config
 
     def is_stored(path: str, shape: Shape) -> bool:
@@ -89,9 +88,8 @@ def _as_found(release: Release, found: Found) -> ModelConfig:
 
     # As in `transformers`, a stored head is used even if the config ties it to the embedding.
     if config.tied_head and "head" in release.layouts[0].outer:
-        config = dataclasses.replace(
-            config, tied_head=not is_stored("head", (config.vocab_size, config.width))
-        )
+        has_head = is_stored("head", (config.vocab_size, config.width))
+        config = dataclasses.replace(config, tied_head=not has_head)
     if config.vision:
         tower = named_weights(Tower(config.vision, config.width), "vision.")
         if not any(is_stored(path, variable.get_value().shape) for path, variable in tower):
@@ -103,7 +101,7 @@ def _as_found(release: Release, found: Found) -> ModelConfig:
 def _stays_fp8(
     release: Release, fp8: Fp8Storage, path: str, variable: nnx.Variable, found: Found | None
 ) -> bool:
-    """For the text model's matrices that are whole blocks of FP8 tensors. Any other widens as it is read."""
+    """Whether this is a text-model matrix made of whole FP8 blocks. Others are dequantised on load."""
     shape, axes = variable.get_value().shape, variable.get_metadata()["logical_axes"]
     if len(shape) < 2 or axes[-1] is None or not path.startswith(("layers.", "head")):
         return False
@@ -121,7 +119,7 @@ def _stays_fp8(
 
 
 def _in_array(array: ArrayFormat, piece: Piece) -> Piece:
-    """Turns a piece of a whole matrix into the piece of one of the arrays that hold it."""
+    """Maps a piece of a quantised matrix to the piece of one of its arrays, such as its scales."""
     assert array.tensor
     (suffix, dtype), shape = array.tensor, array.shape_for(piece.tensor.shape)
     tensor = piece.tensor._replace(name=piece.tensor.name + suffix, shape=shape, dtype=dtype)

@@ -1,4 +1,4 @@
-"""Builds a checkpoint beside its destination, and moves it there once it is whole."""
+"""Builds a checkpoint beside its destination, and renames it into place once it is complete."""
 
 import contextlib
 import os
@@ -13,11 +13,11 @@ from hla_jax.files import writing_error
 from hla_jax.memory import readable
 
 PARTIAL = ".hla-partial"
-_MOST_LINKS = 40
+_MAX_LINK_HOPS = 40
 
 
 class Destination:
-    """A context that holds the right to write there. The checkpoint goes into `draft`."""
+    """A context manager that locks the destination. The checkpoint is written into `draft`."""
 
     def __init__(self, path: str | os.PathLike[str], source: Path, force: bool) -> None:
         if not isinstance(path, str | os.PathLike) or not str(path).strip() or "\0" in str(path):
@@ -29,7 +29,7 @@ class Destination:
 
     def __enter__(self) -> "Destination":
         with self.writing():
-            self._refuse_dangers()
+            self._refuse_unsafe_path()
             if not self._work.exists():
                 self._refuse_existing()
             self._lock = self._take_lock()
@@ -51,7 +51,7 @@ class Destination:
                 self._work.rmdir()
 
     def begin(self, size: int, stamp: bytes = b"") -> None:
-        """For about `size` bytes. An earlier run's draft is kept only if it had this stamp."""
+        """Prepares a draft of about `size` bytes. An earlier draft is kept only if its stamp matches."""
         with self.writing():
             if not (stamp and self._stamp.is_file() and self._stamp.read_bytes() == stamp):
                 disk.remove(self._stamp)
@@ -65,7 +65,7 @@ class Destination:
             )
 
     def holds_other_than(self, stamp: bytes) -> bool:
-        """Whether `begin` would throw an earlier run's work away."""
+        """Whether `begin` would discard an earlier run's work."""
         return self._has_progress() and disk.read_bytes(self._stamp) != stamp
 
     def publish(self) -> None:
@@ -89,7 +89,7 @@ class Destination:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Turns the system's errors into ours."""
+        """Turns an `OSError` into this library's error."""
         try:
             yield
         except OSError as cause:
@@ -102,8 +102,8 @@ class Destination:
         return False
 
     def _take_lock(self) -> BinaryIO:
-        """The system frees it if this process is killed."""
-        import fcntl  # Windows has none, and can still load
+        """Takes a file lock, which the system releases if this process is killed."""
+        import fcntl  # imported late, so that Windows, which lacks it, can still load models
 
         self._work.mkdir(parents=True, exist_ok=True)
         lock = (path := self._work / "lock").open("ab")
@@ -121,8 +121,8 @@ class Destination:
         if os.path.lexists(self.path) and not is_empty and not self._force:
             raise CheckpointError(f"{self.path} exists; --force (or force=True) replaces it")
 
-    def _refuse_dangers(self) -> None:
-        for kept in _places_of(self._source):
+    def _refuse_unsafe_path(self) -> None:
+        for kept in _source_paths(self._source):
             if _is_within(self.path, kept) or any(_is_within(kept, ours) for ours in (self.path, self._work)):
                 raise CheckpointError(
                     f"{self.path} overlaps the source, at {kept}; name a folder apart from it"
@@ -137,13 +137,13 @@ class Destination:
                     raise CheckpointError(f"{self.path} is or holds the {name} folder; name a new one")
 
 
-def _places_of(source: Path) -> Iterator[Path]:
-    """The folder, its part of Hugging Face's cache, and every step of every link in it."""
+def _source_paths(source: Path) -> Iterator[Path]:
+    """Yields the source folder, its entry in Hugging Face's cache, and every hop of each symlink in it."""
     yield (folder := Path(os.path.realpath(source)))
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
         yield folder.parent.parent
     for path in folder.rglob("*"):
-        for _ in range(_MOST_LINKS):
+        for _ in range(_MAX_LINK_HOPS):
             if not path.is_symlink():
                 break
             path = path.parent / path.readlink()
@@ -151,7 +151,7 @@ def _places_of(source: Path) -> Iterator[Path]:
 
 
 def _is_within(inner: Path, outer: Path) -> bool:
-    """By identity, since names differ across bind mounts and where letter case is ignored."""
+    """Compares inodes, since names differ across bind mounts and on case-insensitive file systems."""
     for place in (inner, *inner.parents):
         with contextlib.suppress(OSError):
             if place.samefile(outer):

@@ -1,4 +1,4 @@
-"""Files that are on the disk, and not only in its cache, once a call returns."""
+"""Durable file operations: a write is on the disk, not only in the page cache, once it returns."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def write_file(path: Path, data: bytes | Iterable[bytes | memoryview]) -> int:
-    """Reads it back too, and gives its checksum."""
+    """Writes a file, verifies it by reading it back, and returns its CRC-32."""
     path.parent.mkdir(parents=True, exist_ok=True)
     crc = 0
     with path.open("wb") as file:
@@ -33,16 +33,20 @@ def write_file(path: Path, data: bytes | Iterable[bytes | memoryview]) -> int:
     return crc
 
 
-def file_checksum(path: Path) -> int:
+def crc32(parts: Iterable[bytes | memoryview]) -> int:
     crc = 0
-    with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
-            crc = zlib.crc32(block, crc)
+    for part in parts:
+        crc = zlib.crc32(part, crc)
     return crc
 
 
+def file_checksum(path: Path) -> int:
+    with path.open("rb") as file:
+        return crc32(iter(lambda: file.read(_BLOCK_BYTES), b""))
+
+
 def flush(path: Path) -> None:
-    """A file or a folder. Where it can, it drops the cached copy, so that a check reads the disk."""
+    """Syncs a file or folder, and evicts it from the page cache if possible, so checks read the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -62,7 +66,7 @@ def tree_bytes(folder: Path) -> int:
 
 
 def remove(path: Path) -> None:
-    """Whatever is there. Links are not followed."""
+    """Removes a file, link or folder if it exists. Links are not followed."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

@@ -1,4 +1,4 @@
-"""Brings a part of a sharded array to the first process's host."""
+"""Gathers a slice of a sharded array on the first process's host."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from sharding.mesh import plain_mesh
 
 
 def gather(target: np.ndarray, array: Any, box: Box) -> None:
-    """Every process makes the same calls, and only the first one's `target` gets all the values.
+    """Copies `array[box]` into `target`. Every process calls this, but only the first gets all values.
 
     It goes shard by shard, since XLA would answer a slice of a sharded array by gathering all of it.
     """
@@ -26,7 +26,7 @@ def gather(target: np.ndarray, array: Any, box: Box) -> None:
     for held, device in holders.items():
         if part := overlap(held, box):
             values = _slice_on(device, array, within(part, held))
-            if device.process_index and isinstance(array.sharding, NamedSharding):  # else each has its own
+            if device.process_index and isinstance(array.sharding, NamedSharding):  # else each has a copy
                 values = _send_to_first(values, device)
             target[within(part, box)] = values
 
@@ -36,7 +36,7 @@ def _rank(device: Any) -> tuple[int, int]:
 
 
 def _slice_on(device: Any, array: jax.Array, index: tuple[slice, ...]) -> np.ndarray:
-    """Zeros, if the device is another process's."""
+    """Reads a slice of one device's shard, or returns zeros if the device is another process's."""
     shape = tuple(at.stop - at.start for at in index)
     for data in (shard.data for shard in array.addressable_shards if shard.device == device):
         if device.platform == "cpu":  # a view, where XLA would compile, and copy a BF16 shard whole
@@ -46,10 +46,9 @@ def _slice_on(device: Any, array: jax.Array, index: tuple[slice, ...]) -> np.nda
 
 
 def _send_to_first(values: np.ndarray, holder: Any) -> np.ndarray:
-    """As bytes, which nothing on the way can round."""
-    source, first = (
-        plain_mesh(np.array([each]), ("one",)) for each in (holder, min(jax.devices(), key=_rank))
-    )
+    """Sends values to the first process as bytes, so that nothing rounds them."""
+    source = plain_mesh(np.array([holder]), ("one",))
+    first = plain_mesh(np.array([min(jax.devices(), key=_rank)]), ("one",))
     sent = transfers.put(np.ascontiguousarray(values).reshape(-1).view(np.uint8), source)
     received = jax.block_until_ready(transfers.hand_over(sent, PartitionSpec(), source, first))
     return values if jax.process_index() else np.asarray(received).view(values.dtype).reshape(values.shape)

@@ -1,4 +1,4 @@
-"""A model's present weights, seen as the released tensors that they came from."""
+"""Presents a model's current weights as the checkpoint tensors that they were loaded from."""
 
 import dataclasses
 import math
@@ -24,10 +24,8 @@ _FLOATS = {DTYPES[name]: name for name in ("F32", "BF16", "F16")}
 
 class _Weight(NamedTuple):
     array: Any
-    shape: Shape
-    """Without padding."""
-    scales: "tuple[_Weight, tuple[int, int]] | None" = None
-    """With their block, if it is FP8 and is to be widened."""
+    shape: Shape  # without padding
+    scales: "tuple[_Weight, tuple[int, int]] | None" = None  # with the block shape, to dequantise FP8
 
     def read_into(self, target: np.ndarray, box: Box) -> None:
         if self.scales is None:
@@ -43,11 +41,11 @@ class _Weight(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class _Live(Stored):
+class _LiveTensor(Stored):
     sources: list[tuple[Piece, _Weight]]
 
     def read_into(self, target: np.ndarray, runs: Runs | None = None) -> None:
-        """One run. Values that no weight holds, such as padding, are zero."""
+        """Reads a single run. Values that no weight holds, such as padding, are zero."""
         (first,), flat = runs.starts.tolist() if runs else [0], target.reshape(-1)
         if any(piece.view for piece, _ in self.sources):
             flat[:] = self._whole(target.dtype).reshape(-1)[first:][: flat.size]
@@ -71,23 +69,22 @@ class _Live(Stored):
 
 
 def live_tensors(release: Release, model: Model, loaded: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Those of the tensors `loaded` that the model holds, each in the type that keeps its values."""
+    """Returns the `loaded` tensors that the model holds, each in a dtype that keeps its values."""
     variables, weights = dict(named_weights(model)), {}
     sources: dict[str, list[tuple[Piece, str]]] = {}
     for path, described, pieces in describe_weights(release, describe_model(release, found=loaded), loaded):
-        weights[path] = _Weight(_checked(path, variables.get(path), described), described.shape)
+        weights[path] = _Weight(_savable_array(path, variables.get(path), described), described.shape)
         for piece in pieces:
             sources.setdefault(piece.tensor.name, []).append((piece, path))
 
     def type_of(piece: Piece, path: str) -> str:
         return _FLOATS.get(np.dtype(weights[path].array.dtype), piece.tensor.dtype)
 
-    def widened(piece: Piece, path: str) -> _Weight:
+    def dequantised(piece: Piece, path: str) -> _Weight:
         if not release.fp8 or piece.tensor.dtype != FP8:
             return weights[path]
-        return weights[path]._replace(
-            scales=(weights[path.removesuffix("packed") + "scale"], release.fp8.block)
-        )
+        scales = weights[path.removesuffix("packed") + "scale"]
+        return weights[path]._replace(scales=(scales, release.fp8.block))
 
     tensors: dict[str, Stored] = {}
     unscaled = set()
@@ -95,33 +92,29 @@ def live_tensors(release: Release, model: Model, loaded: Mapping[str, Stored]) -
         if len(types := {type_of(*each) for each in held}) == 1:
             dtype, parts = types.pop(), [(piece, weights[path]) for piece, path in held]
         else:  # a fused tensor whose parts differ in type
-            dtype, parts = "F32", [(piece, widened(piece, path)) for piece, path in held]
+            dtype, parts = "F32", [(piece, dequantised(piece, path)) for piece, path in held]
             unscaled.add(f"{name}_scale_inv")
         size = math.prod(shape := loaded[name].shape) * DTYPES[dtype].itemsize
-        tensors[name] = _Live(name, shape, dtype, Path(), 0, size, parts)
+        tensors[name] = _LiveTensor(name, shape, dtype, Path(), 0, size, parts)
     return {name: tensor for name, tensor in tensors.items() if name not in unscaled}
 
 
-def _checked(path: str, variable: Any, described: Any) -> Any:
-    """The live array, if a checkpoint with this config can hold it."""
+def _savable_array(path: str, variable: Any, described: Any) -> Any:
+    refusal = "the model cannot be saved:"
     if variable is None:
-        raise CheckpointError(f"the model cannot be saved: it no longer has the weight {path}")
+        raise CheckpointError(f"{refusal} it no longer has the weight {path}")
     array = variable.get_value()
     shape = tuple(variable.get_metadata().get("unpadded_shape", array.shape))
     if shape != described.shape or len(array.shape) != len(shape) or np.less(array.shape, shape).any():
-        raise CheckpointError(
-            f"the model cannot be saved: {path} has shape {list(array.shape)}, not {list(described.shape)}"
-        )
+        raise CheckpointError(f"{refusal} {path} has shape {list(array.shape)}, not {list(described.shape)}")
     allowed = [np.dtype(described.dtype)] if isinstance(described, Packed) else list(_FLOATS)
     if array.dtype not in allowed:
-        raise CheckpointError(
-            f"the model cannot be saved: {path} is {array.dtype}, not {' or '.join(map(str, allowed))}"
-        )
+        raise CheckpointError(f"{refusal} {path} is {array.dtype}, not {' or '.join(map(str, allowed))}")
     return array
 
 
 def _read_run(flat: np.ndarray, first: int, piece: Piece, weight: _Weight) -> None:
-    """What this piece holds of a tensor's values from number `first` on."""
+    """Reads this piece's share of `flat`, a run of the tensor's values from flat index `first` on."""
     covered, start = box_of(piece.place, weight.shape), piece.start or 0
     at = max(start - first, 0)
     for box in boxes_of(covered, range(first - start, first - start + flat.size)):

@@ -23,7 +23,7 @@ class Part(NamedTuple):
     piece: Piece
     stored: Stored
     scales: tuple[Stored, tuple[int, int]] | None = None
-    """With their block, if the tensor is FP8 and the weight is not."""
+    """The FP8 scales and their block shape, if the tensor is dequantised on load."""
 
 
 class Planned(NamedTuple):
@@ -39,10 +39,10 @@ class Planned(NamedTuple):
 
 
 def plan_weights(release: Release, model: Model, found: Found, folder: Path) -> list[Planned]:
-    """Accounts for every tensor: one that is missing, misshapen or unexpected is an error."""
-    plan, accounts = [], _Accounts(found)
+    """Matches weights to tensors. A missing, misshapen or unexpected tensor is an error."""
+    plan, matcher = [], _TensorMatcher(found)
     for _, variable, pieces in describe_weights(release, model, found):
-        parts = [part for piece in pieces if (part := _part(release, piece, accounts))]
+        parts = [part for piece in pieces if (part := _part(release, piece, matcher))]
         if isinstance(variable, Packed):
             dtype = np.dtype(variable.get_value().dtype)
         else:
@@ -52,17 +52,16 @@ def plan_weights(release: Release, model: Model, found: Found, folder: Path) -> 
     unexpected = [
         f"{name} is unexpected"
         for name in found
-        if name not in accounts.claimed and not any(re.match(start, name) for start in release.unused)
+        if name not in matcher.claimed and not any(re.match(start, name) for start in release.unused)
     ]
-    if accounts.problems or unexpected:
-        listed = _first_few(list(dict.fromkeys(accounts.problems))) + _first_few(unexpected)
-        raise CheckpointError(
-            "\n  ".join([f"the tensors in {folder} do not match its config.json:", *listed])
-        )
+    if matcher.problems or unexpected:
+        listed = _first_few(list(dict.fromkeys(matcher.problems))) + _first_few(unexpected)
+        heading = f"the tensors in {folder} do not match its config.json:"
+        raise CheckpointError("\n  ".join([heading, *listed]))
     return plan
 
 
-class _Accounts:
+class _TensorMatcher:
     def __init__(self, found: Found) -> None:
         self._found = found
         self.claimed: set[str] = set()
@@ -80,14 +79,14 @@ class _Accounts:
         return stored
 
 
-def _part(release: Release, piece: Piece, accounts: _Accounts) -> Part | None:
+def _part(release: Release, piece: Piece, matcher: _TensorMatcher) -> Part | None:
     wanted = piece.tensor
-    may_widen = release.fp8 and wanted.dtype in _FLOATS and len(wanted.shape) > 1
-    dtypes = (wanted.dtype,) if wanted.dtype not in _FLOATS else (*_FLOATS, FP8) if may_widen else _FLOATS
-    if (stored := accounts.claim(wanted, dtypes)) is None:
+    may_be_fp8 = release.fp8 and wanted.dtype in _FLOATS and len(wanted.shape) > 1
+    dtypes = (wanted.dtype,) if wanted.dtype not in _FLOATS else (*_FLOATS, FP8) if may_be_fp8 else _FLOATS
+    if (stored := matcher.claim(wanted, dtypes)) is None:
         return None
-    if release.fp8 and may_widen and stored.dtype == FP8:
-        scales = accounts.claim(fp8_scales_of(wanted, release.fp8.block), _FLOATS)
+    if release.fp8 and may_be_fp8 and stored.dtype == FP8:
+        scales = matcher.claim(fp8_scales_of(wanted, release.fp8.block), _FLOATS)
         return Part(piece, stored, (scales, release.fp8.block)) if scales else None
     return Part(piece, stored)
 

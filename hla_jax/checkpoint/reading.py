@@ -23,8 +23,7 @@ Place = Callable[[Planned], jax.ShapeDtypeStruct]
 class _Slice(NamedTuple):
     weight: Planned
     box: Box
-    devices: list[Any]
-    """Those of this process that hold it. None stands for the default device."""
+    devices: list[Any]  # this process's devices that hold it; None is the default device
 
     @property
     def size(self) -> int:
@@ -75,7 +74,7 @@ def _batches(slices: Sequence[_Slice]) -> Iterator[Sequence[_Slice]]:
 
 
 def _read(batch: Sequence[_Slice], advance: Advance) -> list[jax.Array]:
-    """An array for each device of each slice."""
+    """Returns an array for each device of each slice."""
     buffers, devices = [], []
     for each in batch:
         fill(buffer := aligned_empty(shape_of(each.box), each.weight.dtype), each.box, each.weight)

@@ -1,4 +1,4 @@
-"""Rectangular parts of arrays, and where their values lie."""
+"""Rectangular slices of arrays (boxes), and the contiguous runs of values that they cover."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,11 @@ import numpy as np
 
 from hla_jax.families.layout import Shape
 
-Box = tuple[range, ...]
-"""The indices along each axis."""
+Box = tuple[range, ...]  # the indices along each axis
 
 
 def box_of(index: Sequence[int | slice], shape: Shape) -> Box:
-    """What `array[index]` covers. No axis is dropped."""
+    """Returns the box that `array[index]` covers. No axis is dropped."""
     whole = (*index, *[slice(None)] * (len(shape) - len(index)))
     return tuple(
         range(size)[at] if isinstance(at, slice) else range(at, at + 1)
@@ -31,19 +30,19 @@ def overlap(one: Box, other: Box) -> Box | None:
 
 
 def within(inner: Box, outer: Box) -> tuple[slice, ...]:
-    """The index of `inner` in an array that holds `outer`."""
+    """Returns the index of `inner` in an array that holds `outer`."""
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))
 
 
 class Runs(NamedTuple):
-    """Stretches of equal length among a tensor's values, in their order."""
+    """Contiguous runs of equal length in a flattened tensor, in order."""
 
     starts: np.ndarray
     length: int
 
 
 def runs_of(inner: Box, outer: Box, first: int = 0) -> Runs:
-    """The fewest that hold `inner`, if the values of `outer` lie in order from number `first` on."""
+    """Returns the fewest runs that cover `inner`, if `outer` is stored row-major from flat index `first`."""
     cut = max((axis for axis in range(len(outer)) if inner[axis] != outer[axis]), default=-1)
     starts, length = np.array([first]), math.prod(shape_of(inner)[max(cut, 0) :])
     for axis, at in enumerate(within(inner, outer)[: cut + 1]):
@@ -53,7 +52,7 @@ def runs_of(inner: Box, outer: Box, first: int = 0) -> Runs:
 
 
 def boxes_of(outer: Box, run: range) -> Iterator[Box]:
-    """The fewest that hold, in order, those of `outer`'s values whose numbers are in `run`."""
+    """Yields, in order, the fewest boxes that cover the flat indices `run` of `outer`."""
     start, stop = max(run.start, 0), min(run.stop, math.prod(shape_of(outer)))
     inner = math.prod(shape_of(outer[1:]))
     while start < stop:

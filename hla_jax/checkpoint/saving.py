@@ -1,4 +1,4 @@
-"""Writes a model's present weights as an Orbax checkpoint."""
+"""Writes a model's current weights as an Orbax checkpoint."""
 
 import contextlib
 import json
@@ -29,37 +29,31 @@ _MESSAGE_BYTES = 16384
 
 
 class Origin(NamedTuple):
-    """What a model keeps of its checkpoint, so that it can be saved when that is gone."""
+    """What a model remembers of its checkpoint, so that it can be saved even if that is deleted."""
 
     release: Release
     folder: Path
     files: dict[str, bytes]
     headers: dict[str, bytes]
     index_file: bytes | None
-    whole: ModelConfig
-    """With all its layers."""
-    partial: bool
-    """Whether some layers were left on the disk."""
-    stamps: list[tuple[int, int]]
-    """The size and time of its shards or manifest, which change when the weights do."""
+    whole: ModelConfig  # with all layers
+    partial: bool  # some layers were left on the disk
+    stamps: list[tuple[int, int]]  # size and mtime of the shards or manifest, which change with the weights
 
 
 def origin_of(
     release: Release, folder: Path, contents: Contents, whole: ModelConfig, partial: bool
 ) -> Origin:
-    weights = (
-        path.stat()
-        for path in sorted([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)])
-        if path.exists()
-    )
-    stamps, small = [(each.st_size, each.st_mtime_ns) for each in weights], read_small_files(folder)
-    return Origin(
-        release, folder.resolve(), small, contents.headers, contents.index_file, whole, partial, stamps
-    )
+    paths = sorted([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)])
+    stats = (path.stat() for path in paths if path.exists())
+    stamps = [(each.st_size, each.st_mtime_ns) for each in stats]
+    headers, index_file, _ = contents
+    files = read_small_files(folder)
+    return Origin(release, folder.resolve(), files, headers, index_file, whole, partial, stamps)
 
 
 def save_model(origin: Origin, model: Model, path: str | os.PathLike[str], force: bool) -> None:
-    """Every process calls this. The first writes, and all return or raise alike."""
+    """Saves the model. Every process calls this; the first writes, and all return or raise alike."""
     if origin.partial:
         raise ConfigError("a model that was loaded with layers or stream cannot be saved; use `hla convert`")
     loaded = tensors_in(origin.folder, origin.headers)
@@ -94,7 +88,7 @@ def save_model(origin: Origin, model: Model, path: str | os.PathLike[str], force
 
 
 def _as_shards(origin: Origin, loaded: Mapping[str, Stored], live: dict[str, Stored]) -> Contents:
-    """In the files that they were loaded from. If no type has changed, with the very same headers."""
+    """Assigns tensors to their original shards. The headers are reused if no dtype has changed."""
     if all(name in live and live[name].dtype == tensor.dtype for name, tensor in loaded.items()):
         return Contents(origin.headers, origin.index_file, live)
     shards: dict[str, list[Tensor]] = {}
@@ -106,14 +100,14 @@ def _as_shards(origin: Origin, loaded: Mapping[str, Stored], live: dict[str, Sto
 
 
 def raise_everywhere(error: Exception | None) -> None:
-    """The first process's error, if it has one."""
+    """Raises the first process's error, if it has one, in every process."""
     if jax.process_count() > 1:
         from jax.experimental import multihost_utils
 
         kind = _ERRORS.index(type(error)) if type(error) in _ERRORS else 0
         text = json.dumps(error and [kind, str(error)[: _MESSAGE_BYTES // 16]]).ljust(_MESSAGE_BYTES)
-        told = multihost_utils.broadcast_one_to_all(np.frombuffer(text.encode(), np.uint8))
-        if not error and (failure := json.loads(np.asarray(told, np.uint8).tobytes())):
+        received = multihost_utils.broadcast_one_to_all(np.frombuffer(text.encode(), np.uint8))
+        if not error and (failure := json.loads(np.asarray(received, np.uint8).tobytes())):
             error = _ERRORS[failure[0]](failure[1])
     if error:
         raise error

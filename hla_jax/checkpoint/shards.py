@@ -1,6 +1,6 @@
 """Safetensors files: their index, their headers and their bytes.
 
-Read here, since the safetensors library cannot read into a buffer of ours, and so would copy.
+The safetensors library is not used, since it cannot read into a given buffer and so would copy.
 """
 
 import dataclasses
@@ -44,7 +44,7 @@ class Stored:
     size: int
 
     def read_into(self, target: np.ndarray, runs: Runs | None = None) -> None:
-        """By default, from the first value on. `target` is contiguous, with this tensor's dtype."""
+        """Reads `runs`, or else from the start. `target` must be contiguous, with this tensor's dtype."""
         starts = [0] if runs is None else runs.starts.tolist()
         try:
             with self.file.open("rb", buffering=0) as file:
@@ -60,16 +60,15 @@ class Stored:
 
 
 class Contents(NamedTuple):
-    """A checkpoint's tensors, and what else it takes to write its safetensors files again."""
+    """A checkpoint's tensors, with the headers and index needed to rewrite its safetensors files."""
 
-    headers: dict[str, bytes]
-    """By the name of their file."""
+    headers: dict[str, bytes]  # by file name
     index_file: bytes | None
     tensors: Mapping[str, Stored]
 
 
-def leaves_folder(file: str) -> bool:
-    """By name alone: in Hugging Face's cache every file is a link to another folder."""
+def escapes_folder(file: str) -> bool:
+    """Whether a path escapes its folder. Symlinks are ignored: Hugging Face's cache is made of them."""
     paths = PurePosixPath(file), PureWindowsPath(file)
     return "\0" in file or any(path.anchor or ".." in path.parts for path in paths)
 
@@ -82,29 +81,29 @@ def weight_map(index: Mapping[str, object], path: Path) -> dict[str, str]:
 
 
 def read_index(folder: Path) -> dict[str, str] | None:
-    """Which file holds each tensor, if the folder has an index."""
+    """Maps tensor names to files, if the folder has an index."""
     if not os.path.lexists(folder / INDEX):
         return None
     places = weight_map(read_json(folder / INDEX), folder / INDEX)
     for file in set(places.values()):
-        if leaves_folder(file):
+        if escapes_folder(file):
             raise CheckpointError(f"{folder / INDEX} points outside its folder, at {file!r}")
     return places
 
 
-def narrowed(places: dict[str, str], wanted: Callable[[str], bool] | None) -> dict[str, str]:
-    """The part of an index whose files hold a tensor that is `wanted`. None wants all."""
+def filter_index(places: dict[str, str], wanted: Callable[[str], bool] | None) -> dict[str, str]:
+    """Keeps the index entries of the shards that hold a `wanted` tensor, or of all shards for None."""
     files = {file for name, file in places.items() if not wanted or wanted(name)}
     return {name: file for name, file in places.items() if file in files}
 
 
 def read_shards(folder: Path, wanted: Callable[[str], bool] | None = None) -> Contents:
-    """Every tensor of a checkpoint, once its files are known to be whole and to match the index.
+    """Lists a checkpoint's tensors, and checks that its shards are complete and match the index.
 
-    Files with no tensor that is `wanted` need not be there.
+    Shards with no `wanted` tensor may be absent.
     """
     if places := read_index(folder):
-        places = narrowed(places, wanted)
+        places = filter_index(places, wanted)
     files = sorted(
         folder.glob("model*.safetensors") if places is None else {folder / f for f in set(places.values())}
     )
@@ -127,7 +126,7 @@ def read_shards(folder: Path, wanted: Callable[[str], bool] | None = None) -> Co
 
 
 def tensors_in(folder: Path, headers: Mapping[str, bytes]) -> dict[str, Stored]:
-    """From headers alone. Their files need not exist."""
+    """Lists the tensors in these headers. Their files need not exist."""
     found: dict[str, Stored] = {}
     for name, header in headers.items():
         _add(found, parse_header(folder / name, header))
@@ -145,28 +144,26 @@ def _read_header(path: Path) -> tuple[bytes, list[Stored]]:
         if not path.is_file():
             raise CheckpointError(f"the shard {path} is absent")
         with path.open("rb") as file:
-            start, file_size = file.read(64), path.stat().st_size
+            start, size = file.read(64), path.stat().st_size
             refuse_lfs_pointer(path, start)
             length = int.from_bytes(start[:8], "little")
             if length > MAX_HEADER_BYTES:
                 raise CheckpointError(f"{path} is not a safetensors file")
-            if file_size < 8 + length:
-                raise CheckpointError(
-                    f"{path} is cut short: it ends inside its header, after {file_size} bytes"
-                )
+            if size < 8 + length:
+                raise CheckpointError(f"{path} is cut short: it ends inside its header, after {size} bytes")
             file.seek(8)
             header = file.read(length)
     except OSError as cause:
         raise CheckpointError(f"cannot read {path}: {cause.strerror}") from None
     tensors = parse_header(path, header)
-    if file_size != (end := 8 + length + sum(tensor.size for tensor in tensors)):
-        problem = "is cut short" if file_size < end else "has bytes after its last tensor"
-        raise CheckpointError(f"{path} {problem}: it has {file_size:,} bytes, and its header says {end:,}")
+    if size != (end := 8 + length + sum(tensor.size for tensor in tensors)):
+        problem = "is cut short" if size < end else "has bytes after its last tensor"
+        raise CheckpointError(f"{path} {problem}: it has {size:,} bytes, and its header says {end:,}")
     return header, tensors
 
 
 def parse_header(path: Path, header: bytes) -> list[Stored]:
-    """In the order of their bytes."""
+    """Returns a safetensors header's tensors, in file order."""
     entries, end = parse_object(header, f"the header of {path}"), 8 + len(header)
     entries.pop("__metadata__", None)
     tensors = [_entry(path, end, name, entry) for name, entry in entries.items()]
@@ -183,9 +180,9 @@ def parse_header(path: Path, header: bytes) -> list[Stored]:
 def _entry(path: Path, data_start: int, name: str, entry: Any) -> Stored:
     try:
         dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        sound = isinstance(dtype, str) and all(is_integer(n) and n >= 0 for n in (*shape, begin, end))
-        size = math.prod(shape) * DTYPES[dtype].itemsize if sound and dtype in DTYPES else abs(end - begin)
-        if sound and size == end - begin:
+        valid = isinstance(dtype, str) and all(is_integer(n) and n >= 0 for n in (*shape, begin, end))
+        size = math.prod(shape) * DTYPES[dtype].itemsize if valid and dtype in DTYPES else abs(end - begin)
+        if valid and size == end - begin:
             return Stored(name, shape, dtype, path, data_start + begin, size)
     except (TypeError, KeyError, ValueError):
         pass
@@ -215,7 +212,7 @@ def index_for(shards: Mapping[str, Sequence[Tensor]]) -> bytes:
 def write_shards(
     folder: Path, shards: Sequence[Sequence[Tensor]], values: Callable[[Tensor], Iterable[np.ndarray]]
 ) -> None:
-    """Writes files and an index. `values` gives each tensor in parts, so none is held whole."""
+    """Writes shards and an index. `values` yields each tensor in parts, so none is held whole."""
     files = {f"model-{n:05d}-of-{len(shards):06d}.safetensors": each for n, each in enumerate(shards, 1)}
     for name, tensors in files.items():
         with (folder / name).open("wb") as file:

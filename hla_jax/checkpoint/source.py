@@ -1,4 +1,4 @@
-"""Turns what a user names into a local folder."""
+"""Resolves a checkpoint's path or Hugging Face id to a local folder."""
 
 import contextlib
 import os
@@ -9,11 +9,11 @@ from pathlib import Path
 
 from hla_jax.checkpoint import disk
 from hla_jax.checkpoint.destination import PARTIAL
-from hla_jax.checkpoint.shards import INDEX, narrowed, read_index
+from hla_jax.checkpoint.shards import INDEX, filter_index, read_index
 from hla_jax.errors import CheckpointError, brief
 
 DEMO, BUNDLED = "demo", Path(__file__).parents[1] / "demo"
-# No code is among them: none that comes with a checkpoint is ever fetched or run.
+# Code that comes with a checkpoint is never fetched or run.
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -43,7 +43,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 
 @dataclass(frozen=True)
 class Source:
-    """A folder with the small files. From the hub, weights follow once they are known to fit."""
+    """A folder with the config and tokenizer files. Hub weights are fetched once they are known to fit."""
 
     folder: Path
     hub_id: str | None = None
@@ -57,7 +57,7 @@ class Source:
             commit = self.folder.name
             _download(self.hub_id, commit, [INDEX, "model.safetensors", *_ALSO_KEPT])
             if places := read_index(self.folder):
-                _download(self.hub_id, commit, sorted(set(narrowed(places, wanted).values())))
+                _download(self.hub_id, commit, sorted(set(filter_index(places, wanted).values())))
 
 
 @contextlib.contextmanager
@@ -85,7 +85,7 @@ def open_source(source: str | os.PathLike[str]) -> Iterator[Source]:
 
 @contextlib.contextmanager
 def open_config(source: str | os.PathLike[str]) -> Iterator[tuple[Path, Source | None]]:
-    """A config's path, from itself or from its checkpoint; and then that checkpoint too."""
+    """Takes a config file or a checkpoint. Yields the config's path, and the checkpoint if there is one."""
     if isinstance(source, str | os.PathLike) and os.path.isfile(path := os.path.expanduser(source)):  # noqa: PTH111, PTH113
         yield Path(path), None
         return
@@ -94,15 +94,13 @@ def open_config(source: str | os.PathLike[str]) -> Iterator[tuple[Path, Source |
 
 
 def read_small_files(folder: Path) -> dict[str, bytes]:
-    """All that goes with the weights: config, tokenizer, processor, templates and licence."""
-    paths = {path for pattern in (*_SMALL_FILES, *_ALSO_KEPT) for path in folder.glob(pattern)}
-    return {
-        path.relative_to(folder).as_posix(): disk.read_bytes(path) for path in sorted(paths) if path.is_file()
-    }
+    """Reads the files that go with the weights: config, tokenizer, processor, templates and licence."""
+    paths = sorted({path for pattern in (*_SMALL_FILES, *_ALSO_KEPT) for path in folder.glob(pattern)})
+    return {path.relative_to(folder).as_posix(): disk.read_bytes(path) for path in paths if path.is_file()}
 
 
 def write_small_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """The config goes last, since nothing loads without it."""
+    """Writes the config last, since nothing loads without it."""
     for name in sorted(files, key=lambda name: name == "config.json"):
         disk.write_file(folder / name, files[name])
 

@@ -1,4 +1,4 @@
-"""Layers' weights that stay on the disk, and are read each time that they are needed."""
+"""Weight streaming: layers' weights stay on the disk, and are read each time that they are needed."""
 
 import collections
 from collections.abc import Sequence
@@ -18,41 +18,40 @@ class StreamedWeights:
     def __init__(self, model: Model, plan: Sequence[Planned]) -> None:
         planned = {id(weight.variable): weight for weight in plan}
         self._layers = [[planned.pop(id(own)) for _, own in named_weights(layer)] for layer in model.layers]
-        self.resident = list(planned.values())
-        """The embedding, the head and the vision tower."""
+        self.resident = list(planned.values())  # the embedding, the head and the vision tower
         self._by_expert: dict[int, dict[Any, list[Any]]] = {}
 
     @property
     def most_held(self) -> list[jax.ShapeDtypeStruct]:
-        """The bytes of the largest layer without its routed experts, and of three of those."""
+        """The peak bytes in memory: the largest layer, counting only three of its routed experts."""
         sizes = (
-            sum(3 * each.size // each.variable.shape[0] if _is_stack(each) else each.size for each in layer)
+            sum(3 * each.size // each.variable.shape[0] if _is_routed(each) else each.size for each in layer)
             for layer in self._layers
         )
         return [jax.ShapeDtypeStruct((max(sizes),), "uint8")]
 
     def layer(self, index: int) -> list[jax.Array | None]:
-        """Its leaves, with None for the routed experts'."""
-        return [None if _is_stack(weight) else _read(weight) for weight in self._layers[index]]
+        """Reads a layer's leaves, with None for the routed experts."""
+        return [None if _is_routed(weight) else _read(weight) for weight in self._layers[index]]
 
     def expert(self, index: int, expert: int) -> list[jax.Array | None]:
-        """The layer's leaves, with stacks of this expert alone and None for the rest."""
+        """Reads one expert as stacks of length 1, with None for the layer's other leaves."""
         return [
-            _read(self._of_expert(weight, expert), expert) if _is_stack(weight) else None
+            _read(self._of_expert(weight, expert), expert) if _is_routed(weight) else None
             for weight in self._layers[index]
         ]
 
     def _of_expert(self, weight: Planned, expert: int) -> Planned:
-        """Without the parts of hundreds of others, which `fill` would look through."""
+        """Keeps only this expert's parts, so that `fill` does not scan hundreds of others."""
         if (key := id(weight.variable)) not in self._by_expert:
             self._by_expert[key] = parts = collections.defaultdict(list)
             for part in weight.parts:
-                for own in box_of(part.piece.place, weight.variable.shape)[0]:
-                    parts[own].append(part)
+                for number in box_of(part.piece.place, weight.variable.shape)[0]:
+                    parts[number].append(part)
         return weight._replace(parts=self._by_expert[key][expert])
 
 
-def _is_stack(weight: Planned) -> bool:
+def _is_routed(weight: Planned) -> bool:
     return metadata(weight.variable)["logical_axes"][0] == "experts"
 
 

@@ -10,15 +10,12 @@ from hla_jax.families import Release
 
 
 def with_layers(release: Release, layers: Any) -> Release:
-    """`layers` is such as "0:4", ":4" or "90:", or a range. They keep their numbers."""
+    """Keeps only `layers`, a range or a slice such as "0:4", ":4" or "90:". Layers keep their numbers."""
     config, count = release.config, len(release.config.layers)
     if isinstance(layers, range) and layers.step == 1:
         layers = f"{layers.start}:{layers.stop}"
-    match = (
-        re.fullmatch(r"\s*(\d{0,9})\s*:\s*(\d{0,9})\s*", layers.lstrip("\ufeff"))
-        if isinstance(layers, str)
-        else None
-    )
+    text = layers.lstrip("\ufeff") if isinstance(layers, str) else ""
+    match = re.fullmatch(r"\s*(\d{0,9})\s*:\s*(\d{0,9})\s*", text)
     kept = range(int(match[1] or 0), int(match[2] or count)) if match else range(0)
     if not kept or kept.stop > count:
         raise ConfigError(
@@ -40,6 +37,6 @@ def with_layers(release: Release, layers: Any) -> Release:
 
 
 def uses(release: Release) -> Callable[[str], bool]:
-    """Whether a tensor of some name may be needed."""
+    """Returns a test of whether the tensor of a given name may be needed."""
     unused = re.compile("|".join(f"(?:{start})" for start in release.unused) or "(?!)")
     return lambda name: not unused.match(name)

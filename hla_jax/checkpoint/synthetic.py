@@ -37,7 +37,7 @@ def write_random(folder: Path, config: dict[str, Any], seed: int = 0) -> Path:
 
 
 def write_tiny(folder: Path) -> Path:
-    """A small K3.1 with a tower and a vocabulary."""
+    """Writes a tiny K3.1 with a vision tower and a vocabulary."""
     write_random(folder, tiny_config())
     limits = {"in_patch_limit": 256, "in_patch_limit_each_frame": 64, "patch_limit_on_one_side": 32}
     write_byte_vocabulary(folder, limits)
@@ -45,13 +45,12 @@ def write_tiny(folder: Path) -> Path:
 
 
 def write_byte_vocabulary(folder: Path, image_settings: dict[str, int]) -> None:
-    """The 256 bytes and Kimi's chat markers, and the image processor's settings."""
+    """Writes a vocabulary of the 256 bytes and Kimi's chat markers, and the image processor's config."""
     lines = (f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256))
     (folder / "tiktoken.model").write_text("".join(lines))
     markers = {256 + i: {"content": name, "special": i < 3} for i, name in enumerate(_MARKERS)}
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps({"added_tokens_decoder": markers, "eos_token": "[EOS]"})
-    )
+    config = {"added_tokens_decoder": markers, "eos_token": "[EOS]"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": image_settings}))
 
 
@@ -68,7 +67,7 @@ def _parts(tensor: Tensor, rng: np.random.Generator) -> Iterator[np.ndarray]:
 
 
 def _draw(tensor: Tensor, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Values that keep activations near unit size, and give a mix of slow and fast decay."""
+    """Draws values that keep activations near unit size, and give a mix of slow and fast decay."""
     name, inputs = tensor.name, math.prod(tensor.shape[1:]) if len(tensor.shape) > 3 else tensor.shape[-1]
     if name.endswith("_packed"):
         return rng.integers(0, 256, count, np.uint8)

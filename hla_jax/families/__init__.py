@@ -1,4 +1,4 @@
-"""Released families, and what it takes to write another: see docs/adding-a-family.md."""
+"""The supported model families, and the API for adding one: see docs/adding-a-family.md."""
 
 from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout, Piece, Wanted, reshaped

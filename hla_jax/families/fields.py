@@ -10,7 +10,7 @@ REQUIRED: Any = object()
 
 
 class Fields:
-    """One JSON object. Letter case does not matter, and null counts as absent."""
+    """Reads the fields of one JSON object. Letter case does not matter, and null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any], file: str, prefix: str = "") -> None:
         self._values = {key.strip().lower(): value for key, value in values.items() if value is not None}
@@ -21,17 +21,14 @@ class Fields:
         return key in self._values
 
     def replacing(self, **values: Any) -> "Fields":
-        return self._like(dict.fromkeys(self._mentioned) | self._values | values, self._prefix)
-
-    def _like(self, values: Mapping[str, Any], prefix: str) -> "Fields":
-        return Fields(values, self._file, prefix)
+        return Fields(dict.fromkeys(self._mentioned) | self._values | values, self._file, self._prefix)
 
     def mentions(self, key: str) -> bool:
-        """Whether it is there, even as null."""
+        """Whether the key is present, even as null."""
         return key in self._mentioned
 
     def first_of(self, *keys: str) -> str:
-        """The first that is present, for a field with several spellings."""
+        """Returns the first of a field's spellings that is present, or else the first given."""
         return next((key for key in keys if key in self), keys[0])
 
     def refuse(self, key: str, reason: str) -> NoReturn:
@@ -61,7 +58,7 @@ class Fields:
         return self._get(key, default, lambda value: isinstance(value, bool), "true or false")
 
     def choice(self, key: str, *implemented: Any, default: Any = REQUIRED) -> Any:
-        """One of the values that we implement."""
+        """Returns the field's value, which must be one of `implemented`."""
         if key not in self and default is not REQUIRED:
             return default
         value = _folded(self._values.get(key))
@@ -70,18 +67,18 @@ class Fields:
         return value
 
     def expect(self, **implemented: Any) -> None:
-        """Fields that must be absent or have the given value."""
+        """Requires each field to be absent or to have the given value."""
         for key, value in implemented.items():
             self.choice(key, value, default=value)
 
     def expect_only(self, *known: str) -> None:
-        """For a section that defines the function, where an unknown setting cannot be harmless."""
+        """Refuses unknown settings that are not false. Use it where any setting could change the output."""
         for key, value in self._values.items():
             if key not in known and value is not False:
                 self.refuse(key, "hla-jax does not implement that setting")
 
     def integers(self, key: str, default: Any = REQUIRED, least: int = 0, most: int = 2**31 - 1) -> list[int]:
-        """A list, for which a single number may stand."""
+        """Reads a list of integers, or a single one as a list."""
 
         def fits(value: Any) -> bool:
             return all(is_integer(n) and least <= n <= most for n in _listed(value))
@@ -89,7 +86,7 @@ class Fields:
         return _listed(self._get(key, default, fits, f"whole numbers from {least} to {most:,}"))
 
     def texts(self, key: str, default: Any = REQUIRED) -> list[str]:
-        """A list, for which a single string may stand."""
+        """Reads a list of strings, or a single one as a list."""
 
         def fits(value: Any) -> bool:
             return all(isinstance(text, str) and text for text in _listed(value))
@@ -97,7 +94,7 @@ class Fields:
         return _listed(self._get(key, default, fits, "text"))
 
     def colour(self, key: str, default: tuple[float, ...], positive: bool = False) -> tuple[float, ...]:
-        """A number each for red, green and blue, or one for all."""
+        """Reads a number each for red, green and blue, or one for all three."""
 
         def fits(value: Any) -> bool:
             numbers = _listed(value)
@@ -114,10 +111,9 @@ class Fields:
         return [_folded(value) for value in _listed(self._get(key, REQUIRED, fits, wanted))]
 
     def section(self, key: str, required: bool = False) -> "Fields":
-        values = self._get(
-            key, REQUIRED if required else {}, lambda value: isinstance(value, dict), "an object"
-        )
-        return self._like(values, f"{self._prefix}{key}.")
+        default = REQUIRED if required else {}
+        values = self._get(key, default, lambda value: isinstance(value, dict), "an object")
+        return Fields(values, self._file, f"{self._prefix}{key}.")
 
     def sections(self) -> list["Fields"]:
         return [self.section(key) for key in self._values]

@@ -1,4 +1,4 @@
-"""GLM-5.3-Flash: KDA and sparse attention with pooled index keys, between hyper-connections."""
+"""GLM-5.3-Flash: KDA, DSA with pooled indexer keys, and hyper-connections."""
 
 import dataclasses
 import functools
@@ -42,7 +42,7 @@ _LAYER: names.Rules = {
     "feed_forward_port.mixing_bias": "hc_ffn_base",
     "feed_forward_port.mixing_scales": "hc_ffn_scale",
 }
-# As `transformers` holds them, and saves them with `save_original_format=False`.
+# The names in `transformers`' modules, as saved with `save_original_format=False`.
 _RENAMED: names.Rules = {
     **{key: re.sub(r"hc_(\w+)_", r"\1_hc.", str(name)) for key, name in _LAYER.items() if ".mixing" in key},
     **names.STACKED_EXPERTS,
@@ -72,20 +72,13 @@ def read(fields: Fields) -> Release:
     layers = tuple(map(LayerConfig, _mixers(text, count, outline["eps"]), _feed_forwards(text, count)))
     config = ModelConfig(layers=layers, residuals=residuals, vision=vision, **outline)
     outer, dtype = names.outer(_BODY) | glm_vision.NAMES, settings.stored_dtype(text, fields)
-    # The layers after the last draft tokens for speculative decoding.
-    drafts = range(count, count + text.integer("num_nextn_predict_layers", 0, least=0, most=64))
-    return Release(
-        "glm5_next",
-        config,
-        [
-            Layout(outer, _BODY + "layers.{}.", layer, dtype, _FLOAT32)
-            for layer in (_LAYER, _LAYER | _RENAMED)
-        ],
-        settings.stop_ids(fields, text),
-        unused=[rf"model\.language_model\.layers\.{number}\." for number in drafts],
-        fp8=read_fp8(fields, text),
-        images=images,
-    )
+    # The extra layers are for multi-token prediction (MTP), and are not loaded.
+    mtp_layers = range(count, count + text.integer("num_nextn_predict_layers", 0, least=0, most=64))
+    unused = [rf"model\.language_model\.layers\.{number}\." for number in mtp_layers]
+    released = Layout(outer, _BODY + "layers.{}.", _LAYER, dtype, _FLOAT32)
+    layouts = [released, dataclasses.replace(released, layer=_LAYER | _RENAMED)]
+    stop_ids = settings.stop_ids(fields, text)
+    return Release("glm5_next", config, layouts, stop_ids, unused, read_fp8(fields, text), images)
 
 
 def _feed_forwards(text: Fields, count: int) -> list[MlpConfig | MoeConfig]:
@@ -116,9 +109,8 @@ def _mixers(text: Fields, count: int, eps: float) -> list[MixerConfig]:
     for index, following in zip(sparse, [*sparse[1:], None], strict=False):
         shared = following is not None and reuses[following]
         indexer = None if reuses[index] else _indexer(text, shared)
-        attention[index] = dataclasses.replace(
-            _attention(text, eps), indexer=indexer, reuses_selection=reuses[index]
-        )
+        dense = _attention(text, eps)
+        attention[index] = dataclasses.replace(dense, indexer=indexer, reuses_selection=reuses[index])
     return [attention.get(index) or _kda(text) for index in range(count)]
 
 
@@ -133,9 +125,9 @@ def _reuses_selection(text: Fields, count: int) -> list[bool]:
 def _kda(text: Fields) -> KdaConfig:
     linear = text.section("linear_attn_config")
     heads, width, taps = settings.kda_sizes(text, "safe_gate")
-    section, key = (
-        (linear, "gate_lower_bound") if linear.mentions("gate_lower_bound") else (text, "linear_lower_bound")
-    )
+    section, key = linear, "gate_lower_bound"
+    if not section.mentions(key):
+        section, key = text, "linear_lower_bound"
     # An explicit null selects the softplus decay, unless `linear_attn_config` asks for a safe gate.
     unbounded = section.mentions(key) and not linear.flag("safe_gate", "linear_attn_config" in text)
     bound = section.number(key, None if unbounded else -5.0, sign=-1)
@@ -161,9 +153,8 @@ def _attention(text: Fields, eps: float) -> LatentAttentionConfig:
 
 def _indexer(text: Fields, shared: bool) -> IndexerConfig:
     text.expect(index_kpool_compress=True)
-    heads, width, top_k = (
-        text.integer(f"index_{key}", most=2**20) for key in ("n_heads", "head_dim", "topk")
-    )
+    sizes = ("index_n_heads", "index_head_dim", "index_topk")
+    heads, width, top_k = (text.integer(key, most=2**20) for key in sizes)
     pool = KeyPoolConfig(
         tokens=settings.divisor(text, "index_kpool", top_k),
         selects_tail=text.flag("index_kpool_always_select_tail", True),

@@ -1,4 +1,4 @@
-"""The vision tower of GLM-5.3-Flash, and how its images are prepared."""
+"""The vision tower and image preprocessing of GLM-5.3-Flash."""
 
 import bisect
 import math
@@ -26,9 +26,8 @@ def _patch_kernel(wanted: Wanted) -> Shape:
 
 def _merge_kernel(wanted: Wanted) -> Iterator[Piece]:
     shape = (wanted.shape[0], wanted.part.width, wanted.part.merge, wanted.part.merge)
-    yield Piece(
-        wanted.tensor("model.visual.downsample.weight", shape), view=lambda kernel: np.moveaxis(kernel, 1, 3)
-    )
+    tensor = wanted.tensor("model.visual.downsample.weight", shape)
+    yield Piece(tensor, view=lambda kernel: np.moveaxis(kernel, 1, 3))
 
 
 _BLOCK = "model.visual.blocks.{}."
@@ -98,7 +97,7 @@ class GlmImages(ImageFormat):
         return padded(np.asarray(image.convert("RGB").resize(size, Image.Resampling.BICUBIC)), rows, columns)
 
     def _canvas(self, height: int, width: int) -> tuple[int, int]:
-        """Whole tokens around the image, once it is scaled to have neither too few nor too many."""
+        """Returns the padded height and width, in multiples of a token's side, within the token limits."""
         least, most = (tokens * self.token_side**2 for tokens in (self.least_tokens, self.most_tokens))
         canvas = self.whole_tokens(height), self.whole_tokens(width)
         if math.prod(canvas) < least:
@@ -107,11 +106,13 @@ class GlmImages(ImageFormat):
         if math.prod(canvas) <= most:
             return canvas
 
-        def around(rows: int) -> tuple[int, int]:
+        def canvas_for(rows: int) -> tuple[int, int]:
             return self.whole_tokens(rows), self.whole_tokens(max(1, width * rows // height))
 
-        tallest = bisect.bisect_right(range(1, height + 1), most, key=lambda rows: math.prod(around(rows)))
-        return around(tallest) if tallest else (self.token_side, self.token_side)
+        tallest = bisect.bisect_right(
+            range(1, height + 1), most, key=lambda rows: math.prod(canvas_for(rows))
+        )
+        return canvas_for(tallest) if tallest else (self.token_side, self.token_side)
 
     def pieces(self, picture: Picture) -> list[str]:
         return [_BEGIN, _IMAGE, _END]
@@ -122,12 +123,10 @@ class GlmImages(ImageFormat):
 
 
 def read_images(top: Fields, vision: VisionConfig, settings: Fields) -> GlmImages:
-    """What the checkpoint does not say is as in `transformers`."""
+    """Reads the image processor's config. The defaults are those of `transformers`."""
     settings.expect(patch_size=vision.patch, merge_size=vision.merge, temporal_patch_size=vision.patch_frames)
-    settings.expect(
-        do_resize=True, do_rescale=True, do_normalize=True, do_convert_rgb=True, patch_expand_factor=1
-    )
-    settings.expect(resample=int(Image.Resampling.BICUBIC))
+    settings.expect(do_resize=True, do_rescale=True, do_normalize=True, do_convert_rgb=True)
+    settings.expect(patch_expand_factor=1, resample=int(Image.Resampling.BICUBIC))
     if not math.isclose(settings.number("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-6):
         settings.refuse("rescale_factor", "hla-jax implements only 1/255")
     return GlmImages(

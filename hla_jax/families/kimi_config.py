@@ -1,4 +1,4 @@
-"""Kimi's text config, as released and as `transformers` saves it again."""
+"""Reads Kimi's text config, as released or as re-saved by `transformers`."""
 
 import dataclasses
 
@@ -28,12 +28,10 @@ def read_text_config(text: Fields, top: Fields, latent_eps: float) -> ModelConfi
     mixers = _mixers(text, is_kda, latent_eps)
     activation = _activation(text)
     moe = _moe(text, activation, is_mxfp4(text) or is_mxfp4(top)) if any(is_moe) else None
-    layers = tuple(
-        LayerConfig(
-            mixer, moe if moe and routed else MlpConfig(text.integer("intermediate_size"), activation)
-        )
-        for mixer, routed in zip(mixers, is_moe, strict=True)
-    )
+    feed_forwards = [
+        moe if moe and each else MlpConfig(text.integer("intermediate_size"), activation) for each in is_moe
+    ]
+    layers = tuple(map(LayerConfig, mixers, feed_forwards))
     block = text.integer("attn_res_block_size", None, most=2**20)
     residuals = AttentionResiduals(block) if block else PlainResiduals()
     return ModelConfig(layers=layers, residuals=residuals, **settings.outline(text, top, 1e-5, 2**20))
@@ -96,8 +94,7 @@ def _latent_attention(text: Fields, eps: float) -> LatentAttentionConfig:
     heads = text.integer("num_attention_heads")
     text.expect(mla_use_nope=True, num_key_value_heads=heads, sliding_window=None)
     for key in ("rope_scaling", "rope_parameters"):  # scaled forms also change the softmax's scale
-        rope = text.section(key)
-        rope.expect(rope_type="default", type="default")
+        text.section(key).expect(rope_type="default", type="default")
     return LatentAttentionConfig(
         heads=heads,
         query_rank=text.integer("q_lora_rank", None),

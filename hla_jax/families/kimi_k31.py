@@ -1,4 +1,4 @@
-"""Kimi K3.1 Pro: K3 with an indexer in its attention layers."""
+"""Kimi K3.1 Pro: K3 with a DSA indexer in its attention layers."""
 
 from hla_jax.families import kimi_k3
 from hla_jax.families.fields import Fields

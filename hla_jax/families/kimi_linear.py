@@ -1,4 +1,4 @@
-"""Kimi Linear: KDA with softplus decay, dense latent attention, and plain residuals."""
+"""Kimi Linear: KDA with softplus decay, dense MLA, and plain residuals."""
 
 from hla_jax.families.fields import Fields
 from hla_jax.families.kimi_config import read_text_config

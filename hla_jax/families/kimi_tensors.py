@@ -1,4 +1,4 @@
-"""Where Kimi's checkpoints keep each of our weights."""
+"""Tensor names of Kimi's checkpoints."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ def _one_row(name: str) -> Rule:
 
 
 def _log_rates(wanted: Wanted, padded: bool) -> Iterator[Piece]:
-    """One rate per head, though K3 pads them to a length that looks like one per channel."""
+    """`A_log` has one value per head, though K3 pads it to a length that looks like one per channel."""
     heads = wanted.part.heads
 
     def holds_rates(shape: Shape) -> bool:

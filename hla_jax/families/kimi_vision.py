@@ -1,4 +1,4 @@
-"""The vision tower of Kimi K3 and K3.1 Pro, and how their images are prepared."""
+"""The vision tower and image preprocessing of Kimi K3 and K3.1 Pro."""
 
 import math
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ def read_tower(vision: Fields, text_width: int) -> VisionConfig:
         layers=vision.integer("vt_num_hidden_layers", 27, least=0, most=MAX_LAYERS),
         heads=heads,
         head_width=attended // heads,
-        eps=2**-23,  # what PyTorch's RMSNorm takes when it is given none
+        eps=2**-23,  # the default of PyTorch's RMSNorm
         patch=vision.integer("patch_size", 14, most=256),
         merge=sides.pop(),
         mlp=GeluMlpConfig(vision.integer("vt_intermediate_size", 4096)),
@@ -69,11 +69,9 @@ def read_tower(vision: Fields, text_width: int) -> VisionConfig:
 class KimiImages(ImageFormat):
     patch_limit: int
     frame_patch_limit: int
-    side_limit: int
-    """In patches."""
+    side_limit: int  # in patches
     square: int
-    shades: tuple[int, int]
-    """Of the chessboard behind transparent pixels, from its top left."""
+    shades: tuple[int, int]  # of the chessboard behind transparent pixels, top left first
 
     def fit(self, image: Image.Image, frames: int) -> np.ndarray:
         patch, longest = self.vision.patch, self.side_limit * self.vision.patch
@@ -106,16 +104,14 @@ class KimiImages(ImageFormat):
 
 
 def read_images(top: Fields, vision: VisionConfig, processor: Fields) -> KimiImages:
-    """What the checkpoint does not say is as in K3's release."""
+    """Reads the image processor's config. The defaults are those of K3's release."""
     settings = processor.section("media_proc_cfg")
     settings.expect(patch_size=vision.patch, merge_kernel_size=vision.merge, fixed_output_tokens=None)
     settings.expect(transparent_bg_fill_stage="after_resize")
     board = settings.section("transparent_bg_config")
     board.expect(pattern="chessboard", chessboard_square_on_top_left=True)
-    light, dark = (
-        board.integer(f"chessboard_{name}_value", default, least=0, most=255)
-        for name, default in (("white", 255), ("gray", 180))
-    )
+    light = board.integer("chessboard_white_value", 255, least=0, most=255)
+    dark = board.integer("chessboard_gray_value", 180, least=0, most=255)
     return KimiImages(
         vision=vision,
         placeholder=kimi_chat.IMAGE,

@@ -1,6 +1,5 @@
-"""Where a checkpoint keeps each of our weights."""
+"""Maps a model's weights to the tensors of a checkpoint."""
 
-import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ Shape = tuple[int, ...]
 
 
 class Tensor(NamedTuple):
-    """A tensor as released. The dtype is safetensors' name for it."""
+    """A tensor as released. `dtype` is the safetensors name, such as "BF16"."""
 
     name: str
     shape: Shape
@@ -24,9 +23,9 @@ class Tensor(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """`weight[place]` holds a tensor's values, in their order.
+    """Says that `weight[place]` holds a tensor's values, in row-major order.
 
-    Either all of them, or those of `view(tensor)`, or as many as fit from number `start` on. A view
+    It holds all of them, or those of `view(tensor)`, or as many as fit from flat index `start` on. A view
     must not copy, so that the same piece can also write a checkpoint.
     """
 
@@ -37,35 +36,35 @@ class Piece(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """What a rule is told about the weight that it is to find."""
+    """Describes the weight whose tensors a rule must find."""
 
     shape: Shape
     part: Any
-    """The config of its mixer, feed-forward part or vision tower."""
+    """The config of the weight's mixer, feed-forward part or vision tower."""
     tensor: Callable[[str, Shape], Tensor]
-    """From a name as the rule's table would spell it."""
+    """Makes a `Tensor` from a shape and a name, spelled as in the rule's table."""
 
 
 Rule = str | Callable[[Wanted], Iterable[Piece]]
-"""A name, if the tensor has the weight's shape. With `{expert}` in it, there is one for each expert."""
+"""A tensor's name, if it has the weight's shape (`{expert}` means one per expert), or a function."""
 
 
 def reshaped(name: str, shape: Callable[[Wanted], Shape]) -> Rule:
-    """For a tensor that has the weight's values, in their order, in another shape."""
+    """Returns the rule for a tensor that holds the weight's values, in order, in another shape."""
     return lambda wanted: [Piece(wanted.tensor(name, shape(wanted)))]
 
 
 @dataclass(frozen=True)
 class Layout:
     outer: Mapping[str, Rule]
-    """By the weight's dotted path. `{}` stands for a number, in the path and in the name."""
+    """Rules for weights outside the layers, by dotted path. `{}` stands for a number in path and name."""
     layer_prefix: str
-    """Of the names in `layer`, with `{}` for the layer's number."""
+    """The prefix of the names in `layer`, with `{}` for the layer's number."""
     layer: Mapping[str, Rule]
-    """By the path within a layer, where a part goes by its config's `kind`."""
+    """Rules by path within a layer, where each part is named by its config's `kind`."""
     dtype: str = "BF16"
     float32: tuple[str, ...] = ()
-    """Endings of the names that are float32 whatever `dtype` is. A loader goes by the files."""
+    """Suffixes of the tensors that are float32 whatever `dtype` is. Loading uses the files' dtypes."""
 
     def pieces(self, config: ModelConfig, path: str, shape: Shape) -> Iterator[Piece]:
         number = match[1] if (match := re.search(r"\.(\d+)\.", path)) else ""
@@ -87,10 +86,8 @@ class Layout:
                 return Tensor(f"{name}_{mxfp4_part}", shape, "U8")
             return Tensor(name, shape, "F32" if name.endswith(self.float32) else self.dtype)
 
-        rule = rules[matrix]
-        return iter(
-            (functools.partial(_named, rule) if isinstance(rule, str) else rule)(Wanted(shape, part, tensor))
-        )
+        rule, wanted = rules[matrix], Wanted(shape, part, tensor)
+        return _named(rule, wanted) if isinstance(rule, str) else iter(rule(wanted))
 
 
 def _named(name: str, wanted: Wanted) -> Iterator[Piece]:

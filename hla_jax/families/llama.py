@@ -17,7 +17,7 @@ def read(fields: Fields) -> Release:
     fields.choice("hidden_act", "silu", "swish", default="silu")
     fields.expect(rope_interleaved=False, use_sliding_window=False)
     outline = settings.outline(fields, fields, eps=1e-6, max_positions=2048)
-    if family == "mistral" and "sliding_window" in fields:  # up to its window, it attends to every token
+    if family == "mistral" and "sliding_window" in fields:  # within the window it is full attention
         outline["max_positions"] = min(outline["max_positions"], fields.integer("sliding_window"))
 
     heads = fields.integer("num_attention_heads")
@@ -32,9 +32,8 @@ def read(fields: Fields) -> Release:
         bias=bias or family == "qwen2",
         output_bias=bias,
     )
-    mlp = MlpConfig(
-        fields.integer("intermediate_size"), bias=family == "llama" and fields.flag("mlp_bias", False)
-    )
+    mlp_width = fields.integer("intermediate_size")
+    mlp = MlpConfig(mlp_width, bias=family == "llama" and fields.flag("mlp_bias", False))
     config = ModelConfig(layers=(LayerConfig(attention, mlp),) * settings.layer_count(fields), **outline)
 
     layout = Layout(names.outer(), "model.layers.{}.", _LAYER, settings.stored_dtype(fields))

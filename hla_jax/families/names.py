@@ -13,7 +13,7 @@ Rules = dict[str, Rule]
 
 
 def outer(body: str = "model.", head: str = "") -> Rules:
-    """The embedding, the last norm and the head, under these prefixes."""
+    """Rules for the embedding, final norm and head, under these prefixes."""
     return {
         "embedding": f"{body}embed_tokens.weight",
         "output_port.gain": f"{body}norm.weight",
@@ -22,12 +22,10 @@ def outer(body: str = "model.", head: str = "") -> Rules:
 
 
 def mlp(ours: str, theirs: str) -> Rules:
-    """A gated MLP, with the biases that it may have."""
-    weights = {f"{ours}.{part}": f"{theirs}.{part}_proj.weight" for part in ("gate", "up", "down")}
-    return {
-        **weights,
-        **{f"{key}_bias": name.removesuffix("weight") + "bias" for key, name in weights.items()},
-    }
+    """Rules for a gated MLP and its optional biases."""
+    parts = ("gate", "up", "down")
+    weights: Rules = {f"{ours}.{part}": f"{theirs}.{part}_proj.weight" for part in parts}
+    return weights | {f"{ours}.{part}_bias": f"{theirs}.{part}_proj.bias" for part in parts}
 
 
 def flat(name: str) -> Rule:
@@ -35,7 +33,7 @@ def flat(name: str) -> Rule:
 
 
 def _taps(wanted: Wanted, parts: Sequence[tuple[Tensor, int]]) -> Iterator[Piece]:
-    """KDA's convolution, from the tensor and the first channel of each of q, k and v."""
+    """Yields KDA's short convolution, given the tensor and first channel of each of q, k and v."""
     key_heads, key = wanted.part.key_heads, wanted.part.key_width
     edges = 0, key, 2 * key, wanted.shape[2]
     for (tensor, first), start, stop in zip(parts, edges, edges[1:], strict=False):
@@ -64,7 +62,7 @@ def one_convolution(name: str, wanted: Wanted) -> Iterator[Piece]:
     return _taps(wanted, [(tensor, first) for first in firsts])
 
 
-def _half_of_each_expert(wanted: Wanted, nth: int) -> Iterator[Piece]:
+def _gate_up_half(wanted: Wanted, nth: int) -> Iterator[Piece]:
     experts, hidden, inputs = wanted.shape
     tensor = wanted.tensor("mlp.experts.gate_up_proj", (experts, 2 * hidden, inputs))
     return (Piece(tensor, (expert,), start=(2 * expert + nth) * hidden * inputs) for expert in range(experts))
@@ -86,8 +84,8 @@ NORMS: Rules = {
     "feed_forward_port.gain": "post_attention_layernorm.weight",
 }
 STACKED_EXPERTS: Rules = {
-    "moe.gate": functools.partial(_half_of_each_expert, nth=0),
-    "moe.up": functools.partial(_half_of_each_expert, nth=1),
+    "moe.gate": functools.partial(_gate_up_half, nth=0),
+    "moe.up": functools.partial(_gate_up_half, nth=1),
     "moe.down": "mlp.experts.down_proj",
 }
 SEPARATE_EXPERTS = mlp("moe", "mlp.experts.{expert}")

@@ -72,12 +72,8 @@ def k31_cut(vocab_size: int = 16384, layers: int = 4) -> dict[str, Any]:
         "num_shared_experts": 2,
         "routed_scaling_factor": 1.0,
     }
-    text["linear_attn_config"] |= {
-        "num_heads": 96,
-        "gate_lower_bound": -5.0,
-        "use_full_rank_gate": True,
-        **schedule,
-    }
+    kda = {"num_heads": 96, "gate_lower_bound": -5.0, "use_full_rank_gate": True}
+    text["linear_attn_config"] |= kda | schedule
     return {"model_type": "kimi_k31", "text_config": text}
 
 
@@ -101,18 +97,14 @@ def tiny_config(layers: int = 5) -> dict[str, Any]:
     }
     text["linear_attn_config"] |= {"num_heads": 4, "head_dim": 16}
     text["dsa_config"] |= {"index_topk": 16, "index_num_heads": 4, "index_head_dim": 16}
-    tower = {
-        "vt_hidden_size": 32,
-        "qkv_hidden_size": 32,
-        "vt_intermediate_size": 64,
-        "vt_num_hidden_layers": 2,
-    }
-    tower |= {"vt_num_attention_heads": 2, "init_pos_emb_height": 8, "init_pos_emb_width": 8}
+    tower = {"vt_hidden_size": 32, "qkv_hidden_size": 32, "vt_intermediate_size": 64}
+    tower |= {"vt_num_hidden_layers": 2, "vt_num_attention_heads": 2}
+    tower |= {"init_pos_emb_height": 8, "init_pos_emb_width": 8}
     return config | {"vision_config": tower, "media_placeholder_token_id": 265}
 
 
 def glm_cut() -> dict[str, Any]:
-    """GLM-5.3-Flash's widths, with 4 layers, 16 experts and a short vocabulary, in FP8 where it is."""
+    """GLM-5.3-Flash's widths, with 4 layers, 16 experts and a short vocabulary. FP8 is as released."""
     text = {
         "dtype": "bfloat16",
         "vocab_size": 16384,
@@ -136,20 +128,14 @@ def glm_cut() -> dict[str, Any]:
         "n_routed_experts": 16,
         "num_experts_per_tok": 8,
     }
-    left_out = [
-        "lm_head",
-        "visual",
-        "mlp.gate",
-        "indexer",
-        "kv_b_proj",
-        *(f"layers.{n}.self_attn" for n in range(3)),
-    ]
+    kda_mixers = [f"layers.{n}.self_attn" for n in range(3)]
+    left_out = ["lm_head", "visual", "mlp.gate", "indexer", "kv_b_proj", *kda_mixers]
     fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": left_out}
     return {"model_type": "glm5_next", "text_config": text, "quantization_config": fp8}
 
 
 def k31_tower() -> dict[str, Any]:
-    """Kimi K3.1 Pro's whole vision tower, before one layer that is thin but for its width."""
+    """Kimi K3.1 Pro's full vision tower, with one text layer that is tiny except for its hidden size."""
     config = tiny_config(layers=1)
     config["text_config"]["hidden_size"] = 7168
     sizes = {"vt_hidden_size": 1024, "qkv_hidden_size": 1536, "vt_intermediate_size": 4096}
@@ -157,7 +143,7 @@ def k31_tower() -> dict[str, Any]:
 
 
 def glm_tower() -> dict[str, Any]:
-    """The same for GLM-5.3-Flash."""
+    """GLM-5.3-Flash's full vision tower, with one small text layer."""
     text = glm_cut()["text_config"] | {"vocab_size": 256, "num_hidden_layers": 1, "intermediate_size": 32}
     text |= {"layer_types": ["linear_attention"], "mlp_layer_types": ["dense"]}
     text["linear_attn_config"] |= {"num_heads": 1}

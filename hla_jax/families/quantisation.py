@@ -8,14 +8,13 @@ from pallas_kernels.matmul.formats import MXFP4_GROUP
 
 @dataclass(frozen=True)
 class Fp8Storage:
-    """Matrices in E4M3, each with a tensor of block scales whose name ends in `_scale_inv`."""
+    """FP8 storage: E4M3 matrices, each with a tensor of block scales whose name ends in `_scale_inv`."""
 
     block: tuple[int, int]
-    left_out: frozenset[str]
-    """Parts of the names of modules that are not quantised."""
+    left_out: frozenset[str]  # `modules_to_not_convert`: parts of the names of unquantised modules
 
     def announces(self, tensor: str) -> bool:
-        """Whether the config says that this matrix is FP8. A loader goes by the files themselves."""
+        """Whether the config says that this matrix is FP8. Loading uses the files' dtypes."""
         *words, last = _plain(tensor).split(".")
         runs = (".".join(words[start:end]) for end in range(len(words) + 1) for start in range(end))
         return last == "weight" and self.left_out.isdisjoint(runs)
@@ -26,7 +25,7 @@ def _plain(name: str) -> str:
 
 
 def read_fp8(*candidates: Fields) -> Fp8Storage | None:
-    """From the first that has a `quantization_config`."""
+    """Reads the FP8 settings of the first candidate that has a `quantization_config`."""
     for fields in candidates:
         if "quantization_config" in fields:
             settings = fields.section("quantization_config")
@@ -40,7 +39,7 @@ def read_fp8(*candidates: Fields) -> Fp8Storage | None:
 
 
 def is_mxfp4(fields: Fields) -> bool:
-    """Only routed experts are ever packed. The `ignore` list is incomplete, so it is not read."""
+    """Whether routed experts, and only they, are MXFP4. The `ignore` list is incomplete, so is not read."""
     if "quantization_config" not in fields:
         return False
     quantization = fields.section("quantization_config")

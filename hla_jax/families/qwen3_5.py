@@ -1,4 +1,4 @@
-"""Qwen3.5's text models, dense and with experts: Gated DeltaNet, and gated grouped-query attention."""
+"""Qwen3.5's text models, dense and MoE: Gated DeltaNet, and gated grouped-query attention."""
 
 import functools
 from collections.abc import Iterator
@@ -25,9 +25,8 @@ _GAIN_OFFSET = 1.0  # every norm but DeltaNet's multiplies by 1 + weight
 
 def _qkv_rows(wanted: Wanted, nth: int) -> Iterator[Piece]:
     edges, inputs = names.qkv_edges(wanted.part), wanted.shape[1]
-    yield Piece(
-        wanted.tensor("linear_attn.in_proj_qkv.weight", (edges[3], inputs)), start=edges[nth] * inputs
-    )
+    tensor = wanted.tensor("linear_attn.in_proj_qkv.weight", (edges[3], inputs))
+    yield Piece(tensor, start=edges[nth] * inputs)
 
 
 _LAYER: names.Rules = {
@@ -63,13 +62,10 @@ def read(fields: Fields) -> Release:
         period = text.integer("full_attention_interval", 4)
         is_linear = [(index + 1) % period != 0 for index in range(count)]
     feed_forward = _experts(text) if family.endswith("moe") else MlpConfig(text.integer("intermediate_size"))
-    config = ModelConfig(
-        layers=tuple(
-            LayerConfig(_delta_net(text) if each else _attention(text), feed_forward) for each in is_linear
-        ),
-        residuals=PlainResiduals(_GAIN_OFFSET),
-        **settings.outline(text, fields, 1e-6, 32768),
-    )
+    mixers = [_delta_net(text) if linear else _attention(text) for linear in is_linear]
+    layers = tuple(LayerConfig(mixer, feed_forward) for mixer in mixers)
+    outline = settings.outline(text, fields, 1e-6, 32768)
+    config = ModelConfig(layers=layers, residuals=PlainResiduals(_GAIN_OFFSET), **outline)
 
     fp8, dtype = read_fp8(fields, text), settings.stored_dtype(text, fields)
     bodies = ["model.language_model.", "model."][:: 1 if "text_config" in fields else -1]
@@ -103,7 +99,7 @@ def _attention(text: Fields) -> AttentionConfig:
         heads=heads,
         key_heads=settings.divisor(text, "num_key_value_heads", heads),
         head_width=width,
-        rotary=read_rotary(text, width, share=0.25),  # for text, its three axes of position are equal
+        rotary=read_rotary(text, width, share=0.25),  # for text, M-RoPE's three axes are equal
         gated=True,
         head_norm=True,
         gain_offset=_GAIN_OFFSET,

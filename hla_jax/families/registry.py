@@ -1,4 +1,4 @@
-"""Which function reads the config of each `model_type`."""
+"""Maps each `model_type` to the function that reads its config."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -24,10 +24,10 @@ FAMILIES: dict[str, Reader] = {
 
 
 def register_family(model_type: str, read: Reader | str) -> None:
-    """From now on, `load` gives `read` the config.json of any checkpoint of this `model_type`.
+    """Makes `load` pass `read` the config.json of any checkpoint of this `model_type`.
 
-    `read` may also be a known `model_type`, of which this is another name. The new family replaces
-    an earlier one of its name, also one of ours. Loaded models are not affected.
+    `read` may also be a known `model_type`, to register an alias. The new family replaces any earlier
+    one of the same name, even a built-in one. Loaded models are not affected.
     """
     if isinstance(read, str) and read in FAMILIES:
         read = functools.partial(_read_as, read, FAMILIES[read])

@@ -16,13 +16,13 @@ class Release:
     family: str
     config: ModelConfig
     layouts: Sequence[Layout]
-    """The released one, then others in which checkpoints are found. Each weight takes the first that fits."""
+    """The released layout, then other known ones. Each weight uses the first that matches the files."""
     stop_ids: Sequence[int] = ()
     unused: Sequence[str] = ()
-    """Regular expressions for the starts of the names of tensors that we leave unused."""
+    """Regular expressions that match the start of the names of tensors to ignore."""
     fp8: Fp8Storage | None = None
     images: Callable[[Fields], ImageFormat] | None = None
-    """From the image processor's settings."""
+    """Builds the image preprocessor from the image processor's config."""
 
     def __post_init__(self) -> None:
         for name, kind in (("layouts", Layout), ("stop_ids", int), ("unused", str)):

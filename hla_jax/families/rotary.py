@@ -1,4 +1,4 @@
-"""Reads the settings of rotary position embedding, in their old and their new spelling."""
+"""Reads RoPE settings, from `rope_scaling` or the newer `rope_parameters`."""
 
 import math
 
@@ -9,7 +9,7 @@ from hla_jax.families.fields import Fields
 
 
 def read_rotary(text: Fields, head_width: int, share: float | None = None) -> RotaryConfig:
-    """`share` is the part of a head that turns, unless the config says otherwise. None: all of it must."""
+    """Reads RoPE. `share` is the default `partial_rotary_factor`; None requires that whole heads rotate."""
     rope = text.section(text.first_of("rope_scaling", "rope_parameters"))
     base = rope.number("rope_theta", text.number("rope_theta", 10000.0))
     partial = rope if "partial_rotary_factor" in rope else text
@@ -22,27 +22,25 @@ def read_rotary(text: Fields, head_width: int, share: float | None = None) -> Ro
         )
     # Rounded as the models' own code rounds them, since a position multiplies the error.
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-    plain = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
-    kind = rope.choice(
-        rope.first_of("rope_type", "type"), "default", "linear", "llama3", "yarn", default="default"
-    )
+    inv_freq = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
+    type_key = rope.first_of("rope_type", "type")
+    kind = rope.choice(type_key, "default", "linear", "llama3", "yarn", default="default")
     if kind == "default":
-        return RotaryConfig(tuple(plain.tolist()))
+        return RotaryConfig(tuple(inv_freq.tolist()))
 
-    factor, kept, scale = rope.number("factor"), np.zeros_like(plain), 1.0
+    factor, kept, scale = rope.number("factor"), np.zeros_like(inv_freq), 1.0
     if kind != "linear":
         key = "original_max_position_embeddings"
-        trained = (
-            rope.integer(key) if key in rope else text.integer(text.first_of(key, "max_position_embeddings"))
-        )
+        section = rope if key in rope else text
+        trained = section.integer(section.first_of(key, "max_position_embeddings"))
         if kind == "llama3":
-            kept = _kept_by_llama3(rope, plain * (trained / math.tau))
+            kept = _kept_by_llama3(rope, inv_freq * (trained / math.tau))
         else:
             kept, scale = _kept_by_yarn(rope, width, base, trained), _yarn_scale(rope, factor)
-    return RotaryConfig(tuple((plain * kept + plain / factor * (1 - kept)).tolist()), scale)
+    return RotaryConfig(tuple((inv_freq * kept + inv_freq / factor * (1 - kept)).tolist()), scale)
 
 
-# Both say how far each frequency stays as trained (1) and is not divided by the factor (0).
+# Both return a weight for each frequency: 1 keeps it as trained, and 0 divides it by the factor.
 
 
 def _kept_by_llama3(rope: Fields, turns: np.ndarray) -> np.ndarray:

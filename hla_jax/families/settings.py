@@ -3,7 +3,7 @@
 from typing import Any
 
 from hla_jax.config import MlpConfig, MoeConfig
-from hla_jax.families.fields import Fields
+from hla_jax.families.fields import REQUIRED, Fields
 from pallas_kernels import Activation
 
 MAX_LAYERS, MAX_EXPERTS = 1024, 65536
@@ -14,7 +14,7 @@ def layer_count(text: Fields) -> int:
 
 
 def outline(text: Fields, top: Fields, eps: float, max_positions: int) -> dict[str, Any]:
-    """Arguments of `ModelConfig`, given the family's defaults. `top` may be `text` itself."""
+    """Returns common `ModelConfig` arguments, given the family's defaults. `top` may be `text` itself."""
     limit = text.first_of("max_position_embeddings", "model_max_length")
     return {
         "vocab_size": text.integer("vocab_size"),
@@ -30,23 +30,22 @@ def stop_ids(*sections: Fields) -> list[int]:
 
 
 def stored_dtype(*candidates: Fields) -> str:
-    """The dtype that a config announces. A loader goes by the files themselves."""
+    """Returns the dtype that a config declares. Loading uses the files' dtypes."""
     for fields in candidates:
         if (key := fields.first_of("dtype", "torch_dtype")) in fields:
             return "F32" if fields.choice(key, "bfloat16", "float16", "float32") == "float32" else "BF16"
     return "BF16"
 
 
-def divisor(fields: Fields, key: str, total: int, default: Any = None) -> int:
-    """A count that must divide `total`."""
-    count = fields.integer(key) if default is None else fields.integer(key, default)
+def divisor(fields: Fields, key: str, total: int, default: Any = REQUIRED) -> int:
+    count = fields.integer(key, default)
     if total % count:
         fields.refuse(key, f"it must divide {total}")
     return count
 
 
 def kda_sizes(text: Fields, *other_settings: str) -> list[int]:
-    """Heads, their width and taps: from `linear_attn_config`, or as `transformers` saves them again."""
+    """Reads KDA's heads, head dim and kernel size, from `linear_attn_config` or `transformers`' flat keys."""
     linear = text.section("linear_attn_config")
     sizes = {
         "num_heads": "linear_num_heads",
@@ -61,7 +60,7 @@ def kda_sizes(text: Fields, *other_settings: str) -> list[int]:
 
 
 def sigmoid_experts(text: Fields, activation: Activation, scale: float, shared: int) -> MoeConfig:
-    """Routing in DeepSeek-V3's manner, given the family's default scale and number of shared experts."""
+    """Reads a DeepSeek-V3-style MoE, given the family's default scale and number of shared experts."""
     text.expect(moe_router_activation_func="sigmoid", scoring_func="sigmoid", topk_method="noaux_tc")
     experts_key = text.first_of("num_experts", "num_local_experts", "n_routed_experts")
     experts = text.integer(experts_key, most=MAX_EXPERTS)

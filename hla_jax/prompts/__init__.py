@@ -1,1 +1,1 @@
-"""Text to tokens and back: the vocabulary, the chat format, and the reading of replies."""
+"""Text to tokens and back: vocabularies, chat formats, images and reply parsing."""

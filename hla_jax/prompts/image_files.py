@@ -1,4 +1,4 @@
-"""Decodes images as people have them, into upright 8-bit pixels."""
+"""Decodes images from files, bytes, data URLs and arrays into upright 8-bit pixels."""
 
 import base64
 import contextlib
@@ -17,7 +17,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from hla_jax.errors import PromptError, brief
 
 MAX_PIXELS = 80_000_000
-# Others are rare, and some of them make Pillow start another program.
+# Other formats are rare, and some of them make Pillow start another program.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _TOO_LARGE = Image.DecompressionBombError, Image.DecompressionBombWarning
 
@@ -27,20 +27,20 @@ def is_clip(source: Any) -> bool:
 
 
 def read_image(source: Any, where: str) -> Image.Image:
-    """From a path, bytes, an open file, a data URL, a PIL image or an array. Errors say `where`."""
+    """Reads a path, bytes, an open file, a data URL, a PIL image or an array. Errors name it as `where`."""
     with _checked(source, where) as (image, where):
         return _eight_bit(_upright(image), image.format, where)
 
 
 def pixel_count(source: Any, where: str) -> int:
-    """From the header alone."""
+    """Counts an image's pixels from its header alone."""
     with _checked(source, where) as (image, _):
         return image.width * image.height
 
 
 @contextlib.contextmanager
 def _checked(source: Any, where: str) -> Iterator[tuple[Image.Image, str]]:
-    """The opened image and its name. Whatever fails in reading it becomes a `PromptError`."""
+    """Yields the opened image and its name for errors. Any failure to read it becomes a `PromptError`."""
     if isinstance(source, str | os.PathLike) and not str(source).lower().startswith("data:"):
         where = f"{where}, {brief(os.fspath(source))},"
     try:
@@ -51,14 +51,11 @@ def _checked(source: Any, where: str) -> Iterator[tuple[Image.Image, str]]:
     except PromptError:
         raise
     except _TOO_LARGE as cause:
-        size = re.search(r"\((\d+) pixels\)", str(cause))
-        raise PromptError(
-            f"{where} has {int(size[1]) if size else 0:,} pixels, past the limit of {MAX_PIXELS:,}"
-        ) from None
+        pixels = int(size[1]) if (size := re.search(r"\((\d+) pixels\)", str(cause))) else 0
+        raise PromptError(f"{where} has {pixels:,} pixels, past the limit of {MAX_PIXELS:,}") from None
     except UnidentifiedImageError:
-        raise PromptError(
-            f"{where} is not an image, or is cut short; the formats are {', '.join(FORMATS)}"
-        ) from None
+        formats = ", ".join(FORMATS)
+        raise PromptError(f"{where} is not an image, or is cut short; the formats are {formats}") from None
     except Exception as cause:  # each of Pillow's decoders has errors of its own
         if isinstance(cause, OSError) and cause.strerror:
             raise PromptError(f"{where} cannot be read: {cause.strerror}") from None
@@ -67,7 +64,7 @@ def _checked(source: Any, where: str) -> Iterator[tuple[Image.Image, str]]:
 
 @contextlib.contextmanager
 def _opened(source: Any, where: str) -> Iterator[Image.Image]:
-    """Reads no pixels yet."""
+    """Opens an image without decoding its pixels."""
     if isinstance(source, Image.Image):
         yield source
     elif hasattr(source, "__array__"):
@@ -80,7 +77,7 @@ def _opened(source: Any, where: str) -> Iterator[Image.Image]:
 
 
 def data_in(url: str, where: str) -> bytes:
-    """The bytes of a data URL."""
+    """Returns the bytes of a data URL."""
     try:
         return base64.b64decode(urllib.parse.unquote(url.partition(",")[2]) + "==")
     except ValueError:
@@ -121,16 +118,16 @@ def _require_size(size: tuple[int, int], where: str) -> None:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """A decoded copy."""
+    """Returns a decoded copy, rotated as its EXIF data says."""
     image.load()
     try:
         return ImageOps.exif_transpose(image)
-    except Exception:  # damaged EXIF data, which viewers pass over too
+    except Exception:  # damaged EXIF data, which viewers also ignore
         return image.copy()
 
 
 def _eight_bit(image: Image.Image, form: str | None, where: str) -> Image.Image:
-    """Keeps the mode where it can, since models' own code resizes an image before converting it."""
+    """Converts to 8 bits. Keeps the mode if possible, since reference code resizes before it converts."""
     key = image.info.get("transparency")
     if image.mode == "F":
         raise PromptError(

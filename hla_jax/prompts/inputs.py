@@ -13,11 +13,11 @@ from hla_jax.errors import PromptError, brief, is_integer
 from hla_jax.prompts.messages import is_list, listed_images, read_conversation
 from hla_jax.prompts.pictures import ImageFormat, Picture
 from hla_jax.prompts.replies import NewReply, Reply
-from hla_jax.prompts.tokenizer import FILES, Tokenizer, chat_format, vocabulary_of
+from hla_jax.prompts.tokenizer import FILES, Tokenizer, chat_format
 
 Prompt = str | Sequence[int] | np.ndarray
 Prompts = list[str] | tuple[str, ...] | Sequence[Sequence[int] | np.ndarray] | list[Prompt]
-"""A batch. It cannot be `Sequence[Prompt]`, which a single string would be too."""
+"""A batch of prompts. `Sequence[Prompt]` would also match a single string."""
 
 # No token is this long, so longer text can be refused without tokenising it.
 _CHARACTERS_PER_TOKEN = 1024
@@ -51,7 +51,7 @@ class Tokens(NamedTuple):
 
 
 def images_by_prompt(images: Any, prompts: int) -> Sequence[Any]:
-    """For a batch, which has an entry for each prompt, or none at all."""
+    """Returns each prompt's images. `images` must have an entry for each prompt, or be empty."""
     if images is None or (is_list(images) and not images):
         return [()] * prompts
     if not is_list(images) or len(images) != prompts:
@@ -67,13 +67,12 @@ class PromptReader:
     image_format: ImageFormat | None
     vocab_size: int
     max_positions: int
-    context_limit: int
-    """The model's limit, or the cache's if that is lower."""
+    context_limit: int  # the model's limit, or the KV cache's if that is lower
     tokens_by_tier: tuple[int, int, int] = (0, 0, 0)
 
     @property
     def most_patches(self) -> int:
-        """A bound on those of a picture that fits in a prompt."""
+        """An upper bound on the patches of a picture that fits in a prompt."""
         if self.image_format is None:
             return 0
         vision = self.image_format.vision
@@ -116,22 +115,21 @@ class PromptReader:
         return tokens
 
     def read_piece(self, prompt: Any, images: Any, is_first: bool) -> Tokens:
-        """Only the first gets the tokenizer's start tokens."""
+        """Reads one part of a prompt. Only the first part gets the tokenizer's start tokens."""
         pictures = self.pictures(images)
         if isinstance(prompt, str):
             starts = is_first and (prompt or pictures)
             start = self.require_tokenizer("a text prompt").start_ids if starts else []
             prompt = start + self._encode(prompt, pictures)
-        return self._expanded(self.ids(prompt), pictures)
+        return self._expand_placeholders(self.ids(prompt), pictures)
 
     def read_chat(
         self, messages: Any, tools: Any = None, thinking: Any = None, images: Any = (), **instructions: Any
     ) -> tuple[Tokens, NewReply]:
         chat = chat_format(self.require_tokenizer("chat"))
         conversation = read_conversation(messages, tools, thinking, images, self.picture, **instructions)
-        pictures = [
-            part for message in conversation.messages for part in message.parts if isinstance(part, Picture)
-        ]
+        parts = (part for message in conversation.messages for part in message.parts)
+        pictures = [part for part in parts if isinstance(part, Picture)]
         ids = chat.encode(conversation)
         if self.image_format and (written := ids.count(self.image_format.placeholder_id)) != len(pictures):
             raise PromptError(
@@ -140,11 +138,11 @@ class PromptReader:
         return self.read(ids, pictures), functools.partial(chat.reply, conversation, ids)
 
     def plain_reply(self, stop: Sequence[str]) -> Reply:
-        return Reply(vocabulary_of(self.tokenizer) if self.tokenizer else None, stop)
+        return Reply(self.tokenizer.vocabulary if self.tokenizer else None, stop)
 
     def _encode(self, text: str, pictures: Sequence[Picture] = ()) -> list[int]:
-        """Only with pictures is the text searched for their places. If it marks none, they go first."""
-        vocabulary = vocabulary_of(self.require_tokenizer("a text prompt"))
+        """Tokenises text. Placeholders count only if there are pictures, which go first if there is none."""
+        vocabulary = self.require_tokenizer("a text prompt").vocabulary
         if len(text) > _CHARACTERS_PER_TOKEN * self.context_limit:
             raise PromptError(
                 f"the prompt has {len(text):,} characters, past the limit of {self.context_limit} tokens"
@@ -162,7 +160,7 @@ class PromptReader:
             pieces += [*self.image_format.pieces(picture), after]
         return vocabulary.encode(pieces)
 
-    def _expanded(self, ids: list[int], pictures: Sequence[Picture]) -> Tokens:
+    def _expand_placeholders(self, ids: list[int], pictures: Sequence[Picture]) -> Tokens:
         if self.image_format is None:
             return Tokens(ids)
         placeholder = self.image_format.placeholder_id
@@ -179,7 +177,7 @@ class PromptReader:
         return Tokens(expanded + ids[start:], spans)
 
     def ids(self, prompt: Any) -> list[int]:
-        """Of any text or ids, with nothing added."""
+        """Returns the checked token ids of a text or of ids, with nothing added."""
         if isinstance(prompt, str):
             prompt = self._encode(prompt)
         elif getattr(prompt, "ndim", None) == 1:
@@ -188,13 +186,11 @@ class PromptReader:
             raise PromptError(f"a prompt is a string or a sequence of token ids, not {brief(prompt)}")
         self.require_length(len(prompt))
         return [
-            token
-            if type(token) is int and 0 <= token < self.vocab_size
-            else self._unusual_id(token, position)
-            for position, token in enumerate(prompt)
+            token if type(token) is int and 0 <= token < self.vocab_size else self._checked_id(token, at)
+            for at, token in enumerate(prompt)
         ]
 
-    def _unusual_id(self, token: Any, position: int) -> int:
+    def _checked_id(self, token: Any, position: int) -> int:
         token = token.item() if getattr(token, "ndim", None) == 0 else token
         if not is_integer(token):
             hint = "; give messages to chat()" if isinstance(token, Mapping) else ""

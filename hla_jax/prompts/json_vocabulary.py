@@ -38,14 +38,14 @@ class JsonVocabulary(Vocabulary):
             listed = definition.get("added_tokens") or []
             self._added = {checked_id(str(token.get("id")), token, path): token for token in listed}
             self._find_markers(configured, _ids_by_text(definition["model"]))
-            self._library = tokenizers.Tokenizer.from_str(json.dumps(self._disguised(definition)))
+            self._library = tokenizers.Tokenizer.from_str(json.dumps(self._with_secret_names(definition)))
         except CheckpointError:
             raise
         except Exception as cause:  # the library raises nothing narrower
             raise CheckpointError(f"{path} does not describe a tokenizer: {cause!r}") from None
         self.size = max(self._library.get_vocab().values(), default=-1) + 1
         self._is_byte_level = '"ByteLevel"' in json.dumps(definition.get("decoder"))
-        self._has_bytes = bool(definition["model"].get("byte_fallback"))
+        self._byte_fallback = bool(definition["model"].get("byte_fallback"))
         probe = self._probe()
         self._anchor = probe.ids[probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else 0
         self.start_ids = tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)])
@@ -59,7 +59,7 @@ class JsonVocabulary(Vocabulary):
             return self._library.encode("")
 
     def _find_markers(self, configured: dict[int, dict[str, Any]], plain: dict[str, int]) -> None:
-        """The config may add tokens, change their flags, or make a plain one its `eos_token`."""
+        """The config may add tokens, change their flags, or make a plain token its `eos_token`."""
         known = {token["content"]: number for number, token in self._added.items()}
         named = set(self.named_tokens.values()) & plain.keys() - known.keys()
         self._added |= {
@@ -77,7 +77,7 @@ class JsonVocabulary(Vocabulary):
             is_special = token.get("special") and (text not in plain or _MARKUP.search(text))
             if is_special or _MARKUP.fullmatch(text):
                 self.markers[text] = number
-                # Where these two make the library pass a marker over, its secret name would become text.
+                # If either flag made the library skip a marker, its secret name would become text.
                 self._added[number] = token | {"normalized": False, "single_word": False}
             else:
                 self._added[number] = token | {"special": False}
@@ -88,8 +88,8 @@ class JsonVocabulary(Vocabulary):
     def _alias(self, name: str) -> str:
         return self._secret_name(self.markers[name]) if name in self.markers else name
 
-    def _disguised(self, definition: dict[str, Any]) -> dict[str, Any]:
-        """Added tokens also join the model's own vocabulary. Otherwise the library renumbers them."""
+    def _with_secret_names(self, definition: dict[str, Any]) -> dict[str, Any]:
+        """Gives markers their secret names. Added tokens also join `vocab`, or the library renumbers them."""
         model, ids = dict(definition["model"]), _ids_by_text(definition["model"])
         texts = {number: text for text, number in ids.items()}
         texts |= {
@@ -104,9 +104,7 @@ class JsonVocabulary(Vocabulary):
             numbers = range(min(max(texts), 2 * len(texts)) + 1)
             model["vocab"] = [(texts.get(n, self._secret_name(n)), scores.get(n, 0.0)) for n in numbers]
         if hidden := ids.keys() - _ids_by_text(model).keys():
-            pairs = (
-                merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", ())
-            )
+            pairs = (each.split(" ") if isinstance(each, str) else each for each in model.get("merges", ()))
             model["merges"] = [pair for pair in pairs if hidden.isdisjoint([*pair, "".join(pair)])]
         model |= {"dropout": None, "unk_token": model.get("unk_token") and self._alias(model["unk_token"])}
         added = [
@@ -120,7 +118,7 @@ class JsonVocabulary(Vocabulary):
         return definition | {"model": model, "added_tokens": added, "truncation": None, "padding": None}
 
     def encode(self, pieces: Iterable[str]) -> list[int]:
-        # As one text, since a piece's tokens can depend on what stands before it.
+        # Encoded as one text, since a piece's tokens can depend on what precedes it.
         named = [
             self._secret_name(self.marker_id(piece)) if isinstance(piece, Marker) else piece
             for piece in pieces
@@ -138,18 +136,13 @@ class JsonVocabulary(Vocabulary):
             return b""
         if self._is_byte_level:
             return text.translate(_BYTE_OF_LETTER).encode("latin-1", "replace")
-        if self._has_bytes and (byte := _ONE_BYTE.fullmatch(text)):
+        if self._byte_fallback and (byte := _ONE_BYTE.fullmatch(text)):
             return bytes.fromhex(byte[1])
-        # After another token, since decoders treat the first one differently.
-        return (
-            self._library.decode([self._anchor, token])
-            .removeprefix(self._library.decode([self._anchor]))
-            .encode()
-        )
+        # Decoded after another token, since decoders treat the first one differently.
+        both = self._library.decode([self._anchor, token])
+        return both.removeprefix(self._library.decode([self._anchor])).encode()
 
 
 def _ids_by_text(model: dict[str, Any]) -> dict[str, int]:
-    entries = model["vocab"]
-    return (
-        entries if isinstance(entries, dict) else {text: number for number, (text, _) in enumerate(entries)}
-    )
+    vocab = model["vocab"]
+    return vocab if isinstance(vocab, dict) else {text: number for number, (text, _) in enumerate(vocab)}

@@ -1,4 +1,4 @@
-"""Kimi K3's chat format. Every piece is tokenised by itself, and only ours become markers."""
+"""Kimi K3's chat format. Each piece is tokenised separately, and a caller's text never becomes a marker."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ _EFFORT = (
     "Now the system is invoked with `thinking_effort={}`."
 )
 _TOOL_CHOICE = "The system is invoked with `tool_choice={}`.\nYou MUST {} in the next message."
-_TOOL_DUTIES = {"required": "call tools", "none": "NOT call any tools"}
+_TOOL_RULES = {"required": "call tools", "none": "NOT call any tools"}
 _FORMAT = (
     "The system is invoked with `response_format={}`.\nYour response must be raw JSON data without "
     "markdown code blocks (```json) or any additional formatting."
@@ -39,13 +39,13 @@ _TYPES = ((str, "string"), (bool, "boolean"), (int | float, "number"), (type(Non
 
 
 def image_pieces(picture: Outline) -> list[str]:
-    """A clip is written as a video that starts with it."""
+    """Returns a picture's text and markers. A clip is written as a video that starts at time 0."""
     kind, start = ("image", "") if picture.frames == 1 else ("video", "00:00:00.000")
     return [_BEGIN_MEDIA, "{} {}x{}".format(kind, *picture.size), _MEDIA_CONTENT, start, IMAGE, _END_MEDIA]
 
 
 def encode_conversation(vocabulary: Vocabulary, conversation: Conversation) -> list[int]:
-    """The prompt for the assistant's next turn."""
+    """Returns the prompt for the assistant's next turn."""
     messages, tools, thinking, tool_choice, response_format, _ = conversation
     effort = "max" if thinking is None or thinking is True else thinking
     writer = _Writer(vocabulary)
@@ -63,9 +63,9 @@ def encode_conversation(vocabulary: Vocabulary, conversation: Conversation) -> l
         else:
             writer.turn(message, results, thinking=bool(effort))
     if tool_choice not in (None, "auto"):
-        if tool_choice not in list(_TOOL_DUTIES):
+        if tool_choice not in list(_TOOL_RULES):
             raise PromptError(f"tool_choice must be auto, required or none, not {brief(tool_choice)}")
-        writer.notice("tool-choice", _TOOL_CHOICE.format(tool_choice, _TOOL_DUTIES[tool_choice]))
+        writer.notice("tool-choice", _TOOL_CHOICE.format(tool_choice, _TOOL_RULES[tool_choice]))
     if notice := _format_notice(response_format):
         writer.notice("response-format", notice)
     writer.open("message", role="assistant")

@@ -1,6 +1,6 @@
-"""Reads reasoning, the answer and tool calls out of a reply in Kimi K3's format.
+"""Parses reasoning, the answer and tool calls from a reply in Kimi K3's format.
 
-It goes by token ids, so text that spells a marker stays text. Any tokens at all can be read.
+It works on token ids, so text that spells a marker stays text. It accepts any token sequence.
 """
 
 import json
@@ -38,7 +38,7 @@ class KimiReply(Reply):
     def __init__(self, vocabulary: Vocabulary, stop: Sequence[str], thinking: bool) -> None:
         super().__init__(vocabulary, stop)
         self._markers = {vocabulary.markers[name]: name for name in (OPEN, CLOSE, SEP)}
-        self._inside = [_Element("think" if thinking else "response")]
+        self._stack = [_Element("think" if thinking else "response")]
         self._tag_marker: str | None = None
         self._tag = b""
 
@@ -66,22 +66,22 @@ class KimiReply(Reply):
         self._tag_marker, self._tag = None, b""
 
     def _content(self, data: bytes) -> None:
-        tags = [element.tag for element in self._inside]
+        tags = [element.tag for element in self._stack]
         if "call" in tags or "tools" in tags:
-            self._inside[-1].body += data
+            self._stack[-1].body += data
         else:
             self._write("reasoning" if "think" in tags else "text", data)
 
     def _open(self, element: _Element) -> None:
         if element.tag in ("think", "response", "tools"):  # these never nest
-            self._inside.clear()
-        elif self._inside:
-            self._inside[-1].children.append(element)
-        self._inside.append(element)
+            self._stack.clear()
+        elif self._stack:
+            self._stack[-1].children.append(element)
+        self._stack.append(element)
 
     def _close(self, closer: _Element) -> None:
-        while any(element.tag == closer.tag for element in self._inside):
-            element = self._inside.pop()
+        while any(element.tag == closer.tag for element in self._stack):
+            element = self._stack.pop()
             if element.tag == closer.tag == "call" and element.attributes.get("tool"):
                 self.tool_calls.append(tool_call(element.attributes["tool"], _arguments(element)))
 

@@ -1,4 +1,4 @@
-"""Checks OpenAI-style messages and brings them into one form."""
+"""Validates and normalises OpenAI-style messages."""
 
 import dataclasses
 import itertools
@@ -14,16 +14,14 @@ ROLES = ("system", "user", "assistant", "tool")
 PART_TYPES = ("text", "image", "image_url", "video")
 EFFORTS = ("low", "medium", "high", "max")
 
-Look = Callable[[Any, str], Outline]
-"""Reads an image or a clip, given the name for it in errors."""
+ReadImage = Callable[[Any, str], Outline]  # reads an image or a clip, given its name for errors
 _EMPTY_PART = Outline((0, 0), 0)
 
 
 @dataclass(frozen=True)
 class Call:
     name: str
-    arguments: dict[str, Any] | str
-    """A string if they are not a JSON object."""
+    arguments: dict[str, Any] | str  # a string if they are not a JSON object
     id: Any = None
 
 
@@ -32,8 +30,7 @@ class Message:
     role: str
     parts: tuple[str | Outline, ...]
     name: str | None = None
-    tool: str | None = None
-    """For a result, the name of the tool that was called."""
+    tool: str | None = None  # in a tool result, the name of the tool that was called
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     tools: Sequence[Any] = ()
@@ -46,8 +43,7 @@ class Conversation(NamedTuple):
     thinking: bool | str | None
     tool_choice: Any
     response_format: Any
-    insists: bool = False
-    """Whether a `thinking` that the format cannot express is an error, and not a warning."""
+    insists: bool = False  # a `thinking` that the format cannot express is an error, not a warning
 
 
 def is_list(value: Any) -> bool:
@@ -55,7 +51,6 @@ def is_list(value: Any) -> bool:
 
 
 def listed_images(images: Any) -> Sequence[Any]:
-    """One prompt's images, for which a single one may stand."""
     return () if images is None else images if is_list(images) else [images]
 
 
@@ -64,7 +59,7 @@ def read_conversation(
     tools: Any,
     thinking: Any,
     images: Any,
-    look: Look,
+    read_image: ReadImage,
     tool_choice: Any = None,
     response_format: Any = None,
     insists: bool = False,
@@ -74,24 +69,23 @@ def read_conversation(
         raise PromptError(
             f"thinking must be True, False or one of {', '.join(EFFORTS)}, not {brief(thinking)}"
         )
-    read = _messages(messages, listed_images(images), look)
+    read = _messages(messages, listed_images(images), read_image)
     return Conversation(read, _tools(tools, "tools"), effort, tool_choice, response_format, insists)
 
 
-def _messages(messages: Any, images: Sequence[Any], look: Look) -> list[Message]:
-    """Tool results come out in the order of their calls, and with their tools' names."""
+def _messages(messages: Any, images: Sequence[Any], read_image: ReadImage) -> list[Message]:
+    """Reads the messages. Tool results are put in the order of their calls, and get their tools' names."""
     if not is_list(messages) or not messages:
         raise PromptError(f"messages must be a list of at least one message, not {brief(messages)}")
-    read = [_message(message, f"messages[{index}]", look) for index, message in enumerate(messages)]
+    read = [_message(message, f"messages[{index}]", read_image) for index, message in enumerate(messages)]
+    read = _with_images(read, images, read_image)
     ordered: list[Message] = []
     calls: tuple[Call, ...] = ()
     answered = 0
-    for are_results, group in itertools.groupby(
-        _with_images(read, images, look), lambda message: message.role == "tool"
-    ):
+    for are_results, group in itertools.groupby(read, lambda message: message.role == "tool"):
         run = list(group)
         if are_results:
-            run = _matched(run, calls, answered)
+            run = _match_results(run, calls, answered)
             answered += len(run)
         elif turns := [message for message in run if message.role == "assistant"]:
             calls, answered = turns[-1].calls, 0
@@ -105,7 +99,7 @@ def _tools(tools: Any, where: str) -> Sequence[Any]:
     return tools or ()
 
 
-def _message(message: Any, where: str, look: Look) -> Message:
+def _message(message: Any, where: str, read_image: ReadImage) -> Message:
     if not isinstance(message, Mapping):
         raise PromptError(f"{where} must be a dict with a role and content, not {brief(message)}")
     role = str(message.get("role")).strip().lower()
@@ -117,16 +111,15 @@ def _message(message: Any, where: str, look: Look) -> Message:
     tools = _tools(message.get("tools"), f"{where}.tools") if role == "system" else ()
     if message.get("content") is None and role != "assistant" and not tools:
         raise PromptError(f"{where} has no content")
+    reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
     calls = message.get("tool_calls") or ()
     if not is_list(calls):
         raise PromptError(f"{where}.tool_calls must be a list, not {brief(calls)}")
     return Message(
         role=role,
-        parts=_parts(message.get("content"), f"{where}.content", look),
+        parts=_parts(message.get("content"), f"{where}.content", read_image),
         name=_text(message.get("tool") or message.get("name") or "", f"{where}.name") or None,
-        reasoning=_text(
-            message.get("reasoning_content") or message.get("reasoning") or "", f"{where}.reasoning"
-        ),
+        reasoning=_text(reasoning, f"{where}.reasoning"),
         calls=tuple(_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
         tools=tools,
         call_id=message.get("tool_call_id"),
@@ -139,13 +132,13 @@ def _text(value: Any, where: str) -> str:
     return value
 
 
-def _parts(content: Any, where: str, look: Look) -> tuple[Any, ...]:
+def _parts(content: Any, where: str, read_image: ReadImage) -> tuple[Any, ...]:
     if not is_list(content):
         return () if content is None else (_text(content, where),)
-    return tuple(_part(part, f"{where}[{index}]", look) for index, part in enumerate(content))
+    return tuple(_part(part, f"{where}[{index}]", read_image) for index, part in enumerate(content))
 
 
-def _part(part: Any, where: str, look: Look) -> Any:
+def _part(part: Any, where: str, read_image: ReadImage) -> Any:
     kind = part.get("type") if isinstance(part, Mapping) else part
     if not isinstance(part, Mapping) or kind not in PART_TYPES:
         raise PromptError(f"{where} is a part of type {brief(kind)}; choose from {', '.join(PART_TYPES)}")
@@ -154,11 +147,11 @@ def _part(part: Any, where: str, look: Look) -> Any:
     source = next((part[key] for key in (kind, "url", "path") if part.get(key) is not None), None)
     if isinstance(source, Mapping):
         source = _text(source.get("url"), f"{where}.{kind}.url")
-    return _EMPTY_PART if source is None else look(source, where)
+    return _EMPTY_PART if source is None else read_image(source, where)
 
 
-def _with_images(messages: list[Message], images: Sequence[Any], look: Look) -> list[Message]:
-    """Images that came beside the messages fill their empty parts, or else open the last question."""
+def _with_images(messages: list[Message], images: Sequence[Any], read_image: ReadImage) -> list[Message]:
+    """Puts `images` into the empty image parts, or else at the start of the last user message."""
     empty = sum(part is _EMPTY_PART for message in messages for part in message.parts)
     users = [index for index, message in enumerate(messages) if message.role == "user"]
     if images and users and not empty:
@@ -166,13 +159,11 @@ def _with_images(messages: list[Message], images: Sequence[Any], look: Look) -> 
         messages[users[-1]] = dataclasses.replace(last, parts=(*[_EMPTY_PART] * empty, *last.parts))
     if empty != len(images):
         raise PromptError(f"the messages have places for {empty} images, but `images` has {len(images)}")
-    given = (look(image, f"images[{index}]") for index, image in enumerate(images))
-    return [
-        dataclasses.replace(
-            message, parts=tuple(next(given) if part is _EMPTY_PART else part for part in message.parts)
-        )
-        for message in messages
-    ]
+    given = (read_image(image, f"images[{index}]") for index, image in enumerate(images))
+    for index, message in enumerate(messages):
+        parts = tuple(next(given) if part is _EMPTY_PART else part for part in message.parts)
+        messages[index] = dataclasses.replace(message, parts=parts)
+    return messages
 
 
 def _call(call: Any, where: str) -> Call:
@@ -195,8 +186,8 @@ def _parsed(arguments: str) -> dict[str, Any] | str:
     return parsed if isinstance(parsed, dict) else arguments
 
 
-def _matched(results: list[Message], calls: Sequence[Call], answered: int) -> list[Message]:
-    """By their ids if all have a known one, and otherwise in the order given."""
+def _match_results(results: list[Message], calls: Sequence[Call], answered: int) -> list[Message]:
+    """Matches results to calls by id if every id is known, and otherwise by position."""
     ids = [call.id for call in calls]
     if all(result.call_id is not None and result.call_id in ids for result in results):
         results = sorted(results, key=lambda result: ids.index(result.call_id))

@@ -18,17 +18,15 @@ from hla_jax.prompts.image_files import is_clip, read_image
 
 @dataclass(frozen=True, eq=False)
 class Outline:
-    """What a prompt says about an image or a clip."""
+    """The metadata of an image or a clip that a prompt's text needs."""
 
-    size: tuple[int, int]
-    """Its own width and height, once upright."""
+    size: tuple[int, int]  # original width and height, after EXIF rotation
     frames: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Picture(Outline):
-    pixels: UInt8[np.ndarray, "frames height width 3"]
-    """Resized and padded."""
+    pixels: UInt8[np.ndarray, "frames height width 3"]  # resized and padded
     format: "ImageFormat"
 
     @property
@@ -48,14 +46,13 @@ class Picture(Outline):
         return content.digest()
 
     def patches(self) -> Float[np.ndarray, "patches values"]:
-        """Normalised, in the tower's order. A patch's values go by channel, copy, row and column."""
+        """Returns normalised patches in the tower's order. Values go by channel, frame copy, row, column."""
         vision, (frames, rows, columns) = self.format.vision, self.grid
         side, patch = vision.merge, vision.patch
         cut = self.pixels.reshape(frames, rows // side, side, patch, columns // side, side, patch, 3)
         by_patch = cut.transpose(0, 1, 4, 2, 5, 7, 3, 6).reshape(-1, 3, 1, patch * patch)
-        mean, deviation = (
-            np.array(each, np.float32)[:, None, None] for each in (self.format.mean, self.format.deviation)
-        )
+        mean = np.array(self.format.mean, np.float32)[:, None, None]
+        deviation = np.array(self.format.deviation, np.float32)[:, None, None]
         values = (by_patch / np.float32(255) - mean) / deviation
         return np.repeat(values, vision.patch_frames, axis=2).reshape(len(values), -1)
 
@@ -66,25 +63,23 @@ class ImageFormat(abc.ABC):
 
     vision: VisionConfig
     placeholder: str
-    placeholder_id: int
-    """The token that is repeated for each of an image's features."""
-    spellings: Sequence[str]
-    """What stands for an image in a text prompt."""
+    placeholder_id: int  # repeated once for each of an image's features
+    spellings: Sequence[str]  # the strings that stand for an image in a text prompt
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
 
     @abc.abstractmethod
     def fit(self, image: Image.Image, frames: int) -> UInt8[np.ndarray, "height width 3"]:
-        """One frame, opaque, with sides of whole tokens."""
+        """Resizes and pads one frame to opaque RGB, with sides that are multiples of `token_side`."""
 
     @abc.abstractmethod
     def pieces(self, picture: Picture) -> list[str]:
-        """The text and markers of an image in a prompt, with one placeholder among them."""
+        """Returns an image's text and markers in a prompt, with one placeholder among them."""
 
     @property
     @abc.abstractmethod
     def most_patches(self) -> int:
-        """A bound on those of any picture."""
+        """An upper bound on the patches of any picture."""
 
     @property
     def token_side(self) -> int:
@@ -100,9 +95,8 @@ class ImageFormat(abc.ABC):
         if count > most:
             takes = f"clips of at most {most} frames; cut it into several" if most > 1 else "no clips"
             raise PromptError(f"{where} is a clip of {count} frames, and this model takes {takes}")
-        sizes, pixels = zip(
-            *((frame.size, self.fit(frame, count)) for frame in _frames(source, where)), strict=True
-        )
+        fitted = ((frame.size, self.fit(frame, count)) for frame in _frames(source, where))
+        sizes, pixels = zip(*fitted, strict=True)
         return Picture(sizes[0], count, np.stack(pixels), self)
 
 
@@ -114,7 +108,7 @@ def outline(source: Any, where: str) -> Outline:
 def padded(
     pixels: UInt8[np.ndarray, "rows columns 3"], height: int, width: int
 ) -> UInt8[np.ndarray, "height width 3"]:
-    """With black, below and on the right."""
+    """Pads with black, below and on the right."""
     return np.pad(pixels, [(0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0)])
 
 

@@ -15,7 +15,7 @@ class Delta(NamedTuple):
 
 
 class Channel:
-    """Holds back what may be half a character, or the start of a stop string."""
+    """Decodes bytes incrementally, holding back a partial character or the start of a stop string."""
 
     def __init__(self, stop: Sequence[str] = ()) -> None:
         self.stopped = False
@@ -23,7 +23,7 @@ class Channel:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, data: bytes, final: bool = False) -> str:
-        """The text that is now certain."""
+        """Returns the text that can no longer change."""
         if self.stopped:
             return ""
         text = self._held + self._decoder.decode(data, final)
@@ -37,7 +37,7 @@ class Channel:
 
 
 class Reply:
-    """A plain continuation. Without a vocabulary it has no text."""
+    """A reply without a chat format. Without a vocabulary it has no text."""
 
     def __init__(self, vocabulary: Vocabulary | None, stop: Sequence[str]) -> None:
         self.deltas: list[Delta] = []
@@ -54,7 +54,7 @@ class Reply:
             self._write("text", self._vocabulary.token_bytes(token, skip_special=True))
 
     def finish(self, cut: bool = False) -> None:
-        """`cut` says that the model had not ended its reply."""
+        """Flushes held text. `cut` means that the model had not ended its reply."""
         self._write("reasoning", b"", final=True)
         self._write("text", b"", final=True)
 
@@ -66,5 +66,4 @@ class Reply:
             self.deltas.append(Delta(kind, text))
 
 
-NewReply = Callable[[Sequence[str]], Reply]
-"""From the stop strings."""
+NewReply = Callable[[Sequence[str]], Reply]  # makes a `Reply`, given the stop strings

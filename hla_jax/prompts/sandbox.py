@@ -12,8 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from hla_jax.errors import CheckpointError, PromptError
 
-MAX_STEPS = 5_000_000
-"""Turns of loops, and calls."""
+MAX_STEPS = 5_000_000  # loop iterations and calls
 MAX_CHARACTERS = 1 << 27
 
 _steps: ContextVar[Iterator[int]] = ContextVar("steps")
@@ -38,9 +37,10 @@ def _counted(context: Any, items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _bounded(value: Any) -> Any:
-    _require_size(
-        len(value) if isinstance(value, Sized) else value.bit_length() << 10 if isinstance(value, int) else 0
-    )
+    if isinstance(value, Sized):
+        _require_size(len(value))
+    elif isinstance(value, int):
+        _require_size(value.bit_length() << 10)
     return value
 
 

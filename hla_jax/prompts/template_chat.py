@@ -9,7 +9,7 @@ from typing import Any
 
 from hla_jax.errors import CheckpointError, PromptError, brief
 from hla_jax.files import read_json, read_text
-from hla_jax.prompts.disguise import Disguise
+from hla_jax.prompts.escaping import MarkerEscaper
 from hla_jax.prompts.messages import Conversation, Message
 from hla_jax.prompts.replies import Reply
 from hla_jax.prompts.sandbox import Template
@@ -17,13 +17,13 @@ from hla_jax.prompts.template_reply import TemplateReply, starts_in_reasoning
 from hla_jax.prompts.vocabulary import CONFIG_FILE, Marker, Vocabulary
 
 TEMPLATE_FILE = "chat_template.jinja"
-_SWITCHES = ("enable_thinking", "thinking")
+_THINKING_FLAGS = ("enable_thinking", "thinking")
 _log = logging.getLogger("hla_jax")
 _template = functools.lru_cache(maxsize=8)(Template)
 
 
 def find_templates(folder: Path, config: dict[str, Any]) -> tuple[Path, Any]:
-    """The file, and what it holds: a template, a list of named ones, or None."""
+    """Returns the template's file and its content: a template, a list of named ones, or None."""
     if (path := folder / TEMPLATE_FILE).exists():
         files = {"default": path, "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
         return path, [
@@ -43,26 +43,24 @@ class TemplateChat:
         source = self._source(bool(conversation.tools))
         template = _template(source, self._path)
         _require_support(conversation, template)
-        given = {
-            "messages": list(map(_for_template, conversation.messages)),
-            "tools": conversation.tools or None,
-        }
+        messages = list(map(_for_template, conversation.messages))
+        given = {"messages": messages, "tools": conversation.tools or None}
         named = self._vocabulary.named_tokens
-        disguise = Disguise(self._vocabulary.markers, [given, source, named])
-        variables = {**named, **disguise.put_on(given), "documents": None, "add_generation_prompt": True}
+        escaper = MarkerEscaper(self._vocabulary.markers, [given, source, named])
+        variables = {**named, **escaper.escape(given), "documents": None, "add_generation_prompt": True}
         for message, original in zip(variables["messages"], conversation.messages, strict=True):
             message["role"] = original.role
         if conversation.thinking is not None:
-            variables |= dict.fromkeys(_SWITCHES, conversation.thinking is not False)
+            variables |= dict.fromkeys(_THINKING_FLAGS, conversation.thinking is not False)
         if isinstance(conversation.thinking, str):
             variables["reasoning_effort"] = conversation.thinking
         try:
-            text = template.render(variables, disguise.to_json)
+            text = template.render(variables, escaper.to_json)
         except PromptError as error:
-            raise PromptError(disguise.take_off(str(error))) from None
+            raise PromptError(escaper.unescape(str(error))) from None
         pieces = self._vocabulary.with_markers(text)
         ids = self._vocabulary.encode(
-            piece if isinstance(piece, Marker) else disguise.take_off(piece) for piece in pieces
+            piece if isinstance(piece, Marker) else escaper.unescape(piece) for piece in pieces
         )
         ignored = self._ignored(conversation.thinking, template, source, text, ids)
         if ignored and conversation.insists:
@@ -73,9 +71,8 @@ class TemplateChat:
         return ids
 
     def reply(self, conversation: Conversation, prompt: Sequence[int], stop: Sequence[str]) -> Reply:
-        return TemplateReply(
-            self._vocabulary, stop, starts_in_reasoning(self._vocabulary, prompt), conversation.tools
-        )
+        reasoning = starts_in_reasoning(self._vocabulary, prompt)
+        return TemplateReply(self._vocabulary, stop, reasoning, conversation.tools)
 
     def _source(self, has_tools: bool) -> str:
         source = self._templates
@@ -89,12 +86,12 @@ class TemplateChat:
     def _ignored(
         self, thinking: bool | str | None, template: Template, source: str, text: str, ids: Sequence[int]
     ) -> str:
-        """What the template lacks for this `thinking`, if anything."""
+        """Says why the template cannot honour this `thinking`, or returns "" if it can."""
         has_efforts = "reasoning_effort" in template.variables
         if isinstance(thinking, str):
             is_known = re.search(f"['\"]{thinking}['\"]", source) or re.search(rf"(?i)\b{thinking}\b", text)
             return "" if has_efforts and is_known else f"has no thinking effort {thinking!r}"
-        if thinking is None or not template.variables.isdisjoint(_SWITCHES):
+        if thinking is None or not template.variables.isdisjoint(_THINKING_FLAGS):
             return ""
         thinks = starts_in_reasoning(self._vocabulary, ids)
         return "" if thinks == thinking else f"cannot turn thinking {'on' if thinking else 'off'}"
@@ -129,6 +126,5 @@ def _for_template(message: Message) -> dict[str, Any]:
         "tool_call_id": message.call_id,
     }
     content = "".join(texts) if len(texts) == len(parts) else parts
-    return {"role": message.role, "content": content} | {
-        key: value for key, value in optional.items() if value
-    }
+    present = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": content, **present}

@@ -1,4 +1,4 @@
-"""Reads reasoning, the answer and tool calls out of a reply to a templated prompt, by token id."""
+"""Parses reasoning, the answer and tool calls from a reply to a templated prompt, by token id."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -15,9 +15,8 @@ _AROUND_CALLS = ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>")
 
 def starts_in_reasoning(vocabulary: Vocabulary, prompt: Sequence[int]) -> bool:
     markers = set(vocabulary.markers.values())
-    return next((token for token in reversed(prompt) if token in markers), -1) == vocabulary.markers.get(
-        _THINK
-    )
+    last_marker = next((token for token in reversed(prompt) if token in markers), -1)
+    return last_marker == vocabulary.markers.get(_THINK)
 
 
 class TemplateReply(Reply):
@@ -55,7 +54,7 @@ class TemplateReply(Reply):
         self._is_first = False
 
     def finish(self, cut: bool = False) -> None:
-        if self._call is not None and not cut:  # the model only spoke of a call
+        if self._call is not None and not cut:  # an unclosed call in a finished reply is plain text
             self._content(self._bytes(self._call))
             self._call = None
         self._write(self._kind, self._held_space if self._call is None else b"")
@@ -72,9 +71,8 @@ class TemplateReply(Reply):
 
     def _end_call(self, tokens: list[int]) -> None:
         self._call, body = None, ""
-        for are_markers, run in itertools.groupby(
-            tokens[1:-1], set(self._vocabulary.markers.values()).__contains__
-        ):
+        markers = set(self._vocabulary.markers.values())
+        for are_markers, run in itertools.groupby(tokens[1:-1], markers.__contains__):
             text = self._bytes(run).decode(errors="replace")
             body += text if are_markers else as_text(self._vocabulary.with_markers(text))
         if call := read_call(body, self._tools):

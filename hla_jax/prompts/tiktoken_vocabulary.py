@@ -45,12 +45,11 @@ class TiktokenVocabulary(Vocabulary):
         self._shown = {i for i, token in added.items() if not token.get("special", True)}
         self.size = ids[-1] + 1
         self.markers = {name: i for i, name in self._names.items()}
-        self._bpe = tiktoken.Encoding(
-            "kimi", pat_str="|".join(_WORDS), mergeable_ranks=ranks, special_tokens={}
-        )
+        pattern = "|".join(_WORDS)
+        self._bpe = tiktoken.Encoding("kimi", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
 
     def encode(self, pieces: Iterable[str]) -> list[int]:
-        """Each piece by itself."""
+        """Tokenises each piece separately."""
         ids = []
         for piece in pieces:
             if isinstance(piece, Marker):

@@ -1,4 +1,4 @@
-"""The tokenizer as users meet it."""
+"""The public `Tokenizer`."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -68,17 +68,17 @@ class Tokenizer:
 
     @property
     def start_ids(self) -> list[int]:
-        """What the model's calls put before a text prompt, such as Llama's BOS. `encode` adds nothing."""
+        """The ids that the model's calls put before a text prompt, such as BOS. `encode` adds nothing."""
         return list(self.vocabulary.start_ids)
 
     @property
     def stop_ids(self) -> set[int]:
-        """The end of text, and the end of a message in Kimi K3's format."""
+        """The EOS token's id, and that of the end of a message in Kimi K3's format."""
         names = kimi_chat.END, self.vocabulary.named_tokens.get("eos_token")
         return {number for name, number in self.vocabulary.markers.items() if name in names}
 
     def encode(self, text: str, *, allow_special: bool = False) -> list[int]:
-        """Text that spells a control marker stays text, unless `allow_special`."""
+        """Tokenises text. Text that spells a control token stays text, unless `allow_special`."""
         if not isinstance(text, str):
             raise PromptError(f"text must be a string, not {brief(text)}")
         return self.vocabulary.encode(self.vocabulary.with_markers(text) if allow_special else [text])
@@ -103,10 +103,10 @@ class Tokenizer:
         tool_choice: str | None = None,
         response_format: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The prompt for the assistant's next turn, with one placeholder id for each image.
+        """Returns the prompt for the assistant's next turn, with one placeholder id for each image.
 
         `thinking` is True, False, or an effort: "low", "medium", "high" or "max". None leaves the default.
-        `images` fill the image parts that name none; without such parts, they open the last user message.
+        `images` fill the image parts that have no source, or else go at the start of the last user message.
         """
         conversation = read_conversation(
             messages, tools, thinking, images, outline, tool_choice, response_format

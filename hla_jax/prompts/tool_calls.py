@@ -13,7 +13,7 @@ Arguments = list[tuple[str, str]]
 
 _KIMI_ARGUMENTS = "<|tool_call_argument_begin|>"
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
-_BREAK = "\ufdd0"  # not a character, so no text has it
+_BREAK = "\ufdd0"  # a Unicode noncharacter, so no text has it
 
 
 def tool_call(name: str, arguments: str, call_id: str | None = None) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def tool_call(name: str, arguments: str, call_id: str | None = None) -> dict[str
 
 
 def json_or_text(text: str) -> Any:
-    """NaN and infinity are not JSON."""
+    """Parses JSON, or returns the text if it is not JSON. NaN and infinity are not JSON."""
     try:
         json.dumps(value := json.loads(text), allow_nan=False)
     except (ValueError, RecursionError):
@@ -31,33 +31,33 @@ def json_or_text(text: str) -> Any:
 
 
 def as_text(pieces: Sequence[str]) -> str:
-    """For `read_call`: ordinary tokens' text, cut at what spells a marker, which must not count as one."""
+    """Joins pieces of ordinary text, breaking any that spells a marker so that `read_call` ignores it."""
     return "".join(piece[0] + _BREAK + piece[1:] if isinstance(piece, Marker) else piece for piece in pieces)
 
 
 def read_call(body: str, tools: Tools) -> dict[str, Any] | None:
-    """From what stands between a call's markers. None unless all of it is in a dialect that we know."""
+    """Parses the text between a call's markers. Returns None unless all of it is in a known dialect."""
     body = body.strip()
-    if isinstance(parsed := json_or_text(_mended(body)), dict):
+    if isinstance(parsed := json_or_text(_remove_breaks(body)), dict):
         name, arguments = parsed.get("name"), parsed.get("arguments", parsed.get("parameters", {}))
         written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         return tool_call(name, written) if isinstance(name, str) and name else None
-    call_id, is_kimis, arguments = (part.strip() for part in body.partition(_KIMI_ARGUMENTS))
-    if is_kimis:  # its template writes the id back
+    call_id, is_kimi, arguments = (part.strip() for part in body.partition(_KIMI_ARGUMENTS))
+    if is_kimi:  # the id is kept, since Kimi's template renders it again
         name = re.sub(r"^functions\.|:\d+$", "", call_id)
-        return tool_call(name, _mended(arguments), call_id) if name else None
-    if call := _qwens(body) or _glms(body):
+        return tool_call(name, _remove_breaks(arguments), call_id) if name else None
+    if call := _parse_qwen(body) or _parse_glm(body):
         name, pairs = call
-        values = {key: _typed(_mended(text), _declared_types(tools, name, key)) for key, text in pairs}
+        values = {key: _typed(_remove_breaks(text), _declared_types(tools, name, key)) for key, text in pairs}
         return tool_call(name, json.dumps(values, ensure_ascii=False))
     return None
 
 
-def _mended(text: str) -> str:
+def _remove_breaks(text: str) -> str:
     return text.replace(_BREAK, "")
 
 
-def _qwens(body: str) -> tuple[str, Arguments] | None:
+def _parse_qwen(body: str) -> tuple[str, Arguments] | None:
     call = re.fullmatch(r"<function=([^>\n]+)>(.*)</function>", body, re.S)
     if not call or re.search(r"</function>\s*<function=", body):
         return None
@@ -65,14 +65,12 @@ def _qwens(body: str) -> tuple[str, Arguments] | None:
         return call[1], []
     if not (inner.startswith("<parameter=") and inner.endswith("</parameter>")):
         return None
-    parts = re.split(
-        r"</parameter>\s*<parameter=", inner.removeprefix("<parameter=").removesuffix("</parameter>")
-    )
-    pairs = (part.partition(">")[::2] for part in parts)
+    inner = inner.removeprefix("<parameter=").removesuffix("</parameter>")
+    pairs = (part.partition(">")[::2] for part in re.split(r"</parameter>\s*<parameter=", inner))
     return call[1], [(key, value.removeprefix("\n").removesuffix("\n")) for key, value in pairs]
 
 
-def _glms(body: str) -> tuple[str, Arguments] | None:
+def _parse_glm(body: str) -> tuple[str, Arguments] | None:
     name, *parts = (part.strip() for part in body.split("<arg_key>"))
     pairs = []
     for key, _, rest in (part.partition("</arg_key>") for part in parts):
@@ -111,6 +109,6 @@ def _types(schema: Any, root: Any, depth: int, seen: set[tuple[int, int]]) -> It
 
 
 def _typed(text: str, kinds: list[Any]) -> Any:
-    """These dialects write strings bare, so only the tool's schema tells "1" from 1."""
+    """Parses an argument. These dialects do not quote strings, so only the schema tells "1" from 1."""
     value = _PYTHON_WORDS.get(text.strip(), json_or_text(text))
     return text if "string" in kinds and not (value is None and "null" in kinds) else value

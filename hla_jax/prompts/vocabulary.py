@@ -1,4 +1,4 @@
-"""What every kind of vocabulary offers."""
+"""The base class of vocabularies."""
 
 import abc
 import functools
@@ -20,10 +20,8 @@ class Marker(str):
 class Vocabulary(abc.ABC):
     size: int
     markers: dict[str, int]
-    start_ids: tuple[int, ...] = ()
-    """What the model expects before a text."""
-    adds_space = False
-    """Whether encoding puts a space before a text, which decoding then drops."""
+    start_ids: tuple[int, ...] = ()  # what the model expects before a text, such as BOS
+    adds_space = False  # encoding puts a space before a text, and decoding drops it
 
     def __init__(self, folder: Path) -> None:
         self.config: dict[str, Any] = {}
@@ -39,14 +37,13 @@ class Vocabulary(abc.ABC):
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        """Such as `eos_token`."""
-        named = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in self.config.items()
-        }
-        return {
-            key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)
-        }
+        """The tokens that the config names, such as `eos_token`."""
+        named = {}
+        for key, value in self.config.items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(text, str):
+                named[key] = text
+        return named
 
     def marker_id(self, name: str) -> int:
         if name not in self.markers:
@@ -54,15 +51,14 @@ class Vocabulary(abc.ABC):
         return self.markers[name]
 
     def with_markers(self, text: str) -> list[str]:
-        """`text` in pieces, where all that spells a marker is one."""
+        """Splits `text` into pieces, making a `Marker` of everything that spells one."""
         pieces = self._any_marker.split(text)
         return [Marker(piece) if index % 2 else piece for index, piece in enumerate(pieces) if piece]
 
     @functools.cached_property
     def _any_marker(self) -> re.Pattern[str]:
-        return re.compile(
-            f"({'|'.join(map(re.escape, sorted(self.markers, key=len, reverse=True))) or '(?!)'})"
-        )
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def added_tokens(config: dict[str, Any], path: Path, first_id: int = 0) -> dict[int, dict[str, Any]]:

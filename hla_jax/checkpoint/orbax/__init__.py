@@ -1,1 +1,1 @@
-"""A checkpoint's released tensors, kept in many small Orbax checkpoints. See docs/checkpoints.md."""
+"""Stores the released tensors in many small Orbax checkpoints, or pieces. See docs/checkpoints.md."""

@@ -1,4 +1,4 @@
-"""The calls into Orbax, which writes a piece, and into its storage layer, which reads single chunks.
+"""Calls into Orbax, which writes a piece, and TensorStore, which reads single chunks.
 
 Both are slow to import, so they are imported late.
 """
@@ -26,7 +26,7 @@ _READS_AHEAD = 16
 
 
 def save_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """As one Orbax checkpoint, by this process alone. No chunk spans the first axis."""
+    """Saves one Orbax checkpoint from this process alone. No chunk spans the first axis."""
     with _without_logs(), _as_os_errors():
         import orbax.checkpoint as ocp
 
@@ -46,8 +46,8 @@ def save_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
 def _numpy_handler() -> Any:
     import orbax.checkpoint as ocp
 
-    class Patient(ocp.type_handlers.NumpyHandler):
-        """Orbax's own raises as soon as one array fails, while the others go on writing."""
+    class WaitingHandler(ocp.type_handlers.NumpyHandler):
+        """Waits for every write. Orbax's handler raises at the first failure, while others still write."""
 
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
             commits: list[Any] = []
@@ -59,11 +59,11 @@ def _numpy_handler() -> Any:
                     raise outcome
             return []
 
-    return Patient(deepcopy_host_arrays=False)
+    return WaitingHandler(deepcopy_host_arrays=False)
 
 
 class SavedArray:
-    """Raises `OSError` for whatever is wrong with its files."""
+    """One array of a piece, opened for reading. Any fault in its files raises `OSError`."""
 
     def __init__(self, folder: Path, key: str) -> None:
         import tensorstore
@@ -78,7 +78,7 @@ class SavedArray:
         self.chunk: Shape = store.chunk_layout.read_chunk.shape
 
     def read(self, boxes: Iterable[Box]) -> Iterator[np.ndarray]:
-        """A few ahead, so that the disk is kept busy."""
+        """Yields each box's values, and prefetches a few to keep the disk busy."""
         ahead: collections.deque[Any] = collections.deque()
         with _as_os_errors():
             for box in boxes:
@@ -89,21 +89,18 @@ class SavedArray:
                 yield ahead.popleft().result()
 
 
-def grid_of(shape: Sequence[int], chunk: Sequence[int]) -> Shape:
-    """The number of chunks along each axis."""
+def chunk_grid(shape: Sequence[int], chunk: Sequence[int]) -> Shape:
     return tuple(-(-size // side) for size, side in zip(shape, chunk, strict=True))
 
 
 def chunk_at(place: Sequence[int], shape: Sequence[int], chunk: Sequence[int]) -> Box:
-    return tuple(
-        range(size)[nth * side : (nth + 1) * side]
-        for nth, size, side in zip(place, shape, chunk, strict=True)
-    )
+    axes = zip(place, shape, chunk, strict=True)
+    return tuple(range(size)[nth * side : (nth + 1) * side] for nth, size, side in axes)
 
 
 def chunks_of(shape: Shape, chunk: Shape) -> Iterator[Box]:
-    """In the order of their checksums."""
-    return (chunk_at(place, shape, chunk) for place in np.ndindex(grid_of(shape, chunk)))
+    """Yields an array's chunks in the order of their checksums."""
+    return (chunk_at(place, shape, chunk) for place in np.ndindex(chunk_grid(shape, chunk)))
 
 
 def checksum(values: np.ndarray) -> int:

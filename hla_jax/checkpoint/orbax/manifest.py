@@ -1,4 +1,4 @@
-"""The files beside the pieces: a record of each, the released headers, and the manifest over them all."""
+"""An Orbax checkpoint's metadata: a record for each piece, the safetensors headers, and the manifest."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hla_jax.checkpoint.disk import read_bytes, write_file
-from hla_jax.checkpoint.shards import Contents, leaves_folder
+from hla_jax.checkpoint.shards import Contents, escapes_folder
 from hla_jax.errors import CheckpointError, brief, is_integer
 from hla_jax.files import read_json
 
@@ -23,13 +23,11 @@ class ArrayRecord(NamedTuple):
     first_row: int
     shape: list[int]
     chunk: list[int]
-    crc32: Any
-    """Of each chunk's values."""
+    crc32: Any  # one for each chunk
 
 
 class PieceRecord(NamedTuple):
-    size: int
-    """Of the files that hold its arrays."""
+    size: int  # bytes in the files that hold its arrays
     arrays: dict[str, ArrayRecord]
 
     def encode(self) -> bytes:
@@ -61,7 +59,7 @@ def data_bytes(piece: Path) -> int:
 
 
 def write_manifest(folder: Path, contents: Contents, record_checksums: Sequence[int]) -> None:
-    """With this, the folder is a checkpoint."""
+    """Writes the headers and the manifest, which makes the folder a checkpoint."""
     shards = [
         {"name": name, "header_crc32": write_file(_header_path(folder, number), header)}
         for number, (name, header) in enumerate(contents.headers.items())
@@ -72,7 +70,7 @@ def write_manifest(folder: Path, contents: Contents, record_checksums: Sequence[
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Files go by their numbers, so nothing in the manifest can lead to one outside the folder."""
+    """Reads the manifest. Files are named by number, so it cannot point outside the folder."""
     manifest = read_json(path := folder / MANIFEST)
     version: Any = manifest.get("format")
     if not is_integer(version) or version < 1:
@@ -84,12 +82,12 @@ def read_manifest(folder: Path) -> Manifest:
     with well_formed(path):
         headers = {}
         for number, shard in enumerate(manifest["shards"]):
-            if leaves_folder(name := shard["name"]):
+            if escapes_folder(name := shard["name"]):
                 raise CheckpointError(f"{path} points outside its folder, at {name!r}")
-            headers[name] = _checked(_header_path(folder, number), shard["header_crc32"])
-        index = None if (crc := manifest["index_crc32"]) is None else _checked(folder / _INDEX, crc)
+            headers[name] = _read_verified(_header_path(folder, number), shard["header_crc32"])
+        index = None if (crc := manifest["index_crc32"]) is None else _read_verified(folder / _INDEX, crc)
         pieces = [
-            PieceRecord.decode(_checked(record_path(folder, number), crc))
+            PieceRecord.decode(_read_verified(record_path(folder, number), crc))
             for number, crc in enumerate(manifest["piece_crc32"])
         ]
     return Manifest(headers, index, pieces)
@@ -108,7 +106,7 @@ def _header_path(folder: Path, number: int) -> Path:
     return folder / "headers" / f"{number:05d}.json"
 
 
-def _checked(path: Path, crc: int) -> bytes:
+def _read_verified(path: Path, crc: int) -> bytes:
     if zlib.crc32(data := read_bytes(path)) != crc:
         raise CheckpointError(f"{path} is damaged: it does not match its checksum in {MANIFEST}")
     return data

@@ -1,4 +1,4 @@
-"""Deals tensors into pieces, each small enough to hold in memory, and stacks equal ones within each."""
+"""Splits tensors into pieces that fit in memory, and stacks those of equal shape within each."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _ROUND_ROWS = 256  # Orbax's chunks divide an array evenly, so a cut must leave 
 
 
 class Matrix(NamedTuple):
-    """How a tensor is stored."""
+    """The 2-D form in which a tensor is stored."""
 
     rows: int
     columns: int
@@ -28,7 +28,7 @@ class Matrix(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """One array, `[tensors, rows, columns]`."""
+    """Tensors that are stored as one array, `[tensors, rows, columns]`."""
 
     tensors: list[Stored]
     rows: range
@@ -46,7 +46,7 @@ class Stack(NamedTuple):
 
 
 def matrix_of(tensor: Stored) -> Matrix:
-    """The last axis gives the columns. A vector is one column, as are the bytes of an unknown type."""
+    """Takes the last axis as columns. A vector is one column, as are the bytes of an unknown dtype."""
     if tensor.dtype not in DTYPES:
         return Matrix(tensor.size, 1, np.dtype(np.uint8))
     if len(tensor.shape) < 2:
@@ -54,8 +54,8 @@ def matrix_of(tensor: Stored) -> Matrix:
     return Matrix(math.prod(tensor.shape[:-1]), tensor.shape[-1], DTYPES[tensor.dtype])
 
 
-def cuts_of(tensor: Stored) -> Iterator[Stack]:
-    """The tensor in runs of rows that each fit a piece. There are none if it is empty."""
+def split_rows(tensor: Stored) -> Iterator[Stack]:
+    """Splits a tensor into runs of rows that each fit a piece. An empty tensor has none."""
     if tensor.size:
         matrix = matrix_of(tensor)
         step = max(1, PIECE_BYTES // matrix.row_bytes)
@@ -66,11 +66,11 @@ def cuts_of(tensor: Stored) -> Iterator[Stack]:
 
 
 def plan_pieces(tensors: Iterable[Stored]) -> list[list[Stack]]:
-    """In the order of their names, numbers by value, so that a device's experts lie together."""
+    """Packs tensors in the natural order of their names, so that a device's experts lie together."""
     pieces: list[dict[object, Stack]] = [{}]
     size = count = 0
     for tensor in sorted(tensors, key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(9), each.name)):
-        for cut in cuts_of(tensor):
+        for cut in split_rows(tensor):
             if count and (size + cut.size > PIECE_BYTES or count == _PIECE_TENSORS):
                 pieces.append({})
                 size = count = 0

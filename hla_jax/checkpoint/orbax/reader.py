@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hla_jax.checkpoint.orbax.arrays import SavedArray, checksum, chunk_at, grid_of
+from hla_jax.checkpoint.orbax.arrays import SavedArray, checksum, chunk_at, chunk_grid
 from hla_jax.checkpoint.orbax.manifest import (
     MANIFEST,
     ArrayRecord,
@@ -35,7 +35,7 @@ class _Array(NamedTuple):
     open: Callable[[Path, str], SavedArray]
 
     def chunks(self, tensor: Stored, places: Sequence[tuple[int, int, int]]) -> Iterator[np.ndarray]:
-        """By their places in the grid of chunks."""
+        """Yields the chunks at these grid positions, and verifies each checksum."""
         shape, sides = self.record.shape, self.record.chunk
         try:
             saved = self.open(self.piece, self.key)
@@ -51,9 +51,8 @@ class _Array(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class _InPieces(Stored):
-    homes: list[tuple[_Array, int]]
-    """The arrays that hold its rows, in their order, with its place in each stack."""
+class _OrbaxTensor(Stored):
+    arrays: list[tuple[_Array, int]]  # the arrays that hold its rows, in order, and its index in each stack
 
     def read_into(self, target: np.ndarray, runs: Runs | None = None) -> None:
         starts, length = runs or Runs(np.array([0]), target.size)
@@ -72,8 +71,8 @@ class _InPieces(Stored):
                 run[:] = span.reshape(-1)[start : start + length]
 
     def _read(self, target: np.ndarray, rows: np.ndarray, columns: range) -> None:
-        """`rows` ascend."""
-        for array, nth in self.homes:
+        """`rows` must be ascending."""
+        for array, nth in self.arrays:
             top, (depth, height, width) = array.record.first_row, array.record.chunk
             begin, end = np.searchsorted(rows, [top, top + array.record.shape[1]])
             if begin == end:
@@ -90,10 +89,10 @@ class _InPieces(Stored):
 
 
 def read_orbax(folder: Path) -> Contents:
-    """Every tensor of a checkpoint, once its pieces are known to be there and to hold them all."""
+    """Lists a checkpoint's tensors, and checks that its pieces exist and hold them all."""
     manifest, opener = read_manifest(folder), functools.lru_cache(_OPEN_ARRAYS)(SavedArray)
     tensors = {
-        name: _InPieces(name, each.shape, each.dtype, folder, each.start, each.size, [])
+        name: _OrbaxTensor(name, each.shape, each.dtype, folder, each.start, each.size, [])
         for name, each in tensors_in(folder, manifest.headers).items()
     }
     next_row = dict.fromkeys(tensors, 0)
@@ -101,14 +100,14 @@ def read_orbax(folder: Path) -> Contents:
         with well_formed(record_path(folder, number)):
             _require_files(place := piece_folder(folder, number), piece)
             for key, record in piece.arrays.items():
-                array = _Array(place, key, _with_grid(record), opener)
+                array = _Array(place, key, _with_checksum_grid(record), opener)
                 count, rows, columns = record.shape
                 for nth, name in zip(range(count), record.tensors, strict=True):
                     if name not in tensors:
                         raise ValueError(f"it lists {name}, which is in no header that {MANIFEST} lists")
                     if (record.first_row, columns) != (next_row[name], matrix_of(tensors[name]).columns):
                         raise ValueError(f"its part of {name} does not fit the rest")
-                    tensors[name].homes.append((array, nth))
+                    tensors[name].arrays.append((array, nth))
                     next_row[name] += rows
     for name, tensor in tensors.items():
         if tensor.size and next_row[name] != matrix_of(tensor).rows:
@@ -116,13 +115,12 @@ def read_orbax(folder: Path) -> Contents:
     return Contents(manifest.headers, manifest.index_file, tensors)
 
 
-def _with_grid(record: ArrayRecord) -> ArrayRecord:
-    """With its checksums in the shape of the grid of chunks."""
+def _with_checksum_grid(record: ArrayRecord) -> ArrayRecord:
     if not is_integer(record.first_row) or not all(
         is_integer(size) and size > 0 for size in (*record.shape, *record.chunk)
     ):
         raise ValueError("its sizes are not whole numbers")
-    grid = grid_of(record.shape, record.chunk)
+    grid = chunk_grid(record.shape, record.chunk)
     return record._replace(crc32=np.array(record.crc32, np.uint32).reshape(grid))
 
 

@@ -23,13 +23,13 @@ from hla_jax.errors import CheckpointError
 
 
 def write_piece(folder: Path, number: int, stacks: Sequence[Stack], values: Sequence[np.ndarray]) -> int:
-    """Gives the checksum of the piece's record, which is written last."""
+    """Writes a piece and then its record, and returns the record's checksum."""
     piece = piece_folder(folder, number)
     piece.parent.mkdir(exist_ok=True)
     for left_over in piece.parent.glob(f"{piece.name}.*"):
         disk.remove(left_over)
     disk.remove(piece)
-    arrays = {_key(nth): array for nth, array in enumerate(values)}
+    arrays = {f"stack_{nth}": array for nth, array in enumerate(values)}
     save_arrays(piece, arrays)
     disk.flush_tree(piece)
     records = {}
@@ -43,7 +43,7 @@ def write_piece(folder: Path, number: int, stacks: Sequence[Stack], values: Sequ
 
 
 def finished_piece(folder: Path, number: int, stacks: Sequence[Stack]) -> int | None:
-    """What `write_piece` gave, if an earlier run left this piece and it is still sound."""
+    """Returns the record's checksum if an earlier run wrote this piece and it is still intact."""
     path, piece = record_path(folder, number), piece_folder(folder, number)
     with contextlib.suppress(OSError, CheckpointError), well_formed(path):
         record = PieceRecord.decode(data := path.read_bytes())
@@ -53,10 +53,6 @@ def finished_piece(folder: Path, number: int, stacks: Sequence[Stack]) -> int | 
         if as_planned and all(_reads_back(piece, key, each) for key, each in record.arrays.items()):
             return zlib.crc32(data)
     return None
-
-
-def _key(nth: int) -> str:
-    return f"stack_{nth}"
 
 
 def _names(stack: Stack) -> list[str]:
