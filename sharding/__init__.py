@@ -1,4 +1,4 @@
-"""The device mesh, its collectives, and the operators' forms across devices. Knows no model."""
+"""The device mesh, its collectives, and sharded operators. It is independent of any model."""
 
 from sharding.collectives import all_reduce, gathered_product, scattered_product
 from sharding.errors import MeshError

@@ -1,4 +1,4 @@
-"""Collectives, for use inside `shard_map`. Over one device, none costs anything."""
+"""Collectives, for use inside `shard_map`. Over one device, they cost nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from jaxtyping import Array, Int, Shaped
 
 from sharding.rules import Axes
 
-# From a block of rows, and how many of them are in use, to as many rows.
+# (a block of rows, how many of them are in use) -> as many output rows
 Product = Callable[[Array, Array], Array]
 
 
@@ -27,34 +27,33 @@ def psum(x: Any, axes: Axes) -> Any:
 
 
 def all_gather(x: Array, axes: Axes, axis: int = 0) -> Array:
-    """Every device's `x`, end to end."""
     return lax.all_gather(x, axes, axis=axis % x.ndim, tiled=True) if size(axes) > 1 else x
 
 
 def own_part(x: Array, axes: Axes, axis: int = 0) -> Array:
-    """The reverse of `all_gather`."""
+    """This device's slice of `x`: the inverse of `all_gather`."""
     length = x.shape[axis] // size(axes)
     return lax.dynamic_slice_in_dim(x, index(axes) * length, length, axis) if size(axes) > 1 else x
 
 
 def psum_scatter(x: Array, axes: Axes) -> Array:
-    """This device's rows of the sum."""
+    """Reduce-scatter: returns this device's rows of the sum."""
     return lax.psum_scatter(x, axes, tiled=True) if size(axes) > 1 else x
 
 
-def all_to_all(x: Array, axes: Axes, joined_along: int = 0) -> Array:
-    """An all-to-all: the nth device gets the nth block of rows from each."""
-    return lax.all_to_all(x, axes, 0, joined_along, tiled=True) if size(axes) > 1 else x
+def all_to_all(x: Array, axes: Axes, concat_axis: int = 0) -> Array:
+    """Sends the nth block of rows to the nth device."""
+    return lax.all_to_all(x, axes, 0, concat_axis, tiled=True) if size(axes) > 1 else x
 
 
 def from_earlier(x: Any, axes: Axes, distance: int = 1) -> Any:
-    """What the device so many places before this one has; zeros if there is none."""
+    """Receives `x` from the device `distance` places earlier, or zeros if there is none."""
     pairs = [(source, source + distance) for source in range(size(axes) - distance)]
     return lax.ppermute(x, axes, pairs) if pairs else jax.tree.map(jnp.zeros_like, x)
 
 
 def all_reduce(x: Shaped[Array, "*shape"], inner: Axes, outer: Axes) -> Shaped[Array, "*shape"]:
-    """The sum over both. The `outer` links, which are slower, carry only a device's share of it."""
+    """Hierarchical all-reduce over both sets of axes. The slower `outer` links carry only a shard."""
     if 1 in (size(inner), size(outer)):
         return psum(psum(x, inner), outer)
     share = psum_scatter(jnp.pad(x.ravel(), (0, -x.size % size(inner))), inner)
@@ -64,7 +63,7 @@ def all_reduce(x: Shaped[Array, "*shape"], inner: Axes, outer: Axes) -> Shaped[A
 def gathered_product(
     product: Product, x: Shaped[Array, "rows *inputs"], used: Int[Array, ""], axes: Axes
 ) -> Shaped[Array, "all_rows *outputs"]:
-    """`product(all_gather(x), used)`, where each block travels on round the ring while it is multiplied."""
+    """Computes `product(all_gather(x), used)` on a ring, sending each block on while it is multiplied."""
     count = size(axes)
     if count == 1:
         return product(x, used)
@@ -73,7 +72,7 @@ def gathered_product(
         return product(block, _used_of(used, (index(axes) - turn) % count, len(x)))
 
     def one_turn(block: Array, turn: Array) -> tuple[Array, Array]:
-        return _passed_on(block, axes), multiplied(block, turn)
+        return _ring_shift(block, axes), multiplied(block, turn)
 
     last, results = lax.scan(one_turn, x, jnp.arange(count - 1))
     results = jnp.concatenate([results, multiplied(last, count - 1)[None]])
@@ -83,7 +82,7 @@ def gathered_product(
 def scattered_product(
     product: Product, x: Shaped[Array, "all_rows *inputs"], used: Int[Array, ""], axes: Axes
 ) -> Shaped[Array, "rows *outputs"]:
-    """`psum_scatter(product(x, used))`, where each sum travels on while the next block is multiplied."""
+    """Computes `psum_scatter(product(x, used))` on a ring, sending each sum on during the next product."""
     count = size(axes)
     if count == 1:
         return product(x, used)
@@ -94,7 +93,7 @@ def scattered_product(
         return product(blocks[number], _used_of(used, number, blocks.shape[1]))
 
     def one_turn(running: Array, turn: Array) -> tuple[Array, None]:
-        return _passed_on(running, axes) + multiplied(turn), None
+        return _ring_shift(running, axes) + multiplied(turn), None
 
     return lax.scan(one_turn, multiplied(0), jnp.arange(1, count))[0]
 
@@ -103,5 +102,5 @@ def _used_of(used: Array, block: Array, rows: int) -> Array:
     return jnp.clip(used - block * rows, 0, rows)
 
 
-def _passed_on(x: Array, axes: Axes) -> Array:
+def _ring_shift(x: Array, axes: Axes) -> Array:
     return lax.ppermute(x, axes, [(source, (source + 1) % size(axes)) for source in range(size(axes))])

@@ -1,4 +1,4 @@
-"""The sizes of a mesh's axes, as users write them."""
+"""The degrees of pipeline, sequence, expert and tensor parallelism, as users write them."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from sharding.rules import LOGICAL_AXES, STAGE_AXES
 
 AXES = ("pp", "sp", "ep", "tp")
 _ENTRY = re.compile(r"([a-z_]\w*)=(\d{1,9})", re.ASCII)
-_LONGEST = 200
+_MAX_LENGTH = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,14 +21,13 @@ class Degrees:
     sp: int = 1
     ep: int = 1
     tp: int = 1
-    attn_tp: int = 1
-    """The part of `tp` that splits attention's heads."""
+    attn_tp: int = 1  # the factor of `tp` that splits attention heads
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """From the likes of "sp=2,tp=4,attn_tp=2", in any letter case and spacing."""
-        if len(text) > _LONGEST:
-            raise MeshError(f"it is longer than {_LONGEST} characters")
+        """Parses text such as "sp=2,tp=4,attn_tp=2", in any letter case and spacing."""
+        if len(text) > _MAX_LENGTH:
+            raise MeshError(f"it is longer than {_MAX_LENGTH} characters")
         entries = re.findall(r"[^\s,]+", re.sub(r"\s*=\s*", "=", text.removeprefix("\ufeff").lower()))
         given: dict[str, int] = {}
         for entry in entries or [""]:
@@ -51,7 +50,7 @@ class Degrees:
 
     @property
     def problem(self) -> str:
-        """Why no mesh has these sizes; empty if one can."""
+        """Why these sizes are invalid, or "" if they are valid."""
         return f"attn_tp={self.attn_tp} does not divide tp={self.tp}" if self.tp % self.attn_tp else ""
 
     @property
@@ -60,11 +59,11 @@ class Degrees:
         return dict(zip(STAGE_AXES, (self.sp, self.ep, self.tp // self.attn_tp, self.attn_tp), strict=True))
 
     def parts(self, axis: str) -> int:
-        """Into how many a logical axis is cut."""
+        """The number of shards of a logical axis."""
         return math.prod(map(self.stage.__getitem__, LOGICAL_AXES[axis]))
 
     def runs(self, count: int) -> list[range]:
-        """Each stage's share of so many layers. Those in the middle, without embedding or head, take more."""
+        """Splits `count` layers over the stages. Middle ones, with no embedding or head, get extras first."""
         longer = sorted(range(self.pp), key=lambda stage: stage in (0, self.pp - 1))[: count % self.pp]
         edges = [0, *itertools.accumulate(count // self.pp + (stage in longer) for stage in range(self.pp))]
         return list(map(range, edges, edges[1:]))
@@ -77,7 +76,7 @@ class Degrees:
     def nearest(
         self, fits: Callable[["Degrees"], bool], most_devices: int, count: int = 3
     ) -> list["Degrees"]:
-        """Those that fit and are closest: in their number of devices, then axis by axis."""
+        """Returns the closest meshes that fit: by number of devices, then axis by axis."""
         own = dataclasses.astuple(self)
 
         def distance(other: Degrees) -> tuple[float, float, bool]:

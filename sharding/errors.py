@@ -1,4 +1,4 @@
-"""Errors of the mesh."""
+"""Mesh errors."""
 
 
 class MeshError(ValueError):

@@ -1,4 +1,4 @@
-"""Routed experts that are spread over devices, inside `shard_map`. The nth device has the nth run of them."""
+"""Expert parallelism for MoE, inside `shard_map`. The nth device has the nth contiguous range of experts."""
 
 import math
 from collections.abc import Callable
@@ -10,26 +10,26 @@ from jaxtyping import Array, Bool, Float, Int
 from sharding import collectives
 from sharding.rules import Axes
 
-# The weighted sum of this device's experts, from tokens, their experts' numbers here (or -1), and shares.
+# (tokens, local expert ids or -1, routing weights) -> the weighted sum of this device's experts
 Experts = Callable[[Array, Array, Array], Array]
 
 _MARGIN = 1.25
 
 
 def own_experts(ids: Int[Array, "*shape"], each: int, device: Array | int) -> Int[Array, "*shape"]:
-    """Experts' numbers on a device that has `each` of them, and -1 for those of the others."""
+    """Maps expert ids to local ids on `device`, or to -1 if elsewhere. Every device has `each` experts."""
     return jnp.where(ids // each == device, ids % each, -1)
 
 
 def load_of_devices(
     ids: Int[Array, "tokens picks"], used: Array, each: int, devices: int
 ) -> Int[Array, " devices"]:
-    """How many pairs of a token and an expert each computes."""
+    """Counts the (token, expert) pairs that each device computes."""
     return jnp.sum(_goes_to(ids, used, each, devices), axis=(1, 2), dtype=jnp.int32)
 
 
 def capacity(tokens: int, picks: int, devices: int) -> int:
-    """The tokens that a device sends to another in a round: enough, nearly always, if routing is even."""
+    """Tokens that one device can send another in a round: nearly always enough, if routing is balanced."""
     expected = tokens * (1 - (1 - 1 / devices) ** picks)
     return min(tokens, math.ceil(max(_MARGIN * expected, expected + 3 * expected**0.5)))
 
@@ -43,7 +43,7 @@ def dispatched(
     each: int,
     axes: Axes,
 ) -> Float[Array, "tokens inputs"]:
-    """A token goes once to each device that has any of its experts, and their weighted sum comes back.
+    """Sends a token once to each device that has any of its experts, and returns their weighted sum.
 
     An all-to-all has a fixed size, so uneven routing takes more rounds. No token is dropped.
     """
@@ -51,21 +51,16 @@ def dispatched(
     wanted, size = _goes_to(ids, used, each, devices).any(axis=2), capacity(tokens, picks, devices)
     rounds, device = -(-tokens // size), jnp.arange(devices)[:, None]
     places = jnp.where(wanted, jnp.cumsum(wanted, axis=1) - 1, rounds * size)
-    queues = (
-        jnp.full((devices, rounds * size), tokens).at[device, places].set(jnp.arange(tokens), mode="drop")
-    )
+    empty = jnp.full((devices, rounds * size), tokens)
+    queues = empty.at[device, places].set(jnp.arange(tokens), mode="drop")
 
     def one_round(out: Array, queue: Int[Array, "devices size"]) -> Array:
-        theirs = own_experts(ids.at[queue].get(mode="fill", fill_value=-1), each, device[..., None])
-        sent = (
-            x.at[queue].get(mode="fill", fill_value=0),
-            theirs,
-            shares.at[queue].get(mode="fill", fill_value=0),
-        )
-        answers = experts(*(collectives.all_to_all(part.reshape(devices * size, -1), axes) for part in sent))
-        return out.at[queue.ravel()].add(
-            collectives.all_to_all(answers, axes).astype(jnp.float32), mode="drop"
-        )
+        local_ids = own_experts(ids.at[queue].get(mode="fill", fill_value=-1), each, device[..., None])
+        rows, weights = (part.at[queue].get(mode="fill", fill_value=0) for part in (x, shares))
+        sent = (part.reshape(devices * size, -1) for part in (rows, local_ids, weights))
+        results = experts(*(collectives.all_to_all(part, axes) for part in sent))
+        returned = collectives.all_to_all(results, axes).astype(jnp.float32)
+        return out.at[queue.ravel()].add(returned, mode="drop")
 
     out = jnp.zeros(x.shape, jnp.float32)
     if rounds == 1:

@@ -1,4 +1,4 @@
-"""Which devices make up each pipeline stage."""
+"""Builds the device mesh, and the mesh of each pipeline stage."""
 
 import dataclasses
 import functools
@@ -18,8 +18,7 @@ from sharding.rules import STAGE_AXES
 @dataclasses.dataclass(frozen=True)
 class DeviceMesh:
     degrees: Degrees
-    whole: Mesh
-    """With the axis `pp`, then those of a stage."""
+    whole: Mesh  # its axes are `pp`, then `STAGE_AXES`
 
     @classmethod
     def of(cls, degrees: Degrees, devices: Sequence[Any] | np.ndarray) -> Self:
@@ -42,18 +41,15 @@ def plain_mesh(devices: np.ndarray, names: tuple[str, ...]) -> Mesh:
 
 
 def make_mesh(wanted: str | Mesh, problem_of: Callable[[Degrees], str] = lambda degrees: "") -> DeviceMesh:
-    """From the likes of "sp=2,tp=4", or a `Mesh` with such axes. `problem_of` says why one will not do."""
+    """Builds a mesh from text such as "sp=2,tp=4", or a `Mesh`. `problem_of` may give a reason to refuse."""
     if isinstance(wanted, Mesh):
-        degrees, devices = _as_given(wanted)
+        degrees, devices = _from_jax_mesh(wanted)
     else:
         degrees, devices = Degrees.parse(wanted), None
 
     def problem(degrees: Degrees) -> str:
-        return (
-            degrees.problem
-            or ("" if devices is not None else _count_problem(degrees.devices))
-            or problem_of(degrees)
-        )
+        count_problem = _count_problem(degrees.devices) if devices is None else ""
+        return degrees.problem or count_problem or problem_of(degrees)
 
     if reason := problem(degrees):
         most = jax.device_count() if devices is None else devices.size
@@ -63,24 +59,24 @@ def make_mesh(wanted: str | Mesh, problem_of: Callable[[Degrees], str] = lambda 
 
 
 def _count_problem(count: int) -> str:
-    there, platform = jax.device_count(), jax.default_backend()
-    if count > there:
+    available, platform = jax.device_count(), jax.default_backend()
+    if count > available:
         advice = f"; JAX_NUM_CPU_DEVICES={count} gives virtual ones" if platform == "cpu" else ""
-        return f"it needs {count:,} devices, and JAX has {there} on {platform}{advice}"
-    if count < there and jax.process_count() > 1:
-        return f"it has {count} devices, and across processes a mesh must have all {there}"
+        return f"it needs {count:,} devices, and JAX has {available} on {platform}{advice}"
+    if count < available and jax.process_count() > 1:
+        return f"it has {count} devices, and across processes a mesh must have all {available}"
     return ""
 
 
 def _arranged(degrees: Degrees) -> np.ndarray:
-    """Neighbours along `tp`, which exchange the most, are neighbours in the machine."""
+    """Orders the devices so that neighbours along `tp`, which communicate most, are physically close."""
     shape = [getattr(degrees, name) for name in AXES]
     if jax.default_backend() == "tpu" and degrees.devices == jax.device_count():
         return mesh_utils.create_device_mesh(shape, allow_split_physical_axes=True)
     return np.reshape(np.array(jax.devices()[: degrees.devices]), shape)
 
 
-def _as_given(mesh: Mesh) -> tuple[Degrees, np.ndarray]:
+def _from_jax_mesh(mesh: Mesh) -> tuple[Degrees, np.ndarray]:
     if unknown := [name for name, size in mesh.shape.items() if name not in AXES and size > 1]:
         raise MeshError(f"there is no axis {unknown[0]!r}; choose from {', '.join(AXES)}")
     if len(set(mesh.devices.flat)) < mesh.devices.size:

@@ -1,4 +1,4 @@
-"""Selection and attention over pages that are spread over devices. No cached row ever leaves its device."""
+"""DSA selection and attention over a sharded KV cache. No cached row ever leaves its device."""
 
 import dataclasses
 from typing import Any
@@ -16,14 +16,14 @@ from sharding import collectives
 from sharding.rules import Axes
 from sharding.sequence_shard import SequenceShard
 
-_LAST = jnp.iinfo(jnp.int32).max
+_NO_ROW = jnp.iinfo(jnp.int32).max
 
 
 @dataclasses.dataclass(frozen=True)
 class SpreadPages:
-    """Inside `shard_map`. Of `n` devices along `axes`, number `d` has a sequence's rows `d`, `d + n`, ...
+    """A striped KV cache in `shard_map`: device `d` of `n` along `axes` has a sequence's rows `d::n`.
 
-    So all have the same page table, and an equal share of any context. Arrays of tokens are those of the
+    So all devices have the same page table, and an equal share of any context. Per-token arrays cover
     `shard`, which is either split along the same axes or the whole step.
     """
 
@@ -32,7 +32,7 @@ class SpreadPages:
     backend: str
 
     def write_rows(self, pool: Pool, rows: Float[Array, "tokens *row"], tokens_per_row: int = 1) -> Pool:
-        return pk.write_rows(pool, self._of_all(rows), *self._own_rows(self.shard.step, pool, tokens_per_row))
+        return pk.write_rows(pool, self._gather(rows), *self._own_rows(self.shard.step, pool, tokens_per_row))
 
     def select(
         self,
@@ -44,30 +44,29 @@ class SpreadPages:
         tokens_per_row: int = 1,
         copies: Axes = (),
     ) -> Int[Array, "tokens top_k"]:
-        """As `pallas_kernels.select`: the best of all are among each device's best.
+        """Sharded `pallas_kernels.select`: merges each device's top k into the global top k.
 
         Devices along `copies` have the same keys, so in a split step they share out the queries.
         """
         copies = copies if self.shard.axes else ()
-        q, weights = (collectives.own_part(self._of_all(x), copies) for x in (q, weights))
+        q, weights = (collectives.own_part(self._gather(x), copies) for x in (q, weights))
         share = SequenceShard(self.shard.step, len(q), copies)
         sequences, pooling = self._own_rows(share.sequences, keys, tokens_per_row)
         rows, scores = scored_select(
             q, weights, keys, sequences, top_k=top_k, pooling=pooling, backend=self.backend
         )
-        ids = jnp.where(rows < 0, _LAST, rows * collectives.size(self.axes) + collectives.index(self.axes))
-        meet: Any = collectives.all_to_all if self.shard.axes else collectives.all_gather
-        _, best = lax.sort((meet(-scores, self.axes, 1), meet(ids, self.axes, 1)), num_keys=2)
+        ids = jnp.where(rows < 0, _NO_ROW, rows * collectives.size(self.axes) + collectives.index(self.axes))
+        collect: Any = collectives.all_to_all if self.shard.axes else collectives.all_gather
+        _, best = lax.sort((collect(-scores, self.axes, 1), collect(ids, self.axes, 1)), num_keys=2)
         best = jnp.sort(best[:, :top_k], axis=1)
         if collectives.size(copies) > 1:
-            best = collectives.all_gather(self._of_all(best), copies)
+            best = collectives.all_gather(self._gather(best), copies)
             best = collectives.own_part(best, self.shard.axes)
-        return jnp.where(best == _LAST, -1, best)
+        return jnp.where(best == _NO_ROW, -1, best)
 
     def attention(
         self, q: Float[Array, "tokens heads key"], pool: Pool, **options: Any
     ) -> Float[Array, "tokens heads value"]:
-        """As `pallas_kernels.attention`."""
         return self.partial_attention(q, pool, **options)[0]
 
     def partial_attention(
@@ -79,16 +78,16 @@ class SpreadPages:
         values: tuple[int, int],
         selected: Int[Array, "tokens picks"] | None = None,
     ) -> tuple[Float[Array, "tokens heads value"], Float[Array, "tokens heads"]]:
-        """With each denominator's logarithm. Devices attend to their rows, and the results are merged."""
+        """Returns attention and its log-sum-exp, merged from each device's attention to its own rows."""
         sequences, pooling = self._own_rows(self.shard.step, pool, 1)
         out, log_total = partial_attention(
-            self._of_all(q),
+            self._gather(q),
             pool,
             sequences,
             scale=scale,
             values=values,
             every=pooling.tokens,
-            selected=None if selected is None else self._own_picks(self._of_all(selected)),
+            selected=None if selected is None else self._own_picks(self._gather(selected)),
             backend=self.backend,
         )
         log_totals = collectives.all_gather(log_total[None], self.axes)
@@ -97,19 +96,19 @@ class SpreadPages:
         merged = collectives.own_part(jax.nn.logsumexp(log_totals, axis=0), self.shard.axes)
         return add(out, self.axes).astype(q.dtype), merged
 
-    def _of_all(self, x: Array) -> Array:
+    def _gather(self, x: Array) -> Array:
         return collectives.all_gather(x, self.shard.axes)
 
     def _own_rows(
         self, sequences: pk.Sequences, pool: Pool, tokens_per_row: int
     ) -> tuple[pk.Sequences, pk.Pooling]:
-        """With positions shifted so that this device's row is the last of every `n`, as in a pooled cache."""
+        """Shifts positions so that this device's row is the last of every `n`, as in a pooled cache."""
         count = collectives.size(self.axes)
         shift, tokens = (count - 1 - collectives.index(self.axes)) * tokens_per_row, count * tokens_per_row
         return sequences._replace(past=sequences.past + shift), pk.Pooling(tokens, tokens * pool.shape[1])
 
     def _own_picks(self, selected: Int[Array, "tokens picks"]) -> Int[Array, "tokens picks"]:
-        """As rows of this device. They come first, since a kernel reads as far as the last."""
+        """Maps selected rows to local ones, packed first because a kernel reads up to the last valid one."""
         rows, owner = jnp.divmod(selected, collectives.size(self.axes))
         own = (selected >= 0) & (owner == collectives.index(self.axes))
         places = jnp.where(own, jnp.cumsum(own, axis=1) - 1, selected.shape[1])

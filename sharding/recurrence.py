@@ -1,4 +1,4 @@
-"""KDA over sequence shards. Each device reduces its own to a map S -> M S + B, and the maps are combined."""
+"""Sequence-parallel KDA. Each device reduces its shard to a map S -> M S + B, and the maps are composed."""
 
 import functools
 from typing import Any
@@ -51,18 +51,18 @@ def _on_mesh(
         unused = edges[1:]
         shard = SequenceShard(pk.Sequences(edges, unused, unused, unused[:, None]), len(inputs[0]), (axis,))
         out, finals = _recurrence(shard, backend, inputs, states)
-        return out, jnp.where(_of_states(jnp.diff(edges) > 0), shard.from_last_rows(finals), states)
+        return out, jnp.where(_state_mask(jnp.diff(edges) > 0), shard.from_last_rows(finals), states)
 
     tokens, split, whole = len(inputs[0]), PartitionSpec(axis), PartitionSpec()
     padded = tuple(jnp.pad(x, [(0, -tokens % mesh.shape[axis])] + [(0, 0)] * (x.ndim - 1)) for x in inputs)
     specs: Any = {"in_specs": (split, whole, whole), "out_specs": (split, whole)}
-    arrays = _laid_out(padded, mesh, split), *_laid_out((edges, states), mesh, whole)
+    arrays = _reshard(padded, mesh, split), *_reshard((edges, states), mesh, whole)
     out, finals = jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(*arrays)
-    return out if len(out) == tokens else _laid_out(out, mesh, whole)[:tokens], finals
+    return out if len(out) == tokens else _reshard(out, mesh, whole)[:tokens], finals
 
 
-def _laid_out(arrays: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
-    """On a mesh with explicit axes, JAX moves nothing by itself."""
+def _reshard(arrays: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
+    """Reshards on a mesh with explicit axes, where JAX does not do so by itself."""
     return jax.sharding.reshard(arrays, NamedSharding(mesh, spec)) if mesh.explicit_axes else arrays
 
 
@@ -75,7 +75,7 @@ def gated_kda(
     backend: str,
     **options: Any,
 ) -> tuple[Float[Array, "rows heads value"], pk.KdaState]:
-    """Inside `shard_map`: `pallas_kernels.gated_kda` of this device's shard."""
+    """Runs `pallas_kernels.gated_kda` on this device's shard, inside `shard_map`."""
     if shard.is_whole:
         return pk.gated_kda(inputs, weights, state, shard.step, backend=backend, **options)
 
@@ -89,14 +89,14 @@ def gated_kda(
 def _recurrence(
     shard: SequenceShard, backend: str, inputs: tuple[Array, ...], states: Array
 ) -> tuple[Array, Array]:
-    """The shard's output, and each sequence's state after its last row here.
+    """Returns the shard's output, and each sequence's state after its last row in the shard.
 
-    Only the sequence that enters from the device before lacks its state. The recurrence is linear in
+    Only the sequence that enters from the previous device lacks its state. The recurrence is linear in
     that state, so it runs from zeros for B, and from the identity with no values for M.
     """
     q, k, v, decay, beta = inputs
     enters, leaves = shard.crossing(shard.start), shard.crossing(shard.start + shard.rows)
-    known = jnp.where(_of_states(enters), 0, states)
+    known = jnp.where(_state_mask(enters), 0, states)
     out, finals = pk.kda(q, k, v, decay, beta, backend, boundaries=shard.boundaries, initial_state=known)
 
     entered = jnp.sum(jnp.where(enters, shard.boundaries[1:], 0))
@@ -104,12 +104,12 @@ def _recurrence(
     start: Any = {"boundaries": entered * jnp.arange(2), "initial_state": identity}
     reads, (matrix,) = pk.kda(q, k, jnp.zeros(q.shape, v.dtype), decay, beta, backend, **start)
 
-    offset = jnp.sum(jnp.where(_of_states(leaves), finals, 0), axis=0)
+    offset = jnp.sum(jnp.where(_state_mask(leaves), finals, 0), axis=0)
     incoming = _incoming(matrix, offset, jnp.any(enters & leaves), shard.axes)
     # Selected, not multiplied by zero, so that one sequence's NaN cannot reach another.
     is_entered = (jnp.arange(shard.rows) < entered)[:, None, None]
     out = jnp.where(is_entered, out + einsum("thk,hkv->thv", reads, incoming), out).astype(v.dtype)
-    return out, jnp.where(_of_states(enters), finals + einsum("hjk,hkv->hjv", matrix, incoming), finals)
+    return out, jnp.where(_state_mask(enters), finals + einsum("hjk,hkv->hjv", matrix, incoming), finals)
 
 
 def _incoming(
@@ -118,7 +118,7 @@ def _incoming(
     passes_through: Bool[Array, ""],
     axes: Axes,
 ) -> Float[Array, "heads key value"]:
-    """The state that the device before ends with. Each round doubles the devices that a map covers."""
+    """The previous device's final state, by a prefix scan: each round doubles the devices a map covers."""
     for distance in (1 << n for n in range(max(collectives.size(axes) - 2, 0).bit_length())):
         earlier = collectives.from_earlier((matrix, offset, passes_through.astype(jnp.int32)), axes, distance)
         offset = jnp.where(passes_through, einsum("hjk,hkv->hjv", matrix, earlier[1]) + offset, offset)
@@ -126,5 +126,5 @@ def _incoming(
     return collectives.from_earlier(offset, axes)
 
 
-def _of_states(flags: Bool[Array, " sequences"]) -> Bool[Array, "sequences 1 1 1"]:
+def _state_mask(flags: Bool[Array, " sequences"]) -> Bool[Array, "sequences 1 1 1"]:
     return flags[:, None, None, None]

@@ -1,4 +1,4 @@
-"""The one table from the axes that layers name to the axes of a mesh."""
+"""Sharding rules: the table from logical axes, which layers name, to mesh axes."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec
 
 Axes = tuple[str, ...]
 
-# Of a pipeline stage. A mesh's `tp` is `rest_tp` times `attn_tp`.
+# The axes of one pipeline stage. A mesh's `tp` is `rest_tp` times `attn_tp`.
 STAGE_AXES = ("sp", "ep", "rest_tp", "attn_tp")
 
 # Each entry keeps the order above, which is the order in which `ppermute` counts devices.
@@ -16,10 +16,10 @@ LOGICAL_AXES: Mapping[str, Axes] = MappingProxyType(
     {
         "embed": (),
         "rank": (),
-        # A step's tokens, and the rows of each page. All that attention's heads leave free.
+        # A step's tokens, and the rows of each page, take every axis that heads do not.
         "tokens": ("sp", "ep", "rest_tp"),
         "heads": ("attn_tp",),
-        # Outputs that are computed in parts, and then put together on every device.
+        # Outputs that are computed in shards, and then all-gathered.
         "joined": ("attn_tp",),
         "mlp": ("rest_tp", "attn_tp"),
         "vocab": ("rest_tp", "attn_tp"),
@@ -30,7 +30,7 @@ LOGICAL_AXES: Mapping[str, Axes] = MappingProxyType(
 
 
 def partition_spec(axes: Sequence[str | None], mesh_axes: Collection[str] = STAGE_AXES) -> PartitionSpec:
-    """How an array with these logical axes is split. A mesh axis goes to the first that wants it."""
+    """Maps an array's logical axes to a `PartitionSpec`. A mesh axis goes to the first that claims it."""
     free, parts = set(mesh_axes), []
     for axis in axes:
         if axis is not None and axis not in LOGICAL_AXES:
@@ -42,6 +42,6 @@ def partition_spec(axes: Sequence[str | None], mesh_axes: Collection[str] = STAG
 
 
 def part_counts(axes: Sequence[str | None], stage: Mapping[str, int]) -> tuple[int, ...]:
-    """Into how many parts a stage with axes of these sizes cuts each of these logical axes."""
+    """The number of shards of each logical axis, given the sizes of a stage's mesh axes."""
     names = ((part,) if isinstance(part, str) else part or () for part in partition_spec(axes))
     return tuple(math.prod(stage[name] for name in each) for each in names)

@@ -1,4 +1,4 @@
-"""A device's shard of a step's tokens, and how it gets and gives back the state of sequences."""
+"""A device's shard of a step's tokens, and how it loads and saves the recurrent state of sequences."""
 
 import dataclasses
 
@@ -13,7 +13,7 @@ from sharding.rules import Axes
 
 @dataclasses.dataclass(frozen=True)
 class SequenceShard:
-    """The nth device along `axes` has the nth run of so many `rows`. With no axes, each has the whole step.
+    """The nth device along `axes` has a step's nth block of `rows` tokens. With no axes, each has them all.
 
     Every device has the state of every sequence.
     """
@@ -36,17 +36,17 @@ class SequenceShard:
 
     @property
     def sequences(self) -> pk.Sequences:
-        """As if the rows before the shard were an earlier step."""
+        """The shard's sequences, treating the rows before it as an earlier step."""
         if self.is_whole:
             return self.step
         return self.step._replace(boundaries=self.boundaries, past=self.step.past + self._rows_before)
 
     def crossing(self, row: Array) -> Bool[Array, " sequences"]:
-        """Which sequence, if any, has both this row of the step and the one before."""
+        """Marks the sequence, if any, that has both this row of the step and the previous one."""
         return (self.step.boundaries[:-1] < row) & (row < self.step.boundaries[1:])
 
     def load(self, pool: Shaped[Array, "slots *state"]) -> Shaped[Array, "sequences *state"]:
-        """Each one's state before the step."""
+        """Reads each sequence's state from before the step."""
         return self.step.load(pool)
 
     def save(
@@ -55,20 +55,20 @@ class SequenceShard:
         return self.step.save(pool, self.from_last_rows(states))
 
     def from_last_rows(self, states: Shaped[Array, "sequences *state"]) -> Shaped[Array, "sequences *state"]:
-        """Each state as the device with its sequence's last row has it. Only those with rows travel."""
+        """Broadcasts each state from the device with its sequence's last row. Empty sequences get zeros."""
         ends, has_rows = self.step.boundaries[1:], jnp.diff(self.step.boundaries) > 0
 
         def one(sequence: tuple[Array, Array, Array]) -> Array:
-            state, is_own, travels = sequence
+            state, is_own, is_sent = sequence
             own = jnp.where(is_own, state, 0)
-            return lax.cond(travels, lambda: collectives.psum(own, self.axes), lambda: own)
+            return lax.cond(is_sent, lambda: collectives.psum(own, self.axes), lambda: own)
 
         return lax.map(one, (states, (self.start < ends) & (ends <= self.start + self.rows), has_rows))
 
     def windows(
         self, x: Shaped[Array, "rows *row"], history: Shaped[Array, "slots kept *row"]
     ) -> tuple[list[Shaped[Array, "rows *row"]], Shaped[Array, "slots kept *row"]]:
-        """As `Sequences.windows`. The rows before the shard, its halo, come from earlier devices."""
+        """Sharded `Sequences.windows`. The rows before the shard, its halo, come from earlier devices."""
         count, kept = len(self.step.past), history.shape[1]
         if self.is_whole or not kept:
             return self.sequences.windows(x, history)
@@ -76,9 +76,8 @@ class SequenceShard:
         halo = jnp.concatenate([collectives.from_earlier(x[-kept:], self.axes, far) for far in distances])
         each, place = jnp.arange(count), self._rows_before[:, None] + jnp.arange(kept)
         before_step = self.load(history)[each[:, None], jnp.minimum(place, kept - 1)]
-        before = jnp.where(
-            (place < kept).reshape(count, kept, *[1] * (x.ndim - 1)), before_step, halo[-kept:]
-        )
+        in_history = (place < kept).reshape(count, kept, *[1] * (x.ndim - 1))
+        before = jnp.where(in_history, before_step, halo[-kept:])
         continued = self.sequences._replace(past=jnp.ones_like(each), slots=each)
         windows, after = continued.windows(x, before)
         return windows, self.save(history, after)

@@ -18,18 +18,18 @@ _BLOCK_BYTES = 1 << 16
 
 
 def put(array: np.ndarray, stage: Mesh) -> Array:
-    """From the same values in every process, whole on each device."""
+    """Replicates a host array, which must be the same in every process, on a stage's devices."""
     whole = NamedSharding(stage, PartitionSpec())
     return jax.make_array_from_callback(array.shape, whole, lambda _: array, dtype=array.dtype)
 
 
 def hand_over(arrays: Any, spec: PartitionSpec, source: Mesh, target: Mesh) -> Any:
-    """Each device of a stage sends its part of these arrays to the device in its place in another."""
+    """Moves arrays between pipeline stages. Each device sends its shard to its counterpart in `target`."""
     sharding = NamedSharding(target, spec)
     if jax.process_count() == 1:
         return jax.device_put(arrays, sharding)
     # Between processes `device_put` is refused. So both stages join in one program, a `ppermute`.
-    both, receivers = _side_by_side(source, target), set(target.local_devices)
+    both, receivers = _pair_mesh(source, target), set(target.local_devices)
 
     def received(like: Array, sent: Array) -> Array:
         return _assembled(like, sharding, [s.data for s in sent.addressable_shards if s.device in receivers])
@@ -38,32 +38,31 @@ def hand_over(arrays: Any, spec: PartitionSpec, source: Mesh, target: Mesh) -> A
 
 
 def everywhere(mesh: DeviceMesh, array: Array) -> Array:
-    """A stage's array, whole, on one device of every process."""
+    """Gathers a stage's array onto one device of every process."""
     stage = array.sharding.mesh  # type: ignore[attr-defined]
     array = array if array.is_fully_replicated else _gather(stage)(array)
     if jax.process_count() > 1 and len({d.process_index for d in stage.devices.flat}) < jax.process_count():
-        copies = [
-            array if to == stage else hand_over(array, PartitionSpec(), stage, to) for to in mesh.stages
-        ]
+        whole = PartitionSpec()
+        copies = [array if to == stage else hand_over(array, whole, stage, to) for to in mesh.stages]
         array = next(copy for copy in copies if copy.addressable_shards)
     return array.addressable_data(0)
 
 
 def fetch(mesh: DeviceMesh, array: Array) -> np.ndarray:
-    """The whole of a stage's array, on every process's host."""
+    """Gathers a stage's array into every process's host memory."""
     return np.asarray(array if jax.process_count() == 1 else everywhere(mesh, array))
 
 
 def least_of_processes(number: int) -> int:
-    """For a choice that depends on the machine, so that all make the same. Below 2**62."""
+    """The minimum over processes of a number below 2**62, so that they agree on a machine-dependent value."""
     if jax.process_count() == 1:
         return number
     halves = multihost_utils.process_allgather(np.array(divmod(number, 2**31), np.int32))
     return min(int(high) * 2**31 + int(low) for high, low in halves)
 
 
-def from_first_process(data: bytes) -> bytes:
-    """What process 0 passed, in all. It goes in blocks of fixed sizes, so nothing compiles twice."""
+def broadcast_bytes(data: bytes) -> bytes:
+    """Broadcasts process 0's bytes, in blocks of a fixed size so that nothing recompiles."""
     if jax.process_count() == 1:
         return data
     size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
@@ -73,12 +72,12 @@ def from_first_process(data: bytes) -> bytes:
 
 
 @functools.lru_cache(maxsize=256)
-def _side_by_side(source: Mesh, target: Mesh) -> Mesh:
+def _pair_mesh(source: Mesh, target: Mesh) -> Mesh:
     return plain_mesh(np.stack([source.devices.ravel(), target.devices.ravel()]), ("side", "place"))
 
 
 def _stacked(array: Array, both: Mesh) -> Array:
-    """Each sender's part, and as many zeros for each receiver, end to end. Nothing is copied."""
+    """Concatenates the senders' shards, and a shard of zeros for each receiver, without copying."""
     shape = array.sharding.shard_shape(array.shape)
     sharding = NamedSharding(both, PartitionSpec(both.axis_names))
     own = {shard.device: shard.data for shard in array.addressable_shards}

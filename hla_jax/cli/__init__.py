@@ -39,7 +39,7 @@ for command in (
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if " ".join(arguments[:2]) == _NAMES["sparsity"]:  # `eval` takes a source there, so it can be no group
+    if " ".join(arguments[:2]) == _NAMES["sparsity"]:  # `eval` takes a source there, so it cannot be a group
         arguments = [_NAMES["sparsity"], *arguments[2:]]
     try:
         app(arguments, prog_name="hla")

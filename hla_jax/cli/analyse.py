@@ -62,9 +62,8 @@ def trace(
         raise ConfigError(f"{destination} exists; --force replaces it")
     given, images = _prompt(prompt, prompt_file, ids, tokens), image or []
     llm = load_model(source, dtype, backend, mesh, layers=layers, stream=stream)
-    hla_jax.save_trace(
-        llm, destination, usual_prompt(llm, tokens, len(images)) if given is None else given, images
-    )
+    given = usual_prompt(llm, tokens, len(images)) if given is None else given
+    hla_jax.save_trace(llm, destination, given, images)
     remark(f"Wrote {destination}")
 
 
@@ -82,8 +81,8 @@ def verify(
     ids: Ids = None,
     tokens: Tokens = None,
     image: Images = None,
-    stages: Annotated[str, typer.Option(help="Those to run, with commas.")] = ",".join(STAGES),
-    tolerance: Annotated[float | None, typer.Option(help="Of each part of a layer.")] = None,
+    stages: Annotated[str, typer.Option(help="Stages to run, with commas.")] = ",".join(STAGES),
+    tolerance: Annotated[float | None, typer.Option(help="Error allowed in each part of a layer.")] = None,
     dtype: Dtype = "auto",
     backend: Backend = "auto",
     mesh: Mesh = None,
@@ -108,14 +107,12 @@ def verify(
     if not against:
         try:
             against = load_model(reference or source, *settings, layers=layers)
-        except CapacityError:  # only then, since a fault of streaming on both sides would cancel
+        except CapacityError:  # a last resort: a streaming bug on both sides would cancel out
             if not stream:
                 raise
             against = load_model(reference or source, *settings, layers=layers, stream=True)
-        if against.origin.folder == llm.origin.folder and describe(against) == describe(llm):
-            raise ConfigError(
-                f"the model and its reference are the same, {describe(llm)}; change one of them"
-            )
+        if against.origin.folder == llm.origin.folder and describe(against) == (setup := describe(llm)):
+            raise ConfigError(f"the model and its reference are the same, {setup}; change one of them")
     result = hla_jax.verify(
         llm, against, given, image or [], tokens=tokens, stages=chosen, tolerance=tolerance, say=remark
     )

@@ -13,17 +13,7 @@ import typer
 import pallas_kernels as pk
 from hla_jax.cli.options import require_plottable
 from hla_jax.cli.serve import require_serve_extra
-from hla_jax.cli.tables.cache import show_context, show_prefixes, show_tiers
-from hla_jax.cli.tables.kernels import show_kernels
-from hla_jax.cli.tables.serving import show_serving
-from hla_jax.cli.tables.speed import (
-    show_conversion,
-    show_depth,
-    show_harness,
-    show_speed,
-    show_startup,
-    show_towers,
-)
+from hla_jax.cli.tables import cache, kernels, serving, speed
 from hla_jax.cli.terminal import AsJson, remark, show_json
 from hla_jax.display import saved
 from hla_jax.errors import ConfigError, require_integer
@@ -61,17 +51,17 @@ def _serving(settings: Settings, folder: Path, say: Say) -> Report:
 
 
 _BENCHMARKS = {
-    **{name: _Benchmark(partial(_speed, name), show_speed) for name in SHAPES},
-    "depth": _Benchmark(measure_depth, show_depth),
-    "towers": _Benchmark(measure_towers, show_towers),
-    "startup": _Benchmark(measure_startup, show_startup),
-    "kernels": _Benchmark(measure_kernels, show_kernels),
-    "convert": _Benchmark(measure_conversion, show_conversion),
-    "harness": _Benchmark(measure_harness, show_harness),
-    "context": _Benchmark(measure_context, show_context),
-    "tiers": _Benchmark(measure_tiers, show_tiers),
-    "prefixes": _Benchmark(measure_prefixes, show_prefixes),
-    "serve": _Benchmark(_serving, show_serving),
+    **{name: _Benchmark(partial(_speed, name), speed.show_speed) for name in SHAPES},
+    "depth": _Benchmark(measure_depth, speed.show_depth),
+    "towers": _Benchmark(measure_towers, speed.show_towers),
+    "startup": _Benchmark(measure_startup, speed.show_startup),
+    "kernels": _Benchmark(measure_kernels, kernels.show_kernels),
+    "convert": _Benchmark(measure_conversion, speed.show_conversion),
+    "harness": _Benchmark(measure_harness, speed.show_harness),
+    "context": _Benchmark(measure_context, cache.show_context),
+    "tiers": _Benchmark(measure_tiers, cache.show_tiers),
+    "prefixes": _Benchmark(measure_prefixes, cache.show_prefixes),
+    "serve": _Benchmark(_serving, serving.show_serving),
 }
 NAMES = tuple(_BENCHMARKS)
 
@@ -93,7 +83,7 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="A picture file for the shapes and for context.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure speed and memory, beside peers and the machine's limits."""
+    """Measure speed and memory, against other engines and the hardware's limits."""
     names = [name.lower() for name in names or NAMES]
     if unknown := [name for name in names if name not in NAMES]:
         raise ConfigError(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(NAMES)}")
@@ -121,19 +111,13 @@ def bench(
         raise ConfigError(f"--folder {folder} is not a folder")
 
     settings, library = Settings(prompt_tokens, decode_tokens, rounds, backend, peers), fastest_library()
-    machine = {
-        "processor": platform.machine(),
-        "threads": threads(),
-        "instruction_set": library and library.name,
-    }
+    instruction_set = library and library.name
+    machine = {"processor": platform.machine(), "threads": threads(), "instruction_set": instruction_set}
     report: dict[str, Any] = {"machine": machine, "settings": vars(settings)}
     if not as_json:
-        for facts in (machine, vars(settings)):
-            print(
-                ", ".join(
-                    f"{key.replace('_', ' ')} {value}" for key, value in facts.items() if value is not None
-                )
-            )
+        for section in report.values():
+            known = {key.replace("_", " "): value for key, value in section.items() if value is not None}
+            print(", ".join(f"{key} {value}" for key, value in known.items()))
     for name in names:
         measure, show = _BENCHMARKS[name]
         with tempfile.TemporaryDirectory(prefix="hla-bench-", dir=folder) as scratch:

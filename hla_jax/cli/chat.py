@@ -8,21 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import hla_jax
-from hla_jax.cli.options import (
-    Backend,
-    Dtype,
-    Engine,
-    MaxNewTokens,
-    Mesh,
-    Seed,
-    Source,
-    Stop,
-    Temperature,
-    TopK,
-    TopP,
-    checked_options,
-    load_model,
-)
+from hla_jax.cli import options
 from hla_jax.cli.terminal import remark, show_text
 from hla_jax.errors import PromptError
 from hla_jax.files import decode_text
@@ -30,7 +16,7 @@ from hla_jax.prompts.inputs import PromptReader
 
 
 def chat(
-    source: Source,
+    source: options.Source,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     thinking: Annotated[
         str | None,
@@ -39,20 +25,20 @@ def chat(
     image: Annotated[
         list[str] | None, typer.Option(help="An image file for the first message. May be repeated.")
     ] = None,
-    max_new_tokens: MaxNewTokens = 4096,
-    temperature: Temperature = 0.0,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    seed: Seed = None,
-    stop: Stop = None,
-    dtype: Dtype = "auto",
-    backend: Backend = "auto",
-    mesh: Mesh = None,
-    engine: Engine = None,
+    max_new_tokens: options.MaxNewTokens = 4096,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    dtype: options.Dtype = "auto",
+    backend: options.Backend = "auto",
+    mesh: options.Mesh = None,
+    engine: options.Engine = None,
 ) -> None:
     """Talk to a model, one line per message. Reasoning goes to stderr, and answers to stdout."""
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
-    options = checked_options(max_new_tokens=max_new_tokens, **sampling)
+    kwargs = options.checked_options(max_new_tokens=max_new_tokens, **sampling)
     effort = {"on": True, "off": False}.get(str(thinking).strip().lower(), thinking)
     opening = [{"role": "system", "content": system}] if system else []
     pictures: list[Any] = list(image or [])
@@ -61,7 +47,7 @@ def chat(
         pictures[:] = prompts.pictures(pictures)
         prompts.read_chat([*opening, _question("", pictures)], thinking=effort)
 
-    llm = load_model(source, dtype, backend, mesh, check, settings=engine)
+    llm = options.load_model(source, dtype, backend, mesh, check, settings=engine)
     attaching = "/image FILE adds an image to the next message, " if llm.image_placeholder else ""
     remark(usage := f"{attaching}/reset starts again, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
     history = opening
@@ -76,7 +62,7 @@ def chat(
                 pictures.append(llm.engine.prompts.picture(argument.strip().strip("'\""), "the image"))
             else:
                 asked, pictures = [*history, _question(line, pictures)], []
-                history = [*asked, _show_reply(llm.stream_chat(asked, thinking=effort, **options)).message]
+                history = [*asked, _show_reply(llm.stream_chat(asked, thinking=effort, **kwargs)).message]
         except (KeyboardInterrupt, PromptError) as error:
             if not sys.stdin.isatty():
                 raise

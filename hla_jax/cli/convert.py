@@ -24,7 +24,7 @@ def convert(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Convert a checkpoint to Orbax, or back. If it is stopped, the same command goes on from there."""
+    """Convert a checkpoint to Orbax, or back. If interrupted, the same command resumes."""
     _share_one_heap()
     start = time.perf_counter()
     done = conversion.convert(source, destination, to, force)
@@ -40,6 +40,6 @@ def convert(
 
 
 def _share_one_heap() -> None:
-    """glibc gives each of Orbax's threads its own, and what they keep unused would double our memory."""
+    """Limits glibc to one malloc arena. With one for each of Orbax's threads, memory use would double."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -19,14 +19,13 @@ from hla_jax.files import replacing
 from hla_jax.tools.demo import drawings
 
 _NEW_TOKENS, _USUAL_TOKENS, _QUESTION = 24, 32768, "What is this?"
+_PICTURE = Path("hla-demo.png")
 
 
 def demo(
     tokens: Annotated[int | None, typer.Option(help="The document's length. By default 32,768.")] = None,
-    seed: Annotated[int, typer.Option(help="Draws the document, the key and the shape.")] = 0,
-    picture: Annotated[Path, typer.Option(help="Where to save what the indexer selected.")] = Path(
-        "hla-demo.png"
-    ),
+    seed: Annotated[int, typer.Option(help="Seeds the document, the key and the shape.")] = 0,
+    picture: Annotated[Path, typer.Option(help="Where to save what the indexer selected.")] = _PICTURE,
     backend: Backend = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -46,9 +45,8 @@ def demo(
             advance(1)
             llm.generate(prompt[:4096], max_new_tokens=1)
             advance(1)
-        (request,) = llm.engine.continuations(
-            [llm.engine.prompts.read(prompt)], {"max_new_tokens": _NEW_TOKENS}
-        )
+        document = llm.engine.prompts.read(prompt)
+        (request,) = llm.engine.continuations([document], {"max_new_tokens": _NEW_TOKENS})
         with progress_bar("Reading", tokens, not as_json, of_bytes=False) as advance:
             start, before, read = time.perf_counter(), llm.stats.tokens, 0
             for _ in llm.engine.steps([request]):
@@ -59,26 +57,19 @@ def demo(
         picks = selections(llm, prompt + found.tokens[:-1], len(found.tokens))
         rows = [(tokenizer.decode([token]), own) for token, own in zip(found.tokens, picks, strict=True)]
         digits = [row for row in rows if row[0].isdigit()] or rows
-        draw_selection(digits, tokens, needle, [tokenizer.decode([prompt[at]]) for at in needle]).save(
-            file, "PNG"
-        )
+        needle_texts = [tokenizer.decode([prompt[at]]) for at in needle]
+        draw_selection(digits, tokens, needle, needle_texts).save(file, "PNG")
 
-    right = key in found.text and f"{drawing.colour} {drawing.shape}" in named
+    drawn = f"{drawing.colour} {drawing.shape}"
     if as_json:
-        show_json(
-            {
-                "backend": llm.model.backend,
-                "tokens": tokens,
-                "tokens_per_second": speed,
-                "picture": str(picture),
-            }
-            | {"key": key, "found": found.text, "drawn": f"{drawing.colour} {drawing.shape}", "named": named}
-        )
+        run = {"backend": llm.model.backend, "tokens": tokens, "tokens_per_second": speed}
+        answers = {"key": key, "found": found.text, "drawn": drawn, "named": named}
+        show_json({**run, "picture": str(picture), **answers})
     else:
         print(f"The key {key} is hidden at token {needle.start:,} of {tokens:,}.")
         print(f"  {retrieval.QUESTION} {retrieval.ANSWER_START}{found.text}")
-        print(f"The image is of this shape: {drawing.colour} {drawing.shape}.\n  {_QUESTION} {named}")
+        print(f"The image is of this shape: {drawn}.\n  {_QUESTION} {named}")
         print(f"It read {speed:,.0f} tokens per second, on the {llm.model.backend} backend.")
         print(f"Each token attends to {len(picks[-1])} others. {picture} shows which.")
-    if not right:
+    if key not in found.text or drawn not in named:
         raise typer.Exit(1)

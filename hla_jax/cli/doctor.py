@@ -73,6 +73,7 @@ def _show_set_up(report: dict[str, Any]) -> None:
     compiler = tools["problem"] or tools["paths"][COMPILER]
     if tools["install"]:  # on a line of its own, to be copied
         compiler = f"missing. Install it with:\n{tools['install']}"
+    plugin_state = "in use" if ascend["active"] else "not in use"
     lines = {
         "Python": report["python"],
         "Packages": ", ".join(f"{name} {found}" for name, found in report["packages"].items() if found),
@@ -82,9 +83,7 @@ def _show_set_up(report: dict[str, Any]) -> None:
         "Native kernels": report["instruction_set"] or "none",
         "Huawei's compiler": compiler,
         "hivmc": ascend["hivmc"] or "not found. It comes with CANN, and only a card needs it",
-        "Ascend plugin": f"{ascend['plugin']}, {'in use' if ascend['active'] else 'not in use'}"
-        if ascend["plugin"]
-        else "not found",
+        "Ascend plugin": f"{ascend['plugin']}, {plugin_state}" if ascend["plugin"] else "not found",
         "Ascend chip": ascend["chip"] or "SOC_VERSION is not set",
         "ACL": ascend["acl"],
         "Known-answer test": ascend["known_answer"],

@@ -4,23 +4,12 @@ import functools
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from hla_jax import evaluation
-from hla_jax.cli.options import (
-    Backend,
-    Dtype,
-    Engine,
-    Layers,
-    MaxNewTokens,
-    Mesh,
-    Source,
-    Stream,
-    load_model,
-    parse_numbers,
-)
+from hla_jax.cli import options
 from hla_jax.cli.terminal import AsJson, remark, show_report
 from hla_jax.errors import ConfigError
 from hla_jax.evaluation.answers import checked_match, checked_questions
@@ -30,17 +19,8 @@ from hla_jax.evaluation.tasks import found_tasks
 from hla_jax.evaluation.texts import read_prose
 from hla_jax.prompts.inputs import PromptReader
 
-
-def _option(panel: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel)
-
-
-_own, _text, _grid, _harness = (
-    functools.partial(_option, panel)
-    for panel in ("Your own file", "Perplexity", "Needles", "lm-evaluation-harness")
-)
-
-
+_PANELS = "Your own file", "Perplexity", "Needles", "lm-evaluation-harness"
+_own, _text, _grid, _harness = map(options.panel, _PANELS)
 _OPTIONS_OF = {
     "file": ("match", "max_new_tokens", "chat"),
     "perplexity": ("window",),
@@ -51,10 +31,10 @@ _OPTIONS_OF = {
 
 def evaluate(
     context: typer.Context,
-    source: Source,
+    source: options.Source,
     file: Annotated[Path | None, _own("JSON Lines or CSV, with prompt, answer and perhaps image.")] = None,
     match: Annotated[str, _own("contains, starts or exact.")] = "contains",
-    max_new_tokens: MaxNewTokens = 64,
+    max_new_tokens: options.MaxNewTokens = 64,
     perplexity: Annotated[Path | None, _text("A text file.")] = None,
     window: Annotated[int | None, _text("In tokens. By default 2,048.")] = None,
     needle: Annotated[bool, _grid("Hide pass keys in long texts.", "--needle")] = False,
@@ -62,24 +42,21 @@ def evaluate(
     depths: Annotated[str, _grid("From 0 to 1.")] = ",".join(map(str, DEPTHS)),
     trials: Annotated[int, _grid("Keys at each length and depth.")] = 2,
     haystack: Annotated[Path | None, _grid("A text file. By default, generated prose.")] = None,
-    seed: Annotated[int, _grid("Draws the keys.")] = 0,
-    tasks: Annotated[str | None, _harness("Their names, with commas.")] = None,
+    seed: Annotated[int, _grid("Seeds the keys.")] = 0,
+    tasks: Annotated[str | None, _harness("Task names, with commas.")] = None,
     shots: Annotated[int | None, _harness("Worked examples before each question.")] = None,
     limit: Annotated[int | None, _harness("The most questions of each task.")] = None,
     include_path: Annotated[Path | None, _harness("A folder of your own tasks.")] = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Use the chat format, for --file and --tasks.")
     ] = False,
-    dtype: Dtype = "auto",
-    backend: Backend = "auto",
-    mesh: Mesh = None,
-    layers: Layers = None,
-    stream: Stream = False,
-    engine: Engine = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(help="A folder for the results as they come. The same command goes on from them."),
-    ] = None,
+    dtype: options.Dtype = "auto",
+    backend: options.Backend = "auto",
+    mesh: options.Mesh = None,
+    layers: options.Layers = None,
+    stream: options.Stream = False,
+    engine: options.Engine = None,
+    output: options.Results = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model: on your own file, by perplexity, on a needle grid, or with lm-evaluation-harness."""
@@ -87,8 +64,8 @@ def evaluate(
     run: Callable[..., evaluation.Evaluation]
     questions = read_questions(file) if file else []
     if file:
-        options = {"match": checked_match(match, max_new_tokens), "max_new_tokens": max_new_tokens}
-        run = functools.partial(evaluation.answers, path=file, chat=chat, **options)  # type: ignore[arg-type]
+        kwargs = {"match": checked_match(match, max_new_tokens), "max_new_tokens": max_new_tokens}
+        run = functools.partial(evaluation.answers, path=file, chat=chat, **kwargs)  # type: ignore[arg-type]
     elif perplexity:
         read_prose(perplexity)
         run = functools.partial(evaluation.perplexity, path=perplexity, window=window)
@@ -101,15 +78,15 @@ def evaluate(
         if haystack:
             read_prose(haystack)
         grid = {
-            "lengths": lengths and parse_numbers("--lengths", lengths, int),
-            "depths": parse_numbers("--depths", depths, float),
+            "lengths": lengths and options.parse_numbers("--lengths", lengths, int),
+            "depths": options.parse_numbers("--depths", depths, float),
         }
         run = functools.partial(evaluation.needle, trials=trials, haystack=haystack, seed=seed, **grid)  # type: ignore[arg-type]
 
     def check(prompts: PromptReader) -> None:
         checked_questions(prompts, questions, chat and bool(file), file)
 
-    llm = load_model(source, dtype, backend, mesh, check, layers, stream, engine, sequences=16)
+    llm = options.load_model(source, dtype, backend, mesh, check, layers, stream, engine, sequences=16)
     result = run(llm, output=output)
     show_report(result, as_json)
     if needle and output and importlib.util.find_spec("matplotlib"):

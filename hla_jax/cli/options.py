@@ -1,4 +1,4 @@
-"""What the commands that run a model share."""
+"""Options and helpers shared by the commands that run a model."""
 
 import dataclasses
 import re
@@ -23,7 +23,7 @@ Backend = Annotated[str, typer.Option(help="auto, native, xla, reference, gpu, t
 Mesh = Annotated[
     str | None, typer.Option(help="Devices to spread the model over, such as sp=2,tp=4, or auto.")
 ]
-Layers = Annotated[str | None, typer.Option(help="Load only this run of layers, such as 0:4.")]
+Layers = Annotated[str | None, typer.Option(help="Load only this range of layers, such as 0:4.")]
 Stream = Annotated[
     bool, typer.Option("--stream", help="Read the layers' weights from the disk in each step.")
 ]
@@ -34,13 +34,19 @@ Engine = Annotated[
 Images = Annotated[
     list[str] | None, typer.Option(help="An image file, which goes before the text. May be repeated.")
 ]
-Dtype = Annotated[str, typer.Option(help="Of arithmetic and cache: auto, float32 or bfloat16.")]
+Dtype = Annotated[str, typer.Option(help="For compute and the KV cache: auto, float32 or bfloat16.")]
 MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", help="The most tokens in a reply.")]
 Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
 TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
-TopP = Annotated[float | None, typer.Option(help="Sample among the fewest with this total probability.")]
+TopP = Annotated[float | None, typer.Option(help="Sample among the top tokens with this total probability.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="A string that ends the text. May be repeated.")]
+Results = Annotated[Path | None, typer.Option(help="A folder for results, from which a rerun resumes.")]
+
+
+def panel(title: str) -> Callable[..., Any]:
+    """Returns a factory of options that `--help` lists under this title."""
+    return lambda text, *names: typer.Option(*names, help=text, rich_help_panel=title)
 
 
 def load_model(
@@ -61,7 +67,7 @@ def load_model(
 
 
 def engine_config(settings: list[str]) -> hla_jax.EngineConfig:
-    """Of two with one name, the later stands."""
+    """Parses NAME=VALUE settings. If a name is repeated, the last value wins."""
     return hla_jax.EngineConfig(**dict(map(_setting, settings)))
 
 
@@ -94,13 +100,13 @@ def parse_ids(text: str) -> list[int]:
 
 
 def require_plottable(plot: Path) -> None:
-    """Fails now, and not after the work, without matplotlib or a folder."""
+    """Fails before the work starts if matplotlib or the plot's folder is missing."""
     new_figure()
     if not plot.parent.is_dir():
         raise ConfigError(f"--plot: {plot.parent} is not a folder")
 
 
 def checked_options(**options: Any) -> dict[str, Any]:
-    """Fails on a bad option now, and not after a long load."""
+    """Validates sampling options before the slow model load."""
     SamplingParams(**options)
     return options

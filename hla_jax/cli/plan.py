@@ -10,20 +10,17 @@ from hla_jax.cli.options import Dtype
 from hla_jax.cli.terminal import AsJson, show_report
 from hla_jax.planning.chips import CHIPS
 
+_CHIPS_HELP = f"NAME:COUNT, or NAME for the fewest that fit: {', '.join(CHIPS)}, cpu, or a JSON file."
+
 
 def plan(
     source: Annotated[str, typer.Argument(help="A config.json, its folder, a Hugging Face id, or demo.")],
-    chips: Annotated[
-        str,
-        typer.Option(
-            help=f"NAME:COUNT, or NAME for the fewest that fit: {', '.join(CHIPS)}, cpu, or a JSON file."
-        ),
-    ] = "cpu:1",
+    chips: Annotated[str, typer.Option(help=_CHIPS_HELP)] = "cpu:1",
     context: Annotated[
-        int | None, typer.Option(help="Tokens of each sequence. By default, the model's most.")
+        int | None, typer.Option(help="Tokens per sequence. By default, the model's limit.")
     ] = None,
     batch: Annotated[int, typer.Option(help="Sequences at once.")] = 1,
-    mesh: Annotated[str | None, typer.Option(help="The mesh to weigh. By default, the best few.")] = None,
+    mesh: Annotated[str | None, typer.Option(help="The mesh to plan. By default, the best few.")] = None,
     dtype: Dtype = "auto",
     step_tokens: Annotated[
         int, typer.Option(help="The most tokens in a step.")
@@ -35,11 +32,11 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show what a model needs on some chips, from its config alone. Exits with 1 if it does not fit."""
-    made = hla_jax.plan(
+    result = hla_jax.plan(
         source, chips, context, batch, mesh=mesh, dtype=dtype, step_tokens=step_tokens, compile=compile
     )
-    show_report(made, as_json)
+    show_report(result, as_json)
     if plot:
-        made.plot(plot)
-    if not made.fits or (made.compiled and made.compiled.total_bytes > made.chip.memory):
+        result.plot(plot)
+    if not result.fits or (result.compiled and result.compiled.total_bytes > result.chip.memory):
         raise typer.Exit(1)

@@ -10,22 +10,15 @@ from typing import Annotated, Any
 import jax
 import typer
 
-from hla_jax.cli.options import (
-    ENGINE_SETTINGS,
-    Backend,
-    Dtype,
-    Engine,
-    Mesh,
-    Source,
-    engine_config,
-    load_model,
-)
+from hla_jax.cli import options
 from hla_jax.errors import ConfigError, brief, require_integer
 from hla_jax.server.settings import CANARY, MAIN, CanarySettings, Settings
 
 _ENGINE = ["max_sequences=16", "max_waiting=256"]
 _CHOICES = ("source", "dtype", "backend", "mesh")
-_CANARY, _PROCESSES = "Canary", "Several processes"
+# Splits the settings of --canary, but not the axes of a mesh, which also have commas between them.
+_SEPARATOR = re.compile(r"(?i)[,;\s]+(?=(?!(?:sp|ep|tp|pp|attn_tp)\s*=)[a-z][\w-]*\s*=)")
+_canary, _processes = options.panel("Canary"), options.panel("Several processes")
 
 
 def require_serve_extra() -> None:
@@ -35,7 +28,7 @@ def require_serve_extra() -> None:
 
 
 def serve(
-    source: Source,
+    source: options.Source,
     host: Annotated[
         str, typer.Option(help="Any but loopback needs --api-key or --allow-open.")
     ] = Settings.host,
@@ -49,43 +42,32 @@ def serve(
     admin_key: Annotated[str | None, typer.Option(envvar="HLA_ADMIN_KEY", help="The key for /admin.")] = None,
     allow_open: Annotated[bool, typer.Option("--allow-open", help="Serve anyone, without a key.")] = False,
     max_new_tokens: Annotated[
-        int, typer.Option(help="The most that a request may ask for.")
+        int, typer.Option(help="The most new tokens that a request may ask for.")
     ] = Settings.max_new_tokens,
     session_seconds: Annotated[
-        float, typer.Option(help="An idle session expires after so long.")
+        float, typer.Option(help="Idle time after which a session expires.")
     ] = Settings.session_seconds,
     drain_seconds: Annotated[
-        float, typer.Option(help="After SIGTERM, open requests get so long.")
+        float, typer.Option(help="Time that open requests get after SIGTERM.")
     ] = Settings.drain_seconds,
-    dtype: Dtype = "auto",
-    backend: Backend = "auto",
-    mesh: Mesh = None,
-    engine: Engine = None,
+    dtype: options.Dtype = "auto",
+    backend: options.Backend = "auto",
+    mesh: options.Mesh = None,
+    engine: options.Engine = None,
     canary: Annotated[
-        str | None,
-        typer.Option(
-            help="A source, or settings such as backend=xla,top_k_blocks=16.", rich_help_panel=_CANARY
-        ),
+        str | None, _canary("A source, or settings such as backend=xla,top_k_blocks=16.")
     ] = None,
-    canary_share: Annotated[
-        float, typer.Option(help="Of requests.", rich_help_panel=_CANARY)
-    ] = CanarySettings.share,
-    canary_max_errors: Annotated[
-        float, typer.Option(help="The share of its requests that may fail.", rich_help_panel=_CANARY)
-    ] = CanarySettings.max_errors,
+    canary_share: Annotated[float, _canary("The share of requests that it gets.")] = CanarySettings.share,
+    canary_max_errors: Annotated[float, _canary("Its highest error rate.")] = CanarySettings.max_errors,
     canary_max_slowdown: Annotated[
-        float, typer.Option(help="Its time per token, to the main one's.", rich_help_panel=_CANARY)
+        float, _canary("The highest ratio of its time per token to the main model's.")
     ] = CanarySettings.max_slowdown,
     canary_max_wait: Annotated[
-        float, typer.Option(help="Seconds that a request may wait for a token.", rich_help_panel=_CANARY)
+        float, _canary("Seconds that a request may wait for a token.")
     ] = CanarySettings.max_wait_seconds,
-    coordinator: Annotated[
-        str | None, typer.Option(help="Process 0's HOST:PORT, for JAX.", rich_help_panel=_PROCESSES)
-    ] = None,
-    processes: Annotated[int | None, typer.Option(help="How many.", rich_help_panel=_PROCESSES)] = None,
-    process_id: Annotated[
-        int | None, typer.Option(help="From 0, which listens.", rich_help_panel=_PROCESSES)
-    ] = None,
+    coordinator: Annotated[str | None, _processes("Process 0's HOST:PORT, for JAX.")] = None,
+    processes: Annotated[int | None, _processes("The number of processes.")] = None,
+    process_id: Annotated[int | None, _processes("This process's index. Process 0 serves HTTP.")] = None,
 ) -> None:
     """Serve a model through OpenAI's API."""
     require_serve_extra()
@@ -98,7 +80,7 @@ def serve(
         chosen[CANARY] = with_changes(chosen[MAIN], canary)
     elif trial != CanarySettings():
         raise ConfigError("the canary's options have no effect without --canary")
-    config, *_ = [engine_config(each["settings"]) for each in chosen.values()]
+    config, *_ = [options.engine_config(each["settings"]) for each in chosen.values()]
     if config.max_waiting is None:
         raise ConfigError("a server's queue must be bounded; give max_waiting a number")
     settings = Settings(
@@ -114,10 +96,10 @@ def serve(
         drain_seconds,
         trial if CANARY in chosen else None,
     )
-    _join(coordinator, processes, process_id)
+    _init_distributed(coordinator, processes, process_id)
     if jax.process_count() > 1 and not all(each["mesh"] for each in chosen.values()):
         raise ConfigError("several processes need a --mesh over their devices")
-    loaders = {name: functools.partial(load_model, **choices) for name, choices in chosen.items()}
+    loaders = {name: functools.partial(options.load_model, **choices) for name, choices in chosen.items()}
     if jax.process_index() > 0:
         return launch.follow(loaders)
     _log_to_terminal()
@@ -127,30 +109,25 @@ def serve(
 
 
 def with_changes(choices: dict[str, Any], text: str) -> dict[str, Any]:
-    """`--canary` names a source, or what differs from the main configuration."""
+    """Applies `--canary`, which is a source or a list of settings, to the main configuration."""
     if not (text := text.lstrip("\ufeff").strip()):
         raise ConfigError("--canary takes a source, or settings such as backend=xla")
     if "=" not in text or os.path.exists(text):  # noqa: PTH110 (Path's form raises on a long name)
         return choices | {"source": text}
     changed = choices | {"settings": list(choices["settings"])}
-    # A mesh's axes have commas between them too.
-    for setting in re.split(
-        r"(?i)[,;\s]+(?=(?!(?:sp|ep|tp|pp|attn_tp)\s*=)[a-z][\w-]*\s*=)", text.rstrip(",;")
-    ):
+    for setting in _SEPARATOR.split(text.rstrip(",;")):
         name, _, value = map(str.strip, setting.partition("="))
         if (name := name.lower()) in _CHOICES:
             changed[name] = None if name == "mesh" and value.lower() == "none" else value
-        elif name.replace("-", "_") in ENGINE_SETTINGS:
+        elif name.replace("-", "_") in options.ENGINE_SETTINGS:
             changed["settings"].append(setting)
         else:
-            known = ", ".join(_CHOICES)
-            raise ConfigError(
-                f"--canary has no setting {brief(name)}; it takes {known} and those of --engine"
-            )
+            known = f"{', '.join(_CHOICES)} and those of --engine"
+            raise ConfigError(f"--canary has no setting {brief(name)}; it takes {known}")
     return changed
 
 
-def _join(coordinator: str | None, processes: int | None, number: int | None) -> None:
+def _init_distributed(coordinator: str | None, processes: int | None, number: int | None) -> None:
     if coordinator is None and processes is None and number is None:
         return
     if coordinator is None or processes is None or number is None:

@@ -6,27 +6,24 @@ from typing import Annotated
 import typer
 
 from hla_jax import evaluation
-from hla_jax.cli.options import Backend, Dtype, Mesh, Source, parse_numbers
+from hla_jax.cli.options import Backend, Dtype, Mesh, Results, Source, parse_numbers
 from hla_jax.cli.terminal import AsJson, show_report
 
 
 def sparsity(
     source: Source = "demo",
-    length: Annotated[int, typer.Option(help="Of each prompt, in tokens.")] = 16384,
+    length: Annotated[int, typer.Option(help="Tokens in each prompt.")] = 16384,
     trials: Annotated[int, typer.Option(help="Keys for each setting.")] = 10,
     block_tokens: Annotated[str, typer.Option(help="Sizes of blocks, with commas.")] = "32,64,128",
     top_k_blocks: Annotated[str, typer.Option(help="How many blocks are kept.")] = "4,16",
-    cache_bits: Annotated[str, typer.Option(help='8, or "" for none.')] = "8",
-    cold_ranks: Annotated[str, typer.Option(help='Of cold pages, or "" for none.')] = "16,24",
+    cache_bits: Annotated[str, typer.Option(help='KV cache bits: 8, or "" for none.')] = "8",
+    cold_ranks: Annotated[str, typer.Option(help='Ranks of cold pages, or "" for none.')] = "16,24",
     haystack: Annotated[Path | None, typer.Option(help="A text file. By default, generated prose.")] = None,
-    seed: Annotated[int, typer.Option(help="Draws the keys.")] = 0,
+    seed: Annotated[int, typer.Option(help="Seeds the keys.")] = 0,
     dtype: Dtype = "auto",
     backend: Backend = "auto",
     mesh: Mesh = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(help="A folder for the results as they come. The same command goes on from them."),
-    ] = None,
+    output: Results = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare block-first selection and compression with exact selection: recall, accuracy and speed."""

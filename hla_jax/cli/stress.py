@@ -1,7 +1,7 @@
 """`hla stress`."""
 
 import asyncio
-import contextlib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -24,16 +24,16 @@ def stress(
     api_key: Annotated[str | None, typer.Option(envvar="HLA_API_KEY", help="For --url.")] = None,
     clients: int = 16,
     seconds: float = 60,
-    cases: Annotated[int, typer.Option(help="How many different ones the clients draw from.")] = 200,
-    document_tokens: Annotated[int, typer.Option(help="Of the longest document.")] = 16_384,
+    cases: Annotated[int, typer.Option(help="Distinct cases that the clients draw from.")] = 200,
+    document_tokens: Annotated[int, typer.Option(help="Tokens in the longest document.")] = 16_384,
     disconnects: Annotated[float, typer.Option(help="The share of cases that a client leaves early.")] = 0.1,
-    first_token_seconds: Annotated[float, typer.Option(help="The objective for the 99th percentile.")] = 10,
-    token_seconds: Annotated[float, typer.Option(help="The objective for the 99th percentile.")] = 0.25,
+    first_token_seconds: Annotated[float, typer.Option(help="The p99 objective for the first token.")] = 10,
+    token_seconds: Annotated[float, typer.Option(help="The p99 objective between tokens.")] = 0.25,
     seed: int = 0,
     plot: Annotated[Path | None, typer.Option(help="A picture file for times and memory.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Load a local server with chats, documents and images. Exits with 1 if it misses an objective."""
+    """Load-test a local server with chats, documents and images. Exits with 1 if it misses an objective."""
     require_serve_extra()
     from hla_jax.tools.stress.load import Load, run_load
     from hla_jax.tools.stress.local import local_server, require_local
@@ -45,12 +45,8 @@ def stress(
     objectives = Objectives(first_token_seconds, token_seconds)
     if plot:
         require_plottable(plot)
-    with contextlib.ExitStack() as stack:
-        address = (
-            require_local(url)
-            if url
-            else stack.enter_context(local_server(source or "demo", "--engine", _CACHE))
-        )
+    server = nullcontext(require_local(url)) if url else local_server(source or "demo", "--engine", _CACHE)
+    with server as address:
         report = judge(asyncio.run(run_load(address, api_key, load, remark)), objectives)
     show_report(report, as_json)
     if plot:

@@ -6,7 +6,9 @@ import sys
 from typing import Annotated, Any
 
 import typer
+from rich import box
 from rich.console import Console
+from rich.table import Column, Table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -17,12 +19,17 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
+def figures_table(label: str, *headers: str, padding: Any = (0, 0, 0, 1)) -> Table:
+    columns = (Column(header, justify="right") for header in headers)
+    return Table(label, *columns, box=box.SIMPLE_HEAD, padding=padding)
+
+
 def remark(text: str) -> None:
     console(stderr=True).print(text, style="dim", soft_wrap=True)
 
 
 def show_text(text: str, aside: bool = False) -> None:
-    """A model's text. On a terminal, its control characters are not obeyed."""
+    """Prints model output, to stderr if `aside`. On a terminal, control characters are replaced."""
     file = sys.stderr if aside else sys.stdout
     if file.isatty():
         text = typer.style(_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text), dim=aside)

@@ -7,25 +7,7 @@ from typing import Annotated
 
 import typer
 
-from hla_jax.cli.options import (
-    Backend,
-    Dtype,
-    Engine,
-    Images,
-    Layers,
-    MaxNewTokens,
-    Mesh,
-    Seed,
-    Source,
-    Stop,
-    Stream,
-    Temperature,
-    TopK,
-    TopP,
-    checked_options,
-    load_model,
-    parse_ids,
-)
+from hla_jax.cli import options
 from hla_jax.cli.terminal import AsJson, show_json, show_text
 from hla_jax.errors import PromptError
 from hla_jax.files import read_all, read_text
@@ -33,28 +15,28 @@ from hla_jax.prompts.inputs import PromptReader
 
 
 def generate(
-    source: Source,
+    source: options.Source,
     text: Annotated[str | None, typer.Argument(help="The prompt. By default, standard input.")] = None,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="The prompt, as an option.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="A text file that holds the prompt.")] = None,
     ids: Annotated[str | None, typer.Option(help="The prompt as token ids, such as 1,2,3.")] = None,
-    image: Images = None,
-    max_new_tokens: MaxNewTokens = 256,
-    temperature: Temperature = 0.0,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    seed: Seed = None,
-    stop: Stop = None,
+    image: options.Images = None,
+    max_new_tokens: options.MaxNewTokens = 256,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past a stop token.")] = False,
     logprobs: Annotated[
         int | None, typer.Option(help="With --json: log-probabilities, and this many alternatives.")
     ] = None,
-    dtype: Dtype = "auto",
-    backend: Backend = "auto",
-    mesh: Mesh = None,
-    layers: Layers = None,
-    stream: Stream = False,
-    engine: Engine = None,
+    dtype: options.Dtype = "auto",
+    backend: options.Backend = "auto",
+    mesh: options.Mesh = None,
+    layers: options.Layers = None,
+    stream: options.Stream = False,
+    engine: options.Engine = None,
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt. Without a tokenizer, it prints token ids."""
@@ -63,26 +45,30 @@ def generate(
             "give the prompt in one way only: as an argument, or by --prompt, --prompt-file or --ids"
         )
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
-    options = checked_options(
+    kwargs = options.checked_options(
         max_new_tokens=max_new_tokens, ignore_eos=ignore_eos, logprobs=logprobs, **sampling
     )
-    given = parse_ids(ids) if ids is not None else _prompt_text(prompt if text is None else text, prompt_file)
+    given = (
+        options.parse_ids(ids)
+        if ids is not None
+        else _prompt_text(prompt if text is None else text, prompt_file)
+    )
 
-    options["images"] = image or []
+    kwargs["images"] = image or []
 
     def check(prompts: PromptReader) -> None:
-        options["images"] = prompts.pictures(options["images"])  # read once: a file may be a pipe
-        prompts.read(given, options["images"])
+        kwargs["images"] = prompts.pictures(kwargs["images"])  # read once: a file may be a pipe
+        prompts.read(given, kwargs["images"])
         if stop:
             prompts.require_tokenizer("a stop string")
 
-    llm = load_model(source, dtype, backend, mesh, check, layers, stream, engine)
+    llm = options.load_model(source, dtype, backend, mesh, check, layers, stream, engine)
     if as_json:
-        show_json(dataclasses.asdict(llm.generate(given, **options)))
+        show_json(dataclasses.asdict(llm.generate(given, **kwargs)))
     elif llm.tokenizer is None:
-        print(*llm.generate(given, **options).tokens)
+        print(*llm.generate(given, **kwargs).tokens)
     else:
-        for piece in llm.stream(given, **options):
+        for piece in llm.stream(given, **kwargs):
             show_text(piece)
         print()
 

@@ -14,19 +14,18 @@ from hla_jax.tools.demo.trainer import TrainingProgress
 def train(
     destination: Annotated[Path, typer.Argument(help="The folder to write.")],
     seed: int = 0,
-    fraction: Annotated[float, typer.Option(help="Of the usual steps in each stage.")] = 1.0,
+    fraction: Annotated[float, typer.Option(help="The fraction of each stage's steps to run.")] = 1.0,
     force: Annotated[bool, typer.Option("--force", help="Replace what is there.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train the demo model from generated data. If it is stopped, the same command goes on from there."""
+    """Train the demo model from generated data. If interrupted, the same command resumes."""
     start, reports = time.perf_counter(), []
 
     def report(progress: TrainingProgress) -> None:
         reports.append(progress._asdict())
-        right = ", ".join(f"{task} {share:.1%}" for task, share in progress.accuracy.items())
-        remark(
-            f"{progress.stage}: {progress.step:,} of {progress.steps:,}, loss {progress.loss:.4f}; {right}"
-        )
+        accuracy = ", ".join(f"{task} {share:.1%}" for task, share in progress.accuracy.items())
+        steps = f"{progress.step:,} of {progress.steps:,}"
+        remark(f"{progress.stage}: {steps}, loss {progress.loss:.4f}; {accuracy}")
 
     folder = hla_jax.train(destination, seed=seed, fraction=fraction, force=force, report=report)
     if as_json:

@@ -1,4 +1,4 @@
-"""What each route takes. Whatever is not here is refused."""
+"""The request body of each route. Any other parameter is rejected."""
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -16,8 +16,8 @@ Choices = Annotated[int, Field(ge=1, le=settings.MAX_CHOICES)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 
-# Values with which OpenAI's other parameters ask for nothing. Clients send them by default.
-_IDLE: dict[str, list[Any]] = {
+# The no-op values of OpenAI parameters that are not supported. Clients send them by default.
+_NO_OPS: dict[str, list[Any]] = {
     "annotations": [[]],
     "best_of": [1],
     "detail": ["auto"],
@@ -39,12 +39,12 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_values(cls, given: Any) -> Any:
+    def _drop_no_ops(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        asked = {key: value for key, value in given.items() if value not in (None, *_IDLE.get(key, ()))}
+        asked = {key: value for key, value in given.items() if value not in (None, *_NO_OPS.get(key, ()))}
         known = cls.model_fields
-        for key in [key for key in asked if key not in known][1:]:  # each would cost an error
+        for key in [key for key in asked if key not in known][1:]:  # build only one validation error
             del asked[key]
         return asked
 
@@ -70,11 +70,10 @@ class Generating(Scheduling):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
-    user: str | None = None
-    """OpenAI's label for the end user, which changes no reply."""
+    user: str | None = None  # OpenAI's label for the end user; ignored
 
     @model_validator(mode="after")
-    def _streams_if_told_how(self) -> Self:
+    def _options_need_stream(self) -> Self:
         if self.stream_options and not self.stream:
             raise ValueError("stream_options needs stream")
         return self
@@ -125,8 +124,7 @@ class ToolCall(Body):
     id: str | None = None
     type: Literal["function"] = "function"
     function: Called
-    index: int | None = None
-    """Clients that join a stream's pieces leave it in."""
+    index: int | None = None  # left in by clients that assemble a call from streamed chunks
 
 
 class Message(Body):
@@ -144,7 +142,7 @@ class ChatBody(Generating):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
-    # As they came, since the order of their keys shows in the prompt.
+    # Plain dicts, because the order of their keys shows in the prompt.
     tools: Annotated[Many[dict[str, Any]], Field(max_length=settings.MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none"] = "auto"
     reasoning_effort: Literal["none", "low", "medium", "high", "max"] | None = None

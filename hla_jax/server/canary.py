@@ -1,4 +1,4 @@
-"""Sends a share of requests to a second configuration, for as long as that does well."""
+"""Routes a share of requests to a second configuration, until it fails or slows down too much."""
 
 import statistics
 from collections import deque
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from hla_jax.server.errors import log
 from hla_jax.server.settings import CANARY, MAIN, CanarySettings
 
-WINDOW, LEAST_REQUESTS = 50, 10
+WINDOW, MIN_REQUESTS = 50, 10
 
 
 class Result(NamedTuple):
@@ -23,7 +23,7 @@ class Canary:
         self._recent = {name: deque[Result](maxlen=WINDOW) for name in (MAIN, CANARY)}
 
     def pick(self) -> str:
-        """Evenly spaced, so that few requests meet the share too."""
+        """Picks a configuration. Canary turns are evenly spaced, so the share holds at low traffic too."""
         is_due, self._credit = divmod(self._credit + self.share + 1e-12, 1)
         return CANARY if is_due else MAIN
 
@@ -37,8 +37,8 @@ class Canary:
         if self.share and (fault := self._fault()):
             self._stop(fault)
 
-    def note_wait(self, seconds: float) -> None:
-        """Of a request that is still open: a canary that hangs would never record a result."""
+    def check_wait(self, seconds: float) -> None:
+        """Checks how long an open request has waited: a canary that hangs never records a result."""
         if self.share and seconds > self._settings.max_wait_seconds:
             self._stop(f"a request has waited {seconds:.3g} s for a token")
 
@@ -52,7 +52,7 @@ class Canary:
     def _fault(self) -> str | None:
         recent = self._recent[CANARY]
         failed = sum(each.failed for each in recent)
-        if failed > self._settings.max_errors * max(len(recent), LEAST_REQUESTS):
+        if failed > self._settings.max_errors * max(len(recent), MIN_REQUESTS):
             return f"{failed} of its last {len(recent)} requests failed"
         ours, theirs = map(self._token_seconds, (CANARY, MAIN))
         if ours and theirs and ours > self._settings.max_slowdown * theirs:
@@ -61,4 +61,4 @@ class Canary:
 
     def _token_seconds(self, configuration: str) -> float | None:
         known = [each.token_seconds for each in self._recent[configuration] if each.token_seconds]
-        return statistics.median(known) if len(known) >= LEAST_REQUESTS else None
+        return statistics.median(known) if len(known) >= MIN_REQUESTS else None

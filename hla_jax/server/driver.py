@@ -1,4 +1,4 @@
-"""The loop that steps engines. Across processes, the first tells the others what to do before each step."""
+"""The engine loop. Before each step, process 0 broadcasts its commands to any other processes."""
 
 import contextlib
 import json
@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 import jax
 
 from hla_jax.server.worker import EngineWorker
-from sharding.transfers import from_first_process
+from sharding.transfers import broadcast_bytes
 
 _STOP = "stop"
-_IDLE_SECONDS = 1  # the others wait in a collective, which would time out
+_IDLE_SECONDS = 1  # other processes wait in a collective, which must not time out
 
 
 class _Command(NamedTuple):
     configuration: str
     method: str
     arguments: Sequence[Any]
-    local: Mapping[str, Any] = {}
-    """Further arguments, for the first process alone."""
+    local: Mapping[str, Any] = {}  # keyword arguments that are not broadcast
 
 
 class Driver:
@@ -29,7 +28,7 @@ class Driver:
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
 
     def send(self, configuration: str, method: str, *arguments: Any, **local: Any) -> None:
-        """Has a worker's method called before the next step. Any thread may."""
+        """Queues a call to a worker's method, to run before the next step. Thread-safe."""
         self._commands.put(_Command(configuration, method, arguments, local))
 
     def stop(self) -> None:
@@ -48,13 +47,13 @@ class Driver:
 
     def _next_commands(self) -> list[_Command]:
         if jax.process_index() > 0:
-            return [_Command(*each) for each in json.loads(from_first_process(b"") or b"[]")]
+            return [_Command(*each) for each in json.loads(broadcast_bytes(b"") or b"[]")]
         commands = []
         if not any(worker.has_work for worker in self._workers.values()):
             with contextlib.suppress(queue.Empty):
                 commands.append(self._commands.get(timeout=_IDLE_SECONDS))
         commands += [self._commands.get() for _ in range(self._commands.qsize())]
         if jax.process_count() > 1:
-            told = json.dumps([each[:3] for each in commands], default=lambda order: order.model_dump())
-            from_first_process(told.encode() if commands else b"")
+            text = json.dumps([each[:3] for each in commands], default=lambda spec: spec.model_dump())
+            broadcast_bytes(text.encode() if commands else b"")
         return commands

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's format."""
 
 import logging
 import traceback
@@ -53,8 +53,8 @@ class ApiError(HTTPException):
     @property
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status_code >= 500 else "invalid_request_error"
-        facts = {"type": _TYPES.get(self.status_code, kind), "param": self.parameter, "code": self.code}
-        return {"error": {"message": self.detail.encode(errors="replace").decode(), **facts}}
+        fields = {"type": _TYPES.get(self.status_code, kind), "param": self.parameter, "code": self.code}
+        return {"error": {"message": self.detail.encode(errors="replace").decode(), **fields}}
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body, self.status_code, self.headers)
@@ -72,7 +72,7 @@ def api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError):
-        return _invalid(max(error.errors(), key=lambda fault: len(fault["loc"])))  # a union's nearest miss
+        return _invalid(max(error.errors(), key=lambda fault: len(fault["loc"])))  # a union's best match
     if isinstance(error, HTTPException):
         code = error.detail.lower().replace(" ", "_")
         return ApiError(error.status_code, code, error.detail, headers=error.headers)
@@ -85,7 +85,7 @@ def api_error(error: BaseException) -> ApiError:
 
 
 def log_fault(error: BaseException) -> None:
-    """Without the message, which might quote a prompt."""
+    """Logs the type and traceback, but not the message, which might quote a prompt."""
     log.error("%s at:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)).rstrip())
 
 

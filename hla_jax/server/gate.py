@@ -1,4 +1,4 @@
-"""What surrounds every request: the key, the bound on open work, a client that leaves, and the log."""
+"""ASGI middleware for API keys, the limit on open requests, client disconnects and the access log."""
 
 import asyncio
 import contextlib
@@ -20,25 +20,24 @@ from hla_jax.server.service import Service
 
 
 @dataclass
-class Exchange:
-    """One request and its answer, as `request.state.exchange`."""
+class RequestContext:
+    """The state of one HTTP request, available as `request.state.context`."""
 
-    scope: str = ""
-    """Stands for the API key."""
+    scope: str = ""  # the API key's digest
     began: float = field(default_factory=time.perf_counter)
     is_large: bool = False
     job: Job | None = None
     error: ApiError | None = None
     cleanups: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
-    """For after the last byte of the answer."""
+    """Callbacks that run after the last byte of the response."""
 
 
 class _Connection:
-    """Bounds the body, and then watches for the client to leave."""
+    """Limits the body's size and idle time, and then watches for a disconnect."""
 
     def __init__(self, receive: Receive, send: Send) -> None:
         self.status: int | None = None
-        self.patience = anyio.CancelScope()
+        self.cancel_scope = anyio.CancelScope()
         self._receive, self._send, self._bytes, self._is_answered = receive, send, 0, False
         self._watcher: asyncio.Task[None] | None = None
 
@@ -49,9 +48,8 @@ class _Connection:
             async with asyncio.timeout(settings.BODY_SILENCE_SECONDS):
                 message = await self._receive()
         except TimeoutError:
-            raise ApiError(
-                408, "body_timeout", f"no data came for {settings.BODY_SILENCE_SECONDS} s"
-            ) from None
+            reason = f"no data came for {settings.BODY_SILENCE_SECONDS} s"
+            raise ApiError(408, "body_timeout", reason) from None
         self._bytes += len(message.get("body", b""))
         _require_size(self._bytes)
         if not message.get("more_body"):
@@ -70,10 +68,10 @@ class _Connection:
     async def _watch(self) -> None:
         await self._receive()
         if not self._is_answered:
-            self.patience.cancel()
+            self.cancel_scope.cancel()
 
 
-class Gate:
+class Middleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service, admin_key = app, service, service.settings.admin_key
         # Digests are compared, so the time of a comparison says nothing about a key.
@@ -81,42 +79,41 @@ class Gate:
         self._admin = admin_key and _digest(admin_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, connection = Exchange(), _Connection(receive, send)
-        scope["state"] = {"exchange": exchange}
+        context, connection = RequestContext(), _Connection(receive, send)
+        scope["state"] = {"context": context}
         try:
-            async with exchange.cleanups:
-                exchange.cleanups.callback(connection.close)
-                self._admit(scope, exchange)
-                with connection.patience:
+            async with context.cleanups:
+                context.cleanups.callback(connection.close)
+                self._admit(scope, context)
+                with connection.cancel_scope:
                     await self._app(scope, connection.receive, connection.send)
-                if connection.patience.cancelled_caught:
-                    exchange.error = client_left()
+                if connection.cancel_scope.cancelled_caught:
+                    context.error = client_left()
         except Exception as error:
-            exchange.error = client_left() if isinstance(error, ClientDisconnect) else api_error(error)
-            if exchange.error.code == "internal_error":
+            context.error = client_left() if isinstance(error, ClientDisconnect) else api_error(error)
+            if context.error.code == "internal_error":
                 log_fault(error)
-        if exchange.error and connection.status is None:
-            await exchange.error.response()(scope, receive, connection.send)
-        self._account(scope, exchange, connection.status or 0, time.perf_counter() - exchange.began)
+        if context.error and connection.status is None:
+            await context.error.response()(scope, receive, connection.send)
+        self._record(scope, context, connection.status or 0, time.perf_counter() - context.began)
 
-    def _admit(self, scope: Scope, exchange: Exchange) -> None:
+    def _admit(self, scope: Scope, context: RequestContext) -> None:
         path, headers, service = scope["path"], Headers(scope=scope), self._service
         if path.startswith("/health/"):
             return
-        exchange.scope = self._caller(path, headers)
+        context.scope = self._authenticate(path, headers)
         if (length := headers.get("content-length", "")).isdecimal():
             _require_size(int(length))
         if scope["method"] == "POST":
             if service.is_draining:
                 raise unavailable("the server is shutting down")
             if service.open_requests >= service.settings.most_open:
-                raise ApiError(
-                    429, "queue_full", f"{service.open_requests} requests are open; try again later"
-                )
+                reason = f"{service.open_requests} requests are open; try again later"
+                raise ApiError(429, "queue_full", reason)
             service.open_requests += 1
-            exchange.cleanups.callback(self._leave)
+            context.cleanups.callback(self._leave)
 
-    def _caller(self, path: str, headers: Headers) -> str:
+    def _authenticate(self, path: str, headers: Headers) -> str:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         given = _digest(key.strip()) if scheme.lower() == "bearer" else None
         if path.startswith("/admin/") and (self._keys or self._admin or self._service.settings.allow_open):
@@ -128,33 +125,28 @@ class Gate:
             return given
         elif "origin" in headers and not (self._service.settings.allow_open or _is_local(headers["origin"])):
             # Any web page can make a browser post to loopback.
-            raise ApiError(
-                403, "foreign_origin", "without API keys, other sites' pages may not call this server"
-            )
+            reason = "without API keys, other sites' pages may not call this server"
+            raise ApiError(403, "foreign_origin", reason)
         return ""
 
     def _leave(self) -> None:
         self._service.open_requests -= 1
 
-    def _account(self, scope: Scope, exchange: Exchange, status: int, seconds: float) -> None:
-        """The path is the route's pattern, so nothing that the client wrote is logged."""
+    def _record(self, scope: Scope, context: RequestContext, status: int, seconds: float) -> None:
+        """Updates the metrics and the log. It uses the route's pattern, so no client input is logged."""
         route = f"{scope['method']} {scope['route'].path}" if "route" in scope and status != 405 else "other"
-        job, error, metrics = exchange.job, exchange.error, self._service.metrics
+        job, error, metrics = context.job, context.error, self._service.metrics
         name, status = job.configuration if job else settings.MAIN, error.status_code if error else status
         metrics.requests.labels(name, route, status).inc()
         if error:
             metrics.errors.labels(name, error.code).inc()
-        usage = usage_of(job) if job and job.generations else None
-        for kind, count in usage._asdict().items() if usage else ():
+        usage = usage_of(job)._asdict() if job and job.generations else {}
+        for kind, count in usage.items():
             metrics.tokens.labels(name, kind).inc(count)
         if error or scope["method"] != "GET":
-            facts = {
-                "configuration": job and name,
-                **(usage._asdict() if usage else {}),
-                "error": error and error.code,
-            }
-            told = "".join(f" {key}={value}" for key, value in facts.items() if value is not None)
-            log.info("%s %d %.3f s%s", route, status, seconds, told)
+            fields = {"configuration": job and name, **usage, "error": error and error.code}
+            text = "".join(f" {key}={value}" for key, value in fields.items() if value is not None)
+            log.info("%s %d %.3f s%s", route, status, seconds, text)
 
 
 def _digest(key: str) -> str:
@@ -170,6 +162,5 @@ def _is_local(origin: str) -> bool:
 
 def _require_size(size: int) -> None:
     if size > settings.MAX_BODY_BYTES:
-        raise ApiError(
-            413, "body_too_large", f"the body is past the limit of {settings.MAX_BODY_BYTES >> 20} MiB"
-        )
+        reason = f"the body is past the limit of {settings.MAX_BODY_BYTES >> 20} MiB"
+        raise ApiError(413, "body_too_large", reason)

@@ -1,4 +1,4 @@
-"""Listens, serves until it is told to stop, and drains."""
+"""The server's lifecycle: listen, serve until stopped, and drain."""
 
 import asyncio
 import contextlib
@@ -18,18 +18,18 @@ from hla_jax.server.routes import make_app
 from hla_jax.server.service import Loaders, Service, warm_workers
 from hla_jax.server.settings import Settings
 
-_TICK_SECONDS, _LAST_SECONDS = 0.1, 5
+_TICK_SECONDS, _SHUTDOWN_SECONDS = 0.1, 5
 _KEEP_ALIVE_SECONDS = 75  # longer than clients', so that they never write to a connection that is closing
 
 
 class _Http(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn's own would close the socket at once, and readiness could not say why
+        yield  # uvicorn's handlers close the socket at once, so /health/ready could not report the drain
 
 
 class Server:
-    """It listens from its creation on."""
+    """The HTTP server. Its socket is listening as soon as it is constructed."""
 
     def __init__(self, settings: Settings, loaders: Loaders) -> None:
         self._settings, self._loaders, self._socket = settings, loaders, _listen(settings.host, settings.port)
@@ -43,7 +43,7 @@ class Server:
         self._stops += 1
 
     def run(self) -> None:
-        """Raises the error that ended it, if any."""
+        """Serves until stopped. If loading or an engine thread fails, raises that error."""
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, self.stop)
@@ -58,7 +58,7 @@ class Server:
             ws="none",
             lifespan="off",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_LAST_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
             log_config=None,
             log_level="error",
             access_log=False,
@@ -68,13 +68,13 @@ class Server:
         log.info("Listening on %s", self.url)
         service.load(self._loaders)
         while not (self._stops or service.failure.done() or serving.done()):
-            service.keep_house()
+            service.check_timeouts()
             await asyncio.sleep(_TICK_SECONDS)
         await self._drain(service)
         service.refuse_all("the server is shutting down")
         http.should_exit = True
         await asyncio.gather(serving, announcing)
-        self.has_stray_threads = not await asyncio.to_thread(service.stop, _LAST_SECONDS)
+        self.has_stray_threads = not await asyncio.to_thread(service.stop, _SHUTDOWN_SECONDS)
         if service.failure.done():
             raise service.failure.result()
 
@@ -88,17 +88,14 @@ class Server:
     async def _drain(self, service: Service) -> None:
         service.is_draining, end = True, time.monotonic() + self._settings.drain_seconds
         log.info("Draining: %d requests are open", service.open_requests)
-        while (
-            service.open_requests
-            and self._stops < 2
-            and not service.failure.done()
-            and time.monotonic() < end
-        ):
+        while service.open_requests and time.monotonic() < end:
+            if self._stops >= 2 or service.failure.done():
+                return
             await asyncio.sleep(_TICK_SECONDS)
 
 
 def follow(loaders: Loaders) -> None:
-    """For each process but the first, which tells them when to stop."""
+    """Runs a process other than 0, which follows process 0's commands until told to stop."""
     driver = Driver(warm_workers(loaders))
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)

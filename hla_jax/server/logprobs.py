@@ -1,4 +1,4 @@
-"""Log-probabilities in OpenAI's two forms."""
+"""Log-probabilities in OpenAI's completion and chat formats."""
 
 import codecs
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from hla_jax.prompts.vocabulary import Vocabulary
 class Scored(NamedTuple):
     token: int
     logprob: float | None
-    likeliest: dict[int, float]
+    top: dict[int, float]
 
 
 def scored_prompt(request: Generation) -> Iterator[Scored]:
@@ -23,12 +23,12 @@ def scored_prompt(request: Generation) -> Iterator[Scored]:
 
 def scored_reply(request: Generation, tokens: range) -> Iterator[Scored]:
     for nth in tokens:
-        likeliest = request.top_logprobs[nth] if request.options.alternatives else {}
-        yield Scored(request.tokens[request.prompt_tokens + nth], request.logprobs[nth], likeliest)
+        top = request.top_logprobs[nth] if request.options.alternatives else {}
+        yield Scored(request.tokens[request.prompt_tokens + nth], request.logprobs[nth], top)
 
 
-class Speller:
-    """For one choice, whose tokens come in order."""
+class LogprobFormatter:
+    """Formats the log-probabilities of one choice, whose tokens must come in order."""
 
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary, self._offset = vocabulary, 0
@@ -39,7 +39,7 @@ class Speller:
             "tokens": [self._name(each.token) for each in scores],
             "token_logprobs": [each.logprob for each in scores],
             "top_logprobs": [None if each.logprob is None else self._by_name(each) for each in scores],
-            "text_offset": [self._pass(each.token) for each in scores],
+            "text_offset": [self._advance(each.token) for each in scores],
         }
 
     def for_chat(self, scores: Sequence[Scored]) -> dict[str, Any]:
@@ -47,15 +47,15 @@ class Speller:
             return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
         content = [
-            entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in likeliest.items()]}
-            for token, logprob, likeliest in scores
+            entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
+            for token, logprob, top in scores
         ]
         return {"content": content}
 
     def _by_name(self, score: Scored) -> dict[str, float | None]:
-        """With the token itself. Of two with one name, the likelier stands."""
+        """The top tokens and the chosen one, by text. If two have the same text, the likelier is kept."""
         named: dict[str, float | None] = {}
-        for token, logprob in (*score.likeliest.items(), (score.token, score.logprob)):
+        for token, logprob in (*score.top.items(), (score.token, score.logprob)):
             named.setdefault(self._name(token), logprob)
         return named
 
@@ -69,7 +69,7 @@ class Speller:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _pass(self, token: int) -> int:
+    def _advance(self, token: int) -> int:
         offset = self._offset
         self._offset += len(self._decoder.decode(self._bytes(token, skip_special=True)))
         return offset

@@ -1,4 +1,4 @@
-"""What Prometheus reads. Each server has its own registry."""
+"""Prometheus metrics. Each server has its own registry."""
 
 from collections.abc import Iterator
 
@@ -41,8 +41,8 @@ class Metrics(Collector):
         self.stats: dict[str, Stats] = {}
         own = self._registry = CollectorRegistry()
         self.first_token_seconds, self.token_seconds = (
-            Histogram(f"hla_{name}_seconds", meaning, [_LABEL], buckets=_SECONDS, registry=own)
-            for name, meaning in (
+            Histogram(f"hla_{name}_seconds", text, [_LABEL], buckets=_SECONDS, registry=own)
+            for name, text in (
                 ("first_token", "From a request's body to its first token."),
                 ("token", "From one token of a choice to the next."),
             )
@@ -62,14 +62,14 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         engines = dict(self.stats)
-        for kind, meanings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for name, meaning in meanings.items():
-                family = kind(f"hla_{name}", meaning, labels=[_LABEL])
+        for kind, texts in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, text in texts.items():
+                family = kind(f"hla_{name}", text, labels=[_LABEL])
                 for configuration, stats in engines.items():
                     family.add_metric([configuration], getattr(stats, name))
                 yield family
-        for name, meaning in _TIER_COUNTERS.items():
-            by_tier = CounterMetricFamily(f"hla_tier_{name}", meaning, labels=[_LABEL, "tier"])
+        for name, text in _TIER_COUNTERS.items():
+            by_tier = CounterMetricFamily(f"hla_tier_{name}", text, labels=[_LABEL, "tier"])
             for configuration, stats in engines.items():
                 for tier, counts in stats.tiers.items():
                     by_tier.add_metric([configuration, tier], getattr(counts, name))

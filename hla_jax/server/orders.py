@@ -1,4 +1,4 @@
-"""From a checked body to the engine's requests. Every process of a mesh gets the same from an order."""
+"""Turns a validated body into engine requests, identically in every process of a mesh."""
 
 import re
 import secrets
@@ -18,7 +18,7 @@ from hla_jax.server import settings
 from hla_jax.server.bodies import AppendBody, AskBody, ChatBody, CompletionBody, Generating, ImagePart
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
-_SAMPLE_CHARACTERS, _TOKENS_FROM_A_CUT = 1 << 17, 64
+_CHUNK_CHARACTERS, _SLACK_TOKENS = 1 << 17, 64
 
 
 class Prepared(NamedTuple):
@@ -26,21 +26,21 @@ class Prepared(NamedTuple):
     new_reply: NewReply
 
 
-class Order(BaseModel):
-    """Exactly one of the bodies is given."""
+class RequestSpec(BaseModel):
+    """A request as it is broadcast to all processes. Exactly one of the four bodies is set."""
 
     completion: CompletionBody | None = None
     chat: ChatBody | None = None
     append: AppendBody | None = None
     ask: AskBody | None = None
     scope: str
-    most_new_tokens: int
+    max_new_tokens: int
     session: str | None = None
     starts_session: bool = False
     waited: float = 0
     chat_ids: tuple[list[int], list[int]] | None = None
-    """The first process's, with its images' starts: a template may write the time."""
-    spare_seed: int = Field(default_factory=lambda: secrets.randbits(64))
+    """Process 0's token ids and image offsets, because a chat template may insert the time."""
+    random_seed: int = Field(default_factory=lambda: secrets.randbits(64))
 
     @property
     def generating(self) -> Generating | None:
@@ -71,61 +71,59 @@ class Order(BaseModel):
         return body.logprobs if (body := self.completion or self.ask) else None
 
     def options(self) -> dict[str, Any]:
-        """For `SamplingParams`, but the seed."""
+        """The arguments of `SamplingParams`, except the seed."""
         body = self.generating
         assert body
-        default = self.most_new_tokens if self.chat else min(_DEFAULT_COMPLETION_TOKENS, self.most_new_tokens)
+        default = self.max_new_tokens if self.chat else min(_DEFAULT_COMPLETION_TOKENS, self.max_new_tokens)
         given = self.chat.max_completion_tokens if self.chat else None, body.max_tokens, default
-        if (most := next(each for each in given if each is not None)) > self.most_new_tokens:
-            raise ConfigError(f"max_tokens is {most:,}, past this server's limit of {self.most_new_tokens:,}")
+        if (most := next(each for each in given if each is not None)) > self.max_new_tokens:
+            raise ConfigError(f"max_tokens is {most:,}, past this server's limit of {self.max_new_tokens:,}")
         names = {"temperature", "top_p", "top_k", "stop", "ignore_eos"}
         return body.model_dump(include=names) | {"max_new_tokens": most, "logprobs": self.logprobs}
 
 
-def prepare(llm: LLM, order: Order) -> list[Prepared]:
-    """The slow part, which any thread can do: it tokenises, and decodes images."""
-    reader, sampling = llm.engine.prompts, SamplingParams(**order.options() if order.generating else {})
-    if order.chat:
-        prompts = [_chat_prompt(llm, order.chat)]
-        if order.chat_ids:
-            (ids, starts), pictures = order.chat_ids, (span.picture for span in prompts[0].tokens.images)
+def prepare(llm: LLM, spec: RequestSpec) -> list[Prepared]:
+    """Tokenises the prompts and decodes their images. It is slow, and may run in any thread."""
+    reader, sampling = llm.engine.prompts, SamplingParams(**spec.options() if spec.generating else {})
+    if spec.chat:
+        prompts = [_chat_prompt(llm, spec.chat)]
+        if spec.chat_ids:
+            (ids, starts), pictures = spec.chat_ids, (span.picture for span in prompts[0].tokens.images)
             prompts = [prompts[0]._replace(tokens=Tokens(ids, list(map(Span, starts, pictures))))]
-    elif order.completion:
-        if (choices := len(order.completion.prompts) * order.n) > settings.MAX_CHOICES:
+    elif spec.completion:
+        if (choices := len(spec.completion.prompts) * spec.n) > settings.MAX_CHOICES:
             raise ConfigError(f"prompts times n is {choices:,}, past the limit of {settings.MAX_CHOICES}")
-        for prompt in order.completion.prompts:
+        for prompt in spec.completion.prompts:
             _refuse_long_text(llm, [prompt])
-        prompts = [Prepared(reader.read(each), reader.plain_reply) for each in order.completion.prompts]
+        prompts = [Prepared(reader.read(each), reader.plain_reply) for each in spec.completion.prompts]
     else:
-        body = order.append or order.ask
+        body = spec.append or spec.ask
         assert body
         images = _images({f"images[{nth}]": url for nth, url in enumerate(body.images)})
         prompt = body.prompt if body.prompt or images else []  # which needs no tokenizer
         _refuse_long_text(llm, [prompt])
-        piece = reader.read_piece(prompt, images, order.starts_session)
+        piece = reader.read_piece(prompt, images, spec.starts_session)
         prompts = [Prepared(piece, reader.plain_reply)]
-    tokens = order.n * sum(len(each.tokens.ids) for each in prompts)
-    scored = tokens * order.echoes + order.n * len(prompts) * sampling.max_new_tokens
+    tokens = spec.n * sum(len(each.tokens.ids) for each in prompts)
+    scored = tokens * spec.echoes + spec.n * len(prompts) * sampling.max_new_tokens
     logprobs = scored * (1 + sampling.alternatives) * sampling.wants_logprobs
     for count, what in ((tokens, "prompt tokens over all choices"), (logprobs, "log-probabilities at most")):
-        if count > settings.MAX_REQUEST_TOKENS:
-            raise PromptError(
-                f"the request has {count:,} {what}, past the limit of {settings.MAX_REQUEST_TOKENS:,}"
-            )
+        if count > (limit := settings.MAX_REQUEST_TOKENS):
+            raise PromptError(f"the request has {count:,} {what}, past the limit of {limit:,}")
     return prompts
 
 
-def generations(llm: LLM, order: Order, prompts: Sequence[Prepared]) -> list[Generation]:
-    """`n` for each prompt. With a seed, a prompt's choice i has that seed plus i."""
-    body = order.generating
+def generations(llm: LLM, spec: RequestSpec, prompts: Sequence[Prepared]) -> list[Generation]:
+    """Builds `n` requests for each prompt. With a seed, a prompt's choice i gets that seed plus i."""
+    body = spec.generating
     assert body
-    choices: list[tuple[Tokens, NewReply]] = [prompt for prompt in prompts for _ in range(order.n)]
+    choices: list[tuple[Tokens, NewReply]] = [prompt for prompt in prompts for _ in range(spec.n)]
     seeds = [
-        (order.spare_seed + nth if body.seed is None else body.seed + nth % order.n) % 2**64
+        (spec.random_seed + nth if body.seed is None else body.seed + nth % spec.n) % 2**64
         for nth in range(len(choices))
     ]
-    kind = ScoredGeneration if order.echoes and order.logprobs is not None else Generation
-    return llm.engine.generations(choices, order.options() | {"seed": seeds}, kind)
+    kind = ScoredGeneration if spec.echoes and spec.logprobs is not None else Generation
+    return llm.engine.generations(choices, spec.options() | {"seed": seeds}, kind)
 
 
 def _chat_prompt(llm: LLM, body: ChatBody) -> Prepared:
@@ -147,26 +145,24 @@ def _chat_prompt(llm: LLM, body: ChatBody) -> Prepared:
 
 
 def _refuse_long_text(llm: LLM, parts: Sequence[Any]) -> None:
-    """Stops tokenising at the limit, where the library would take all of it first."""
+    """Rejects text past the context limit early. The library would tokenise all of it first."""
     texts, count = [part for part in parts if isinstance(part, str)], 0
-    if llm.tokenizer is None or sum(map(len, texts)) <= llm.context_limit + _SAMPLE_CHARACTERS:
+    if llm.tokenizer is None or sum(map(len, texts)) <= llm.context_limit + _CHUNK_CHARACTERS:
         return
     for text in texts:
-        for start in range(0, len(text), _SAMPLE_CHARACTERS):
-            count += len(llm.tokenizer.encode(text[start : start + _SAMPLE_CHARACTERS])) - _TOKENS_FROM_A_CUT
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            count += len(llm.tokenizer.encode(text[start : start + _CHUNK_CHARACTERS])) - _SLACK_TOKENS
             if count > llm.context_limit:
                 raise PromptError(f"the prompt has more tokens than the limit of {llm.context_limit:,}")
 
 
 def _images(urls: dict[str, str]) -> list[bytes]:
-    """Only bytes go on to the library, which would open a path."""
+    """Decodes data URLs to bytes, because the library would open a string as a path."""
     if len(urls) > settings.MAX_IMAGES:
         raise PromptError(f"the request has {len(urls):,} images, past the limit of {settings.MAX_IMAGES}")
     images = {where: _data_of(url, where) for where, url in urls.items()}
-    if (pixels := sum(map(pixel_count, images.values(), images))) > settings.MAX_IMAGE_PIXELS:
-        raise PromptError(
-            f"the images have {pixels:,} pixels together, past the limit of {settings.MAX_IMAGE_PIXELS:,}"
-        )
+    if (pixels := sum(map(pixel_count, images.values(), images))) > (limit := settings.MAX_IMAGE_PIXELS):
+        raise PromptError(f"the images have {pixels:,} pixels together, past the limit of {limit:,}")
     return list(images.values())
 
 

@@ -1,4 +1,4 @@
-"""A job's results in OpenAI's shapes, whole or in chunks."""
+"""Formats a job's results as an OpenAI response, whole or in streamed chunks."""
 
 import secrets
 import time
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hla_jax.llm import LLM
 from hla_jax.prompts.tokenizer import vocabulary_of
 from hla_jax.server.jobs import Job, Progress
-from hla_jax.server.logprobs import Speller, scored_prompt, scored_reply
+from hla_jax.server.logprobs import LogprobFormatter, scored_prompt, scored_reply
 
 
 class Usage(NamedTuple):
@@ -18,8 +18,8 @@ class Usage(NamedTuple):
 
 
 def usage_of(job: Job) -> Usage:
-    """A prompt counts once, however many choices it has."""
-    firsts = job.generations[:: job.order.n]
+    """Counts a job's tokens. A prompt counts once, however many choices it has."""
+    firsts = job.generations[:: job.spec.n]
     return Usage(
         sum(request.prompt_tokens for request in firsts),
         sum(min(request.cached_tokens or 0, request.prompt_tokens) for request in firsts),
@@ -27,17 +27,17 @@ def usage_of(job: Job) -> Usage:
     )
 
 
-class Writer:
+class ResponseWriter:
     def __init__(self, job: Job, llm: LLM, model_name: str) -> None:
-        body = job.order.generating
+        body = job.spec.generating
         assert body
-        self._job, self._order, self._body = job, job.order, body
+        self._job, self._spec, self._body = job, job.spec, body
         self._vocabulary = vocabulary_of(llm.tokenizer) if llm.tokenizer else None
-        self._spellers: dict[int, Speller] = {}
+        self._formatters: dict[int, LogprobFormatter] = {}
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if job.order.chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": chat_kind if job.order.chat else "text_completion",
+            "id": f"{'chatcmpl' if job.spec.chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": chat_kind if job.spec.chat else "text_completion",
             "created": int(time.time()),
             "model": model_name,
             "system_fingerprint": job.configuration,
@@ -50,8 +50,8 @@ class Writer:
         ]
         return self._head | {"choices": choices, "usage": self._usage()}
 
-    def chunks(self, news: Sequence[Progress]) -> Iterator[dict[str, Any]]:
-        return (self._head | {"choices": [self._choice(progress)]} for progress in news)
+    def chunks(self, updates: Sequence[Progress]) -> Iterator[dict[str, Any]]:
+        return (self._head | {"choices": [self._choice(progress)]} for progress in updates)
 
     def last_chunks(self) -> Iterator[dict[str, Any]]:
         if self._body.stream_options and self._body.stream_options.include_usage:
@@ -63,26 +63,26 @@ class Writer:
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
     def _choice(self, progress: Progress) -> dict[str, Any]:
-        request, is_first = self._job.generations[progress.choice], progress.choice not in self._spellers
+        request, is_first = self._job.generations[progress.choice], progress.choice not in self._formatters
         if is_first:
-            self._spellers[progress.choice] = Speller(self._vocabulary)
+            self._formatters[progress.choice] = LogprobFormatter(self._vocabulary)
         choice: dict[str, Any] = {"index": progress.choice}
-        if self._order.chat:
+        if self._spec.chat:
             choice["delta" if self._body.stream else "message"] = self._message(progress, is_first)
         else:
-            echo = self._echo(progress.choice) if is_first and self._order.echoes else ""
+            echo = self._echo(progress.choice) if is_first and self._spec.echoes else ""
             choice["text"] = echo + _joined(progress, "text")
         choice |= {"logprobs": None, "finish_reason": request.finish_reason if progress.is_last else None}
-        if self._order.logprobs is not None:
-            speller = self._spellers[progress.choice]
+        if self._spec.logprobs is not None:
+            formatter = self._formatters[progress.choice]
             scores = [*(scored_prompt(request) if is_first else ()), *scored_reply(request, progress.tokens)]
-            choice["logprobs"] = (speller.for_chat if self._order.chat else speller.for_completion)(scores)
+            choice["logprobs"] = (formatter.for_chat if self._spec.chat else formatter.for_completion)(scores)
         if self._body.return_token_ids:
             choice["token_ids"] = [request.tokens[request.prompt_tokens + nth] for nth in progress.tokens]
         return choice
 
     def _message(self, progress: Progress, is_first: bool) -> dict[str, Any]:
-        """Tool calls come whole, at the end."""
+        """Builds a chat message or delta. Tool calls are sent whole, in the last one."""
         message: dict[str, Any] = {"role": "assistant", "content": ""} if is_first else {}
         for key, kind in (("content", "text"), ("reasoning_content", "reasoning")):
             if text := _joined(progress, kind):
@@ -93,8 +93,8 @@ class Writer:
         return message
 
     def _echo(self, choice: int) -> str:
-        assert self._order.completion
-        if isinstance(prompt := self._order.completion.prompts[choice // self._order.n], str):
+        assert self._spec.completion
+        if isinstance(prompt := self._spec.completion.prompts[choice // self._spec.n], str):
             return prompt
         pieces = (self._vocabulary.token_bytes(token, True) for token in prompt) if self._vocabulary else ()
         return b"".join(pieces).decode(errors="replace")

@@ -1,7 +1,7 @@
-"""The routes."""
+"""The HTTP routes."""
 
 import json
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -17,24 +17,24 @@ from hla_jax.errors import brief
 from hla_jax.server import bodies
 from hla_jax.server.canary import Canary
 from hla_jax.server.errors import ApiError, api_error, unavailable
-from hla_jax.server.gate import Exchange, Gate
-from hla_jax.server.jobs import Job, Progress
-from hla_jax.server.orders import Order
-from hla_jax.server.replies import Writer
+from hla_jax.server.gate import Middleware, RequestContext
+from hla_jax.server.jobs import Job, Update
+from hla_jax.server.orders import RequestSpec
+from hla_jax.server.replies import ResponseWriter
 from hla_jax.server.service import Service
 from hla_jax.server.sessions import Entry
 from hla_jax.server.settings import MAIN
 from hla_jax.server.uploads import read_json, text_pieces
 
-_QUICK_BYTES = 1 << 16
+_LARGE_BODY_BYTES = 1 << 16
 _TEXT_BODY = {"requestBody": {"required": True, "content": {"text/plain": {"schema": {"type": "string"}}}}}
 
 
 class _CheckedRequest(Request):
     async def json(self) -> Any:
         data = await self.body()
-        self.state.exchange.is_large = is_large = len(data) > _QUICK_BYTES
-        return await self.app.state.service.aside(read_json, data) if is_large else read_json(data)
+        self.state.context.is_large = is_large = len(data) > _LARGE_BODY_BYTES
+        return await self.app.state.service.in_pool(read_json, data) if is_large else read_json(data)
 
 
 class _CheckedRoute(APIRoute):
@@ -45,37 +45,36 @@ class _CheckedRoute(APIRoute):
             request = _CheckedRequest(given.scope, given.receive)
             kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
             if self.body_field and await request.body() and kind != "application/json":
-                raise ApiError(
-                    415, "not_json", "the body must be JSON, with `Content-Type: application/json`"
-                )
+                reason = "the body must be JSON, with `Content-Type: application/json`"
+                raise ApiError(415, "not_json", reason)
             return await handle(request)
 
         return checked
 
 
 class Call:
-    """What a route does for its caller."""
+    """The operations that routes share, bound to one request."""
 
     def __init__(self, request: Request) -> None:
         self.service: Service = request.app.state.service
-        self.exchange: Exchange = request.state.exchange
+        self.context: RequestContext = request.state.context
 
     def require_model(self, name: str | None) -> None:
         if name not in (None, ours := self.service.settings.name):
-            raise ApiError(
-                404, "model_not_found", f"this server has {ours!r}, and not {brief(name)}", "model"
-            )
+            reason = f"this server has {ours!r}, and not {brief(name)}"
+            raise ApiError(404, "model_not_found", reason, "model")
 
     def session(self, session: str) -> Entry:
-        return self.service.sessions.find(session, self.exchange.scope)
+        return self.service.sessions.find(session, self.context.scope)
 
     async def start(self, entry: Entry | None = None, **body: Any) -> Job:
-        order = Order(scope=self.exchange.scope, most_new_tokens=self.service.settings.max_new_tokens, **body)
-        self.require_model(order.generating.model if order.generating else None)
+        limit = self.service.settings.max_new_tokens
+        spec = RequestSpec(scope=self.context.scope, max_new_tokens=limit, **body)
+        self.require_model(spec.generating.model if spec.generating else None)
         if entry:
-            order.session, order.starts_session = entry.id, not entry.tokens
-        self.exchange.job = job = await self.service.start(order, self.exchange.began, self.exchange.is_large)
-        self.exchange.cleanups.callback(self.service.cancel, job)
+            spec.session, spec.starts_session = entry.id, not entry.tokens
+        self.context.job = job = await self.service.start(spec, self.context.began, self.context.is_large)
+        self.context.cleanups.callback(self.service.cancel, job)
         return job
 
     async def append(self, entry: Entry, body: bodies.AppendBody) -> None:
@@ -83,34 +82,32 @@ class Call:
         entry.tokens = job.session_tokens
 
     async def answer(self, job: Job) -> Response:
-        writer = Writer(job, self.service.models[job.configuration], self.service.settings.name)
+        writer = ResponseWriter(job, self.service.models[job.configuration], self.service.settings.name)
         if job.streams:
-            first = await anext(news := job.news())  # until then, an error can still have its own status
-            headers = {"cache-control": "no-cache"}
-            return StreamingResponse(
-                self._events(job, writer, first, news), 200, headers, "text/event-stream"
-            )
+            first = await anext(updates := job.updates())  # until then, an error can set the HTTP status
+            events = self._events(job, writer, first, updates)
+            return StreamingResponse(events, 200, {"cache-control": "no-cache"}, "text/event-stream")
         await job.finish()
-        if job.order.logprobs is None and not job.order.echoes:
+        if job.spec.logprobs is None and not job.spec.echoes:
             return JSONResponse(writer.whole())
-        return await self.service.aside(lambda: JSONResponse(writer.whole()))
+        return await self.service.in_pool(lambda: JSONResponse(writer.whole()))
 
     async def _events(
-        self, job: Job, writer: Writer, first: Sequence[Progress], later: AsyncIterator[Sequence[Progress]]
+        self, job: Job, writer: ResponseWriter, first: Update, later: AsyncIterator[Update]
     ) -> AsyncIterator[str]:
-        async def written(news: Sequence[Progress]) -> str:
-            is_long = job.order.echoes and any(progress.tokens.start == 0 for progress in news)
-            chunks = writer.chunks(news)
-            return await self.service.aside(_as_events, chunks) if is_long else _as_events(chunks)
+        async def written(update: Update) -> str:
+            is_long = job.spec.echoes and any(progress.tokens.start == 0 for progress in update)
+            chunks = writer.chunks(update)
+            return await self.service.in_pool(_as_events, chunks) if is_long else _as_events(chunks)
 
         yield await written(first)
         try:
-            async for news in later:
-                yield await written(news)
+            async for update in later:
+                yield await written(update)
             yield _as_events(writer.last_chunks()) + "data: [DONE]\n\n"
         except Exception as error:
-            self.exchange.error = api_error(error)
-            yield _as_events([self.exchange.error.body])
+            self.context.error = api_error(error)
+            yield _as_events([self.context.error.body])
 
 
 def _as_events(chunks: Iterable[dict[str, Any]]) -> str:
@@ -145,15 +142,15 @@ async def describe_model(name: str, call: Caller) -> dict[str, Any]:
     call.require_model(name)
     await call.service.ready()
     llm = call.service.models[MAIN]
-    facts = {"max_model_len": llm.context_limit, "takes_images": llm.image_placeholder is not None}
-    return {"id": name, "object": "model", "created": call.service.began, "owned_by": "hla-jax", **facts}
+    fields = {"max_model_len": llm.context_limit, "takes_images": llm.image_placeholder is not None}
+    return {"id": name, "object": "model", "created": call.service.began, "owned_by": "hla-jax", **fields}
 
 
 @router.post("/v1/sessions")
 async def open_session(call: Caller, body: bodies.OpenBody | None = None) -> dict[str, Any]:
     call.require_model(body.model if body else None)
     await call.service.ready()
-    return call.service.sessions.describe(call.service.sessions.open(call.exchange.scope))
+    return call.service.sessions.describe(call.service.sessions.open(call.context.scope))
 
 
 @router.get("/v1/sessions/{session}")
@@ -182,7 +179,7 @@ async def upload(
     call: Caller,
     priority: Annotated[int, Query(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0,
 ) -> dict[str, Any]:
-    """Appends the body's text, and computes it as it arrives."""
+    """Appends the body's text to the session, and prefills it as it arrives."""
     async with call.service.sessions.using(entry := call.session(session), changes=True):
         with call.service.sessions.draft_of(entry) as draft:
             async for piece in text_pieces(request.stream()):
@@ -192,7 +189,7 @@ async def upload(
 
 @router.post("/v1/sessions/{session}/completions")
 async def ask(session: str, body: bodies.AskBody, call: Caller) -> Response:
-    sessions, entry, cleanups = call.service.sessions, call.session(session), call.exchange.cleanups
+    sessions, entry, cleanups = call.service.sessions, call.session(session), call.context.cleanups
     await cleanups.enter_async_context(sessions.using(entry, changes=body.keep))
     job = await call.start(entry, ask=body)
     if body.keep:
@@ -236,18 +233,18 @@ def _canary(call: Call) -> Canary:
     return call.service.canary
 
 
-async def _pass_on(request: Request, error: Exception) -> Response:
+async def _reraise(request: Request, error: Exception) -> Response:
     raise error
 
 
 def make_app(service: Service) -> FastAPI:
-    # The pages of documentation would load scripts from other sites.
+    # No /docs or /redoc, which would load scripts from other sites.
     app = FastAPI(
         title="hla-jax", version=version("hla-jax"), docs_url=None, redoc_url=None, redirect_slashes=False
     )
     app.state.service = service
     app.include_router(router)
     for kind in (HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, _pass_on)  # to the gate, which answers every error
-    app.add_middleware(Gate, service=service)
+        app.add_exception_handler(kind, _reraise)  # the middleware answers every error
+    app.add_middleware(Middleware, service=service)
     return app

@@ -1,4 +1,4 @@
-"""Joins the routes to the engines. It lives in the event loop."""
+"""Connects the routes, in the event loop, to the engine threads."""
 
 import asyncio
 import contextlib
@@ -22,11 +22,11 @@ from hla_jax.server.driver import Driver
 from hla_jax.server.errors import ApiError, api_error, unavailable
 from hla_jax.server.jobs import Job
 from hla_jax.server.metrics import Metrics
-from hla_jax.server.orders import Order, Prepared, prepare
-from hla_jax.server.sessions import Directory
+from hla_jax.server.orders import Prepared, RequestSpec, prepare
+from hla_jax.server.sessions import SessionRegistry
 from hla_jax.server.settings import CANARY, MAIN, Settings
 from hla_jax.server.worker import EngineWorker
-from sharding.transfers import from_first_process
+from sharding.transfers import broadcast_bytes
 
 Loaders = Mapping[str, Callable[[], LLM]]
 Value = TypeVar("Value")
@@ -37,7 +37,7 @@ def warm_workers(loaders: Loaders) -> dict[str, EngineWorker]:
     workers = {name: EngineWorker(load()) for name, load in loaders.items()}
     for worker in workers.values():
         worker.llm.warm_up()
-    from_first_process(b"ready")
+    broadcast_bytes(b"ready")
     return workers
 
 
@@ -45,7 +45,7 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.metrics = settings, Metrics()
         self.canary = Canary(settings.canary) if settings.canary else None
-        self.sessions = Directory(settings.session_seconds, functools.partial(self._send, MAIN))
+        self.sessions = SessionRegistry(settings.session_seconds, functools.partial(self._send, MAIN))
         self.models: dict[str, LLM] = {}
         self.open_requests, self.began = 0, int(time.time())
         self.is_draining = False
@@ -56,7 +56,7 @@ class Service:
         self._jobs: dict[Job, int] = {}
         self._numbers = itertools.count()
         self._refusal: ApiError | None = None
-        self._helpers = {is_long: ThreadPoolExecutor(2, "hla-prompts") for is_long in (False, True)}
+        self._pools = {is_long: ThreadPoolExecutor(2, "hla-prompts") for is_long in (False, True)}
         self.metrics.open_requests.set_function(lambda: self.open_requests)
         self.metrics.sessions.set_function(lambda: len(self.sessions))
         self.metrics.canary_share.set_function(lambda: self.canary.share if self.canary else 0)
@@ -66,21 +66,21 @@ class Service:
         return bool(self.models) and not self.is_draining and not self._refusal
 
     def load(self, loaders: Loaders) -> None:
-        self._in_thread(lambda: self._loop.call_soon_threadsafe(self._drive, warm_workers(loaders)))
+        self._spawn(lambda: self._loop.call_soon_threadsafe(self._drive, warm_workers(loaders)))
 
     async def ready(self) -> None:
         await self._started.wait()
         if self._refusal:
             raise self._refusal
 
-    async def aside(self, function: Callable[..., Value], *arguments: Any, is_long: bool = True) -> Value:
-        """Off the event loop. Short work has threads of its own, so it never waits for long work."""
-        return await self._loop.run_in_executor(self._helpers[is_long], function, *arguments)
+    async def in_pool(self, function: Callable[..., Value], *arguments: Any, is_long: bool = True) -> Value:
+        """Runs a function in a thread pool. Short work has its own pool, so it never waits for long work."""
+        return await self._loop.run_in_executor(self._pools[is_long], function, *arguments)
 
-    async def start(self, order: Order, arrived: float, is_large: bool) -> Job:
-        """The caller must `cancel` it, even if it has ended."""
-        name = self.canary.pick() if self.canary and not order.session else MAIN
-        job, timeout = Job(order, arrived, name, self.metrics, self._ended), order.body.timeout
+    async def start(self, spec: RequestSpec, arrived: float, is_large: bool) -> Job:
+        """Submits a request. The caller must `cancel` the job, even if it has ended."""
+        name = self.canary.pick() if self.canary and not spec.session else MAIN
+        job, timeout = Job(spec, arrived, name, self.metrics, self._ended), spec.body.timeout
         try:
             async with asyncio.timeout(timeout and arrived + timeout - time.perf_counter()):
                 await self.ready()
@@ -88,37 +88,37 @@ class Service:
         except TimeoutError:
             raise DeadlineError(f"the request did not start within its {timeout:g} s") from None
         await self.ready()
-        job.last_news = time.perf_counter()
-        order.waited = job.last_news - arrived
-        if order.chat and jax.process_count() > 1:
-            order.chat_ids = prompts[0].tokens.ids, [span.start for span in prompts[0].tokens.images]
+        job.last_update = time.perf_counter()
+        spec.waited = job.last_update - arrived
+        if spec.chat and jax.process_count() > 1:
+            spec.chat_ids = prompts[0].tokens.ids, [span.start for span in prompts[0].tokens.images]
         self._jobs[job] = number = next(self._numbers)
-        self._send(job.configuration, "submit", number, order, prompts=prompts, job=job)
+        self._send(job.configuration, "submit", number, spec, prompts=prompts, job=job)
         return job
 
     async def _prompts_for(self, job: Job, is_large: bool) -> list[Prepared]:
-        prepared = functools.partial(self.aside, _prepared, job.order, is_long=is_large)
+        prepared = functools.partial(self.in_pool, _prepared, job.spec, is_long=is_large)
         try:
             return await prepared(self.models[job.configuration])
         except HlaError as error:
             if not self.canary or job.configuration == MAIN:
                 raise
             job.configuration, prompts = MAIN, await prepared(self.models[MAIN])
-            self.metrics.errors.labels(CANARY, api_error(error).code).inc()  # so the request was sound
+            self.metrics.errors.labels(CANARY, api_error(error).code).inc()  # main accepted the request
             self.canary.record(CANARY, Result(failed=True))
             return prompts
 
-    def keep_house(self) -> None:
+    def check_timeouts(self) -> None:
         self.sessions.expire()
-        if self.canary and (news := [job.last_news for job in self._jobs if job.configuration == CANARY]):
-            self.canary.note_wait(time.perf_counter() - min(news))
+        if self.canary and (times := [job.last_update for job in self._jobs if job.configuration == CANARY]):
+            self.canary.check_wait(time.perf_counter() - min(times))
 
     def cancel(self, job: Job) -> None:
         if job in self._jobs:
             self._send(job.configuration, "cancel", self._jobs[job])
 
     async def refresh_stats(self) -> None:
-        """If a step takes long, the last ones stand."""
+        """Fetches each engine's stats. If a step takes too long, the previous ones are kept."""
 
         def receive(name: str, done: asyncio.Event, stats: Stats) -> None:
             self.metrics.stats[name] = stats
@@ -139,9 +139,9 @@ class Service:
             job.end(unavailable(why))
 
     def stop(self, seconds: float) -> bool:
-        """Whether its threads have ended by then."""
-        for helpers in self._helpers.values():
-            helpers.shutdown(wait=False, cancel_futures=True)
+        """Stops the engine threads, waits up to `seconds` for each, and returns whether all ended."""
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
         for driver in set(self._drivers.values()):
             driver.stop()
         for thread in self._threads:
@@ -153,13 +153,13 @@ class Service:
         together = jax.process_count() > 1 or any(worker.llm.mesh for worker in workers.values())
         for group in [workers] if together else [{name: worker} for name, worker in workers.items()]:
             self._drivers |= dict.fromkeys(group, driver := Driver(group))
-            self._in_thread(driver.run)
+            self._spawn(driver.run)
         compilations = CompilationCounter()
         self.metrics.compilations.set_function(lambda: compilations.count)
         self.models = {name: worker.llm for name, worker in workers.items()}
         self._started.set()
 
-    def _in_thread(self, work: Callable[[], object]) -> None:
+    def _spawn(self, work: Callable[[], object]) -> None:
         def guarded() -> None:
             try:
                 work()
@@ -180,12 +180,12 @@ class Service:
     def _ended(self, job: Job) -> None:
         del self._jobs[job]
         status = api_error(job.error).status_code if job.error else 200
-        if self.canary and not job.order.session and (status in (200, 408) or status >= 500):
+        if self.canary and not job.spec.session and (status in (200, 408) or status >= 500):
             self.canary.record(job.configuration, Result(status >= 500, job.token_seconds))
 
 
-def _prepared(order: Order, llm: LLM) -> list[Prepared]:
-    prompts = prepare(llm, order)
+def _prepared(spec: RequestSpec, llm: LLM) -> list[Prepared]:
+    prompts = prepare(llm, spec)
     for span in (span for prompt in prompts for span in prompt.tokens.images):
         require_room_for(span.picture)
     return prompts

@@ -1,4 +1,4 @@
-"""Who owns which session, and when it expires. Their contents are the worker's."""
+"""Tracks each session's owner and expiry. The engine worker holds its tokens and KV cache."""
 
 import asyncio
 import contextlib
@@ -13,23 +13,19 @@ from hla_jax.server.settings import MAX_SESSIONS
 from hla_jax.server.worker import no_session
 
 
-def _new_id() -> str:
-    return f"session_{secrets.token_hex(16)}"
-
-
 @dataclass
 class Entry:
     scope: str
-    id: str = field(default_factory=_new_id)
+    id: str = field(default_factory=lambda: f"session_{secrets.token_hex(16)}")
     tokens: int = 0
     users: int = 0
     last_used: float = field(default_factory=time.monotonic)
-    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class Directory:
-    def __init__(self, idle_seconds: float, tell_worker: Callable[..., None]) -> None:
-        self._idle_seconds, self._tell_worker = idle_seconds, tell_worker
+class SessionRegistry:
+    def __init__(self, idle_seconds: float, send: Callable[..., None]) -> None:
+        self._idle_seconds, self._send = idle_seconds, send
         self._entries: dict[str, Entry] = {}
 
     def __len__(self) -> int:
@@ -40,27 +36,23 @@ class Directory:
             raise ApiError(429, "too_many_sessions", f"{MAX_SESSIONS} sessions are open; close one")
         entry = Entry(scope)
         self._entries[entry.id] = entry
-        self._tell_worker("copy_session", None, entry.id)
+        self._send("copy_session", None, entry.id)
         return entry
 
     def find(self, session: str, scope: str) -> Entry:
-        """Another key's looks like none."""
+        """Looks up a session. One that belongs to another API key is reported as missing."""
         if (entry := self._entries.get(session)) is None or entry.scope != scope:
             raise no_session()
         return entry
 
     def close(self, entry: Entry) -> None:
         del self._entries[entry.id]
-        self._tell_worker("close_session", entry.id)
+        self._send("close_session", entry.id)
 
     def describe(self, entry: Entry) -> dict[str, Any]:
-        left = self._idle_seconds - (0 if entry.users else time.monotonic() - entry.last_used)
-        return {
-            "id": entry.id,
-            "object": "session",
-            "tokens": entry.tokens,
-            "expires_in": max(round(left, 1), 0),
-        }
+        idle = 0 if entry.users else time.monotonic() - entry.last_used
+        expires_in = max(round(self._idle_seconds - idle, 1), 0)
+        return {"id": entry.id, "object": "session", "tokens": entry.tokens, "expires_in": expires_in}
 
     def expire(self) -> None:
         for entry in list(self._entries.values()):
@@ -69,22 +61,22 @@ class Directory:
 
     @contextlib.asynccontextmanager
     async def using(self, entry: Entry, changes: bool) -> AsyncIterator[None]:
-        """Changes come one after another."""
+        """Keeps a session from expiring. Requests that change it run one at a time."""
         entry.users += 1
         try:
-            async with entry.changing if changes else contextlib.nullcontext():
+            async with entry.lock if changes else contextlib.nullcontext():
                 yield
         finally:
             entry.users, entry.last_used = entry.users - 1, time.monotonic()
 
     @contextlib.contextmanager
     def draft_of(self, entry: Entry) -> Iterator[Entry]:
-        """A fork, which takes its place unless there is an error."""
+        """Yields a fork of a session, which replaces the session unless the block raises."""
         draft = Entry(entry.scope, tokens=entry.tokens)
-        self._tell_worker("copy_session", entry.id, draft.id)
+        self._send("copy_session", entry.id, draft.id)
         try:
             yield draft
             self.find(entry.id, entry.scope).tokens = draft.tokens
-            self._tell_worker("copy_session", draft.id, entry.id)
+            self._send("copy_session", draft.id, entry.id)
         finally:
-            self._tell_worker("close_session", draft.id)
+            self._send("close_session", draft.id)

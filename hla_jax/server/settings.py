@@ -1,4 +1,4 @@
-"""A server's settings, and the limits on what it is sent."""
+"""Server settings and request limits."""
 
 import ipaddress
 from collections.abc import Sequence
@@ -13,12 +13,10 @@ MAX_NESTING, MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES = 32, 50_000, 200_000, 5_00
 BODY_SILENCE_SECONDS = 60
 MAX_IMAGES, MAX_IMAGE_PIXELS = 16, 50_000_000
 MAX_CHOICES = 128
-MAX_REQUEST_TOKENS = 1 << 22
-"""Of prompts, over all choices. Also the most log-probabilities in a reply."""
+MAX_REQUEST_TOKENS = 1 << 22  # prompt tokens over all choices; also log-probabilities in one response
 MAX_MESSAGES, MAX_TOOLS = 4096, 128
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
-MAX_SESSIONS = 64
-"""For each API key."""
+MAX_SESSIONS = 64  # per API key
 
 
 def is_loopback(host: str) -> bool:
@@ -50,8 +48,7 @@ class Settings:
     api_keys: Sequence[str] = field(default=(), repr=False)
     admin_key: str | None = field(default=None, repr=False)
     allow_open: bool = False
-    most_open: int = 272
-    """Requests for work that are being read, wait or run."""
+    most_open: int = 272  # POST requests that are being read, queued or running
     max_new_tokens: int = 32_768
     session_seconds: float = 600
     drain_seconds: float = 30

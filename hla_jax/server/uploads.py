@@ -1,4 +1,4 @@
-"""Reads bodies: JSON within limits, and a document piece by piece."""
+"""Reads request bodies: JSON within size limits, and streamed text in pieces."""
 
 import codecs
 import io
@@ -24,14 +24,14 @@ def read_json(data: bytes) -> Any:
     try:
         if (encoding := json.detect_encoding(data)) != "utf-8":
             data = data.decode(encoding).encode()
-        _require_modest(data)
+        _check_limits(data)
         return pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError as cause:
         raise ApiError(400, "invalid_json", f"the body is not JSON: {cause}") from None
 
 
-def _require_modest(data: bytes) -> None:
-    """By its punctuation, since parsing millions of values would hold up every stream."""
+def _check_limits(data: bytes) -> None:
+    """Checks the limits by counting punctuation: parsing millions of values would stall every stream."""
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_AS_SQUARE, _NOT_PUNCTUATION)
     _require_at_most(marks.count(b'"') // 2, settings.MAX_STRINGS, "strings")
     marks = b"".join(marks.split(b'"')[::2])
@@ -47,7 +47,7 @@ def _require_at_most(count: int, most: int, what: str) -> None:
 
 
 async def text_pieces(chunks: AsyncIterable[bytes]) -> AsyncIterator[str]:
-    """UTF-8, or UTF-16 with its mark; line ends become newlines. The cuts depend on the text alone."""
+    """Decodes UTF-8, or UTF-16 with a BOM, with universal newlines. The cuts depend only on the text."""
     held = ""
     async for text in _decoded(chunks):
         held += text

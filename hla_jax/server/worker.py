@@ -1,6 +1,6 @@
-"""One configuration's engine, sessions and open work. Only the driver's thread touches it.
+"""One configuration's engine, sessions and open requests. Only the driver's thread uses them.
 
-The processes of a mesh are given the same calls in the same order, and only the first has jobs.
+All processes of a mesh get the same calls in the same order. Only process 0 has jobs.
 """
 
 import time
@@ -20,7 +20,7 @@ from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import Tokens
 from hla_jax.server.errors import ApiError, client_left, log_fault
 from hla_jax.server.jobs import Job, Progress
-from hla_jax.server.orders import Order, Prepared, generations, prepare
+from hla_jax.server.orders import Prepared, RequestSpec, generations, prepare
 from hla_jax.sessions.state import SessionState, after
 
 
@@ -28,7 +28,7 @@ def no_session() -> ApiError:
     return ApiError(404, "session_not_found", "there is no such session; it may have been closed, or expired")
 
 
-def _survive(fault: Exception) -> None:
+def _log_or_raise(fault: Exception) -> None:
     if jax.process_count() > 1:  # the others may not have failed, and are then out of step
         raise fault
     log_fault(fault)
@@ -36,20 +36,17 @@ def _survive(fault: Exception) -> None:
 
 @dataclass
 class _Work:
-    order: Order
+    spec: RequestSpec
     requests: Sequence[Request]
-    context: Tokens | None
-    """For a session: all its tokens before the reply."""
+    context: Tokens | None  # all of the session's tokens before the reply
     job: Job | None
-    unfinished: dict[int, int]
-    """The number of each open request among `requests`, by its id in the engine."""
-    reported: Counter[int] = field(default_factory=Counter)
-    """How many tokens each choice has been given."""
+    unfinished: dict[int, int]  # engine request id -> index in `requests`
+    reported: Counter[int] = field(default_factory=Counter)  # tokens so far, by choice
 
     def progress(self, event: Event) -> Progress:
-        choice = (
-            self.unfinished.pop(event.request_id) if event.finished else self.unfinished[event.request_id]
-        )
+        choice = self.unfinished[event.request_id]
+        if event.finished:
+            del self.unfinished[event.request_id]
         before = self.reported[choice]
         self.reported[choice] += len(event.tokens)
         return Progress(choice, event.deltas, range(before, self.reported[choice]), event.finished)
@@ -67,16 +64,16 @@ class EngineWorker:
         return bool(self._works)
 
     def submit(
-        self, number: int, order: Any, prompts: Sequence[Prepared] | None = None, job: Job | None = None
+        self, number: int, spec: Any, prompts: Sequence[Prepared] | None = None, job: Job | None = None
     ) -> None:
-        order = Order.model_validate(order)
+        spec = RequestSpec.model_validate(spec)
         try:
-            work = self._submit(order, prompts or prepare(self.llm, order), job)
+            work = self._submit(spec, prompts or prepare(self.llm, spec), job)
         except Exception as error:
             if not isinstance(error, HlaError | ApiError):
-                _survive(error)
+                _log_or_raise(error)
             if job:
-                job.end(error.with_traceback(None))  # whose frames would hold a session's pages
+                job.end(error.with_traceback(None))  # its frames would hold a session's pages
             return
         self._works[number] = work
         if job:
@@ -92,7 +89,7 @@ class EngineWorker:
         self._sessions.clear()
 
     def copy_session(self, source: str | None, target: str) -> None:
-        """From None, an empty one."""
+        """Copies a session, or creates an empty one from None."""
         if source is None or source in self._sessions:
             self._sessions[target] = self._sessions[source] if source else SessionState()
 
@@ -100,16 +97,16 @@ class EngineWorker:
         self._sessions.pop(session, None)
 
     def report_stats(self, receive: Callable[[Stats], None] = lambda stats: None) -> None:
-        """Every process does, since reading them also frees pages."""
+        """Reads the engine's stats. Every process must, because reading them also frees pages."""
         receive(self.llm.stats)
 
     def step(self) -> None:
         events = {event.request_id: event for event in self._step_engine()} if self._works else {}
         for number, work in list(self._works.items()):
             own = [events[each] for each in work.unfinished if each in events]
-            news = [work.progress(event) for event in own if not event.error]
-            if work.job and work.order.generating and news:
-                work.job.report(news, self._busy_seconds)
+            updates = [work.progress(event) for event in own if not event.error]
+            if work.job and work.spec.generating and updates:
+                work.job.report(updates, self._busy_seconds)
             error = next((event.error for event in own if event.error), None)
             if error or not work.unfinished:
                 self._end(number, error)
@@ -119,38 +116,38 @@ class EngineWorker:
         try:
             events = self.llm.engine.step()
         except Exception as error:
-            _survive(error)
+            _log_or_raise(error)
             self.llm.engine.core.blame(error.with_traceback(None))
         self._busy_seconds += time.perf_counter() - began
         return events
 
-    def _submit(self, order: Order, prompts: Sequence[Prepared], job: Job | None) -> _Work:
+    def _submit(self, spec: RequestSpec, prompts: Sequence[Prepared], job: Job | None) -> _Work:
         state, context = None, None
-        if order.session:
-            if (state := self._sessions.get(order.session)) is None:
+        if spec.session:
+            if (state := self._sessions.get(spec.session)) is None:
                 raise no_session()
             context = state.followed_by(prompts[0].tokens, self.llm.engine.prompts)
             prompts = [prompts[0]._replace(tokens=context)]
-            if order.ask and not context.ids:
+            if spec.ask and not context.ids:
                 raise PromptError("the session is empty; append a prompt first")
         requests: Sequence[Request] = (
             [state.prefill(prompts[0].tokens)]
-            if state and order.append
-            else generations(self.llm, order, prompts)
+            if state and spec.append
+            else generations(self.llm, spec, prompts)
         )
-        body = order.body
+        body = spec.body
         params = SchedulingParams(
-            body.priority, body.timeout, order.waited, order.scope.encode(), order.changes_session
+            body.priority, body.timeout, spec.waited, spec.scope.encode(), spec.changes_session
         )
         for request in requests:
             request.scheduling, request.start_cache = params, state.cache if state else None
         ids = self.llm.engine.submit_requests(requests)
-        return _Work(order, requests, context, job, {request_id: nth for nth, request_id in enumerate(ids)})
+        return _Work(spec, requests, context, job, {request_id: nth for nth, request_id in enumerate(ids)})
 
     def _end(self, number: int, error: Exception | None) -> None:
         work = self._works.pop(number)
-        first, session = work.requests[0], work.order.session
-        if session in self._sessions and work.context and work.order.changes_session and not error:
+        first, session = work.requests[0], work.spec.session
+        if session in self._sessions and work.context and work.spec.changes_session and not error:
             self._sessions[session] = after(first, work.context)
         for request_id in work.unfinished:
             self.llm.engine.abort(request_id)

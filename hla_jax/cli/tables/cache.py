@@ -1,4 +1,4 @@
-"""Long contexts, tiers and prefixes."""
+"""Tables for the long context, KV cache offloading and prefix caching benchmarks."""
 
 from typing import Any
 
@@ -48,13 +48,8 @@ def show_tiers(name: str, report: dict[str, Any]) -> None:
 
 
 def show_prefixes(name: str, report: dict[str, Any]) -> None:
-    rows = [
-        (
-            task,
-            *(f"{x:.3f}" for x in row["seconds"].values()),
-            f"{row['ratio']:.1f}x",
-            f"{row['difference']:.1e}",
-        )
-        for task, row in report["tasks"].items()
-    ]
+    rows = []
+    for task, row in report["tasks"].items():
+        times = (f"{seconds:.3f}" for seconds in row["seconds"].values())
+        rows.append((task, *times, f"{row['ratio']:.1f}x", f"{row['difference']:.1e}"))
     print(f"\n{Table((name, 'On, s', 'Off, s', 'Ratio', 'Difference'), rows).as_text()}")

@@ -3,12 +3,7 @@
 import itertools
 from typing import Any
 
-from rich import box
-from rich.table import Column, Table
-
-from hla_jax.cli.terminal import console
-
-_HEADERS = "ms", "GFLOP/s", "GB/s", "Bandwidth", "Ours to it", "Error"
+from hla_jax.cli.terminal import console, figures_table
 
 
 def show_kernels(name: str, report: dict[str, Any]) -> None:
@@ -22,8 +17,7 @@ def show_kernels(name: str, report: dict[str, Any]) -> None:
 
 
 def _show_table(rows: list[dict[str, Any]], backend: str) -> None:
-    columns = (Column(header, justify="right") for header in _HEADERS)
-    table = Table("Operator", *columns, box=box.SIMPLE_HEAD, padding=0)
+    table = figures_table("Operator", "ms", "GFLOP/s", "GB/s", "Bandwidth", "Ours to it", "Error", padding=0)
     for row in rows:
         if "failed" in row:
             table.add_row(row["operator"], "failed")

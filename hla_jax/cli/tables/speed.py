@@ -1,23 +1,15 @@
-"""Speed and memory: of whole models, towers, conversion, the harness and start-up."""
+"""Tables of speed and memory for models, vision towers, conversion, the eval harness and start-up."""
 
 from typing import Any
 
-from rich import box
-from rich.table import Column, Table
-
-from hla_jax.cli.terminal import console
+from hla_jax.cli.terminal import console, figures_table
 from hla_jax.memory import readable
 from hla_jax.tools.bench.speed import OURS, PHASES
 
 
 def show_speed(name: str, report: dict[str, Any]) -> None:
-    figures = (Column(header, justify="right") for header in ("Prefill", "Decode", "Ours to it", "Agreement"))
-    table = Table(
-        f"{name}, {report['prompt_tokens']:,} tokens, per second",
-        *figures,
-        box=box.SIMPLE_HEAD,
-        padding=(0, 0, 0, 1),
-    )
+    title = f"{name}, {report['prompt_tokens']:,} tokens, per second"
+    table = figures_table(title, "Prefill", "Decode", "Ours to it", "Agreement")
     for contender, result in report["contenders"].items():
         speeds = [f"{result[phase]:,.1f}" for phase in PHASES]
         ratios = ", ".join(f"{ratio:.2f}x" for ratio in report["ratios"].get(contender, {}).values())
@@ -44,12 +36,8 @@ def show_speed(name: str, report: dict[str, Any]) -> None:
 
 
 def show_towers(name: str, report: dict[str, Any]) -> None:
-    figures = (
-        Column(header, justify="right") for header in ("Weights", "Peak beyond them", "Seconds", "From ours")
-    )
-    table = Table(
-        f"{name}, {report['patches']:,} patches", *figures, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
-    )
+    title = f"{name}, {report['patches']:,} patches"
+    table = figures_table(title, "Weights", "Peak beyond them", "Seconds", "From ours")
     for family, results in report["towers"].items():
         for contender, result in results.items():
             sizes = readable(result["weight_bytes"]), readable(result["bytes_beyond_weights"])
@@ -60,7 +48,7 @@ def show_towers(name: str, report: dict[str, Any]) -> None:
 
 def show_conversion(name: str, report: dict[str, Any]) -> None:
     headers = "Tensors", "Peak anonymous memory", "Seconds", "Plain copy", "Ratio"
-    table = Table(name, *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
+    table = figures_table(name, *headers, padding=(0, 1))
     for row in report["checkpoints"]:
         size, peak = readable(row["checkpoint_bytes"]), readable(row["peak_anonymous_bytes"])
         times = (f"{row[key]:.1f}" for key in ("convert_seconds", "copy_seconds", "ratio"))
@@ -69,15 +57,13 @@ def show_conversion(name: str, report: dict[str, Any]) -> None:
 
 
 def show_harness(name: str, report: dict[str, Any]) -> None:
-    figures = (Column(header, justify="right") for header in ("Metric", "First run", "Seconds", "From ours"))
-    table = Table(name, *figures, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    table = figures_table(name, "Metric", "First run", "Seconds", "From ours")
     for task, results in report["tasks"].items():
         for contender, result in results.items():
             metric = "{} {:.4f}".format(*next(iter(result["metrics"].items())))
             times = (f"{result[key]:.1f}" for key in ("first_seconds", "seconds"))
-            table.add_row(
-                f"{task}, {contender}", metric, *times, f"{result['difference']:.1e}" * (contender != OURS)
-            )
+            difference = f"{result['difference']:.1e}" * (contender != OURS)
+            table.add_row(f"{task}, {contender}", metric, *times, difference)
     console().print(table)
 
 
