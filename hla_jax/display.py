@@ -47,7 +47,7 @@ def as_html(blocks: Iterable[Block]) -> str:
     return "".join(f"<p>{_escaped(each)}</p>" if isinstance(each, str) else each.as_html() for each in blocks)
 
 
-class Shown:
+class Displayable:
     """A report that renders its `_blocks` as text or HTML. A dataclass must set `repr=False`."""
 
     def _blocks(self) -> Iterable[Block]:
@@ -68,7 +68,7 @@ def new_figure(width: float = 7, height: float = 4) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def saved(figure: Any, path: str | os.PathLike[str] | None) -> Any:
+def save_figure(figure: Any, path: str | os.PathLike[str] | None) -> Any:
     if path is not None:
         try:
             figure.savefig(path)
@@ -77,7 +77,7 @@ def saved(figure: Any, path: str | os.PathLike[str] | None) -> Any:
     return figure
 
 
-def runs_of(numbers: Iterable[int]) -> str:
+def format_ranges(numbers: Iterable[int]) -> str:
     """Formats numbers as ranges, such as "0-2, 4". The middle of a long list is left out."""
     runs: list[list[int]] = []
     for number in numbers:

@@ -113,7 +113,7 @@ class LLM:
 
     def warm_up(self) -> None:
         """Compiles every step size and image size, so that no later call but `trace` has to compile."""
-        self._engine.core.warm_up(self._prompts.most_patches)
+        self._engine.core.warm_up(self._prompts.max_patches)
 
     def save(self, path: str | os.PathLike[str], force: bool = False) -> None:
         """Writes the present weights, with the config and tokenizer, as an Orbax checkpoint for `load`.

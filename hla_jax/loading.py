@@ -13,9 +13,9 @@ import jax
 import pallas_kernels as pk
 from hla_jax import memory
 from hla_jax.cache.pools import free_bytes
-from hla_jax.checkpoint.description import describe_model, least_weight_bytes
+from hla_jax.checkpoint.description import describe_model, min_weight_bytes
 from hla_jax.checkpoint.formats import read_contents
-from hla_jax.checkpoint.planning import Planned, plan_weights
+from hla_jax.checkpoint.planning import PlannedWeight, plan_weights
 from hla_jax.checkpoint.reading import read_weights
 from hla_jax.checkpoint.saving import origin_of
 from hla_jax.checkpoint.source import open_source
@@ -33,12 +33,12 @@ from hla_jax.families import Fields, Release, read_release
 from hla_jax.files import read_json, read_optional_json
 from hla_jax.layers.placement import mesh_problem, place
 from hla_jax.llm import LLM
-from hla_jax.planning.planner import mesh_at_hand
+from hla_jax.planning.planner import auto_mesh
 from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.tokenizer import Tokenizer
 from sharding import MeshError, all_reduce_problem
 from sharding.mesh import DeviceMesh, make_mesh
-from sharding.transfers import least_of_processes
+from sharding.transfers import min_over_processes
 
 _log = logging.getLogger("hla_jax")
 
@@ -93,12 +93,12 @@ def load_for(
         wanted = None if release is whole else uses(release)
         release = dataclasses.replace(release, config=engine.applied_to(release.config))
         if isinstance(mesh, str) and mesh.strip().lower() == "auto":
-            free = least_of_processes(memory.device_bytes(jax.local_devices()))
-            mesh = mesh_at_hand(release, backend, dtype, engine, free)
+            free = min_over_processes(memory.device_bytes(jax.local_devices()))
+            mesh = auto_mesh(release, backend, dtype, engine, free)
         devices = None if mesh is None else _mesh(mesh, release.config)
         room = free_bytes(devices) * (devices.degrees.devices if devices else 1)
         if not stream:
-            least, advice = least_weight_bytes(describe_model(release)), "stream, or load only some layers"
+            least, advice = min_weight_bytes(describe_model(release)), "stream, or load only some layers"
             memory.require_room(f"the weights of {source}", least, room, advice)
         check(prompts := prompt_reader(release, folder))
         stop_ids = {*release.stop_ids, *_generation_stop_ids(folder)}
@@ -112,7 +112,7 @@ def load_for(
         as_placed = functools.partial(_as_placed, place(model, devices) if devices else {})
         if streamed := StreamedWeights(model, plan) if stream else None:
             plan = streamed.resident
-        weights = [*map(as_placed, plan), *(streamed.most_held if streamed else ())]
+        weights = [*map(as_placed, plan), *(streamed.peak_buffers if streamed else ())]
         cache = plan_cache(model, engine, weights)
         as_loaded = dataclasses.replace(
             prompts,
@@ -148,7 +148,7 @@ def _mesh(wanted: Any, config: ModelConfig) -> DeviceMesh:
     return mesh
 
 
-def _as_placed(placed: dict[int, jax.ShapeDtypeStruct], weight: Planned) -> jax.ShapeDtypeStruct:
+def _as_placed(placed: dict[int, jax.ShapeDtypeStruct], weight: PlannedWeight) -> jax.ShapeDtypeStruct:
     described = placed.get(id(weight.variable), weight.variable.get_value())
     return jax.ShapeDtypeStruct(described.shape, weight.dtype, sharding=described.sharding)
 

@@ -44,7 +44,7 @@ def device_bytes(devices: Sequence[Any] = ()) -> int:
     return min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
 
 
-def readable(size: float) -> str:
+def format_bytes(size: float) -> str:
     for unit, name in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")):
         if size >= unit:
             return f"{size / unit:,.2f} {name}"
@@ -53,5 +53,5 @@ def readable(size: float) -> str:
 
 def require_room(what: str, needed: int, free: int, advice: str = "") -> None:
     if needed > free:
-        message = f"not enough memory for {what}: {readable(needed)} needed, {readable(free)} free"
+        message = f"not enough memory for {what}: {format_bytes(needed)} needed, {format_bytes(free)} free"
         raise CapacityError(f"{message}; {advice}" if advice else message)

@@ -13,7 +13,7 @@ from hla_jax.config import (
     ModelConfig,
     MoeConfig,
 )
-from hla_jax.display import Table, runs_of
+from hla_jax.display import Table, format_ranges
 
 _RESIDUALS = {AttentionResiduals: "attention residuals", HyperConnections: "hyper-connections"}
 
@@ -44,7 +44,7 @@ def schedule(config: ModelConfig) -> list[dict[str, Any]]:
 
 
 def schedule_table(kinds: list[dict[str, Any]]) -> Table:
-    rows = [(runs_of(k["layers"]), k["mixer"], k["feed_forward"], str(len(k["layers"]))) for k in kinds]
+    rows = [(format_ranges(k["layers"]), k["mixer"], k["feed_forward"], str(len(k["layers"]))) for k in kinds]
     return Table(("Layers", "Mixer", "Feed-forward", "Count"), rows, words=3)
 
 

@@ -46,7 +46,7 @@ def backend_problem(backend: str) -> str:
     if jax.default_backend() != "cpu":
         return f"it is for CPUs, and JAX computes on a {jax.default_backend()}"
     if not cpu.libraries():
-        return cpu.why_absent()
+        return cpu.skip_reason()
     if instruction_set and instruction_set not in cpu.libraries():
         return f"this CPU does not have {instruction_set}"
     return ""

@@ -128,6 +128,6 @@ def in_float32(rows: AnyArray) -> AnyArray:
     return _viewed(rows, value_dtype(rows.dtype)).astype(jnp.float32)
 
 
-def addressable(pool: Pool, sequences: Sequences) -> int:
+def max_rows(pool: Pool, sequences: Sequences) -> int:
     """Returns the most rows that one sequence's page table can address."""
     return sequences.page_table.shape[1] * pool.shape[1]

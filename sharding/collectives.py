@@ -30,7 +30,7 @@ def all_gather(x: Array, axes: Axes, axis: int = 0) -> Array:
     return lax.all_gather(x, axes, axis=axis % x.ndim, tiled=True) if size(axes) > 1 else x
 
 
-def own_part(x: Array, axes: Axes, axis: int = 0) -> Array:
+def local_shard(x: Array, axes: Axes, axis: int = 0) -> Array:
     """This device's slice of `x`: the inverse of `all_gather`."""
     length = x.shape[axis] // size(axes)
     return lax.dynamic_slice_in_dim(x, index(axes) * length, length, axis) if size(axes) > 1 else x

@@ -69,24 +69,22 @@ class Degrees:
         return list(map(range, edges, edges[1:]))
 
     @classmethod
-    def all_of(cls, devices: int) -> Iterator[Self]:
+    def candidates(cls, devices: int) -> Iterator[Self]:
         for pp, sp, ep, tp in _factors(devices, 4):
             yield from (cls(pp, sp, ep, tp, part) for part in _divisors(tp))
 
-    def nearest(
-        self, fits: Callable[["Degrees"], bool], most_devices: int, count: int = 3
-    ) -> list["Degrees"]:
+    def nearest(self, fits: Callable[["Degrees"], bool], max_devices: int, count: int = 3) -> list["Degrees"]:
         """Returns the closest meshes that fit: by number of devices, then axis by axis."""
         own = dataclasses.astuple(self)
 
         def distance(other: Degrees) -> tuple[float, float, bool]:
             ratios = [abs(math.log(a / b)) for a, b in zip(dataclasses.astuple(other), own, strict=True)]
-            devices = abs(math.log(other.devices / min(self.devices, most_devices)))
+            devices = abs(math.log(other.devices / min(self.devices, max_devices)))
             return round(devices, 6), round(sum(ratios), 6), other.attn_tp != other.tp
 
         found: list[Degrees] = []
-        for devices in sorted(range(1, most_devices + 1), key=lambda n: abs(math.log(n / self.devices))):
-            found += filter(fits, Degrees.all_of(devices))
+        for devices in sorted(range(1, max_devices + 1), key=lambda n: abs(math.log(n / self.devices))):
+            found += filter(fits, Degrees.candidates(devices))
             if len(found) >= count:
                 break
         return sorted(found, key=distance)[:count]

@@ -16,12 +16,12 @@ Experts = Callable[[Array, Array, Array], Array]
 _MARGIN = 1.25
 
 
-def own_experts(ids: Int[Array, "*shape"], each: int, device: Array | int) -> Int[Array, "*shape"]:
+def local_experts(ids: Int[Array, "*shape"], each: int, device: Array | int) -> Int[Array, "*shape"]:
     """Maps expert ids to local ids on `device`, or to -1 if elsewhere. Every device has `each` experts."""
     return jnp.where(ids // each == device, ids % each, -1)
 
 
-def load_of_devices(
+def device_loads(
     ids: Int[Array, "tokens picks"], used: Array, each: int, devices: int
 ) -> Int[Array, " devices"]:
     """Counts the (token, expert) pairs that each device computes."""
@@ -34,7 +34,7 @@ def capacity(tokens: int, picks: int, devices: int) -> int:
     return min(tokens, math.ceil(max(_MARGIN * expected, expected + 3 * expected**0.5)))
 
 
-def dispatched(
+def dispatch_and_combine(
     experts: Experts,
     x: Float[Array, "tokens inputs"],
     ids: Int[Array, "tokens picks"],
@@ -55,7 +55,7 @@ def dispatched(
     queues = empty.at[device, places].set(jnp.arange(tokens), mode="drop")
 
     def one_round(out: Array, queue: Int[Array, "devices size"]) -> Array:
-        local_ids = own_experts(ids.at[queue].get(mode="fill", fill_value=-1), each, device[..., None])
+        local_ids = local_experts(ids.at[queue].get(mode="fill", fill_value=-1), each, device[..., None])
         rows, weights = (part.at[queue].get(mode="fill", fill_value=0) for part in (x, shares))
         sent = (part.reshape(devices * size, -1) for part in (rows, local_ids, weights))
         results = experts(*(collectives.all_to_all(part, axes) for part in sent))

@@ -20,7 +20,7 @@ _NO_ROW = jnp.iinfo(jnp.int32).max
 
 
 @dataclasses.dataclass(frozen=True)
-class SpreadPages:
+class ShardedPages:
     """A striped KV cache in `shard_map`: device `d` of `n` along `axes` has a sequence's rows `d::n`.
 
     So all devices have the same page table, and an equal share of any context. Per-token arrays cover
@@ -49,7 +49,7 @@ class SpreadPages:
         Devices along `copies` have the same keys, so in a split step they share out the queries.
         """
         copies = copies if self.shard.axes else ()
-        q, weights = (collectives.own_part(self._gather(x), copies) for x in (q, weights))
+        q, weights = (collectives.local_shard(self._gather(x), copies) for x in (q, weights))
         share = SequenceShard(self.shard.step, len(q), copies)
         sequences, pooling = self._own_rows(share.sequences, keys, tokens_per_row)
         rows, scores = scored_select(
@@ -61,7 +61,7 @@ class SpreadPages:
         best = jnp.sort(best[:, :top_k], axis=1)
         if collectives.size(copies) > 1:
             best = collectives.all_gather(self._gather(best), copies)
-            best = collectives.own_part(best, self.shard.axes)
+            best = collectives.local_shard(best, self.shard.axes)
         return jnp.where(best == _NO_ROW, -1, best)
 
     def attention(
@@ -93,7 +93,7 @@ class SpreadPages:
         log_totals = collectives.all_gather(log_total[None], self.axes)
         out = jax.nn.softmax(log_totals, axis=0)[collectives.index(self.axes)][..., None] * out
         add = collectives.psum_scatter if self.shard.axes else collectives.psum
-        merged = collectives.own_part(jax.nn.logsumexp(log_totals, axis=0), self.shard.axes)
+        merged = collectives.local_shard(jax.nn.logsumexp(log_totals, axis=0), self.shard.axes)
         return add(out, self.axes).astype(q.dtype), merged
 
     def _gather(self, x: Array) -> Array:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 import pallas_kernels as pk
 from pallas_kernels.arithmetic import einsum
-from pallas_kernels.kda import checked_start, gates
+from pallas_kernels.kda import gates, validate_args
 from sharding import collectives
 from sharding.errors import MeshError
 from sharding.rules import Axes
@@ -37,7 +37,7 @@ def kda(
     """
     if axis not in mesh.shape:
         raise MeshError(f"the mesh has no axis {axis!r}; it has {', '.join(map(str, mesh.shape))}")
-    edges, states = checked_start(q, k, v, log_decay, beta, boundaries, initial_state)
+    edges, states = validate_args(q, k, v, log_decay, beta, boundaries, initial_state)
     if not len(q):
         return jnp.asarray(v), states
     return _on_mesh(mesh, axis, backend, (q, k, v, log_decay, beta), edges, states)
@@ -83,7 +83,7 @@ def gated_kda(
         q, k, v = (x.astype(inputs.v.dtype) for x in (q, k, v))
         return _recurrence(shard, backend, (q, k, v, decay, beta), states)
 
-    return gates.around(recurrence, inputs, weights, state, shard, **options)
+    return gates.with_gates(recurrence, inputs, weights, state, shard, **options)
 
 
 def _recurrence(

@@ -23,7 +23,7 @@ def put(array: np.ndarray, stage: Mesh) -> Array:
     return jax.make_array_from_callback(array.shape, whole, lambda _: array, dtype=array.dtype)
 
 
-def hand_over(arrays: Any, spec: PartitionSpec, source: Mesh, target: Mesh) -> Any:
+def send_to_stage(arrays: Any, spec: PartitionSpec, source: Mesh, target: Mesh) -> Any:
     """Moves arrays between pipeline stages. Each device sends its shard to its counterpart in `target`."""
     sharding = NamedSharding(target, spec)
     if jax.process_count() == 1:
@@ -37,23 +37,23 @@ def hand_over(arrays: Any, spec: PartitionSpec, source: Mesh, target: Mesh) -> A
     return jax.tree.map(received, arrays, _permute(both)(jax.tree.map(lambda x: _stacked(x, both), arrays)))
 
 
-def everywhere(mesh: DeviceMesh, array: Array) -> Array:
+def gather_to_hosts(mesh: DeviceMesh, array: Array) -> Array:
     """Gathers a stage's array onto one device of every process."""
     stage = array.sharding.mesh  # type: ignore[attr-defined]
     array = array if array.is_fully_replicated else _gather(stage)(array)
     if jax.process_count() > 1 and len({d.process_index for d in stage.devices.flat}) < jax.process_count():
         whole = PartitionSpec()
-        copies = [array if to == stage else hand_over(array, whole, stage, to) for to in mesh.stages]
+        copies = [array if to == stage else send_to_stage(array, whole, stage, to) for to in mesh.stages]
         array = next(copy for copy in copies if copy.addressable_shards)
     return array.addressable_data(0)
 
 
 def fetch(mesh: DeviceMesh, array: Array) -> np.ndarray:
     """Gathers a stage's array into every process's host memory."""
-    return np.asarray(array if jax.process_count() == 1 else everywhere(mesh, array))
+    return np.asarray(array if jax.process_count() == 1 else gather_to_hosts(mesh, array))
 
 
-def least_of_processes(number: int) -> int:
+def min_over_processes(number: int) -> int:
     """The minimum over processes of a number below 2**62, so that they agree on a machine-dependent value."""
     if jax.process_count() == 1:
         return number

@@ -11,15 +11,15 @@ from hla_jax import outline
 from hla_jax.analysis.novelty import leaves, shown
 from hla_jax.analysis.subject import FILES, Subject, by_pattern, dtype_and_shape, read_subject
 from hla_jax.checkpoint.regions import Runs
-from hla_jax.checkpoint.shards import DTYPES, Stored
-from hla_jax.display import Block, Shown, Table, runs_of
+from hla_jax.checkpoint.shards import DTYPES, StoredTensor
+from hla_jax.display import Block, Displayable, Table, format_ranges
 from hla_jax.errors import CheckpointError
 
 _CHUNK_VALUES = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Difference(Shown):
+class Difference(Displayable):
     a: str
     b: str
     config: list[dict[str, Any]]
@@ -97,7 +97,7 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator
 
 
 def _text(key: str, value: Any) -> str:
-    return runs_of(value) if key == "layers" and isinstance(value, list) else shown(value)
+    return format_ranges(value) if key == "layers" and isinstance(value, list) else shown(value)
 
 
 def _change(old: Any, new: Any, values: bool) -> str:
@@ -108,7 +108,7 @@ def _change(old: Any, new: Any, values: bool) -> str:
     return "revalued" if values and not _same_bytes(old, new) else ""
 
 
-def _same_bytes(*both: Stored) -> bool:
+def _same_bytes(*both: StoredTensor) -> bool:
     dtype = DTYPES.get(both[0].dtype, DTYPES["U8"])
     count = both[0].size // dtype.itemsize
     for start in range(0, count, _CHUNK_VALUES):

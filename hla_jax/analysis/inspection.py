@@ -8,14 +8,14 @@ from typing import Any
 import pallas_kernels as pk
 from hla_jax import outline
 from hla_jax.analysis.subject import read_subject
-from hla_jax.display import Block, Shown, Table
-from hla_jax.memory import readable
+from hla_jax.display import Block, Displayable, Table
+from hla_jax.memory import format_bytes
 
 _BACKENDS = "reference", "xla", "native", "ascend", "gpu", "tpu"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Inspection(Shown):
+class Inspection(Displayable):
     family: str | None
     """The model's family, or None if `load` would refuse its config."""
     nearest_family: str
@@ -44,7 +44,7 @@ class Inspection(Shown):
             yield f"{self.family}: {status}."
         if self.parameters and self.checkpoint_bytes:
             counts = f"{self.parameters:,} parameters in {self.tensors:,} tensors"
-            size = f"{self.checkpoint_bytes:,} bytes ({readable(self.checkpoint_bytes)})"
+            size = f"{self.checkpoint_bytes:,} bytes ({format_bytes(self.checkpoint_bytes)})"
             yield f"{counts}, by {self.tensors_from}: {size}."
         if self.schedule:
             yield outline.schedule_table(self.schedule)

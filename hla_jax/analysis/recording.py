@@ -16,7 +16,7 @@ import numpy as np
 from hla_jax import memory, outline
 from hla_jax.analysis.difference import changed_settings
 from hla_jax.config import HyperConnections, ModelConfig
-from hla_jax.display import runs_of
+from hla_jax.display import format_ranges
 from hla_jax.errors import CheckpointError, ConfigError, HlaError, brief
 from hla_jax.families.settings import MAX_LAYERS
 from hla_jax.files import refuse_lfs_pointer, replacing
@@ -74,7 +74,7 @@ class Recording:
         loaded, ran = config.numbers, self.ran(whole)
         if not set(loaded) <= set(ran) or not set(self.layers) <= set(whole.numbers):
             theirs = ran if "loaded_layers" in self.arrays else self.layers
-            yield f"it has layers {runs_of(theirs)}, and this model {runs_of(loaded)}"
+            yield f"it has layers {format_ranges(theirs)}, and this model {format_ranges(loaded)}"
         shapes = dict(_shapes(whole, tokens))
         selects = any(key.endswith(_SELECTIONS) for key in self.arrays)
         required = {f"layers.{number}.{name}" for number in self.layers for name in _SELECTIONS if selects}

@@ -15,7 +15,7 @@ from hla_jax.analysis.novelty import Novelty, Reading, nearest_reading
 from hla_jax.checkpoint.description import expected_tensors
 from hla_jax.checkpoint.formats import read_contents
 from hla_jax.checkpoint.orbax.manifest import MANIFEST
-from hla_jax.checkpoint.shards import FP8, INDEX, Stored, tensor_bytes, weight_map
+from hla_jax.checkpoint.shards import FP8, INDEX, StoredTensor, tensor_bytes, weight_map
 from hla_jax.checkpoint.source import open_config
 from hla_jax.checkpoint.subset import uses
 from hla_jax.errors import CheckpointError
@@ -39,7 +39,7 @@ class Subject:
     def bytes(self) -> int | None:
         if self.stated_bytes or not self._complete:
             return self.stated_bytes
-        return sum(x.size if isinstance(x, Stored) else tensor_bytes(x) for x in self.tensors.values())
+        return sum(x.size if isinstance(x, StoredTensor) else tensor_bytes(x) for x in self.tensors.values())
 
     @property
     def parameters(self) -> int | None:

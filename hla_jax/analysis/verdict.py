@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from hla_jax.display import Block, Shown, Table, new_figure, saved
+from hla_jax.display import Block, Displayable, Table, new_figure, save_figure
 
 STAGES = OPERATORS, LAYERS, END_TO_END = "operators", "layers", "end-to-end"
 
@@ -38,7 +38,7 @@ class Check:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Verification(Shown):
+class Verification(Displayable):
     model: str
     reference: str
     tokens: int
@@ -85,7 +85,7 @@ class Verification(Shown):
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.set_title(self._verdict(), parse_math=False, wrap=True)
         figure.legend(loc="outside right center")
-        return saved(figure, path)
+        return save_figure(figure, path)
 
     def _verdict(self) -> str:
         if self.faults:

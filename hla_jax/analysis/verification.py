@@ -13,7 +13,7 @@ from hla_jax.analysis import peer
 from hla_jax.analysis.end_to_end import BFLOAT16, FLOAT32, check_end_to_end
 from hla_jax.analysis.layerwise import PARTS, check_layers
 from hla_jax.analysis.operator_suite.cases import small_cases
-from hla_jax.analysis.operator_suite.outcome import outcome_of
+from hla_jax.analysis.operator_suite.outcome import run_case
 from hla_jax.analysis.recording import (
     GREEDY_TOKENS,
     Recording,
@@ -27,7 +27,7 @@ from hla_jax.analysis.recording import (
 from hla_jax.analysis.verdict import END_TO_END, LAYERS, OPERATORS, STAGES, Check, Verification
 from hla_jax.analysis.versions import packages
 from hla_jax.config import ModelConfig, MoeConfig
-from hla_jax.display import runs_of
+from hla_jax.display import format_ranges
 from hla_jax.errors import ConfigError, NonFiniteError, PromptError, brief, is_number, require_integer
 from hla_jax.evaluation.filler import filler
 from hla_jax.llm import LLM
@@ -55,7 +55,7 @@ def verify(
     tolerance: the error allowed in each part of a layer. By default 2e-4, or 0.1 if either side is bfloat16.
     say: called with a message as each long step starts.
     """
-    stages = checked_stages(stages, tolerance)
+    stages = parse_stages(stages, tolerance)
     if not isinstance(llm, LLM):
         raise ConfigError(f"the model to verify must come from hla_jax.load, and {brief(llm)} does not")
     say("running the reference")
@@ -96,14 +96,16 @@ def verify(
 def _unchecked(recording: Recording, whole: ModelConfig, checks: list[Check]) -> dict[str, str]:
     skipped = {}
     if layers := sorted(set(whole.numbers) - {check.layer for check in checks}):
-        skipped[f"layers {runs_of(layers)}"] = "they are not loaded, or the reference has nothing of them"
+        skipped[f"layers {format_ranges(layers)}"] = (
+            "they are not loaded, or the reference has nothing of them"
+        )
     fields = {name for number in recording.layers for name in recording.of_layer(number)}
     if unknown := sorted(fields - {*PARTS, "index_scores"}):
         skipped[", ".join(unknown[:8])] = "a layer's trace has no such field"
     return skipped
 
 
-def checked_stages(stages: Sequence[str], tolerance: float | None) -> list[str]:
+def parse_stages(stages: Sequence[str], tolerance: float | None) -> list[str]:
     if tolerance is not None and not (is_number(tolerance) and tolerance > 0):
         raise ConfigError(f"tolerance must be a positive number, not {brief(tolerance)}")
     given = [str(each).strip().lower() for each in (stages.split(",") if isinstance(stages, str) else stages)]
@@ -117,7 +119,7 @@ def describe(llm: LLM) -> str:
     return f"{llm.family} on {llm.model.backend} in {llm.model.dtype}{how}"
 
 
-def usual_prompt(llm: LLM, tokens: int | None, images: int) -> list[int]:
+def default_prompt(llm: LLM, tokens: int | None, images: int) -> list[int]:
     count = min(DEFAULT_TOKENS, max(1, llm.context_limit - GREEDY_TOKENS)) if tokens is None else tokens
     require_integer("tokens", count, 1, llm.context_limit)
     placeholder = llm.engine.prompts.image_format.placeholder_id if llm.engine.prompts.image_format else 0
@@ -133,7 +135,7 @@ def _recording(
     llm: LLM, reference: Any, prompt: Prompt | None, images: Sequence[Any], tokens: Any
 ) -> Recording:
     if isinstance(reference, LLM) or (isinstance(reference, str) and reference == TRANSFORMERS):
-        prompt = usual_prompt(llm, tokens, len(images)) if prompt is None else prompt
+        prompt = default_prompt(llm, tokens, len(images)) if prompt is None else prompt
         if isinstance(reference, LLM):
             architectures = (architecture(each.origin.whole) for each in (reference, llm))
             refuse_differences("the reference", changed_parts(*architectures))
@@ -201,6 +203,6 @@ def _require_ids_in_range(recording: Recording, whole: ModelConfig, length: int)
 def _check_operators(llm: LLM) -> Iterator[Check]:
     for case in small_cases():
         if case.name.endswith(llm.model.dtype):
-            outcome = outcome_of(case, llm.model.backend)
+            outcome = run_case(case, llm.model.backend)
             error, note = outcome.get("error", math.inf), outcome.get("message", "")[:200]
             yield Check(OPERATORS, case.name, error, case.tolerance, note=note)

@@ -18,7 +18,7 @@ class Allocation:
     slot: int
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     state: Snapshot | None = None  # recurrent state that the first step must load into the slot
-    original: int | None = None  # a shared page that the first step must copy before writing to it
+    copy_from: int | None = None  # a shared page that the first step must copy before writing to it
 
 
 class BlockManager:
@@ -27,9 +27,9 @@ class BlockManager:
     A page of the prefix tree that nobody holds is idle. It counts as free, and is evicted as a last resort.
     """
 
-    def __init__(self, slots: int, pages: int, page_size: int, most_snapshots: int | None = None) -> None:
+    def __init__(self, slots: int, pages: int, page_size: int, max_snapshots: int | None = None) -> None:
         self.total_pages, self._page_size = pages, page_size
-        self.tree = PrefixTree(most_snapshots)
+        self.tree = PrefixTree(max_snapshots)
         self.evicted_pages = 0
         self._slots = list(reversed(range(slots)))
         # Freed pages are reused first, so that a reserved pool touches as little memory as it can.
@@ -68,7 +68,7 @@ class BlockManager:
         must_copy = ends_mid_page and (self._ref_counts[shared[-1]] > 1 or shared[-1] in self.tree)
         self.hold(shared)
         if must_copy:
-            allocation.original = allocation.pages.pop()
+            allocation.copy_from = allocation.pages.pop()
         if self.extend(allocation, tokens):
             return allocation
         self.close(allocation)
@@ -90,9 +90,9 @@ class BlockManager:
 
     def started(self, allocation: Allocation) -> None:
         """Releases the copied page once the first step is queued, since every device runs steps in order."""
-        if allocation.original is not None:
-            self.release([allocation.original])
-        allocation.state = allocation.original = None
+        if allocation.copy_from is not None:
+            self.release([allocation.copy_from])
+        allocation.state = allocation.copy_from = None
 
     def hold(self, pages: Sequence[int]) -> None:
         for page in pages:
@@ -120,7 +120,7 @@ class BlockManager:
         self.tree.set_page(key, page)
 
     def forget_prefixes(self) -> None:
-        self.tree = PrefixTree(self.tree.most_snapshots)
+        self.tree = PrefixTree(self.tree.max_snapshots)
         self._freed.extend(self._idle)
         self._idle.clear()
 

@@ -16,10 +16,10 @@ from hla_jax.cache.size import CacheSize
 from hla_jax.layers.model import Model
 from pallas_kernels.pages import reserve
 from sharding.mesh import DeviceMesh
-from sharding.transfers import least_of_processes
+from sharding.transfers import min_over_processes
 
 
-def own_bytes(shapes: Any) -> int:
+def shard_bytes(shapes: Any) -> int:
     """Returns the bytes of one shard of each of these arrays, summed."""
     return sum(
         math.prod(array.sharding.shard_shape(array.shape) if array.sharding else array.shape)
@@ -34,7 +34,7 @@ def bytes_on_a_device(model: Model, shapes: Any) -> Int[np.ndarray, " stages"]:
     held = np.zeros(len(stages), np.int64)
     for array in jax.tree.leaves(shapes):
         there = [not s.devices or s.devices.devices.flat[0] in array.sharding.device_set for s in stages]
-        held[there] += own_bytes(array)
+        held[there] += shard_bytes(array)
     return held
 
 
@@ -42,7 +42,7 @@ def free_bytes(mesh: DeviceMesh | None) -> int:
     """Returns the free bytes of the fullest device. All processes get the same figure, and decide alike."""
     if not mesh:
         return memory.device_bytes()
-    return least_of_processes(memory.device_bytes(mesh.whole.local_devices))
+    return min_over_processes(memory.device_bytes(mesh.whole.local_devices))
 
 
 def pool_dtype(dtype: str, backend: str) -> DTypeLike:

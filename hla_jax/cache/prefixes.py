@@ -30,11 +30,11 @@ def page_keys(
 class PrefixTree:
     """Recurrent state cannot be rewound, so a request can only resume from a page that has a snapshot.
 
-    `most_snapshots` is None for a model without such state, which can resume from any page.
+    `max_snapshots` is None for a model without such state, which can resume from any page.
     """
 
-    def __init__(self, most_snapshots: int | None = None) -> None:
-        self.most_snapshots = most_snapshots
+    def __init__(self, max_snapshots: int | None = None) -> None:
+        self.max_snapshots = max_snapshots
         self.snapshots: OrderedDict[bytes, Snapshot] = OrderedDict()
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
@@ -51,7 +51,7 @@ class PrefixTree:
                 break
             pages.append(page)
         usable = len(pages)
-        while usable and self.most_snapshots is not None and keys[usable - 1] not in self.snapshots:
+        while usable and self.max_snapshots is not None and keys[usable - 1] not in self.snapshots:
             usable -= 1
         return pages, usable
 
@@ -72,7 +72,7 @@ class PrefixTree:
         if key in self._pages:
             self._depths[key], self.snapshots[key] = depth, snapshot
             self.snapshots.move_to_end(key)
-        while len(self.snapshots) > (self.most_snapshots or 0):
+        while len(self.snapshots) > (self.max_snapshots or 0):
             spare = (each for each in self.snapshots if not is_awaited(each, self._depths[each]))
             del self.snapshots[leaving := next(spare, next(iter(self.snapshots)))], self._depths[leaving]
 

@@ -48,13 +48,13 @@ class SessionCacheManager:
         return reference is not None
 
     def drop_surplus(
-        self, block_manager: BlockManager, most_pages: int, in_use: Collection[SessionCache | None]
+        self, block_manager: BlockManager, max_pages: int, in_use: Collection[SessionCache | None]
     ) -> bool:
-        """Drops the oldest idle cache, if several together hold more than `most_pages` pages."""
-        if len(self._pages) < 2 or sum(map(len, self._pages.values())) <= most_pages:
+        """Drops the oldest idle cache, if several together hold more than `max_pages` pages."""
+        if len(self._pages) < 2 or sum(map(len, self._pages.values())) <= max_pages:
             return False
         idle = next((each for each in self._pages if each() not in in_use), None)
-        if idle is None or len(set[int]().union(*self._pages.values())) <= most_pages:
+        if idle is None or len(set[int]().union(*self._pages.values())) <= max_pages:
             return False
         block_manager.release(self._drop(idle))
         return True

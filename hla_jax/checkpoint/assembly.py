@@ -5,13 +5,13 @@ import math
 import ml_dtypes
 import numpy as np
 
-from hla_jax.checkpoint.planning import Part, Planned
-from hla_jax.checkpoint.regions import Box, Runs, box_of, overlap, runs_of, shape_of, within
-from hla_jax.checkpoint.shards import DTYPES, FP8, Stored
+from hla_jax.checkpoint.planning import Part, PlannedWeight
+from hla_jax.checkpoint.regions import Box, Runs, box_of, format_ranges, overlap, shape_of, within
+from hla_jax.checkpoint.shards import DTYPES, FP8, StoredTensor
 from hla_jax.errors import CheckpointError
 
 
-def fill(array: np.ndarray, box: Box, weight: Planned) -> None:
+def fill(array: np.ndarray, box: Box, weight: PlannedWeight) -> None:
     """Fills `array` with the weight's values in `box`, and with zeros past the weight's edges."""
     shape = weight.variable.get_value().shape
     for axis, (indices, size) in enumerate(zip(box, shape, strict=True)):
@@ -28,7 +28,7 @@ def _fill_from(part: Part, target: np.ndarray, wanted: Box, covered: Box) -> Non
         whole = _read_runs(part, Runs(np.array([0]), math.prod(stored.shape))).reshape(stored.shape)
         target[...] = piece.view(whole).reshape(shape_of(covered))[within(wanted, covered)]
         return
-    runs = runs_of(wanted, covered, piece.start or 0)
+    runs = format_ranges(wanted, covered, piece.start or 0)
     if not scales and DTYPES[stored.dtype] == target.dtype and target.flags.c_contiguous:
         stored.read_into(target, runs)
         _refuse_nan_codes(stored, target)
@@ -61,7 +61,7 @@ def _scale_of_each(
     return by_row[:, np.arange(columns) // block[1]].reshape(-1)[first % columns :][:count]
 
 
-def _refuse_nan_codes(stored: Stored, values: np.ndarray) -> None:
+def _refuse_nan_codes(stored: StoredTensor, values: np.ndarray) -> None:
     if stored.dtype == "U8" and stored.name.endswith("scale") and values.max() == 255:
         raise CheckpointError(f"{stored.name} in {stored.file} is invalid: scale byte 255 stands for NaN")
     if stored.dtype == FP8 and (values.max() == 255 or values.view(np.int8).max() == 127):

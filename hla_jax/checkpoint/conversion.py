@@ -18,7 +18,7 @@ from hla_jax.checkpoint.orbax.pieces import plan_pieces, split_rows
 from hla_jax.checkpoint.orbax.writer import finished_piece, write_piece
 from hla_jax.checkpoint.planning import plan_weights
 from hla_jax.checkpoint.progress import Advance, progress_bar
-from hla_jax.checkpoint.shards import INDEX, Contents, Stored, parse_header
+from hla_jax.checkpoint.shards import INDEX, Contents, StoredTensor, parse_header
 from hla_jax.checkpoint.source import open_source, read_small_files, write_small_files
 from hla_jax.errors import CheckpointError, ConfigError, brief
 from hla_jax.families import read_release
@@ -118,7 +118,7 @@ def _write_safetensors(folder: Path, contents: Contents, files: Mapping[str, byt
     return resumed
 
 
-def _shard_bytes(header: bytes, tensors: list[Stored], advance: Advance) -> Iterator[memoryview]:
+def _shard_bytes(header: bytes, tensors: list[StoredTensor], advance: Advance) -> Iterator[memoryview]:
     yield memoryview(len(header).to_bytes(8, "little") + header)
     for cut in (cut for tensor in tensors for cut in split_rows(tensor)):
         yield cut.read().reshape(-1).view(np.uint8).data

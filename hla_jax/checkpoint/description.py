@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from hla_jax.checkpoint.shards import FP8, Stored
+from hla_jax.checkpoint.shards import FP8, StoredTensor
 from hla_jax.config import ModelConfig
 from hla_jax.families.layout import Piece, Shape, Tensor
 from hla_jax.families.quantisation import Fp8Storage
@@ -20,7 +20,7 @@ from hla_jax.layers.weights import ArrayFormat, Fp8Weight, format_of, named_weig
 from pallas_kernels.matmul.formats import scale_shape
 
 _log = logging.getLogger("hla_jax")
-Found = Mapping[str, Stored]
+Found = Mapping[str, StoredTensor]
 
 
 class Described(NamedTuple):
@@ -61,7 +61,7 @@ def expected_tensors(release: Release, found: Found | None = None) -> dict[str, 
     return {piece.tensor.name: piece.tensor for weight in weights for piece in weight.pieces}
 
 
-def least_weight_bytes(model: Model) -> int:
+def min_weight_bytes(model: Model) -> int:
     """Returns the weights' size if no float takes more than two bytes."""
     shapes = [variable.get_value() for _, variable in named_weights(model)]
     return sum(shape.size * min(2, shape.dtype.itemsize) for shape in shapes)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from hla_jax.checkpoint import disk
 from hla_jax.errors import CapacityError, CheckpointError, ConfigError, brief
 from hla_jax.files import writing_error
-from hla_jax.memory import readable
+from hla_jax.memory import format_bytes
 
 PARTIAL = ".hla-partial"
 _MAX_LINK_HOPS = 40
@@ -61,10 +61,11 @@ class Destination:
             needed, (total, _, free) = size - disk.tree_bytes(self.draft), shutil.disk_usage(self.draft)
         if total and needed > free:  # some network file systems report no size
             raise CapacityError(
-                f"not enough disk space for {self.path}: {readable(needed)} needed, {readable(free)} free"
+                f"not enough disk space for {self.path}: "
+                f"{format_bytes(needed)} needed, {format_bytes(free)} free"
             )
 
-    def holds_other_than(self, stamp: bytes) -> bool:
+    def has_other_draft(self, stamp: bytes) -> bool:
         """Whether `begin` would discard an earlier run's work."""
         return self._has_progress() and disk.read_bytes(self._stamp) != stamp
 

@@ -50,5 +50,5 @@ def _send_to_first(values: np.ndarray, holder: Any) -> np.ndarray:
     source = plain_mesh(np.array([holder]), ("one",))
     first = plain_mesh(np.array([min(jax.devices(), key=_rank)]), ("one",))
     sent = transfers.put(np.ascontiguousarray(values).reshape(-1).view(np.uint8), source)
-    received = jax.block_until_ready(transfers.hand_over(sent, PartitionSpec(), source, first))
+    received = jax.block_until_ready(transfers.send_to_stage(sent, PartitionSpec(), source, first))
     return values if jax.process_index() else np.asarray(received).view(values.dtype).reshape(values.shape)

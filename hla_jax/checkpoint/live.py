@@ -12,7 +12,7 @@ import numpy as np
 from hla_jax.checkpoint.description import describe_model, describe_weights
 from hla_jax.checkpoint.gathering import gather
 from hla_jax.checkpoint.regions import Box, Runs, box_of, boxes_of, shape_of
-from hla_jax.checkpoint.shards import DTYPES, FP8, Stored
+from hla_jax.checkpoint.shards import DTYPES, FP8, StoredTensor
 from hla_jax.errors import CheckpointError, ConfigError
 from hla_jax.families.layout import Piece, Shape
 from hla_jax.families.release import Release
@@ -41,7 +41,7 @@ class _Weight(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class _LiveTensor(Stored):
+class _LiveTensor(StoredTensor):
     sources: list[tuple[Piece, _Weight]]
 
     def read_into(self, target: np.ndarray, runs: Runs | None = None) -> None:
@@ -68,7 +68,9 @@ class _LiveTensor(Stored):
         return whole
 
 
-def live_tensors(release: Release, model: Model, loaded: Mapping[str, Stored]) -> dict[str, Stored]:
+def live_tensors(
+    release: Release, model: Model, loaded: Mapping[str, StoredTensor]
+) -> dict[str, StoredTensor]:
     """Returns the `loaded` tensors that the model holds, each in a dtype that keeps its values."""
     variables, weights = dict(named_weights(model)), {}
     sources: dict[str, list[tuple[Piece, str]]] = {}
@@ -86,7 +88,7 @@ def live_tensors(release: Release, model: Model, loaded: Mapping[str, Stored]) -
         scales = weights[path.removesuffix("packed") + "scale"]
         return weights[path]._replace(scales=(scales, release.fp8.block))
 
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     unscaled = set()
     for name, held in sources.items():
         if len(types := {type_of(*each) for each in held}) == 1:

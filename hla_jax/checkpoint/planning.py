@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from hla_jax.checkpoint.description import Found, describe_weights, fp8_scales_of
-from hla_jax.checkpoint.shards import DTYPES, FP8, Stored
+from hla_jax.checkpoint.shards import DTYPES, FP8, StoredTensor
 from hla_jax.errors import CheckpointError
 from hla_jax.families.layout import Piece, Tensor
 from hla_jax.families.release import Release
@@ -21,12 +21,12 @@ _FLOATS = ("F32", "BF16", "F16")
 
 class Part(NamedTuple):
     piece: Piece
-    stored: Stored
-    scales: tuple[Stored, tuple[int, int]] | None = None
+    stored: StoredTensor
+    scales: tuple[StoredTensor, tuple[int, int]] | None = None
     """The FP8 scales and their block shape, if the tensor is dequantised on load."""
 
 
-class Planned(NamedTuple):
+class PlannedWeight(NamedTuple):
     """One weight, and the stored tensors that fill it."""
 
     variable: nnx.Variable
@@ -38,7 +38,7 @@ class Planned(NamedTuple):
         return math.prod(self.variable.get_value().shape) * self.dtype.itemsize
 
 
-def plan_weights(release: Release, model: Model, found: Found, folder: Path) -> list[Planned]:
+def plan_weights(release: Release, model: Model, found: Found, folder: Path) -> list[PlannedWeight]:
     """Matches weights to tensors. A missing, misshapen or unexpected tensor is an error."""
     plan, matcher = [], _TensorMatcher(found)
     for _, variable, pieces in describe_weights(release, model, found):
@@ -48,7 +48,7 @@ def plan_weights(release: Release, model: Model, found: Found, folder: Path) -> 
         else:
             # Weights stay as stored. Float16, or a stack of mixed types, widens exactly to float32.
             dtype = DTYPES["BF16" if {part.stored.dtype for part in parts} == {"BF16"} else "F32"]
-        plan.append(Planned(variable, dtype, parts))
+        plan.append(PlannedWeight(variable, dtype, parts))
     unexpected = [
         f"{name} is unexpected"
         for name in found
@@ -67,7 +67,7 @@ class _TensorMatcher:
         self.claimed: set[str] = set()
         self.problems: list[str] = []
 
-    def claim(self, wanted: Tensor, dtypes: tuple[str, ...]) -> Stored | None:
+    def claim(self, wanted: Tensor, dtypes: tuple[str, ...]) -> StoredTensor | None:
         if (stored := self._found.get(wanted.name)) is None:
             self.problems.append(f"{wanted.name} is missing")
             return None

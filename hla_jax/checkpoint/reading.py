@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from hla_jax.checkpoint.assembly import fill
-from hla_jax.checkpoint.planning import Planned
+from hla_jax.checkpoint.planning import PlannedWeight
 from hla_jax.checkpoint.progress import Advance, progress_bar
 from hla_jax.checkpoint.regions import Box, box_of, shape_of
 
@@ -17,11 +17,11 @@ _ALIGNMENT = 64  # on a CPU, JAX adopts a buffer with this alignment and copies 
 _BATCH_BYTES = 64 << 20
 _READERS = 4
 
-Place = Callable[[Planned], jax.ShapeDtypeStruct]
+Place = Callable[[PlannedWeight], jax.ShapeDtypeStruct]
 
 
 class _Slice(NamedTuple):
-    weight: Planned
+    weight: PlannedWeight
     box: Box
     devices: list[Any]  # this process's devices that hold it; None is the default device
 
@@ -30,7 +30,7 @@ class _Slice(NamedTuple):
         return math.prod(shape_of(self.box)) * self.weight.dtype.itemsize
 
 
-def read_weights(plan: Sequence[Planned], progress: bool | None, place: Place | None = None) -> None:
+def read_weights(plan: Sequence[PlannedWeight], progress: bool | None, place: Place | None = None) -> None:
     """Fills the planned weights. By default, only a large checkpoint shows a progress bar.
 
     `place` gives a weight's sharding, and its shape on the devices, which zeros may pad at the end of
@@ -55,7 +55,7 @@ def read_weights(plan: Sequence[Planned], progress: bool | None, place: Place | 
         )
 
 
-def _slices(weight: Planned, placed: jax.ShapeDtypeStruct | None) -> list[_Slice]:
+def _slices(weight: PlannedWeight, placed: jax.ShapeDtypeStruct | None) -> list[_Slice]:
     if placed is None:
         return [_Slice(weight, box_of((), weight.variable.get_value().shape), [None])]
     holders: dict[Box, list[Any]] = {}

@@ -41,7 +41,7 @@ class Runs(NamedTuple):
     length: int
 
 
-def runs_of(inner: Box, outer: Box, first: int = 0) -> Runs:
+def format_ranges(inner: Box, outer: Box, first: int = 0) -> Runs:
     """Returns the fewest runs that cover `inner`, if `outer` is stored row-major from flat index `first`."""
     cut = max((axis for axis in range(len(outer)) if inner[axis] != outer[axis]), default=-1)
     starts, length = np.array([first]), math.prod(shape_of(inner)[max(cut, 0) :])

@@ -16,7 +16,7 @@ from hla_jax.checkpoint.orbax.manifest import MANIFEST, write_manifest
 from hla_jax.checkpoint.orbax.pieces import plan_pieces
 from hla_jax.checkpoint.orbax.writer import write_piece
 from hla_jax.checkpoint.progress import progress_bar
-from hla_jax.checkpoint.shards import Contents, Stored, header_for, index_for, tensors_in
+from hla_jax.checkpoint.shards import Contents, StoredTensor, header_for, index_for, tensors_in
 from hla_jax.checkpoint.source import read_small_files, write_small_files
 from hla_jax.config import ModelConfig
 from hla_jax.errors import CapacityError, CheckpointError, ConfigError
@@ -87,7 +87,7 @@ def save_model(origin: Origin, model: Model, path: str | os.PathLike[str], force
         on_first(target.publish)
 
 
-def _as_shards(origin: Origin, loaded: Mapping[str, Stored], live: dict[str, Stored]) -> Contents:
+def _as_shards(origin: Origin, loaded: Mapping[str, StoredTensor], live: dict[str, StoredTensor]) -> Contents:
     """Assigns tensors to their original shards. The headers are reused if no dtype has changed."""
     if all(name in live and live[name].dtype == tensor.dtype for name, tensor in loaded.items()):
         return Contents(origin.headers, origin.index_file, live)

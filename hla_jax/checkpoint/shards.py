@@ -33,7 +33,7 @@ DTYPES: dict[str, np.dtype] = {
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Stored:
+class StoredTensor:
     """A tensor in a safetensors file. Subclasses find its values elsewhere."""
 
     name: str
@@ -64,7 +64,7 @@ class Contents(NamedTuple):
 
     headers: dict[str, bytes]  # by file name
     index_file: bytes | None
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, StoredTensor]
 
 
 def escapes_folder(file: str) -> bool:
@@ -112,7 +112,7 @@ def read_shards(folder: Path, wanted: Callable[[str], bool] | None = None) -> Co
             f"{folder} has no weights: neither model.safetensors nor an {INDEX} that lists any"
         )
     headers: dict[str, bytes] = {}
-    found: dict[str, Stored] = {}
+    found: dict[str, StoredTensor] = {}
     for file in files:
         headers[file.relative_to(folder).as_posix()], tensors = _read_header(file)
         _add(found, tensors)
@@ -125,21 +125,21 @@ def read_shards(folder: Path, wanted: Callable[[str], bool] | None = None) -> Co
     return Contents(headers, None if places is None else read_bytes(folder / INDEX), found)
 
 
-def tensors_in(folder: Path, headers: Mapping[str, bytes]) -> dict[str, Stored]:
+def tensors_in(folder: Path, headers: Mapping[str, bytes]) -> dict[str, StoredTensor]:
     """Lists the tensors in these headers. Their files need not exist."""
-    found: dict[str, Stored] = {}
+    found: dict[str, StoredTensor] = {}
     for name, header in headers.items():
         _add(found, parse_header(folder / name, header))
     return found
 
 
-def _add(found: dict[str, Stored], tensors: Iterable[Stored]) -> None:
+def _add(found: dict[str, StoredTensor], tensors: Iterable[StoredTensor]) -> None:
     for tensor in tensors:
         if (first := found.setdefault(tensor.name, tensor)) is not tensor:
             raise CheckpointError(f"{tensor.name} is stored twice, in {first.file} and in {tensor.file}")
 
 
-def _read_header(path: Path) -> tuple[bytes, list[Stored]]:
+def _read_header(path: Path) -> tuple[bytes, list[StoredTensor]]:
     try:
         if not path.is_file():
             raise CheckpointError(f"the shard {path} is absent")
@@ -162,7 +162,7 @@ def _read_header(path: Path) -> tuple[bytes, list[Stored]]:
     return header, tensors
 
 
-def parse_header(path: Path, header: bytes) -> list[Stored]:
+def parse_header(path: Path, header: bytes) -> list[StoredTensor]:
     """Returns a safetensors header's tensors, in file order."""
     entries, end = parse_object(header, f"the header of {path}"), 8 + len(header)
     entries.pop("__metadata__", None)
@@ -177,13 +177,13 @@ def parse_header(path: Path, header: bytes) -> list[Stored]:
     return tensors
 
 
-def _entry(path: Path, data_start: int, name: str, entry: Any) -> Stored:
+def _entry(path: Path, data_start: int, name: str, entry: Any) -> StoredTensor:
     try:
         dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
         valid = isinstance(dtype, str) and all(is_integer(n) and n >= 0 for n in (*shape, begin, end))
         size = math.prod(shape) * DTYPES[dtype].itemsize if valid and dtype in DTYPES else abs(end - begin)
         if valid and size == end - begin:
-            return Stored(name, shape, dtype, path, data_start + begin, size)
+            return StoredTensor(name, shape, dtype, path, data_start + begin, size)
     except (TypeError, KeyError, ValueError):
         pass
     raise CheckpointError(f"{path} is damaged: its header describes {name} as {brief(entry)}")

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from hla_jax.checkpoint.assembly import fill
-from hla_jax.checkpoint.planning import Planned
+from hla_jax.checkpoint.planning import PlannedWeight
 from hla_jax.checkpoint.reading import aligned_empty
 from hla_jax.checkpoint.regions import box_of, shape_of
 from hla_jax.layers.model import Model
@@ -15,14 +15,14 @@ from hla_jax.layers.weights import metadata, named_weights
 
 
 class StreamedWeights:
-    def __init__(self, model: Model, plan: Sequence[Planned]) -> None:
+    def __init__(self, model: Model, plan: Sequence[PlannedWeight]) -> None:
         planned = {id(weight.variable): weight for weight in plan}
         self._layers = [[planned.pop(id(own)) for _, own in named_weights(layer)] for layer in model.layers]
         self.resident = list(planned.values())  # the embedding, the head and the vision tower
         self._by_expert: dict[int, dict[Any, list[Any]]] = {}
 
     @property
-    def most_held(self) -> list[jax.ShapeDtypeStruct]:
+    def peak_buffers(self) -> list[jax.ShapeDtypeStruct]:
         """The peak bytes in memory: the largest layer, counting only three of its routed experts."""
         sizes = (
             sum(3 * each.size // each.variable.shape[0] if _is_routed(each) else each.size for each in layer)
@@ -41,7 +41,7 @@ class StreamedWeights:
             for weight in self._layers[index]
         ]
 
-    def _of_expert(self, weight: Planned, expert: int) -> Planned:
+    def _of_expert(self, weight: PlannedWeight, expert: int) -> PlannedWeight:
         """Keeps only this expert's parts, so that `fill` does not scan hundreds of others."""
         if (key := id(weight.variable)) not in self._by_expert:
             self._by_expert[key] = parts = collections.defaultdict(list)
@@ -51,11 +51,11 @@ class StreamedWeights:
         return weight._replace(parts=self._by_expert[key][expert])
 
 
-def _is_routed(weight: Planned) -> bool:
+def _is_routed(weight: PlannedWeight) -> bool:
     return metadata(weight.variable)["logical_axes"][0] == "experts"
 
 
-def _read(weight: Planned, *place: int) -> jax.Array:
+def _read(weight: PlannedWeight, *place: int) -> jax.Array:
     box = box_of(place, weight.variable.shape)
     fill(buffer := aligned_empty(shape_of(box), weight.dtype), box, weight)
     return jax.device_put(buffer)

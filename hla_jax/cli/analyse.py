@@ -11,7 +11,7 @@ import hla_jax
 from hla_jax.analysis import peer
 from hla_jax.analysis.recording import read_recording
 from hla_jax.analysis.verdict import STAGES
-from hla_jax.analysis.verification import TRANSFORMERS, checked_stages, describe, usual_prompt
+from hla_jax.analysis.verification import TRANSFORMERS, default_prompt, describe, parse_stages
 from hla_jax.cli.options import Backend, Dtype, Images, Layers, Mesh, Source, Stream, load_model, parse_ids
 from hla_jax.cli.terminal import AsJson, remark, show_report
 from hla_jax.display import new_figure
@@ -62,7 +62,7 @@ def trace(
         raise ConfigError(f"{destination} exists; --force replaces it")
     given, images = _prompt(prompt, prompt_file, ids, tokens), image or []
     llm = load_model(source, dtype, backend, mesh, layers=layers, stream=stream)
-    given = usual_prompt(llm, tokens, len(images)) if given is None else given
+    given = default_prompt(llm, tokens, len(images)) if given is None else given
     hla_jax.save_trace(llm, destination, given, images)
     remark(f"Wrote {destination}")
 
@@ -92,7 +92,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check operators, each layer and the whole model against a reference. Exits with 1 if one fails."""
-    given, chosen = _prompt(prompt, prompt_file, ids, tokens), checked_stages(stages, tolerance)
+    given, chosen = _prompt(prompt, prompt_file, ids, tokens), parse_stages(stages, tolerance)
     if output:
         new_figure()  # without matplotlib, fail before the work
         make_folder(output)

@@ -15,7 +15,7 @@ from hla_jax.cli.options import require_plottable
 from hla_jax.cli.serve import require_serve_extra
 from hla_jax.cli.tables import cache, kernels, serving, speed
 from hla_jax.cli.terminal import AsJson, remark, show_json
-from hla_jax.display import saved
+from hla_jax.display import save_figure
 from hla_jax.errors import ConfigError, require_integer
 from hla_jax.tools.bench.contenders import threads
 from hla_jax.tools.bench.context import measure_context, require_longest
@@ -129,7 +129,7 @@ def bench(
     if as_json:
         show_json(report)
     if plot:
-        saved(plot_report(report), plot)
+        save_figure(plot_report(report), plot)
     if any("failed" in row for row in report.get("kernels", {}).get("calls", ())):
         raise typer.Exit(1)
 

@@ -10,7 +10,7 @@ import typer
 from hla_jax.checkpoint import conversion
 from hla_jax.cli.options import Source
 from hla_jax.cli.terminal import AsJson, show_json, show_text
-from hla_jax.memory import readable
+from hla_jax.memory import format_bytes
 
 _M_ARENA_MAX = -8
 
@@ -32,9 +32,9 @@ def convert(
     if as_json:
         show_json(done._asdict() | {"destination": str(done.destination), "seconds": seconds})
         return
-    resumed = f" An earlier run had written {readable(done.resumed_bytes)}." if done.resumed_bytes else ""
+    resumed = f" An earlier run had written {format_bytes(done.resumed_bytes)}." if done.resumed_bytes else ""
     show_text(
-        f"Wrote and verified {done.tensors:,} tensors, {readable(done.tensor_bytes)}, as {done.format} "
+        f"Wrote and verified {done.tensors:,} tensors, {format_bytes(done.tensor_bytes)}, as {done.format} "
         f"in {done.destination}, in {seconds:,.1f} s.{resumed}\n"
     )
 

@@ -60,7 +60,7 @@ def _check_set_up(as_json: bool) -> list[str]:
         "compilation_cache": enable_compile_cache(),
         "instruction_set": library.name if library else None,
         "tools": installation.ascend_tools(),
-        "ascend": installation.ascend_facts(),
+        "ascend": installation.ascend_info(),
         "auto_backend": pk.resolve_backend(),
         "backends": check_backends(),
     }
@@ -78,7 +78,7 @@ def _show_set_up(report: dict[str, Any]) -> None:
         "Python": report["python"],
         "Packages": ", ".join(f"{name} {found}" for name, found in report["packages"].items() if found),
         "Devices": ", ".join(report["devices"]),
-        "Free memory": memory.readable(report["free_bytes"]),
+        "Free memory": memory.format_bytes(report["free_bytes"]),
         "Compilation cache": report["compilation_cache"] or "off",
         "Native kernels": report["instruction_set"] or "none",
         "Huawei's compiler": compiler,

@@ -12,10 +12,10 @@ from hla_jax import evaluation
 from hla_jax.cli import options
 from hla_jax.cli.terminal import AsJson, remark, show_report
 from hla_jax.errors import ConfigError
-from hla_jax.evaluation.answers import checked_match, checked_questions
+from hla_jax.evaluation.answers import parse_match, question_keys
 from hla_jax.evaluation.needles import DEPTHS
 from hla_jax.evaluation.questions import read_questions
-from hla_jax.evaluation.tasks import found_tasks
+from hla_jax.evaluation.tasks import resolve_tasks
 from hla_jax.evaluation.texts import read_prose
 from hla_jax.prompts.inputs import PromptReader
 
@@ -64,13 +64,13 @@ def evaluate(
     run: Callable[..., evaluation.Evaluation]
     questions = read_questions(file) if file else []
     if file:
-        kwargs = {"match": checked_match(match, max_new_tokens), "max_new_tokens": max_new_tokens}
+        kwargs = {"match": parse_match(match, max_new_tokens), "max_new_tokens": max_new_tokens}
         run = functools.partial(evaluation.answers, path=file, chat=chat, **kwargs)  # type: ignore[arg-type]
     elif perplexity:
         read_prose(perplexity)
         run = functools.partial(evaluation.perplexity, path=perplexity, window=window)
     elif tasks:
-        found_tasks(tasks, include_path)
+        resolve_tasks(tasks, include_path)
         run = functools.partial(
             evaluation.harness, tasks=tasks, shots=shots, limit=limit, chat=chat, include_path=include_path
         )
@@ -84,7 +84,7 @@ def evaluate(
         run = functools.partial(evaluation.needle, trials=trials, haystack=haystack, seed=seed, **grid)  # type: ignore[arg-type]
 
     def check(prompts: PromptReader) -> None:
-        checked_questions(prompts, questions, chat and bool(file), file)
+        question_keys(prompts, questions, chat and bool(file), file)
 
     llm = options.load_model(source, dtype, backend, mesh, check, layers, stream, engine, sequences=16)
     result = run(llm, output=output)

@@ -15,6 +15,6 @@ def fitting(sizes: Iterable[int], count: int) -> int:
     return next(size for size in sizes if size >= count)
 
 
-def most_unsplit(step_tokens: int, sequences: int) -> int:
+def max_unsplit(step_tokens: int, sequences: int) -> int:
     """Returns the largest bucket of a decode-only step. Splitting it over devices would move the states."""
     return fitting(token_buckets(step_tokens), min(sequences, step_tokens))

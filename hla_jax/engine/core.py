@@ -36,9 +36,9 @@ from hla_jax.engine.weight_watch import WeightWatch
 from hla_jax.errors import BusyError, DeadlineError, NonFiniteError
 from hla_jax.layers.model import Model
 from hla_jax.layers.programs import ALL_FINITE, BAD_EMBEDDING, BAD_IMAGE, StepOutput
-from hla_jax.memory import readable
+from hla_jax.memory import format_bytes
 from hla_jax.prompts.pictures import Picture
-from sharding.transfers import least_of_processes
+from sharding.transfers import min_over_processes
 
 _BEFORE_LAYERS = {BAD_IMAGE: "the vision tower", BAD_EMBEDDING: "the embedding"}
 _log = logging.getLogger("hla_jax")
@@ -58,9 +58,9 @@ class EngineCore:
     ) -> None:
         self.options, storage = options, Storage(model, plan.size, plan.tiers)
         self.runner = ModelRunner(model, storage, options, reader)
-        most_snapshots = plan.snapshot_bytes // storage.snapshot_bytes if storage.snapshot_bytes else None
-        if options.prefix_cache and most_snapshots == 0:
-            size = readable(storage.snapshot_bytes)
+        max_snapshots = plan.snapshot_bytes // storage.snapshot_bytes if storage.snapshot_bytes else None
+        if options.prefix_cache and max_snapshots == 0:
+            size = format_bytes(storage.snapshot_bytes)
             _log.warning("No prefixes are shared: snapshot_bytes has no room for one snapshot of %s.", size)
         stages = model.mesh.degrees.pp if model.mesh else 1
         self._pacer = None
@@ -68,7 +68,7 @@ class EngineCore:
             is_encoded = self.runner.images.is_encoded if self.runner.images else lambda picture, scope: True
             self._pacer = Pacer(float(options.max_slowdown), options.step_tokens, is_encoded)
         self._scheduler = Scheduler(
-            plan.size, options.step_tokens, stages, most_snapshots if options.prefix_cache else 0, self._pacer
+            plan.size, options.step_tokens, stages, max_snapshots if options.prefix_cache else 0, self._pacer
         )
         self._encoding_for: ScheduledSequence | None = None
         self._start_time = time.monotonic()
@@ -77,7 +77,7 @@ class EngineCore:
         self.lock = threading.RLock()
         self._interrupted = False
         self._steps = self._mixed_steps = self._sliced_steps = 0
-        self._tokens = self._most_in_flight = self._losses = 0
+        self._tokens = self._max_in_flight = self._losses = 0
         self._expert_load = np.zeros(model.mesh.degrees.devices if model.mesh else 1, np.int64)
         self._experts_per_token = sum(layer.feed_forward.active for layer in model.config.layers)
 
@@ -123,7 +123,7 @@ class EngineCore:
             except LostPages as loss:
                 self.note_loss(loss)
 
-    def blame(self, error: Exception) -> None:
+    def handle_error(self, error: Exception) -> None:
         """Handles an error from `step`: a lone request fails, and several are retried one by one."""
         with self.lock:
             chunks = [chunk for flight in self._in_flight for chunk in flight.chunks]
@@ -146,13 +146,13 @@ class EngineCore:
     def shared_seed(self) -> int:
         """Returns a random seed that is the same in every process of the mesh."""
         with self.exclusive():
-            return least_of_processes(secrets.randbits(62))
+            return min_over_processes(secrets.randbits(62))
 
-    def warm_up(self, most_patches: int) -> None:
+    def warm_up(self, max_patches: int) -> None:
         with self.exclusive():
             self.runner.warm_up()
             if self.runner.images:
-                self.runner.images.warm_up(most_patches)
+                self.runner.images.warm_up(max_patches)
 
     def stats(self) -> Stats:
         with self.exclusive():
@@ -183,7 +183,7 @@ class EngineCore:
                 images_encoded=images.encoded if images else 0,
                 image_cache_hits=images.hits if images else 0,
                 expert_load=tuple(self._expert_load.tolist()),
-                most_steps_in_flight=self._most_in_flight,
+                most_steps_in_flight=self._max_in_flight,
                 experts_streamed=self.runner.streamer.experts_streamed if self.runner.streamer else 0,
             )
 
@@ -198,7 +198,7 @@ class EngineCore:
         with self.exclusive():
             self._scheduler.block_manager.forget_prefixes()
 
-    def room_for(self, tokens: int) -> SessionCache | None:
+    def allocate_session(self, tokens: int) -> SessionCache | None:
         """Allocates pages for the caller to fill. Returns None if running requests hold too many."""
         self.notice_new_weights()
         with self.exclusive():
@@ -239,7 +239,7 @@ class EngineCore:
         if chunks := self._scheduler.schedule():
             stages = self.runner.execute(chunks, Tracer.of(self.runner, chunks))
             self._in_flight.append(_InFlightStep(chunks, stages, time.perf_counter()))
-        self._most_in_flight = max(self._most_in_flight, len(self._in_flight))
+        self._max_in_flight = max(self._max_in_flight, len(self._in_flight))
         self._advance()
         if self._pacer and self.runner.images and (wanted := self._pacer.take_picture()):
             self._encoding_for, picture = wanted
@@ -279,7 +279,7 @@ class EngineCore:
         if not self.runner.model.mesh:
             return seconds
         with mesh_scope(True):
-            return least_of_processes(round(seconds * 1e6)) / 1e6
+            return min_over_processes(round(seconds * 1e6)) / 1e6
 
     def _finish(self, chunks: list[Chunk], output: StepOutput) -> None:
         self.runner.storage.require_intact()

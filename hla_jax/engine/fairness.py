@@ -31,20 +31,20 @@ class LongRequestQuota:
     """
 
     def __init__(self, size: CacheSize) -> None:
-        self._most_short = min(size.pages // size.slots, LONG_TOKENS // size.page_size) + 1
-        self.most_pages, self.most_slots = 3 * size.pages // 4, max(3 * size.slots // 4, 1)
+        self._max_short = min(size.pages // size.slots, LONG_TOKENS // size.page_size) + 1
+        self.max_pages, self.max_slots = 3 * size.pages // 4, max(3 * size.slots // 4, 1)
 
     def is_long(self, pages: int) -> bool:
-        return pages > self._most_short
+        return pages > self._max_short
 
     def has_room(self, running: Sequence[ScheduledSequence], pages: int) -> bool:
         held = self._held(running) if self.is_long(pages) else {}
-        return not held or (len(held) < self.most_slots and sum(held.values()) + pages <= self.most_pages)
+        return not held or (len(held) < self.max_slots and sum(held.values()) + pages <= self.max_pages)
 
     def over_quota(self, running: Sequence[ScheduledSequence]) -> ScheduledSequence | None:
         """Returns the last long request, if several together exceed the quota."""
         held = self._held(running)
-        return [*held][-1] if len(held) > 1 and sum(held.values()) > self.most_pages else None
+        return [*held][-1] if len(held) > 1 and sum(held.values()) > self.max_pages else None
 
     def _held(self, running: Sequence[ScheduledSequence]) -> dict[ScheduledSequence, int]:
         own = {each: len(each.allocation.pages) - each.shared_pages for each in running if each.allocation}

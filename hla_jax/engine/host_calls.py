@@ -64,7 +64,8 @@ class CutProgram:
             values.update(zip(outputs, run(*map(values.get, inputs)), strict=True))
             if call:
                 values[call.outvars[0]] = answer(call.params["request"], *map(values.get, call.invars))
-        return jax.tree.structure(self._results).unflatten(map(values.get, self._closed.jaxpr.outvars))
+        results = map(values.get, self._closed.jaxpr.outvars)
+        return jax.tree.unflatten(jax.tree.structure(self._results), results)
 
     def _piece(self, equations: list[Any], needed: dict[Any, None], call: core.JaxprEqn | None) -> _Piece:
         whole, defined = self._closed.jaxpr, _variables(var for each in equations for var in each.outvars)

@@ -61,15 +61,15 @@ class ImageEncoder:
         self._flats = [Flat.of(part) for part in self._parts()]
         self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()
         self._cached_for: list[Array] = []
-        self._under_way: dict[bytes, Iterator[np.ndarray | None]] = {}  # at most one
+        self._in_progress: dict[bytes, Iterator[np.ndarray | None]] = {}  # at most one
         self._unread: set[bytes] = set()
 
     def features(
         self, picture: Picture, scope: bytes = b"", counted: bool = True
     ) -> Float[np.ndarray, "tokens width"]:
         self._notice_new_weights()
-        if (key := scope + picture.digest) not in self._cache and key not in self._under_way:
-            self._under_way.clear()  # its request may be gone
+        if (key := scope + picture.digest) not in self._cache and key not in self._in_progress:
+            self._in_progress.clear()  # its request may be gone
         while key not in self._cache:
             self.advance(picture, scope)
         self._cache.move_to_end(key)
@@ -84,9 +84,9 @@ class ImageEncoder:
         """Runs one part of the tower, on the image in progress or else on `picture`."""
         self._notice_new_weights()
         # Popped first, so that an interrupt leaves no dead generator behind.
-        key, parts = (self._under_way or {scope + picture.digest: self._encode(picture)}).popitem()
+        key, parts = (self._in_progress or {scope + picture.digest: self._encode(picture)}).popitem()
         if (features := next(parts)) is None:
-            self._under_way[key] = parts
+            self._in_progress[key] = parts
             return
         self._cache[key] = features
         self._unread.add(key)
@@ -98,7 +98,7 @@ class ImageEncoder:
             size -= features.nbytes
             self._unread.discard(oldest)
 
-    def warm_up(self, most_patches: int) -> None:
+    def warm_up(self, max_patches: int) -> None:
         """Compiles without running, which would take the memory of the largest picture."""
         config, weights = self._model.vision.embedding.config, self._weights()
         grid, values = np.zeros(3, np.int32), config.patch_values
@@ -117,13 +117,13 @@ class ImageEncoder:
             if config.layers:
                 compiled(1, x, angles)
             compiled(-1, x, grid)
-            if size >= most_patches:
+            if size >= max_patches:
                 return
 
     def _notice_new_weights(self) -> None:
         leaves = [leaf for part in map(Flat.leaves, self._flats, self._parts()) for leaf in part]
         if not self._cached_for or any(map(operator.is_not, leaves, self._cached_for)):
-            self._cache, self._under_way, self._unread = OrderedDict(), {}, set()
+            self._cache, self._in_progress, self._unread = OrderedDict(), {}, set()
             self._cached_for = leaves
 
     def _encode(self, picture: Picture) -> Iterator[np.ndarray | None]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from hla_jax.engine.sequence import ScheduledSequence
 from hla_jax.prompts.pictures import Picture
 
-FIRST_SLICE, LEAST_SLICE = 16, 4
+FIRST_SLICE, MIN_SLICE = 16, 4
 _SAMPLES, _STEPS_BETWEEN_SAMPLES = 3, 8
 
 IsEncoded = Callable[[Picture, bytes], bool]
@@ -66,7 +66,7 @@ class Pacer:
             factor = min(max(allowed / max(seconds - decoding, 1e-9), 1 / 4), 2)
             for sequence in shares:
                 size = (sequence.slice or FIRST_SLICE) * factor
-                sequence.slice = min(max(size, LEAST_SLICE), self._step_tokens)
+                sequence.slice = min(max(size, MIN_SLICE), self._step_tokens)
 
     def forget(self) -> None:
         """Discards the decode times once only one caller is left, since the next may bring another load."""

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 import pallas_kernels as pk
-from hla_jax.engine.buckets import HEAD_ROWS, fitting, most_unsplit, token_buckets
+from hla_jax.engine.buckets import HEAD_ROWS, fitting, max_unsplit, token_buckets
 from hla_jax.engine.images import ImageEncoder
 from hla_jax.engine.offloading import Offloader
 from hla_jax.engine.options import EngineConfig
@@ -23,7 +23,7 @@ from hla_jax.layers.model import Model
 from hla_jax.layers.programs import Carry, ImageFeatures, StepOutput
 from hla_jax.layers.stage import StageContext
 
-_SMALL_LAYER_BYTES, _MOST_LAYERS, _FEWEST_GROUPS = 64 << 20, 8, 4
+_SMALL_LAYER_BYTES, _MAX_LAYERS, _FEWEST_GROUPS = 64 << 20, 8, 4
 
 
 def layers_per_dispatch(layers: Sequence[Any]) -> int:
@@ -34,7 +34,7 @@ def layers_per_dispatch(layers: Sequence[Any]) -> int:
     if max(sum(x.nbytes for x in jax.tree.leaves(layer)) for layer in layers) > _SMALL_LAYER_BYTES:
         return 1
     kinds = list(map(jax.tree.structure, layers))
-    counts = range(1, min(_MOST_LAYERS, len(kinds) // _FEWEST_GROUPS) + 1)
+    counts = range(1, min(_MAX_LAYERS, len(kinds) // _FEWEST_GROUPS) + 1)
     return max((n for n in counts if kinds == kinds[:n] * (len(kinds) // n)), default=1)
 
 
@@ -49,19 +49,19 @@ class ModelRunner:
         self._offloader = Offloader(storage, self.streamer) if reader or storage.tiered else None
         self.images = ImageEncoder(model, options.image_cache_bytes) if model.config.vision else None
         self.buckets = token_buckets(options.step_tokens)
-        self._most_unsplit = most_unsplit(options.step_tokens, self._size.slots)
+        self._max_unsplit = max_unsplit(options.step_tokens, self._size.slots)
         if model.mesh:
             devices = model.mesh.parts("experts")
-            self.buckets = sorted({n + -n % devices * (n > self._most_unsplit) for n in self.buckets})
+            self.buckets = sorted({n + -n % devices * (n > self._max_unsplit) for n in self.buckets})
         self._stages = {split: model.stage_contexts(split) for split in (False, True)}
         can_group = not (model.mesh or self._offloader) and model.backend.startswith("native")
         self._group_for_one_token = layers_per_dispatch(model.layers) if can_group else 1
 
     def execute(
-        self, chunks: Sequence[Chunk], observer: Observer | None = None, least_rows: int = 1
+        self, chunks: Sequence[Chunk], observer: Observer | None = None, min_rows: int = 1
     ) -> Iterator[StepOutput | None]:
         """Dispatches one pipeline stage per iteration. It yields None between stages, and then the output."""
-        ids, packed = self._pack(chunks, least_rows)
+        ids, packed = self._pack(chunks, min_rows)
         stages, group_size = self._stages_for(len(ids)), self._group_for_one_token if len(ids) == 1 else 1
         carry, sequences = self._embed(ids, packed, self._image_features(chunks, len(ids)), observer)
         dispatch = None
@@ -96,7 +96,7 @@ class ModelRunner:
     def warm_up(self) -> None:
         """Compiles every shape of step, by running steps that are all padding."""
         for bucket in self.buckets:
-            hidden, first_bad, load = next(filter(None, self.execute([], least_rows=bucket)))
+            hidden, first_bad, load = next(filter(None, self.execute([], min_rows=bucket)))
             jax.tree.map(self.fetch, (first_bad, load))
             if self.images:
                 self._embed(*self._pack([], bucket), self._no_features(bucket))
@@ -107,7 +107,7 @@ class ModelRunner:
         self.storage.warm_up(slot=0, page=0)
 
     def _stages_for(self, rows: int) -> list[StageContext]:
-        return self._stages[rows > self._most_unsplit]
+        return self._stages[rows > self._max_unsplit]
 
     def _embed(
         self,
@@ -125,9 +125,9 @@ class ModelRunner:
         for chunk in chunks:
             if chunk.state:
                 self.storage.restore(chunk.allocation.slot, chunk.state, layers)
-            if chunk.original is not None:
+            if chunk.copy_from is not None:
                 nth, rows = divmod(chunk.start, self._size.page_size)
-                self.storage.copy_page(chunk.original, chunk.allocation.pages[nth], rows, layers)
+                self.storage.copy_page(chunk.copy_from, chunk.allocation.pages[nth], rows, layers)
 
     def _no_features(self, rows: int) -> Any:
         width = self.model.config.width
@@ -148,9 +148,9 @@ class ModelRunner:
                     features.is_image[place] = True
         return features
 
-    def _pack(self, chunks: Sequence[Chunk], least_rows: int) -> tuple[np.ndarray, pk.Sequences]:
+    def _pack(self, chunks: Sequence[Chunk], min_rows: int) -> tuple[np.ndarray, pk.Sequences]:
         used = chunks[-1].rows.stop if chunks else 0
-        bucket = fitting(self.buckets, max(used, least_rows))
+        bucket = fitting(self.buckets, max(used, min_rows))
         count = min(bucket, self._size.slots)
         ids, boundaries = np.zeros(bucket, np.int32), np.full(count + 1, used, np.int32)
         past, slots = np.zeros(count, np.int32), np.zeros(count, np.int32)

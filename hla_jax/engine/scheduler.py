@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
     stop: int
     row: int
     state: Snapshot | None = None  # recurrent state to load into the slot first
-    original: int | None = None  # a shared page to copy first, into the page in which the chunk starts
+    copy_from: int | None = None  # a shared page to copy first, into the page in which the chunk starts
     snapshot: Snapshot | None = None  # receives the recurrent state after the chunk
     share: float = 0.0  # the fraction of the step's prefill budget that it took, if `Pacer` sliced it
 
@@ -66,15 +66,15 @@ class Scheduler:
         size: CacheSize,
         step_tokens: int,
         stages: int = 1,
-        most_snapshots: int | None = 0,
+        max_snapshots: int | None = 0,
         pacer: Pacer | None = None,
     ) -> None:
-        """`most_snapshots` is 0 to turn prefix caching off, and None if the model has no recurrent state."""
+        """`max_snapshots` is 0 to turn prefix caching off, and None if the model has no recurrent state."""
         self._size, self._step_tokens, self._stages = size, step_tokens, stages
-        self._most_snapshots, self._pacer = most_snapshots, pacer
+        self._max_snapshots, self._pacer = max_snapshots, pacer
         self._quota = fairness.LongRequestQuota(size)
         self._steps = self._submitted = 0
-        self.block_manager = BlockManager(size.slots, size.pages, size.page_size, most_snapshots)
+        self.block_manager = BlockManager(size.slots, size.pages, size.page_size, max_snapshots)
         self.session_caches = SessionCacheManager()
         self.waiting: deque[ScheduledSequence] = deque()
         self.running: list[ScheduledSequence] = []
@@ -91,7 +91,7 @@ class Scheduler:
             if params.timeout:
                 sequence.deadline = now + float(params.timeout) - params.waited
                 self.with_deadlines.add(sequence)
-        if self._most_snapshots:
+        if self._max_snapshots:
             mark_forks([sequence.prefix for sequence in sequences])
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.done)
         for sequence in (sequence for sequence in sequences if not sequence.done):
@@ -115,7 +115,7 @@ class Scheduler:
         row = snapshots = 0
         for sequence, count, share in self._token_counts():
             mark = self._mark_within(sequence, count := min(count, self._step_tokens - row))
-            if count and not (mark and snapshots == self._most_snapshots):  # a step's snapshots coexist
+            if count and not (mark and snapshots == self._max_snapshots):  # a step's snapshots coexist
                 stop = mark or sequence.computed + count
                 chunks.append(self._chunk(sequence, stop, row, share, bool(mark)))
                 row, snapshots = chunks[-1].rows.stop, snapshots + bool(mark)
@@ -159,25 +159,25 @@ class Scheduler:
         self.running = []
         self.session_caches.forget()
         evicted, size = self.block_manager.evicted_pages, self._size
-        self.block_manager = BlockManager(size.slots, size.pages, size.page_size, self._most_snapshots)
+        self.block_manager = BlockManager(size.slots, size.pages, size.page_size, self._max_snapshots)
         self.block_manager.evicted_pages = evicted
 
     def _prefix_of(self, sequence: ScheduledSequence) -> Prefix:
         request = sequence.request
         cache = request.start_cache
-        if request.done or (cache and not cache.dropped) or self._most_snapshots == 0:
+        if request.done or (cache and not cache.dropped) or self._max_snapshots == 0:
             return Prefix()
         depth = request.first_wanted() // self._size.page_size
         keys = page_keys(request.tokens, request.images, self._size.page_size, depth, sequence.params.scope)
-        return Prefix(keys, set(end_marks(depth) if self._most_snapshots else ()))
+        return Prefix(keys, set(end_marks(depth) if self._max_snapshots else ()))
 
     def _token_counts(self) -> list[tuple[ScheduledSequence, int, float]]:
         """Returns (sequence, tokens, share of the prefill budget if sliced) for each one due in this step."""
         near = range(1, 2 * self._step_tokens + 1)
         suspects = [each for each in self.running if each.suspect_until - each.computed in near]
         running = suspects[:1] or self.running  # alone, so that a second failure shows whose it is
-        most_decoding = -(-len(running) // self._stages)  # so that every stage has some
-        decoding = [(sequence, 1, 0.0) for sequence in running if sequence.remaining == 1][:most_decoding]
+        max_decoding = -(-len(running) // self._stages)  # so that every stage has some
+        decoding = [(sequence, 1, 0.0) for sequence in running if sequence.remaining == 1][:max_decoding]
         prompts = [sequence for sequence in running if sequence.remaining > 1]
         ranked = sorted(prompts, key=lambda each: fairness.prefill_rank(each, self._steps))
         if self._pacer and decoding and prompts and self.has_several_callers:
@@ -198,8 +198,8 @@ class Scheduler:
         sequence.computed, sequence.last_step = stop, self._steps
         if not share:
             sequence.slice = None  # the learnt size does not hold at the new position
-        begin = allocation.state, allocation.original
-        self.copied_pages += allocation.original is not None
+        begin = allocation.state, allocation.copy_from
+        self.copied_pages += allocation.copy_from is not None
         self.block_manager.started(allocation)
         snapshot: Snapshot | None = {} if ends_at_mark else None
         return Chunk(sequence, allocation, start, sequence.computed, row, *begin, snapshot, share)
@@ -263,7 +263,7 @@ class Scheduler:
         """Whether the sequence's call holds its quota of slots while another call is last in the queue."""
         if sequence.call == self.waiting[-1].call:
             return False
-        return sum(each.call == sequence.call for each in self.running) >= self._quota.most_slots
+        return sum(each.call == sequence.call for each in self.running) >= self._quota.max_slots
 
     def _make_room(self, for_long: bool) -> bool:
         if not self.running:
@@ -275,16 +275,16 @@ class Scheduler:
     def _drop_surplus(self) -> bool:
         """Drops an idle session's cache if sessions exceed the same page quota as long requests."""
         in_use = {sequence.request.start_cache for sequence in self.running}
-        return self.session_caches.drop_surplus(self.block_manager, self._quota.most_pages, in_use)
+        return self.session_caches.drop_surplus(self.block_manager, self._quota.max_pages, in_use)
 
     def _waits_for_prefix(self, prefix: Prefix, usable: int) -> bool:
         """Whether a running request is about to compute more of `prefix`. If so, it will take a snapshot."""
         for other in self.running if len(prefix.keys) > usable else ():
             depth = prefix.common_depth(other.prefix)
             if depth > max(usable, other.prefix.published):
-                if self._most_snapshots and other.computed < depth * self._size.page_size:
+                if self._max_snapshots and other.computed < depth * self._size.page_size:
                     other.prefix.marks.add(depth)
-                if not self._most_snapshots or depth in other.prefix.marks:
+                if not self._max_snapshots or depth in other.prefix.marks:
                     return True
         return False
 
@@ -311,7 +311,7 @@ class Scheduler:
         allocation = self.block_manager.open(len(sequence.request.tokens), start.pages, start.tokens)
         if not allocation:
             return False
-        if self._most_snapshots and start.known > usable:
+        if self._max_snapshots and start.known > usable:
             prefix.marks.add(start.known)  # it forks here from an earlier prompt
         allocation.state, prefix.published = state, usable
         sequence.allocation, sequence.computed = allocation, start.tokens

@@ -21,9 +21,9 @@ from hla_jax.errors import CapacityError, ConfigError
 from hla_jax.layers.model import Model
 from pallas_kernels.backends import row_multiple
 from pallas_kernels.pages import reserving_is_free
-from sharding.transfers import least_of_processes
+from sharding.transfers import min_over_processes
 
-_SMALL_POOL, _MOST_SNAPSHOT_BYTES = 256 << 20, 4 << 30
+_SMALL_POOL, _MAX_SNAPSHOT_BYTES = 256 << 20, 4 << 30
 
 
 class CachePlan(NamedTuple):
@@ -78,7 +78,7 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     )
     # Devices that shard the tokens each hold the whole recurrent state.
     spare = int(free - needed.max()) // 8 * (model.mesh.parts("heads") * len(needed) if model.mesh else 1)
-    snapshots = min(_MOST_SNAPSHOT_BYTES, spare) if options.snapshot_bytes is None else options.snapshot_bytes
+    snapshots = min(_MAX_SNAPSHOT_BYTES, spare) if options.snapshot_bytes is None else options.snapshot_bytes
     return CachePlan(size, tiers, snapshots)
 
 
@@ -93,25 +93,26 @@ def _rounded_down(count: int) -> int:
 
 
 def _with_tiers(
-    model: Model, options: EngineConfig, size: CacheSize, most_pages: int
+    model: Model, options: EngineConfig, size: CacheSize, max_pages: int
 ) -> tuple[CacheSize, Tiers]:
-    """`most_pages` bounds a disk tier whose size is not given."""
+    """`max_pages` bounds a disk tier whose size is not given."""
     page = _cold_page_bytes(model, size, options.cold_rank)
     on_device = size.pages * size.page_size
     in_memory = pages = size.pages + -(-options.host_tokens // size.page_size)
     what = f"a host tier of {options.host_tokens:,} tokens, and a copy of the device's {on_device:,}"
-    free = least_of_processes(memory.host_bytes()) if model.mesh else memory.host_bytes()
+    free = min_over_processes(memory.host_bytes()) if model.mesh else memory.host_bytes()
     memory.require_room(what, in_memory * page, free, "lower host_tokens")
     folder = None if options.disk_dir is None else prepared_folder(options.disk_dir)
     if folder:
         free = shutil.disk_usage(folder).free
-        free = least_of_processes(free) if model.mesh else free
+        free = min_over_processes(free) if model.mesh else free
         if options.disk_tokens is None:
-            pages = max(pages, min(most_pages, _rounded_down(free // 2 // max(1, page))))
+            pages = max(pages, min(max_pages, _rounded_down(free // 2 // max(1, page))))
         elif (pages := pages + -(-options.disk_tokens // size.page_size)) * page > free:
             raise CapacityError(
                 f"not enough disk space in {folder} for a cache of {pages * size.page_size:,} tokens: "
-                f"{memory.readable(pages * page)} needed, {memory.readable(free)} free; lower disk_tokens"
+                f"{memory.format_bytes(pages * page)} needed, {memory.format_bytes(free)} free; "
+                "lower disk_tokens"
             )
     if (tokens := pages * size.page_size) >= 2**31:
         raise ConfigError(f"the tiers add up to {tokens:,} tokens, past the limit of {2**31 - 1:,}")

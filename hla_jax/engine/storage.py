@@ -19,7 +19,7 @@ from hla_jax.cache.tiers.layer import TieredLayer
 from hla_jax.engine import moves
 from hla_jax.errors import CheckpointError
 from hla_jax.layers.model import Model
-from sharding.transfers import least_of_processes
+from sharding.transfers import min_over_processes
 
 UPLOAD_ROWS = (64, 256, 1024, 4096)
 _PIECE_BYTES = 16 << 20
@@ -63,7 +63,7 @@ class Storage:
         """Raises in every process if the disk tier has failed. Call it before using rows from the disk."""
         failure = self.counts.failure
         has_disk = self.tiers and self.tiers.disk_dir
-        if has_disk and self._model.mesh and not least_of_processes(failure is None):
+        if has_disk and self._model.mesh and not min_over_processes(failure is None):
             failure = failure or CheckpointError("another process could not read or write its disk tier")
         if failure:
             raise LostPages(failure)

@@ -140,8 +140,8 @@ class Tracer:
             if layer is not None and chunk.stop == len(request.tokens) and "kda_state" in request.recorded:
                 states = runner.model.layers[layer].mixer.recurrent_state(runner.storage.caches[layer])
                 if states is not None:
-                    states = runner.fetch(states) if runner.model.mesh else states
-                    request.arrays[prefix + "kda_state"] = np.array(states[chunk.allocation.slot])
+                    slots = runner.fetch(states) if runner.model.mesh else states
+                    request.arrays[prefix + "kda_state"] = np.array(slots[chunk.allocation.slot])
 
     def _number(self, layer: int | None) -> int | None:
         return None if layer is None else self.runner.model.config.first_layer + layer

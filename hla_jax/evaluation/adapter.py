@@ -12,7 +12,6 @@ from hla_jax.errors import ConfigError
 from hla_jax.evaluation.journal import Journal, Row, digest
 from hla_jax.evaluation.likelihoods import likelihoods
 from hla_jax.llm import LLM
-from hla_jax.prompts.tokenizer import vocabulary_of
 
 _BATCH, _DEFAULT_TOKENS = 64, 256
 _LENGTHS = "max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens"
@@ -25,7 +24,7 @@ class HarnessModel(TemplateLM):
         super().__init__()
         self._llm, self._journal = llm, journal
         self._tokenizer = llm.engine.prompts.require_tokenizer("lm-evaluation-harness")
-        self._markers, self._named = self._tokenizer.special_ids, vocabulary_of(self._tokenizer).named_tokens
+        self._markers, self._named = self._tokenizer.special_ids, self._tokenizer.vocabulary.named_tokens
         self._in_chat = False
 
     @property

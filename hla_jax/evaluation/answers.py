@@ -59,9 +59,9 @@ def answers(
     match: "contains", "starts" or "exact". Letter case and spacing do not count.
     chat: whether each prompt is a user's message, without thinking. Otherwise it is continued.
     """
-    match = checked_match(match, max_new_tokens)
+    match = parse_match(match, max_new_tokens)
     questions = read_questions(path)
-    keys = checked_questions(llm.engine.prompts, questions, chat, path)
+    keys = question_keys(llm.engine.prompts, questions, chat, path)
 
     def compute(batch: list[Question]) -> list[Row]:
         options: dict[str, Any] = {"images": [q.images for q in batch], "max_new_tokens": max_new_tokens}
@@ -91,14 +91,14 @@ def answers(
         return finished(journal, {"accuracy": accuracy, "rows": len(rows)}, rows)
 
 
-def checked_match(match: str, max_new_tokens: int) -> str:
+def parse_match(match: str, max_new_tokens: int) -> str:
     require_integer("max_new_tokens", max_new_tokens, 1)
     if (name := str(match).strip().lower()) not in MATCHES:
         raise ConfigError(f"match must be one of {', '.join(MATCHES)}, not {brief(match)}")
     return name
 
 
-def checked_questions(
+def question_keys(
     prompts: PromptReader, questions: Sequence[Question], chat: bool, file: object
 ) -> list[str]:
     """Checks that every question suits the model, and returns digests of their tokens and pixels."""

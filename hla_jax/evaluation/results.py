@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from hla_jax.display import Block, Shown, Table, new_figure, saved
+from hla_jax.display import Block, Displayable, Table, new_figure, save_figure
 from hla_jax.errors import ConfigError
 from hla_jax.evaluation.journal import FORMAT, Journal, Row
 from hla_jax.files import replacing
@@ -17,7 +17,7 @@ _SHOWN_MISSES, _SHOWN_CHARACTERS = 5, 60
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Evaluation(Shown):
+class Evaluation(Displayable):
     metrics: dict[str, float]
     rows: list[Row]
     """A row for each example, window or task."""
@@ -43,7 +43,7 @@ class Evaluation(Shown):
         axes.set_xticks(range(len(lengths)), lengths)
         axes.set_yticks(range(len(depths)), depths)
         axes.set(xlabel="Tokens", ylabel="Depth of the key")
-        return saved(figure, path)
+        return save_figure(figure, path)
 
     def _grid(self) -> tuple[list[str], list[str], list[list[float]]]:
         lengths, depths, trials = (self.settings[key] for key in ("lengths", "depths", "trials"))

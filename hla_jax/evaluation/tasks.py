@@ -25,7 +25,7 @@ def harness_model(llm: LLM) -> Any:
     return HarnessModel(llm, Journal(None, llm, {}))
 
 
-def found_tasks(tasks: str | Sequence[str], include_path: Output) -> tuple[Any, list[str]]:
+def resolve_tasks(tasks: str | Sequence[str], include_path: Output) -> tuple[Any, list[str]]:
     """Returns the harness's task manager, and the validated task names."""
     _require_harness()
     from lm_eval.tasks import TaskManager
@@ -64,7 +64,7 @@ def harness(
     """
     for name, value, least in ("shots", shots, 0), ("limit", limit, 1):
         require_integer(name, least if value is None else value, least)
-    manager, names = found_tasks(tasks, include_path)
+    manager, names = resolve_tasks(tasks, include_path)
     import lm_eval
 
     from hla_jax.evaluation.adapter import HarnessModel

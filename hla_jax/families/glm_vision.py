@@ -82,8 +82,8 @@ def read_tower(vision: Fields, text_width: int) -> VisionConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GlmImages(ImageFormat):
-    least_tokens: int
-    most_tokens: int
+    min_tokens: int
+    max_tokens: int
 
     def fit(self, image: Image.Image, frames: int) -> np.ndarray:
         if image.has_transparency_data:
@@ -91,14 +91,14 @@ class GlmImages(ImageFormat):
         width, height = image.size
         rows, columns = self._canvas(height, width)
         scale = min(rows / height, columns / width)
-        if height * width >= self.least_tokens * self.token_side**2:
+        if height * width >= self.min_tokens * self.token_side**2:
             scale = min(scale, 1.0)
         size = max(1, min(columns, int(width * scale))), max(1, min(rows, int(height * scale)))
         return padded(np.asarray(image.convert("RGB").resize(size, Image.Resampling.BICUBIC)), rows, columns)
 
     def _canvas(self, height: int, width: int) -> tuple[int, int]:
         """Returns the padded height and width, in multiples of a token's side, within the token limits."""
-        least, most = (tokens * self.token_side**2 for tokens in (self.least_tokens, self.most_tokens))
+        least, most = (tokens * self.token_side**2 for tokens in (self.min_tokens, self.max_tokens))
         canvas = self.whole_tokens(height), self.whole_tokens(width)
         if math.prod(canvas) < least:
             scale = math.sqrt(least / (height * width))
@@ -118,8 +118,8 @@ class GlmImages(ImageFormat):
         return [_BEGIN, _IMAGE, _END]
 
     @property
-    def most_patches(self) -> int:
-        return self.most_tokens * self.vision.merge**2
+    def max_patches(self) -> int:
+        return self.max_tokens * self.vision.merge**2
 
 
 def read_images(top: Fields, vision: VisionConfig, settings: Fields) -> GlmImages:
@@ -136,6 +136,6 @@ def read_images(top: Fields, vision: VisionConfig, settings: Fields) -> GlmImage
         spellings=(_BEGIN + _IMAGE + _END, _IMAGE),
         mean=settings.colour("image_mean", (0.48145466, 0.4578275, 0.40821073)),
         deviation=settings.colour("image_std", (0.26862954, 0.26130258, 0.27577711), positive=True),
-        least_tokens=settings.integer("min_image_tokens", 16, least=0, most=2**16),
-        most_tokens=settings.integer("max_image_tokens", 8000),
+        min_tokens=settings.integer("min_image_tokens", 16, least=0, most=2**16),
+        max_tokens=settings.integer("max_image_tokens", 8000),
     )

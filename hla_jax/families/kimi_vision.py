@@ -96,7 +96,7 @@ class KimiImages(ImageFormat):
         return kimi_chat.image_pieces(picture)
 
     @property
-    def most_patches(self) -> int:
+    def max_patches(self) -> int:
         # Sides round down when patches are counted against the limit, and up when they are cut.
         limit = max(self.patch_limit, self.vision.clip_frames * self.frame_patch_limit)
         margins = 2 * self.vision.merge * (min(limit, self.side_limit) + self.vision.merge)

@@ -15,7 +15,7 @@ from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.weights import Weight, metadata, operand
 from pallas_kernels.pages import Pool
 from sharding import LOGICAL_AXES, collectives, experts, recurrence
-from sharding.pages import SpreadPages
+from sharding.pages import ShardedPages
 from sharding.rules import Axes
 from sharding.sequence_shard import SequenceShard
 
@@ -42,7 +42,7 @@ class MeshBatch(ForwardBatch):
         out = super().linear(x, matrix, dtype)
         if outputs in ("joined", "vocab"):
             return collectives.all_gather(out, LOGICAL_AXES[outputs], -1)[..., : known["unpadded_shape"][-2]]
-        return collectives.own_part(out, _HEADS, -1) if known.get("kept_whole") else out
+        return collectives.local_shard(out, _HEADS, -1) if known.get("kept_whole") else out
 
     def gated_mlp(self, x: Array, matrices: tuple[Weight, Weight, Weight], *rest: Any, **named: Any) -> Array:
         matrices = *matrices[:2], _without_padding(matrices[2])
@@ -64,18 +64,18 @@ class MeshBatch(ForwardBatch):
             return pk.routed_mlp(x, gate, up, down, ids, weights, **options)
 
         if not self.shard.axes or collectives.size(_EXPERTS) == 1:
-            out = own(x, experts.own_experts(ids, each, collectives.index(_EXPERTS)), weights, self._used)
+            out = own(x, experts.local_experts(ids, each, collectives.index(_EXPERTS)), weights, self._used)
             return collectives.all_reduce(out.astype(jnp.float32), *_apart(_EXPERTS, _TOKENS)).astype(x.dtype)
         # Devices that split heads have the same tokens, so each sends a share of them.
-        x, ids, weights = (collectives.own_part(part, _HEADS) for part in (x, ids, weights))
+        x, ids, weights = (collectives.local_shard(part, _HEADS) for part in (x, ids, weights))
         used = self._used - collectives.index(_HEADS) * len(x)
-        out = experts.dispatched(own, x, ids, weights, used, each, _EXPERTS)
+        out = experts.dispatch_and_combine(own, x, ids, weights, used, each, _EXPERTS)
         return collectives.all_gather(out.astype(x.dtype), _HEADS)
 
     def expert_load(self, ids: Int[Array, "tokens picks"], total_experts: int) -> Int[Array, " devices"]:
         """Counts the pairs of a token and an expert that this device's tokens give each device."""
         devices = collectives.size(_EXPERTS)
-        return experts.load_of_devices(ids, self._used, -(-total_experts // devices), devices)
+        return experts.device_loads(ids, self._used, -(-total_experts // devices), devices)
 
     def embed(self, table: Weight, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
         first = collectives.index(LOGICAL_AXES["vocab"]) * len(operand(table))
@@ -108,7 +108,7 @@ class MeshBatch(ForwardBatch):
         return self._pages.select(q, weights, keys, top_k=top_k, tokens_per_row=pooling.tokens, copies=_HEADS)
 
     def own_tokens(self, x: Array) -> Array:
-        return collectives.own_part(x, self.shard.axes)
+        return collectives.local_shard(x, self.shard.axes)
 
     def all_tokens(self, x: Array) -> Array:
         return collectives.all_gather(x, self.shard.axes)
@@ -146,8 +146,8 @@ class MeshBatch(ForwardBatch):
         return self.sequences.boundaries[-1]
 
     @property
-    def _pages(self) -> SpreadPages:
-        return SpreadPages(self.shard, _TOKENS, self.backend)
+    def _pages(self) -> ShardedPages:
+        return ShardedPages(self.shard, _TOKENS, self.backend)
 
     def _summed(self, axis: str, part: Callable[[Array, ForwardBatch], Array], x: Array) -> Array:
         """Sums `part`, which works row by row on one device, over the devices that split a logical axis."""

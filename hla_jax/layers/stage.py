@@ -89,11 +89,11 @@ class StageContext:
         """Moves arrays here from another stage."""
         if source.devices is None or self.devices is None or source.index == self.index:
             return arrays
-        return transfers.hand_over(arrays, spec, source.devices, self.devices)
+        return transfers.send_to_stage(arrays, spec, source.devices, self.devices)
 
     def local(self, array: Array) -> Array:
         """Returns the whole array on one device of every process."""
-        return transfers.everywhere(self.mesh, array) if self.mesh else array
+        return transfers.gather_to_hosts(self.mesh, array) if self.mesh else array
 
     def fetch(self, array: Array) -> np.ndarray:
         """Copies the whole array to the host of every process."""

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from hla_jax.errors import HlaError
-from hla_jax.memory import readable
+from hla_jax.memory import format_bytes
 from hla_jax.planning import topologies
 from hla_jax.planning.chips import Chip
 from hla_jax.planning.workload import Workload
@@ -42,18 +42,19 @@ class Compiled:
 
     def lines(self, capacity: float, planned: int) -> list[str]:
         over = self.total_bytes - capacity
-        verdict = "which fits" if over <= 0 else f"which is {readable(over)} too much"
+        verdict = "which fits" if over <= 0 else f"which is {format_bytes(over)} too much"
         lines = [
-            f"Compiled for {self.device_kind}, and not run: {readable(self.total_bytes)} on the fullest "
+            f"Compiled for {self.device_kind}, and not run: {format_bytes(self.total_bytes)} on the fullest "
             f"chip, {verdict}. The plan is {planned / self.total_bytes - 1:+.1%} from that."
         ]
         for name, step in ("Prefill", self.prefill), ("Decode", self.decode):
             lines.append(
-                f"{name}, a step of {step.tokens:,}: {readable(step.resident_bytes)} resident and "
-                f"{readable(step.working_bytes)} working; {step.programs} programs in {step.seconds:,.0f} s."
+                f"{name}, a step of {step.tokens:,}: {format_bytes(step.resident_bytes)} resident and "
+                f"{format_bytes(step.working_bytes)} working; "
+                f"{step.programs} programs in {step.seconds:,.0f} s."
             )
             lines += (
-                f"  {each['count']:,} {kind}, of at most {readable(each['largest_bytes'])}"
+                f"  {each['count']:,} {kind}, of at most {format_bytes(each['largest_bytes'])}"
                 for kind, each in step.collectives.items()
             )
         return lines

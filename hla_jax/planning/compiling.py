@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.stages import Traced
 
-from hla_jax.cache.pools import own_bytes
+from hla_jax.cache.pools import shard_bytes
 from hla_jax.cache.size import CacheSize
 from hla_jax.engine.buckets import HEAD_ROWS
 from hla_jax.engine.options import EngineConfig
@@ -22,8 +22,8 @@ from hla_jax.families import read_release
 from hla_jax.layers.cost import StepShape
 from hla_jax.planning.chips import Chip
 from hla_jax.planning.compiled import CompiledStep
-from hla_jax.planning.inventory import Inventory, put_shapes_on
-from hla_jax.planning.topologies import devices_of
+from hla_jax.planning.inventory import Inventory, shard_abstract_model
+from hla_jax.planning.topologies import topology_devices
 from hla_jax.planning.workload import Workload
 from sharding.degrees import Degrees
 from sharding.mesh import DeviceMesh
@@ -69,7 +69,7 @@ def compile_step(inventory: Inventory, chip: Chip, work: Workload, shape: StepSh
 
 def _programs(inventory: Inventory, step: Programs, shape: StepShape) -> Iterator[_Program]:
     first_stage, stages, model = step.stages[0], range(shape.degrees.pp), inventory.model
-    replicated_args, carry = own_bytes(step.sequences(first_stage)), own_bytes(step.carry(first_stage))
+    replicated_args, carry = shard_bytes(step.sequences(first_stage)), shard_bytes(step.carry(first_stage))
     first, last = ([int(stage == end) for stage in stages] for end in (stages[0], stages[-1]))
     yield _Program(step.embedding, replicated_args, first)
     runs = Counter(zip(inventory.kind_of, model.stages, strict=True))
@@ -93,8 +93,8 @@ def main() -> None:
     config, chip, mesh, dtype, work = json.load(sys.stdin)
     chip, degrees, work = Chip(**chip), Degrees.parse(mesh), Workload(**work)
     inventory = Inventory(read_release(config), chip.backend, dtype, EngineConfig.page_size)
-    devices = devices_of(chip, degrees.devices)
-    put_shapes_on(inventory.model, DeviceMesh.of(degrees, devices))
+    devices = topology_devices(chip, degrees.devices)
+    shard_abstract_model(inventory.model, DeviceMesh.of(degrees, devices))
     steps = (compile_step(inventory, chip, work, shape(degrees)) for shape in (work.prefill, work.decode))
     print(json.dumps([devices[0].device_kind, *map(vars, steps)]))
 

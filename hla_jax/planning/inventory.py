@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AbstractMesh
 
-from hla_jax.cache.pools import own_bytes, pool_dtype
+from hla_jax.cache.pools import pool_dtype, shard_bytes
 from hla_jax.cache.size import CacheSize
 from hla_jax.checkpoint.description import describe_model, describe_weights
 from hla_jax.checkpoint.shards import DTYPES
@@ -22,7 +22,7 @@ from sharding.degrees import Degrees
 from sharding.mesh import DeviceMesh
 
 
-def shapes_of(release: Release, backend: str, dtype: str) -> Model:
+def abstract_model(release: Release, backend: str, dtype: str) -> Model:
     """Builds a model whose weights are only shapes, of the dtypes that the config declares."""
     model = describe_model(release, CompileOnlyBackend(backend), dtype)
     for path, weight, pieces in list(describe_weights(release, model)):
@@ -56,7 +56,7 @@ class Inventory:
 
     def __init__(self, release: Release, backend: str, dtype: str, page_size: int) -> None:
         self.config, self.backend, self.dtype, self._page_size = release.config, backend, dtype, page_size
-        self.model = model = shapes_of(release, backend, dtype)
+        self.model = model = abstract_model(release, backend, dtype)
         self.pool = pool_dtype(dtype, backend)
         self.kind_of = _layer_kinds(model)
         self._parts = {index: held_weights(model.layers[index]) for index in set(self.kind_of)} | {
@@ -107,12 +107,12 @@ class Inventory:
 
         def held(slots: int, pages: int) -> int:
             size = CacheSize(slots, pages, page_size, self.pool, stage, row_multiple(self.backend))
-            return own_bytes(self.model.layers[layer].mixer.describe_cache(size))
+            return shard_bytes(self.model.layers[layer].mixer.describe_cache(size))
 
         return CacheShare(held(0, 1), held(1, 0))
 
 
-def put_shapes_on(model: Model, mesh: DeviceMesh) -> Model:
+def shard_abstract_model(model: Model, mesh: DeviceMesh) -> Model:
     placed = place(model, mesh)
     for _, weight in named_weights(model):
         weight.set_value(placed[id(weight)])

@@ -12,7 +12,7 @@ from hla_jax.errors import CapacityError, ConfigError, brief, require_integer
 from hla_jax.families import Release, read_release
 from hla_jax.files import read_json
 from hla_jax.layers.placement import mesh_problem
-from hla_jax.memory import readable
+from hla_jax.memory import format_bytes
 from hla_jax.planning import compiled
 from hla_jax.planning.chips import CHIPS, MAX_CHIPS, known_chip, read_chips
 from hla_jax.planning.inventory import Inventory
@@ -61,7 +61,7 @@ def plan(
     return dataclasses.replace(result, compiled=steps)
 
 
-def mesh_at_hand(release: Release, backend: str, dtype: str, engine: EngineConfig, free: int) -> str | None:
+def auto_mesh(release: Release, backend: str, dtype: str, engine: EngineConfig, free: int) -> str | None:
     """Returns the best mesh of all JAX's devices, each with `free` bytes, or None if there is one device."""
     if (count := jax.device_count()) == 1:
         return None
@@ -77,7 +77,7 @@ def mesh_at_hand(release: Release, backend: str, dtype: str, engine: EngineConfi
         short = best.memory.total - free
         raise CapacityError(
             f"no mesh of these {count:,} devices holds {release.family}: on the nearest, {best.mesh}, "
-            f"the fullest is {readable(short)} short. `hla plan` says what would"
+            f"the fullest is {format_bytes(short)} short. `hla plan` says what would"
         )
     return best.mesh
 

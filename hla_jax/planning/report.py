@@ -4,8 +4,8 @@ import dataclasses
 import os
 from typing import Any
 
-from hla_jax.display import Block, Shown, Table, new_figure, saved
-from hla_jax.memory import readable
+from hla_jax.display import Block, Displayable, Table, new_figure, save_figure
+from hla_jax.memory import format_bytes
 from hla_jax.planning.chips import Chip
 from hla_jax.planning.compiled import Compiled
 from hla_jax.planning.search import Memory, MeshPlan
@@ -15,7 +15,7 @@ _CAVEAT = "Sizes are for the fullest chip. Times are roofline estimates: lower b
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Plan(Shown):
+class Plan(Displayable):
     family: str
     chip: Chip
     chips: int
@@ -62,12 +62,11 @@ class Plan(Shown):
     def verdict(self) -> str:
         sequences = f"{self.batch:,} sequence{'s' * (self.batch > 1)} of {self.context:,} tokens"
         workload = f"{self.family} with {sequences}, in {self.dtype}"
-        chips = (
-            f"{self.chips:,} {self.chip.name} chip{'s' * (self.chips > 1)} of {readable(self.chip.memory)}"
-        )
+        memory = format_bytes(self.chip.memory)
+        chips = f"{self.chips:,} {self.chip.name} chip{'s' * (self.chips > 1)} of {memory}"
         if self.fits:
             return f"{workload}, fits {chips}."
-        options, short = ", or ".join(self.remedies), readable(self.excess_bytes)
+        options, short = ", or ".join(self.remedies), format_bytes(self.excess_bytes)
         remedies = f"It would fit {options}" if self.remedies else "No count of these would do"
         return f"{workload}, does not fit {chips}: the fullest is {short} short. {remedies}."
 
@@ -90,10 +89,10 @@ class Plan(Shown):
         title = f"{self.family} on {self.chips:,} {self.chip.name}: {self.mesh or 'one device'}"
         axes.set_title(title, parse_math=False)
         figure.legend(loc="outside right upper")
-        return saved(figure, path)
+        return save_figure(figure, path)
 
 
 def _row(each: MeshPlan) -> tuple[str, ...]:
-    sizes = map(readable, (*dataclasses.astuple(each.memory), each.memory.total))
+    sizes = map(format_bytes, (*dataclasses.astuple(each.memory), each.memory.total))
     times = f"{each.first_token_seconds:,.2f} s", f"{1000 * each.token_seconds:,.2f} ms"
     return each.mesh or "one device", *sizes, *times

@@ -52,7 +52,7 @@ class Search:
 
     def meshes(self, devices: int) -> Iterator[Degrees]:
         """Yields the valid meshes with ep=1, since `sp` does the same work as `ep`."""
-        every = (degrees for degrees in Degrees.all_of(devices) if degrees.ep == 1)
+        every = (degrees for degrees in Degrees.candidates(devices) if degrees.ep == 1)
         return (degrees for degrees in every if not mesh_problem(self.inventory.config, degrees))
 
     def memory(self, degrees: Degrees) -> Memory:

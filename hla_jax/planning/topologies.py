@@ -59,12 +59,12 @@ def require_compiler(chip: Chip, devices: int) -> None:
 
 
 def environment(chip: Chip, devices: int) -> dict[str, str]:
-    """Returns the environment variables that a process needs from its start to call `devices_of`."""
+    """Returns the environment variables that a process needs from its start to call `topology_devices`."""
     virtual = {"JAX_NUM_CPU_DEVICES": str(devices)} if chip.name == "cpu" else {}
     return {"JAX_PLATFORMS": "cpu", **_WITHOUT_A_TPU, **virtual}
 
 
-def devices_of(chip: Chip, count: int) -> Sequence[Any]:
+def topology_devices(chip: Chip, count: int) -> Sequence[Any]:
     from jax.experimental.topologies import get_topology_desc
 
     if chip.backend == "gpu":

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hla_jax.engine.buckets import fitting, most_unsplit, token_buckets
+from hla_jax.engine.buckets import fitting, max_unsplit, token_buckets
 from hla_jax.layers.cost import StepShape
 from sharding.degrees import Degrees
 
@@ -33,6 +33,6 @@ class Workload:
 
     def _padded(self, tokens: int, degrees: Degrees) -> StepShape:
         tokens = fitting(token_buckets(self.step_tokens), min(tokens, self.step_tokens))
-        split = degrees.devices > 1 and tokens > most_unsplit(self.step_tokens, self.batch)
+        split = degrees.devices > 1 and tokens > max_unsplit(self.step_tokens, self.batch)
         tokens += -tokens % degrees.parts("experts") * split
         return StepShape(degrees, tokens, min(tokens, self.batch), split, self.pages(1))

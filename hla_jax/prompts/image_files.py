@@ -76,7 +76,7 @@ def _opened(source: Any, where: str) -> Iterator[Image.Image]:
             yield image
 
 
-def data_in(url: str, where: str) -> bytes:
+def data_url_bytes(url: str, where: str) -> bytes:
     """Returns the bytes of a data URL."""
     try:
         return base64.b64decode(urllib.parse.unquote(url.partition(",")[2]) + "==")
@@ -89,7 +89,7 @@ def _file(source: Any, where: str) -> Any:
         return io.BytesIO(source)
     if isinstance(source, str) and (scheme := re.match(r"(?i)(data):|(\w\w+)://", source)):
         if scheme[1]:
-            return io.BytesIO(data_in(source, where))
+            return io.BytesIO(data_url_bytes(source, where))
         if scheme[2].lower() != "file":
             raise PromptError(f"{where} is a URL, and hla-jax fetches none; give its bytes or a data URL")
         source = urllib.parse.unquote(urllib.parse.urlsplit(source).path)

@@ -71,12 +71,12 @@ class PromptReader:
     tokens_by_tier: tuple[int, int, int] = (0, 0, 0)
 
     @property
-    def most_patches(self) -> int:
+    def max_patches(self) -> int:
         """An upper bound on the patches of a picture that fits in a prompt."""
         if self.image_format is None:
             return 0
         vision = self.image_format.vision
-        return min(self.image_format.most_patches, self.context_limit * vision.merge**2 * vision.clip_frames)
+        return min(self.image_format.max_patches, self.context_limit * vision.merge**2 * vision.clip_frames)
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

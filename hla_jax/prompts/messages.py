@@ -43,7 +43,7 @@ class Conversation(NamedTuple):
     thinking: bool | str | None
     tool_choice: Any
     response_format: Any
-    insists: bool = False  # a `thinking` that the format cannot express is an error, not a warning
+    strict_thinking: bool = False  # a `thinking` that the format cannot express is an error, not a warning
 
 
 def is_list(value: Any) -> bool:
@@ -62,7 +62,7 @@ def read_conversation(
     read_image: ReadImage,
     tool_choice: Any = None,
     response_format: Any = None,
-    insists: bool = False,
+    strict_thinking: bool = False,
 ) -> Conversation:
     effort = thinking if isinstance(thinking, bool | None) else str(thinking).strip().lower()
     if isinstance(effort, str) and effort not in EFFORTS:
@@ -70,7 +70,7 @@ def read_conversation(
             f"thinking must be True, False or one of {', '.join(EFFORTS)}, not {brief(thinking)}"
         )
     read = _messages(messages, listed_images(images), read_image)
-    return Conversation(read, _tools(tools, "tools"), effort, tool_choice, response_format, insists)
+    return Conversation(read, _tools(tools, "tools"), effort, tool_choice, response_format, strict_thinking)
 
 
 def _messages(messages: Any, images: Sequence[Any], read_image: ReadImage) -> list[Message]:

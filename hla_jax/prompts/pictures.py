@@ -78,7 +78,7 @@ class ImageFormat(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def most_patches(self) -> int:
+    def max_patches(self) -> int:
         """An upper bound on the patches of any picture."""
 
     @property

@@ -63,7 +63,7 @@ class TemplateChat:
             piece if isinstance(piece, Marker) else escaper.unescape(piece) for piece in pieces
         )
         ignored = self._ignored(conversation.thinking, template, source, text, ids)
-        if ignored and conversation.insists:
+        if ignored and conversation.strict_thinking:
             raise PromptError(f"this model's chat template {ignored}")
         if ignored and ignored not in self._reported:
             self._reported.add(ignored)

@@ -118,10 +118,6 @@ def _as_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
-    return tokenizer.vocabulary
-
-
 def chat_format(tokenizer: Tokenizer) -> _KimiChat | TemplateChat:
     if tokenizer.chat is None:
         raise PromptError(

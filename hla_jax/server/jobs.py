@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hla_jax.engine.requests import Generation
 from hla_jax.prompts.replies import Delta
 from hla_jax.server.metrics import Metrics
-from hla_jax.server.orders import RequestSpec
+from hla_jax.server.specs import RequestSpec
 
 
 class Progress(NamedTuple):

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hla_jax.llm import LLM
-from hla_jax.prompts.tokenizer import vocabulary_of
 from hla_jax.server.jobs import Job, Progress
 from hla_jax.server.logprobs import LogprobFormatter, scored_prompt, scored_reply
 
@@ -32,7 +31,7 @@ class ResponseWriter:
         body = job.spec.generating
         assert body
         self._job, self._spec, self._body = job, job.spec, body
-        self._vocabulary = vocabulary_of(llm.tokenizer) if llm.tokenizer else None
+        self._vocabulary = llm.tokenizer.vocabulary if llm.tokenizer else None
         self._formatters: dict[int, LogprobFormatter] = {}
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {

@@ -17,13 +17,13 @@ from hla_jax.errors import brief
 from hla_jax.server import bodies
 from hla_jax.server.canary import Canary
 from hla_jax.server.errors import ApiError, api_error, unavailable
-from hla_jax.server.gate import Middleware, RequestContext
 from hla_jax.server.jobs import Job, Update
-from hla_jax.server.orders import RequestSpec
+from hla_jax.server.middleware import Middleware, RequestContext
 from hla_jax.server.replies import ResponseWriter
 from hla_jax.server.service import Service
 from hla_jax.server.sessions import Entry
 from hla_jax.server.settings import MAIN
+from hla_jax.server.specs import RequestSpec
 from hla_jax.server.uploads import read_json, text_pieces
 
 _LARGE_BODY_BYTES = 1 << 16

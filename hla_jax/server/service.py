@@ -22,9 +22,9 @@ from hla_jax.server.driver import Driver
 from hla_jax.server.errors import ApiError, api_error, unavailable
 from hla_jax.server.jobs import Job
 from hla_jax.server.metrics import Metrics
-from hla_jax.server.orders import Prepared, RequestSpec, prepare
 from hla_jax.server.sessions import SessionRegistry
 from hla_jax.server.settings import CANARY, MAIN, Settings
+from hla_jax.server.specs import Prepared, RequestSpec, prepare
 from hla_jax.server.worker import EngineWorker
 from sharding.transfers import broadcast_bytes
 

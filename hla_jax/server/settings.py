@@ -48,7 +48,7 @@ class Settings:
     api_keys: Sequence[str] = field(default=(), repr=False)
     admin_key: str | None = field(default=None, repr=False)
     allow_open: bool = False
-    most_open: int = 272  # POST requests that are being read, queued or running
+    max_open: int = 272  # POST requests that are being read, queued or running
     max_new_tokens: int = 32_768
     session_seconds: float = 600
     drain_seconds: float = 30

@@ -20,8 +20,8 @@ from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import Tokens
 from hla_jax.server.errors import ApiError, client_left, log_fault
 from hla_jax.server.jobs import Job, Progress
-from hla_jax.server.orders import Prepared, RequestSpec, generations, prepare
-from hla_jax.sessions.state import SessionState, after
+from hla_jax.server.specs import Prepared, RequestSpec, generations, prepare
+from hla_jax.sessions.state import SessionState, state_after
 
 
 def no_session() -> ApiError:
@@ -117,7 +117,7 @@ class EngineWorker:
             events = self.llm.engine.step()
         except Exception as error:
             _log_or_raise(error)
-            self.llm.engine.core.blame(error.with_traceback(None))
+            self.llm.engine.core.handle_error(error.with_traceback(None))
         self._busy_seconds += time.perf_counter() - began
         return events
 
@@ -148,7 +148,7 @@ class EngineWorker:
         work = self._works.pop(number)
         first, session = work.requests[0], work.spec.session
         if session in self._sessions and work.context and work.spec.changes_session and not error:
-            self._sessions[session] = after(first, work.context)
+            self._sessions[session] = state_after(first, work.context)
         for request_id in work.unfinished:
             self.llm.engine.abort(request_id)
         for request in work.requests:  # a job lives on in one process only, and must hold no pages

@@ -17,7 +17,7 @@ from hla_jax.errors import CheckpointError, ConfigError, HlaError, brief
 from hla_jax.files import make_folder, parse_object, replacing
 
 FORMAT, MANIFEST, DEFAULT_NAME = 1, "session.json", "session.zip"
-_MOST_MANIFEST_BYTES = 16 << 20
+_MAX_MANIFEST_BYTES = 16 << 20
 _DAMAGE_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, TypeError, ValueError
 
 Piece = tuple[str, np.ndarray]  # a ZIP member's name, and its next values
@@ -58,7 +58,7 @@ class Archive:
     def __init__(self, file: zipfile.ZipFile, path: Path) -> None:
         self._file = file
         with file.open(MANIFEST) as member:
-            self.manifest = parse_object(member.read(_MOST_MANIFEST_BYTES), path)
+            self.manifest = parse_object(member.read(_MAX_MANIFEST_BYTES), path)
         if (version := self.manifest.get("format")) != FORMAT:
             found = f"{path} is a session in format {brief(version)}"
             raise CheckpointError(f"{found}, and this hla-jax reads format {FORMAT}")

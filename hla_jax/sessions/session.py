@@ -19,7 +19,7 @@ from hla_jax.errors import CheckpointError, HlaError, PromptError, brief
 from hla_jax.prompts.inputs import Prompt, Tokens
 from hla_jax.sessions import archive, transfer
 from hla_jax.sessions.identity import Fingerprint
-from hla_jax.sessions.state import SessionState, after
+from hla_jax.sessions.state import SessionState, state_after
 
 
 class Session:
@@ -116,7 +116,7 @@ class Session:
         try:
             self._engine.run([request])
             with self._engine.core.exclusive():  # the thread that finished it may not be done with it
-                self.state = after(request, context)
+                self.state = state_after(request, context)
         finally:
             request.start_cache = request.end_cache = None  # or a traceback would keep their pages held
 

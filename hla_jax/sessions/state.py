@@ -28,6 +28,6 @@ class SessionState(NamedTuple):
         return request
 
 
-def after(request: Request, context: Tokens) -> SessionState:
+def state_after(request: Request, context: Tokens) -> SessionState:
     ids = max(context.ids, request.tokens, key=len)
     return SessionState(Tokens(ids, context.images), request.end_cache or request.start_cache)

@@ -72,7 +72,7 @@ def read_context(archive: Archive, prompts: PromptReader) -> Tokens:
 def read_cache(archive: Archive, engine: EngineCore) -> SessionCache | None:
     """Loads the saved cache into the engine. Returns None if none was saved, or if there is no room."""
     storage, tokens = engine.runner.storage, archive.manifest["computed"]
-    if not tokens or not (cache := engine.room_for(tokens)):
+    if not tokens or not (cache := engine.allocate_session(tokens)):
         return None
     try:
         for name, layer, nth, part in _named_parts(storage):

@@ -21,7 +21,7 @@ def facts() -> dict[str, Any]:
     library = plugin.path()
     return {
         "plugin": str(library) if library else None,
-        "active": not plugin.absence(),
+        "active": not plugin.inactive_reason(),
         "chip": plugin.chip() or None,
         "hivmc": tools.find(tools.linker(plugin.chip())),
         "acl": handler.problem() or "ok",
@@ -31,7 +31,7 @@ def facts() -> dict[str, Any]:
 
 
 def _setup_problem() -> str:
-    if reason := plugin.absence():
+    if reason := plugin.inactive_reason():
         return reason
     lowering.register()
     return plugin.environment_problem() or tools.problem() or lowering.linker_problem() or handler.problem()

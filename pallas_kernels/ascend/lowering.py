@@ -17,7 +17,7 @@ from pallas_kernels.ascend.entry_point import SYNC_ADDRESS, WORKSPACE, entry_poi
 from pallas_kernels.errors import BackendError
 from pallas_kernels.tiles.calls import KernelCall, pallas_call_p
 
-MOST_BLOCKS = 65_535  # the most programs in one launch's grid
+MAX_BLOCKS = 65_535  # the most programs in one launch's grid
 
 _NULL, _SYNC_ADDRESS = -1, -2  # as in launch.cc
 
@@ -47,9 +47,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
 
 def _launch(call: KernelCall, kernel: Kernel, *inputs: jax.Array) -> Any:
     entry, blocks = entry_point(kernel.hivm), math.prod(kernel.grid)
-    if blocks > MOST_BLOCKS:
+    if blocks > MAX_BLOCKS:
         raise BackendError(
-            f"kernel {call.name} has a grid of {blocks:,} programs, and one launch takes {MOST_BLOCKS:,}"
+            f"kernel {call.name} has a grid of {blocks:,} programs, and one launch takes {MAX_BLOCKS:,}"
         )
     if entry.arrays != (arrays := len(inputs) + len(call.outputs)):
         raise BackendError(f"kernel {call.name} takes {entry.arrays} arrays, and is given {arrays}")

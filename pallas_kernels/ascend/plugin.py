@@ -63,7 +63,7 @@ def register() -> None:
     xla_bridge.register_plugin_callbacks(lambda c_api: _explain_failure_to_start(c_api, optional))
 
 
-def absence() -> str:
+def inactive_reason() -> str:
     """Why JAX does not compute on an Ascend card; empty if it does."""
     try:
         platform = jax.default_backend()

@@ -28,7 +28,7 @@ ffi::Error attend(ffi::ThreadPool pool, Floats queries, Any cache, Ints edges, I
   const RowShape shape{dim(cache, 3), dim(queries, 2), value_start, dim(*result, 2), key_heads > 1};
   const Reals rows(cache);
   float* out = writable(result, tokens, dim(queries, 0));
-  std::fill_n(totals->typed_data(), totals->element_count(), kHidden);
+  std::fill_n(totals->typed_data(), totals->element_count(), kMasked);
 
   const Index pairs = sequences.pairs(picks ? picks : std::numeric_limits<Index>::max());
   const Index threads = threads_for(pool, pairs * heads * (shape.key_width + shape.value_width));

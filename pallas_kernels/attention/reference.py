@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import einsum
-from pallas_kernels.pages import addressable, read_rows
+from pallas_kernels.pages import max_rows, read_rows
 from pallas_kernels.sequences import Sequences
 
 MASKED = -1e30  # finite, so that a token which sees nothing gets zeros and not NaN
@@ -70,7 +70,7 @@ def partial_attention(
 ) -> tuple[Array, Array]:
     def token(row: tuple[Array, Array, Array, Array | None]) -> tuple[Array, Array]:
         query, sequence, position, picks = row
-        positions = jnp.arange(addressable(pool, sequences)) if picks is None else picks
+        positions = jnp.arange(max_rows(pool, sequences)) if picks is None else picks
         visible = (positions >= 0) & (positions <= position)
         return attend(query, read_rows(pool, sequences, sequence, positions, visible), visible, scale, values)
 

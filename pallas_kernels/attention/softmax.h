@@ -10,7 +10,7 @@
 
 namespace hla::attention {
 
-constexpr float kHidden = -1e30f;  // the log-sum-exp of a query that sees no rows
+constexpr float kMasked = -1e30f;  // the log-sum-exp of a query that sees no rows
 
 // Consecutive heads of consecutive tokens. Tokens are `stride` heads apart.
 struct Queries {
@@ -60,7 +60,7 @@ class Softmax {
     for (Index lane = 0; lane < own_.tokens * own_.heads; ++lane) {
       const float total = totals_[lane / kLanes][lane % kLanes], factor = total == 0 ? 0 : 1 / total;
       const Index query = own_.start(lane / own_.heads) + lane % own_.heads;
-      log_totals[query] = total == 0 ? kHidden : peaks_[lane / kLanes][lane % kLanes] + std::log(total);
+      log_totals[query] = total == 0 ? kMasked : peaks_[lane / kLanes][lane % kLanes] + std::log(total);
       float* to = out + query * in_.shape.value_width;
       for (Index i = 0; i < in_.shape.value_width; ++i) to[i] = in_.sums[Form::sum_at(in_.shape, lane, i)] * factor;
     }

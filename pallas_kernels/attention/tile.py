@@ -15,7 +15,7 @@ from jaxtyping import Array
 from pallas_kernels.attention.reference import MASKED, last_rows
 from pallas_kernels.attention.tile_softmax import Context, Fetch, Shape, attend
 from pallas_kernels.sequences import Sequences
-from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load, store, tiles_in
+from pallas_kernels.tiles.access import Index, Ref, Span, cdiv, divide, load, store, zero_masked
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
 from pallas_kernels.tiles.targets import Target
@@ -69,14 +69,14 @@ def partial_attention(
         (used, owned), last = tiles.spans(tile, shape.queries), lasts[tile]
         context = Context(pool, page_table, page_size, tiles.group[tile], key_head, last)
         fetch, steps = plan(context, used, extra)
-        each = tiles_in(steps, splits)
+        each = cdiv(steps, splits)
         own = split * each, jnp.minimum((split + 1) * each, steps)
         results, lse = attend(shape, lambda span: load(q, key_head, used, span), fetch, own, scale)
         for result, span in zip(results, shape.value_spans, strict=True):
             channels = span._replace(start=span.start - values[0])
-            store(outs[0], keep_real(result, used, 0), split, key_head, owned, channels)
+            store(outs[0], zero_masked(result, used, 0), split, key_head, owned, channels)
         if outs[1:]:
-            store(outs[1], keep_real(lse, used), split, key_head, owned)
+            store(outs[1], zero_masked(lse, used), split, key_head, owned)
 
     by_key_head = q.astype(shape.dtype).reshape(tokens, pool.shape[2], group, q.shape[2]).swapaxes(0, 1)
     rows = pool.shape[2], tokens * group
@@ -124,7 +124,7 @@ def _dense(shape: Shape) -> ReadPlan:
     def plan(context: Context, rows: Span, limits: Ref) -> tuple[Fetch, Index]:
         size = context.page_size
         pages, rest = divide(context.last + 1, size)
-        steps = pages * context.steps_per_block(size, shape.keys) + tiles_in(rest, shape.keys)
+        steps = pages * context.steps_per_block(size, shape.keys) + cdiv(rest, shape.keys)
         return context.blocks(lambda n: n, 0, size, shape.keys, load(limits, rows)), steps
 
     return plan
@@ -140,6 +140,6 @@ def _sparse(shape: Shape, group: int, block: int) -> ReadPlan:
             lambda step: load(selected, token, Span.nth(step, shape.keys, selected.shape[1]), other=-1),
             spares[token],
         )
-        return fetch, tiles_in(counts[token], shape.keys)
+        return fetch, cdiv(counts[token], shape.keys)
 
     return plan

@@ -12,7 +12,7 @@ from pallas_kernels.attention.tpu_softmax import ReadPlan, attend
 from pallas_kernels.loops import dynamic_loop
 from pallas_kernels.pages import Pooling
 from pallas_kernels.sequences import Sequences
-from pallas_kernels.tpu.pages import LEAST_PIECE, MOST_PIECE, Pages, readable_pages
+from pallas_kernels.tpu.pages import MAX_PIECE, MIN_PIECE, Pages, readable_pages
 from pallas_kernels.tpu.tiles import Tiles, over_sequences
 
 _DENSE_QUERIES = 512  # tokens times heads
@@ -32,9 +32,9 @@ def partial_attention(
     block: int = 1,
 ) -> tuple[Array, Array]:
     (tokens, heads, key), key_heads = q.shape, pool.shape[2]
-    if selected is not None and block % LEAST_PIECE:
+    if selected is not None and block % MIN_PIECE:
         selected, block = positions_of(selected, block), 1
-    max_piece = MOST_PIECE if block == 1 else math.gcd(block, MOST_PIECE)
+    max_piece = MAX_PIECE if block == 1 else math.gcd(block, MAX_PIECE)
     pages = readable_pages(pool, sequences, Pooling(1, pool.shape[1]), tokens, max_piece)
     if pages is None or not tokens:
         picks = None if selected is None else positions_of(selected, block)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.attention.reference import MASKED
 from pallas_kernels.tpu import LANES
 from pallas_kernels.tpu.launch import Blocked, dot, factor_dtype, iota, launch, size_of
-from pallas_kernels.tpu.pages import LEAST_PIECE, Pages, as_scalar_rows, buffers_for, over_copies
+from pallas_kernels.tpu.pages import MIN_PIECE, Pages, as_scalar_rows, buffers_for, double_buffered
 
 KEYS = {"dense": 512, "block": 512, "token": 128}  # keys per step
 
@@ -48,7 +48,7 @@ def attend(
     else:
         seen = jnp.pad(plan.seen, [(0, 0), (0, most - plan.seen.shape[1])]).reshape(tiles, -1, 1, keys)
     # A copy cannot start inside a tile of the memory, so a single row comes with its neighbours.
-    copied = LEAST_PIECE if kind == "token" else pages.piece
+    copied = MIN_PIECE if kind == "token" else pages.piece
     pool = pages.rows.reshape(key_heads, -1, copied, width)
 
     def kernel(_: Any, length: Any, entries: Any, q: Any, seen: Any, pool: Any, *refs: Any) -> None:
@@ -75,7 +75,7 @@ def attend(
             sums[...] = sums[...] * shrink + dot(weights.astype(dtype), rows[:, slice(*values)])
 
         shift = (copied // rows_in_entry).bit_length() - 1
-        over_copies(
+        double_buffered(
             lambda n: pool.at[head, entries[0, n] >> shift], buffers, done, pl.cdiv(last, keys), absorb
         )
         divisor = jnp.where(total[...] == 0, 1.0, total[...])  # a token that sees nothing gives zeros
@@ -113,7 +113,7 @@ def _selected_rows(buffer: Any, row_of: Callable[[Array], Array], gathered: Any)
 
     @pl.loop(0, buffer.shape[0])
     def one(n: Array) -> None:
-        wanted = iota(buffer.shape[1:], 0) == row_of(n) & LEAST_PIECE - 1
+        wanted = iota(buffer.shape[1:], 0) == row_of(n) & MIN_PIECE - 1
         row = jnp.where(wanted, buffer[n].astype(jnp.float32), 0.0)
         gathered[pl.ds(n, 1)] = jnp.sum(row, axis=0, keepdims=True)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from pallas_kernels.arithmetic import einsum
 from pallas_kernels.attention.reference import MASKED, attend, from_partial, positions_of
 from pallas_kernels.loops import Loop, Tile, over_tiles
-from pallas_kernels.pages import addressable, read_rows
+from pallas_kernels.pages import max_rows, read_rows
 from pallas_kernels.sequences import Sequences
 
 SPARSE_QUERIES, DENSE_QUERIES, KEYS = 16, 64, 256
@@ -73,7 +73,7 @@ def _dense(
 ) -> tuple[Array, Array]:
     tokens, heads, key = q.shape
     q = q.reshape(tokens, pool.shape[2], -1, key)
-    most = addressable(pool, sequences)
+    most = max_rows(pool, sequences)
     block = min(KEYS, most)
 
     def absorb(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

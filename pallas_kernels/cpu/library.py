@@ -67,7 +67,7 @@ def libraries() -> dict[str, Library]:
     return _open_all()[0]
 
 
-def why_absent() -> str:
+def skip_reason() -> str:
     """Returns why no library is available, or an empty string if one is."""
     return _open_all()[1]
 

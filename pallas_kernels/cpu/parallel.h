@@ -73,11 +73,11 @@ class Items {
 // The worker pool. XLA runs independent kernels concurrently, so helper threads serve all of them,
 // and leave when callers need their cores. A step has dozens of short kernels, and waking an idle
 // core can take longer than one, so helpers spin briefly for the next.
-class Crew {
+class WorkerPool {
  public:
-  static Crew& get() {
-    static Crew* crew = new Crew;  // never destroyed: a helper may outlive main()
-    return *crew;
+  static WorkerPool& get() {
+    static WorkerPool* pool = new WorkerPool;  // never destroyed: a helper may outlive main()
+    return *pool;
   }
 
   // The caller takes items too, and waits for items to finish, never for helpers to start: every
@@ -143,7 +143,7 @@ template <class Body>
 void parallel_for(ffi::ThreadPool& pool, Index threads, Index items, const Body& body) {
   const FlushSubnormals flush;
   if (std::min(threads, items) > 1)
-    return Crew::get().run(pool, threads, std::make_shared<Items>(items, std::cref(body)));
+    return WorkerPool::get().run(pool, threads, std::make_shared<Items>(items, std::cref(body)));
   for (Index item = 0; item < items; ++item) body(item);
 }
 

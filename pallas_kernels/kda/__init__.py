@@ -34,13 +34,13 @@ def kda(
     tokens into sequences; by default there is one. Returns the output, in `v`'s dtype, and each
     sequence's final state, in float32.
     """
-    edges, state = checked_start(q, k, v, log_decay, beta, boundaries, initial_state)
+    edges, state = validate_args(q, k, v, log_decay, beta, boundaries, initial_state)
     if len(q) == 0:
         return jnp.asarray(v), state
     return _BARE(backend, q, k, v, log_decay, beta, edges, state)
 
 
-def checked_start(
+def validate_args(
     q: Array, k: Array, v: Array, log_decay: Array, beta: Array, boundaries: Any, initial_state: Array | None
 ) -> tuple[Array, Array]:
     """Validates the arguments of `kda`, and returns its boundaries and initial state."""

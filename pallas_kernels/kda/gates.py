@@ -40,7 +40,7 @@ class KdaState(NamedTuple):
 
 
 class Layout(Protocol):
-    """The part of `Sequences` that `around` uses. Sequence parallelism has its own implementation."""
+    """The part of `Sequences` that `with_gates` uses. Sequence parallelism has its own implementation."""
 
     @property
     def boundaries(self) -> Array: ...
@@ -60,7 +60,7 @@ def log_decay(decay: Array, weights: KdaWeights, lower_bound: float | None) -> A
     return lower_bound * jax.nn.sigmoid(rate * z)
 
 
-def around(
+def with_gates(
     recurrence: Callable[..., tuple[Array, Array]],
     inputs: KdaInputs,
     weights: KdaWeights,

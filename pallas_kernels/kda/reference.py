@@ -31,4 +31,4 @@ def kda(
     return out.astype(v.dtype), states
 
 
-gated_kda = functools.partial(gates.around, kda)
+gated_kda = functools.partial(gates.with_gates, kda)

@@ -20,7 +20,7 @@ from pallas_kernels.kda.tile_inputs import Bare, Gated, Source
 from pallas_kernels.kda.tile_stages import in_stages
 from pallas_kernels.kda.xla import MIN_LOG_DECAY
 from pallas_kernels.sequences import Sequences
-from pallas_kernels.tiles.access import Index, Span, await_stores, clamp, dot, load, pieces, store, tiles_in
+from pallas_kernels.tiles.access import Index, Span, await_stores, cdiv, clamp, dot, load, pieces, store
 from pallas_kernels.tiles.launch import launch
 from pallas_kernels.tiles.targets import Target, side
 
@@ -81,7 +81,7 @@ def _chunks(source: Source, lead: int, exact: bool, across: int, *refs: Any) -> 
         return after
 
     places = [(slot, head, keys.only_if(length > 0), values) for values in spans]
-    final = lax.fori_loop(0, tiles_in(length, size), chunk, [load(states, *place) for place in places])
+    final = lax.fori_loop(0, cdiv(length, size), chunk, [load(states, *place) for place in places])
     for state, place in zip(final, places, strict=True):
         store(states, state, *place)
 

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.kda.gates import l2_norm
-from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load_floats, store
+from pallas_kernels.tiles.access import Index, Ref, Span, divide, load_floats, store, zero_masked
 from pallas_kernels.tiles.functions import sigmoid, silu
 from pallas_kernels.tiles.targets import Target
 
@@ -54,7 +54,7 @@ class Bare:
 
 @dataclasses.dataclass(frozen=True)
 class Gated:
-    """Fuses `gates.around` into the kernel. A span of rows must start late enough to need no history."""
+    """Fuses `gates.with_gates` into the kernel. A span of rows must start late enough to need no history."""
 
     target: Target
     arrays: Any  # `KdaInputs`, `KdaWeights`, and the history if the convolution has one
@@ -92,7 +92,7 @@ class Gated:
             decay = -rate * (jnp.maximum(z, 0) + jnp.log1p(jnp.exp(-jnp.abs(z))))
         else:
             decay = self.lower_bound * sigmoid(self.target, rate * z)
-        return keep_real(decay, rows, 0) if isinstance(rows, Span) else decay
+        return zero_masked(decay, rows, 0) if isinstance(rows, Span) else decay
 
     def beta(self, rows: Rows) -> Array:
         if isinstance(rows, Span):

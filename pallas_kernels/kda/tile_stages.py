@@ -18,9 +18,9 @@ from jaxtyping import Array
 from pallas_kernels.kda.levels import level_masks
 from pallas_kernels.kda.tile_inputs import Bare, Source
 from pallas_kernels.kda.tile_prepare import Prepared, prepare
-from pallas_kernels.tiles.access import Index, Ref, Span, clamp, dot, load, pieces, store, tiles_in
+from pallas_kernels.tiles.access import Index, Ref, Span, cdiv, clamp, dot, load, pieces, store
 from pallas_kernels.tiles.launch import Place, launch
-from pallas_kernels.tiles.targets import LEAST_SIDE, Target, side
+from pallas_kernels.tiles.targets import MIN_TILE, Target, side
 
 
 class _Chunks(NamedTuple):
@@ -37,7 +37,7 @@ class _Chunks(NamedTuple):
     def of(cls, layout: tuple[Array, ...], lead: int, tokens: int, size: int) -> "_Chunks":
         boundaries, _, slots = layout
         lengths = jnp.maximum(jnp.diff(boundaries) - lead, 0)
-        counts = jnp.asarray(tiles_in(lengths, size))
+        counts = jnp.asarray(cdiv(lengths, size))
         ends = jnp.cumsum(counts)
         owners = jnp.sum(ends[:-1] <= jnp.arange(tokens // size + len(slots))[:, None], axis=1)
         return cls(boundaries[:-1] + lead, lengths, ends - counts, slots, owners, ends[-1:])
@@ -59,7 +59,7 @@ class _Stages:
     values: list[Span]
 
     def _strided_loop(self, place: Place, count: Index) -> Callable[[Callable[[Index], None]], None]:
-        turns = tiles_in(count - place[1], self.programs)
+        turns = cdiv(count - place[1], self.programs)
         return lambda work: pl.loop(0, turns)(lambda turn: work(turn * self.programs + place[1]))
 
     def _inputs(self, arrays: Any, head: Index, chunks: _Chunks, sequence: Index) -> Any:
@@ -69,12 +69,12 @@ class _Stages:
         @self._strided_loop(place, chunks.total[0])
         def one_chunk(chunk: Index) -> None:
             head, sequence = place[0], chunks.owner[chunk]
-            inputs, parts = self._inputs(arrays, head, chunks, sequence), self.size // LEAST_SIDE
+            inputs, parts = self._inputs(arrays, head, chunks, sequence), self.size // MIN_TILE
             first = (chunk - chunks.first[sequence]) * parts
 
             @pl.loop(0, parts)  # a whole chunk's taps would not fit the registers
             def one_part(part: Index) -> None:
-                rows = chunks.rows(sequence, first + part, LEAST_SIDE)
+                rows = chunks.rows(sequence, first + part, MIN_TILE)
                 store(q, inputs.query(rows, self.keys), rows, head, self.keys)
                 store(k, inputs.key(rows, self.keys), rows, head, self.keys)
                 for values in self.values:
@@ -100,7 +100,7 @@ class _Stages:
         """Scans a sequence. The state is transposed: tensor cores take the left factor from registers."""
         dtype, head, size = terms.keys.dtype, inputs.head, self.size
         start, length, first, slot = (ref[sequence] for ref in chunks[:4])
-        count = tiles_in(length, size)
+        count = cdiv(length, size)
 
         def chunk(nth: Index, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
             rows = Span(start + nth * size, size, clamp(length - nth * size, size))
@@ -136,7 +136,7 @@ def in_stages(
     """Advances `out` and `states` over all but the first `lead` tokens of each sequence."""
     (tokens, heads, value), key, shape = out.shape, states.shape[2], jax.ShapeDtypeStruct
     is_bf16 = out.dtype == jnp.bfloat16
-    size = target.kda_chunk if is_bf16 else LEAST_SIDE  # small for float32, which has no tensor cores
+    size = target.kda_chunk if is_bf16 else MIN_TILE  # small for float32, which has no tensor cores
     # Where sums can cancel, float16's three more bits matter.
     fine, coarse = (jnp.float16, jnp.bfloat16) if is_bf16 else (jnp.float32, jnp.float32)
     keys, values = Span.covering(key), pieces(value, side(value, target.kda_state_values // side(key)))

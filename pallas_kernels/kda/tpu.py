@@ -123,4 +123,4 @@ def kda(
 
 
 def gated_kda(interpret: bool, *arrays: Any, **options: Any) -> tuple[Array, gates.KdaState]:
-    return gates.around(functools.partial(kda, interpret), *arrays, **options)
+    return gates.with_gates(functools.partial(kda, interpret), *arrays, **options)

@@ -57,4 +57,4 @@ def _chunk(state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: A
 
 
 def gated_kda(loop: Loop, *arrays: Any, **options: Any) -> tuple[Array, gates.KdaState]:
-    return gates.around(functools.partial(kda, loop), *arrays, **options)
+    return gates.with_gates(functools.partial(kda, loop), *arrays, **options)

@@ -15,7 +15,7 @@ from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight
 from pallas_kernels.matmul.tile_weights import make_reader
 from pallas_kernels.matmul.xla import by_expert
-from pallas_kernels.tiles.access import Index, Ref, Span, divide, keep_real, load, store
+from pallas_kernels.tiles.access import Index, Ref, Span, divide, load, store, zero_masked
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
 from pallas_kernels.tiles.targets import Target, side
@@ -66,7 +66,7 @@ def _product(
             zeros = [jnp.zeros(sides, jnp.float32)] * len(weights)
             totals, _ = lax.fori_loop(0, reader.steps, add, (zeros, early(0)))
             result = combine(*totals) if combine else totals[0]
-            store(out, keep_real(result.T if transposed else result, used, 0), owned, head, columns)
+            store(out, zero_masked(result.T if transposed else result, used, 0), owned, head, columns)
 
         @pl.when(used.real == 0)
         def clear() -> None:

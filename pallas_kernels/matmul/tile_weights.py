@@ -9,9 +9,9 @@ from jaxtyping import Array
 
 from pallas_kernels.matmul.formats import MXFP4_GROUP, Mxfp4, format_name, needs_widening
 from pallas_kernels.matmul.tile_shapes import Tiling, tiling_for
-from pallas_kernels.tiles.access import Index, Span, clamp, divide, dot, load, product_dtype, small_floats
+from pallas_kernels.tiles.access import Index, Span, clamp, divide, dot, load, minifloats, product_dtype
 from pallas_kernels.tiles.functions import ptx
-from pallas_kernels.tiles.targets import LEAST_SIDE, Target, side
+from pallas_kernels.tiles.targets import MIN_TILE, Target, side
 
 # Pallas has 32-bit offsets for arrays of up to 4 GiB, but they are signed: bytes past 2 GiB are missed.
 BEYOND_BYTE_OFFSETS = range(2**31 + 1, 2**32 + 1)
@@ -72,7 +72,7 @@ class Reader:
 
     def _values(self, words: Array, part: int, bits: int, exponent_bits: int) -> Array:
         in_pairs = self.target.is_real_gpu and self.dtype == jnp.bfloat16
-        return (_pairs_of_small_floats if in_pairs else small_floats)(words, part, bits, exponent_bits)
+        return (_pairs_of_minifloats if in_pairs else minifloats)(words, part, bits, exponent_bits)
 
 
 class _Fp8Reader(Reader):
@@ -122,8 +122,8 @@ class _Mxfp4Reader(Reader):
 _READERS = {"dense": Reader, "fp8": _Fp8Reader, "mxfp4": _Mxfp4Reader}
 
 
-def _pairs_of_small_floats(words: Array, part: int, bits: int, exponent_bits: int) -> Array:
-    """Decodes like `small_floats`, but to BF16 in pairs. It needs subnormals, which the interpreter lacks."""
+def _pairs_of_minifloats(words: Array, part: int, bits: int, exponent_bits: int) -> Array:
+    """Decodes like `minifloats`, but to BF16 in pairs. It needs subnormals, which the interpreter lacks."""
     both, gap = 0x10001, 8 - exponent_bits
     magnitude, factor = (1 << bits - 1) - 1 << 16 - bits - gap, 255 - 2 ** (exponent_bits - 1) << 7
     code = f"""{{
@@ -158,7 +158,7 @@ def make_reader(
     depth = side(min(words, block), tiling.inputs // parts)
     columns = side(weight.shape[1], min(tiling.columns // weights, max(share, tiling.min_columns)))
     if target.unpacked_values and needs_widening(weight, dtype):
-        columns = side(columns, target.unpacked_values // (depth * weights), LEAST_SIDE)
+        columns = side(columns, target.unpacked_values // (depth * weights), MIN_TILE)
     if reader.scales_products and weight.block[0] % columns:
         stored = stored.by_row()
     return stored, reader(target, dtype, parts, words, block, columns, depth, tiling)

@@ -43,7 +43,7 @@ class _Mxfp4Reader(Reader):
 
     def product(self, x: Any, values: Any, scale: Any = None) -> Array:
         codes, powers = values[...].astype(jnp.int32), _power_of_each_byte(scale[...])
-        nibbles = ((_small_floats(codes >> 4 * n, 2, 1) * powers).astype(x.dtype) for n in range(2))
+        nibbles = ((_minifloats(codes >> 4 * n, 2, 1) * powers).astype(x.dtype) for n in range(2))
         low, high = (dot(x[n], nibble, transposed=True) for n, nibble in enumerate(nibbles))
         return low + high
 
@@ -62,7 +62,7 @@ class _Fp8Reader(Reader):
         total, side = jnp.zeros((x.shape[1], values.shape[0]), jnp.float32), self.stack.block[1]
         for n, start in enumerate(range(0, values.shape[1], side)):
             inputs = slice(start, min(start + side, values.shape[1]))
-            block = _small_floats(values[:, inputs].astype(jnp.int32), 4, 3).astype(x.dtype)
+            block = _minifloats(values[:, inputs].astype(jnp.int32), 4, 3).astype(x.dtype)
             # Scaled after the product, since a scaled code is not exact in BF16.
             total += dot(x[0, :, inputs], block, transposed=True) * scale[n : n + 1]
         return total
@@ -85,7 +85,7 @@ def _power_of_each_byte(exponents: Array) -> Array:
     return dot(powers.T.astype(jnp.bfloat16), owns.astype(jnp.bfloat16))
 
 
-def _small_floats(codes: Array, exponent_bits: int, fraction_bits: int) -> Array:
+def _minifloats(codes: Array, exponent_bits: int, fraction_bits: int) -> Array:
     """Decodes the float in each code's low bits. A TPU has no subnormals, so those go through integers."""
     bits, bias = exponent_bits + fraction_bits, 2 ** (exponent_bits - 1) - 1
     level = codes & (1 << bits) - 1

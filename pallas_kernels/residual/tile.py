@@ -13,11 +13,11 @@ from pallas_kernels.tiles.access import (
     Ref,
     Span,
     clamp,
-    is_real,
-    keep_real,
     load_floats,
     pieces,
     store,
+    valid_mask,
+    zero_masked,
 )
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.targets import Target, side
@@ -39,14 +39,14 @@ def norm(target: Target, x: Array, gain: Array, bias: Array | None, rows: Array,
             return (lax.fori_loop(0, steps, add, jnp.zeros(down, jnp.float32)) / width)[:, None]
 
         centre = 0.0 if bias is None else mean(lambda piece, columns: piece)
-        scale = lax.rsqrt(mean(lambda piece, columns: keep_real(piece - centre, columns) ** 2) + eps)
+        scale = lax.rsqrt(mean(lambda piece, columns: zero_masked(piece - centre, columns) ** 2) + eps)
 
         @pl.loop(0, steps)
         def write(step: Index) -> None:
             columns = Span.nth(step, across, width)
             piece = (load_floats(x, used, columns) - centre) * scale * load_floats(gain, columns)
             piece += 0.0 if bias is None else load_floats(bias, columns)
-            store(out, keep_real(piece, used, 0), owned, columns)
+            store(out, zero_masked(piece, used, 0), owned, columns)
 
     inputs = jnp.stack([clamp(rows, tokens), tokens]), x, gain, bias
     tile, shape = {"rows": down, "columns": across}, jax.ShapeDtypeStruct(x.shape, jnp.float32)
@@ -81,7 +81,7 @@ def mix_norm(
             return sums[0] + (piece * piece).sum(axis=1), sums[1] + (piece * probe).sum(axis=1)
 
         squares, scores = lax.fori_loop(0, -(-width // across), score, (jnp.zeros(down, jnp.float32),) * 2)
-        scores = jnp.where(is_real(present), scores * lax.rsqrt(squares / width + eps), -1e30)
+        scores = jnp.where(valid_mask(present), scores * lax.rsqrt(squares / width + eps), -1e30)
         shares = jnp.exp(scores - scores.max())
         shares = (shares / shares.sum())[:, None]
         spans = pieces(width, across)
@@ -89,7 +89,9 @@ def mix_norm(
         squares = sum((piece * piece for piece in mixed[1:]), mixed[0] * mixed[0]).sum()
         scale = lax.rsqrt(jnp.full(across, squares / width + eps))
         for piece, columns in zip(mixed, spans, strict=True):
-            result = keep_real(piece * scale * load_floats(gain, columns), columns.only_if(token < counts[0]))
+            result = zero_masked(
+                piece * scale * load_floats(gain, columns), columns.only_if(token < counts[0])
+            )
             store(out, result, token, columns)
 
     inputs = jnp.stack([rows, clamp(count, most)]), sources, score_gain, score_weight, gain

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import einsum
-from pallas_kernels.pages import Pooling, addressable, read_rows
+from pallas_kernels.pages import Pooling, max_rows, read_rows
 from pallas_kernels.sequences import Sequences
 
 
@@ -34,7 +34,7 @@ def without_scores(scored_select: Callable[..., Any]) -> Callable[..., Array]:
 def scored_select(
     q: Array, weights: Array, keys: Array, sequences: Sequences, *, top_k: int, pooling: Pooling
 ) -> tuple[Array, ...]:
-    positions = jnp.arange(max(top_k, addressable(keys, sequences)))
+    positions = jnp.arange(max(top_k, max_rows(keys, sequences)))
 
     def token(row: tuple[Array, ...]) -> tuple[Array, ...]:
         query, weight, sequence, position = row

@@ -13,18 +13,18 @@ from jaxtyping import Array
 
 from pallas_kernels.matmul import tile as products
 from pallas_kernels.matmul.formats import quantized
-from pallas_kernels.pages import Pooling, addressable
+from pallas_kernels.pages import Pooling, max_rows
 from pallas_kernels.select import tile_top_k
 from pallas_kernels.select.reference import without_scores
 from pallas_kernels.select.tile_scores import Keys, project, score
 from pallas_kernels.sequences import Sequences
-from pallas_kernels.tiles.access import Index, Ref, await_stores, tiles_in
+from pallas_kernels.tiles.access import Index, Ref, await_stores, cdiv
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
-from pallas_kernels.tiles.targets import LEAST_SIDE, Target
+from pallas_kernels.tiles.targets import MIN_TILE, Target
 
 SCRATCH_SCORES = 1 << 26
-_TOKENS = LEAST_SIDE
+_TOKENS = MIN_TILE
 _MIN_STEPS = 4
 _SMALL_WEIGHT = 1 << 19
 
@@ -40,7 +40,7 @@ def _select(
     pooling: Pooling,
 ) -> tuple[Array, Array, Array]:
     """Returns positions, scores and `q`. Given `projection`, an input and a weight, the kernel fills `q`."""
-    tokens, most, size = len(q), addressable(keys, sequences), Keys.step_size(target, pooling)
+    tokens, most, size = len(q), max_rows(keys, sequences), Keys.step_size(target, pooling)
     if not tokens:
         return jnp.zeros((0, top_k), jnp.int32), jnp.zeros((0, top_k), jnp.float32), q
     lengths = pooling.last_complete(sequences.locate(tokens)[1]) + 1
@@ -64,13 +64,13 @@ def _select(
         rows = tiles.spans(tile, _TOKENS)[0]
         reader, last = Keys(pool, page_table, pooling, tiles.group[tile], size), rows.start + rows.real - 1
         steps = reader.steps(lengths[jnp.maximum(last, 0)])
-        each = jnp.maximum(tiles_in(steps, splits), least)
+        each = jnp.maximum(cdiv(steps, splits), least)
         rows = rows.only_if((split == 0) | (split * each < steps))
         if projected:
             project(target, given[0], given[1], projected[0], rows)
             await_stores(target)
 
-        @pl.loop(0, tiles_in(rows.real, together))
+        @pl.loop(0, cdiv(rows.real, together))
         def one_group(group: Index) -> None:
             members = [rows.start + group * together + n for n in range(together)]
             real = [jnp.minimum(row, last) for row in members]

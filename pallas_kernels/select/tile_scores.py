@@ -15,16 +15,16 @@ from pallas_kernels.tiles.access import (
     Ref,
     Span,
     cached_rows,
+    cdiv,
     clamp,
+    count_if,
     divide,
     dot,
-    keep_real,
     load,
     load_floats,
     product_dtype,
-    repeats,
     store,
-    tiles_in,
+    zero_masked,
 )
 from pallas_kernels.tiles.targets import Target, side
 
@@ -34,7 +34,7 @@ def project(target: Target, x: Ref, weight: Ref, q: Ref, tokens: Span) -> None:
     (heads, width, inputs), dtype = weight.shape, product_dtype(x.dtype, weight.dtype)
     depth, channels = side(inputs, target.product_bytes // 4), Span.covering(width)
 
-    @pl.loop(0, repeats(tokens.real > 0, heads))
+    @pl.loop(0, count_if(tokens.real > 0, heads))
     def one_head(head: Index) -> None:
         def add(step: Index, total: Array) -> Array:
             span = Span.nth(step, depth, inputs)
@@ -62,7 +62,7 @@ class Keys:
     def steps(self, length: Index) -> Index:
         """Counts the steps that cover the first `length` keys."""
         page = divide(jnp.maximum(length * self.pooling.tokens - 1, 0), self.pooling.page_size)[0]
-        return page * self._per_page + tiles_in(length - self._first(page), self.size)
+        return page * self._per_page + cdiv(length - self._first(page), self.size)
 
     def read(self, step: Index, length: Index) -> tuple[Array, Span]:
         """Returns a step's keys, and their indices in the sequence."""
@@ -105,7 +105,7 @@ def score(
         tile = cached_rows(tile, dtype)
         for query, factor, (_, place, needed) in zip(queries, factors, tokens, strict=True):
             products = dot(query, tile.T)  # `maximum` would hide a NaN
-            scores = keep_real(factor * jnp.where(products < 0, 0, products), heads, 0).sum(axis=0)
+            scores = zero_masked(factor * jnp.where(products < 0, 0, products), heads, 0).sum(axis=0)
             scores = jnp.where(scores < jnp.inf, scores, jnp.inf)
             span = Span(place + numbers.start, numbers.size, clamp(needed - numbers.start, numbers.real))
             store(out, scores, span)

@@ -9,13 +9,13 @@ from pallas_kernels.tiles.access import (
     Ref,
     Span,
     await_stores,
+    cdiv,
     clamp,
-    is_real,
+    count_if,
     lanes,
     load,
-    repeats,
     store,
-    tiles_in,
+    valid_mask,
 )
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.targets import Target, side
@@ -49,7 +49,7 @@ def _threshold(
             tile, _ = _tile(scores, place, length, step, size)
             return counts + jnp.where(tile >= _float_of(middle), 1.0, 0.0)
 
-        count = lax.fori_loop(0, tiles_in(length, size), add, jnp.zeros(size, jnp.float32)).sum()
+        count = lax.fori_loop(0, cdiv(length, size), add, jnp.zeros(size, jnp.float32)).sum()
         enough = count >= top_k
         if stops_early:  # with exactly k, no closer bound is needed
             high, higher = jnp.where(count == top_k, middle, high), jnp.where(count == top_k, 0, higher)
@@ -63,7 +63,7 @@ def _threshold(
     if stops_early:
         low, _, higher = lax.while_loop(lambda carry: (length > top_k) & (carry[0] < carry[1]), halve, start)
     else:
-        low, _, higher = lax.fori_loop(0, repeats(length > top_k, 32), lambda _, carry: halve(carry), start)
+        low, _, higher = lax.fori_loop(0, count_if(length > top_k, 32), lambda _, carry: halve(carry), start)
     return _float_of(low), higher
 
 
@@ -78,7 +78,7 @@ def choose(target: Target, scores: Ref, place: Index, length: Index, most: int, 
 
     def write(step: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         (written, room_for_ties), (tile, span) = carry, _tile(scores, place, length, step, size)
-        ties = jnp.where((tile == threshold) & is_real(span), 1.0, 0.0)
+        ties = jnp.where((tile == threshold) & valid_mask(span), 1.0, 0.0)
         chosen = jnp.where(tile > threshold, 1.0, jnp.where(jnp.cumsum(ties) <= room_for_ties, ties, 0.0))
         ranks, count = jnp.cumsum(chosen), clamp(chosen.sum().astype(jnp.int32), top_k - written)
         if target.scatters:
@@ -89,7 +89,7 @@ def choose(target: Target, scores: Ref, place: Index, length: Index, most: int, 
             store(out, step * size + offsets.astype(jnp.int32), row, Span(written, size, count))
         return written + count, room_for_ties - ties.sum()
 
-    lax.fori_loop(0, tiles_in(length, size), write, (jnp.int32(0), top_k - higher))
+    lax.fori_loop(0, cdiv(length, size), write, (jnp.int32(0), top_k - higher))
     await_stores(target)
 
 

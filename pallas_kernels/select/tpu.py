@@ -10,13 +10,13 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
 from pallas_kernels.loops import dynamic_loop
-from pallas_kernels.pages import Pooling, addressable
+from pallas_kernels.pages import Pooling, max_rows
 from pallas_kernels.select import xla
 from pallas_kernels.select.tpu_top_k import MASKED, SQUARE, choose, ranks_of, scores_of, square
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.tpu import LANES
 from pallas_kernels.tpu.launch import Blocked, dot, iota, launch, size_of
-from pallas_kernels.tpu.pages import Pages, as_scalar_rows, buffers_for, over_copies, readable_pages
+from pallas_kernels.tpu.pages import Pages, as_scalar_rows, buffers_for, double_buffered, readable_pages
 from pallas_kernels.tpu.tiles import Tiles, over_sequences, rounded_up
 
 _KEYS, _MAX_TOKENS, _MAX_SCORES = 1024, 8, 1 << 22
@@ -39,7 +39,7 @@ def _kernel(top_k: int, _: Any, longest: Any, lengths: Any, *refs: Any) -> None:
             seen = jnp.where(position < lengths[tile * size + token], ranks_of(folded), MASKED)
             ranks[token, pl.ds(pl.multiple_of(step * shape[0], shape[0]), shape[0])] = seen
 
-    over_copies(lambda n: keys.at[0, table[0, n]], buffers, done, pl.cdiv(longest[tile], _KEYS), score)
+    double_buffered(lambda n: keys.at[0, table[0, n]], buffers, done, pl.cdiv(longest[tile], _KEYS), score)
 
     @pl.loop(0, size)
     def one_token(token: Array) -> None:
@@ -100,7 +100,7 @@ def _select(
     pooling: Pooling,
     scored: bool,
 ) -> tuple[Array, ...]:
-    fitting = _MAX_SCORES // rounded_up(addressable(keys, sequences), SQUARE)
+    fitting = _MAX_SCORES // rounded_up(max_rows(keys, sequences), SQUARE)
     pages = readable_pages(keys[:, :, None], sequences, pooling, len(q))
     if pages is None or not fitting:
         return xla.scored_select(dynamic_loop, q, weights, keys, sequences, top_k=top_k, pooling=pooling)

@@ -5,7 +5,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.loops import Loop, Tile, over_tiles
-from pallas_kernels.pages import Pooling, addressable, read_rows
+from pallas_kernels.pages import Pooling, max_rows, read_rows
 from pallas_kernels.select.reference import scores, sort_positions, without_scores
 from pallas_kernels.sequences import Sequences
 
@@ -15,7 +15,7 @@ QUERIES, KEYS = 64, 512
 def scored_select(
     loop: Loop, q: Array, weights: Array, keys: Array, sequences: Sequences, *, top_k: int, pooling: Pooling
 ) -> tuple[Array, ...]:
-    most = addressable(keys, sequences)
+    most = max_rows(keys, sequences)
     block = min(most, max(KEYS, top_k))
 
     def choose(tile: Tile, outs: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -8,12 +8,12 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.attention.tile_softmax import Context, Shape, attend
-from pallas_kernels.pages import Pooling, addressable
+from pallas_kernels.pages import Pooling, max_rows
 from pallas_kernels.select import tile_top_k
 from pallas_kernels.select.tile import SCRATCH_SCORES
 from pallas_kernels.select.tile_scores import Keys, score
 from pallas_kernels.sequences import Sequences
-from pallas_kernels.tiles.access import Index, Ref, Span, await_stores, divide, load, store, tiles_in
+from pallas_kernels.tiles.access import Index, Ref, Span, await_stores, cdiv, divide, load, store
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.targets import Target
 
@@ -32,7 +32,7 @@ def select_and_attend(
     values: tuple[int, int],
 ) -> tuple[Array, Array]:
     (tokens, heads, _), (_, page_size, key_heads, _) = q.shape, pool.shape
-    most, group, pooling = addressable(keys, sequences), heads // key_heads, Pooling(1, page_size)
+    most, group, pooling = max_rows(keys, sequences), heads // key_heads, Pooling(1, page_size)
     if tokens * most > max(most, SCRATCH_SCORES):
         raise ValueError(
             f"select_and_attend holds all its scores, and {tokens:,} tokens with page tables for {most:,} "
@@ -61,7 +61,7 @@ def select_and_attend(
             fetch = context.tokens(
                 lambda step: load(ids, token, Span.nth(step, shape.keys, top_k), other=-1), spare
             )
-            steps = 0, tiles_in(jnp.minimum(length, top_k), shape.keys)
+            steps = 0, cdiv(jnp.minimum(length, top_k), shape.keys)
             results, _ = attend(shape, lambda span: load(q, token, rows, span), fetch, steps, scale)
             for result, span in zip(results, shape.value_spans, strict=True):
                 store(out, result, token, rows, span._replace(start=span.start - values[0]))

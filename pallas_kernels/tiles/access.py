@@ -39,14 +39,14 @@ class Span(NamedTuple):
         return isinstance(self.real, int) and self.real >= self.size
 
     def only_if(self, condition: Array | bool) -> "Span":
-        return self._replace(real=repeats(condition, self.real))
+        return self._replace(real=count_if(condition, self.real))
 
 
 def pieces(width: int, size: int, start: Index = 0) -> list[Span]:
     return [Span(start + at, size, min(size, width - at)) for at in range(0, width, size)]
 
 
-def repeats(condition: Array | bool, count: Index) -> Array:
+def count_if(condition: Array | bool, count: Index) -> Array:
     """Returns `count` if `condition`, else 0. Pallas gives `where` of two constants the condition's type."""
     return jnp.asarray(condition, jnp.int32) * count
 
@@ -66,7 +66,7 @@ def divide(number: Index, by: int) -> tuple[Index, Index]:
     return lax.div(number, jnp.int32(by)), lax.rem(number, jnp.int32(by))
 
 
-def tiles_in(count: Index, size: int) -> Index:
+def cdiv(count: Index, size: int) -> Index:
     return divide(count + size - 1, size)[0]
 
 
@@ -102,7 +102,7 @@ def gather(ref: Ref, rows: Array, head: Index, columns: Span) -> Array:
     if columns.whole:
         return ref[rows, head, pl.ds(columns.start, columns.size)]
     places = columns.start + jnp.minimum(jnp.arange(columns.size), columns.real - 1)
-    return keep_real(ref[rows[:, None], head, places[None, :]], columns)
+    return zero_masked(ref[rows[:, None], head, places[None, :]], columns)
 
 
 def store(ref: Ref, value: Array, *index: Span | Index) -> None:
@@ -118,11 +118,11 @@ def lanes(size: int) -> Array:
     return jnp.arange(size).astype(jnp.float32)
 
 
-def is_real(span: Span) -> Array:
+def valid_mask(span: Span) -> Array:
     return lanes(span.size) < jnp.asarray(span.real, jnp.float32)
 
 
-def keep_real(x: Array, span: Span, axis: int = -1) -> Array:
+def zero_masked(x: Array, span: Span, axis: int = -1) -> Array:
     """Zeroes the masked part of `span`, where an Ascend core leaves stale values after a matmul."""
     if span.whole:
         return x
@@ -130,7 +130,7 @@ def keep_real(x: Array, span: Span, axis: int = -1) -> Array:
     return jnp.where(place < jnp.asarray(span.real, jnp.float32), x, 0)
 
 
-def small_floats(words: Array, part: int, bits: int, exponent_bits: int) -> Array:
+def minifloats(words: Array, part: int, bits: int, exponent_bits: int) -> Array:
     """Decodes FP4 or FP8 code `part` of each word to float32: shifts it into a float16, then rescales."""
     code = words.astype(jnp.int16) << 16 - bits * (part + 1)
     magnitude = (1 << bits - 1) - 1 << 11 - bits + exponent_bits
@@ -141,7 +141,7 @@ def small_floats(words: Array, part: int, bits: int, exponent_bits: int) -> Arra
 def cached_rows(rows: Array, dtype: Any) -> Array:
     """Converts KV cache rows to `dtype`. The cache may hold BF16 as uint16, or FP8 as uint8."""
     if rows.dtype == jnp.uint8:
-        return small_floats(rows, 0, 8, 4).astype(dtype)
+        return minifloats(rows, 0, 8, 4).astype(dtype)
     return (lax.bitcast_convert_type(rows, jnp.bfloat16) if rows.dtype == jnp.uint16 else rows).astype(dtype)
 
 

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array
 
-from pallas_kernels.tiles.access import tiles_in
+from pallas_kernels.tiles.access import cdiv
 from pallas_kernels.tiles.calls import kernel_calls
 from pallas_kernels.tiles.targets import Target
 
@@ -40,7 +40,7 @@ def launch(
     shapes = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs]
     if 0 in grid:
         return [updated.get(n, jnp.zeros_like(shape)) for n, shape in enumerate(shapes)]
-    programs, places = target.most_programs, math.prod(grid)
+    programs, places = target.max_programs, math.prod(grid)
     # The grid's size is a run-time value, so that steps of all sizes share one binary.
     extent = np.array([grid[0], places], np.int32) if programs else None
     read, structure = jax.tree.flatten([extent, *inputs])
@@ -52,7 +52,7 @@ def launch(
             return kernel(tuple(map(pl.program_id, range(len(grid)))), *given)
         program = pl.program_id(0)
 
-        @pl.loop(0, tiles_in(extent[1] - program, programs))
+        @pl.loop(0, cdiv(extent[1] - program, programs))
         def one_place(step: Array) -> None:
             number = step * programs + program
             place = (lax.rem(number, extent[0]), lax.div(number, extent[0])) if grid[1:] else (number,)

@@ -2,14 +2,14 @@
 
 import dataclasses
 
-LEAST_SIDE = 16  # the smallest matmul dimension, on both GPUs and Ascend
+MIN_TILE = 16  # the smallest matmul dimension, on both GPUs and Ascend
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
     chip: str
     cores: int  # work is split further when a grid has fewer programs than this
-    most_programs: int | None
+    max_programs: int | None
     """The most programs in a launch, as each has a workspace on Ascend. They loop over a larger grid."""
     scatters: bool  # whether scattered stores are fast; an Ascend core makes one copy for each
     vector_values: int  # values in a tile that no matmul reads, such as a norm's, a state's or scores
@@ -37,7 +37,7 @@ _TARGETS = {
     "ascend": Target(
         chip="ascend",
         cores=20,
-        most_programs=360,  # a multiple of 20, 24 and 36 cores
+        max_programs=360,  # a multiple of 20, 24 and 36 cores
         scatters=False,
         vector_values=4096,
         product_rows=64,
@@ -56,7 +56,7 @@ _TARGETS = {
     "gpu": Target(
         chip="gpu",
         cores=132,
-        most_programs=None,
+        max_programs=None,
         scatters=True,
         vector_values=4096,
         product_rows=128,
@@ -80,7 +80,7 @@ def target_of(backend: str) -> Target:
     return dataclasses.replace(_TARGETS[chip], mode=mode)
 
 
-def side(size: int, most: int | None = None, least: int = LEAST_SIDE) -> int:
+def side(size: int, most: int | None = None, least: int = MIN_TILE) -> int:
     """Rounds `size` up to a power of two, capped by `most` but no smaller than `least`."""
     covering = 1 << (max(size, 1) - 1).bit_length()
     return max(least, covering if most is None else min(covering, 1 << max(most, 1).bit_length() - 1))

@@ -10,13 +10,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.pages import Pool, Pooling, addressable, read_rows
+from pallas_kernels.pages import Pool, Pooling, max_rows, read_rows
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.tpu import LANES
 from pallas_kernels.tpu.tiles import rounded_up
 
-LEAST_PIECE, MOST_PIECE = 16, 256  # in rows; BF16 is laid out in tiles of up to 16
-_MOST_REPACKED = 1 << 24  # values
+MIN_PIECE, MAX_PIECE = 16, 256  # in rows; BF16 is laid out in tiles of up to 16
+_MAX_REPACKED = 1 << 24  # values
 
 
 class Pages(NamedTuple):
@@ -30,7 +30,7 @@ class Pages(NamedTuple):
 
 
 def readable_pages(
-    pool: Pool, sequences: Sequences, pooling: Pooling, tokens: int, most_piece: int = MOST_PIECE
+    pool: Pool, sequences: Sequences, pooling: Pooling, tokens: int, max_piece: int = MAX_PIECE
 ) -> Pages | None:
     """Lays out a pool `[pages, page_size, key_heads, width]` as pieces, for a step of `tokens` tokens.
 
@@ -39,34 +39,34 @@ def readable_pages(
     """
     (_, page_size, key_heads, width), count = pool.shape, len(sequences.past)
     dtype = jnp.float32 if pool.dtype == jnp.float32 else jnp.bfloat16
-    piece = math.gcd(page_size, most_piece)
+    piece = math.gcd(page_size, max_piece)
     if (
         key_heads == 1
         and pool.dtype != jnp.uint8
         and not width % LANES
-        and piece >= LEAST_PIECE
+        and piece >= MIN_PIECE
         and not pooling.page_size % pooling.tokens
     ):
         parts, pages = page_size // piece, jnp.clip(sequences.page_table, 0, len(pool) - 1)
         rows = lax.bitcast_convert_type(pool, dtype).reshape(1, -1, piece, width)
         return Pages(rows, (pages[..., None] * parts + jnp.arange(parts)).reshape(count, -1))
-    most = rounded_up(addressable(pool, sequences), most_piece)
-    if count * most > 2 * tokens and count * most * key_heads * rounded_up(width, LANES) > _MOST_REPACKED:
+    most = rounded_up(max_rows(pool, sequences), max_piece)
+    if count * most > 2 * tokens and count * most * key_heads * rounded_up(width, LANES) > _MAX_REPACKED:
         return None
     rows = read_rows(pool, sequences, jnp.arange(count)[:, None], jnp.arange(most), jnp.array(True), pooling)
     rows = jnp.pad(rows.astype(dtype), [(0, 0)] * 3 + [(0, -width % LANES)])
-    rows = jnp.moveaxis(rows, 2, 0).reshape(key_heads, -1, most_piece, rows.shape[-1])
+    rows = jnp.moveaxis(rows, 2, 0).reshape(key_heads, -1, max_piece, rows.shape[-1])
     return Pages(rows, jnp.arange(rows.shape[1]).reshape(count, -1))
 
 
 def buffers_for(pages: Pages, rows: int, piece: int | None = None) -> list[Any]:
-    """Returns the double buffer and semaphores that `over_copies` needs for steps of `rows` rows."""
+    """Returns the double buffer and semaphores that `double_buffered` needs for steps of `rows` rows."""
     piece = piece or pages.piece
     shape = 2, rows // piece, piece, pages.rows.shape[3]
     return [pltpu.VMEM(shape, pages.rows.dtype), pltpu.SemaphoreType.DMA((2,))]
 
 
-def over_copies(
+def double_buffered(
     source: Callable[[Array], Any], buffers: Any, done: Any, steps: Array, use: Callable[[Array, Any], None]
 ) -> None:
     """Calls `use(step, buffer)` in a double-buffered loop, while DMA fetches the next pieces, `source(n)`."""

@@ -22,8 +22,8 @@ class Tiles:
 
     @classmethod
     def of(cls, starts: Int[Array, " groups"], lengths: Int[Array, " groups"], rows: int, size: int) -> Self:
-        counts, most_groups = -(-lengths // size), min(rows, len(lengths))
-        ends, tile = jnp.cumsum(counts), jnp.arange((rows - most_groups) // size + most_groups)
+        counts, max_groups = -(-lengths // size), min(rows, len(lengths))
+        ends, tile = jnp.cumsum(counts), jnp.arange((rows - max_groups) // size + max_groups)
         group = jnp.minimum(jnp.sum(ends <= tile[:, None], axis=1), len(lengths) - 1)
         offset = (tile - ends[group] + counts[group]) * size
         return cls(size, group, offset, starts[group] + offset, jnp.clip(lengths[group] - offset, 0, size))

@@ -15,7 +15,7 @@ from hla_jax.analysis.operator_suite.operators import Batch, calls
 from hla_jax.families import read_release
 from pallas_kernels.ascend import hivm
 from pallas_kernels.ascend.compiler import CHIPS, compile_kernel
-from pallas_kernels.ascend.lowering import MOST_BLOCKS
+from pallas_kernels.ascend.lowering import MAX_BLOCKS
 
 from support.checkpoints import ROOT, changed
 from support.operators import needs_compiler
@@ -38,7 +38,7 @@ def test_every_kernel_compiles_for_ascend_within_its_buffers(model, chip):
     for kernel in kernels:
         sizes = hivm.buffer_sizes(kernel.hivm)
         assert kernel.buffers["UB"] > 0 and all(kernel.buffers[name] <= sizes[name] for name in sizes), kernel
-        assert np.prod(kernel.grid) <= MOST_BLOCKS
+        assert np.prod(kernel.grid) <= MAX_BLOCKS
         gathers = kernel.name in ("token_attention", "select_and_attend")
         assert ("DiscreteMemAccess" in kernel.hivm) == gathers, f"{kernel} loads value by value"
 

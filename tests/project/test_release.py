@@ -66,7 +66,7 @@ def test_a_training_run_of_format_1_has_the_same_stages_and_state():
     model = describe_model(read_release(recipe.demo_config(quantised=False)))
     assert list(map(json.dumps, recipe.STAGES)) == FORMATS["training stages"]
     for stage in recipe.STAGES:
-        state = jax.eval_shape(learner.Learner(model, stage).start, weights.first_weights(model, 0))
+        state = jax.eval_shape(learner.Learner(model, stage).start, weights.init_weights(model, 0))
         shapes = [(jax.tree_util.keystr(path), x.shape) for path, x in jax.tree.leaves_with_path(state)]
         assert (
             hashlib.sha256(repr(shapes).encode()).hexdigest()[:16] == FORMATS["training states"][stage.name]

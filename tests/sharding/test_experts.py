@@ -20,8 +20,8 @@ def test_no_token_is_dropped_under_any_skew():
             return x * jnp.where(ids < 0, 0, factors[ids] * shares).sum(axis=1, keepdims=True)
 
         own_used = used - collectives.index(axes) * tokens
-        load = collectives.psum(experts.load_of_devices(ids, own_used, 2, 8), axes)
-        return experts.dispatched(own, x, ids, shares, own_used, 2, axes), load
+        load = collectives.psum(experts.device_loads(ids, own_used, 2, 8), axes)
+        return experts.dispatch_and_combine(own, x, ids, shares, own_used, 2, axes), load
 
     run = on(mesh_of(ep=8), route, P("ep"), (P("ep"), P()))
     even = np.argsort(rng.random((512, 16)))[:, :2]

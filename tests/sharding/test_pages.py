@@ -5,7 +5,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import pallas_kernels as pk
-from sharding.pages import SpreadPages
+from sharding.pages import ShardedPages
 from sharding.sequence_shard import SequenceShard
 
 from support.meshes import mesh_of, needs_devices, on
@@ -23,7 +23,7 @@ def test_the_exact_top_k_with_ties_and_attention_to_it_on_shuffled_pages_of_nan(
     tokens, pages = P(axes or None), P(None, "sp")
 
     def step(keys, latents, sequences, rows, q, weights):
-        spread = SpreadPages(SequenceShard(sequences, len(q), axes), ("sp",), "auto")
+        spread = ShardedPages(SequenceShard(sequences, len(q), axes), ("sp",), "auto")
         keys, latents = spread.write_rows(keys, rows, group), spread.write_rows(latents, rows[:, None])
         ids = spread.select(q, weights, keys, top_k=TOP_K, tokens_per_row=group, copies=("tp",))
         sparse, dense = (

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from hla_jax.planning.chips import CHIPS
-from hla_jax.planning.topologies import devices_of
+from hla_jax.planning.topologies import topology_devices
 from pallas_kernels.tiles.launch import launch
 from pallas_kernels.tiles.targets import target_of
 
@@ -19,7 +19,7 @@ from support.released_kernels import BATCHES, distinct_calls
 
 @functools.cache
 def _devices():
-    return devices_of(CHIPS["h100"], 1)
+    return topology_devices(CHIPS["h100"], 1)
 
 
 def compile_for_h100(function, arguments):

@@ -5,15 +5,15 @@ from hla_jax.cache.pools import pool_dtype
 from hla_jax.cache.size import CacheSize
 from hla_jax.engine.programs import Programs
 from hla_jax.families import read_release
-from hla_jax.planning.inventory import put_shapes_on, shapes_of
+from hla_jax.planning.inventory import abstract_model, shard_abstract_model
 from sharding.mesh import make_mesh
 
 
 def described(config, backend="auto", dtype="float32", mesh=None):
-    model = shapes_of(
+    model = abstract_model(
         read_release(config), pk.resolve_backend(backend) if backend == "auto" else backend, dtype
     )
-    return put_shapes_on(model, make_mesh(mesh)) if mesh else model
+    return shard_abstract_model(model, make_mesh(mesh)) if mesh else model
 
 
 def step_of(model, tokens, sequences=1, context=1 << 20):

@@ -1,5 +1,85 @@
-"""Runs every case of the suites that the change touches, and a share of the others that rotates by commit."""
+"""Chooses the cases that CI runs: all of the suites that a change touches, and a rotating share of the rest."""
+
+import os
+import subprocess
+import zlib
+from collections import defaultdict
+from fnmatch import fnmatch
+
+ONE_IN = 4
+RECENT_HOURS = 12
+
+# Beside these, a source file has the tests in the folder of the same name under tests/.
+SUITES_OF = {
+    "hla_jax/layers/*": ["hla_jax/test_golden.py", "hla_jax/test_model.py", "hla_jax/test_transformers.py"],
+    "hla_jax/layers/vision.py": ["hla_jax/images/*"],
+    "hla_jax/layers/mesh_*": ["hla_jax/mesh/*"],
+    "hla_jax/engine/images.py": ["hla_jax/images/*"],
+    "hla_jax/sessions/*": ["hla_jax/cache/*"],
+    "hla_jax/cli/*": ["hla_jax/test_cli.py"],
+    "hla_jax/demo/*": ["hla_jax/tools/test_bundled.py"],
+    "hla_jax/config.py": ["hla_jax/test_shapes.py"],
+    "hla_jax/l*.py": ["hla_jax/test_smollm2.py"],
+    "sharding/*": ["hla_jax/mesh/*"],
+    "pallas_kernels/*": ["pallas_kernels/test_backends.py", "pallas_kernels/test_released_sizes.py"],
+    "pallas_kernels/attention/*": ["pallas_kernels/test_fp8_pools.py"],
+    "pallas_kernels/sparse/*": ["pallas_kernels/test_select.py"],
+    "pallas_kernels/tiles/*": ["pallas_kernels/*"],
+    "pallas_kernels/ascend/*": ["pallas_kernels/*", "hla_jax/test_npu.py"],
+    "*.cc": ["project/test_install.py"],
+    "*.h": ["project/test_install.py"],
+    "CMakeLists.txt": ["project/test_install.py"],
+    "pyproject.toml": ["project/test_install.py"],
+    "README.md": ["project/test_examples.py"],
+    "notebooks/*": ["project/test_examples.py"],
+}
 
 
-def sample(items, root):
-    return set(items)
+def _git(root, *arguments):
+    """Gives nothing outside a repository."""
+    return subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True).stdout.split("\n")[
+        :-1
+    ]
+
+
+def changed_files(root):
+    """Files that differ from `$CI_BASE`. Without it, the change is the latest hours' commits and the work tree."""
+    if base := os.environ.get("CI_BASE"):
+        assert _git(root, "rev-parse", "--verify", "-q", f"{base}^{{commit}}"), f"CI_BASE={base} is no commit"
+        return set(_git(root, "diff", "--name-only", base))
+    since = [
+        f"--since=@{int(time) - RECENT_HOURS * 3600}" for time in _git(root, "log", "-1", "--format=%ct")
+    ]
+    return {
+        *_git(root, "log", "--name-only", "--format=", *since),
+        *_git(root, "diff", "--name-only", "HEAD"),
+    }
+
+
+def touched_suites(files):
+    """Patterns of the test files that cover the changed files, relative to tests/."""
+    suites = set()
+    for file in files:
+        package, _, rest = file.partition("/")
+        folder = rest.split("/")[0]
+        suites |= {rest} if package == "tests" else {f"{package}/{folder}/*", f"{package}/test_{folder}.py"}
+        suites |= {suite for source, own in SUITES_OF.items() if fnmatch(file, source) for suite in own}
+    return suites
+
+
+def sample(node_ids, suites, turn):
+    """Every test keeps a case, and any `ONE_IN` turns in a row run them all."""
+    cases = defaultdict(list)
+    for node_id in sorted(node_ids, key=lambda node_id: zlib.crc32(node_id.encode())):
+        cases[node_id.partition("[")[0]].append(node_id)
+    kept = set()
+    for test, own in cases.items():
+        touched = any(fnmatch(test.partition("::")[0], f"tests/{suite}") for suite in suites)
+        step = 1 if touched else min(ONE_IN, len(own))
+        kept.update(own[turn % step :: step])
+    return kept
+
+
+def turn_of_head(root):
+    """The commit's hash as a number. A count of commits would stand still if changes came in fours."""
+    return int("".join(_git(root, "rev-parse", "HEAD")) or "0", 16)

@@ -80,7 +80,7 @@ def bytes_per_token(mesh, tokens):
     model = described(K31, mesh=mesh)
     step, layers = step_of(model, tokens), model.config.layers
     if model.mesh.degrees.pp > 1:
-        flow = jax.tree.leaves(step.flow(model.stage_contexts(split=tokens > 1)[0]))
+        flow = jax.tree.leaves(step.carry(model.stage_contexts(split=tokens > 1)[0]))
         return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in flow) / tokens
     counts = collections.Counter(layers)
     total = sum(

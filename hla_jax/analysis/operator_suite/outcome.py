@@ -11,13 +11,13 @@ import numpy as np
 from hla_jax.analysis.operator_suite.agreement import largest_error
 from hla_jax.analysis.operator_suite.cases import Case
 from hla_jax.analysis.operator_suite.host import on_the_cpu
-from hla_jax.analysis.operator_suite.privacy import anonymous
+from hla_jax.analysis.operator_suite.privacy import redact
 from hla_jax.errors import failure_text
 
 _MAX_MESSAGE = 2000
 
 
-def outcome_of(case: Case, backend: str) -> dict[str, Any]:
+def run_case(case: Case, backend: str) -> dict[str, Any]:
     stage = "on the CPU, before the device was used: "
     try:
         arrays = case.arrays()
@@ -26,7 +26,7 @@ def outcome_of(case: Case, backend: str) -> dict[str, Any]:
         stage = ""
         error = largest_error(_compiled(case.function, backend)(*arrays), expected)
     except Exception as failure:  # any compiler or driver error fails the case
-        return {"status": "failed", "message": stage + anonymous(failure_text(failure))[:_MAX_MESSAGE]}
+        return {"status": "failed", "message": stage + redact(failure_text(failure))[:_MAX_MESSAGE]}
     if not math.isfinite(error):
         return {"status": "wrong", "message": "results differ in shape, in type or in where they are finite"}
     status = "passed" if error <= case.tolerance else "wrong"

@@ -16,7 +16,7 @@ _ADDRESS = re.compile(r"\b[a-z][a-z0-9+]*://\S+|\b\d{1,3}(?:\.\d{1,3}){3}\b")
 _FOLDERS = re.compile(r"(?<![\w.])~?/(?:[^\s/'\"]+/)+|~/")
 
 
-def anonymous(tree: Any) -> Any:
+def redact(tree: Any) -> Any:
     """Redacts every string in nested lists and dicts. Only the last component of a path stays."""
     return jax.tree.map(lambda leaf: _redact(leaf) if isinstance(leaf, str) else leaf, tree)
 

@@ -39,7 +39,7 @@ class TieredLayer:
     def prefetch(self, rows: Items) -> None:
         """Fetches the rows that the device lacks, into at most a quarter of its buffer."""
         if len(absent := distinct(rows[self._hot.find(rows) < 0])[: self._hot.capacity // 4]):
-            self._counts.prefetched_rows += self._fetch(absent, guessed=True)
+            self._counts.prefetched_rows += self._fetch(absent, prefetched=True)
 
     def passes(self, wanted: Picks) -> Iterator[Picks]:
         """Yields, for each load of the buffer, the places of the `wanted` rows in it, and -1 for the rest."""
@@ -67,8 +67,8 @@ class TieredLayer:
         self._counts.device.bytes_moved += values.nbytes
         return places, values
 
-    def _fetch(self, rows: Items, guessed: bool = False) -> int:
-        places, absent, _ = self._hot.admit(rows, guessed)
+    def _fetch(self, rows: Items, prefetched: bool = False) -> int:
+        places, absent, _ = self._hot.admit(rows, prefetched)
         if len(missing := rows[absent]):
             self._pending.append((missing, places[absent], self.cold.read(missing)))
         return len(missing)

@@ -30,7 +30,7 @@ class Residency:
         # Each item's place plus one, so that untouched memory means "absent". Item -1 is never present.
         self._places = np.zeros(pages * per_page + 1, np.int32)
         self._selections = np.zeros((pages + 1, per_page), np.int32)
-        self._page_selections, self._guessed = np.zeros(pages + 1, np.int32), np.zeros(capacity, bool)
+        self._page_selections, self._prefetched = np.zeros(pages + 1, np.int32), np.zeros(capacity, bool)
         self._items, self._used = np.zeros(capacity, np.int32), np.zeros(capacity, np.int64)
         self._now = self._filled = self._ranked = 0
         self._eviction_queue: Items = np.zeros(0, np.int64)
@@ -44,18 +44,20 @@ class Residency:
         places = self.find(items)
         return np.where(self._used[places] == self._now, places, -1)
 
-    def admit(self, items: Items, guessed: bool = False) -> tuple[Items, Bool[np.ndarray, " items"], Items]:
+    def admit(
+        self, items: Items, prefetched: bool = False
+    ) -> tuple[Items, Bool[np.ndarray, " items"], Items]:
         """Admits up to `capacity` distinct items. Returns (places, which were absent, evicted items)."""
         self._now += 1
         places = self.find(items)
         absent = places < 0
         present = places[~absent]
-        self._used[present], self._guessed[present] = self._now, guessed
+        self._used[present], self._prefetched[present] = self._now, prefetched
         if not len(incoming := items[absent]):
             return places, absent, incoming
         places[absent] = freed = self._free(len(incoming))
         evicted = self._items[freed]
-        self._places[evicted], self._guessed[freed] = 0, guessed
+        self._places[evicted], self._prefetched[freed] = 0, prefetched
         self._places[incoming], self._items[freed], self._used[freed] = freed + 1, incoming, self._now
         return places, absent, evicted
 
@@ -79,7 +81,7 @@ class Residency:
         evicted = self._eviction_queue[self._used[self._eviction_queue] < self._ranked]
         if len(evicted) < count:
             staleness = (self._now - self._used).astype(np.float32)
-            staleness[self._guessed & (staleness >= _PREFETCH_LIFETIME)] = np.inf
+            staleness[self._prefetched & (staleness >= _PREFETCH_LIFETIME)] = np.inf
             if self._by_importance:
                 staleness /= 1 + self._selections.ravel()[self._items]
                 staleness /= 1 + np.log1p(self._page_selections[self._items // self._per_page])

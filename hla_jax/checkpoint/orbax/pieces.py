@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hla_jax.checkpoint.regions import Runs
-from hla_jax.checkpoint.shards import DTYPES, Stored
+from hla_jax.checkpoint.shards import DTYPES, StoredTensor
 
 PIECE_BYTES = 128 << 20
 _PIECE_TENSORS = 4096
@@ -30,7 +30,7 @@ class Matrix(NamedTuple):
 class Stack(NamedTuple):
     """Tensors that are stored as one array, `[tensors, rows, columns]`."""
 
-    tensors: list[Stored]
+    tensors: list[StoredTensor]
     rows: range
 
     def read(self) -> np.ndarray:
@@ -45,7 +45,7 @@ class Stack(NamedTuple):
         return len(self.tensors) * len(self.rows) * matrix_of(self.tensors[0]).row_bytes
 
 
-def matrix_of(tensor: Stored) -> Matrix:
+def matrix_of(tensor: StoredTensor) -> Matrix:
     """Takes the last axis as columns. A vector is one column, as are the bytes of an unknown dtype."""
     if tensor.dtype not in DTYPES:
         return Matrix(tensor.size, 1, np.dtype(np.uint8))
@@ -54,7 +54,7 @@ def matrix_of(tensor: Stored) -> Matrix:
     return Matrix(math.prod(tensor.shape[:-1]), tensor.shape[-1], DTYPES[tensor.dtype])
 
 
-def split_rows(tensor: Stored) -> Iterator[Stack]:
+def split_rows(tensor: StoredTensor) -> Iterator[Stack]:
     """Splits a tensor into runs of rows that each fit a piece. An empty tensor has none."""
     if tensor.size:
         matrix = matrix_of(tensor)
@@ -65,7 +65,7 @@ def split_rows(tensor: Stored) -> Iterator[Stack]:
             yield Stack([tensor], range(start, min(start + step, matrix.rows)))
 
 
-def plan_pieces(tensors: Iterable[Stored]) -> list[list[Stack]]:
+def plan_pieces(tensors: Iterable[StoredTensor]) -> list[list[Stack]]:
     """Packs tensors in the natural order of their names, so that a device's experts lie together."""
     pieces: list[dict[object, Stack]] = [{}]
     size = count = 0

@@ -22,7 +22,7 @@ from hla_jax.checkpoint.orbax.manifest import (
 )
 from hla_jax.checkpoint.orbax.pieces import matrix_of
 from hla_jax.checkpoint.regions import Runs
-from hla_jax.checkpoint.shards import Contents, Stored, tensors_in
+from hla_jax.checkpoint.shards import Contents, StoredTensor, tensors_in
 from hla_jax.errors import CheckpointError, is_integer
 
 _OPEN_ARRAYS = 64
@@ -34,7 +34,7 @@ class _Array(NamedTuple):
     record: ArrayRecord
     open: Callable[[Path, str], SavedArray]
 
-    def chunks(self, tensor: Stored, places: Sequence[tuple[int, int, int]]) -> Iterator[np.ndarray]:
+    def chunks(self, tensor: StoredTensor, places: Sequence[tuple[int, int, int]]) -> Iterator[np.ndarray]:
         """Yields the chunks at these grid positions, and verifies each checksum."""
         shape, sides = self.record.shape, self.record.chunk
         try:
@@ -51,7 +51,7 @@ class _Array(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class _OrbaxTensor(Stored):
+class _OrbaxTensor(StoredTensor):
     arrays: list[tuple[_Array, int]]  # the arrays that hold its rows, in order, and its index in each stack
 
     def read_into(self, target: np.ndarray, runs: Runs | None = None) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hla_jax.display import Table
-from hla_jax.memory import readable
+from hla_jax.memory import format_bytes
 
 
 def show_context(name: str, report: dict[str, Any]) -> None:
@@ -17,7 +17,7 @@ def show_context(name: str, report: dict[str, Any]) -> None:
             f"{row['prefill']:,.0f}",
             f"{1000 * row['token_seconds']:.2f}",
             f"{row['to_base']:.2f}x" if row["to_base"] else "",
-            readable(row["peak_bytes"]),
+            format_bytes(row["peak_bytes"]),
             str(row["found"]),
             str(row["looked_up"]),
         )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hla_jax.cli.terminal import console, figures_table
-from hla_jax.memory import readable
+from hla_jax.memory import format_bytes
 from hla_jax.tools.bench.speed import OURS, PHASES
 
 
@@ -21,14 +21,16 @@ def show_speed(name: str, report: dict[str, Any]) -> None:
         table.add_row(label, *(f"{limits[phase]:,.1f}" for phase in PHASES), shares)
     console().print(table)
     ours = report["contenders"][OURS]
-    size, peak = readable(report["checkpoint_bytes"]), readable(ours["load_peak_bytes"])
+    size, peak = format_bytes(report["checkpoint_bytes"]), format_bytes(ours["load_peak_bytes"])
     print(f"Loading {size} took {ours['load_seconds']:.1f} s and peaked at {peak}.")
     if planned := report.get("planned_bytes"):
-        print(f"The whole run peaked at {readable(ours['peak_bytes'])}; `hla plan` says {readable(planned)}.")
+        peak = format_bytes(ours["peak_bytes"])
+        print(f"The whole run peaked at {peak}; `hla plan` says {format_bytes(planned)}.")
     print(f"Compilations after warm-up: {ours['compilations_after_warm_up']}.")
     for peer, result in report["contenders"].items():
         if beyond := result.get("bytes_beyond_weights"):
-            print(f"{peer} held {readable(beyond)} beyond weights of {readable(result['weight_bytes'])}.")
+            weights = format_bytes(result["weight_bytes"])
+            print(f"{peer} held {format_bytes(beyond)} beyond weights of {weights}.")
         if result.get("device") == "cuda":
             print(f"{peer} ran on the GPU, {'with' if result['fla_kernels'] else 'without'} fla's kernels.")
     for peer, trial in report["trials"].items():
@@ -40,7 +42,7 @@ def show_towers(name: str, report: dict[str, Any]) -> None:
     table = figures_table(title, "Weights", "Peak beyond them", "Seconds", "From ours")
     for family, results in report["towers"].items():
         for contender, result in results.items():
-            sizes = readable(result["weight_bytes"]), readable(result["bytes_beyond_weights"])
+            sizes = format_bytes(result["weight_bytes"]), format_bytes(result["bytes_beyond_weights"])
             error = "" if contender == OURS else f"{result['feature_error']:.1e}"
             table.add_row(f"{family}, {contender}", *sizes, f"{result['seconds']:.1f}", error)
     console().print(table)
@@ -50,7 +52,7 @@ def show_conversion(name: str, report: dict[str, Any]) -> None:
     headers = "Tensors", "Peak anonymous memory", "Seconds", "Plain copy", "Ratio"
     table = figures_table(name, *headers, padding=(0, 1))
     for row in report["checkpoints"]:
-        size, peak = readable(row["checkpoint_bytes"]), readable(row["peak_anonymous_bytes"])
+        size, peak = format_bytes(row["checkpoint_bytes"]), format_bytes(row["peak_anonymous_bytes"])
         times = (f"{row[key]:.1f}" for key in ("convert_seconds", "copy_seconds", "ratio"))
         table.add_row(size, f"{row['tensors']:,}", peak, *times)
     console().print(table)

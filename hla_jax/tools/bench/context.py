@@ -13,7 +13,7 @@ from hla_jax.errors import require_integer
 from hla_jax.evaluation import retrieval
 from hla_jax.evaluation.filler import filler
 from hla_jax.evaluation.needles import is_found, needle_prompt
-from hla_jax.tools.bench.decoding import Decoding, in_turns
+from hla_jax.tools.bench.decoding import Decoding, time_interleaved
 from hla_jax.tools.bench.peak_memory import peak_memory
 from hla_jax.tools.bench.settings import Say, Settings
 from hla_jax.tools.bench.workers import Worker
@@ -70,7 +70,7 @@ class Reader:
                 for length, each in self._sessions.items()
             }
             for name, decoding in decodings.items():  # one at a time, or they would share steps
-                seconds.setdefault(name, []).extend(in_turns({name: decoding}, _TURN).values())
+                seconds.setdefault(name, []).extend(time_interleaved({name: decoding}, _TURN).values())
         return {name: statistics.median(each) for name, each in seconds.items()}
 
     def peak_bytes(self) -> int:

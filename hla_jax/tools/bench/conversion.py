@@ -22,7 +22,7 @@ from hla_jax.errors import CapacityError, HlaError
 from hla_jax.families import read_release
 from hla_jax.families.layout import Tensor
 from hla_jax.families.presets import k31_cut
-from hla_jax.memory import readable
+from hla_jax.memory import format_bytes
 from hla_jax.tools.bench.settings import Say, Settings
 
 SIZES = (10**9, 10**10)
@@ -34,15 +34,17 @@ _POLL_SECONDS = 0.005
 def measure_conversion(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
     rounds = settings.rounds
     if (needed := 2.05 * max(SIZES)) > (free := shutil.disk_usage(folder).free):
-        raise CapacityError(f"the benchmark needs {readable(needed)} of disk; --folder has {readable(free)}")
+        raise CapacityError(
+            f"the benchmark needs {format_bytes(needed)} of disk; --folder has {format_bytes(free)}"
+        )
     tensors, results = _k31_tensors(), []
     source, target = folder / "source", folder / "target"
     for size in SIZES:
-        say(f"writing {readable(size)}")
+        say(f"writing {format_bytes(size)}")
         _write(source, sample := _sample(tensors, size))
         copies, conversions, peaks = [], [], []
         for number in range(rounds):
-            say(f"round {number + 1} of {rounds}: {readable(size)}")
+            say(f"round {number + 1} of {rounds}: {format_bytes(size)}")
             copies.append(_time_uncached(_copy, source, target)[0])
             seconds, peak = _time_uncached(_convert, source, target)
             conversions.append(seconds)

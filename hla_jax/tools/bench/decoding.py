@@ -28,7 +28,11 @@ def create_engine(model: Model, options: hla_jax.EngineConfig) -> EngineCore:
 
 def random_cache(engine: EngineCore, context: list[int]) -> SessionCache | None:
     """Fills a KV cache with random values, since a prefill at released widths would take hours."""
-    storage, rng, cache = engine.runner.storage, np.random.default_rng(0), engine.room_for(len(context))
+    storage, rng, cache = (
+        engine.runner.storage,
+        np.random.default_rng(0),
+        engine.allocate_session(len(context)),
+    )
     assert cache
     for layer, parts in enumerate(storage.parts):
         for nth, part in enumerate(parts):
@@ -72,7 +76,7 @@ class Decoding(Request):
             self.start_cache = None  # its pages would be held until the garbage collector finds this cycle
 
 
-def in_turns(decodings: Mapping[str, Decoding], steps_in_a_turn: int) -> dict[str, float]:
+def time_interleaved(decodings: Mapping[str, Decoding], steps_in_a_turn: int) -> dict[str, float]:
     """Returns seconds per token: the median of each turn's mean, so that occasional costs count."""
     while not all(each.done for each in decodings.values()):
         for each in decodings.values():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import hla_jax
-from hla_jax.tools.bench.decoding import Decoding, create_engine, in_turns, load_model, random_cache
+from hla_jax.tools.bench.decoding import Decoding, create_engine, load_model, random_cache, time_interleaved
 from hla_jax.tools.bench.settings import Say, Settings
 from hla_jax.tools.bench.speed import SHAPES
 from hla_jax.tools.bench.weights import write_weights
@@ -28,5 +28,5 @@ def measure_depth(settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
         decodings[name] = Decoding(engine, context, random_cache(engine, context), text)
         decodings[name].time_steps(1)  # compiles
         decodings[name].seconds.clear()
-    seconds = in_turns(decodings, 1)
+    seconds = time_interleaved(decodings, 1)
     return {"tokens": lengths, "token_seconds": seconds, "ratio": seconds["long"] / seconds["short"]}

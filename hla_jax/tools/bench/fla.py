@@ -15,7 +15,7 @@ NAME = "fla"
 DEVICE = "cuda"
 
 
-def why_absent() -> str:
+def skip_reason() -> str:
     if jax.default_backend() != "gpu":
         return "it needs a GPU"
     if not all(map(importlib.util.find_spec, ("torch", "fla"))):

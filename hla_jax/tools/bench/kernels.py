@@ -45,7 +45,7 @@ def measure_kernels(settings: Settings, folder: Path, say: Say) -> dict[str, Any
     baseline, skipped = "xla", {}
     if problem := xla_problem():
         raise ConfigError(f"the kernels are timed beside xla, which cannot run here: {problem}")
-    if problem := fla.why_absent() if settings.peers else "--no-peers":
+    if problem := fla.skip_reason() if settings.peers else "--no-peers":
         skipped[fla.NAME] = problem
     dtype = jnp.float32 if on_cpu else jnp.bfloat16  # as `load` chooses
     prefill, decode = BATCHES["cpu" if on_cpu else "accelerator"]

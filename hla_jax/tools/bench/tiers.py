@@ -18,7 +18,7 @@ from hla_jax.evaluation.filler import filler
 from hla_jax.families import presets
 from hla_jax.layers.model import Model
 from hla_jax.prompts.inputs import Tokens
-from hla_jax.tools.bench.decoding import Decoding, create_engine, in_turns, load_model, random_cache
+from hla_jax.tools.bench.decoding import Decoding, create_engine, load_model, random_cache, time_interleaved
 from hla_jax.tools.bench.settings import Say, Settings
 from hla_jax.tools.bench.weights import write_weights
 
@@ -74,9 +74,9 @@ def _compare(model: Model, work: _Workload) -> dict[str, Any]:
     """The engines share weights. The first quarter of the steps is warm-up."""
     turn = max(1, len(work.text) // _TURNS)
     text = work.text[: len(work.text) // turn * turn]
-    resident = hla_jax.EngineConfig(max_sequences=1, device_tokens=len(work.context) + len(text) + 128)
-    tenth = len(work.context) // 10 or 1
-    tiered = dataclasses.replace(resident, device_tokens=tenth, host_tokens=resident.device_tokens)
+    capacity, tenth = len(work.context) + len(text) + 128, len(work.context) // 10 or 1
+    resident = hla_jax.EngineConfig(max_sequences=1, device_tokens=capacity)
+    tiered = dataclasses.replace(resident, device_tokens=tenth, host_tokens=capacity)
     configs = {RESIDENT: resident} | {name: dataclasses.replace(tiered, **x) for name, x in TIERED.items()}
     engines = {name: create_engine(model, config) for name, config in configs.items()}
     decodings = {
@@ -87,7 +87,7 @@ def _compare(model: Model, work: _Workload) -> dict[str, Any]:
         decoding.time_steps(len(text) // turn // 4 * turn)
         decoding.seconds.clear()
     before = {name: engine.stats() for name, engine in engines.items()}
-    seconds, rows = in_turns(decodings, turn), {}
+    seconds, rows = time_interleaved(decodings, turn), {}
     for name, decoding in decodings.items():
         old, new, steps = before[name], engines[name].stats(), len(decoding.seconds)
         device = {key: x - vars(old.tiers["device"])[key] for key, x in vars(new.tiers["device"]).items()}

@@ -14,7 +14,7 @@ from hla_jax.analysis.operator_suite.operators import Call
 from pallas_kernels.cpu import limits
 
 BANDWIDTH_BYTES = 1 << 30
-_ROUND_SECONDS, _MOST_REPEATS = 0.05, 200
+_ROUND_SECONDS, _MAX_REPEATS = 0.05, 200
 
 
 class Program(Protocol):
@@ -63,7 +63,7 @@ class Stopwatch:
     def round(self) -> None:
         seconds = self._time()
         if not self.seconds and seconds < _ROUND_SECONDS:
-            self._repeats = min(math.ceil(_ROUND_SECONDS / seconds), _MOST_REPEATS)
+            self._repeats = min(math.ceil(_ROUND_SECONDS / seconds), _MAX_REPEATS)
             seconds = self._time()
         self.seconds.append(seconds)
 

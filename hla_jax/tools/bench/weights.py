@@ -36,5 +36,5 @@ def _require_room(release: Release, folder: Path, copies: int) -> None:
     memory.require_room("this benchmark's weights", size, memory.host_bytes())
     if shutil.disk_usage(folder).free < size * copies:
         raise CapacityError(
-            f"{folder} has no room for weights of {memory.readable(size)}; choose another --folder"
+            f"{folder} has no room for weights of {memory.format_bytes(size)}; choose another --folder"
         )

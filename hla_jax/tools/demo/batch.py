@@ -52,7 +52,7 @@ class TextBatch(_EinsumBatch):
         return jnp.where(self._causal_mask(len(q))[:, None], q[self.rows] @ kv_rows[:, 0].T * scale, _MASKED)
 
     def gated_kda(self, inputs: Any, weights: Any, state: Any, **options: Any) -> tuple[Array, pk.KdaState]:
-        return gates.around(_chunked_kda, inputs, weights, state, _StatelessSequence(), **options)
+        return gates.with_gates(_chunked_kda, inputs, weights, state, _StatelessSequence(), **options)
 
     def write_rows(self, pool: Array, rows: Array, pooling: pk.Pooling | None = None) -> Array:
         return rows[None]

@@ -14,7 +14,7 @@ from hla_jax.prompts import kimi_chat
 from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.pictures import Picture
 from hla_jax.tools.demo import drawings
-from hla_jax.tools.demo.recipe import MOST_PATCHES, Stage
+from hla_jax.tools.demo.recipe import MAX_PATCHES, Stage
 
 IMAGE = -2
 NOTHING_FOUND = "I see no key and no image."
@@ -76,7 +76,7 @@ class Examples:
                 number = next(numbers)
                 example = self._caption(rng, drawn[number], pictures[number], "chat" in task, stage.tokens)
                 places = np.flatnonzero(np.equal(example.ids, self._tokenizer.special_ids[kimi_chat.IMAGE]))
-                sources[nth, places] = number * MOST_PATCHES // 4 + np.arange(len(places))
+                sources[nth, places] = number * MAX_PATCHES // 4 + np.arange(len(places))
             elif task == "lookup":
                 example = self._lookup(rng, stage.answer_rows, stage.tokens)
             else:
@@ -87,7 +87,7 @@ class Examples:
 
     def _images(self, drawn: Sequence[drawings.Drawing]) -> tuple[list[Picture], Images]:
         pictures = [self._prompts.picture(each.image, "a drawing") for each in drawn]
-        patches = np.zeros((len(drawn), MOST_PATCHES, pictures[0].format.vision.patch_values), np.float32)
+        patches = np.zeros((len(drawn), MAX_PATCHES, pictures[0].format.vision.patch_values), np.float32)
         for padded, own in zip(patches, map(Picture.patches, pictures), strict=True):
             padded[: len(own)] = own
         classes = [

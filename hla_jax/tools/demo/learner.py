@@ -13,7 +13,7 @@ from hla_jax.layers.model import Model
 from hla_jax.tools.demo import losses
 from hla_jax.tools.demo.examples import Images, Text
 from hla_jax.tools.demo.recipe import Stage
-from hla_jax.tools.demo.weights import Weights, holding, with_rounded_experts
+from hla_jax.tools.demo.weights import Weights, with_rounded_experts, with_weights
 
 State = tuple[Weights, Any]
 _IMAGE_MICROBATCH = 16
@@ -44,10 +44,10 @@ class Learner:
         if texts is None:
             microbatches = jax.tree.map(lambda x: x.reshape(-1, _IMAGE_MICROBATCH, *x.shape[1:]), images)
         else:
-            features = jnp.concatenate(losses.image_features(holding(self._model, weights), images))
+            features = jnp.concatenate(losses.image_features(with_weights(self._model, weights), images))
 
         def loss(trained: Weights, microbatch: Any) -> tuple[Array, Array]:
-            model = holding(self._model, used | trained)
+            model = with_weights(self._model, used | trained)
             if texts is None:
                 return losses.tower_loss(model, trained["probe"], microbatch)
             return losses.text_loss(model, self._stage, features, microbatch)

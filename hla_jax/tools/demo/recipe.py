@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from hla_jax.families.presets import tiny_config
 
 IMAGE_SETTINGS = {"patch_limit_on_one_side": 6}  # so an image has at most 36 pixels a side, and 9 tokens
-MOST_PATCHES = 36
+MAX_PATCHES = 36
 BLOCK_TOKENS = 64
 
 # The tasks of one batch.

@@ -53,7 +53,7 @@ def train(
     stages = [stage._replace(steps=max(1, round(stage.steps * fraction))) for stage in recipe.STAGES]
     stamp = json.dumps({"format": FORMAT, "seed": int(seed), "stages": stages}).encode()
     with Destination(destination, BUNDLED, force) as target:
-        if not force and target.holds_other_than(stamp):
+        if not force and target.has_other_draft(stamp):
             raise CheckpointError(
                 f"{target.path} has an unfinished run with other settings; --force starts anew"
             )
@@ -72,14 +72,14 @@ def _run(folder: Path, stages: list[Stage], seed: int) -> Iterator[TrainingProgr
 
     from hla_jax.tools.demo.examples import Examples
     from hla_jax.tools.demo.learner import Learner
-    from hla_jax.tools.demo.weights import as_stored, first_weights, write_weights
+    from hla_jax.tools.demo.weights import as_stored, init_weights, write_weights
 
     release = read_release(recipe.demo_config())
     (folder / "config.json").write_text(json.dumps(recipe.demo_config(), indent=2) + "\n")
     write_byte_vocabulary(folder, recipe.IMAGE_SETTINGS)
     examples = Examples(prompt_reader(release, folder), seed)
     model = describe_model(read_release(recipe.demo_config(quantised=False)))
-    weights = first_weights(model, seed)
+    weights = init_weights(model, seed)
     options = ocp.CheckpointManagerOptions(
         max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
     )

@@ -22,7 +22,7 @@ Weights = dict[str, Any]
 _MXFP4_LEVELS = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
 
-def first_weights(model: Model, seed: int) -> Weights:
+def init_weights(model: Model, seed: int) -> Weights:
     rng = np.random.default_rng(seed)
     shapes = {path: variable.get_value().shape for path, variable in named_weights(model)}
     shapes["probe"] = len(COLOURS) + len(SHAPES), model.config.width
@@ -38,7 +38,7 @@ def first_weights(model: Model, seed: int) -> Weights:
     return {path: drawn(path.split(".")[-1], shape).astype(np.float32) for path, shape in shapes.items()}
 
 
-def holding(model: Model, weights: Weights) -> Model:
+def with_weights(model: Model, weights: Weights) -> Model:
     return jax.tree.unflatten(jax.tree.structure(model), [weights[path] for path, _ in named_weights(model)])
 
 

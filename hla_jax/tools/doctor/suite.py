@@ -8,8 +8,8 @@ from typing import Any
 import pallas_kernels as pk
 from hla_jax.analysis.operator_suite.cases import Case
 from hla_jax.analysis.operator_suite.host import cpu_device
-from hla_jax.analysis.operator_suite.outcome import outcome_of
-from hla_jax.analysis.operator_suite.privacy import anonymous
+from hla_jax.analysis.operator_suite.outcome import run_case
+from hla_jax.analysis.operator_suite.privacy import redact
 from hla_jax.analysis.versions import packages
 from hla_jax.errors import ConfigError
 from hla_jax.tools.doctor import installation
@@ -25,22 +25,22 @@ def run_suite(
         python=platform.python_version(),
         system=" ".join([platform.system(), platform.machine(), *platform.libc_ver()]).strip(),
         packages=packages(),
-        device=anonymous(describe_device()),
-        tools=anonymous(installation.ascend_tools()),
+        device=redact(describe_device()),
+        tools=redact(installation.ascend_tools()),
         running="the start-up test",
     )
-    report.update(ascend=anonymous(installation.ascend_facts()), running=None)
+    report.update(ascend=redact(installation.ascend_info()), running=None)
     try:
         backend = pk.resolve_backend(backend)
         cpu_device()
     except (pk.BackendError, ConfigError) as error:
-        report.update(problem=anonymous(str(error)))
+        report.update(problem=redact(str(error)))
         raise ConfigError(f"{error}\nThe set-up is in {report.path}.") from None
     outcomes: dict[str, dict[str, Any]] = {}
     report.update(backend=backend, planned=len(cases), cases=outcomes)
     for case in cases:
         report.update(running=case.name)
         start = time.perf_counter()
-        outcomes[case.name] = outcome_of(case, backend) | {"seconds": round(time.perf_counter() - start, 1)}
+        outcomes[case.name] = run_case(case, backend) | {"seconds": round(time.perf_counter() - start, 1)}
         show(case.name, outcomes[case.name])
     report.update(running=None, finished=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hla_jax.display import Block, Shown, Table, new_figure, saved
+from hla_jax.display import Block, Displayable, Table, new_figure, save_figure
 from hla_jax.errors import require_above
 from hla_jax.tools.stress.cases import KINDS
 from hla_jax.tools.stress.load import Record
@@ -40,7 +40,7 @@ class Check(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Verdict(Shown):
+class Verdict(Displayable):
     record: Record
     checks: Sequence[Check]
 
@@ -72,7 +72,7 @@ class Verdict(Shown):
         later.set_ylabel("Slowest later token, s")
         memory.set(xlabel="Seconds", ylabel="Server's memory, GB", ylim=(0, 1.2 * memory.get_ylim()[1]))
         figure.legend(loc="outside upper center", ncols=len(KINDS), markerscale=5, frameon=False)
-        saved(figure, path)
+        save_figure(figure, path)
 
     def _blocks(self) -> Iterator[Block]:
         summary = self.as_dict()

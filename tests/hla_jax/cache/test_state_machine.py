@@ -96,7 +96,7 @@ class Machine:
     def check_pages(self):
         stats, scheduler = self.llm.stats, self.llm.engine.core._scheduler
         holdings = [request.allocation for request in scheduler.running]
-        held = {page for each in holdings for page in [*each.pages, each.original]} - {None}
+        held = {page for each in holdings for page in [*each.pages, each.copy_from]} - {None}
         held |= {page for pages in scheduler.session_caches._pages.values() for page in pages}
         assert stats.held_pages == len(held)
         assert stats.free_pages + stats.held_pages == stats.total_pages

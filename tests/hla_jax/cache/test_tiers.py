@@ -155,7 +155,7 @@ def test_what_fits_no_tier_is_refused_with_the_sizes(demo_folder, tmp_path):
 
 def test_nothing_compiles_after_warm_up(demo_folder):
     llm = load_small(demo_folder, **TIERS)
-    llm.engine.core.warm_up(most_patches=1)
+    llm.engine.core.warm_up(max_patches=1)
     counter = CompilationCounter()
     for seed in range(12):
         session = llm.session().append(IDS[: 1 + 35 * seed])
@@ -178,6 +178,6 @@ def test_a_row_of_a_page_that_is_often_selected_outlasts_a_newer_one(by_importan
 def test_a_wrong_guess_leaves_first(right, leaves):
     residency = Residency(3, pages=4, per_page=4, by_importance=False)
     residency.admit(np.array([0]))
-    residency.admit(np.array([4]), guessed=True)
+    residency.admit(np.array([4]), prefetched=True)
     residency.admit(np.array([8, 4][: 1 + right]))
     assert residency.admit(np.array([12]))[2].tolist() == [leaves]

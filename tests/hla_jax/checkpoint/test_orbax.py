@@ -13,7 +13,7 @@ import hla_jax
 from hla_jax.checkpoint.conversion import convert
 from hla_jax.checkpoint.formats import read_contents
 from hla_jax.checkpoint.orbax.arrays import SavedArray
-from hla_jax.checkpoint.regions import box_of, runs_of
+from hla_jax.checkpoint.regions import box_of, format_ranges
 
 from support.checkpoints import ROOT, copy_of, editing_json, golden, load_small, read_tensors
 from support.conversions import FORMAT_1, cut_into, files_of, flip_byte_of
@@ -71,7 +71,7 @@ def test_any_box_of_a_tensor_that_spans_pieces(odd):
         index = [slice(*sorted(rng.choice(size + 1, 2, replace=False).tolist())) for size in shape]
         index = tuple(at if rng.random() < 0.6 else slice(None) for at in index)
         expected = values.reshape(shape)[index]
-        runs = runs_of(box_of(index, shape), box_of((), shape))
+        runs = format_ranges(box_of(index, shape), box_of((), shape))
         stored.read_into(actual := np.empty(expected.shape, np.float32), runs)
         np.testing.assert_array_equal(actual, expected)
 
@@ -87,7 +87,7 @@ def test_a_slice_reads_only_its_chunks(odd, monkeypatch, index):
     monkeypatch.setattr(SavedArray, "read", counted)
     target, runs = (
         np.empty_like(odd[2]["expert.1"][index]),
-        runs_of(box_of(index, (32, 32)), (range(32),) * 2),
+        format_ranges(box_of(index, (32, 32)), (range(32),) * 2),
     )
     read_contents(odd[1]).tensors["expert.1"].read_into(target, runs)
     assert sum(sizes) == target.nbytes

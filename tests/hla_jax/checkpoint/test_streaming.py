@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hla_jax
-from hla_jax.checkpoint.shards import Stored
+from hla_jax.checkpoint.shards import StoredTensor
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.families.presets import kimi_linear_cut
 from hla_jax.files import read_json
@@ -43,9 +43,9 @@ def test_streamed_traces_scores_and_continuations_are_the_golden_ones():
 
 
 def test_only_the_routed_experts_are_read(demo, demo_folder, monkeypatch):
-    llm, read, read_into = load_small(demo_folder, stream=True), [], Stored.read_into
+    llm, read, read_into = load_small(demo_folder, stream=True), [], StoredTensor.read_into
     monkeypatch.setattr(
-        Stored, "read_into", lambda self, *rest: (read.append(self.name), read_into(self, *rest))
+        StoredTensor, "read_into", lambda self, *rest: (read.append(self.name), read_into(self, *rest))
     )
     within(llm.logits([7, 9]), (trace := demo.trace([7, 9])).logits, 1e-5)
     routed = {(at, n) for at, layer in enumerate(trace.layers[1:], 1) for n in np.unique(layer.expert_ids)}

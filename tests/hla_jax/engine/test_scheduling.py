@@ -6,7 +6,7 @@ import pytest
 
 import hla_jax
 from hla_jax.engine import fairness
-from hla_jax.engine.pacing import LEAST_SLICE, Pacer
+from hla_jax.engine.pacing import MIN_SLICE, Pacer
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sequence import ScheduledSequence
 from hla_jax.prompts.inputs import Tokens
@@ -115,7 +115,7 @@ def test_a_long_prompt_and_a_stream_of_shorter_ones_both_advance_in_slices(demo_
         if sum(not each.done for each in shorts) < 2:
             shorts.append(submitted(llm, random_ids(1 + len(shorts), 12), max_new_tokens=1))
         llm.engine.core.step()
-    assert llm.stats.sliced_steps > 20 and llm.stats.steps < 2 * len(prompt) / LEAST_SLICE
+    assert llm.stats.sliced_steps > 20 and llm.stats.steps < 2 * len(prompt) / MIN_SLICE
     assert sum(each.done for each in shorts) >= 3
     assert long.completion().tokens == cold.generate(prompt, max_new_tokens=1, ignore_eos=True).tokens
 
@@ -129,13 +129,13 @@ def test_an_image_is_encoded_a_part_at_a_time_between_steps_of_decoding(demo_fol
         before = len(short.tokens)
         llm.engine.core.step()
         assert len(short.tokens) == before + 1
-        waits += bool(llm.engine.core.runner.images._under_way)
+        waits += bool(llm.engine.core.runner.images._in_progress)
     assert waits == llm.model.config.vision.layers + 1
     assert (llm.stats.images_encoded, llm.stats.image_cache_hits) == (1, 0)
     assert_as_cold([looking.completion()], ["a"], cold, [[image]])
 
 
-@pytest.mark.parametrize(("token_seconds", "expected"), [(0.001, 200), (0.02, 10), (1, LEAST_SLICE)])
+@pytest.mark.parametrize(("token_seconds", "expected"), [(0.001, 200), (0.02, 10), (1, MIN_SLICE)])
 def test_the_slice_settles_where_a_step_takes_the_allowed_time(token_seconds, expected):
     pacer, request, sizes = Pacer(3, 2048, lambda *_: True), Request(Tokens([0] * 9999)), []
     sequence = ScheduledSequence(request, request.scheduling)

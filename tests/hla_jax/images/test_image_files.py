@@ -145,7 +145,7 @@ def test_no_picture_has_more_patches_than_warm_up_expects(demo, glm):
     ):
         frame = np.zeros((height, width, 3), np.uint8)
         for picture in (picture_of(demo, [frame] * frames), picture_of(glm, frame)):
-            assert np.prod(picture.grid) <= picture.format.most_patches
+            assert np.prod(picture.grid) <= picture.format.max_patches
 
 
 def test_the_callers_image_is_left_as_it_was(demo):

@@ -5,7 +5,7 @@ import functools
 import jax
 import pytest
 
-from hla_jax.cache.pools import own_bytes
+from hla_jax.cache.pools import shard_bytes
 from hla_jax.layers.weights import metadata, named_weights
 
 from support import traffic
@@ -37,7 +37,7 @@ def held(mesh):
     )
     return [
         max(
-            own_bytes([a for a in arrays if not mesh or device in a.sharding.device_set])
+            shard_bytes([a for a in arrays if not mesh or device in a.sharding.device_set])
             for device in jax.devices()
         )
         for arrays in kinds
@@ -60,7 +60,7 @@ def test_a_program_takes_only_a_devices_parts_and_gathers_no_experts_and_no_cach
     model = model_on("sp=2,ep=2,tp=2")
     step = step_of(model, tokens)
     memory = (lowered := step.layer(layer).lower()).compile().memory_analysis()
-    parts = own_bytes(
+    parts = shard_bytes(
         jax.tree.leaves(
             [model.layers[layer], step.caches[layer], step.carry(model.stage_contexts(tokens > 1)[0])]
         )

@@ -39,7 +39,7 @@ def check(folder, prompt, completion):
 
 def test_mixed_batches_and_preemption_without_compiling(two_layers):
     llm, counter = load_small(two_layers, device_tokens=72, **SETTINGS), CompilationCounter()
-    llm.engine.core.warm_up(most_patches=1)
+    llm.engine.core.warm_up(max_patches=1)
     warmed, prompts = counter.count, [random_ids(length, length) for length in (3, 1, 37, 9, 2, 21, 5)]
     for prompt, completion in zip(prompts, llm.generate(prompts, max_new_tokens=14, **GREEDY), strict=True):
         check(two_layers, prompt, completion)

@@ -45,7 +45,7 @@ def test_a_plan_that_does_not_fit_says_by_how_much_and_each_remedy_is_true(demo_
 
     made = hla_jax.plan(demo_folder, **options)
     assert not made.fits and made.excess_bytes == made.memory.total - 1_200_000 > 0
-    assert memory.readable(made.excess_bytes) in str(made)
+    assert memory.format_bytes(made.excess_bytes) in str(made)
     chips, context, batch = (int("".join(filter(str.isdigit, text))) for text in made.remedies)
     assert fits(chips=f"{own_chip}:{chips}") and fits(batch=batch) and fits(context=context)
     assert not fits(context=context + 1, mesh=made.mesh) and not fits(batch=batch + 1, mesh=made.mesh)

@@ -8,7 +8,6 @@ import pytest
 import hla_jax
 from hla_jax.prompts.kimi_reply import KimiReply
 from hla_jax.prompts.replies import Channel
-from hla_jax.prompts.tokenizer import vocabulary_of
 
 from support.checkpoints import editing_json
 
@@ -135,7 +134,7 @@ def test_a_vocabulary_of_another_format_is_refused(folder):
 
 
 def read_reply(tokenizer, ids, thinking=True, stop=()):
-    reply = KimiReply(vocabulary_of(tokenizer), stop, thinking)
+    reply = KimiReply(tokenizer.vocabulary, stop, thinking)
     for token in ids:
         reply.add(token)
     reply.finish()

@@ -41,10 +41,10 @@ def test_a_client_that_leaves_is_cancelled(llm, stream):
         assert served.metric("hla_errors_total", code="client_left") == 1
 
 
-@pytest.mark.parametrize(("most_open", "first"), [(1, {}), (9, {"n": 4})])
-def test_a_full_queue_answers_429(demo_folder, most_open, first):
+@pytest.mark.parametrize(("max_open", "first"), [(1, {}), (9, {"n": 4})])
+def test_a_full_queue_answers_429(demo_folder, max_open, first):
     llm = load_small(demo_folder, max_waiting=0)
-    with serving(llm, most_open=most_open) as served, paced(llm) as steps:
+    with serving(llm, max_open=max_open) as served, paced(llm) as steps:
         connection = served.send("POST", COMPLETE, {"prompt": "a", "max_tokens": 2} | first)
         until(lambda: served.metric("hla_waiting") > 0)
         assert served.post(COMPLETE, {"prompt": "a", "stream": True}, 429)["type"] == "rate_limit_error"

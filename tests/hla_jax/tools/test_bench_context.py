@@ -68,13 +68,13 @@ def test_tiers_give_the_resident_logits_and_prefetch_and_importance_lower_the_mi
 def test_depth_decodes_after_a_short_cache_and_a_long_one(tmp_path, monkeypatch):
     monkeypatch.setitem(speed.SHAPES, depth.SHAPE, speed.Shape(tiny_config(2), ()))
     monkeypatch.setattr(depth, "SHORT", 64)
-    starts, in_turns = {}, depth.in_turns
+    starts, time_interleaved = {}, depth.time_interleaved
 
     def watched(decodings, steps):
         starts.update({name: each.cached_tokens + len(each.logits) for name, each in decodings.items()})
-        return in_turns(decodings, steps)
+        return time_interleaved(decodings, steps)
 
-    monkeypatch.setattr(depth, "in_turns", watched)
+    monkeypatch.setattr(depth, "time_interleaved", watched)
     report = depth.measure_depth(Settings(256, 3), tmp_path, print)
     assert report["tokens"] == {"short": 64, "long": 256}
     assert starts == {"short": 65, "long": 257}

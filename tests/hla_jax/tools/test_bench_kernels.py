@@ -30,7 +30,7 @@ def bench(monkeypatch, capsys):
     monkeypatch.setattr(kernels, "MODELS", {"narrow": lambda: narrow})
     monkeypatch.setitem(kernels.BATCHES, "cpu", (Batch(1, 3, 8), Batch(2, 1, 8)))
     monkeypatch.setattr(timing, "memory_bandwidth", lambda backend: 1e10)
-    monkeypatch.setattr(timing, "_MOST_REPEATS", 2)
+    monkeypatch.setattr(timing, "_MAX_REPEATS", 2)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     def run(operator, *options, broken_on=None, status=0):
@@ -121,7 +121,7 @@ def test_a_stand_in_for_flash_linear_attention_is_asked_for_the_same_function(be
 
     module = types.SimpleNamespace(chunk_kda=stand_in("chunk"), fused_recurrent_kda=stand_in("recurrent"))
     monkeypatch.setitem(sys.modules, "fla.ops.kda", module)
-    monkeypatch.setattr(fla, "why_absent", lambda: "")
+    monkeypatch.setattr(fla, "skip_reason", lambda: "")
     monkeypatch.setattr(fla, "DEVICE", "cpu")
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: events.append("wait"))
     calls = operators.calls

@@ -17,7 +17,7 @@ import pallas_kernels as pk
 from hla_jax import cli
 from hla_jax.analysis.operator_suite.agreement import largest_error
 from hla_jax.analysis.operator_suite.cases import released_cases, small_cases
-from hla_jax.analysis.operator_suite.privacy import anonymous
+from hla_jax.analysis.operator_suite.privacy import redact
 from pallas_kernels.dispatch import Operator
 
 from support import npu
@@ -120,7 +120,7 @@ def test_names_secrets_and_addresses_are_removed(monkeypatch):
     monkeypatch.setattr(Path, "home", lambda: Path("/home/Ada L"))
     text = "ada@rack7 s3cr3t-value '/home/Ada L/x/k.o' /data/ada/k.py:3 tcp://peer.test:1 adapter a/b"
     expected = "<user>@<host> <secret> '.../k.o' .../k.py:3 <address> adapter a/b"
-    assert anonymous({"texts": [text, 3]}) == {"texts": [expected, 3]}
+    assert redact({"texts": [text, 3]}) == {"texts": [expected, 3]}
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_training_computes_the_engines_function(examples, tmp_path):
     config = recipe.demo_config(quantised=False)
     config["text_config"]["dtype"] = "float32"
     model = describe_model(release := read_release(config))
-    own = weights.first_weights(model, 0)
+    own = weights.init_weights(model, 0)
     for file in BUNDLED.glob("[tp]*"):
         (tmp_path / file.name).write_bytes(file.read_bytes())
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -73,7 +73,7 @@ def test_training_computes_the_engines_function(examples, tmp_path):
 
     @jax.jit
     def as_in_training(own):
-        held, patches = weights.holding(model, own), np.pad(picture.patches(), [(0, 12), (0, 0)])
+        held, patches = weights.with_weights(model, own), np.pad(picture.patches(), [(0, 12), (0, 0)])
         logits, _ = losses.answer_logits(held, True, trace.embedded[:64], jax.numpy.arange(40, 64))
         return logits, losses._features(held, patches, jax.numpy.array(picture.grid))[: picture.tokens]
 

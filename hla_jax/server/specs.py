@@ -11,7 +11,7 @@ from hla_jax.engine.options import SamplingParams
 from hla_jax.engine.requests import Generation, ScoredGeneration
 from hla_jax.errors import ConfigError, PromptError
 from hla_jax.llm import LLM
-from hla_jax.prompts.image_files import data_in, pixel_count
+from hla_jax.prompts.image_files import data_url_bytes, pixel_count
 from hla_jax.prompts.inputs import Span, Tokens
 from hla_jax.prompts.replies import NewReply
 from hla_jax.server import settings
@@ -141,7 +141,7 @@ def _chat_prompt(llm: LLM, body: ChatBody) -> Prepared:
             parts[:] = [p if p["type"] == "text" else {"type": "image", "image": next(images)} for p in parts]
     thinking = False if body.reasoning_effort == "none" else body.reasoning_effort
     tools = None if body.tool_choice == "none" else body.tools
-    return Prepared(*llm.engine.prompts.read_chat(messages, tools, thinking, insists=True))
+    return Prepared(*llm.engine.prompts.read_chat(messages, tools, thinking, strict_thinking=True))
 
 
 def _refuse_long_text(llm: LLM, parts: Sequence[Any]) -> None:
@@ -171,4 +171,4 @@ def _data_of(url: str, where: str) -> bytes:
         raise PromptError(
             f"{where} must be a data URL in base64; this server opens no other URL, and no path"
         )
-    return data_in(url, where)
+    return data_url_bytes(url, where)

@@ -107,7 +107,7 @@ class Middleware:
         if scope["method"] == "POST":
             if service.is_draining:
                 raise unavailable("the server is shutting down")
-            if service.open_requests >= service.settings.most_open:
+            if service.open_requests >= service.settings.max_open:
                 reason = f"{service.open_requests} requests are open; try again later"
                 raise ApiError(429, "queue_full", reason)
             service.open_requests += 1
