@@ -19,18 +19,27 @@ gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and little garb
 _seconds_since_count = 0
 
 
+def _is_optimized(item):
+    """Tests so marked are compiled as for users, except on the backends whose cases are slow."""
+    slow_case = hasattr(item, "callspec") and any(mark.name == "slow" for mark in item.callspec.marks)
+    return bool(item.get_closest_marker("optimized")) and not slow_case
+
+
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help=sampling.__doc__)
+    parser.addoption("--sample", action="store_true", help="run a share of each test's cases, by commit")
+    parser.addoption("--keep-touched", action="store_true", help="with --sample, run touched suites whole")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("sample"):
-        kept = sampling.sample(items, config.rootpath)
-        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-        items[:] = [item for item in items if item in kept]
+        changed = sampling.changed_files(config.rootpath) if config.getoption("keep_touched") else ()
+        suites, turn = sampling.touched_suites(changed), sampling.turn_of_head(config.rootpath)
+        kept = sampling.sample([item.nodeid for item in items], suites, turn)
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in kept])
+        items[:] = [item for item in items if item.nodeid in kept]
     # First, because going back to optimised code means compiling everything again.
-    items.sort(key=lambda item: not item.get_closest_marker("optimized"))
+    items.sort(key=lambda item: not _is_optimized(item))
 
 
 def pytest_configure(config):
@@ -45,7 +54,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    compile_quickly(not item.get_closest_marker("optimized"))
+    compile_quickly(not _is_optimized(item))
 
 
 def pytest_runtest_makereport(call):

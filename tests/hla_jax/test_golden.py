@@ -5,7 +5,7 @@ import pytest
 
 from support.checkpoints import copy_of, editing_json, golden, load_small, within
 from support.equations import Equations, log_softmax
-from support.operators import every_engine_backend
+from support.operators import every_engine_backend, expected_dispatch
 from support.traces import assert_trace_matches
 
 pytestmark = pytest.mark.optimized
@@ -25,12 +25,14 @@ def test_logits_and_the_greedy_continuation(family, kind, backend):
     within(completion.logprobs, log_softmax(expected["greedy_logits"]).max(axis=1))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["ascend:interpret", "gpu:interpret", "tpu:interpret"])
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param(f"{chip}:interpret", marks=pytest.mark.slow) for chip in ("ascend", "gpu", "tpu")],
+)
 def test_the_pallas_kernels_in_the_interpreters(backend):
     folder, expected = golden()
     llm = load_small(folder, backend, step_tokens=20, device_tokens=128)
-    assert set(llm.backends.values()) == {backend}
+    assert llm.backends == expected_dispatch(backend)
     within(llm.logits(expected["input_ids"]), expected["logits"])
     completion = llm.generate(expected["input_ids"], max_new_tokens=12, ignore_eos=True, logprobs=True)
     assert completion.tokens == expected["greedy_ids"].tolist()

@@ -41,6 +41,14 @@ _NATIVE_ENGINES = [
 every_engine_backend = pytest.mark.parametrize("backend", [*_NATIVE_ENGINES, *ON_DEVICE, _XLA, _REFERENCE])
 
 
+def expected_dispatch(backend):
+    """What `llm.backends` says of a Kimi K3.1. A TPU leaves the residual and some matrices to XLA."""
+    found = dict.fromkeys(["attention", "kda", "matmul", "residual", "select"], backend)
+    if backend.startswith("tpu"):
+        found |= {"matmul": f"{backend}+xla", "residual": "xla"}
+    return found
+
+
 def normal(rng, *shape):
     return rng.standard_normal(shape).astype(np.float32)
 

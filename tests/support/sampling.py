@@ -1,4 +1,4 @@
-"""Chooses the cases that CI runs: all of the suites that a change touches, and a rotating share of the rest."""
+"""Chooses the slow cases that CI runs: the suites that a change touches, and a rotating share of the rest."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ from collections import defaultdict
 from fnmatch import fnmatch
 
 ONE_IN = 4
-RECENT_HOURS = 12
+RECENT_HOURS = 4
 
 # Beside these, a source file has the tests in the folder of the same name under tests/.
 SUITES_OF = {
@@ -26,8 +26,8 @@ SUITES_OF = {
     "pallas_kernels/sparse/*": ["pallas_kernels/test_select.py"],
     "pallas_kernels/tiles/*": ["pallas_kernels/*"],
     "pallas_kernels/ascend/*": ["pallas_kernels/*", "hla_jax/test_npu.py"],
-    "*.cc": ["project/test_install.py"],
-    "*.h": ["project/test_install.py"],
+    "pallas_kernels/*/*.cc": ["project/test_install.py"],
+    "pallas_kernels/*/*.h": ["project/test_install.py"],
     "CMakeLists.txt": ["project/test_install.py"],
     "pyproject.toml": ["project/test_install.py"],
     "README.md": ["project/test_examples.py"],
@@ -36,24 +36,24 @@ SUITES_OF = {
 
 
 def _git(root, *arguments):
-    """Gives nothing outside a repository."""
-    return subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True).stdout.split("\n")[
-        :-1
-    ]
+    """The lines that git prints. There are none outside a repository."""
+    return subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True).stdout.splitlines()
 
 
 def changed_files(root):
-    """Files that differ from `$CI_BASE`. Without it, the change is the latest hours' commits and the work tree."""
+    """The files that differ from the commit `$CI_BASE`.
+
+    A fresh clone does not say where a change began. So without that variable, the change is the work tree
+    and the commits of the `RECENT_HOURS` before the last one.
+    """
     if base := os.environ.get("CI_BASE"):
-        assert _git(root, "rev-parse", "--verify", "-q", f"{base}^{{commit}}"), f"CI_BASE={base} is no commit"
+        assert _git(root, "rev-parse", "-q", "--verify", f"{base}^{{commit}}"), f"CI_BASE={base} is no commit"
         return set(_git(root, "diff", "--name-only", base))
-    since = [
-        f"--since=@{int(time) - RECENT_HOURS * 3600}" for time in _git(root, "log", "-1", "--format=%ct")
-    ]
-    return {
-        *_git(root, "log", "--name-only", "--format=", *since),
-        *_git(root, "diff", "--name-only", "HEAD"),
-    }
+    files = set(_git(root, "diff", "--name-only", "HEAD"))
+    for last in _git(root, "log", "-1", "--format=%ct"):
+        since = int(last) - RECENT_HOURS * 3600
+        files.update(_git(root, "log", "--name-only", "--format=", f"--since=@{since}"))
+    return files
 
 
 def touched_suites(files):

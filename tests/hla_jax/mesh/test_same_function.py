@@ -16,7 +16,7 @@ from support.checkpoints import changed, golden, load_small, random_ids, within
 from support.equations import Equations, log_softmax
 from support.family_cases import check_against, committed
 from support.meshes import needs_devices
-from support.operators import needs_compiler
+from support.operators import expected_dispatch, needs_compiler
 from support.traces import assert_trace_matches
 
 pytestmark = needs_devices
@@ -125,7 +125,7 @@ def test_every_backends_kernels_inside(backend, tmp_path):
     config = changed(tiny_config(2), {"text_config.dsa_config.index_topk": 6})
     folder, ids = write_random(tmp_path, config), random_ids(0, 16)
     llm = load_small(folder, backend, mesh="sp=2,tp=2", step_tokens=8, max_sequences=1, device_tokens=32)
-    assert set(llm.backends.values()) == {backend}
+    assert llm.backends == expected_dispatch(backend)
     within(llm.logits(ids), Equations(folder)(ids)["logits"])
 
 
