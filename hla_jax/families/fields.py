@@ -21,7 +21,11 @@ class Fields:
         return key in self._values
 
     def replacing(self, **values: Any) -> "Fields":
-        return Fields(dict.fromkeys(self._mentioned) | self._values | values, self._file, self._prefix)
+        return self._like(dict.fromkeys(self._mentioned) | self._values | values, self._prefix)
+
+    def _like(self, values: Mapping[str, Any], prefix: str) -> "Fields":
+        """Makes a reader of the same kind. `hla inspect` overrides this, to note what is read."""
+        return Fields(values, self._file, prefix)
 
     def mentions(self, key: str) -> bool:
         """Whether the key is present, even as null."""
@@ -113,7 +117,7 @@ class Fields:
     def section(self, key: str, required: bool = False) -> "Fields":
         default = REQUIRED if required else {}
         values = self._get(key, default, lambda value: isinstance(value, dict), "an object")
-        return Fields(values, self._file, f"{self._prefix}{key}.")
+        return self._like(values, f"{self._prefix}{key}.")
 
     def sections(self) -> list["Fields"]:
         return [self.section(key) for key in self._values]

@@ -247,7 +247,7 @@ def test_a_plugin_that_cannot_be_used_leaves_the_cpu_and_a_warning(first, change
         import jax
         {first}
         from pallas_kernels.ascend import plugin
-        report(platform=jax.default_backend(), reason=plugin.absence())
+        report(platform=jax.default_backend(), reason=plugin.inactive_reason())
     """
     found = npu.run(program, **changes)
     assert found["platform"] != "npu"
