@@ -1,5 +1,6 @@
 """`llm.model` as an ordinary NNX module, and its layers in BF16."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +39,7 @@ def test_the_gradient_equals_finite_differences_of_the_equations(tmp_path):
         return -jax.nn.log_softmax(model(ids[None, :-1]))[0, np.arange(20), ids[1:]].mean()
 
     gradients = nnx.jit(nnx.grad(loss))(model)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+    chex.assert_tree_all_finite(gradients)
     kda, attention = gradients["layers"][0], gradients["layers"][1]
     checked = {
         "embed_tokens": gradients["embedding"],

@@ -13,6 +13,7 @@ from support.operators import (
     close,
     every_backend,
     every_native,
+    gradients_close,
     main_backends,
     normal,
     paged,
@@ -177,9 +178,7 @@ def test_gradient(backend, sparse):
         return jnp.sum(jnp.sin(out))
 
     gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
-    for actual, expected in zip(gradient(q, pool, backend), gradient(q, pool, "reference"), strict=True):
-        assert np.abs(expected).max() > 0
-        close(actual, expected, 1e-4)
+    gradients_close(gradient(q, pool, backend), gradient(q, pool, "reference"), 1e-4)
 
 
 @every_native

@@ -13,6 +13,7 @@ from support.operators import (
     every_backend,
     every_native,
     every_tiled,
+    gradients_close,
     main_backends,
     normal,
 )
@@ -139,9 +140,7 @@ def test_gradient(backend, rate):
         return jnp.sum(out**2) + jnp.sum(jnp.sin(state))
 
     gradient = jax.jit(jax.grad(loss), static_argnums=1)
-    for actual, expected in zip(gradient(inputs, backend), gradient(inputs, "reference"), strict=True):
-        assert np.abs(expected).max() > 0
-        close(actual, expected, 1e-4)
+    gradients_close(gradient(inputs, backend), gradient(inputs, "reference"), 1e-4)
 
 
 def test_wrong_shapes_are_named():

@@ -5,7 +5,15 @@ import pytest
 
 import pallas_kernels as pk
 
-from support.operators import close, edges, every_backend, every_native, main_backends, normal
+from support.operators import (
+    close,
+    edges,
+    every_backend,
+    every_native,
+    gradients_close,
+    main_backends,
+    normal,
+)
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 every_format = pytest.mark.parametrize("stored", ["float32", "bfloat16", "mxfp4", "fp8", "fp8-odd"])
@@ -195,9 +203,7 @@ def test_gradient_through_packed_experts(backend):
         )
 
     gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
-    for actual, expected in zip(gradient(x, shares, backend), gradient(x, shares, "reference"), strict=True):
-        assert np.abs(expected).max() > 0
-        close(actual, expected)
+    gradients_close(gradient(x, shares, backend), gradient(x, shares, "reference"))
 
 
 @every_native

@@ -21,6 +21,7 @@ from support.operators import (
     best_positions,
     close,
     every_tiled,
+    gradients_close,
     needs_compiler,
     normal,
     paged,
@@ -147,9 +148,7 @@ def test_values_come_from_the_kernels_and_gradients_from_the_xla_form(backend):
     differentiated = kernels_of(jax.grad(functools.partial(loss, backend=backend)), q, pool)
     assert "kda_step" in differentiated or backend == "ascend:simulate"  # whose kernels are callbacks
     gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
-    for actual, expected in zip(gradient(q, pool, backend), gradient(q, pool, "reference"), strict=True):
-        assert np.abs(expected).max() > 0
-        close(actual, expected, 1e-4)
+    gradients_close(gradient(q, pool, backend), gradient(q, pool, "reference"), 1e-4)
 
 
 @needs_compiler

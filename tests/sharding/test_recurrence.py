@@ -15,7 +15,7 @@ import sharding
 from sharding.sequence_shard import SequenceShard
 
 from support.meshes import mesh_of, needs_devices, on
-from support.operators import close, edges, normal
+from support.operators import close, edges, normal, trees_close
 from support.traffic import collectives, sent
 
 pytestmark = needs_devices
@@ -38,7 +38,7 @@ def test_packed_sequences_with_initial_states_wherever_they_cross_devices(device
     for ends in [*cuts, *rng.integers(0, tokens + 1, (12, 4))]:
         options = {"boundaries": [0, *sorted(ends)], "initial_state": states}
         actual = sharding.kda(*arrays, mesh=mesh_of(sp=devices), **options)
-        jax.tree.map(close, actual, pk.kda(*arrays, "reference", **options))
+        trees_close(actual, pk.kda(*arrays, "reference", **options))
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -51,15 +51,13 @@ def test_gradients_equal_one_devices(explicit):
             out, finals = kda(*arrays, boundaries=edges([29, 16]), initial_state=states)
             return jnp.sum(jnp.sin(out)) + jnp.sum(jnp.cos(finals))
 
-        return jax.tree.leaves(jax.jit(jax.grad(loss, (0, 1)))(arrays, states))
+        return jax.jit(jax.grad(loss, (0, 1)))(arrays, states)
 
     with jax.set_mesh(mesh) if explicit else contextlib.nullcontext():
         split = gradients(functools.partial(sharding.kda, mesh=mesh))
-    for actual, expected in zip(
-        split, gradients(functools.partial(pk.kda, backend="reference")), strict=True
-    ):
-        assert np.abs(expected).max() > 0.01
-        close(actual, expected)
+    whole = gradients(functools.partial(pk.kda, backend="reference"))
+    assert all(np.abs(gradient).max() > 0.01 for gradient in jax.tree.leaves(whole))
+    trees_close(split, whole)
 
 
 def test_nan_in_one_sequence_stays_there():

@@ -1,5 +1,7 @@
 """The backends that tests run on, and inputs for the operator suite."""
 
+import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -68,6 +70,17 @@ def close(actual, expected, tolerance=2e-5):
     np.testing.assert_allclose(
         actual, np.asarray(expected, np.float64), rtol=tolerance, atol=tolerance, equal_nan=False
     )
+
+
+def trees_close(actual, expected, tolerance=2e-5):
+    chex.assert_tree_all_finite(actual)  # chex takes two NaNs for equal
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def gradients_close(actual, expected, tolerance=2e-5):
+    assert all(np.any(gradient) for gradient in jax.tree.leaves(expected))
+    trees_close(actual, expected, tolerance)
 
 
 def edges(lengths):

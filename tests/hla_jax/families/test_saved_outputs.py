@@ -1,5 +1,6 @@
 """GLM-5.3-Flash, Qwen3.5 and Llama against committed outputs of `transformers`."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,7 +83,7 @@ def test_the_module_gives_the_same_logits_and_has_gradients(name):
 
     gradients, logits = nnx.jit(nnx.grad(loss, has_aux=True))(model)
     within(logits, expected["logits"])
-    assert all(np.isfinite(np.float32(leaf)).all() for leaf in jax.tree.leaves(gradients))
+    chex.assert_tree_all_finite(gradients)
     assert np.float32(gradients["layers"][0]["mixer_port"]["gain"][...]).any()
 
 
