@@ -3,11 +3,9 @@
 Each operator is one function that takes a `backend`, and is differentiable on every backend.
 """
 
-from pallas_kernels import availability as _availability
 from pallas_kernels.ascend import plugin as _ascend_plugin
 from pallas_kernels.attention import attention
 from pallas_kernels.backends import BACKENDS, backend_problem, resolve_backend
-from pallas_kernels.backends import set_pallas_check as _set_pallas_check
 from pallas_kernels.errors import BackendError
 from pallas_kernels.kda import gated_kda, kda
 from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
@@ -48,5 +46,4 @@ __all__ = [
     "write_rows",
 ]
 
-_set_pallas_check(_availability.problem)
 _ascend_plugin.register()

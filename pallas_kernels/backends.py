@@ -3,10 +3,10 @@
 import functools
 import logging
 import warnings
-from collections.abc import Callable
 
 import jax
 
+from pallas_kernels import availability
 from pallas_kernels.cpu import library as cpu
 from pallas_kernels.errors import BackendError
 from pallas_kernels.tpu import LANES
@@ -25,13 +25,6 @@ BACKENDS = (
 )
 
 _log = logging.getLogger("pallas_kernels")
-_pallas_problem: Callable[[str], str]
-
-
-def set_pallas_check(check: Callable[[str], str]) -> None:
-    """Installs the Pallas availability check, once. It runs operators, so importing it would be circular."""
-    global _pallas_problem
-    _pallas_problem = check
 
 
 def backend_problem(backend: str) -> str:
@@ -39,7 +32,7 @@ def backend_problem(backend: str) -> str:
     if backend not in BACKENDS:
         return f"there is no such backend; choose from auto, {', '.join(BACKENDS)}"
     if backend in TILED + TPU:
-        return _pallas_problem(backend)
+        return availability.problem(backend)
     kind, _, instruction_set = backend.partition(":")
     if kind != "native":
         return ""

@@ -16,7 +16,7 @@ def problem() -> str:
     return _setup_problem() or outside_jit(_known_answer_problem)
 
 
-def facts() -> dict[str, Any]:
+def metadata() -> dict[str, Any]:
     """Describes the Ascend setup in plain values. On a card, the known-answer test runs if it has not yet."""
     library = plugin.path()
     return {

@@ -2,21 +2,36 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.attention import attention
-from pallas_kernels.backends import CompileOnlyBackend
-from pallas_kernels.kda import kda
-from pallas_kernels.matmul import routed_mlp
+from pallas_kernels.attention import reference as attention_reference
+from pallas_kernels.attention import tpu as attention
+from pallas_kernels.kda import reference as kda_reference
+from pallas_kernels.kda import tpu as kda
+from pallas_kernels.matmul import reference as matmul_reference
+from pallas_kernels.matmul import tpu as matmul
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Fp8, Mxfp4
-from pallas_kernels.select import scored_select
+from pallas_kernels.pages import Pooling
+from pallas_kernels.select import reference as select_reference
+from pallas_kernels.select import tpu as select
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.trials import one_line, outside_jit
+
+
+class _Call(NamedTuple):
+    kernel: Callable[..., Any]
+    reference: Callable[..., Any]
+    arrays: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def run(self, function: Callable[..., Any]) -> list[np.ndarray]:
+        outputs = jax.jit(functools.partial(function, **self.options))(*self.arrays)
+        return [np.asarray(leaf, float) for leaf in jax.tree.leaves(outputs)]
 
 
 def problem() -> str:
@@ -36,9 +51,10 @@ def _known_answers_problem() -> str:
 
 def first_problem() -> str:
     """Compares each kernel with `reference` on inputs that are exact in BF16, and names the first to fail."""
-    for name, (function, *arrays) in _calls().items():
+    for name, call in _calls().items():
         try:
-            pairs = list(zip(_run(function, arrays, "tpu"), _run(function, arrays, "reference"), strict=True))
+            on_the_chip = functools.partial(call.kernel, False)  # not interpreted
+            pairs = list(zip(call.run(on_the_chip), call.run(call.reference), strict=True))
         except Exception as error:  # any error of the compiler is the reason to report
             return f"a small call of {name} failed: {one_line(error)}"
         if not all(np.allclose(a, b, rtol=0, atol=0.02 * np.abs(b).max()) for a, b in pairs):
@@ -46,12 +62,7 @@ def first_problem() -> str:
     return ""
 
 
-def _run(function: Callable[..., Any], arrays: list[Any], backend: str) -> list[np.ndarray]:
-    outputs = jax.jit(functools.partial(function, backend=CompileOnlyBackend(backend)))(*arrays)
-    return [np.asarray(leaf, float) for leaf in jax.tree.leaves(outputs)]
-
-
-def _calls() -> dict[str, tuple[Callable[..., Any], *tuple[Any, ...]]]:
+def _calls() -> dict[str, _Call]:
     rng: Any = np.random.default_rng(0)
 
     def draw(*shape: int) -> np.ndarray:
@@ -59,20 +70,30 @@ def _calls() -> dict[str, tuple[Callable[..., Any], *tuple[Any, ...]]]:
 
     fields = [0, 1, 12], [30, 9], [0, 1], [[3, 0, 5], [1, 4, 2]]
     sequences, q, pool = Sequences._make(map(jnp.array, fields)), draw(12, 2, 128), draw(6, 16, 1, 128)
-    attend = functools.partial(attention, sequences=sequences, scale=8.0, values=(0, 128))
     codes, picks = rng.integers(0, 127, (2, 256, 256), np.uint8), np.tile([0, 2, 7, 29], (12, 1))
     mxfp4 = Mxfp4(codes[..., :128], rng.integers(124, 128, (2, 256, 8), np.uint8))
     fp8 = Fp8(codes, rng.random((2, 2, 2), np.float32) / 256)
-    routing = picks[:, 1:3] % 2, np.ones((12, 2), np.float32)
-    recurrence = q, draw(*q.shape), draw(*q.shape), -abs(draw(*q.shape)), 8 * abs(draw(12, 2))
+    routing = picks[:, 1:3] % 2, np.ones((12, 2), np.float32), np.int32(12)
+    experts = draw(12, 256), mxfp4, fp8, draw(2, 256, 256), *routing
+    gates, states = (-abs(draw(*q.shape)), 8 * abs(draw(12, 2))), np.zeros((2, 2, 128, 128), np.float32)
+    recurrence = q, draw(*q.shape), draw(*q.shape), *gates, sequences.boundaries, states
+    scoring, top_k = (q, draw(12, 2), pool[:, :, 0], sequences), {"top_k": 8, "pooling": Pooling(1, 16)}
+
+    def attend(selected: Any, **block: int) -> _Call:
+        def reference(*arrays: Any, block: int = 1, **options: Any) -> Any:
+            positions = attention_reference.positions_of(arrays[-1], block)
+            return attention_reference.attention(*arrays[:-1], positions, **options)
+
+        options = {"scale": 8.0, "values": (0, 128), "causal": True, **block}
+        return _Call(attention.attention, reference, (q, pool, sequences, selected), options)
+
     return {
-        "kda": (functools.partial(kda, boundaries=fields[0]), *recurrence),
-        "select": (functools.partial(scored_select, top_k=8), q, draw(12, 2), pool[:, :, 0], sequences),
-        "dense attention": (attend, q, pool),
-        "attention over tokens": (functools.partial(attend, selected=picks), q, pool),
-        "attention over blocks": (functools.partial(attend, selected=picks, block=16), q, pool),
-        "routed_mlp": (
-            functools.partial(routed_mlp, activation=Activation(4.0, 25.0)),
-            *(draw(12, 256), mxfp4, fp8, draw(2, 256, 256), *routing),
+        "kda": _Call(kda.kda, kda_reference.kda, recurrence, {}),
+        "select": _Call(select.scored_select, select_reference.scored_select, scoring, top_k),
+        "dense attention": attend(None),
+        "attention over tokens": attend(picks),
+        "attention over blocks": attend(picks, block=16),
+        "routed_mlp": _Call(
+            matmul.routed_mlp, matmul_reference.routed_mlp, experts, {"activation": Activation(4.0, 25.0)}
         ),
     }

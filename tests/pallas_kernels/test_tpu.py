@@ -97,10 +97,8 @@ def test_auto_falls_back_when_a_kernel_fails_on_the_chip(monkeypatch, caplog):
 
 
 def test_a_wrong_answer_is_noticed(monkeypatch):
-    def doubled(x, backend):
-        return x * (1 if backend == "reference" else 1.05)
-
-    monkeypatch.setattr(availability, "_calls", lambda: {"toy": (doubled, np.ones(3))})
+    toy = availability._Call(lambda interpret, x: 1.05 * x, lambda x: x, (np.ones(3),), {})
+    monkeypatch.setattr(availability, "_calls", lambda: {"toy": toy})
     assert availability.first_problem() == "a small call of toy gave a wrong answer"
 
 

@@ -21,4 +21,4 @@ def ascend_tools() -> dict[str, Any]:
 def ascend_info() -> dict[str, Any]:
     from pallas_kernels.ascend import device  # imports Pallas, which takes a while
 
-    return device.facts()
+    return device.metadata()

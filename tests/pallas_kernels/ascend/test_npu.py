@@ -64,7 +64,7 @@ WORKING = """
 from support.npu import acl
 
 jax.jit(lambda x: report(auto=pk.resolve_backend()) or x)(x)
-report(platform=jax.default_backend(), facts=device.facts(), start_up=acl.launches[1:])
+report(platform=jax.default_backend(), facts=device.metadata(), start_up=acl.launches[1:])
 
 onto, before = jnp.asarray(-x), (len(acl.binaries), len(acl.launches))
 twice = jax.jit(lambda x, onto: add_places(x, add_places(x, onto)))(x, onto)
@@ -187,7 +187,7 @@ def test_a_plugin_that_skips_custom_calls_is_caught():
     program = """
 report(auto=[pk.resolve_backend(), pk.resolve_backend()], named=error_of(pk.resolve_backend, "ascend"))
 jax.jit(jnp.negative, donate_argnums=0)(jnp.asarray(x))
-report(cpu=len(jax.devices("cpu")), facts=device.facts())
+report(cpu=len(jax.devices("cpu")), facts=device.metadata())
 """
     by_its_manual = {  # which leaves the CPU out
         "PJRT_NAMES_AND_LIBRARY_PATHS": f"npu:{npu.folder('plugin') / plugin.LIBRARY}",
@@ -223,7 +223,7 @@ def test_each_missing_part_of_cann_has_its_remedy(tmp_path):
                 os.environ[variable] = ""
             device.problem.cache_clear()
             report(**{variable or "acl": device.problem()})
-        report(facts=device.facts())
+        report(facts=device.metadata())
     """
     (built := tmp_path / "build/code/xla/bazel-bin/xla/xla_npu/pjrt").mkdir(parents=True)
     (built / "c").symlink_to(npu.folder("plugin"))
@@ -269,7 +269,7 @@ def without_a_plugin(monkeypatch):
 def test_a_missing_plugin_has_its_remedy(without_a_plugin, monkeypatch, caplog):
     with pytest.raises(pk.BackendError, match=r"was not found.*PJRT_NAMES_AND_LIBRARY_PATHS=npu:"):
         pk.resolve_backend("ascend")
-    assert not device.facts()["active"]
+    assert not device.metadata()["active"]
     monkeypatch.setattr(plugin, "_platforms", lambda: ["npu"])
     plugin.register()
     assert "JAX_PLATFORMS asks for an Ascend card" in caplog.text and "Build XLA-NPU" in caplog.text
