@@ -64,10 +64,10 @@ def require_above(name: str, value: Any, bound: float) -> None:
         raise ConfigError(f"{name} must be above {bound:g}, not {brief(value)}")
 
 
-def brief(value: Any) -> str:
+def brief(value: Any, limit: int = 120) -> str:
     """Returns a value's repr, truncated for an error message."""
     text = repr(value)
-    return text if len(text) <= 120 else text[:117] + "..."
+    return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def failure_text(error: Exception) -> str:

@@ -15,6 +15,11 @@ from hla_jax.errors import CapacityError, CheckpointError, HlaError
 MAX_TEXT_MIB = 256
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """Expands a leading `~`. Unlike `Path.expanduser`, it does not raise on an unknown user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def refuse_lfs_pointer(path: object, start: bytes) -> None:
     if start.removeprefix(codecs.BOM_UTF8).startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")

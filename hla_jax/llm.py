@@ -15,12 +15,11 @@ from hla_jax.checkpoint.saving import Origin, save_model
 from hla_jax.display import as_html
 from hla_jax.engine.completion import Completion, Stream
 from hla_jax.engine.engine import OPTIONS, Engine
-from hla_jax.engine.images import require_room_for
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.engine.options import GenerationOptions, KeywordOptions
 from hla_jax.engine.requests import Generation, Logits, Scoring
 from hla_jax.engine.stats import Stats
-from hla_jax.engine.tracing import Trace, Tracing, trace_bytes
+from hla_jax.engine.tracing import Trace, TraceRequest, trace_bytes
 from hla_jax.errors import PromptError
 from hla_jax.layers.model import Model
 from hla_jax.outline import schedule, schedule_table
@@ -42,13 +41,6 @@ class ChatOptions(GenerationOptions, total=False):
     response_format: Mapping[str, Any] | None
 
 
-class _Backends(dict[str, str]):
-    def __missing__(self, operator: str) -> str:
-        if operator in ("kda", "select", "attention"):
-            return "unused"
-        raise KeyError(operator)
-
-
 class LLM:
     """A model from `hla_jax.load`. A prompt is a string or token ids; a list of prompts gives a list.
 
@@ -61,7 +53,7 @@ class LLM:
         self._engine, self._prompts, self.family = engine, engine.prompts, engine.prompts.family
         self.origin = origin
         """The checkpoint's metadata, for the library's own tools. It may change between releases."""
-        self._fingerprint = Fingerprint(engine.core, origin)
+        self._fingerprint = Fingerprint(engine, origin)
 
     def __repr__(self) -> str:
         model = self.model
@@ -73,7 +65,7 @@ class LLM:
     @property
     def model(self) -> Model:
         """The NNX module. New values in its weights also take effect here."""
-        return self._engine.core.runner.model
+        return self._engine.model
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -86,11 +78,11 @@ class LLM:
 
     @functools.cached_property
     def backends(self) -> dict[str, str]:
-        """The backend of each operator that the text model uses, as found in the programs of a decode step.
+        """The backend of each operator, as found in the programs of a decode step, or "unused".
 
         Where a backend has no kernel for a call and leaves it to XLA, that shows as "xla", or as "tpu+xla".
         """
-        return _Backends(self._engine.core.backends())
+        return dict.fromkeys(("kda", "select", "attention"), "unused") | self._engine.backends()
 
     @property
     def mesh(self) -> str | None:
@@ -99,7 +91,7 @@ class LLM:
 
     @property
     def stats(self) -> Stats:
-        return self._engine.core.stats()
+        return self._engine.stats()
 
     @property
     def context_limit(self) -> int:
@@ -113,7 +105,7 @@ class LLM:
 
     def warm_up(self) -> None:
         """Compiles every step size and image size, so that no later call but `trace` has to compile."""
-        self._engine.core.warm_up(self._prompts.max_patches)
+        self._engine.warm_up()
 
     def save(self, path: str | os.PathLike[str], force: bool = False) -> None:
         """Writes the present weights, with the config and tokenizer, as an Orbax checkpoint for `load`.
@@ -125,8 +117,7 @@ class LLM:
 
     def image_features(self, image: Any) -> Float[np.ndarray, "tokens width"]:
         """Returns the features that replace the token embeddings for one image or clip."""
-        require_room_for(picture := self._prompts.picture(image, "the image"))
-        return self._engine.core.image_features(picture)
+        return self._engine.image_features(self._prompts.picture(image, "the image"))
 
     @overload
     def logits(self, prompt: Prompt, images: Images = ()) -> LogitsArray: ...
@@ -178,7 +169,7 @@ class LLM:
         prompts, config = self._read(prompt, images), self.model.config
         needed = sum(trace_bytes(config, len(each.ids)) for each in prompts)
         memory.require_room("the trace", needed, memory.host_bytes())
-        requests = self._engine.run([Tracing(each, config) for each in prompts])
+        requests = self._engine.run([TraceRequest(each, config) for each in prompts])
         return _unbatch(prompt, [request.result() for request in requests])
 
     @overload
@@ -316,7 +307,7 @@ class LLM:
 
     def clear_prefixes(self) -> None:
         """Empties the prefix cache, so that the next prompts are computed from their start, as for timing."""
-        self._engine.core.forget_prefixes()
+        self._engine.clear_prefixes()
 
     def _read(self, prompt: Any, images: Any) -> list[Tokens]:
         if not is_batch(prompt):

@@ -9,7 +9,7 @@ from hla_jax.analysis.measures import compare_selections, relative_error
 from hla_jax.analysis.recording import Arrays, Recording
 from hla_jax.analysis.verdict import LAYERS, Check
 from hla_jax.config import AttentionResiduals, HyperConnections, IndexerConfig, LayerConfig
-from hla_jax.engine.tracing import Tracing, in_layer
+from hla_jax.engine.tracing import TraceRequest, in_layer
 from hla_jax.errors import ConfigError
 from hla_jax.llm import LLM
 
@@ -29,8 +29,8 @@ _ACTIVATIONS = "attn_in", "attn_out", "ffn_in", "ffn_out", "hidden"
 _SCORES = "expert_scores", "index_queries", "index_weights", "index_keys"
 
 
-class _WithScores(Tracing):
-    recorded = Tracing.recorded.union(_SCORES)
+class _WithScores(TraceRequest):
+    recorded = TraceRequest.recorded.union(_SCORES)
 
 
 def check_layers(llm: LLM, recording: Recording, is_whole: bool, tolerance: float) -> Iterator[Check]:

@@ -6,14 +6,14 @@ import numpy as np
 from jaxtyping import Int
 from PIL import Image, ImageDraw, ImageFont
 
-from hla_jax.engine.tracing import Tracing
+from hla_jax.engine.tracing import TraceRequest
 from hla_jax.llm import LLM
 
 _LEFT, _BAR, _GAP, _CELL, _ROW, _TOP = 50, 560, 30, 18, 30, 66
 _PICKED, _NEEDLE, _TEXT = "#1f5fbf", "#ffd27f", "#eeeeee"
 
 
-class _Selecting(Tracing):
+class _Selecting(TraceRequest):
     recorded = frozenset(["index_ids"])
 
     def first_wanted(self) -> int:

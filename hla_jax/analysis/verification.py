@@ -4,7 +4,6 @@ import math
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,7 @@ from hla_jax.config import ModelConfig, MoeConfig
 from hla_jax.display import format_ranges
 from hla_jax.errors import ConfigError, NonFiniteError, PromptError, brief, is_number, require_integer
 from hla_jax.evaluation.filler import filler
+from hla_jax.files import expanded
 from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import Prompt
 
@@ -115,7 +115,7 @@ def parse_stages(stages: Sequence[str], tolerance: float | None) -> list[str]:
 
 
 def describe(llm: LLM) -> str:
-    how = f", mesh {llm.mesh}" if llm.mesh else ", streamed" * bool(llm.engine.core.runner.streamer)
+    how = f", mesh {llm.mesh}" if llm.mesh else ", streamed" * llm.engine.streams_weights
     return f"{llm.family} on {llm.model.backend} in {llm.model.dtype}{how}"
 
 
@@ -149,7 +149,7 @@ def _recording(
     elif isinstance(reference, Mapping):
         recording = parse_recording("the trace", reference)
     elif isinstance(reference, str | os.PathLike):
-        recording = read_recording(Path(os.path.expanduser(reference)))  # noqa: PTH111 (Path's form may raise)
+        recording = read_recording(expanded(reference))
     else:
         raise ConfigError(
             f'the reference must be a loaded model, "transformers" or a trace, not {brief(reference)}'
@@ -186,7 +186,7 @@ def _require_same_prompt(llm: LLM, recording: Recording, prompt: Prompt, images:
 
 
 def _require_ids_in_range(recording: Recording, whole: ModelConfig, length: int) -> None:
-    """The recording's ids are fed to kernels, and not every kernel checks bounds."""
+    """Refuses a recording's ids that are out of range, since not every kernel checks bounds."""
     for number in recording.layers:
         arrays, part = recording.of_layer(number), whole.layers[number].feed_forward
         bounds: dict[str, Any] = {"index_ids": (-1, np.arange(length)[:, None])}

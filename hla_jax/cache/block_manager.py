@@ -22,7 +22,7 @@ class Allocation:
 
 
 class BlockManager:
-    """Nothing is cleared on reuse: operators never use what a sequence has not written itself.
+    """Allocates the KV cache's pages and the state slots. Neither is cleared on reuse.
 
     A page of the prefix tree that nobody holds is idle. It counts as free, and is evicted as a last resort.
     """

@@ -28,9 +28,9 @@ def page_keys(
 
 
 class PrefixTree:
-    """Recurrent state cannot be rewound, so a request can only resume from a page that has a snapshot.
+    """The pages of the prefix cache, and snapshots of the recurrent state after some of them.
 
-    `max_snapshots` is None for a model without such state, which can resume from any page.
+    State cannot be rewound, so a request resumes only at a snapshot. Without state, `max_snapshots` is None.
     """
 
     def __init__(self, max_snapshots: int | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from hla_jax.checkpoint import disk
 from hla_jax.errors import CapacityError, CheckpointError, ConfigError, brief
-from hla_jax.files import writing_error
+from hla_jax.files import expanded, writing_error
 from hla_jax.memory import format_bytes
 
 PARTIAL = ".hla-partial"
@@ -22,7 +22,7 @@ class Destination:
     def __init__(self, path: str | os.PathLike[str], source: Path, force: bool) -> None:
         if not isinstance(path, str | os.PathLike) or not str(path).strip() or "\0" in str(path):
             raise ConfigError(f"the destination must be a folder's path, not {brief(path)}")
-        self.path = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (Path's forms raise)
+        self.path = Path(os.path.realpath(expanded(path)))  # `Path.resolve` raises on a loop of links
         self._source, self._force = source, force
         self._work = Path(f"{self.path}{PARTIAL}")
         self.draft, self._old, self._stamp = (self._work / name for name in ("new", "old", "source"))

@@ -11,6 +11,7 @@ from hla_jax.checkpoint import disk
 from hla_jax.checkpoint.destination import PARTIAL
 from hla_jax.checkpoint.shards import INDEX, filter_index, read_index
 from hla_jax.errors import CheckpointError, brief
+from hla_jax.files import expanded
 
 DEMO, BUNDLED = "demo", Path(__file__).parents[1] / "demo"
 # Code that comes with a checkpoint is never fetched or run.
@@ -69,7 +70,7 @@ def open_source(source: str | os.PathLike[str]) -> Iterator[Source]:
     if source == DEMO:
         yield Source(BUNDLED)
         return
-    folder = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's form raises on an unknown user)
+    folder = expanded(source)
     hub = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     if os.path.isdir(folder):  # noqa: PTH112 (Path's form raises on a name that is too long)
         yield Source(folder)

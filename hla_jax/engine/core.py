@@ -17,11 +17,11 @@ from jaxtyping import Array
 
 from hla_jax.cache.session_cache import SessionCache
 from hla_jax.cache.tiers.disk_pages import LostPages
+from hla_jax.engine.abstract_step import AbstractStep
 from hla_jax.engine.buckets import HEAD_ROWS
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.pacing import Pacer
-from hla_jax.engine.programs import Programs
 from hla_jax.engine.requests import Request
 from hla_jax.engine.runner import ModelRunner
 from hla_jax.engine.sampling import SamplerOutput, sample
@@ -141,7 +141,7 @@ class EngineCore:
     def backends(self) -> dict[str, str]:
         model, size = self.runner.model, dataclasses.replace(self.runner.storage.size, hot_pages=None)
         with mesh_scope(model.mesh is not None):
-            return Programs(model, size, 1, 1, model.config.max_positions, split=False).backends()
+            return AbstractStep(model, size, 1, 1, model.config.max_positions, split=False).backends()
 
     def shared_seed(self) -> int:
         """Returns a random seed that is the same in every process of the mesh."""

@@ -3,17 +3,25 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
+import numpy as np
+
+from hla_jax.cache.session_cache import SessionCache
+from hla_jax.cache.tiers.disk_pages import LostPages
+from hla_jax.engine import cache_transfer
 from hla_jax.engine.completion import Completion
 from hla_jax.engine.core import EngineCore
 from hla_jax.engine.images import require_room_for
-from hla_jax.engine.options import GenerationOptions, SamplingParams
+from hla_jax.engine.options import EngineConfig, GenerationOptions, SamplingParams
 from hla_jax.engine.requests import Generation, Request
+from hla_jax.engine.stats import Stats
 from hla_jax.errors import ConfigError, PromptError
+from hla_jax.layers.model import Model
 from hla_jax.prompts.inputs import Prompt, PromptReader, Tokens, is_batch
 from hla_jax.prompts.messages import is_list
+from hla_jax.prompts.pictures import Picture
 from hla_jax.prompts.replies import Delta, NewReply
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
@@ -61,7 +69,7 @@ class Engine:
     """
 
     def __init__(self, core: EngineCore, prompts: PromptReader, stop_ids: Collection[int]) -> None:
-        self.core, self.prompts, self.stop_ids = core, prompts, stop_ids
+        self._core, self.prompts, self.stop_ids = core, prompts, stop_ids
         self._open: dict[int, _Reported] = {}
         self._ids = itertools.count()
 
@@ -75,10 +83,15 @@ class Engine:
         """Runs one step, and returns an event for each submitted request that has new tokens or has finished.
 
         Tokens that were made in the steps of another call, such as `LLM.generate`, are reported here too.
+        After an unforeseen error, the next steps retry the requests one by one, to fail only its cause.
         """
-        if self.core.has_unfinished:
-            self.core.step()
-        with self.core.lock:  # another thread's step may be halfway through a request
+        if self._core.has_unfinished:
+            try:
+                self._core.step()
+            except Exception as error:
+                self._core.handle_error(error)
+                raise
+        with self._core.lock:  # another thread's step may be halfway through a request
             events = [event for each, own in list(self._open.items()) if (event := own.next_event(each))]
             for event in events:
                 if event.finished:
@@ -93,13 +106,13 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether any request has steps to run, or events to report."""
-        return bool(self._open) or self.core.has_unfinished
+        return bool(self._open) or self._core.has_unfinished
 
     def submit_requests(self, requests: Sequence[Request]) -> list[int]:
         """Queues requests as one call, which is taken whole or not at all. `step` reports their events."""
         reported = {next(self._ids): _Reported(request, len(request.tokens)) for request in requests}
         _require_room_for_images(requests)
-        self.core.submit(requests)
+        self._core.submit(requests)
         self._open.update(reported)
         return list(reported)
 
@@ -109,7 +122,7 @@ class Engine:
         Leaving early aborts them. They have no events, and the events of others are left for `step`.
         """
         _require_room_for_images(requests)
-        return self.core.steps(requests)
+        return self._core.steps(requests)
 
     def run(self, requests: list[AnyRequest]) -> list[AnyRequest]:
         """Takes all the `steps` of these requests, and returns them."""
@@ -117,6 +130,58 @@ class Engine:
             for _ in steps:
                 pass
         return requests
+
+    def run_from(self, cache: SessionCache | None, request: Request, keep: bool) -> SessionCache | None:
+        """Runs a request that continues a session's cache. With `keep`, returns the cache after it."""
+        request.start_cache = cache
+        request.scheduling = dataclasses.replace(request.scheduling, keeps_cache=keep)
+        try:
+            self.run([request])
+            with self._core.exclusive():  # the thread that finished it may not be done with it
+                return request.end_cache or cache
+        finally:
+            request.start_cache = request.end_cache = cache = None  # or a traceback would hold their pages
+
+    def export_cache(self, cache: SessionCache) -> Iterator[tuple[str, np.ndarray]]:
+        with self._noting_losses():
+            yield from cache_transfer.export_cache(self._core, cache)
+
+    def import_cache(self, tokens: int, saved: cache_transfer.SavedArrays) -> SessionCache | None:
+        with self._noting_losses():
+            return cache_transfer.import_cache(self._core, tokens, saved)
+
+    @property
+    def model(self) -> Model:
+        return self._core.runner.model
+
+    @property
+    def config(self) -> EngineConfig:
+        return self._core.options
+
+    @property
+    def streams_weights(self) -> bool:
+        return self._core.runner.streamer is not None
+
+    def weights_version(self) -> int:
+        """Counts the changes of the model's weights, and drops what was cached before the last."""
+        self._core.notice_new_weights()
+        return self._core.weight_changes
+
+    def stats(self) -> Stats:
+        return self._core.stats()
+
+    def backends(self) -> dict[str, str]:
+        return self._core.backends()
+
+    def warm_up(self) -> None:
+        self._core.warm_up(self.prompts.max_patches)
+
+    def clear_prefixes(self) -> None:
+        self._core.forget_prefixes()
+
+    def image_features(self, picture: Picture) -> np.ndarray:
+        require_room_for(picture)
+        return self._core.image_features(picture)
 
     def continuations(self, prompts: Sequence[Tokens], options: Mapping[str, Any]) -> list[Generation]:
         """Builds the requests that continue these prompts as plain text."""
@@ -137,12 +202,21 @@ class Engine:
         requests = []
         for (prompt, new_reply), seed in zip(prompts, seeds, strict=True):
             params = SamplingParams(**{**options, "seed": seed})
-            if seed is None and params.temperature and self.core.runner.model.mesh:
-                params = dataclasses.replace(params, seed=self.core.shared_seed())
+            if seed is None and params.temperature and self.model.mesh:
+                params = dataclasses.replace(params, seed=self._core.shared_seed())
             if params.stop_strings:
                 self.prompts.require_tokenizer("a stop string")
             requests.append(kind(prompt, params, new_reply, self.stop_ids, self.prompts.context_limit))
         return requests
+
+    @contextlib.contextmanager
+    def _noting_losses(self) -> Iterator[None]:
+        try:
+            yield
+        except LostPages as loss:
+            if not isinstance(loss, cache_transfer.EvictedPages):
+                self._core.note_loss(loss)
+            raise
 
 
 def _require_room_for_images(requests: Sequence[Request]) -> None:

@@ -20,7 +20,7 @@ def prefill_rank(sequence: ScheduledSequence, step: int) -> tuple[int, int]:
 
 
 def oldest_goes_first(step: int) -> bool:
-    """True in three steps of four, so that a stream of short prompts cannot starve a long one."""
+    """Whether the oldest prompt is prefilled first. It is in 3 steps of 4, so that it cannot starve."""
     return step % 4 > 0
 
 

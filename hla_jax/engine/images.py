@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from hla_jax import memory
 from hla_jax.config import VisionConfig
 from hla_jax.layers.batch import ForwardBatch
-from hla_jax.layers.executor import Flat
+from hla_jax.layers.executor import Flattener
 from hla_jax.layers.model import Model
 from hla_jax.prompts.pictures import Picture
 
@@ -58,7 +58,7 @@ class ImageEncoder:
     def __init__(self, model: Model, cache_bytes: int) -> None:
         self.encoded = self.hits = 0
         self._model, self._cache_bytes = model, cache_bytes
-        self._flats = [Flat.of(part) for part in self._parts()]
+        self._flatteners = [Flattener.of(part) for part in self._parts()]
         self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()
         self._cached_for: list[Array] = []
         self._in_progress: dict[bytes, Iterator[np.ndarray | None]] = {}  # at most one
@@ -121,7 +121,7 @@ class ImageEncoder:
                 return
 
     def _notice_new_weights(self) -> None:
-        leaves = [leaf for part in map(Flat.leaves, self._flats, self._parts()) for leaf in part]
+        leaves = [leaf for part in map(Flattener.leaves, self._flatteners, self._parts()) for leaf in part]
         if not self._cached_for or any(map(operator.is_not, leaves, self._cached_for)):
             self._cache, self._in_progress, self._unread = OrderedDict(), {}, set()
             self._cached_for = leaves
@@ -145,11 +145,11 @@ class ImageEncoder:
 
     def _weights(self) -> list[list[Array]]:
         """On a mesh, each process uses the copy on its first device."""
-        weights = list(map(Flat.leaves, self._flats, self._parts()))
+        weights = list(map(Flattener.leaves, self._flatteners, self._parts()))
         if not self._model.mesh:
             return weights
         return jax.tree.map(lambda leaf: jnp.asarray(leaf).addressable_data(0), weights)
 
     def _arguments(self, part: int, weights: list[list[Array]], rows: int) -> tuple[Any, ...]:
         model = self._model
-        return self._flats[part].structure, model.backend, model.dtype, weights[part], np.int32(rows)
+        return self._flatteners[part].structure, model.backend, model.dtype, weights[part], np.int32(rows)

@@ -250,7 +250,7 @@ class Scheduler:
             del self.waiting[place]
 
     def _free_a_slot_for_priority(self) -> None:
-        """Preempts for a higher priority, but only if that request can start: else the slot would go back."""
+        """Preempts the last running request for one of higher priority, if there are pages for that one."""
         if self.block_manager.free_slots or not self.waiting:
             return
         first, last = self.waiting[0], self.running[-1]

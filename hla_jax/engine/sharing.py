@@ -36,7 +36,7 @@ class Prefix:
 
 
 def end_marks(depth: int) -> Iterator[int]:
-    """Yields a prompt's end and depths ever further back, where the next question on a document may fork."""
+    """Yields pages to snapshot: a prompt's last, then exponentially earlier ones, where others may fork."""
     yield depth
     distance = _SPACING_RATIO
     while distance * _SPACING_RATIO <= depth:

@@ -66,7 +66,7 @@ def trace_bytes(config: ModelConfig, tokens: int) -> int:
     return 4 * (tokens * per_token + states)
 
 
-class Tracing(Logits):
+class TraceRequest(Logits):
     """A request that records the values at hook points, and may replace them."""
 
     recorded: frozenset[str] = frozenset((*RECORDED, "embedded", "final_hidden"))
@@ -112,11 +112,11 @@ class Tracer:
     """The `Observer` of a step, for those of its chunks that are traced."""
 
     runner: ModelRunner
-    chunks: list[tuple[Chunk, Tracing]]
+    chunks: list[tuple[Chunk, TraceRequest]]
 
     @classmethod
     def of(cls, runner: ModelRunner, chunks: Sequence[Chunk]) -> "Tracer | None":
-        traced = [(chunk, chunk.request) for chunk in chunks if isinstance(chunk.request, Tracing)]
+        traced = [(chunk, chunk.request) for chunk in chunks if isinstance(chunk.request, TraceRequest)]
         return cls(runner, traced) if traced else None
 
     @property

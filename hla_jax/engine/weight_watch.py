@@ -3,22 +3,26 @@
 import weakref
 from typing import Any
 
-from hla_jax.layers.executor import Flat
+from hla_jax.errors import ConfigError
+from hla_jax.layers.executor import Flattener
 from hla_jax.layers.model import Model
 
 
 class WeightWatch:
     def __init__(self, model: Model) -> None:
-        self._model, self._flat = model, Flat.of(model)
+        self._model, self._flattener = model, Flattener.of(model)
         self.accept()
 
     def changed(self) -> bool:
         """Whether any weight has been replaced since the last `accept`."""
-        leaves = self._flat.leaves(self._model)
+        try:
+            leaves = self._flattener.leaves(self._model)
+        except AttributeError as cause:
+            raise ConfigError(f"the model's structure has changed since it was loaded: {cause}") from None
         return any(seen() is not leaf for seen, leaf in zip(self._seen, leaves, strict=True))
 
     def accept(self) -> None:
-        self._seen = list(map(_reference, self._flat.leaves(self._model)))
+        self._seen = list(map(_reference, self._flattener.leaves(self._model)))
 
 
 def _reference(value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from hla_jax.checkpoint.progress import progress_bar
 from hla_jax.errors import CheckpointError, ConfigError, brief
-from hla_jax.files import read_json, replacing
+from hla_jax.files import expanded, read_json, replacing
 from hla_jax.llm import LLM
 
 FORMAT, SETTINGS, RESULTS = 1, "settings.json", "results.jsonl"
@@ -32,7 +32,7 @@ def model_settings(llm: LLM) -> dict[str, Any]:
         "checkpoint": digest([{name: digest(data) for name, data in origin.files.items()}, origin.stamps]),
         "layers": f"{config.numbers.start}:{config.numbers.stop}",
         **{"family": llm.family, "dtype": llm.model.dtype, "backend": llm.model.backend, "mesh": llm.mesh},
-        **llm.engine.core.options.approximations,
+        **llm.engine.config.approximations,
     }
 
 
@@ -40,7 +40,7 @@ class Journal:
     """A context manager that saves results. Without a folder, it keeps none between calls."""
 
     def __init__(self, output: Output, llm: LLM, settings: Mapping[str, Any], *packages: str) -> None:
-        self.folder = None if output is None else Path(os.path.expanduser(output))  # noqa: PTH111 (Path's may raise)
+        self.folder = None if output is None else expanded(output)
         self.settings = json.loads(json.dumps({**settings, **model_settings(llm)}))
         self.versions = {name: version(name) for name in ("hla-jax", "jax", "jaxlib", "numpy", *packages)}
         self.resumed = 0

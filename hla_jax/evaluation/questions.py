@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hla_jax.errors import PromptError, brief
-from hla_jax.files import MAX_TEXT_MIB, read_text
+from hla_jax.files import MAX_TEXT_MIB, expanded, read_text
 
 _COLUMNS = {
     "prompt": ("prompt", "question"),
@@ -31,7 +31,7 @@ class Question(NamedTuple):
 
 
 def read_questions(path: str | os.PathLike[str]) -> list[Question]:
-    text = read_text(file := Path(os.path.expanduser(path)), PromptError)  # noqa: PTH111 (Path's may raise)
+    text = read_text(file := expanded(path), PromptError)
     is_json = text.lstrip().startswith("{") or file.suffix.lower() in (".jsonl", ".ndjson", ".json")
     if re.match(r"\s*\[", text):
         raise PromptError(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hla_jax.display import Block, Displayable, Table, new_figure, save_figure
-from hla_jax.errors import ConfigError
+from hla_jax.errors import ConfigError, brief
 from hla_jax.evaluation.journal import FORMAT, Journal, Row
 from hla_jax.files import replacing
 
@@ -66,7 +66,8 @@ class Evaluation(Displayable):
         if misses := [row for row in self.rows if row.get("correct") is False][:_SHOWN_MISSES]:
             names = [name for name in misses[0] if name != "correct"]
             yield "The first misses:"
-            yield Table(names, [[_cut(row[name]) for name in names] for row in misses], words=len(names))
+            cells = [[brief(row[name], _SHOWN_CHARACTERS) for name in names] for row in misses]
+            yield Table(names, cells, words=len(names))
         if self.resumed:
             yield f"{self.resumed:,} results came from an earlier run."
 
@@ -93,8 +94,3 @@ def _as_text(value: Any) -> Any:
     ):
         return f"'{value}"
     return value
-
-
-def _cut(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."

@@ -13,7 +13,7 @@ import numpy as np
 from hla_jax.config import ModelConfig
 from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.requests import Prefill
-from hla_jax.engine.tracing import Tracing
+from hla_jax.engine.tracing import TraceRequest
 from hla_jax.errors import ConfigError, brief, require_integer
 from hla_jax.evaluation import retrieval
 from hla_jax.evaluation.journal import Journal, Output, Row, digest
@@ -117,9 +117,8 @@ def _measure(llm: LLM, prompts: list[tuple[list[int], str]]) -> tuple[Row, Selec
         session = llm.session().append(ids[: 1 - _COMPARED_TOKENS])
         prefills[trial] = (len(ids) - _COMPARED_TOKENS) / (time.perf_counter() - start)
         request = _Selections(ids, llm.model.config)
-        request.start_cache = session.state.cache
-        selected |= {(trial, *at): picks for at, picks in llm.engine.run([request])[0].selected.items()}
-        request.start_cache = None
+        llm.engine.run_from(session.state.cache, request, keep=False)
+        selected |= {(trial, *at): picks for at, picks in request.selected.items()}
         session.append(ids[1 - _COMPARED_TOKENS :])
         start, reply = time.perf_counter(), session.generate(max_new_tokens=ANSWER_TOKENS, ignore_eos=True)
         steps[trial] = ANSWER_TOKENS / (time.perf_counter() - start)
@@ -129,7 +128,7 @@ def _measure(llm: LLM, prompts: list[tuple[list[int], str]]) -> tuple[Row, Selec
     return {"accuracy": statistics.fmean(found.values()), **speeds}, selected
 
 
-class _Selections(Tracing):
+class _Selections(TraceRequest):
     """Records the last tokens' selections only: a whole trace of a long prompt would not fit."""
 
     recorded, needs_logits = frozenset(["index_ids"]), False

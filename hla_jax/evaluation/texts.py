@@ -2,19 +2,18 @@
 
 import math
 import os
-from pathlib import Path
 
 from hla_jax.errors import PromptError, require_integer
 from hla_jax.evaluation.journal import Journal, Output, Row, digest
 from hla_jax.evaluation.results import Evaluation, finished
-from hla_jax.files import read_text
+from hla_jax.files import expanded, read_text
 from hla_jax.llm import LLM
 
 DEFAULT_WINDOW, _BATCH_TOKENS = 2048, 8192
 
 
 def read_prose(path: str | os.PathLike[str]) -> str:
-    if not (text := read_text(Path(os.path.expanduser(path)), PromptError)).strip():  # noqa: PTH111
+    if not (text := read_text(expanded(path), PromptError)).strip():
         raise PromptError(f"{path} has no text")
     return text
 

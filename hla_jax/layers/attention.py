@@ -64,10 +64,10 @@ class Attention(Mixer):
             row = visible * 2 * self.config.head_width
             return Work(row * self.config.heads, row * self.config.key_heads)
 
-        def bytes_sent(self, step: StepShape, item: int) -> float:
+        def bytes_sent(self, step: StepShape, itemsize: int) -> float:
             width = self.config.head_width
-            return attention_bytes_sent(step, self.config.heads, width, width, item)
+            return attention_bytes_sent(step, self.config.heads, width, width, itemsize)
 
-        def working_bytes(self, step: StepShape, backend: str, item: int) -> float:
+        def working_bytes(self, step: StepShape, backend: str, itemsize: int) -> float:
             channels = step.tokens * (self.config.heads // step.degrees.attn_tp) * self.config.head_width
-            return channels * (4 * item + (step.holders > 1) * FLOAT_BYTES)
+            return channels * (4 * itemsize + (step.page_shards > 1) * FLOAT_BYTES)

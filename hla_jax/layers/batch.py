@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
-from hla_jax.layers.weights import Weight, format_of, operand
+from hla_jax.layers.weights import Weight, expert_operands, format_of, operand
 from pallas_kernels.attention import partial_attention
 from pallas_kernels.pages import Pool
 
@@ -48,7 +48,10 @@ class ForwardBatch:
         """Multiplies by a matrix. The fused operators below do the same, unless a weight is not `fusable`."""
         if bias is not None:
             return (self.linear(x, matrix, jnp.float32) + operand(bias)).astype(dtype or x.dtype)
-        return format_of(matrix).multiply(x, functools.partial(pk.matmul, dtype=dtype, **self._row_options))
+        return format_of(matrix).multiply(x, functools.partial(self.matmul, dtype=dtype))
+
+    def matmul(self, x: Array, matrix: Any, dtype: DTypeLike | None = None) -> Array:
+        return pk.matmul(x, matrix, dtype=dtype, **self._row_options)
 
     def gated_mlp(
         self,
@@ -77,7 +80,7 @@ class ForwardBatch:
         activation: pk.Activation,
     ) -> Float[Array, "tokens inner"]:
         """Sums each token's experts, which are gated MLPs in `stacks` of gate, up and down."""
-        gate, up, down = map(operand, stacks)
+        gate, up, down = expert_operands(stacks)
         return pk.routed_mlp(x, gate, up, down, ids, weights, activation=activation, **self._row_options)
 
     def embed(self, table: Weight, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
@@ -167,11 +170,11 @@ class ForwardBatch:
         return 1
 
     @property
-    def page_holders(self) -> int:
+    def page_shards(self) -> int:
         """The number of devices over which each page is spread."""
         return 1
 
-    def max_over_page_holders(self, x: Array) -> Array:
+    def max_over_page_shards(self, x: Array) -> Array:
         return x
 
     def with_sequences(self, sequences: pk.Sequences, rows: int | None = None) -> "ForwardBatch":
@@ -193,5 +196,5 @@ class ForwardBatch:
 
 
 def padded_to_pool(rows: Array, pool: Any) -> Array:
-    """A TPU's pool may be wider than its rows: see `CacheSpec.lanes`."""
+    """Pads rows to the width of their pool, which may be wider on a TPU. See `CacheSpec.lanes`."""
     return jnp.pad(rows, [(0, 0), (0, 0), (0, pool.shape[-1] - rows.shape[-1])])

@@ -61,7 +61,7 @@ def with_new_summaries(
     ending = sequences._replace(boundaries=boundaries, past=first)
     sequence, block = ending.locate(min(tokens, tokens // config.tokens + len(first)))
     members = by_block[_places(sequences, sequence, jnp.maximum(block, 0), per_page)]
-    made = batch.max_over_page_holders(summary_of(in_float32(members)))
+    made = batch.max_over_page_shards(summary_of(in_float32(members)))
     return batch.with_sequences(ending, len(made)).write_rows(summaries, made)
 
 
@@ -122,7 +122,7 @@ def _seen_inside(config: BlockConfig, tokens: int, batch: ForwardBatch) -> Int[A
 
 def _by_block(keys: Array, summaries: Array, batch: ForwardBatch) -> tuple[Array, int]:
     """Views the pool with one block as a page, and says how many blocks an ordinary page has."""
-    per_page = summaries.shape[1] * batch.page_holders
+    per_page = summaries.shape[1] * batch.page_shards
     return keys.reshape(len(keys) * per_page, -1, keys.shape[2]), per_page
 
 

@@ -22,14 +22,14 @@ class StepShape:
     cache_tokens: int
 
     @property
-    def holders(self) -> int:
+    def page_shards(self) -> int:
         """The number of devices over which a sequence's pages are spread."""
         return self.degrees.parts("tokens")
 
     @property
     def rows(self) -> int:
         """The number of tokens on each device."""
-        return self.tokens // self.holders if self.split else self.tokens
+        return self.tokens // self.page_shards if self.split else self.tokens
 
 
 class Work(NamedTuple):
@@ -44,9 +44,9 @@ class Work(NamedTuple):
 
 
 class MixerCost:
-    """The planner counts weights and cache by itself, so these defaults add nothing to them.
+    """A mixer's work and memory beyond its weights and cache, which the planner counts by itself.
 
-    `item` is the size of an activation in bytes.
+    `itemsize` is the size of an activation in bytes.
     """
 
     def __init__(self, config: Any) -> None:
@@ -56,16 +56,16 @@ class MixerCost:
         """Counts the work of a token that has `visible` positions before it."""
         return Work()
 
-    def on_device(self, step: StepShape, work: Work, item: int) -> tuple[Any, Any]:
+    def on_device(self, step: StepShape, work: Work, itemsize: int) -> tuple[Any, Any]:
         """Returns one device's multiply-adds for each token, and its bytes read for each sequence."""
         devices = step.degrees.parts("experts")
-        return work.mixing / devices, item * work.read / devices
+        return work.mixing / devices, itemsize * work.read / devices
 
-    def bytes_sent(self, step: StepShape, item: int) -> float:
+    def bytes_sent(self, step: StepShape, itemsize: int) -> float:
         """Counts what one device sends to the others that hold parts of a sequence."""
         return 0
 
-    def working_bytes(self, step: StepShape, backend: str, item: int) -> float:
+    def working_bytes(self, step: StepShape, backend: str, itemsize: int) -> float:
         """Estimates the temporary memory of one device."""
         return 0
 
@@ -75,7 +75,7 @@ def ring_share(devices: int) -> float:
     return 1 - 1 / devices
 
 
-def attention_bytes_sent(step: StepShape, heads: int, key: int, value: int, item: int) -> float:
+def attention_bytes_sent(step: StepShape, heads: int, key: int, value: int, itemsize: int) -> float:
     """Queries go to every holder of pages, and the partial results come back."""
-    per_head = key * item + value * FLOAT_BYTES if step.split else 2 * value * FLOAT_BYTES
-    return ring_share(step.holders) * step.tokens * (heads // step.degrees.attn_tp) * per_head
+    per_head = key * itemsize + value * FLOAT_BYTES if step.split else 2 * value * FLOAT_BYTES
+    return ring_share(step.page_shards) * step.tokens * (heads // step.degrees.attn_tp) * per_head

@@ -27,14 +27,14 @@ from hla_jax.layers.stage import StageContext
 from hla_jax.layers.weights import named_weights, spec_of
 
 
-class Flat(NamedTuple):
+class Flattener(NamedTuple):
     """How a module or a weight flattens. Values are looked up at each step, so new ones take effect."""
 
     structure: Any
     getters: list[Callable[[Any], nnx.Variable]]
 
     @classmethod
-    def of(cls, module: Any) -> "Flat":
+    def of(cls, module: Any) -> "Flattener":
         getters = [
             operator.attrgetter(path) if path else lambda own: own for path, _ in named_weights(module)
         ]
@@ -74,9 +74,9 @@ class Executor:
     def __init__(self, model: Any, scratch: CacheSpec | None = None) -> None:
         """With a `scratch` size, the layers keep no cache, and JAX's transformations can be applied."""
         self._model, self._scratch = model, scratch
-        self._layers = [Flat.of(layer) for layer in model.layers]
+        self._layers = [Flattener.of(layer) for layer in model.layers]
         self._port, self._table, self._head = map(
-            Flat.of, (model.output_port, model.embedding, model.output_matrix)
+            Flattener.of, (model.output_port, model.embedding, model.output_matrix)
         )
         self._stages = model.stage_contexts(split=False)
         self._groups: dict[tuple[StageContext, int, frozenset[str]], list[LayerGroup]] = {}
@@ -155,7 +155,7 @@ class Executor:
             )
 
     def _head_weights(self) -> list[Array]:
-        """A head that is tied to the embedding needs a copy on the last stage."""
+        """Returns the head's arrays. One that is tied to the embedding is copied to the last stage."""
         matrix, first, last = self._model.output_matrix, self._stages[0], self._stages[-1]
         weights = self._head.leaves(matrix)
         if first is last or not self._model.config.tied_head:

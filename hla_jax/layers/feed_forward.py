@@ -26,6 +26,7 @@ class Mlp(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens width"], batch: ForwardBatch, hooks: Hooks = no_hooks
     ) -> Float[Array, "tokens width"]:
+        # out = down activation(gate x, up x)
         matrices = self.gate, self.up, self.down
         out = batch.gated_mlp(x, matrices, self.config.activation, self.gate_bias, self.up_bias)
         return out if self.down_bias is None else out + operand(self.down_bias)
@@ -74,6 +75,7 @@ class Moe(nnx.Module):
         self, x: Float[Array, "tokens width"], batch: ForwardBatch, hooks: Hooks = no_hooks
     ) -> tuple[Int[Array, "tokens active"], Float[Array, "tokens active"]]:
         """Returns each token's experts in ascending order, and their weights."""
+        # s = sigmoid(router x);  the highest s + router_bias are chosen, with weight = scale * s / sum(s)
         config, logits = self.config, batch.linear(x, self.router, jnp.float32)
         if config.softmax:
             scores, ranking = jnp.exp(logits - logits.max(axis=1, keepdims=True)), logits

@@ -2,6 +2,7 @@
 
 A layer passes each value through `hooks(name, value)`, and goes on with the result. This happens while
 JAX traces the layer, so a point that nobody uses adds nothing to the compiled program.
+The engine reads some points itself: see `_MUST_BE_FINITE` and `expert_ids` in programs.py.
 """
 
 from collections.abc import Callable, Mapping

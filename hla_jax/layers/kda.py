@@ -49,6 +49,7 @@ class Kda(Mixer):
         hooks: Hooks = no_hooks,
     ) -> tuple[Float[Array, "tokens width"], pk.KdaState]:
         config, tokens = self.config, len(x)
+        # q, k, v = projections of x;  beta = b_proj x;  z = f_b_proj f_a_proj x;  gate = g_proj x
         q = batch.linear(x, self.query).reshape(tokens, -1, config.key_width)
         k = batch.linear(x, self.key).reshape(q.shape)
         v = batch.linear(x, self.value).reshape(tokens, -1, config.value_width)
@@ -65,9 +66,10 @@ class Kda(Mixer):
 
         # One operator does the rest, per head. pallas_kernels/kda/gates.py and reference.py spell it out:
         #   q, k, v = SiLU(convolution(q, k, v)), with q and k then normalised
-        #   g = lower_bound * sigmoid(exp(log_rate) * (z + decay_bias))
+        #   g = lower_bound * sigmoid(exp(A_log) * (z + dt_bias)),
+        #       or without a bound, -exp(A_log) * softplus(z + dt_bias)
         #   S = diag(exp(g)) S;  S += sigmoid(beta) k (v - S^T k)^T
-        #   out = RMSNorm(S^T q; gain) * sigmoid(gate)
+        #   out = RMSNorm(S^T q; o_norm) * sigmoid(gate)
         out, cache = batch.gated_kda(
             pk.KdaInputs(q, k, v, z, beta, gate.reshape(v.shape)),
             pk.KdaWeights(*map(operand, (self.taps, self.log_rate, self.decay_bias, self.gain))),
@@ -99,24 +101,24 @@ class Kda(Mixer):
             state = 0 * visible + math.prod(self.config.state_shape)
             return Work(3 * state, state)
 
-        def on_device(self, step: StepShape, work: Work, item: int) -> tuple[Any, Any]:
+        def on_device(self, step: StepShape, work: Work, itemsize: int) -> tuple[Any, Any]:
             # A step that is split over devices runs the recurrence twice. The state is read and written.
-            share = 2 / step.holders if step.split and step.holders > 1 else 1
+            share = 2 / step.page_shards if step.split and step.page_shards > 1 else 1
             return (
                 share * work.mixing / step.degrees.attn_tp,
                 2 * FLOAT_BYTES * work.read / step.degrees.attn_tp,
             )
 
-        def bytes_sent(self, step: StepShape, item: int) -> float:
-            states = 2 * (step.holders - 2).bit_length() + 1 + 2 * ring_share(step.holders)
+        def bytes_sent(self, step: StepShape, itemsize: int) -> float:
+            states = 2 * (step.page_shards - 2).bit_length() + 1 + 2 * ring_share(step.page_shards)
             return step.split * states * self._state_bytes(step)
 
-        def working_bytes(self, step: StepShape, backend: str, item: int) -> float:
+        def working_bytes(self, step: StepShape, backend: str, itemsize: int) -> float:
             channels = step.rows * (self.config.heads // step.degrees.attn_tp) * self.config.value_width
-            fused = backend != "tpu" and not (step.holders > 1 and step.split)
-            between = 0 if fused and backend != "gpu" else 7 * item if fused else 14 * FLOAT_BYTES
+            fused = backend != "tpu" and not (step.page_shards > 1 and step.split)
+            between = 0 if fused and backend != "gpu" else 7 * itemsize if fused else 14 * FLOAT_BYTES
             states = 0 if fused else 3 * step.sequences * self._state_bytes(step)
-            return channels * (5 * item + FLOAT_BYTES + between) + states
+            return channels * (5 * itemsize + FLOAT_BYTES + between) + states
 
         def _state_bytes(self, step: StepShape) -> int:
             return math.prod(self.config.state_shape) // step.degrees.attn_tp * FLOAT_BYTES

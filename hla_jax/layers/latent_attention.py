@@ -117,28 +117,34 @@ class LatentAttention(Mixer):
                 attended * config.heads * (row + config.latent_rank), attended * row, scoring, scanned
             )
 
-        def on_device(self, step: StepShape, work: Work, item: int) -> tuple[Any, Any]:
+        def on_device(self, step: StepShape, work: Work, itemsize: int) -> tuple[Any, Any]:
             devices = step.degrees.parts("experts")
-            products = work.mixing / devices + work.scoring / (devices if step.split else step.holders)
-            return products, item * (work.read + work.scanned) / step.holders  # all heads read the latents
+            products = work.mixing / devices + work.scoring / (devices if step.split else step.page_shards)
+            return products, itemsize * (
+                work.read + work.scanned
+            ) / step.page_shards  # all heads read the latents
 
-        def bytes_sent(self, step: StepShape, item: int) -> float:
+        def bytes_sent(self, step: StepShape, itemsize: int) -> float:
             config, rank, selecting = self.config, self.config.latent_rank, 0
             if indexer := config.indexer:
                 candidates = 8 * indexer.top_k // indexer.tokens_per_key
-                asked = indexer.heads * indexer.head_width * item + indexer.top_k * FLOAT_BYTES
+                asked = indexer.heads * indexer.head_width * itemsize + indexer.top_k * FLOAT_BYTES
                 selecting = (
-                    asked + candidates // step.degrees.attn_tp if step.split else candidates * step.holders
+                    asked + candidates // step.degrees.attn_tp
+                    if step.split
+                    else candidates * step.page_shards
                 )
-            attending = attention_bytes_sent(step, config.heads, rank + config.shared_key_width, rank, item)
-            return attending + ring_share(step.holders) * step.tokens * selecting
+            attending = attention_bytes_sent(
+                step, config.heads, rank + config.shared_key_width, rank, itemsize
+            )
+            return attending + ring_share(step.page_shards) * step.tokens * selecting
 
-        def working_bytes(self, step: StepShape, backend: str, item: int) -> float:
-            config, rank, spread = self.config, self.config.latent_rank, step.holders > 1
-            per_head = (2 * rank + config.shared_key_width) * item + spread * rank * FLOAT_BYTES
+        def working_bytes(self, step: StepShape, backend: str, itemsize: int) -> float:
+            config, rank, spread = self.config, self.config.latent_rank, step.page_shards > 1
+            per_head = (2 * rank + config.shared_key_width) * itemsize + spread * rank * FLOAT_BYTES
             attending = step.tokens * (config.heads // step.degrees.attn_tp) * per_head
             if not config.indexer:
                 return attending
-            candidates = step.tokens * config.indexer.top_k * (1 if step.split else step.holders)
-            scores = min(_SCORES_HELD.get(backend, 0), step.tokens * step.cache_tokens / step.holders)
+            candidates = step.tokens * config.indexer.top_k * (1 if step.split else step.page_shards)
+            scores = min(_SCORES_HELD.get(backend, 0), step.tokens * step.cache_tokens / step.page_shards)
             return attending + (candidates * (4 if spread else 1) + scores) * FLOAT_BYTES

@@ -25,11 +25,13 @@ class Layer(nnx.Module):
     def __call__(
         self, stream: ResidualStream, cache: Cache, batch: ForwardBatch, hooks: Hooks = no_hooks
     ) -> tuple[ResidualStream, Cache]:
+        # p = p + Mixer(RMSNorm(mix))
         x, mixing = self.mixer_port.read(stream, batch)
         out, new_cache = self.mixer(hooks("attn_in", x), cache, batch, hooks)
         chex.assert_equal_shape([x, out])  # another shape could broadcast in the sum
         stream = self.mixer_port.write(stream, hooks("attn_out", out), mixing)
 
+        # p = p + FeedForward(RMSNorm(mix))
         x, mixing = self.feed_forward_port.read(stream, batch)
         out = self.feed_forward(hooks("ffn_in", x), batch, hooks)
         stream = self.feed_forward_port.write(stream, hooks("ffn_out", out), mixing)

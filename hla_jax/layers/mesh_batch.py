@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.layers.batch import ForwardBatch
-from hla_jax.layers.weights import Weight, metadata, operand
+from hla_jax.layers.weights import Weight, expert_operands, metadata, operand
 from pallas_kernels.pages import Pool
 from sharding import LOGICAL_AXES, collectives, experts, recurrence
 from sharding.pages import ShardedPages
@@ -56,7 +56,7 @@ class MeshBatch(ForwardBatch):
         weights: Array,
         activation: pk.Activation,
     ) -> Array:
-        gate, up, down = map(operand, stacks)
+        gate, up, down = expert_operands(stacks)
         each = gate.shape[0]
 
         def own(x: Array, ids: Array, weights: Array, rows: Array | None = None) -> Array:
@@ -94,7 +94,7 @@ class MeshBatch(ForwardBatch):
         return self.shard.windows(x, history)
 
     def attention(self, q: Array, pool: Pool, block: int = 1, **options: Any) -> Array:
-        if self.page_holders == 1:
+        if self.page_shards == 1:
             return super().attention(q, pool, block, **options)
         return self._pages.attention(q, pool, **options)  # a block is spread over the devices
 
@@ -125,10 +125,10 @@ class MeshBatch(ForwardBatch):
         return collectives.size(self.shard.axes)
 
     @property
-    def page_holders(self) -> int:
+    def page_shards(self) -> int:
         return collectives.size(_TOKENS)
 
-    def max_over_page_holders(self, x: Array) -> Array:
+    def max_over_page_shards(self, x: Array) -> Array:
         return collectives.all_gather(x[None], _TOKENS).max(axis=0)
 
     def with_sequences(self, sequences: pk.Sequences, rows: int | None = None) -> ForwardBatch:

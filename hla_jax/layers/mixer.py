@@ -17,7 +17,7 @@ Cache = Any
 
 
 class Mixer(nnx.Module):
-    """Is built as `Mixer(config, width, eps)`. The engine, planner and sessions know only this interface."""
+    """A token mixer, as the engine, planner and sessions know it. It takes `(config, width, eps)`."""
 
     config: Any
     Cost: ClassVar[type[MixerCost]] = MixerCost

@@ -74,7 +74,7 @@ class Model(nnx.Module):
         return self.mesh.degrees.runs(len(self.layers))[stage] if self.mesh else range(len(self.layers))
 
     def stage_contexts(self, split: bool) -> list[StageContext]:
-        """Returns one for each pipeline stage. With `split`, a stage's devices share out the tokens."""
+        """Returns each pipeline stage's context. With `split`, a stage's devices share out the tokens."""
         if not self.mesh:
             return [StageContext(self.backend, self.dtype)]
         return [

@@ -29,7 +29,7 @@ def mesh_problem(config: ModelConfig, degrees: Degrees) -> str:
     return ""
 
 
-class Placing(NamedTuple):
+class Placement(NamedTuple):
     variable: nnx.Variable
     shape: tuple[int, ...]
     """The shape of the whole array, with its padding."""
@@ -41,10 +41,10 @@ class Placing(NamedTuple):
 def place(model: Model, mesh: DeviceMesh) -> dict[int, jax.ShapeDtypeStruct]:
     """Puts a described model on a mesh. Gives each weight's shape there and its sharding, by its `id`."""
     model.mesh = mesh
-    weights = [(held, devices) for part, devices in _parts(model, mesh) for held in held_weights(part)]
+    weights = [(held, devices) for part, devices in _parts(model, mesh) for held in weights_of(part)]
     unit, placed = padding_unit(held for held, _ in weights), {}
     for held, devices in weights:
-        for variable, shape, _, whole in placings(
+        for variable, shape, _, whole in placements(
             held, None if devices is mesh.whole else devices.shape, unit
         ):
             described = variable.get_value()
@@ -54,7 +54,7 @@ def place(model: Model, mesh: DeviceMesh) -> dict[int, jax.ShapeDtypeStruct]:
     return placed
 
 
-def placings(weight: Weight, stage: Mapping[str, int] | None, unit: int) -> list[Placing]:
+def placements(weight: Weight, stage: Mapping[str, int] | None, unit: int) -> list[Placement]:
     """Places a weight's arrays on a stage with axes of these sizes, or with None whole on every device.
 
     An axis that does not divide is padded with zeros, to a `unit` on each device. Heads cannot be
@@ -74,7 +74,7 @@ def placings(weight: Weight, stage: Mapping[str, int] | None, unit: int) -> list
     )
     shape = tuple(size + -size % multiple for size, multiple in zip(held.shape, multiples, strict=True))
     arrays = zip(held.variables, held.arrays, strict=True)
-    return [Placing(variable, array.shape_for(shape), parts, whole) for variable, array in arrays]
+    return [Placement(variable, array.shape_for(shape), parts, whole) for variable, array in arrays]
 
 
 def padding_unit(weights: Iterable[Weight]) -> int:
@@ -82,7 +82,7 @@ def padding_unit(weights: Iterable[Weight]) -> int:
     return math.lcm(*(side for weight in weights for side in format_of(weight).split_block))
 
 
-def held_weights(part: Any) -> list[Weight]:
+def weights_of(part: Any) -> list[Weight]:
     return [weight for _, weight in named_weights(part, whole=True)]
 
 

@@ -148,7 +148,7 @@ class LayersProgram:
         for offset, (layer, recorder) in enumerate(zip(layers, recorders, strict=True)):
             finite = _finite_rows([recorder.used[name] for name in _MUST_BE_FINITE if name in recorder.used])
             first_bad = jnp.where(finite, first_bad, jnp.minimum(first_bad, first_layer + offset))
-            if isinstance(batch, MeshBatch) and load is not None and "expert_ids" in recorder.used:
+            if isinstance(batch, MeshBatch) and load is not None and layer.feed_forward.config.active:
                 counts = batch.expert_load(recorder.used["expert_ids"], layer.feed_forward.config.experts)
                 load = load.at[self.stage.index].add(counts)
         return (

@@ -25,7 +25,7 @@ class PlainPort(nnx.Module):
         self.gain = weight((width, "embed"))
 
     def read(self, stream: ResidualStream, batch: ForwardBatch) -> tuple[Hidden, None]:
-        """Returns the sublayer's input, and what `write` needs besides, which only hyper-connections have."""
+        """Returns the sublayer's input. Hyper-connections also return the mixing weights for `write`."""
         return batch.rms_norm(stream.sums[0], self.gain, self.eps, self.gain_offset).astype(batch.dtype), None
 
     def write(self, stream: ResidualStream, out: Hidden, mixing: None) -> ResidualStream:
@@ -60,11 +60,12 @@ class AttentionPort(PlainPort):
         self.score_gain, self.score_weight = weight((width, "embed")), weight((width, "embed"))
 
     def read(self, stream: ResidualStream, batch: ForwardBatch) -> tuple[Hidden, None]:
-        # x = RMSNorm(sum over j of softmax(score_weight RMSNorm(v_j; score_gain)) v_j; gain)
+        # x = RMSNorm(sum over j of softmax(res_proj RMSNorm(v_j; res_norm)) v_j)
         count, weights = self.running_index(stream.depth) + 1, (self.score_gain, self.score_weight, self.gain)
         return batch.mix_norm(stream.sums, count, weights, self.eps).astype(batch.dtype), None
 
     def running_index(self, depth: Depth) -> Depth:
+        # A block's first sublayer starts a new sum, which leaves the finished one in the bank.
         return (depth + self.block_depth - 1) // self.block_depth
 
 

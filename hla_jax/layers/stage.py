@@ -20,7 +20,7 @@ from sharding.rules import STAGE_AXES
 from sharding.sequence_shard import SequenceShard
 
 PER_DEVICE = PartitionSpec(STAGE_AXES)
-"""Each device's own values, end to end. So no layer has to say how its activations are split."""
+"""Concatenates the devices' local arrays, so that no layer has to say how its activations are split."""
 REPLICATED = PartitionSpec()
 
 
@@ -103,8 +103,8 @@ class StageContext:
         """Copies an array with a row for each token from the host, laid out as `PER_DEVICE`."""
         if not self.mesh or not self.devices:
             return jax.device_put(value)
-        holders, heads = self.mesh.parts("tokens"), self.mesh.parts("heads")
-        parts = np.split(value, holders) if self.split else [value] * holders
+        shards, heads = self.mesh.parts("tokens"), self.mesh.parts("heads")
+        parts = np.split(value, shards) if self.split else [value] * shards
         whole = np.concatenate([part for part in parts for _ in range(heads)])
         return jax.make_array_from_callback(
             whole.shape, NamedSharding(self.devices, PER_DEVICE), whole.__getitem__

@@ -173,9 +173,15 @@ class Merger(nnx.Module):
 
 
 class Tower(nnx.Module):
-    """Holds the patch embedding, the blocks and the merger, which run in that order."""
+    """The whole tower. The engine calls its parts one by one, so that it can decode between them."""
 
     def __init__(self, config: VisionConfig, text_width: int) -> None:
         self.embedding = PatchEmbedding(config)
         self.blocks = nnx.List(Block(config) for _ in range(config.layers))
         self.merger = Merger(config, text_width)
+
+    def __call__(self, pixels: Array, grid: Grid, batch: ForwardBatch) -> Float[Array, "tokens text"]:
+        x, angles = self.embedding(pixels, grid, batch)
+        for block in self.blocks:
+            x = block(x, angles, batch)
+        return self.merger(x, grid, batch)

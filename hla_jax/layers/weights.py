@@ -1,6 +1,6 @@
 """Weights, and the formats in which they are held. Each starts as a shape, which a loader then fills."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 import pallas_kernels as pk
+from hla_jax.errors import ConfigError
 from pallas_kernels.matmul.formats import MXFP4_GROUP
 from sharding import partition_spec
 
@@ -131,6 +132,13 @@ def format_of(weight: Weight) -> WeightFormat:
 def operand(weight: Weight) -> Any:
     """Returns a weight as the operators take it."""
     return format_of(weight).operand()
+
+
+def expert_operands(stacks: Sequence[Weight]) -> list[Any]:
+    """Returns stacks of experts as `routed_mlp` takes them. It has no unfused form."""
+    if not all(format_of(stack).fusable for stack in stacks):
+        raise ConfigError("a stack of experts must be in a format that is `fusable`")
+    return list(map(operand, stacks))
 
 
 def metadata(weight: Weight) -> Mapping[str, Any]:

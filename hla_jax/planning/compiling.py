@@ -15,9 +15,9 @@ from jax.stages import Traced
 
 from hla_jax.cache.pools import shard_bytes
 from hla_jax.cache.size import CacheSize
+from hla_jax.engine.abstract_step import AbstractStep
 from hla_jax.engine.buckets import HEAD_ROWS
 from hla_jax.engine.options import EngineConfig
-from hla_jax.engine.programs import Programs
 from hla_jax.families import read_release
 from hla_jax.layers.cost import StepShape
 from hla_jax.planning.chips import Chip
@@ -46,7 +46,7 @@ def compile_step(inventory: Inventory, chip: Chip, work: Workload, shape: StepSh
     page = inventory.model.page_tokens(EngineConfig.page_size)
     size = CacheSize(work.batch, work.pages(page), page, inventory.pool)
     longest = inventory.config.max_positions
-    step = Programs(inventory.model, size, shape.tokens, shape.sequences, longest, shape.split)
+    step = AbstractStep(inventory.model, size, shape.tokens, shape.sequences, longest, shape.split)
     programs = list(_programs(inventory, step, shape))
     resident = np.full(degrees.pp, inventory.share("vision", degrees).bytes)
     working = np.zeros(degrees.pp, int)
@@ -67,16 +67,16 @@ def compile_step(inventory: Inventory, chip: Chip, work: Workload, shape: StepSh
     return CompiledStep(shape.tokens, resident_bytes, working_bytes, collectives, len(programs), seconds)
 
 
-def _programs(inventory: Inventory, step: Programs, shape: StepShape) -> Iterator[_Program]:
+def _programs(inventory: Inventory, step: AbstractStep, shape: StepShape) -> Iterator[_Program]:
     first_stage, stages, model = step.stages[0], range(shape.degrees.pp), inventory.model
-    replicated_args, carry = shard_bytes(step.sequences(first_stage)), shard_bytes(step.carry(first_stage))
+    metadata, carry = shard_bytes(step.sequences(first_stage)), shard_bytes(step.carry(first_stage))
     first, last = ([int(stage == end) for stage in stages] for end in (stages[0], stages[-1]))
-    yield _Program(step.embedding, replicated_args, first)
+    yield _Program(step.embedding, metadata, first)
     runs = Counter(zip(inventory.kind_of, model.stages, strict=True))
     for index in dict.fromkeys(inventory.kind_of):
         trace = functools.partial(step.layer, index)
-        yield _Program(trace, replicated_args + carry, [runs[index, stage] for stage in stages])
-    yield _Program(step.final_norm, replicated_args + carry, last)
+        yield _Program(trace, metadata + carry, [runs[index, stage] for stage in stages])
+    yield _Program(step.final_norm, metadata + carry, last)
     hidden = shape.tokens * model.config.width * np.dtype(inventory.pool).itemsize
     shares_embedding = model.config.tied_head and len(stages) == 1
     rows = next(rows for rows in HEAD_ROWS if rows >= min(shape.sequences, HEAD_ROWS[-1]))

@@ -15,7 +15,7 @@ from hla_jax.checkpoint.description import describe_model, describe_weights
 from hla_jax.checkpoint.shards import DTYPES
 from hla_jax.families.release import Release
 from hla_jax.layers.model import Model, page_tokens
-from hla_jax.layers.placement import held_weights, padding_unit, place, placings
+from hla_jax.layers.placement import padding_unit, place, placements, weights_of
 from hla_jax.layers.weights import metadata, named_weights
 from pallas_kernels.backends import CompileOnlyBackend, row_multiple
 from sharding.degrees import Degrees
@@ -59,8 +59,8 @@ class Inventory:
         self.model = model = abstract_model(release, backend, dtype)
         self.pool = pool_dtype(dtype, backend)
         self.kind_of = _layer_kinds(model)
-        self._parts = {index: held_weights(model.layers[index]) for index in set(self.kind_of)} | {
-            name: held_weights(getattr(model, name, None))
+        self._parts = {index: weights_of(model.layers[index]) for index in set(self.kind_of)} | {
+            name: weights_of(getattr(model, name, None))
             for name in ("embedding", "output_port", "output_matrix", "vision")
         }
         self._unit = padding_unit(held for part in self._parts.values() for held in part)
@@ -91,7 +91,7 @@ class Inventory:
         size = experts = values = hidden = joined = 0
         stage = None if part == "vision" else degrees.stage
         for held in self._parts[part]:
-            placed, axes = placings(held, stage, self._unit), metadata(held)["logical_axes"]
+            placed, axes = placements(held, stage, self._unit), metadata(held)["logical_axes"]
             counts = [math.prod(each.shape) // math.prod(each.parts) for each in placed]
             own = sum(n * x.variable.get_value().dtype.itemsize for n, x in zip(counts, placed, strict=True))
             size += own

@@ -52,8 +52,8 @@ class Roofline:
     ) -> np.ndarray:
         layer = self.inventory.config.layers[index]
         degrees, share, mixer = shape.degrees, self.inventory.share(index, shape.degrees), layer.mixer
-        item, devices = np.dtype(self.inventory.pool).itemsize, degrees.parts("experts")
-        rows = tokens / shape.holders if shape.split else tokens
+        itemsize, devices = np.dtype(self.inventory.pool).itemsize, degrees.parts("experts")
+        rows = tokens / shape.page_shards if shape.split else tokens
         shared_mlp = share.hidden_values * (degrees.tp // degrees.attn_tp - 1) * shape.split
         products, read = rows * (share.values + shared_mlp), float(share.bytes - share.expert_bytes)
         if isinstance(moe := layer.feed_forward, MoeConfig):
@@ -65,10 +65,10 @@ class Roofline:
         cost, attended = cost_of(mixer), visible
         if mixer.reuses_selection:
             attended = np.minimum(visible, self.inventory.config.selection_of(index).top_k)
-        per_token, per_sequence = cost.on_device(shape, cost.per_token(attended), item)
+        per_token, per_sequence = cost.on_device(shape, cost.per_token(attended), itemsize)
         products, read = products + tokens * per_token + 0 * visible, read + sequences * per_sequence
 
-        sent = layer_traffic(layer, self.inventory.config.width, share.joined, shape, item)
+        sent = layer_traffic(layer, self.inventory.config.width, share.joined, shape, itemsize)
         fabric = self.chip.linked_chips * self.chip.devices
         link, network = self.chip.link, self.chip.network
         sending = sum(size / (link if span <= fabric else network) for span, size in sent.items())

@@ -57,8 +57,8 @@ class Search:
 
     def memory(self, degrees: Degrees) -> Memory:
         inventory, work = self.inventory, self.work
-        pages, item = work.pages(inventory.page_tokens(degrees)), np.dtype(inventory.pool).itemsize
-        working = working_bytes(inventory.config, work.prefill(degrees), inventory.backend, item)
+        pages, itemsize = work.pages(inventory.page_tokens(degrees)), np.dtype(inventory.pool).itemsize
+        working = working_bytes(inventory.config, work.prefill(degrees), inventory.backend, itemsize)
         working += _PROCESS_BYTES * (self.chip.name == "cpu")
         stages = []
         for stage, layers in enumerate(degrees.runs(len(inventory.config.layers))):

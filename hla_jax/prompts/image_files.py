@@ -8,13 +8,13 @@ import re
 import urllib.parse
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hla_jax.errors import PromptError, brief
+from hla_jax.files import expanded
 
 MAX_PIXELS = 80_000_000
 # Other formats are rare, and some of them make Pillow start another program.
@@ -94,7 +94,7 @@ def _file(source: Any, where: str) -> Any:
             raise PromptError(f"{where} is a URL, and hla-jax fetches none; give its bytes or a data URL")
         source = urllib.parse.unquote(urllib.parse.urlsplit(source).path)
     if isinstance(source, str | os.PathLike):
-        return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's form raises on an unknown user)
+        return expanded(source)
     if not hasattr(source, "read"):
         raise PromptError(f"{where} must be a path, bytes, a PIL image or a uint8 array, not {brief(source)}")
     return source

@@ -117,7 +117,7 @@ class EngineWorker:
             events = self.llm.engine.step()
         except Exception as error:
             _log_or_raise(error)
-            self.llm.engine.core.handle_error(error.with_traceback(None))
+            error.__traceback__ = None  # a request keeps the error, whose frames would hold pages
         self._busy_seconds += time.perf_counter() - began
         return events
 
@@ -148,7 +148,7 @@ class EngineWorker:
         work = self._works.pop(number)
         first, session = work.requests[0], work.spec.session
         if session in self._sessions and work.context and work.spec.changes_session and not error:
-            self._sessions[session] = state_after(first, work.context)
+            self._sessions[session] = state_after(first, work.context, first.end_cache or first.start_cache)
         for request_id in work.unfinished:
             self.llm.engine.abort(request_id)
         for request in work.requests:  # a job lives on in one process only, and must hold no pages

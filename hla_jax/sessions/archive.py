@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hla_jax.errors import CheckpointError, ConfigError, HlaError, brief
-from hla_jax.files import make_folder, parse_object, replacing
+from hla_jax.files import expanded, make_folder, parse_object, replacing
 
 FORMAT, MANIFEST, DEFAULT_NAME = 1, "session.json", "session.zip"
 _MAX_MANIFEST_BYTES = 16 << 20
@@ -26,7 +26,7 @@ Piece = tuple[str, np.ndarray]  # a ZIP member's name, and its next values
 def file_at(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not str(path).strip() or "\0" in str(path):
         raise ConfigError(f"a session needs a file's path, not {brief(path)}")
-    path = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (Path's forms raise)
+    path = Path(os.path.realpath(expanded(path)))  # `Path.resolve` raises on a loop of links
     return path / DEFAULT_NAME if os.path.isdir(path) else path  # noqa: PTH112
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from hla_jax.checkpoint.saving import Origin
-from hla_jax.engine.core import EngineCore
+from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.errors import CheckpointError
 from hla_jax.files import decode_text, parse_object
@@ -19,17 +19,16 @@ from hla_jax.layers.weights import metadata, named_weights
 class Fingerprint:
     """Identifies a loaded model in saved sessions. The weights are read again only once they have changed."""
 
-    def __init__(self, core: EngineCore, origin: Origin) -> None:
-        self._core, self._origin = core, origin
-        self._digest: tuple[int, str] | None = None  # with the number of changes that it has seen
+    def __init__(self, engine: Engine, origin: Origin) -> None:
+        self._engine, self._origin = engine, origin
+        self._digest: tuple[int, str] | None = None  # with the version of the weights
 
     def __call__(self) -> dict[str, Any]:
-        core, model = self._core, self._core.runner.model
-        core.notice_new_weights()
-        if not self._digest or self._digest[0] != core.weight_changes:
+        model, version = self._engine.model, self._engine.weights_version()
+        if not self._digest or self._digest[0] != version:
             with mesh_scope(model.mesh is not None):
-                self._digest = core.weight_changes, weights_digest(model, self._origin)
-        settings = {"weights": self._digest[1], "dtype": model.dtype, **core.options.approximations}
+                self._digest = version, weights_digest(model, self._origin)
+        settings = {"weights": self._digest[1], "dtype": model.dtype, **self._engine.config.approximations}
         return {"family": self._origin.release.family, **architecture(self._origin), **settings}
 
 

@@ -1,6 +1,5 @@
 """A context that keeps its KV cache and recurrent state between calls."""
 
-import dataclasses
 import os
 import threading
 from collections.abc import Sequence
@@ -82,16 +81,14 @@ class Session:
                 try:
                     return self._write(file)
                 except LostPages as loss:
-                    if not isinstance(loss, transfer.EvictedPages):
-                        self._engine.core.note_loss(loss)
                     if is_last_try:
                         raise loss.error from None
 
     def _write(self, file: Path) -> None:
-        (context, cache), core, error = self.state, self._engine.core, None
+        (context, cache), error = self.state, None
         manifest = {"model": self._fingerprint(), **transfer.manifest_of(context, cache)}
-        pieces = transfer.pieces_of(core, context, cache)
-        if not core.runner.model.mesh or jax.process_count() == 1:
+        pieces = transfer.pieces_of(self._engine, context, cache)
+        if not self._engine.model.mesh or jax.process_count() == 1:
             return archive.write_archive(file, manifest, pieces)
         try:
             if jax.process_index() == 0:
@@ -107,18 +104,12 @@ class Session:
         return now.followed_by(prompts.read_piece(prompt, images, is_first=not now.context.ids), prompts)
 
     def _compute(self, context: Tokens) -> None:
-        self._engine.core.notice_new_weights()
+        self._engine.weights_version()  # drops a cache of earlier weights
         self._run(self.state.prefill(context), context)
 
     def _run(self, request: Request, context: Tokens) -> None:
-        request.start_cache = self.state.cache
-        request.scheduling = dataclasses.replace(request.scheduling, keeps_cache=True)
-        try:
-            self._engine.run([request])
-            with self._engine.core.exclusive():  # the thread that finished it may not be done with it
-                self.state = state_after(request, context)
-        finally:
-            request.start_cache = request.end_cache = None  # or a traceback would keep their pages held
+        cache = self._engine.run_from(self.state.cache, request, keep=True)
+        self.state = state_after(request, context, cache)
 
 
 def resume(engine: Engine, fingerprint: Fingerprint, path: str | os.PathLike[str]) -> Session:
@@ -129,8 +120,7 @@ def resume(engine: Engine, fingerprint: Fingerprint, path: str | os.PathLike[str
             raise CheckpointError(f"{file} is a session of another model, or of other settings: {diff}")
         context = transfer.read_context(saved, engine.prompts)
         try:
-            cache = transfer.read_cache(saved, engine.core)
+            cache = engine.import_cache(saved.manifest["computed"], saved)
         except LostPages as loss:
-            engine.core.note_loss(loss)
             raise loss.error from None
         return Session(engine, fingerprint, SessionState(context, cache))

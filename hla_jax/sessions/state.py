@@ -28,6 +28,6 @@ class SessionState(NamedTuple):
         return request
 
 
-def state_after(request: Request, context: Tokens) -> SessionState:
+def state_after(request: Request, context: Tokens, cache: SessionCache | None) -> SessionState:
     ids = max(context.ids, request.tokens, key=len)
-    return SessionState(Tokens(ids, context.images), request.end_cache or request.start_cache)
+    return SessionState(Tokens(ids, context.images), cache)

@@ -83,7 +83,7 @@ def test_it_is_preempted_and_goes_on(folder, cold):
 def test_it_is_planned_with_its_own_cache_and_cost(folder, cold):
     plan = hla_jax.plan(folder, "cpu", context=128, batch=4)
     assert (plan.memory.cache, plan.memory.state) == (LAYERS * 512 * 2 * WIDTH * 4, LAYERS * 4 * WIDTH * 4)
-    held = sum(array.nbytes for array in jax.tree.leaves(cold.engine.core.runner.storage.caches))
+    held = sum(array.nbytes for array in jax.tree.leaves(cold.engine._core.runner.storage.caches))
     assert plan.memory.cache + plan.memory.state == held
     longer = hla_jax.plan(folder, "cpu", context=4096, batch=4)
     assert longer.meshes[0].token_seconds > 2 * plan.meshes[0].token_seconds

@@ -1,17 +1,25 @@
 """The places where the forward pass can be extended and observed: weight formats, hooks and dispatch."""
 
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 
+import hla_jax
 import pallas_kernels as pk
 from hla_jax.cache.size import CacheSize
+from hla_jax.engine.requests import Logits
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.hooks import Recorder, no_hooks
 from hla_jax.layers.stream import ResidualStream
 from hla_jax.layers.weights import WeightFormat, named_weights
+from hla_jax.prompts.inputs import Tokens
+from hla_jax.tools.bench.decoding import create_engine
+from hla_jax.tools.demo.batch import TowerBatch
 
 from support.checkpoints import load_small, random_ids, within
 from support.operators import needs_native
@@ -34,7 +42,8 @@ class LowRank(WeightFormat, nnx.Module):
 
 
 def test_an_adapter_attaches_to_every_matrix_through_one_method(demo_folder, demo):
-    adapted, merged = (load_small(demo_folder, layers="0:4").model for _ in range(2))
+    llm = load_small(demo_folder, layers="0:4")
+    adapted, merged = llm.model, load_small(demo_folder, layers="0:4").model
     before, rng, paths = merged(IDS), np.random.default_rng(0), []
     for path, weight in list(named_weights(merged, whole=True)):
         *parents, name = path.split(".")
@@ -48,6 +57,23 @@ def test_an_adapter_attaches_to_every_matrix_through_one_method(demo_folder, dem
     assert {"layers.3.mixer.indexer.query", "layers.0.feed_forward.down", "head"} <= set(paths)
     assert np.abs(merged(IDS) - before).max() > 1
     within(adapted(IDS), merged(IDS))
+
+    options = dataclasses.replace(llm.engine.config, step_tokens=16)
+    for _ in create_engine(adapted, options).steps([request := Logits(Tokens(IDS[0].tolist()), 256)]):
+        pass
+    within(request.logits, merged(IDS)[0])
+    with pytest.raises(hla_jax.ConfigError, match="structure has changed"):
+        llm.logits(IDS[0])  # its engine was built before
+
+
+def test_training_multiplies_through_the_adapter_and_experts_refuse_one():
+    rng = np.random.default_rng(0)
+    x, matrix, bias = (jnp.float32(rng.standard_normal(shape)) for shape in [(3, 8), (5, 8), 5])
+    adapter, batch = LowRank(nnx.Param(matrix), rng), TowerBatch.of_rows(3, "reference", "float32")
+    expected = x @ (matrix + adapter.up[...] @ adapter.down[...]).T + bias
+    within(batch.linear(x, adapter, bias=nnx.Param(bias)), expected)
+    with pytest.raises(hla_jax.ConfigError, match="fusable"):
+        batch.routed_mlp(x, (adapter,) * 3, None, None, pk.Activation())
 
 
 def test_a_layer_can_be_called_and_an_unused_hook_point_adds_nothing(demo):

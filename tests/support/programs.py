@@ -3,7 +3,7 @@
 import pallas_kernels as pk
 from hla_jax.cache.pools import pool_dtype
 from hla_jax.cache.size import CacheSize
-from hla_jax.engine.programs import Programs
+from hla_jax.engine.abstract_step import AbstractStep
 from hla_jax.families import read_release
 from hla_jax.planning.inventory import abstract_model, shard_abstract_model
 from sharding.mesh import make_mesh
@@ -20,4 +20,4 @@ def step_of(model, tokens, sequences=1, context=1 << 20):
     """In a cache of `context`. As in the engine, decoding is not split."""
     page = model.page_tokens(64)
     size = CacheSize(16, context // page, page, pool_dtype(model.dtype, model.backend))
-    return Programs(model, size, tokens, sequences, context, split=tokens > sequences)
+    return AbstractStep(model, size, tokens, sequences, context, split=tokens > sequences)

@@ -94,17 +94,17 @@ def serving(main, canary=None, trial=None, **settings):
 @contextlib.contextmanager
 def paced(llm):
     """Gives a semaphore, of which each step takes one. So a test decides how far requests get."""
-    permits, step = threading.Semaphore(0), llm.engine.core.step
+    permits, step = threading.Semaphore(0), llm.engine._core.step
 
     def waiting_step():
         if permits.acquire(timeout=0.01):
             step()
 
-    llm.engine.core.step = waiting_step
+    llm.engine._core.step = waiting_step
     try:
         yield permits
     finally:
-        del llm.engine.core.step
+        del llm.engine._core.step
 
 
 def until(condition, seconds=60):

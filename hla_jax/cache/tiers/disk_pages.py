@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from hla_jax.errors import CapacityError, CheckpointError, ConfigError, HlaError
+from hla_jax.files import expanded
 
 FORMAT = 1
 _START, _END = "pages-", f".hla-cache-{FORMAT}"
@@ -24,7 +25,7 @@ class LostPages(Exception):
 
 def prepared_folder(path: str | os.PathLike[str]) -> Path:
     """Creates the folder, checks that it is writable, and removes the files of killed engines."""
-    folder = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's may raise)
+    folder = expanded(path).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -66,7 +66,7 @@ class Reader:
         for number in range(rounds):
             text = self._question(number)[0]
             decodings = {
-                str(length): Decoding(self._llm.engine.core, each.tokens[:-1], each.state.cache, text)
+                str(length): Decoding(self._llm.engine, each.tokens[:-1], each.state.cache, text)
                 for length, each in self._sessions.items()
             }
             for name, decoding in decodings.items():  # one at a time, or they would share steps

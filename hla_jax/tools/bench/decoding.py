@@ -9,6 +9,7 @@ import numpy as np
 import hla_jax
 from hla_jax.cache.session_cache import SessionCache
 from hla_jax.engine.core import EngineCore
+from hla_jax.engine.engine import Engine
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sampling import SamplerOutput
 from hla_jax.engine.sizing import plan_cache
@@ -52,7 +53,11 @@ class Decoding(Request):
     needs_logits = True
 
     def __init__(
-        self, engine: EngineCore, context: Sequence[int], cache: SessionCache | None, text: Sequence[int]
+        self,
+        engine: Engine | EngineCore,
+        context: Sequence[int],
+        cache: SessionCache | None,
+        text: Sequence[int],
     ) -> None:
         super().__init__(Tokens([*context, text[0]]))
         self.start_cache, self._text, self._steps = cache, text, engine.steps([self])

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.layers.batch import ForwardBatch
-from hla_jax.layers.weights import Weight, operand
+from hla_jax.layers.weights import Weight, expert_operands
 from pallas_kernels.kda import gates
 
 _CHUNK = 16  # at a log-decay of -5, the decay over a chunk still fits float32
@@ -19,11 +19,8 @@ _MASKED = -1e30
 
 
 class _EinsumBatch(ForwardBatch):
-    def linear(
-        self, x: Array, matrix: Weight, dtype: DTypeLike | None = None, bias: Weight | None = None
-    ) -> Array:
-        weight = operand(matrix)
-        return jnp.einsum("...i,oi->...o" if weight.ndim == 2 else "thi,hoi->tho", x, weight)
+    def matmul(self, x: Array, matrix: Any, dtype: DTypeLike | None = None) -> Array:
+        return jnp.einsum("...i,oi->...o" if matrix.ndim == 2 else "thi,hoi->tho", x, matrix)
 
 
 class TowerBatch(_EinsumBatch):
@@ -79,7 +76,7 @@ class TextBatch(_EinsumBatch):
         self, x: Array, stacks: Any, ids: Array, weights: Array, activation: pk.Activation
     ) -> Array:
         """Runs every expert on every token."""
-        gate, up, down = map(operand, stacks)
+        gate, up, down = expert_operands(stacks)
         hidden = activation(jnp.einsum("ti,ehi->teh", x, gate), jnp.einsum("ti,ehi->teh", x, up))
         by_expert = (weights[..., None] * (ids[..., None] == jnp.arange(len(gate)))).sum(axis=1)
         return jnp.einsum("teh,eoh->to", hidden * by_expert[..., None], down)

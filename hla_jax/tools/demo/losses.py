@@ -45,11 +45,7 @@ def image_features(model: Model, images: Images) -> Float[Array, "images tokens 
 
 
 def _features(model: Model, patches: Any, grid: Any) -> Array:
-    batch = TowerBatch.of_rows(grid.prod(), "reference", "float32")
-    x, angles = model.vision.embedding(patches, grid, batch)
-    for block in model.vision.blocks:
-        x = block(x, angles, batch)
-    return model.vision.merger(x, grid, batch)
+    return model.vision(patches, grid, TowerBatch.of_rows(grid.prod(), "reference", "float32"))
 
 
 def answer_logits(

@@ -14,7 +14,7 @@ IDS = random_ids(0, 200)
 
 
 def pool_bytes(llm):
-    return sum(pool.nbytes for pool in jax.tree.leaves(llm.engine.core.runner.storage.caches[3]))
+    return sum(pool.nbytes for pool in jax.tree.leaves(llm.engine._core.runner.storage.caches[3]))
 
 
 def test_8_bits_take_a_quarter_and_tiers_and_sessions_change_no_more(demo_folder, cold, tmp_path):

@@ -99,16 +99,16 @@ def test_idle_prefixes_are_evicted_from_their_ends_and_oldest_first(llm, cold):
 @pytest.mark.parametrize(("snapshots", "cached"), [(0.9, [0, 0, 0]), (2.5, [32, 32, 0])])
 def test_snapshots_stay_within_their_budget(demo_folder, cold, snapshots, cached):
     llm = load_small(
-        demo_folder, snapshot_bytes=int(snapshots * cold.engine.core.runner.storage.snapshot_bytes)
+        demo_folder, snapshot_bytes=int(snapshots * cold.engine._core.runner.storage.snapshot_bytes)
     )
     prompts = [random_ids(seed, 40) for seed in range(3)]
     for prompt in prompts:
         llm.generate(prompt, **REPLY)
     assert llm.stats.snapshots == int(snapshots)
-    held = llm.engine.core._scheduler.block_manager.tree.snapshots.values()
+    held = llm.engine._core._scheduler.block_manager.tree.snapshots.values()
     assert (
         sum(x.nbytes for each in held for layer in each.values() for x in layer)
-        <= llm.engine.core.options.snapshot_bytes
+        <= llm.engine._core.options.snapshot_bytes
     )
     replies = [llm.generate(prompt, **REPLY) for prompt in prompts[::-1]]
     assert [reply.cached_tokens for reply in replies] == cached
@@ -132,7 +132,7 @@ def test_clearing_prefixes(llm):
 
 
 def test_a_batch_computes_its_document_once_with_room_for_few_snapshots(demo_folder, cold):
-    llm = load_small(demo_folder, snapshot_bytes=2 * cold.engine.core.runner.storage.snapshot_bytes)
+    llm = load_small(demo_folder, snapshot_bytes=2 * cold.engine._core.runner.storage.snapshot_bytes)
     prompts = [DOCUMENT[:96] + random_ids(seed, 18) for seed in range(1, 13)]
     assert_as_cold(llm.generate(prompts, **REPLY), prompts, cold)
     assert llm.stats.tokens == 96 + 12 * (18 + 4)

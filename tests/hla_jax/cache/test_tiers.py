@@ -26,7 +26,7 @@ def on_disk(demo_folder, tmp_path):
 @pytest.mark.parametrize("settings", [{}, {"eviction": "lru", "prefetch": False}])
 def test_a_tenth_on_the_device_gives_the_resident_logits(demo_folder, cold, settings):
     llm = load_small(demo_folder, **TIERS, **settings)
-    storage = llm.engine.core.runner.storage
+    storage = llm.engine._core.runner.storage
     storage.caches = jax.tree.map(lambda array: array * np.nan, storage.caches)
     assert storage.caches[3].latents.pool.shape[:2] == (3, 16)
     within(llm.logits(IDS), cold.logits(IDS), 1e-4)
@@ -155,7 +155,7 @@ def test_what_fits_no_tier_is_refused_with_the_sizes(demo_folder, tmp_path):
 
 def test_nothing_compiles_after_warm_up(demo_folder):
     llm = load_small(demo_folder, **TIERS)
-    llm.engine.core.warm_up(max_patches=1)
+    llm.engine._core.warm_up(max_patches=1)
     counter = CompilationCounter()
     for seed in range(12):
         session = llm.session().append(IDS[: 1 + 35 * seed])

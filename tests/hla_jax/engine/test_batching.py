@@ -19,7 +19,7 @@ GREEDY = {"ignore_eos": True, "logprobs": 20}
 
 def layer_groups(llm):
     """The layers of each dispatch that it has made."""
-    return [group.layers for own in llm.engine.core.runner.executor._groups.values() for group in own]
+    return [group.layers for own in llm.engine._core.runner.executor._groups.values() for group in own]
 
 
 @fast_engine_backends
@@ -47,7 +47,7 @@ def test_selections_do_not_depend_on_where_the_pages_are():
     folder, expected = golden()
     llm = load_small(folder, step_tokens=5, page_size=8)
     llm.generate([[1] * 9, [2] * 30, [3] * 17], max_new_tokens=20, ignore_eos=True)
-    allocation = (block_manager := llm.engine.core._scheduler.block_manager).open(len(expected["input_ids"]))
+    allocation = (block_manager := llm.engine._core._scheduler.block_manager).open(len(expected["input_ids"]))
     assert list(allocation.pages) != sorted(allocation.pages)
     block_manager.close(allocation)
     trace = llm.trace(expected["input_ids"])
@@ -91,7 +91,7 @@ def test_preempted_requests_equal_their_solo_runs(demo_folder, backend):
 @fast_engine_backends
 def test_a_reused_slot_and_its_pages_leave_no_trace(demo_folder, backend):
     llm = load_small(demo_folder, backend, step_tokens=16)
-    runner, equations = llm.engine.core.runner, Equations(demo_folder)
+    runner, equations = llm.engine._core.runner, Equations(demo_folder)
     runner.storage.caches = jax.tree.map(lambda array: jnp.full_like(array, jnp.nan), runner.storage.caches)
     for ids in (random_ids(0, 37), [5], random_ids(1, 18)):
         within(llm.logits(ids), equations(ids)["logits"])
@@ -107,7 +107,7 @@ def test_decoding_on_the_cache_equals_one_pass(demo, demo_folder):
 @pytest.mark.parametrize("layers_at_once", [3, 20])
 def test_a_dispatch_can_take_any_number_of_layers(demo_folder, demo, layers_at_once):
     llm, ids = load_small(demo_folder, step_tokens=1), random_ids(0, 40)
-    llm.engine.core.runner._group_for_one_token = layers_at_once
+    llm.engine._core.runner._group_for_one_token = layers_at_once
     within(llm.logits(ids), demo.logits(ids))
     assert layer_groups(llm)[0] == range(min(layers_at_once, len(llm.model.layers)))
 

@@ -1,6 +1,7 @@
 """`llm.engine`: submit, step and abort."""
 
 import collections
+import contextlib
 import inspect
 import typing
 
@@ -9,6 +10,7 @@ import pytest
 import hla_jax
 from hla_jax.engine.engine import OPTIONS
 from hla_jax.engine.options import GenerationOptions
+from hla_jax.engine.requests import Generation
 
 from support.caching import REPLY, assert_as_cold, noise_image
 from support.checkpoints import ROOT, load_small, random_ids
@@ -111,6 +113,25 @@ def test_every_option_is_a_named_parameter_with_the_engines_default():
     for method in (hla_jax.LLM.generate, hla_jax.LLM.chat):
         parameters = inspect.signature(method).parameters
         assert {name: parameters[name].default for name in OPTIONS} == defaults
+
+
+def test_after_an_unforeseen_error_only_its_request_fails(demo, monkeypatch):
+    receive, engine, options = Generation.receive, demo.engine, {"max_new_tokens": 6, "ignore_eos": True}
+
+    def faulty(self, position, *rest):
+        if self.tokens[0] == 2 and position == 3:
+            raise RuntimeError("unforeseen")
+        receive(self, position, *rest)
+
+    expected = demo.generate([1], **options)
+    monkeypatch.setattr(Generation, "receive", faulty)
+    sound, failing = (engine.submit([token], **options) for token in (1, 2))
+    last = {}
+    for _ in range(30):
+        with contextlib.suppress(RuntimeError):
+            last |= {event.request_id: event for event in engine.step()}
+    assert not engine.busy and str(last[failing].error) == "unforeseen"
+    assert last[sound].completion.tokens == expected.tokens
 
 
 def test_the_manuals_loop_runs(demo, capsys):

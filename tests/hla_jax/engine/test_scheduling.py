@@ -23,19 +23,19 @@ def cold(demo_folder):
 def submitted(llm, prompt, images=(), **options):
     """As a call of its own."""
     (request,) = llm.engine.continuations(llm._read(prompt, images), REPLY | options)
-    llm.engine.core.submit([request])
+    llm.engine._core.submit([request])
     return request
 
 
 def running(llm):
     """The scheduler's record of each request that has a slot."""
-    return {each.request: each for each in llm.engine.core._scheduler.running}
+    return {each.request: each for each in llm.engine._core._scheduler.running}
 
 
 def order_of_ends(llm, requests):
     order = []
     while len(order) < len(requests):
-        llm.engine.core.step()
+        llm.engine._core.step()
         order += [nth for nth, each in enumerate(requests) if each.done and nth not in order]
     return order
 
@@ -55,14 +55,14 @@ def test_a_low_priority_ages_past_a_flood_of_higher_ones(demo_folder):
     while not low.done:
         while llm.stats.waiting < 5:
             submitted(llm, [2])
-        llm.engine.core.step()
+        llm.engine._core.step()
         assert llm.stats.steps < 2 * fairness.AGEING_STEPS
     assert llm.stats.steps > fairness.AGEING_STEPS
 
 
 def test_a_deadline_ends_running_and_waiting_requests_and_no_other(demo_folder, cold, monkeypatch):
     llm = load_small(demo_folder)
-    monkeypatch.setattr(llm.engine.core, "_now", lambda: llm.engine.core._steps)
+    monkeypatch.setattr(llm.engine._core, "_now", lambda: llm.engine._core._steps)
     patient = submitted(llm, [1], timeout=100)
     with pytest.raises(hla_jax.DeadlineError, match="within its 3 s"):
         llm.generate([[2]] * 5, timeout=3, ignore_eos=True)
@@ -86,7 +86,7 @@ def test_a_long_prompt_is_sliced_while_another_call_decodes(demo_folder, cold, m
     llm, prompt = load_small(demo_folder, max_slowdown=max_slowdown), random_ids(0, 250)
     short, long, steps = submitted(llm, [1], max_new_tokens=200), submitted(llm, prompt), 0
     while not long.done:
-        llm.engine.core.step()
+        llm.engine._core.step()
         assert len(short.tokens) == 1 + (steps := steps + 1)
     assert (llm.stats.sliced_steps > 0, steps > 12) == (is_sliced, is_sliced)
     assert_as_cold([long.completion()], [prompt], cold)
@@ -101,9 +101,9 @@ def test_one_calls_batch_is_not_sliced(demo_folder):
 def test_a_short_prompt_passes_a_long_one_that_has_begun(demo_folder):
     llm = load_small(demo_folder)
     long = submitted(llm, random_ids(0, 400))
-    llm.engine.core.step()
+    llm.engine._core.step()
     short = submitted(llm, random_ids(1, 12))
-    llm.engine.core.step()
+    llm.engine._core.step()
     assert (len(short.tokens), running(llm)[long].computed) == (13, 116)
 
 
@@ -114,7 +114,7 @@ def test_a_long_prompt_and_a_stream_of_shorter_ones_both_advance_in_slices(demo_
     while not long.done:
         if sum(not each.done for each in shorts) < 2:
             shorts.append(submitted(llm, random_ids(1 + len(shorts), 12), max_new_tokens=1))
-        llm.engine.core.step()
+        llm.engine._core.step()
     assert llm.stats.sliced_steps > 20 and llm.stats.steps < 2 * len(prompt) / MIN_SLICE
     assert sum(each.done for each in shorts) >= 3
     assert long.completion().tokens == cold.generate(prompt, max_new_tokens=1, ignore_eos=True).tokens
@@ -123,13 +123,13 @@ def test_a_long_prompt_and_a_stream_of_shorter_ones_both_advance_in_slices(demo_
 def test_an_image_is_encoded_a_part_at_a_time_between_steps_of_decoding(demo_folder, cold):
     llm, image = load_small(demo_folder), noise_image(0)
     short = submitted(llm, [1], max_new_tokens=200)
-    llm.engine.core.step()
+    llm.engine._core.step()
     looking, waits = submitted(llm, "a", [image]), 0
     while not looking.done:
         before = len(short.tokens)
-        llm.engine.core.step()
+        llm.engine._core.step()
         assert len(short.tokens) == before + 1
-        waits += bool(llm.engine.core.runner.images._in_progress)
+        waits += bool(llm.engine._core.runner.images._in_progress)
     assert waits == llm.model.config.vision.layers + 1
     assert (llm.stats.images_encoded, llm.stats.image_cache_hits) == (1, 0)
     assert_as_cold([looking.completion()], ["a"], cold, [[image]])
@@ -150,7 +150,7 @@ def test_the_slice_settles_where_a_step_takes_the_allowed_time(token_seconds, ex
 def test_long_requests_leave_room_for_short_ones(demo_folder, cold):
     llm, prompts = load_small(demo_folder), [*(random_ids(seed, 250) for seed in range(3)), [1]]
     requests = [submitted(llm, prompt) for prompt in prompts]
-    llm.engine.core.step()
+    llm.engine._core.step()
     assert [each in running(llm) for each in requests] == [True, False, False, True]
     assert order_of_ends(llm, requests) == [3, 0, 1, 2]
     assert_as_cold([each.completion() for each in requests], prompts, cold)
@@ -160,7 +160,7 @@ def test_requests_that_have_grown_long_make_room(demo_folder, cold):
     llm, prompts = load_small(demo_folder), [random_ids(seed, 140) for seed in range(2)]
     longs = [submitted(llm, prompt, max_new_tokens=115) for prompt in prompts]
     while llm.stats.free_pages > 2:
-        llm.engine.core.step()
+        llm.engine._core.step()
     short = submitted(llm, random_ids(9, 60))
     assert order_of_ends(llm, [*longs, short])[0] == 2
     assert llm.stats.preemptions > 0
@@ -172,7 +172,7 @@ def test_questions_on_one_long_document_run_together(demo_folder):
     llm, document, most = load_small(demo_folder), random_ids(0, 320), 0
     requests = [submitted(llm, [*document, nth], max_new_tokens=20) for nth in range(4)]
     while not requests[-1].done:
-        llm.engine.core.step()
+        llm.engine._core.step()
         most = max(most, llm.stats.running)
     assert most == 4
 
@@ -185,12 +185,12 @@ def test_a_bad_option_is_named(demo, options):
 
 def test_a_higher_priority_takes_a_slot_and_one_call_does_not_take_all(demo_folder, cold):
     llm, prompts = load_small(demo_folder), [[nth] for nth in range(8)]
-    llm.engine.core.submit(batch := llm.engine.continuations(llm._read(prompts, ()), REPLY))
+    llm.engine._core.submit(batch := llm.engine.continuations(llm._read(prompts, ()), REPLY))
     later = submitted(llm, [9])
-    llm.engine.core.step()
+    llm.engine._core.step()
     assert [each in running(llm) for each in (*batch[:4], later)] == [True, True, True, False, True]
     urgent = submitted(llm, [10], priority=1)
-    llm.engine.core.step()
+    llm.engine._core.step()
     assert (len(urgent.tokens), later in running(llm), llm.stats.preemptions) == (2, False, 1)
     order_of_ends(llm, requests := [*batch, later, urgent])
     assert_as_cold([each.completion() for each in requests], [*prompts, [9], [10]], cold)
@@ -200,7 +200,7 @@ def test_idle_sessions_give_way_to_short_requests(demo_folder, cold):
     llm = load_small(demo_folder)
     sessions = [llm.session().append(random_ids(seed, 240)) for seed in range(2)]
     requests = [submitted(llm, random_ids(seed, 20)) for seed in (5, 6)]
-    llm.engine.core.step()
+    llm.engine._core.step()
     assert (llm.stats.running, llm.stats.sessions_dropped) == (2, 1)
     order_of_ends(llm, requests)
     replies = [sessions[0].fork().generate(**REPLY) for _ in range(2)]
@@ -214,4 +214,4 @@ def test_cancelled_requests_do_not_pile_up_behind_one_that_waits(demo_folder):
     for _ in range(5):
         submitted(llm, [1]).done = True
     submitted(llm, [1], max_new_tokens=0)
-    assert len(llm.engine.core._scheduler.waiting) == 1
+    assert len(llm.engine._core._scheduler.waiting) == 1

@@ -13,7 +13,7 @@ from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine import images as engine_images
 from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.families import presets, read_release
-from hla_jax.layers.executor import Flat
+from hla_jax.layers.executor import Flattener
 
 from support.checkpoints import editing_json, editing_tensors, golden, load_small, random_ids, within
 from support.family_cases import committed
@@ -174,7 +174,7 @@ def test_images_of_any_size_compile_nothing_after_warm_up(folder):
 @fast_engine_backends
 def test_the_towers_memory_is_linear_in_patches(backend):
     model = describe_model(read_release(presets.k31_tower()), backend)
-    flat, used = Flat.of(block := model.vision.blocks[0]), []
+    flat, used = Flattener.of(block := model.vision.blocks[0]), []
     for patches in (4096, 65536):
         inputs = (jax.ShapeDtypeStruct((patches, width), np.float32) for width in (1024, 64))
         lowered = engine_images._apply.lower(

@@ -39,7 +39,7 @@ def check(folder, prompt, completion):
 
 def test_mixed_batches_and_preemption_without_compiling(two_layers):
     llm, counter = load_small(two_layers, device_tokens=72, **SETTINGS), CompilationCounter()
-    llm.engine.core.warm_up(max_patches=1)
+    llm.engine._core.warm_up(max_patches=1)
     warmed, prompts = counter.count, [random_ids(length, length) for length in (3, 1, 37, 9, 2, 21, 5)]
     for prompt, completion in zip(prompts, llm.generate(prompts, max_new_tokens=14, **GREEDY), strict=True):
         check(two_layers, prompt, completion)
@@ -58,11 +58,11 @@ def test_a_prompts_chunks_are_on_both_stages_before_any_result_is_awaited(two_la
         return lambda *arguments: (events.append(event), function(*arguments))[1]
 
     llm, ids = load_small(two_layers, device_tokens=72, **SETTINGS), random_ids(0, 48)
-    run_stage = (executor := llm.engine.core.runner.executor).run_stage
+    run_stage = (executor := llm.engine._core.runner.executor).run_stage
     monkeypatch.setattr(
         executor, "run_stage", lambda stage, *rest: noting(stage.index, run_stage)(stage, *rest)
     )
-    monkeypatch.setattr(llm.engine.core, "_finish", noting("wait", llm.engine.core._finish))
+    monkeypatch.setattr(llm.engine._core, "_finish", noting("wait", llm.engine._core._finish))
     within(llm.logits(ids), Equations(two_layers)(ids)["logits"])
     assert events == [0, 1, 0, "wait", 1, 0, "wait", 1, "wait"]
 
@@ -90,7 +90,7 @@ def test_a_failed_and_an_interrupted_request_leave_the_others_sound(two_layers, 
         llm.generate([1, 255] * 15)
     next(steps)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm.engine.core, "_finish", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(llm.engine._core, "_finish", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         llm.generate(prompt * 2)
     list(steps)
     check(two_layers, prompt, sound.completion())

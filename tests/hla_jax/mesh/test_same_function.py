@@ -31,7 +31,7 @@ def load_on(mesh, folder, backend="auto", **engine):
     """Two sizes of step are compiled: one token, and 23, which no mesh divides and no prompt fills."""
     settings = {"step_tokens": 23, "max_sequences": 1, "page_size": 3} | engine
     llm = load_small(folder, backend, mesh=mesh, **settings)
-    runner = llm.engine.core.runner
+    runner = llm.engine._core.runner
     runner.buckets = [1, runner.buckets[-1]]
     runner.storage.caches = jax.tree.map(
         lambda array: jax.device_put(np.full(array.shape, np.nan, array.dtype), array.sharding),

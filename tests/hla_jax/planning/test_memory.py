@@ -53,7 +53,7 @@ def test_weights_cache_and_state_are_those_of_a_loaded_model(demo_folder, name, 
     folder = as_announced(folder, tmp_path) if name == "glm-fp8" else folder
     page = 64 * Degrees.parse(mesh or "tp=1").parts("tokens")
     llm = load_small(folder, dtype=dtype, mesh=mesh, page_size=64, max_sequences=3, device_tokens=3 * page)
-    weights, caches = held_by_devices(llm.model), held_by_devices(llm.engine.core.runner.storage.caches)
+    weights, caches = held_by_devices(llm.model), held_by_devices(llm.engine._core.runner.storage.caches)
     fullest = max(weights, key=lambda device: weights[device] + caches[device])
     memory = hla_jax.plan(folder, "cpu", 60, 3, mesh=mesh, dtype=dtype).memory
     assert memory.weights == weights[fullest]

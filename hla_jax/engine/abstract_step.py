@@ -11,13 +11,13 @@ from jax.stages import Traced
 import pallas_kernels as pk
 from hla_jax.layers import programs
 from hla_jax.layers.cache_spec import CacheSpec
-from hla_jax.layers.executor import Flat
+from hla_jax.layers.executor import Flattener
 from hla_jax.layers.model import Model
 from hla_jax.layers.stage import PER_DEVICE, StageContext
 from pallas_kernels.dispatch import dispatched
 
 
-class Programs:
+class AbstractStep:
     """Traces a step of `tokens` tokens in `sequences` sequences, each of which can reach `context`."""
 
     def __init__(
@@ -27,17 +27,17 @@ class Programs:
         pages = min(size.pages, -(-context // size.page_size))
         self._tokens = tokens
         self._fields = [(sequences + 1,), (sequences,), (sequences,), (sequences, pages)]
-        self._port, self._depth = Flat.of(model.output_port), model.config.depth
+        self._port, self._depth = Flattener.of(model.output_port), model.config.depth
 
     def embedding(self) -> Traced:
-        stage, table = self.stages[0], Flat.of(self.model.embedding)
+        stage, table = self.stages[0], Flattener.of(self.model.embedding)
         arrays = table.leaves(self.model.embedding), _ints(stage, self._tokens), self.sequences(stage)
         structures = self._port.structure, table.structure
         return programs.embed.trace(stage, *structures, self._depth, frozenset(), *arrays)
 
     def layer(self, index: int) -> Traced:
         stage, layer = self.stages[self.model.stages[index]], self.model.layers[index]
-        carry, flat = self.carry(stage), Flat.of(layer)
+        carry, flat = self.carry(stage), Flattener.of(layer)
         if layer.mixer.config.reuses_selection:
             rows = len(carry.first_bad), self.model.config.selection_of(index).most_selected
             carry = carry._replace(shared_selection=_shape(stage, rows, jnp.int32, PER_DEVICE))
@@ -51,7 +51,7 @@ class Programs:
         return programs.final_norm.trace(stage, self._port.structure, self._depth, *arrays)
 
     def head(self, rows: int = 1) -> Traced:
-        stage, matrix = self.model.stage_contexts(split=False)[-1], Flat.of(self.model.output_matrix)
+        stage, matrix = self.model.stage_contexts(split=False)[-1], Flattener.of(self.model.output_matrix)
         # A tied head is copied to the last stage.
         weights = [
             _shape(stage, leaf.shape, leaf.dtype, getattr(getattr(leaf, "sharding", None), "spec", None))

@@ -1,0 +1,75 @@
+"""Copies a session's KV cache and recurrent state out of an engine, and into one."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from hla_jax.cache.layout import Part
+from hla_jax.cache.session_cache import SessionCache
+from hla_jax.cache.tiers.disk_pages import LostPages
+from hla_jax.engine.core import EngineCore
+from hla_jax.errors import CapacityError
+
+
+class EvictedPages(LostPages):
+    """A session's cache was evicted during a save. The rest of the engine's cache is intact."""
+
+
+class SavedArrays(Protocol):
+    """Reads what `export_cache` yielded, by name."""
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray: ...
+
+    def pieces(
+        self, name: str, counts: list[int], row: tuple[int, ...], dtype: Any
+    ) -> Iterator[np.ndarray]: ...
+
+
+def export_cache(core: EngineCore, cache: SessionCache) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each array in named pieces, and unlocks the engine between them so that other requests go on."""
+    storage = core.runner.storage
+    for name, layer, nth, part in _named_parts(core):
+        for piece in storage.pieces(layer, nth, cache.tokens) if part.tokens_per_row else [None]:
+            with core.exclusive():
+                if not (dropped := cache.dropped):
+                    if piece:
+                        values = storage.read_rows(layer, nth, cache.pages, piece)
+                    else:
+                        values = storage.read_state(layer, nth, cache.state)
+                    storage.require_intact()
+            if dropped:
+                message = "other requests took the session's cache while it was being saved"
+                raise EvictedPages(CapacityError(message))
+            yield name, values
+
+
+def import_cache(core: EngineCore, tokens: int, saved: SavedArrays) -> SessionCache | None:
+    """Loads the cache of so many tokens. Returns None if there are none, or if there is no room."""
+    storage = core.runner.storage
+    if not tokens or not (cache := core.allocate_session(tokens)):
+        return None
+    try:
+        for name, layer, nth, part in _named_parts(core):
+            if not part.tokens_per_row:
+                state = saved.array(name, part.shape, "<f4")
+                with core.exclusive():
+                    cache.state.setdefault(layer, []).append(storage.state_from_host(layer, nth, state))
+                continue
+            pieces = list(storage.pieces(layer, nth, tokens))
+            arrays = saved.pieces(name, list(map(len, pieces)), part.shape, storage.size.dtype)
+            for piece, rows in zip(pieces, arrays, strict=True):
+                with core.exclusive():
+                    if not cache.dropped:
+                        storage.write_rows(layer, nth, cache.pages, piece, rows)
+                        storage.require_intact()
+    except BaseException:
+        del cache  # or the traceback would keep its pages held
+        raise
+    return cache
+
+
+def _named_parts(core: EngineCore) -> Iterator[tuple[str, int, int, Part]]:
+    for layer, parts in enumerate(core.runner.storage.parts):
+        for nth, part in enumerate(parts):
+            yield f"layers/{layer}/{nth}", layer, nth, part
