@@ -78,11 +78,12 @@ class LLM:
 
     @functools.cached_property
     def backends(self) -> dict[str, str]:
-        """The backend of each operator, as found in the programs of a decode step, or "unused".
+        """The backend of each operator, as found in the programs of a decode step.
 
         Where a backend has no kernel for a call and leaves it to XLA, that shows as "xla", or as "tpu+xla".
+        An operator that the model never calls is listed with the model's backend.
         """
-        return dict.fromkeys(("kda", "select", "attention"), "unused") | self._engine.backends()
+        return dict.fromkeys(("kda", "select", "attention"), self.model.backend) | self._engine.backends()
 
     @property
     def mesh(self) -> str | None:

@@ -18,7 +18,7 @@ every_case = pytest.mark.parametrize(("family", "kind"), CASES)
 def test_logits_and_the_greedy_continuation(family, kind, backend):
     folder, expected = golden(family, kind)
     llm = load_small(folder, backend, step_tokens=16)
-    assert set(llm.backends.values()) == {backend}
+    assert llm.backends == expected_dispatch(backend)
     within(llm.logits(expected["input_ids"]), expected["logits"])
     completion = llm.generate(expected["input_ids"], max_new_tokens=12, ignore_eos=True, logprobs=True)
     assert completion.tokens == expected["greedy_ids"].tolist()

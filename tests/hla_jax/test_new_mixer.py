@@ -92,7 +92,7 @@ def test_it_is_planned_with_its_own_cache_and_cost(folder, cold):
 def test_it_is_traced_inspected_and_verified(folder, cold):
     for layer, expected in zip(cold.trace(IDS).layers, equations(folder, IDS)[1], strict=True):
         within(layer.attn_out, expected)
-    assert "shifted" in str(hla_jax.inspect(folder)) and cold.backends["kda"] == "unused"
+    assert "shifted" in str(hla_jax.inspect(folder))
     assert hla_jax.verify(cold, cold, tokens=8, stages="layers").passed
 
 

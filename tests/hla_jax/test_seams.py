@@ -59,7 +59,8 @@ def test_an_adapter_attaches_to_every_matrix_through_one_method(demo_folder, dem
     within(adapted(IDS), merged(IDS))
 
     options = dataclasses.replace(llm.engine.config, step_tokens=16)
-    for _ in create_engine(adapted, options).steps([request := Logits(Tokens(IDS[0].tolist()), 256)]):
+    request = Logits(Tokens(IDS[0].tolist()), adapted.config.vocab_size)
+    for _ in create_engine(adapted, options).steps([request]):
         pass
     within(request.logits, merged(IDS)[0])
     with pytest.raises(hla_jax.ConfigError, match="structure has changed"):
