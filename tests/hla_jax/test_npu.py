@@ -36,6 +36,7 @@ report(kernels=sorted({name for name, _ in acl.launches}))
 """
 
 
+@pytest.mark.slow
 def test_a_mesh_is_refused_with_the_reason_unless_an_all_reduce_is_right():
     found = npu.run(MESHES, NPU_DOUBLE_CARDS=2)
     assert found["working"] == "tp=2"

@@ -33,13 +33,9 @@ main_backends = pytest.mark.parametrize("backend", ["reference", "xla", _backend
 _XLA, _REFERENCE = (_backend(name, pytest.mark.slow) for name in ("xla", "reference"))
 engine_backends = pytest.mark.parametrize("backend", [_backend("native"), *ON_DEVICE, _XLA, _REFERENCE])
 fast_engine_backends = pytest.mark.parametrize("backend", [_backend("native"), *ON_DEVICE, _XLA])
-_NATIVE_ENGINES = [
-    _backend(
-        name, *[pytest.mark.slow] * (name == "native:portable" and not pk.backend_problem("native:avx2"))
-    )
-    for name in pk.BACKENDS
-    if name.startswith("native:")
-]
+_INSTRUCTION_SETS = [name for name in pk.BACKENDS if name.startswith("native:")]
+_FASTEST = [name for name in _INSTRUCTION_SETS if not pk.backend_problem(name)][-1:]
+_NATIVE_ENGINES = [_backend(name, *[pytest.mark.slow] * (name not in _FASTEST)) for name in _INSTRUCTION_SETS]
 every_engine_backend = pytest.mark.parametrize("backend", [*_NATIVE_ENGINES, *ON_DEVICE, _XLA, _REFERENCE])
 
 

@@ -77,6 +77,7 @@ def test_with_every_block_kept_it_is_exact_selection():
     within(trace.logits, expected["logits"])
 
 
+@pytest.mark.slow
 def test_few_blocks_change_the_result_but_chunks_tiers_and_sessions_do_not(demo_folder, cold, tmp_path):
     ids, settings = random_ids(0, 200), {"top_k_blocks": 2, "block_tokens": 8}
     plain = load_small(demo_folder, prefix_cache=False, **settings)

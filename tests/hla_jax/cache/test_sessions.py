@@ -190,6 +190,7 @@ session.append([1]).save(sys.argv[2])
 """
 
 
+@pytest.mark.slow
 def test_another_process_goes_on_and_a_kill_leaves_its_earlier_save(saved, llm, cold, demo_folder):
     ended = subprocess.run([sys.executable, "-c", KILLED, demo_folder, saved], capture_output=True, text=True)
     assert ended.returncode == -signal.SIGKILL, ended.stderr

@@ -102,7 +102,7 @@ class Machine:
         assert stats.free_pages + stats.held_pages == stats.total_pages
 
 
-@pytest.mark.parametrize(("seed", "tiers"), [(0, False), (1, True)])
+@pytest.mark.parametrize(("seed", "tiers"), [(0, False), pytest.param(1, True, marks=pytest.mark.slow)])
 def test_outputs_equal_cold_runs_and_no_page_is_lost(demo_folder, cold, tmp_path, seed, tiers):
     settings = {"device_tokens": 48, "host_tokens": 80, "disk_dir": tmp_path, "disk_tokens": 384}
     machine = Machine(llm := load_small(demo_folder, **settings if tiers else {}), cold, seed, tmp_path)

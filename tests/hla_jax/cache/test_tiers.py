@@ -40,6 +40,7 @@ def test_a_tenth_on_the_device_gives_the_resident_logits(demo_folder, cold, sett
     assert disk == hla_jax.TierStats()
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_rows_that_fit_the_device_at_once_give_the_same_bits(demo_folder, cold):
     llm = load_small(demo_folder, step_tokens=1, **TIERS)
@@ -116,6 +117,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_folder_and_leave_nothing_for_good(demo_folder, cold, tmp_path):
     settings = {"device_tokens": 48, "disk_dir": tmp_path, "disk_tokens": 464}
     session = (llm := load_small(demo_folder, **settings)).session().append(IDS[:200])

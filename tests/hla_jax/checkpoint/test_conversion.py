@@ -81,6 +81,7 @@ def test_the_command_reports_and_carries_no_code(hla, source, target, tmp_path):
     assert names_in(tmp_path) == ["new", "source", "target"]
 
 
+@pytest.mark.slow
 def test_after_sigkill_nothing_loads_and_finished_pieces_are_kept(hla, source, target, tmp_path):
     command = [sys.executable, "-c", KILLED_IN_THE_SECOND_PIECE, "convert", source, target]
     assert subprocess.run(command, check=False).returncode == -signal.SIGKILL

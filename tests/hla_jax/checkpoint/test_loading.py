@@ -34,6 +34,7 @@ def test_jax_adopts_the_buffers_that_were_read_into(demo_folder, monkeypatch):
     assert addresses == {buffer.ctypes.data for buffer in buffers}
 
 
+@pytest.mark.slow
 def test_the_loaders_scratch_memory_does_not_grow_with_depth(tmp_path):
     scratch, sizes = [], []
     for layers in (4, 12):

@@ -55,6 +55,7 @@ def test_selections_do_not_depend_on_where_the_pages_are():
     within(trace.logits, expected["logits"])
 
 
+@pytest.mark.slow
 @needs_native
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.optimized

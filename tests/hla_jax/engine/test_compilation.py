@@ -48,6 +48,7 @@ def test_93_layers_compile_as_few_programs_as_13(tmp_path):
     assert 0 < counts[2] == counts[1]
 
 
+@pytest.mark.slow
 def test_a_second_start_takes_everything_from_the_disk_cache(demo_folder, tmp_path):
     program = f"""
 import collections, jax, hla_jax

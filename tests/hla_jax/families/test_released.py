@@ -27,6 +27,7 @@ def expanded(patterns):
                 yield pattern["name"].format(L=layer, E=expert), (tuple(pattern["shape"]), pattern["dtype"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count"),
     [("kimi-k3.1-pro", 497_340), ("kimi-k3", 497_220), ("kimi-linear-48b-a3b-instruct", 20_493)],

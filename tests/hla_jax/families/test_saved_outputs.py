@@ -55,6 +55,7 @@ def test_a_rounded_product_is_not_fused_into_its_sum():
     np.testing.assert_array_equal(jax.jit(lambda a, b: rounded(a * b) + b)(a, b), a * b + b)
 
 
+@pytest.mark.slow
 @needs_native
 @each_architecture
 @pytest.mark.optimized

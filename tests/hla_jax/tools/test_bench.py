@@ -96,6 +96,7 @@ def test_the_plot_has_a_bar_for_each_program_and_phase():
     assert [[bar.get_width() for bar in axes.patches] for axes in figure.axes] == [[9, 6], [3, 2]]
 
 
+@pytest.mark.slow
 def test_the_conversion_benchmark_runs_the_command_and_cleans_up(hla, tmp_path, monkeypatch):
     monkeypatch.setattr(conversion, "SIZES", [5000])
     monkeypatch.setattr(

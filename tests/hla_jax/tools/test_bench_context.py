@@ -80,6 +80,7 @@ def test_depth_decodes_after_a_short_cache_and_a_long_one(tmp_path, monkeypatch)
     assert starts == {"short": 65, "long": 257}
 
 
+@pytest.mark.slow
 def test_the_second_question_hits_a_prefix_and_gets_the_same_answer():
     report = prefixes._second_question("auto", 2048, rounds=1)
     assert (report["prefix_hits"], report["difference"]) == (2, 0)

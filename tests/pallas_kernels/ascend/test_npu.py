@@ -176,12 +176,14 @@ def test_an_acl_error_fails_the_start_up_test_and_leaves_nothing_broken(working)
     assert working["recovered"]
 
 
+@pytest.mark.slow
 def test_a_second_process_runs_a_kernel_from_a_cached_executable(working, keeping_executables):
     second = npu.run(KERNELS + THROUGH_THE_CACHE, **keeping_executables)
     assert not working["from_cache"]
     assert second["from_cache"] and second["right"]
 
 
+@pytest.mark.slow
 def test_a_plugin_that_skips_custom_calls_is_caught():
     npu.need_compiler()
     program = """
@@ -204,6 +206,7 @@ report(cpu=len(jax.devices("cpu")), facts=device.metadata())
     assert found["cpu"] == 1
 
 
+@pytest.mark.slow
 def test_a_plugin_that_refuses_an_operation_or_gets_it_wrong_is_caught():
     npu.need_compiler()
     found = npu.run(KERNELS + HALF_WORKING)
@@ -213,6 +216,7 @@ def test_a_plugin_that_refuses_an_operation_or_gets_it_wrong_is_caught():
     assert found["sort"] == "XLA's sort gave a wrong answer"
 
 
+@pytest.mark.slow
 def test_each_missing_part_of_cann_has_its_remedy(tmp_path):
     npu.need_compiler()
     program = """
@@ -234,6 +238,7 @@ def test_each_missing_part_of_cann_has_its_remedy(tmp_path):
     assert found["facts"]["known_answer"] == "not run"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "changes", "remedy"),
     [
