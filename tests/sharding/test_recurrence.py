@@ -41,6 +41,7 @@ def test_packed_sequences_with_initial_states_wherever_they_cross_devices(device
         trees_close(actual, pk.kda(*arrays, "reference", **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("explicit", [False, True])
 def test_gradients_equal_one_devices(explicit):
     arrays, states = inputs(45, 2)

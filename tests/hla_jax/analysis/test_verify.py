@@ -72,6 +72,7 @@ def test_bfloat16_passes_its_own_tolerance_and_not_float32s(demo, demo_folder):
     assert not hla_jax.verify(llm, demo, tokens=40, stages="layers", tolerance=2e-4).passed
 
 
+@pytest.mark.slow
 def test_the_command_with_all_stages_its_files_and_its_status(hla, folder, tmp_path, monkeypatch):
     cases = list(verification.small_cases())
     monkeypatch.setattr(verification, "small_cases", lambda: [case for case in cases if "norm" in case.name])

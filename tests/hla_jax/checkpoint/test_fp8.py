@@ -39,6 +39,7 @@ def test_matrices_stay_packed(glm):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["glm", "qwen3.5-moe"])
 @pytest.mark.parametrize("block", [(20, 24), (16, 32)])
 def test_any_matrix_in_partial_blocks_equals_its_exact_values(tmp_path, name, block):

@@ -73,6 +73,7 @@ def test_at_glms_widths_decoding_copies_no_weight_or_cache():
         assert step.layer(index).lower().compile().memory_analysis().temp_size_in_bytes < 4 * MIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "dtype", "tokens", "most_mib"),
     [

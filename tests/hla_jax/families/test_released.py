@@ -40,6 +40,7 @@ def test_expected_tensors_equal_the_released_ones(name, count):
     assert sum(map(tensor_bytes, ours.values())) == listed["total_size"]
 
 
+@pytest.mark.slow
 def test_names_equal_those_of_the_real_index():
     index = json.loads(gzip.decompress((released("kimi-k3") / f"{INDEX}.gz").read_bytes()))
     assert sorted(expected_tensors(release_of("kimi-k3")).keys() ^ index["weight_map"].keys())[:5] == []

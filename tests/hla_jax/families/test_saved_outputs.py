@@ -88,6 +88,7 @@ def test_the_module_gives_the_same_logits_and_has_gradients(name):
     assert np.float32(gradients["layers"][0]["mixer_port"]["gain"][...]).any()
 
 
+@pytest.mark.slow
 @each_architecture
 def test_bfloat16_stays_near_float32_before_any_choice_can_flip(name):
     folder, expected = committed(name)

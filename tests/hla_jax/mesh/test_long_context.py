@@ -21,14 +21,15 @@ def two_layers(tmp_path_factory):
     return write_random(tmp_path_factory.mktemp("two"), config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "mesh", "shared", "own"),
     [
         (None, "pp=2,sp=2,tp=2", BLOCKS, TIERS),
-        pytest.param(None, "sp=2,ep=2", {}, {}, marks=pytest.mark.slow),
-        pytest.param(None, "sp=4", BLOCKS | {"block_attention": True}, {}, marks=pytest.mark.slow),
-        pytest.param("glm", "sp=2,tp=2", BLOCKS, TIERS, marks=pytest.mark.slow),
-        pytest.param("llama", "sp=2,tp=2", {}, TIERS, marks=pytest.mark.slow),
+        (None, "sp=2,ep=2", {}, {}),
+        (None, "sp=4", BLOCKS | {"block_attention": True}, {}),
+        ("glm", "sp=2,tp=2", BLOCKS, TIERS),
+        ("llama", "sp=2,tp=2", {}, TIERS),
     ],
 )
 def test_sessions_move_to_a_mesh_and_back(two_layers, tmp_path, case, mesh, shared, own):

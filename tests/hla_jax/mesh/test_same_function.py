@@ -46,8 +46,9 @@ def check_continuation(llm, expected):
     within(completion.logprobs, log_softmax(expected["greedy_logits"]).max(axis=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "mesh", [MIXED, *map(slow, ["sp=8", "ep=3", "tp=8", "pp=4", "sp=2,ep=2,tp=2", "sp=2,tp=4,attn_tp=2"])]
+    "mesh", [MIXED, "sp=8", "ep=3", "tp=8", "pp=4", "sp=2,ep=2,tp=2", "sp=2,tp=4,attn_tp=2"]
 )
 def test_k31_with_images(mesh):
     (folder, text), pictured = golden(), golden(part="image")[1]

@@ -215,6 +215,7 @@ def test_a_template_over_kimis_vocabulary(folder):
     assert ids == [259, *b"[EOS]", 257]
 
 
+@pytest.mark.slow
 def test_glm_chats_about_an_image(tmp_path):
     library, image = write_tokenizer(tmp_path), noise(0, 12, 48)
     placeholder, begin, end = map(

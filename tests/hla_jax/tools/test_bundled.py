@@ -63,6 +63,7 @@ def test_block_first_finds_a_key_in_a_million_tokens_of_unseen_text():
     assert evaluation.needle(llm, [2**20 - 12], [0.3], 1, haystack=UNSEEN[1]).metrics["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_with_its_indexer_scrambled_retrieval_collapses(llm, tmp_path):
     with editing_tensors(folder := copy_of(BUNDLED, tmp_path)) as tensors:
         for name in (name for name in tensors if ".indexer." in name):
