@@ -1,11 +1,13 @@
 """Priorities, deadlines, the queue's bound, slices and long requests' share. None changes a result."""
 
 import itertools
+import time
+from types import SimpleNamespace
 
 import pytest
 
 import hla_jax
-from hla_jax.engine import fairness
+from hla_jax.engine import core, fairness
 from hla_jax.engine.pacing import MIN_SLICE, Pacer
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sequence import ScheduledSequence
@@ -18,6 +20,19 @@ from support.checkpoints import load_small, random_ids
 @pytest.fixture(scope="module")
 def cold(demo_folder):
     return load_small(demo_folder, prefix_cache=False)
+
+
+@pytest.fixture
+def paced(demo_folder, monkeypatch):
+    """Loads a model whose steps take a second a token. On a real clock, compiling would widen the slices."""
+
+    def load(max_slowdown):
+        llm = load_small(demo_folder, max_slowdown=max_slowdown)
+        clock = SimpleNamespace(perf_counter=lambda: llm.engine._core._tokens, monotonic=time.monotonic)
+        monkeypatch.setattr(core, "time", clock)
+        return llm
+
+    return load
 
 
 def submitted(llm, prompt, images=(), **options):
@@ -82,8 +97,8 @@ def test_a_full_queue_refuses_a_new_call_until_there_is_room(demo_folder):
 
 
 @pytest.mark.parametrize(("max_slowdown", "is_sliced"), [(1.0001, True), (None, False)])
-def test_a_long_prompt_is_sliced_while_another_call_decodes(demo_folder, cold, max_slowdown, is_sliced):
-    llm, prompt = load_small(demo_folder, max_slowdown=max_slowdown), random_ids(0, 250)
+def test_a_long_prompt_is_sliced_while_another_call_decodes(paced, cold, max_slowdown, is_sliced):
+    llm, prompt = paced(max_slowdown), random_ids(0, 250)
     short, long, steps = submitted(llm, [1], max_new_tokens=200), submitted(llm, prompt), 0
     while not long.done:
         llm.engine._core.step()
@@ -107,8 +122,8 @@ def test_a_short_prompt_passes_a_long_one_that_has_begun(demo_folder):
     assert (len(short.tokens), running(llm)[long].computed) == (13, 116)
 
 
-def test_a_long_prompt_and_a_stream_of_shorter_ones_both_advance_in_slices(demo_folder, cold):
-    llm, prompt = load_small(demo_folder, max_slowdown=1.0001), random_ids(0, 200)
+def test_a_long_prompt_and_a_stream_of_shorter_ones_both_advance_in_slices(paced, cold):
+    llm, prompt = paced(1.0001), random_ids(0, 200)
     submitted(llm, [1], max_new_tokens=120)
     long, shorts = submitted(llm, prompt, max_new_tokens=1), []
     while not long.done:
