@@ -41,6 +41,7 @@ class LowRank(WeightFormat, nnx.Module):
         return matmul(x, self.matrix[...]) + matmul(matmul(x, self.down[...]), self.up[...])
 
 
+@pytest.mark.slow
 def test_an_adapter_attaches_to_every_matrix_through_one_method(demo_folder, demo):
     llm = load_small(demo_folder, layers="0:4")
     adapted, merged = llm.model, load_small(demo_folder, layers="0:4").model

@@ -77,6 +77,7 @@ def test_traffic_does_not_grow_with_the_sequence():
     assert 0 < short == long
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 5])
 def test_the_halo_of_a_convolution_also_from_several_devices_back(rows):
     rng, mesh = np.random.default_rng(rows), mesh_of(sp=8)

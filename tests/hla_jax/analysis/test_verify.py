@@ -27,6 +27,7 @@ def test_the_golden_files_pass_as_they_are(kind, part):
     assert wanted <= {check.part for check in result.checks}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", ["0:3", "3:6", "5:"])
 def test_a_run_of_streamed_layers_against_the_whole_models_trace(layers):
     folder, expected = golden()

@@ -13,6 +13,7 @@ from support.family_cases import committed
 SMALL_DEVICE = {"page_size": 4, "device_tokens": 8, "host_tokens": 248}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "settings"),
     [

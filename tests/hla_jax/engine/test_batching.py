@@ -113,6 +113,7 @@ def test_a_dispatch_can_take_any_number_of_layers(demo_folder, demo, layers_at_o
     assert layer_groups(llm)[0] == range(min(layers_at_once, len(llm.model.layers)))
 
 
+@pytest.mark.slow
 @needs_native
 @pytest.mark.optimized
 def test_a_deep_small_model_decodes_several_layers_at_once_to_the_same_bits(tmp_path):

@@ -23,6 +23,7 @@ def test_logits_cached_decoding_and_images(name, backend):
     check_against(load_small(folder, backend, step_tokens=16), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page_size", "step_tokens"), [(8, 5), (3, 16)])
 def test_glm_selects_whole_groups_and_the_tail_on_shuffled_pages_full_of_nan(page_size, step_tokens):
     folder, expected = committed("glm")
