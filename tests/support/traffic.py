@@ -87,7 +87,8 @@ def bytes_per_token(mesh, tokens):
         count * sent(collectives(step.layer(layers.index(layer)).lower())) for layer, count in counts.items()
     )
     return (
-        total + sum(sent(collectives(part().lower())) for part in (step.embedding, step.end, step.head))
+        total
+        + sum(sent(collectives(part().lower())) for part in (step.embedding, step.final_norm, step.head))
     ) / tokens
 
 
