@@ -37,6 +37,7 @@ def test_a_summarys_score_bounds_its_keys_scores():
     within(scores[7], bounds(q[7], weights[7], keys.reshape(-1, 6), 4), 1e-4)
 
 
+@pytest.mark.slow
 @every_backend
 @pytest.mark.parametrize("group", [1, 2])
 def test_both_stages_in_two_steps_over_shuffled_pages(backend, group):

@@ -19,6 +19,7 @@ from support.programs import described, step_of
 MIB = 1 << 20
 
 
+@pytest.mark.slow
 @fast_engine_backends
 def test_nothing_compiles_after_warm_up(demo_folder, backend):
     counter, rng = CompilationCounter(), np.random.default_rng(0)

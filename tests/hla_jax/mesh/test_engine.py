@@ -37,6 +37,7 @@ def check(folder, prompt, completion):
     within(completion.logprobs, expected.max(axis=1))
 
 
+@pytest.mark.slow
 def test_mixed_batches_and_preemption_without_compiling(two_layers):
     llm, counter = load_small(two_layers, device_tokens=72, **SETTINGS), CompilationCounter()
     llm.engine._core.warm_up(max_patches=1)
