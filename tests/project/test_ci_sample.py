@@ -11,13 +11,15 @@ from support.checkpoints import ROOT
 KDA = [f"tests/pallas_kernels/test_kda.py::test_scan[{case}]" for case in range(10)]
 MESH = [f"tests/hla_jax/mesh/test_engine.py::test_logits[{case}]" for case in range(9)]
 ALONE = "tests/hla_jax/test_cli.py::test_chat"
-CASES = [*KDA, *MESH, ALONE]
+LONG = "tests/project/test_install.py::test_wheel"
+CASES = [*KDA, *MESH, ALONE, LONG]
 
 
 def test_the_samples_of_four_turns_make_up_every_case():
     samples = [sampling.sample(CASES, set(), turn) for turn in range(7, 7 + sampling.ONE_IN)]
     assert set().union(*samples) == set(CASES)
-    assert all(ALONE in sample and len(sample) <= 7 for sample in samples)
+    assert all(ALONE in sample and len(sample - {LONG}) <= 7 for sample in samples)
+    assert sum(LONG in sample for sample in samples) == 1
 
 
 @pytest.mark.parametrize(
@@ -26,6 +28,7 @@ def test_the_samples_of_four_turns_make_up_every_case():
         ("pallas_kernels/kda/native.cc", KDA, MESH),
         ("tests/pallas_kernels/test_kda.py", KDA, MESH),
         ("sharding/rules.py", MESH, KDA),
+        ("pyproject.toml", [LONG], KDA),
     ],
 )
 def test_a_touched_suite_runs_whole(file, whole, sampled):
@@ -37,6 +40,7 @@ def test_every_pattern_of_the_table_matches_a_file():
     for source, suites in sampling.SUITES_OF.items():
         assert any(ROOT.glob(source)), source
         assert all(any(ROOT.glob(f"tests/{suite}")) for suite in suites), source
+    assert all(any(ROOT.glob(f"tests/{suite}")) for suite in sampling.LONG_SUITES)
 
 
 def test_a_change_is_the_recent_commits_and_the_work_tree_or_all_since_a_base(tmp_path, monkeypatch):

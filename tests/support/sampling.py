@@ -9,6 +9,14 @@ from fnmatch import fnmatch
 ONE_IN = 4
 RECENT_HOURS = 4
 
+# Their tests take about a minute each and have few cases, so they do not keep a case on every turn.
+LONG_SUITES = [
+    "hla_jax/planning/test_compiling.py",
+    "hla_jax/server/test_programs.py",
+    "hla_jax/tools/*",
+    "project/test_install.py",
+]
+
 # Beside these, a source file has the tests in the folder of the same name under tests/.
 SUITES_OF = {
     "hla_jax/layers/*": ["hla_jax/test_golden.py", "hla_jax/test_model.py", "hla_jax/test_transformers.py"],
@@ -68,16 +76,24 @@ def touched_suites(files):
 
 
 def sample(node_ids, suites, turn):
-    """Every test keeps a case, and any `ONE_IN` turns in a row run them all."""
+    """Any `ONE_IN` turns in a row run all cases. Outside `LONG_SUITES`, each test always keeps one."""
     cases = defaultdict(list)
     for node_id in sorted(node_ids, key=lambda node_id: zlib.crc32(node_id.encode())):
         cases[node_id.partition("[")[0]].append(node_id)
     kept = set()
     for test, own in cases.items():
-        touched = any(fnmatch(test.partition("::")[0], f"tests/{suite}") for suite in suites)
-        step = 1 if touched else min(ONE_IN, len(own))
-        kept.update(own[turn % step :: step])
+        if _is_in(test, suites):
+            kept.update(own)
+        elif _is_in(test, LONG_SUITES):
+            kept.update(own[(turn + zlib.crc32(test.encode())) % ONE_IN :: ONE_IN])
+        else:
+            step = min(ONE_IN, len(own))
+            kept.update(own[turn % step :: step])
     return kept
+
+
+def _is_in(test, suites):
+    return any(fnmatch(test.partition("::")[0], f"tests/{suite}") for suite in suites)
 
 
 def turn_of_head(root):
