@@ -19,9 +19,9 @@ SMALL_DEVICE = {"page_size": 4, "device_tokens": 8, "host_tokens": 248}
     [
         ("llama", SMALL_DEVICE),
         ("qwen3.5", SMALL_DEVICE),
-        pytest.param("glm", SMALL_DEVICE | {"top_k_blocks": 64, "block_tokens": 4}, marks=pytest.mark.slow),
-        pytest.param("glm-fp8", SMALL_DEVICE | {"page_size": 3}, marks=pytest.mark.slow),
-        pytest.param("qwen3.5", {"page_size": 4, "backend": "xla"}, marks=pytest.mark.slow),
+        ("glm", SMALL_DEVICE | {"top_k_blocks": 64, "block_tokens": 4}),
+        ("glm-fp8", SMALL_DEVICE | {"page_size": 3}),
+        ("qwen3.5", {"page_size": 4, "backend": "xla"}),
     ],
 )
 def test_a_prefix_and_a_resumed_session_give_the_peers_logits(case, settings, tmp_path):
