@@ -20,6 +20,15 @@ class SessionState(NamedTuple):
         prompts.require_length(len(ids) + len(piece.ids))
         return Tokens(ids + piece.ids, [*spans, *(Span(len(ids) + at, each) for at, each in piece.images)])
 
+    def cache_for(self, context: Tokens) -> SessionCache | None:
+        """Returns the session's cache if `context` extends its tokens, with the same images among them.
+
+        Otherwise a request for `context` must start from the prefix cache.
+        """
+        if not (cache := self.cache) or cache.dropped or len(context.ids) <= cache.tokens:
+            return None
+        return cache if _head(context, cache.tokens) == _head(self.context, cache.tokens) else None
+
     def prefill(self, context: Tokens) -> Prefill:
         """Builds the request that computes what the cache lacks of `context`."""
         request = Prefill(Tokens(context.ids[:-1], context.images))
@@ -31,3 +40,9 @@ class SessionState(NamedTuple):
 def state_after(request: Request, context: Tokens, cache: SessionCache | None) -> SessionState:
     ids = max(context.ids, request.tokens, key=len)
     return SessionState(Tokens(ids, context.images), cache)
+
+
+def _head(context: Tokens, tokens: int) -> tuple[list[int], list[tuple[int, bytes]]]:
+    """Returns all that the cache of the first `tokens` tokens depends on."""
+    images = [(start, picture.digest) for start, picture in context.images if start < tokens]
+    return context.ids[:tokens], images

@@ -9,6 +9,7 @@ import zipfile
 import pytest
 
 import hla_jax
+from hla_jax.prompts.inputs import Tokens
 
 from support.caching import REPLY, TIERS, assert_as_cold, assert_same_completions, noise_image
 from support.checkpoints import ROOT, editing_tensors, golden, load_small, random_ids
@@ -199,3 +200,13 @@ def test_another_process_goes_on_and_a_kill_leaves_its_earlier_save(saved, llm, 
     assert assert_goes_on(session, cold).cached_tokens == 70
     session.save(saved)
     assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_its_cache_serves_only_a_context_that_extends_it(llm):
+    state = llm.session().append(PIECES[3]).append("a", [noise_image(0)]).append(PIECES[2]).state
+    ids, (span,) = state.context
+    other = span._replace(picture=llm.engine.prompts.picture(noise_image(1), "the image"))
+    for tokens in (ids, [*ids, 1], [*ids[:-1], 1, 2]):
+        assert state.cache_for(Tokens(tokens, [span])) is state.cache is not None
+    for tokens, spans in (ids[:-1], [span]), ([ids[0] ^ 1, *ids[1:]], [span]), (ids, [other]), (ids, []):
+        assert state.cache_for(Tokens(tokens, spans)) is None
