@@ -50,6 +50,9 @@ def serve(
     drain_seconds: Annotated[
         float, typer.Option(help="Time that open requests get after SIGTERM.")
     ] = Settings.drain_seconds,
+    stall_seconds: Annotated[
+        float, typer.Option(help="Time that a client may take to send its headers, or leave a reply unread.")
+    ] = Settings.stall_seconds,
     dtype: options.Dtype = "auto",
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
@@ -95,6 +98,7 @@ def serve(
         session_seconds,
         drain_seconds,
         trial if CANARY in chosen else None,
+        stall_seconds,
     )
     _init_distributed(coordinator, processes, process_id)
     if jax.process_count() > 1 and not all(each["mesh"] for each in chosen.values()):

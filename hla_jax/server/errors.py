@@ -1,8 +1,9 @@
 """Errors in OpenAI's format."""
 
+import itertools
 import logging
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -68,11 +69,15 @@ def unavailable(why: str) -> ApiError:
     return ApiError(503, "unavailable", why)
 
 
+def unsupported(name: str, value: Any) -> ApiError:
+    return ApiError(400, "unsupported_parameter", f"this server does not support {name}={brief(value)}", name)
+
+
 def api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError):
-        return _invalid(max(error.errors(), key=lambda fault: len(fault["loc"])))  # a union's best match
+        return _invalid(error.errors(), error.body)
     if isinstance(error, HTTPException):
         code = error.detail.lower().replace(" ", "_")
         return ApiError(error.status_code, code, error.detail, headers=error.headers)
@@ -89,16 +94,43 @@ def log_fault(error: BaseException) -> None:
     log.error("%s at:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)).rstrip())
 
 
-def _invalid(fault: Mapping[str, Any]) -> ApiError:
-    path = [part for part in fault["loc"][1:] if isinstance(part, int) or not _names_a_type(part)]
+def _invalid(faults: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
+    """Reports one fault. Of a union's members, it is that of the one which read furthest."""
+
+    def progress(fault: Mapping[str, Any]) -> tuple[int, list[int], bool]:
+        path = _path(fault, body)
+        return len(path), [part for part in path if isinstance(part, int)], not _is_of_another_type(fault)
+
+    fault = max(faults, key=progress)
+    path = _path(fault, body)
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")[:200]
     if fault["type"] == "extra_forbidden":
-        message = f"this server does not support {name}={brief(fault['input'])}"
-        return ApiError(400, "unsupported_parameter", message, name)
-    message = fault["msg"].removeprefix("Value error, ")[:500]
+        return unsupported(name, fault["input"])
+    tied = [each for each in faults if _path(each, body) == path] if _is_of_another_type(fault) else [fault]
+    first, *others = dict.fromkeys(each["msg"].removeprefix("Value error, ") for each in tied)
+    message = " or ".join([first, *(each.removeprefix("Input should be ") for each in others)])[:500]
     return ApiError(400, "invalid_parameter", f"{name or 'the body'}: {message}", name or None)
 
 
-def _names_a_type(part: str) -> bool:
-    """Pydantic's paths also say which member of a union was tried."""
-    return part in ("str", "int", "constrained-str") or "[" in part
+def _is_of_another_type(fault: Mapping[str, Any]) -> bool:
+    is_no_word = fault["type"] == "literal_error" and not isinstance(fault["input"], str)
+    return is_no_word or fault["type"].endswith("_type")
+
+
+def _path(fault: Mapping[str, Any], body: Any) -> list[str | int]:
+    """Locates a fault in the body. Pydantic's own path also says which member of each union was tried."""
+    source, *parts = fault["loc"]
+    if source != "body":
+        return parts
+    path, value = [], body
+    for part, following in itertools.zip_longest(parts, parts[1:]):
+        if isinstance(value, dict):
+            is_step = part in value and not (part == value.get("type") and following in value)
+        else:
+            is_step = isinstance(value, list) and isinstance(part, int)
+        if is_step:
+            path.append(part)
+            value = value[part]
+        elif following is None and fault["type"] == "missing":
+            path.append(part)
+    return path

@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import gc
 import signal
-import socket
 import threading
 import time
 from collections.abc import Iterator
 
 import uvicorn
 
-from hla_jax.errors import ConfigError, brief
+from hla_jax.server.connections import Connections, listen
 from hla_jax.server.driver import Driver
 from hla_jax.server.errors import ApiError, log
 from hla_jax.server.routes import make_app
@@ -32,7 +31,7 @@ class Server:
     """The HTTP server. Its socket is listening as soon as it is constructed."""
 
     def __init__(self, settings: Settings, loaders: Loaders) -> None:
-        self._settings, self._loaders, self._socket = settings, loaders, _listen(settings.host, settings.port)
+        self._settings, self._loaders, self._socket = settings, loaders, listen(settings.host, settings.port)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.has_stray_threads = False
@@ -63,15 +62,21 @@ class Server:
             log_level="error",
             access_log=False,
         )
-        http = _Http(config)
-        serving, announcing = map(asyncio.create_task, (http.serve([self._socket]), self._announce(service)))
-        log.info("Listening on %s", self.url)
+        connections = Connections(http := _Http(config), service.metrics, self._settings.stall_seconds)
+        service.max_open = min(service.max_open, connections.limit * 3 // 4)  # the rest serve /health
+        tasks = http.serve(sockets=[]), connections.serve(self._socket), self._announce(service)
+        serving, accepting, announcing = map(asyncio.create_task, tasks)
+        log.info("Listening on %s for up to %d connections", self.url, connections.limit)
         service.load(self._loaders)
-        while not (self._stops or service.failure.done() or serving.done()):
+        while not (self._stops or service.failure.done() or serving.done() or accepting.done()):
             service.check_timeouts()
             await asyncio.sleep(_TICK_SECONDS)
         await self._drain(service)
         service.refuse_all("the server is shutting down")
+        accepting.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await accepting
+        self._socket.close()
         http.should_exit = True
         await asyncio.gather(serving, announcing)
         self.has_stray_threads = not await asyncio.to_thread(service.stop, _SHUTDOWN_SECONDS)
@@ -101,13 +106,3 @@ def follow(loaders: Loaders) -> None:
         signal.signal(number, signal.SIG_IGN)
     gc.freeze()
     driver.run()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=2048)
-    except (OSError, TypeError, ValueError) as cause:
-        raise ConfigError(f"cannot listen on {brief(host)}, port {port}: {cause}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each token would wait for an ACK
-    return listener

@@ -51,6 +51,10 @@ class Metrics(Collector):
         self.errors = Counter("hla_errors", "Errors, also inside streams.", [_LABEL, "code"], registry=own)
         self.tokens = Counter("hla_tokens", "Prompt, cached and generated.", [_LABEL, "kind"], registry=own)
         self.open_requests = Gauge("hla_open_requests", "Being read, waiting or running.", registry=own)
+        self.connections = Gauge("hla_connections", "Open connections.", registry=own)
+        self.dropped_connections = Counter(
+            "hla_dropped_connections", "Silent, unread, or past the limit.", ["reason"], registry=own
+        )
         self.sessions = Gauge("hla_sessions", "Open sessions.", registry=own)
         self.canary_share = Gauge("hla_canary_share", "Of requests, for the canary.", registry=own)
         self.compilations = Gauge("hla_compilations", "Programs compiled since readiness.", registry=own)

@@ -33,24 +33,29 @@ class RequestContext:
 
 
 class _Connection:
-    """Limits the body's size and idle time, and then watches for a disconnect."""
+    """Limits the body's size and slowness, and then watches for a disconnect."""
 
     def __init__(self, receive: Receive, send: Send) -> None:
         self.status: int | None = None
         self.cancel_scope = anyio.CancelScope()
         self._receive, self._send, self._bytes, self._is_answered = receive, send, 0, False
+        self._patience: float = settings.BODY_SILENCE_SECONDS  # waiting spends it, and data earns it back
         self._watcher: asyncio.Task[None] | None = None
 
     async def receive(self) -> Message:
         if self._watcher:
             await anyio.sleep_forever()
+        most, rate = settings.BODY_SILENCE_SECONDS, settings.MIN_BODY_BYTES_PER_SECOND
+        began = time.monotonic()
         try:
-            async with asyncio.timeout(settings.BODY_SILENCE_SECONDS):
+            async with asyncio.timeout(self._patience):
                 message = await self._receive()
         except TimeoutError:
-            reason = f"no data came for {settings.BODY_SILENCE_SECONDS} s"
+            reason = f"the body fell {most} s behind the least rate of {rate:,} bytes a second"
             raise ApiError(408, "body_timeout", reason) from None
-        self._bytes += len(message.get("body", b""))
+        size = len(message.get("body", b""))
+        self._patience = min(self._patience - (time.monotonic() - began) + size / rate, most)
+        self._bytes += size
         _require_size(self._bytes)
         if not message.get("more_body"):
             self._watcher = asyncio.create_task(self._watch())
@@ -107,7 +112,7 @@ class Middleware:
         if scope["method"] == "POST":
             if service.is_draining:
                 raise unavailable("the server is shutting down")
-            if service.open_requests >= service.settings.max_open:
+            if service.open_requests >= service.max_open:
                 reason = f"{service.open_requests} requests are open; try again later"
                 raise ApiError(429, "queue_full", reason)
             service.open_requests += 1

@@ -24,7 +24,7 @@ from hla_jax.server.service import Service
 from hla_jax.server.sessions import Entry
 from hla_jax.server.settings import MAIN
 from hla_jax.server.specs import RequestSpec
-from hla_jax.server.uploads import read_json, text_pieces
+from hla_jax.server.uploads import document_pieces, read_json
 
 _LARGE_BODY_BYTES = 1 << 16
 _TEXT_BODY = {"requestBody": {"required": True, "content": {"text/plain": {"schema": {"type": "string"}}}}}
@@ -182,7 +182,7 @@ async def upload(
     """Appends the body's text to the session, and prefills it as it arrives."""
     async with call.service.sessions.using(entry := call.session(session), changes=True):
         with call.service.sessions.draft_of(entry) as draft:
-            async for piece in text_pieces(request.stream()):
+            async for piece in document_pieces(request.headers.get("content-type", ""), request.stream()):
                 await call.append(draft, bodies.AppendBody(prompt=piece, priority=priority))
     return call.service.sessions.describe(entry)
 

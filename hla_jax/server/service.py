@@ -47,7 +47,7 @@ class Service:
         self.canary = Canary(settings.canary) if settings.canary else None
         self.sessions = SessionRegistry(settings.session_seconds, functools.partial(self._send, MAIN))
         self.models: dict[str, LLM] = {}
-        self.open_requests, self.began = 0, int(time.time())
+        self.open_requests, self.max_open, self.began = 0, settings.max_open, int(time.time())
         self.is_draining = False
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self._loop, self._started = asyncio.get_running_loop(), asyncio.Event()

@@ -10,7 +10,8 @@ MAIN, CANARY = "main", "canary"
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING, MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES = 32, 50_000, 200_000, 5_000_000
-BODY_SILENCE_SECONDS = 60
+BODY_SILENCE_SECONDS, MIN_BODY_BYTES_PER_SECOND = 60, 1024
+MAX_CONNECTIONS = 4096
 MAX_IMAGES, MAX_IMAGE_PIXELS = 16, 50_000_000
 MAX_CHOICES = 128
 MAX_REQUEST_TOKENS = 1 << 22  # prompt tokens over all choices; also log-probabilities in one response
@@ -53,12 +54,14 @@ class Settings:
     session_seconds: float = 600
     drain_seconds: float = 30
     canary: CanarySettings | None = None
+    stall_seconds: float = 30  # for a request's headers to come, and for a response to be read further
 
     def __post_init__(self) -> None:
         require_integer("--port", self.port, 0, 65_535)
         require_integer("--max-new-tokens", self.max_new_tokens, 1)
         require_above("--session-seconds", self.session_seconds, 0)
         require_above("--drain-seconds", self.drain_seconds, 0)
+        require_above("--stall-seconds", self.stall_seconds, 0)
         for key in (*self.api_keys, *([] if self.admin_key is None else [self.admin_key])):
             if not key or not all("!" <= character <= "~" for character in key):
                 raise ConfigError("a key must be visible ASCII characters, at least one, without spaces")

@@ -18,6 +18,11 @@ PIECE_CHARACTERS = 1 << 15
 # Where tokenizers start a new word anyway.
 _WORD_START = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
 _NOT_PUNCTUATION, _AS_SQUARE = bytes(set(range(256)) - set(b'[]{}",')), bytes.maketrans(b"{}", b"[]")
+# The escape of a high surrogate with no low one after it, or of a low one with no high one before it.
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:[89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u.)[c-fC-F][0-9a-fA-F]{2})"
+)
+_FORM_FIELDS = re.compile(r"(?a)[\w.%-]+=(?=.*?(?:\+|%[0-9A-F]{2}))[\w.~*%+&=-]+")
 
 
 def read_json(data: bytes) -> Any:
@@ -25,9 +30,17 @@ def read_json(data: bytes) -> Any:
         if (encoding := json.detect_encoding(data)) != "utf-8":
             data = data.decode(encoding).encode()
         _check_limits(data)
-        return pydantic_core.from_json(data, allow_inf_nan=False)
+        return pydantic_core.from_json(_without_lone_surrogates(data), allow_inf_nan=False)
     except ValueError as cause:
         raise ApiError(400, "invalid_json", f"the body is not JSON: {cause}") from None
+
+
+def _without_lone_surrogates(data: bytes) -> bytes:
+    """Replaces half an escaped emoji by U+FFFD. JavaScript writes one when it cuts a string."""
+    if b"\\ud" not in data and b"\\uD" not in data:
+        return data
+    # With escaped backslashes spelled by number, every backslash starts an escape.
+    return _LONE_SURROGATE.sub(rb"\\ufffd", data.replace(b"\\\\", b"\\u005c"))
 
 
 def _check_limits(data: bytes) -> None:
@@ -44,6 +57,25 @@ def _check_limits(data: bytes) -> None:
 def _require_at_most(count: int, most: int, what: str) -> None:
     if count > most:
         raise ApiError(400, "too_complex", f"the body has {count:,} {what}, past the limit of {most:,}")
+
+
+async def document_pieces(content_type: str, chunks: AsyncIterable[bytes]) -> AsyncIterator[str]:
+    """Yields an uploaded document's text, and refuses a form, whose framing would become part of it."""
+    kind, _, parameters = content_type.lower().partition(";")
+    if kind.startswith("multipart/") or "boundary=" in parameters:
+        raise _form_refusal()
+    # `curl --data-binary` gives plain text this type too, so only the text can tell.
+    may_be_form = kind.strip() == "application/x-www-form-urlencoded"
+    async for piece in text_pieces(chunks):
+        if may_be_form and _FORM_FIELDS.fullmatch(piece):
+            raise _form_refusal()
+        may_be_form = False
+        yield piece
+
+
+def _form_refusal() -> ApiError:
+    reason = "the body is a form; send the text itself, as `curl -T FILE` does, or as text/plain"
+    return ApiError(415, "not_text", reason)
 
 
 async def text_pieces(chunks: AsyncIterable[bytes]) -> AsyncIterator[str]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import random
 import socket
 
 import pytest
@@ -15,6 +16,10 @@ from support.serving import HELLO, about_images, answer_of, data_url, serving
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+def saying(part):
+    return {"messages": [{"role": "user", "content": [part]}]}
 
 
 @pytest.mark.parametrize(
@@ -36,7 +41,15 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         (COMPLETE, {"n": 100, "logprobs": 20, "max_tokens": 9999}, "log-probabilities"),
         (COMPLETE, {"prompt": "a" * 200_000}, "more tokens than the limit of 512"),
         (CHAT, {"messages": [{"role": "user", "content": "a" * 200_000}]}, "more tokens than the limit"),
-        (COMPLETE, {"stop": ["a"] * 17}, "stop"),
+        (COMPLETE, {"stop": ["a"] * 17}, "stop: List should have at most 16 items"),
+        (COMPLETE, {"stop": "a" * 257}, "stop: String should have at most 256 characters"),
+        (COMPLETE, {"stop": ["a", "a" * 257]}, "stop[1]: String should have at most 256 characters"),
+        (COMPLETE, {"stop": 5}, "stop: Input should be a valid string or a valid list"),
+        (COMPLETE, {"prompt": ["a", "b", 1]}, "prompt[2]: Input should be a valid string"),
+        (CHAT, saying({"type": "text"}), "messages[0].content[0].text: Field required"),
+        (CHAT, saying({"type": "text", "text": "a", "bold": 1}), "support messages[0].content[0].bold=1"),
+        (CHAT, saying({"type": "image_url", "image_url": {}}), "content[0].image_url.url: Field required"),
+        (CHAT, saying({"type": "input_audio"}), "content[0]: Input tag 'input_audio'"),
         (CHAT, {"response_format": {"type": "json_object"}}, "does not support response_format"),
         (CHAT, {"tools": [TOOL], "tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": [TOOL | {"function": {"name": "f", "strict": True}}]}, "strict"),
@@ -89,7 +102,6 @@ def test_no_path_or_url_is_opened(served, tmp_path):
     [
         (b"{", "invalid_json"),
         (b'{"prompt": "\xff"}', "invalid_json"),
-        (b'{"prompt": "\\ud800"}', "invalid_json"),
         (b'{"prompt": "a", "temperature": NaN}', "invalid_json"),
         (b'{"prompt": "a", "temperature": 1e999}', "invalid_parameter"),
         (b"[]", "invalid_parameter"),
@@ -111,6 +123,15 @@ def test_json_as_editors_save_it_and_with_brackets_in_its_text(served, demo, enc
     body = json.dumps({"prompt": prompt, "max_tokens": 0, "echo": True}, indent=1, ensure_ascii=False)
     answer = served.post(COMPLETE, body.replace("\n", "\r\n").encode(encoding))
     assert answer["choices"][0]["text"] == prompt
+
+
+def test_half_an_escaped_emoji_becomes_the_replacement_character(served):
+    rng, pieces = random.Random(0), ["\ud83d", "\ude00", "😀", "\\", "ud83d", "ude00", "a"]
+    prompts = ["".join(rng.choices(pieces, k=6)) for _ in range(128)]
+    choices = served.post(COMPLETE, {"prompt": prompts, "max_tokens": 0, "echo": True})["choices"]
+    expected = [each.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for each in prompts]
+    assert [each["text"] for each in choices] == expected
+    assert served.post(COMPLETE, b'{"prompt": "a", "\\uD83D": 1}', 400)["param"] == "\ufffd"
 
 
 def test_a_large_body_is_refused_by_its_header_or_as_it_comes(served, monkeypatch):

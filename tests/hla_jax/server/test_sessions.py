@@ -70,6 +70,20 @@ def test_a_failed_upload_leaves_the_session_as_it_was(served, demo, session):
     assert_answers_as(served.post(f"{session}/completions", ASK), demo.generate("abc", **LIBRARY))
 
 
+def test_a_form_is_refused_and_text_of_a_forms_type_is_taken(served, session):
+    form = {"content-type": "application/x-www-form-urlencoded"}  # also what `curl --data-binary` says
+    multipart = b'--x\r\nContent-Disposition: form-data; name="file"\r\n\r\na book\r\n--x--\r\n'
+    for body, headers in (
+        (multipart, {"content-type": "Multipart/Form-Data; boundary=x"}),
+        (multipart, {"content-type": "text/plain; boundary=x"}),
+        (b"text=" + b"a+book%0A" * 20, form),
+    ):
+        assert "curl -T" in served.post(f"{session}/document", body, 415, headers)["message"]
+    taken = [(b"a book", form), (b"x=1", form), (b"x=a+b\n", form), (b"x=a+b", TEXT)]
+    totals = [served.post(f"{session}/document", body, headers=headers)["tokens"] for body, headers in taken]
+    assert totals == [6, 9, 15, 20]
+
+
 def test_idle_sessions_expire_and_give_their_pages_back(demo):
     with serving(demo, session_seconds=0.5) as served:
         route = f"/v1/sessions/{served.post('/v1/sessions')['id']}"
