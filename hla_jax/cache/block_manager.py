@@ -8,7 +8,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hla_jax.cache.prefixes import PrefixTree, Snapshot
+from hla_jax.cache.prefixes import PrefixTree
+from hla_jax.cache.snapshots import Snapshot
 
 
 @dataclass

@@ -1,27 +1,29 @@
 """The prefix cache: a tree of pages keyed by content, some with a snapshot of the recurrent state."""
 
 import hashlib
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
+from hla_jax.cache.snapshots import SnapshotStore
 from hla_jax.prompts.inputs import Span
 
-Snapshot = dict[int, Any]  # one sequence's recurrent state, for each layer that has any
-IsAwaited = Callable[[bytes, int], bool]
+
+def root_key(scope: bytes) -> bytes:
+    """Returns the key that comes before a sequence's first page. Different scopes share no keys."""
+    return hashlib.blake2b(scope, digest_size=20).digest()
 
 
 def page_keys(
-    tokens: Sequence[int], images: Sequence[Span], page_size: int, pages: int, root: bytes = b""
+    tokens: Sequence[int], images: Sequence[Span], page_size: int, pages: range, key: bytes
 ) -> list[bytes]:
-    """Hashes each page with all before it, so a key is a path in the tree. Different roots share no keys."""
+    """Hashes each of `pages` with the key before it, starting from `key`, so a key is a path in the tree."""
     pictures = defaultdict[int, bytes](bytes)
     for span in images:  # an image's tokens are all one placeholder
         pictures[span.start // page_size] += span.start.to_bytes(4) + span.picture.digest
-    keys, key = [], hashlib.blake2b(root, digest_size=20).digest()
-    for nth, ids in enumerate(np.array(tokens[: pages * page_size], np.int32).reshape(pages, page_size)):
+    keys, rows = [], np.array(tokens[pages.start * page_size : pages.stop * page_size], np.int32)
+    for nth, ids in zip(pages, rows.reshape(len(pages), page_size), strict=True):
         key = hashlib.blake2b(key + ids.tobytes() + pictures.get(nth, b""), digest_size=20).digest()
         keys.append(key)
     return keys
@@ -35,10 +37,9 @@ class PrefixTree:
 
     def __init__(self, max_snapshots: int | None = None) -> None:
         self.max_snapshots = max_snapshots
-        self.snapshots: OrderedDict[bytes, Snapshot] = OrderedDict()
+        self.snapshots = SnapshotStore(max_snapshots or 0)
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
-        self._depths: dict[bytes, int] = {}  # of snapshots
 
     def __contains__(self, page: int) -> bool:
         return page in self._keys
@@ -55,11 +56,6 @@ class PrefixTree:
             usable -= 1
         return pages, usable
 
-    def use_snapshot(self, key: bytes) -> Snapshot | None:
-        if key in self.snapshots:
-            self.snapshots.move_to_end(key)
-        return self.snapshots.get(key)
-
     def page_of(self, key: bytes) -> int | None:
         return self._pages.get(key)
 
@@ -67,16 +63,6 @@ class PrefixTree:
         self._keys.pop(self._pages.get(key, -1), None)
         self._pages[key], self._keys[page] = page, key
 
-    def add_snapshot(self, key: bytes, depth: int, snapshot: Snapshot, is_awaited: IsAwaited) -> None:
-        """Adds a snapshot, and evicts the least recently used. Those that requests await go last."""
-        if key in self._pages:
-            self._depths[key], self.snapshots[key] = depth, snapshot
-            self.snapshots.move_to_end(key)
-        while len(self.snapshots) > (self.max_snapshots or 0):
-            spare = (each for each in self.snapshots if not is_awaited(each, self._depths[each]))
-            del self.snapshots[leaving := next(spare, next(iter(self.snapshots)))], self._depths[leaving]
-
     def remove(self, page: int) -> None:
         del self._pages[key := self._keys.pop(page)]
-        self.snapshots.pop(key, None)
-        self._depths.pop(key, None)
+        self.snapshots.remove(key)

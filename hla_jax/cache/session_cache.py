@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from hla_jax.cache.block_manager import BlockManager
-from hla_jax.cache.prefixes import Snapshot
+from hla_jax.cache.snapshots import Snapshot
 
 
 @dataclass(eq=False)

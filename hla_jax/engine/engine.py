@@ -92,7 +92,8 @@ class Engine:
                 self._core.handle_error(error)
                 raise
         with self._core.lock:  # another thread's step may be halfway through a request
-            events = [event for each, own in list(self._open.items()) if (event := own.next_event(each))]
+            due = ((each, self._open.get(each)) for each in self._core.news.take(self._open))
+            events = [event for each, own in due if own and (event := own.next_event(each))]
             for event in events:
                 if event.finished:
                     self._open.pop(event.request_id, None)
@@ -112,8 +113,11 @@ class Engine:
         """Queues requests as one call, which is taken whole or not at all. `step` reports their events."""
         reported = {next(self._ids): _Reported(request, len(request.tokens)) for request in requests}
         _require_room_for_images(requests)
-        self._core.submit(requests)
-        self._open.update(reported)
+        with self._core.lock:
+            self._core.submit(requests)
+            for request_id, own in reported.items():
+                self._core.news.watch(request_id, own.request)
+            self._open.update(reported)
         return list(reported)
 
     def steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:

@@ -2,23 +2,20 @@
 
 import bisect
 import itertools
-import operator
-import weakref
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from hla_jax.cache.block_manager import Allocation, BlockManager
-from hla_jax.cache.prefixes import Snapshot, page_keys
 from hla_jax.cache.session_cache import SessionCacheManager
 from hla_jax.cache.size import CacheSize
+from hla_jax.cache.snapshots import Snapshot, Standing
 from hla_jax.engine import fairness
 from hla_jax.engine.pacing import Pacer
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sequence import ScheduledSequence
-from hla_jax.engine.sharing import Prefix, end_marks, mark_forks
+from hla_jax.engine.sharing import Mark, Prefix, mark_forks
+from hla_jax.engine.waiting import BY_RANK, Deadlines, WaitingQueue
 
-_BY_RANK = operator.attrgetter("rank")
 _LOOKAHEAD = 256  # waiting requests whose snapshots are spared from eviction
 
 
@@ -34,6 +31,7 @@ class Chunk(NamedTuple):
     copy_from: int | None = None  # a shared page to copy first, into the page in which the chunk starts
     snapshot: Snapshot | None = None  # receives the recurrent state after the chunk
     share: float = 0.0  # the fraction of the step's prefill budget that it took, if `Pacer` sliced it
+    mark: Mark | None = None  # says how firmly the prefix cache keeps `snapshot`
 
     @property
     def request(self) -> Request:
@@ -76,9 +74,8 @@ class Scheduler:
         self._steps = self._submitted = 0
         self.block_manager = BlockManager(size.slots, size.pages, size.page_size, max_snapshots)
         self.session_caches = SessionCacheManager()
-        self.waiting: deque[ScheduledSequence] = deque()
+        self.waiting, self.deadlines = WaitingQueue(), Deadlines()
         self.running: list[ScheduledSequence] = []
-        self.with_deadlines = weakref.WeakSet[ScheduledSequence]()
         self.preemptions = self.prefix_hits = self.cached_tokens = self.copied_pages = 0
 
     def submit(self, requests: Sequence[Request], now: float) -> None:
@@ -89,13 +86,12 @@ class Scheduler:
             params, sequence.prefix, sequence.call = sequence.params, self._prefix_of(sequence), call
             sequence.rank = fairness.rank(params.priority, self._steps, serial)
             if params.timeout:
-                sequence.deadline = now + float(params.timeout) - params.waited
-                self.with_deadlines.add(sequence)
+                self.deadlines.add(sequence, now + float(params.timeout) - params.waited)
         if self._max_snapshots:
-            mark_forks([sequence.prefix for sequence in sequences])
-        self.waiting = deque(sequence for sequence in self.waiting if not sequence.done)
+            mark_forks([sequence.prefix for sequence in sequences if sequence.prefix])
+        self.waiting.purge()
         for sequence in (sequence for sequence in sequences if not sequence.done):
-            bisect.insort(self.waiting, sequence, key=_BY_RANK)
+            self.waiting.add(sequence)
 
     @property
     def unfinished(self) -> list[ScheduledSequence]:
@@ -115,23 +111,26 @@ class Scheduler:
         row = snapshots = 0
         for sequence, count, share in self._token_counts():
             mark = self._mark_within(sequence, count := min(count, self._step_tokens - row))
-            if count and not (mark and snapshots == self._max_snapshots):  # a step's snapshots coexist
-                stop = mark or sequence.computed + count
-                chunks.append(self._chunk(sequence, stop, row, share, bool(mark)))
+            if mark and snapshots == self._max_snapshots:  # a step's snapshots coexist
+                if mark.standing is Standing.KEPT or count > 1:
+                    continue
+                mark = None  # decoding does not wait for its turn
+            if count:
+                stop = mark.position if mark else sequence.computed + count
+                chunks.append(self._chunk(sequence, stop, row, share, mark))
                 row, snapshots = chunks[-1].rows.stop, snapshots + bool(mark)
         return chunks
 
     def publish(self, chunk: Chunk) -> None:
         """Adds a finished chunk's full pages and snapshot to the prefix cache."""
-        prefix = chunk.sequence.prefix
-        tree = self.block_manager.tree
-        depth = chunk.stop // self._size.page_size
-        prefix.publish(self.block_manager, chunk.allocation.pages, depth)
-        if chunk.snapshot is not None and depth <= len(prefix.keys):
-            tree.add_snapshot(prefix.keys[depth - 1], depth, chunk.snapshot, self._is_awaited)
+        if prefix := chunk.sequence.prefix:
+            prefix.publish(self.block_manager, chunk.allocation.pages, chunk.stop)
+            if chunk.mark and chunk.snapshot:
+                prefix.add_snapshot(self.block_manager, chunk.mark, chunk.snapshot, self._is_awaited)
 
     def _is_awaited(self, key: bytes, depth: int) -> bool:
-        return any(each.prefix.passes(key, depth) for each in itertools.islice(self.waiting, _LOOKAHEAD))
+        first = itertools.islice(self.waiting, _LOOKAHEAD)
+        return any(each.prefix and each.prefix.passes(key, depth) for each in first)
 
     def retire(self) -> None:
         """Frees the pages and slots of finished or cancelled requests, and of garbage-collected sessions."""
@@ -144,32 +143,31 @@ class Scheduler:
         while self.session_caches.drop_oldest(self.block_manager):
             pass
         for sequence in self.running:
-            sequence.prefix, sequence.is_stale = Prefix(), True
+            sequence.prefix, sequence.is_stale = None, True
 
     def restart(self) -> None:
         """Discards all state, even if it is inconsistent. Unfinished requests start again."""
-        sequences = sorted(self.unfinished, key=_BY_RANK)
+        sequences = sorted(self.unfinished, key=BY_RANK)
+        waiting = WaitingQueue()
         for sequence in sequences:
             sequence.allocation, sequence.computed = None, 0
             try:
                 sequence.request.recover()
             except Exception as error:  # the fault that interrupted the step, met again
                 sequence.request.fail(error)
-        self.waiting = deque(sequences)
+            waiting.add(sequence)
+        self.waiting = waiting
         self.running = []
         self.session_caches.forget()
         evicted, size = self.block_manager.evicted_pages, self._size
         self.block_manager = BlockManager(size.slots, size.pages, size.page_size, self._max_snapshots)
         self.block_manager.evicted_pages = evicted
 
-    def _prefix_of(self, sequence: ScheduledSequence) -> Prefix:
+    def _prefix_of(self, sequence: ScheduledSequence) -> Prefix | None:
         request = sequence.request
-        cache = request.start_cache
-        if request.done or (cache and not cache.dropped) or self._max_snapshots == 0:
-            return Prefix()
-        depth = request.first_wanted() // self._size.page_size
-        keys = page_keys(request.tokens, request.images, self._size.page_size, depth, sequence.params.scope)
-        return Prefix(keys, set(end_marks(depth) if self._max_snapshots else ()))
+        if request.done or request.needs_logits or self._max_snapshots == 0:  # a trace may replace values
+            return None
+        return Prefix(request, sequence.params.scope, self._size.page_size, bool(self._max_snapshots))
 
     def _token_counts(self) -> list[tuple[ScheduledSequence, int, float]]:
         """Returns (sequence, tokens, share of the prefill budget if sliced) for each one due in this step."""
@@ -185,13 +183,13 @@ class Scheduler:
             return [*decoding, *self._pacer.slices(in_order)]
         return [*decoding, *((sequence, sequence.remaining, 0.0) for sequence in ranked)]
 
-    def _mark_within(self, sequence: ScheduledSequence, count: int) -> int | None:
-        """Returns the position of the sequence's next snapshot, if `count` more tokens reach it."""
-        mark = sequence.prefix.next_mark(sequence.computed // (page_size := self._size.page_size))
-        return mark * page_size if mark and mark * page_size <= sequence.computed + count else None
+    def _mark_within(self, sequence: ScheduledSequence, count: int) -> Mark | None:
+        """Returns the sequence's next snapshot, if `count` more tokens reach it."""
+        prefix, start = sequence.prefix, sequence.computed
+        return prefix.next_mark(start, start + count, self.block_manager.tree.snapshots) if prefix else None
 
     def _chunk(
-        self, sequence: ScheduledSequence, stop: int, row: int, share: float, ends_at_mark: bool
+        self, sequence: ScheduledSequence, stop: int, row: int, share: float, mark: Mark | None
     ) -> Chunk:
         allocation, start = sequence.allocation, sequence.computed
         assert allocation
@@ -201,8 +199,8 @@ class Scheduler:
         begin = allocation.state, allocation.copy_from
         self.copied_pages += allocation.copy_from is not None
         self.block_manager.started(allocation)
-        snapshot: Snapshot | None = {} if ends_at_mark else None
-        return Chunk(sequence, allocation, start, sequence.computed, row, *begin, snapshot, share)
+        snapshot: Snapshot | None = {} if mark else None
+        return Chunk(sequence, allocation, start, sequence.computed, row, *begin, snapshot, share, mark)
 
     # A request joins its new list before it leaves the old one, so an interrupt cannot lose it.
 
@@ -210,8 +208,7 @@ class Scheduler:
         for sequence in [sequence for sequence in self.running if sequence.done]:
             self._release(sequence)
             self.running.remove(sequence)
-        while self.waiting and self.waiting[0].done:
-            self.waiting.popleft()
+        self.waiting.trim()
 
     def _extend_running(self) -> None:
         manager = self.block_manager
@@ -224,30 +221,33 @@ class Scheduler:
 
     def _preempt(self, sequence: ScheduledSequence) -> None:
         self._release(sequence)
-        bisect.insort(self.waiting, sequence, key=_BY_RANK)
+        self.waiting.add(sequence)
         self.running.remove(sequence)
         self.preemptions += 1
 
     def _admit(self) -> None:
         """Starts waiting requests in order, skipping those held up by a quota or by another's prefix."""
         self._free_a_slot_for_priority()
-        place, long_must_wait = 0, False
-        while place < len(self.waiting) and self.block_manager.free_slots:
-            if not (sequence := self.waiting[place]).done:
-                if not (start := self._start_of(sequence)):
-                    place += 1
-                    continue
-                is_long = self._quota.is_long(start.new_pages)
-                if (is_long and long_must_wait) or not self._quota.has_room(self.running, start.new_pages):
-                    place, long_must_wait = place + 1, True
-                    continue
-                if not self._allocate(sequence, start):
-                    if not self._make_room(is_long):
-                        return
-                    place = 0
-                    continue
-                bisect.insort(self.running, sequence, key=_BY_RANK)
-            del self.waiting[place]
+        while self._admit_until_full():
+            pass
+
+    def _admit_until_full(self) -> bool:
+        """Returns whether it has made room for a request that found too few pages, so must start over."""
+        long_must_wait = False
+        for sequence in self.waiting.candidates() if self.waiting and self.block_manager.free_slots else ():
+            if not self.block_manager.free_slots:
+                break
+            if not (start := self._start_of(sequence)):
+                continue
+            is_long = self._quota.is_long(start.new_pages)
+            if (is_long and long_must_wait) or not self._quota.has_room(self.running, start.new_pages):
+                long_must_wait = True
+                continue
+            if not self._allocate(sequence, start):
+                return self._make_room(is_long)
+            bisect.insort(self.running, sequence, key=BY_RANK)
+            self.waiting.remove(sequence)
+        return False
 
     def _free_a_slot_for_priority(self) -> None:
         """Preempts the last running request for one of higher priority, if there are pages for that one."""
@@ -280,8 +280,8 @@ class Scheduler:
     def _waits_for_prefix(self, prefix: Prefix, usable: int) -> bool:
         """Whether a running request is about to compute more of `prefix`. If so, it will take a snapshot."""
         for other in self.running if len(prefix.keys) > usable else ():
-            depth = prefix.common_depth(other.prefix)
-            if depth > max(usable, other.prefix.published):
+            depth = prefix.common_depth(other.prefix) if other.prefix else 0
+            if other.prefix and depth > max(usable, other.prefix.published):
                 if self._max_snapshots and other.computed < depth * self._size.page_size:
                     other.prefix.marks.add(depth)
                 if not self._max_snapshots or depth in other.prefix.marks:
@@ -295,25 +295,31 @@ class Scheduler:
         needed = self.block_manager.pages_for(len(sequence.request.tokens))
         if (cache := sequence.request.start_cache) and not cache.dropped:
             return _Start(cache.pages, cache.tokens, needed - len(cache.pages), 0, 0)
-        known, usable = self.block_manager.tree.match(sequence.prefix.keys)
-        if self._waits_for_prefix(sequence.prefix, usable):
+        if not (prefix := sequence.prefix):
+            return _Start((), 0, needed, 0, 0)
+        known, usable = self.block_manager.tree.match(prefix.keys)
+        if self._waits_for_prefix(prefix, usable):
             return None
         new_pages = needed - self.block_manager.held_among(pages := known[:usable])
         return _Start(pages, usable * self._size.page_size, new_pages, len(known), usable)
 
     def _allocate(self, sequence: ScheduledSequence, start: _Start) -> bool:
         prefix, cache, usable = sequence.prefix, sequence.request.start_cache, start.usable
+        snapshots = self.block_manager.tree.snapshots
         if cache and not cache.dropped:
             self.session_caches.use(cache)
             state = cache.state
         else:
-            state = self.block_manager.tree.use_snapshot(prefix.keys[usable - 1]) or {} if usable else {}
+            state = snapshots.use(prefix.keys[usable - 1]) or {} if prefix and usable else {}
         allocation = self.block_manager.open(len(sequence.request.tokens), start.pages, start.tokens)
         if not allocation:
             return False
-        if self._max_snapshots and start.known > usable:
-            prefix.marks.add(start.known)  # it forks here from an earlier prompt
-        allocation.state, prefix.published = state, usable
+        if prefix:
+            if start.known > usable:
+                prefix.marks.add(start.known)  # it forks here from an earlier prompt
+            prefix.published = usable
+            prefix.begin(start.tokens, snapshots)
+        allocation.state = state
         sequence.allocation, sequence.computed = allocation, start.tokens
         sequence.shared_pages, sequence.last_step = len(allocation.pages) - start.new_pages, self._steps
         if sequence.request.cached_tokens is None:
@@ -324,5 +330,7 @@ class Scheduler:
 
     def _release(self, sequence: ScheduledSequence) -> None:
         if sequence.allocation:
+            if sequence.prefix:
+                sequence.prefix.end(self.block_manager, sequence.allocation.pages)
             self.block_manager.close(sequence.allocation)
         sequence.allocation, sequence.computed = None, 0

@@ -1,6 +1,6 @@
 """The scheduler's record of a request's progress."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from hla_jax.cache.block_manager import Allocation
 from hla_jax.engine.options import SchedulingParams
@@ -14,8 +14,7 @@ class ScheduledSequence:
     params: SchedulingParams
     rank: tuple[int, int] = (0, 0)  # the queue's sort key
     call: int = 0  # equal for requests that were submitted together
-    deadline: float | None = None
-    prefix: Prefix = field(default_factory=Prefix)
+    prefix: Prefix | None = None  # None if it neither reads nor fills the prefix cache
     allocation: Allocation | None = None
     computed: int = 0  # tokens that are in the cache, or in a step in flight
     shared_pages: int = 0

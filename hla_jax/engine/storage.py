@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from hla_jax.cache.layout import parts_of
 from hla_jax.cache.pools import reserve_cache
-from hla_jax.cache.prefixes import Snapshot
 from hla_jax.cache.size import CacheSize, HotRows
+from hla_jax.cache.snapshots import Snapshot
 from hla_jax.cache.tiers.cold_pages import Rows, Tiers
 from hla_jax.cache.tiers.counts import TierCounts
 from hla_jax.cache.tiers.disk_pages import LostPages

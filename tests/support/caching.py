@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from support.checkpoints import within
+from support.checkpoints import editing_json, within
 
 REPLY = {"max_new_tokens": 5, "ignore_eos": True, "logprobs": 20}
 # As many pages as `load_small` has, so that layers without tiers share its executables.
@@ -23,3 +23,33 @@ def assert_as_cold(completions, prompts, cold, images=()):
 
 def noise_image(seed):
     return np.random.default_rng(seed).integers(256, size=(56, 56, 3), dtype=np.uint8)
+
+
+# As Qwen3.5's: a prompt ends with "<think>\n", which only the turns after the last user message keep.
+FORGETFUL_TEMPLATE = """\
+{%- set last = namespace(user=0) %}
+{%- for message in messages if message.role == 'user' %}{% set last.user = message %}{% endfor %}
+{%- set after = namespace(user=false) %}
+{%- for message in messages %}
+  {{- '<|im_start|>' + message.role + '\\n' }}
+  {%- if message.role == 'assistant' and after.user %}
+    {{- '<think>\\n' + message.reasoning_content | default('') + '</think>' }}
+  {%- endif %}
+  {%- set after.user = after.user or message is sameas last.user %}
+  {{- message.content | trim + '<|im_end|>\\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\\n<think>\\n' }}"""
+
+
+def with_template(folder, template):
+    """Gives a copy of the demo checkpoint a Jinja template, and its markers in place of Kimi's."""
+    (folder / "chat_template.jinja").write_text(template)
+    with editing_json(folder / "tokenizer_config.json") as config:
+        for number, name in enumerate(["<|im_end|>", "<|im_start|>", "<think>", "</think>"], 258):
+            config["added_tokens_decoder"][str(number)]["content"] = name
+    return folder
+
+
+def shared_tokens(one, other):
+    pairs = list(zip(one, other, strict=False))
+    return next((at for at, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))

@@ -65,7 +65,8 @@ def test_an_image_is_known_by_its_content(llm, cold):
     prompt, images = "word " * 8, [[noise_image(seed)] for seed in (1, 2, 1)]
     prompt = f"{prompt}{llm.image_placeholder}{prompt}"
     replies = [llm.generate(prompt, shown, **REPLY) for shown in images]
-    assert replies[1].cached_tokens <= 40 < replies[0].prompt_tokens - 17 < replies[2].cached_tokens
+    (span,) = llm._read(prompt, images[0])[0].images
+    assert replies[1].cached_tokens <= span.start < replies[0].prompt_tokens - 17 < replies[2].cached_tokens
     assert replies[0].logprobs != replies[1].logprobs
     assert_as_cold(replies, [prompt] * 3, cold, images)
 
@@ -96,7 +97,7 @@ def test_idle_prefixes_are_evicted_from_their_ends_and_oldest_first(llm, cold):
     assert_as_cold(replies, [prompts[1], prompts[0]], cold)
 
 
-@pytest.mark.parametrize(("snapshots", "cached"), [(0.9, [0, 0, 0]), (2.5, [32, 32, 0])])
+@pytest.mark.parametrize(("snapshots", "cached"), [(0.9, [0, 0, 0]), (4.5, [32, 32, 0])])
 def test_snapshots_stay_within_their_budget(demo_folder, cold, snapshots, cached):
     llm = load_small(
         demo_folder, snapshot_bytes=int(snapshots * cold.engine._core.runner.storage.snapshot_bytes)

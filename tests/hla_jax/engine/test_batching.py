@@ -45,7 +45,7 @@ def test_a_split_at_every_position_beside_another_prompt(demo_folder, backend):
 
 def test_selections_do_not_depend_on_where_the_pages_are():
     folder, expected = golden()
-    llm = load_small(folder, step_tokens=5, page_size=8)
+    llm = load_small(folder, step_tokens=5, page_size=8, prefix_cache=False)
     llm.generate([[1] * 9, [2] * 30, [3] * 17], max_new_tokens=20, ignore_eos=True)
     allocation = (block_manager := llm.engine._core._scheduler.block_manager).open(len(expected["input_ids"]))
     assert list(allocation.pages) != sorted(allocation.pages)
