@@ -38,7 +38,7 @@ class MixerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class KdaConfig(MixerConfig):
-    """Kimi Delta Attention (KDA). With `decay_per_head` and `silu_gate`, it is Gated DeltaNet."""
+    """Kimi Delta Attention (KDA). With `decay_per_head`, it is Gated DeltaNet."""
 
     kind: ClassVar[str] = "kda"
     heads: int
@@ -52,6 +52,7 @@ class KdaConfig(MixerConfig):
     full_rank_gate: bool = False
     decay_per_head: bool = False
     silu_gate: bool = False
+    """Whether the output gate is SiLU. Otherwise it is a sigmoid."""
 
     @property
     def title(self) -> str:

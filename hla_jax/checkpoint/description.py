@@ -21,6 +21,7 @@ from pallas_kernels.matmul.formats import scale_shape
 
 _log = logging.getLogger("hla_jax")
 Found = Mapping[str, StoredTensor]
+TABLES = "embedding", "head"
 
 
 class Described(NamedTuple):
@@ -71,10 +72,22 @@ def fp8_scales_of(tensor: Tensor, block: tuple[int, int]) -> Tensor:
     return Tensor(f"{tensor.name}_scale_inv", scale_shape(tensor.shape, block), "F32")
 
 
+def is_tied(release: Release) -> bool:
+    """Whether the config ties the head to the embedding, in a family that has a name for a stored head."""
+    return release.config.tied_head and all("head" in layout.outer for layout in release.layouts)
+
+
+def spellings(release: Release, path: str, shape: Shape) -> list[Tensor]:
+    """Returns a weight's first tensor in each layout."""
+    return [next(layout.pieces(release.config, path, shape)).tensor for layout in release.layouts]
+
+
 def _pieces(release: Release, path: str, shape: Shape, found: Found | None) -> Iterator[Piece]:
     """Uses the first layout whose first tensor is in `found`, or else the released layout."""
-    for layout in release.layouts if found else ():
-        first = next(pieces := layout.pieces(release.config, path, shape))
+    # Of two tied tensors, a tool may have saved either.
+    paths = TABLES if path == "embedding" and is_tied(release) else [path]
+    for stored_as, layout in itertools.product(paths, release.layouts if found else ()):
+        first = next(pieces := layout.pieces(release.config, stored_as, shape))
         if found and first.tensor.name in found:
             return itertools.chain([first], pieces)
     return release.layouts[0].pieces(release.config, path, shape)
@@ -83,16 +96,16 @@ def _pieces(release: Release, path: str, shape: Shape, found: Found | None) -> I
 def _config_as_stored(release: Release, found: Found) -> ModelConfig:
     config = release.config
 
-    def is_stored(path: str, shape: Shape) -> bool:
-        return next(_pieces(release, path, shape, found)).tensor.name in found
+    def first_tensor(path: str, shape: Shape) -> str:
+        return next(_pieces(release, path, shape, found)).tensor.name
 
     # As in `transformers`, a stored head is used even if the config ties it to the embedding.
-    if config.tied_head and "head" in release.layouts[0].outer:
-        has_head = is_stored("head", (config.vocab_size, config.width))
-        config = dataclasses.replace(config, tied_head=not has_head)
+    if is_tied(release):
+        embedding, head = (first_tensor(path, (config.vocab_size, config.width)) for path in TABLES)
+        config = dataclasses.replace(config, tied_head=head not in found or head == embedding)
     if config.vision:
         tower = named_weights(Tower(config.vision, config.width), "vision.")
-        if not any(is_stored(path, variable.get_value().shape) for path, variable in tower):
+        if not any(first_tensor(path, variable.get_value().shape) in found for path, variable in tower):
             _log.warning("The checkpoint has none of its vision tower's tensors, so it takes text only.")
             config = dataclasses.replace(config, vision=None)
     return config

@@ -20,6 +20,10 @@ class Fields:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._values
+
     def replacing(self, **values: Any) -> "Fields":
         return self._like(dict.fromkeys(self._mentioned) | self._values | values, self._prefix)
 

@@ -23,7 +23,6 @@ from hla_jax.families.quantisation import read_fp8
 from hla_jax.families.release import Release
 from pallas_kernels import Activation
 
-_BODY = "model.language_model."
 _LAYER: names.Rules = {
     **names.NORMS,
     **names.KDA,
@@ -46,11 +45,7 @@ _LAYER: names.Rules = {
 _RENAMED: names.Rules = {
     **{key: re.sub(r"hc_(\w+)_", r"\1_hc.", str(name)) for key, name in _LAYER.items() if ".mixing" in key},
     **names.STACKED_EXPERTS,
-    "kda.taps": functools.partial(names.one_convolution, "self_attn.conv1d.weight"),
-    "kda.decay_down": "self_attn.forget_gate.f_a_proj.weight",
-    "kda.decay_up": "self_attn.forget_gate.f_b_proj.weight",
-    "kda.decay_bias": names.flat("self_attn.forget_gate.dt_bias"),
-    "kda.log_rate": "self_attn.forget_gate.A_log",
+    **names.KDA_MODULES,
 }
 _FLOAT32 = ("A_log", "dt_bias", "conv1d.weight", "e_score_correction_bias", "_base", "_scale")
 _SPARSE = ("deepseek_sparse_attention", "indexed_attention", "full_attention")
@@ -71,12 +66,23 @@ def read(fields: Fields) -> Release:
     )
     layers = tuple(map(LayerConfig, _mixers(text, count, outline["eps"]), _feed_forwards(text, count)))
     config = ModelConfig(layers=layers, residuals=residuals, vision=vision, **outline)
-    outer, dtype = names.outer(_BODY) | glm_vision.NAMES, settings.stored_dtype(text, fields)
+    dtype = settings.stored_dtype(text, fields)
     # The extra layers are for multi-token prediction (MTP), and are not loaded.
     mtp_layers = range(count, count + text.integer("num_nextn_predict_layers", 0, least=0, most=64))
-    unused = [rf"model\.language_model\.layers\.{number}\." for number in mtp_layers]
-    released = Layout(outer, _BODY + "layers.{}.", _LAYER, dtype, _FLOAT32)
-    layouts = [released, dataclasses.replace(released, layer=_LAYER | _RENAMED)]
+    unused = [rf"(model\.|language_model\.)*layers\.{number}\." for number in mtp_layers]
+    unused += names.LEFT_BY_TRAINING
+    # Each weight finds its own layout, so a body need not be stored with the tower that it is paired with.
+    layouts = [
+        Layout(
+            names.outer_under(body) | glm_vision.tower_rules(tower),
+            body + "layers.{}.",
+            layer,
+            dtype,
+            _FLOAT32,
+        )
+        for body, tower in zip(names.BODIES, names.TOWERS, strict=True)
+        for layer in (_LAYER, _LAYER | _RENAMED)
+    ]
     stop_ids = settings.stop_ids(fields, text)
     return Release("glm5_next", config, layouts, stop_ids, unused, read_fp8(fields, text), images)
 

@@ -1,6 +1,7 @@
 """The vision tower and image preprocessing of GLM-5.3-Flash."""
 
 import bisect
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,33 +25,35 @@ def _patch_kernel(wanted: Wanted) -> Shape:
     return wanted.part.width, 3, wanted.part.patch_frames, wanted.part.patch, wanted.part.patch
 
 
-def _merge_kernel(wanted: Wanted) -> Iterator[Piece]:
+def _merge_kernel(tower: str, wanted: Wanted) -> Iterator[Piece]:
     shape = (wanted.shape[0], wanted.part.width, wanted.part.merge, wanted.part.merge)
-    tensor = wanted.tensor("model.visual.downsample.weight", shape)
+    tensor = wanted.tensor(tower + "downsample.weight", shape)
     yield Piece(tensor, view=lambda kernel: np.moveaxis(kernel, 1, 3))
 
 
-_BLOCK = "model.visual.blocks.{}."
-NAMES: names.Rules = {
-    "vision.embedding.matrix": reshaped("model.visual.patch_embed.proj.weight", _patch_kernel),
-    "vision.embedding.bias": "model.visual.patch_embed.proj.bias",
-    "vision.blocks.{}.attention_gain": _BLOCK + "norm1.weight",
-    "vision.blocks.{}.qkv": _BLOCK + "attn.qkv.weight",
-    "vision.blocks.{}.qkv_bias": _BLOCK + "attn.qkv.bias",
-    "vision.blocks.{}.query_gain": _BLOCK + "attn.q_norm.weight",
-    "vision.blocks.{}.key_gain": _BLOCK + "attn.k_norm.weight",
-    "vision.blocks.{}.output": _BLOCK + "attn.proj.weight",
-    "vision.blocks.{}.output_bias": _BLOCK + "attn.proj.bias",
-    "vision.blocks.{}.mlp_gain": _BLOCK + "norm2.weight",
-    **names.mlp("vision.blocks.{}.mlp", _BLOCK + "mlp"),
-    "vision.merger.gain": "model.visual.post_layernorm.weight",
-    "vision.merger.projector.merge": _merge_kernel,
-    "vision.merger.projector.merge_bias": "model.visual.downsample.bias",
-    "vision.merger.projector.mix": "model.visual.merger.proj.weight",
-    "vision.merger.projector.gain": "model.visual.merger.post_projection_norm.weight",
-    "vision.merger.projector.bias": "model.visual.merger.post_projection_norm.bias",
-    **names.mlp("vision.merger.projector.mlp", "model.visual.merger"),
-}
+def tower_rules(tower: str) -> names.Rules:
+    """Rules for the vision tower, under this prefix."""
+    block = tower + "blocks.{}."
+    return {
+        "vision.embedding.matrix": reshaped(tower + "patch_embed.proj.weight", _patch_kernel),
+        "vision.embedding.bias": tower + "patch_embed.proj.bias",
+        "vision.blocks.{}.attention_gain": block + "norm1.weight",
+        "vision.blocks.{}.qkv": block + "attn.qkv.weight",
+        "vision.blocks.{}.qkv_bias": block + "attn.qkv.bias",
+        "vision.blocks.{}.query_gain": block + "attn.q_norm.weight",
+        "vision.blocks.{}.key_gain": block + "attn.k_norm.weight",
+        "vision.blocks.{}.output": block + "attn.proj.weight",
+        "vision.blocks.{}.output_bias": block + "attn.proj.bias",
+        "vision.blocks.{}.mlp_gain": block + "norm2.weight",
+        **names.mlp("vision.blocks.{}.mlp", block + "mlp"),
+        "vision.merger.gain": tower + "post_layernorm.weight",
+        "vision.merger.projector.merge": functools.partial(_merge_kernel, tower),
+        "vision.merger.projector.merge_bias": tower + "downsample.bias",
+        "vision.merger.projector.mix": tower + "merger.proj.weight",
+        "vision.merger.projector.gain": tower + "merger.post_projection_norm.weight",
+        "vision.merger.projector.bias": tower + "merger.post_projection_norm.bias",
+        **names.mlp("vision.merger.projector.mlp", tower + "merger"),
+    }
 
 
 def read_tower(vision: Fields, text_width: int) -> VisionConfig:

@@ -7,6 +7,7 @@ from hla_jax.families import kimi_vision
 from hla_jax.families.fields import Fields
 from hla_jax.families.kimi_config import read_text_config
 from hla_jax.families.kimi_tensors import kimi_layouts
+from hla_jax.families.names import LEFT_BY_TRAINING
 from hla_jax.families.release import Release
 from hla_jax.families.settings import stop_ids, stored_dtype
 
@@ -27,4 +28,4 @@ def read_as(family: str, fields: Fields, latent_eps: float) -> Release:
         images = functools.partial(kimi_vision.read_images, fields, vision)
     dtype = stored_dtype(text, fields)
     layouts = kimi_layouts("language_model.", kimi_vision.NAMES, dtype, _FLOAT32, pads_log_rate=True)
-    return Release(family, config, layouts, stop_ids(fields, text), images=images)
+    return Release(family, config, layouts, stop_ids(fields, text), LEFT_BY_TRAINING, images=images)

@@ -12,7 +12,7 @@ def _one_row(name: str) -> Rule:
     return reshaped(name, lambda wanted: (1, *wanted.shape))
 
 
-def _log_rates(wanted: Wanted, padded: bool) -> Iterator[Piece]:
+def _log_rates(name: str, wanted: Wanted, padded: bool) -> Iterator[Piece]:
     """`A_log` has one value per head, though K3 pads it to a length that looks like one per channel."""
     heads = wanted.part.heads
 
@@ -20,7 +20,7 @@ def _log_rates(wanted: Wanted, padded: bool) -> Iterator[Piece]:
         return shape == (1, 1, heads, 1) or (len(shape) == 1 and shape[0] >= heads)
 
     shape = (max(heads, wanted.part.key_width),) if padded else (1, 1, heads, 1)
-    yield Piece(wanted.tensor("self_attn.A_log", shape)._replace(other_shapes=holds_rates), start=0)
+    yield Piece(wanted.tensor(name, shape)._replace(other_shapes=holds_rates), start=0)
 
 
 _LAYER: names.Rules = {
@@ -43,6 +43,16 @@ _LAYER: names.Rules = {
     "moe.down": "block_sparse_moe.experts.{expert}.w2.weight",
 }
 
+# The names in `transformers`' modules, which adapters and `save_original_format=False` have.
+_MODULES: names.Rules = {
+    **names.KDA_MODULES,
+    **names.STACKED_EXPERTS,
+    **names.mlp("moe.shared", "mlp.shared_experts"),
+    "kda.log_rate": functools.partial(_log_rates, "self_attn.forget_gate.A_log", padded=False),
+    "moe.router": "mlp.gate.weight",
+    "moe.router_bias": "mlp.gate.e_score_correction_bias",
+}
+
 
 def kimi_layouts(
     prefix: str, tower: names.Rules, dtype: str, float32: tuple[str, ...], pads_log_rate: bool
@@ -53,7 +63,8 @@ def kimi_layouts(
         "output_port.score_gain": f"{prefix}model.output_attn_res_norm.weight",
         "output_port.score_weight": _one_row(f"{prefix}model.output_attn_res_proj.weight"),
     }
-    layer = {**_LAYER, "kda.log_rate": functools.partial(_log_rates, padded=pads_log_rate)}
+    layer = {**_LAYER, "kda.log_rate": functools.partial(_log_rates, "self_attn.A_log", padded=pads_log_rate)}
     released = Layout(outer, prefix + "model.layers.{}.", layer, dtype, float32)
     # `transformers` saves a dense layer's MLP under the experts' prefix.
-    return [released, dataclasses.replace(released, layer=layer | names.mlp("mlp", "block_sparse_moe"))]
+    others = names.mlp("mlp", "block_sparse_moe"), _MODULES
+    return [released, *(dataclasses.replace(released, layer=layer | other) for other in others)]

@@ -11,6 +11,22 @@ from hla_jax.families.layout import Piece, Rule, Tensor, Wanted, reshaped
 
 Rules = dict[str, Rule]
 
+BODIES = (
+    "model.language_model.",
+    "model.",
+    "language_model.",
+    "",
+    "model.language_model.model.",
+    "language_model.model.",
+    "language_model.model.model.",
+    "model.language_model.language_model.",
+    "model.language_model.language_model.language_model.",
+)
+"""The prefixes under which versions of `transformers` have saved a multimodal model's text model."""
+TOWERS = ("model.visual.", *(f"{body}visual." for body in BODIES if body != "model."))
+LEFT_BY_TRAINING = r"(.*\.)?rotary_emb\.inv_freq", r"v_head\.summary\."
+"""Tensors that no forward pass reads: RoPE's buffer, which the config implies, and TRL's value head."""
+
 
 def outer(body: str = "model.", head: str = "") -> Rules:
     """Rules for the embedding, final norm and head, under these prefixes."""
@@ -19,6 +35,11 @@ def outer(body: str = "model.", head: str = "") -> Rules:
         "output_port.gain": f"{body}norm.weight",
         "head": f"{head}lm_head.weight",
     }
+
+
+def outer_under(body: str) -> Rules:
+    """Rules for the embedding, final norm and head of a text model under one of `BODIES`."""
+    return outer(body, "language_model." if body.startswith("language_model.model.") else "")
 
 
 def mlp(ours: str, theirs: str) -> Rules:
@@ -116,6 +137,14 @@ KDA: Rules = {
     "kda.gate_up": "self_attn.g_b_proj.weight",
     "kda.gain": "self_attn.o_norm.weight",
     "kda.output": "self_attn.o_proj.weight",
+}
+# KDA's names in `transformers`' modules, which adapters and `save_original_format=False` have.
+KDA_MODULES: Rules = {
+    "kda.taps": functools.partial(one_convolution, "self_attn.conv1d.weight"),
+    "kda.decay_down": "self_attn.forget_gate.f_a_proj.weight",
+    "kda.decay_up": "self_attn.forget_gate.f_b_proj.weight",
+    "kda.decay_bias": flat("self_attn.forget_gate.dt_bias"),
+    "kda.log_rate": "self_attn.forget_gate.A_log",
 }
 LATENT_ATTENTION: Rules = {
     "latent_attention.query": "self_attn.q_proj.weight",

@@ -17,10 +17,11 @@ from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout, Piece, Wanted
 from hla_jax.families.quantisation import read_fp8
 from hla_jax.families.release import Release
-from hla_jax.families.rotary import read_rotary
+from hla_jax.families.rotary import read_rotary, scaled_limit, warn_of_outer_settings
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 _GAIN_OFFSET = 1.0  # every norm but DeltaNet's multiplies by 1 + weight
+_TOWER_AND_MTP = r"(model\.|language_model\.)*(visual|mtp)\."
 
 
 def _qkv_rows(wanted: Wanted, nth: int) -> Iterator[Piece]:
@@ -53,7 +54,10 @@ _LAYER: names.Rules = {
 def read(fields: Fields) -> Release:
     family = fields.choice("model_type", *MODEL_TYPES).removesuffix("_text")
     text = fields.section("text_config") if "text_config" in fields else fields
-    text.expect(hidden_act="silu", attn_output_gate=True, mlp_only_layers=[])
+    if text is not fields:
+        warn_of_outer_settings(fields)
+    text.choice("hidden_act", "silu", "swish", default="silu")
+    text.expect(attn_output_gate=True, mlp_only_layers=[])
     count = settings.layer_count(text)
     if "layer_types" in text:
         kinds = text.choices("layer_types", count, "linear_attention", "full_attention")
@@ -65,16 +69,17 @@ def read(fields: Fields) -> Release:
     mixers = [_delta_net(text) if linear else _attention(text) for linear in is_linear]
     layers = tuple(LayerConfig(mixer, feed_forward) for mixer in mixers)
     outline = settings.outline(text, fields, 1e-6, 32768)
+    outline["max_positions"] = scaled_limit(text, outline["max_positions"])
     config = ModelConfig(layers=layers, residuals=PlainResiduals(_GAIN_OFFSET), **outline)
 
     fp8, dtype = read_fp8(fields, text), settings.stored_dtype(text, fields)
-    bodies = ["model.language_model.", "model."][:: 1 if "text_config" in fields else -1]
+    bodies = names.BODIES if "text_config" in fields else dict.fromkeys(["model.", *names.BODIES])
     layouts = [
-        Layout(names.outer(body), body + "layers.{}.", _LAYER | experts, dtype)
+        Layout(names.outer_under(body), body + "layers.{}.", _LAYER | experts, dtype)
         for body in bodies
         for experts in [names.STACKED_EXPERTS, names.SEPARATE_EXPERTS][:: -1 if fp8 else 1]
     ]
-    unused = r"model\.visual\.", r"mtp\."
+    unused = _TOWER_AND_MTP, *names.LEFT_BY_TRAINING
     return Release(family, config, layouts, settings.stop_ids(fields, text), unused, fp8)
 
 
@@ -88,7 +93,7 @@ def _delta_net(text: Fields) -> KdaConfig:
         taps=text.integer("linear_conv_kernel_dim", 4),
         full_rank_gate=True,
         decay_per_head=True,
-        silu_gate=True,
+        silu_gate=text.choice("output_gate_type", "silu", "swish", "sigmoid", default="silu") != "sigmoid",
     )
 
 

@@ -15,6 +15,9 @@ def layer_count(text: Fields) -> int:
 
 def outline(text: Fields, top: Fields, eps: float, max_positions: int) -> dict[str, Any]:
     """Returns common `ModelConfig` arguments, given the family's defaults. `top` may be `text` itself."""
+    for fields in (text, top):  # `transformers` obeys these in every family
+        fields.expect(is_causal=True, per_layer_config={})
+    top.choice("transformers_weights", "model.safetensors", "model.safetensors.index.json", default=None)
     limit = text.first_of("max_position_embeddings", "model_max_length")
     return {
         "vocab_size": text.integer("vocab_size"),
