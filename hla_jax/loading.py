@@ -13,8 +13,9 @@ import jax
 import pallas_kernels as pk
 from hla_jax import memory
 from hla_jax.cache.pools import free_bytes
+from hla_jax.checkpoint.adapter_config import read_adapter_config
 from hla_jax.checkpoint.description import describe_model, min_weight_bytes
-from hla_jax.checkpoint.formats import read_contents
+from hla_jax.checkpoint.formats import read_model_contents
 from hla_jax.checkpoint.planning import PlannedWeight, plan_weights
 from hla_jax.checkpoint.reading import read_weights
 from hla_jax.checkpoint.saving import origin_of
@@ -56,7 +57,8 @@ def load(
 ) -> LLM:
     """Loads a checkpoint in its released layout or in Orbax. Weights stay as stored.
 
-    source: a folder, a Hugging Face id (`owner/name`, or `owner/name@revision`), or "demo".
+    source: a folder, a `gs://` URL, a Hugging Face id (`owner/name`, or `owner/name@revision`), or "demo".
+        A PEFT LoRA adapter beside the weights is merged into them.
     dtype: of arithmetic and cache, "float32" or "bfloat16". On a CPU, "auto" is float32.
     backend: one of `pallas_kernels.BACKENDS`. "auto" picks the fastest; see `LLM.backends`.
     mesh: such as "sp=2,ep=2,tp=2" or "pp=2,tp=4,attn_tp=2", or a `jax.sharding.Mesh` with such axes.
@@ -88,7 +90,10 @@ def load_for(
         raise ConfigError("streamed weights go to one device; leave out either stream or mesh")
     with open_source(source) as opened, mesh_scope(mesh is not None):
         folder = opened.folder
-        whole = read_release(read_json(folder / "config.json"), str(folder / "config.json"))
+        whole = read_release(opened.read_config(), str(folder / "config.json"))
+        lora = read_adapter_config(folder)
+        if stream and opened.url:
+            raise ConfigError(f"streamed weights are read from a disk; copy or mount {opened.url} first")
         release = whole if layers is None else with_layers(whole, layers)
         wanted = None if release is whole else uses(release)
         release = dataclasses.replace(release, config=engine.applied_to(release.config))
@@ -104,9 +109,9 @@ def load_for(
         stop_ids = {*release.stop_ids, *_generation_stop_ids(folder)}
         stop_ids.update(prompts.tokenizer.stop_ids if prompts.tokenizer else ())
         opened.fetch_weights(wanted)
-        contents = read_contents(folder, wanted)
+        contents = read_model_contents(folder, release, lora, wanted)
         found = contents.tensors
-        origin = origin_of(release, folder, contents, whole.config, bool(wanted or stream))
+        origin = origin_of(release, folder, contents, whole.config, bool(wanted or stream), opened.place)
         model = describe_model(release, backend, dtype, found)
         plan = plan_weights(release, model, found, folder)
         as_placed = functools.partial(_as_placed, place(model, devices) if devices else {})

@@ -10,19 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from hla_jax.checkpoint import disk
+from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from hla_jax.checkpoint.description import describe_model
-from hla_jax.checkpoint.destination import Destination
-from hla_jax.checkpoint.formats import read_contents
+from hla_jax.checkpoint.destination import destination_at
+from hla_jax.checkpoint.formats import read_contents, read_model_contents
 from hla_jax.checkpoint.orbax.manifest import FORMAT, MANIFEST, PIECES, write_manifest
 from hla_jax.checkpoint.orbax.pieces import plan_pieces, split_rows
 from hla_jax.checkpoint.orbax.writer import finished_piece, write_piece
 from hla_jax.checkpoint.planning import plan_weights
 from hla_jax.checkpoint.progress import Advance, progress_bar
 from hla_jax.checkpoint.shards import INDEX, Contents, StoredTensor, parse_header
-from hla_jax.checkpoint.source import open_source, read_small_files, write_small_files
+from hla_jax.checkpoint.source import Source, open_source, read_small_files, write_small_files
 from hla_jax.errors import CheckpointError, ConfigError, brief
 from hla_jax.families import read_release
-from hla_jax.files import read_json
 
 FORMATS = ("orbax", "safetensors")
 _log = logging.getLogger("hla_jax")
@@ -45,11 +45,11 @@ def convert(
 ) -> Converted:
     if (to := to.strip().lower()) not in FORMATS:
         raise ConfigError(f"--to must be {' or '.join(FORMATS)}, not {brief(to)}")
-    with open_source(source) as opened, Destination(destination, opened.folder, force) as target:
-        config = read_json(opened.folder / "config.json")
-        opened.fetch_weights()
-        contents, files = read_contents(opened.folder), read_small_files(opened.folder)
-        _check_tensors(config, opened.folder, contents)
+    with (
+        open_source(source) as opened,
+        destination_at(destination, opened.url or opened.folder, force) as target,
+    ):
+        contents, files = _checked_contents(opened), read_small_files(opened.folder)
         total = sum(tensor.size for tensor in contents.tensors.values())
         target.begin(total, stamp := _fingerprint(opened.folder, contents, files, to))
         with target.writing(), progress_bar("Converting", total, progress) as advance:
@@ -65,14 +65,24 @@ def convert(
     return Converted(target.path, to, count, total, resumed)
 
 
-def _check_tensors(config: dict[str, object], folder: Path, contents: Contents) -> None:
-    """Checks the tensors against the config. An unsupported config only warns, and is still converted."""
+def _checked_contents(source: Source) -> Contents:
+    """Lists the tensors, and checks them against the config. An unsupported config only warns."""
+    folder, config = source.folder, source.read_config()
+    lora = read_adapter_config(folder)
     try:
         release = read_release(config, str(folder / "config.json"))
     except ConfigError as problem:
+        if lora:
+            raise ConfigError(
+                f"the adapter in {folder} cannot be merged into this model: {problem}"
+            ) from None
         _log.warning("The tensors are converted as they are, but will not load: %s", problem)
-    else:
-        plan_weights(release, describe_model(release, found=contents.tensors), contents.tensors, folder)
+        source.fetch_weights()
+        return read_contents(folder)
+    source.fetch_weights()
+    contents = read_model_contents(folder, release, lora)
+    plan_weights(release, describe_model(release, found=contents.tensors), contents.tensors, folder)
+    return contents
 
 
 def _fingerprint(folder: Path, contents: Contents, files: Mapping[str, bytes], to: str) -> bytes:
@@ -80,7 +90,8 @@ def _fingerprint(folder: Path, contents: Contents, files: Mapping[str, bytes], t
     digest = hashlib.sha256(f"{to} {FORMAT}".encode())
     for name, data in (*files.items(), *contents.headers.items(), (INDEX, contents.index_file or b"")):
         digest.update(f"{name!r} {len(data)} ".encode() + data)
-    weights = [folder / name for name in (*contents.headers, MANIFEST)] + sorted((folder / PIECES).glob("*"))
+    names = *contents.headers, MANIFEST, ADAPTER_CONFIG, ADAPTER_WEIGHTS
+    weights = [folder / name for name in names] + sorted((folder / PIECES).glob("*"))
     for status in (path.stat() for path in weights if path.exists()):
         digest.update(f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} ".encode())
     return digest.hexdigest().encode()

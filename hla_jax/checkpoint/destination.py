@@ -3,11 +3,13 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
+from itertools import permutations
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from hla_jax.checkpoint import disk
+from hla_jax.checkpoint import bucket, disk
 from hla_jax.errors import CapacityError, CheckpointError, ConfigError, brief
 from hla_jax.files import expanded, writing_error
 from hla_jax.memory import format_bytes
@@ -20,8 +22,8 @@ class Destination:
     """A context manager that locks the destination. The checkpoint is written into `draft`."""
 
     def __init__(self, path: str | os.PathLike[str], source: Path, force: bool) -> None:
-        if not isinstance(path, str | os.PathLike) or not str(path).strip() or "\0" in str(path):
-            raise ConfigError(f"the destination must be a folder's path, not {brief(path)}")
+        if _url_of(path):
+            raise ConfigError(f"the destination must be a local folder, not {brief(path)}")
         self.path = Path(os.path.realpath(expanded(path)))  # `Path.resolve` raises on a loop of links
         self._source, self._force = source, force
         self._work = Path(f"{self.path}{PARTIAL}")
@@ -58,12 +60,7 @@ class Destination:
                 disk.remove(self.draft)
                 disk.write_file(self._stamp, stamp)
             self.draft.mkdir(exist_ok=True)
-            needed, (total, _, free) = size - disk.tree_bytes(self.draft), shutil.disk_usage(self.draft)
-        if total and needed > free:  # some network file systems report no size
-            raise CapacityError(
-                f"not enough disk space for {self.path}: "
-                f"{format_bytes(needed)} needed, {format_bytes(free)} free"
-            )
+            _require_room(self.draft, size - disk.tree_bytes(self.draft), self.path)
 
     def has_other_draft(self, stamp: bytes) -> bool:
         """Whether `begin` would discard an earlier run's work."""
@@ -136,6 +133,76 @@ class Destination:
             with contextlib.suppress(FileNotFoundError):  # the current folder may be deleted
                 if _is_within(Path(os.path.realpath(folder)), self.path):
                     raise CheckpointError(f"{self.path} is or holds the {name} folder; name a new one")
+
+
+class BucketDestination:
+    """A `Destination` in object storage. The draft is a temporary local folder, which `publish` uploads."""
+
+    def __init__(self, url: Any, source: Path, force: bool) -> None:
+        self.path, self._source, self._force = url, bucket.bucket_path(source), force
+
+    def __enter__(self) -> "BucketDestination":
+        if len(self.path.parts) <= 3:
+            raise CheckpointError(f"{self.path} is a whole bucket; name a folder inside it")
+        if self._source and any(a == b or a in b.parents for a, b in permutations([self._source, self.path])):
+            raise CheckpointError(
+                f"{self.path} overlaps the source, at {self._source}; name a folder apart from it"
+            )
+        self._refuse_existing()
+        self._work = tempfile.TemporaryDirectory(prefix="hla-bucket-")
+        self.draft = Path(self._work.name)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._work.cleanup()
+
+    def begin(self, size: int, stamp: bytes = b"") -> None:
+        _require_room(self.draft, size, f"a copy of {self.path} in {self.draft.parent} (TMPDIR)")
+
+    def publish(self) -> None:
+        self._refuse_existing()
+        with bucket.reaching(self.path, "write"):
+            if not bucket.is_empty(self.path):
+                self.path.rmtree()
+            try:
+                bucket.upload(self.draft, self.path)
+            except BaseException:
+                with contextlib.suppress(Exception):  # the first failure is the one to report
+                    self.path.rmtree()
+                raise
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as cause:
+            raise writing_error(self.path, cause) from cause
+
+    def _refuse_existing(self) -> None:
+        with bucket.reaching(self.path, "write"):
+            if not bucket.is_empty(self.path) and not self._force:
+                raise CheckpointError(f"{self.path} exists; --force (or force=True) replaces it")
+
+
+def destination_at(
+    path: str | os.PathLike[str], source: Path, force: bool
+) -> Destination | BucketDestination:
+    url = _url_of(path)
+    return BucketDestination(url, source, force) if url else Destination(path, source, force)
+
+
+def _url_of(path: str | os.PathLike[str]) -> Any:
+    if not isinstance(path, str | os.PathLike) or not str(path).strip() or "\0" in str(path):
+        raise ConfigError(f"the destination must be a folder's path, not {brief(path)}")
+    return bucket.bucket_path(path)
+
+
+def _require_room(folder: Path, needed: int, name: object) -> None:
+    total, _, free = shutil.disk_usage(folder)
+    if total and needed > free:  # some network file systems report no size
+        raise CapacityError(
+            f"not enough disk space for {name}: {format_bytes(needed)} needed, {format_bytes(free)} free"
+        )
 
 
 def _source_paths(source: Path) -> Iterator[Path]:

@@ -12,14 +12,14 @@ import numpy as np
 from hla_jax.checkpoint.description import describe_model, describe_weights
 from hla_jax.checkpoint.gathering import gather
 from hla_jax.checkpoint.regions import Box, Runs, box_of, boxes_of, shape_of
-from hla_jax.checkpoint.shards import DTYPES, FP8, StoredTensor
+from hla_jax.checkpoint.shards import DTYPES, FLOATS, FP8, StoredTensor
 from hla_jax.errors import CheckpointError, ConfigError
 from hla_jax.families.layout import Piece, Shape
 from hla_jax.families.release import Release
 from hla_jax.layers.model import Model
 from hla_jax.layers.weights import Packed, named_weights
 
-_FLOATS = {DTYPES[name]: name for name in ("F32", "BF16", "F16")}
+_FLOATS = {DTYPES[name]: name for name in FLOATS}
 
 
 class _Weight(NamedTuple):

@@ -9,14 +9,12 @@ import numpy as np
 from flax import nnx
 
 from hla_jax.checkpoint.description import Found, describe_weights, fp8_scales_of
-from hla_jax.checkpoint.shards import DTYPES, FP8, StoredTensor
+from hla_jax.checkpoint.shards import DTYPES, FLOATS, FP8, StoredTensor
 from hla_jax.errors import CheckpointError
 from hla_jax.families.layout import Piece, Tensor
 from hla_jax.families.release import Release
 from hla_jax.layers.model import Model
 from hla_jax.layers.weights import Packed
-
-_FLOATS = ("F32", "BF16", "F16")
 
 
 class Part(NamedTuple):
@@ -81,12 +79,12 @@ class _TensorMatcher:
 
 def _part(release: Release, piece: Piece, matcher: _TensorMatcher) -> Part | None:
     wanted = piece.tensor
-    may_be_fp8 = release.fp8 and wanted.dtype in _FLOATS and len(wanted.shape) > 1
-    dtypes = (wanted.dtype,) if wanted.dtype not in _FLOATS else (*_FLOATS, FP8) if may_be_fp8 else _FLOATS
+    may_be_fp8 = release.fp8 and wanted.dtype in FLOATS and len(wanted.shape) > 1
+    dtypes = (wanted.dtype,) if wanted.dtype not in FLOATS else (*FLOATS, FP8) if may_be_fp8 else FLOATS
     if (stored := matcher.claim(wanted, dtypes)) is None:
         return None
     if release.fp8 and may_be_fp8 and stored.dtype == FP8:
-        scales = matcher.claim(fp8_scales_of(wanted, release.fp8.block), _FLOATS)
+        scales = matcher.claim(fp8_scales_of(wanted, release.fp8.block), FLOATS)
         return Part(piece, stored, (scales, release.fp8.block)) if scales else None
     return Part(piece, stored)
 

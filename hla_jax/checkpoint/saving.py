@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from hla_jax.checkpoint.destination import Destination
+from hla_jax.checkpoint import disk
+from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG
+from hla_jax.checkpoint.destination import destination_at
 from hla_jax.checkpoint.live import live_tensors
 from hla_jax.checkpoint.orbax.manifest import MANIFEST, write_manifest
 from hla_jax.checkpoint.orbax.pieces import plan_pieces
@@ -42,24 +44,32 @@ class Origin(NamedTuple):
 
 
 def origin_of(
-    release: Release, folder: Path, contents: Contents, whole: ModelConfig, partial: bool
+    release: Release,
+    folder: Path,
+    contents: Contents,
+    whole: ModelConfig,
+    partial: bool,
+    place: Path | None = None,
 ) -> Origin:
+    """`place` is the checkpoint's own path, if `folder` is a temporary copy."""
     paths = sorted([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)])
     stats = (path.stat() for path in paths if path.exists())
     stamps = [(each.st_size, each.st_mtime_ns) for each in stats]
+    if (adapter := folder / ADAPTER_CONFIG).exists():  # its scales change the merged weights
+        stamps.append((adapter.stat().st_size, disk.file_checksum(adapter)))
     headers, index_file, _ = contents
     files = read_small_files(folder)
-    return Origin(release, folder.resolve(), files, headers, index_file, whole, partial, stamps)
+    return Origin(release, place or folder.resolve(), files, headers, index_file, whole, partial, stamps)
 
 
 def save_model(origin: Origin, model: Model, path: str | os.PathLike[str], force: bool) -> None:
     """Saves the model. Every process calls this; the first writes, and all return or raise alike."""
     if origin.partial:
         raise ConfigError("a model that was loaded with layers or stream cannot be saved; use `hla convert`")
-    loaded = tensors_in(origin.folder, origin.headers)
+    loaded = tensors_in(Path(), origin.headers)
     contents = _as_shards(origin, loaded, live_tensors(origin.release, model, loaded))
     total = sum(tensor.size for tensor in contents.tensors.values())
-    target = Destination(path, origin.folder, force)
+    target = destination_at(path, origin.folder, force)
     checksums: list[int] = []
 
     def on_first(action: Callable[..., Any], *arguments: Any) -> Any:
@@ -93,7 +103,7 @@ def _as_shards(origin: Origin, loaded: Mapping[str, StoredTensor], live: dict[st
         return Contents(origin.headers, origin.index_file, live)
     shards: dict[str, list[Tensor]] = {}
     for name, tensor in live.items():
-        file = loaded[name].file.relative_to(origin.folder).as_posix()
+        file = loaded[name].file.as_posix()
         shards.setdefault(file, []).append(Tensor(name, tensor.shape, tensor.dtype))
     index = None if origin.index_file is None else index_for(shards)
     return Contents({file: header_for(tensors) for file, tensors in shards.items()}, index, live)

@@ -6,7 +6,6 @@ The safetensors library is not used, since it cannot read into a given buffer an
 import dataclasses
 import json
 import math
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
@@ -14,15 +13,14 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from hla_jax.checkpoint.disk import read_bytes
 from hla_jax.checkpoint.regions import Runs
 from hla_jax.errors import CheckpointError, brief, is_integer
 from hla_jax.families.layout import Shape, Tensor
-from hla_jax.files import parse_object, read_json, refuse_lfs_pointer
+from hla_jax.files import parse_object, refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-FP8 = "F8_E4M3"
+FP8, FLOATS = "F8_E4M3", ("F32", "BF16", "F16")
 DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
@@ -80,66 +78,22 @@ def weight_map(index: Mapping[str, object], path: Path) -> dict[str, str]:
     return places
 
 
-def read_index(folder: Path) -> dict[str, str] | None:
-    """Maps tensor names to files, if the folder has an index."""
-    if not os.path.lexists(folder / INDEX):
-        return None
-    places = weight_map(read_json(folder / INDEX), folder / INDEX)
-    for file in set(places.values()):
-        if escapes_folder(file):
-            raise CheckpointError(f"{folder / INDEX} points outside its folder, at {file!r}")
-    return places
-
-
-def filter_index(places: dict[str, str], wanted: Callable[[str], bool] | None) -> dict[str, str]:
-    """Keeps the index entries of the shards that hold a `wanted` tensor, or of all shards for None."""
-    files = {file for name, file in places.items() if not wanted or wanted(name)}
-    return {name: file for name, file in places.items() if file in files}
-
-
-def read_shards(folder: Path, wanted: Callable[[str], bool] | None = None) -> Contents:
-    """Lists a checkpoint's tensors, and checks that its shards are complete and match the index.
-
-    Shards with no `wanted` tensor may be absent.
-    """
-    if places := read_index(folder):
-        places = filter_index(places, wanted)
-    files = sorted(
-        folder.glob("model*.safetensors") if places is None else {folder / f for f in set(places.values())}
-    )
-    if not files:
-        raise CheckpointError(
-            f"{folder} has no weights: neither model.safetensors nor an {INDEX} that lists any"
-        )
-    headers: dict[str, bytes] = {}
-    found: dict[str, StoredTensor] = {}
-    for file in files:
-        headers[file.relative_to(folder).as_posix()], tensors = _read_header(file)
-        _add(found, tensors)
-        for tensor in tensors:
-            if places is not None and tensor.name not in places:
-                raise CheckpointError(f"{file} holds {tensor.name}, which is missing from {INDEX}")
-    for name, file_name in (places or {}).items():
-        if name not in found:
-            raise CheckpointError(f"{name} is missing from {folder / file_name}, where {INDEX} puts it")
-    return Contents(headers, None if places is None else read_bytes(folder / INDEX), found)
-
-
 def tensors_in(folder: Path, headers: Mapping[str, bytes]) -> dict[str, StoredTensor]:
     """Lists the tensors in these headers. Their files need not exist."""
     found: dict[str, StoredTensor] = {}
     for name, header in headers.items():
-        _add(found, parse_header(folder / name, header))
+        add_tensors(found, parse_header(folder / name, header))
     return found
 
 
-def _add(found: dict[str, StoredTensor], tensors: Iterable[StoredTensor]) -> None:
+def add_tensors(found: dict[str, StoredTensor], tensors: Iterable[StoredTensor]) -> None:
     for tensor in tensors:
         if (first := found.setdefault(tensor.name, tensor)) is not tensor:
             raise CheckpointError(f"{tensor.name} is stored twice, in {first.file} and in {tensor.file}")
 
 
-def _read_header(path: Path) -> tuple[bytes, list[StoredTensor]]:
+def read_header(path: Path) -> tuple[bytes, list[StoredTensor]]:
+    """Returns a file's header and its tensors, and checks that the file is complete."""
     try:
         if not path.is_file():
             raise CheckpointError(f"the shard {path} is absent")
@@ -189,11 +143,13 @@ def _entry(path: Path, data_start: int, name: str, entry: Any) -> StoredTensor:
     raise CheckpointError(f"{path} is damaged: its header describes {name} as {brief(entry)}")
 
 
-def tensor_bytes(tensor: Tensor) -> int:
+def tensor_bytes(tensor: Tensor | StoredTensor) -> int:
+    if isinstance(tensor, StoredTensor):  # it may have a dtype that we do not know
+        return tensor.size
     return math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
 
 
-def header_for(tensors: Sequence[Tensor]) -> bytes:
+def header_for(tensors: Sequence[Tensor | StoredTensor]) -> bytes:
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for tensor in tensors:
@@ -203,7 +159,7 @@ def header_for(tensors: Sequence[Tensor]) -> bytes:
     return text + b" " * (-len(text) % 8)
 
 
-def index_for(shards: Mapping[str, Sequence[Tensor]]) -> bytes:
+def index_for(shards: Mapping[str, Sequence[Tensor | StoredTensor]]) -> bytes:
     places = {tensor.name: file for file, tensors in shards.items() for tensor in tensors}
     total = sum(tensor_bytes(tensor) for tensors in shards.values() for tensor in tensors)
     return json.dumps({"metadata": {"total_size": total}, "weight_map": places}).encode()

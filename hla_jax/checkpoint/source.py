@@ -1,19 +1,24 @@
-"""Resolves a checkpoint's path or Hugging Face id to a local folder."""
+"""Resolves a checkpoint's path, URL or Hugging Face id to a local folder."""
 
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from hla_jax.checkpoint import disk
+from hla_jax.checkpoint import bucket, disk, hub
+from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, refuse_lone_adapter
 from hla_jax.checkpoint.destination import PARTIAL
-from hla_jax.checkpoint.shards import INDEX, filter_index, read_index
+from hla_jax.checkpoint.listing import ANY_SHARD, SINGLE, NameTest, filter_index, read_index
+from hla_jax.checkpoint.orbax.manifest import HEADERS, MANIFEST, PIECES
+from hla_jax.checkpoint.shards import INDEX
 from hla_jax.errors import CheckpointError, brief
-from hla_jax.files import expanded
+from hla_jax.files import expanded, read_json
 
 DEMO, BUNDLED = "demo", Path(__file__).parents[1] / "demo"
+_CONFIGS = "config.json", ADAPTER_CONFIG
 # Code that comes with a checkpoint is never fetched or run.
 _SMALL_FILES = [
     "config.json",
@@ -44,21 +49,48 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 
 @dataclass(frozen=True)
 class Source:
-    """A folder with the config and tokenizer files. Hub weights are fetched once they are known to fit."""
+    """A folder with the config and tokenizer files. Remote weights are fetched once they are known to fit."""
 
     folder: Path
     hub_id: str | None = None
+    url: Any = None
+    """The `epath.Path` of a bucket's folder, of which `folder` is a temporary copy."""
+
+    @property
+    def place(self) -> Path:
+        """Where the checkpoint stays once the source is closed."""
+        return self.url or self.folder.resolve()
+
+    def read_config(self) -> dict[str, Any]:
+        return read_json(self.config_path())
+
+    def config_path(self) -> Path:
+        if (
+            not os.path.lexists(path := self.folder / "config.json")
+            and (self.folder / ADAPTER_CONFIG).exists()
+        ):
+            refuse_lone_adapter(self.folder)
+        return path
 
     def fetch_index(self) -> None:
-        if self.hub_id:
-            _download(self.hub_id, self.folder.name, [INDEX])
+        self._fetch(["config.json"], [INDEX])
 
-    def fetch_weights(self, wanted: Callable[[str], bool] | None = None) -> None:
+    def fetch_weights(self, wanted: NameTest | None = None) -> None:
+        if not self.hub_id and not self.url:
+            return
+        self._fetch(["config.json", SINGLE, ADAPTER_WEIGHTS], [INDEX, *_ALSO_KEPT])
+        places = read_index(self.folder) or {}
+        # As in `transformers`, a single file makes the shards needless.
+        if places and (SINGLE in places.values() or not (self.folder / SINGLE).exists()):
+            self._fetch(sorted(set(filter_index(places, wanted).values())))
+        elif self.url and not (self.folder / SINGLE).exists():
+            self._fetch([ANY_SHARD, MANIFEST, HEADERS, PIECES])
+
+    def _fetch(self, needed: Sequence[str], optional: Sequence[str] = ()) -> None:
         if self.hub_id:
-            commit = self.folder.name
-            _download(self.hub_id, commit, [INDEX, "model.safetensors", *_ALSO_KEPT])
-            if places := read_index(self.folder):
-                _download(self.hub_id, commit, sorted(set(filter_index(places, wanted).values())))
+            hub.download(self.hub_id, self.folder.name, needed, optional)
+        elif self.url:
+            bucket.fetch(self.url, self.folder, [*needed, *optional])
 
 
 @contextlib.contextmanager
@@ -70,16 +102,21 @@ def open_source(source: str | os.PathLike[str]) -> Iterator[Source]:
     if source == DEMO:
         yield Source(BUNDLED)
         return
+    if url := bucket.bucket_path(source):
+        with bucket.local_copy(url) as copy:
+            bucket.fetch(url, copy, [*_CONFIGS, *_SMALL_FILES])
+            yield Source(copy, url=url)
+        return
     folder = expanded(source)
-    hub = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
+    named = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     if os.path.isdir(folder):  # noqa: PTH112 (Path's form raises on a name that is too long)
         yield Source(folder)
     elif os.path.lexists(folder):
         raise CheckpointError(f"{folder} is not a folder; name the checkpoint's folder")
     elif os.path.lexists(f"{os.path.realpath(folder)}{PARTIAL}"):
         raise CheckpointError(f"{folder} is not whole: the conversion or save that makes it has not finished")
-    elif hub:
-        yield Source(_download(hub[1], hub[2], _SMALL_FILES), hub[1])
+    elif named:
+        yield Source(hub.download(named[1], named[2], _CONFIGS, _SMALL_FILES, warn=True), named[1])
     else:
         raise CheckpointError(f"there is no folder {folder}, and that is not a Hugging Face id (owner/name)")
 
@@ -91,7 +128,7 @@ def open_config(source: str | os.PathLike[str]) -> Iterator[tuple[Path, Source |
         yield Path(path), None
         return
     with open_source(source) as opened:
-        yield opened.folder / "config.json", opened
+        yield opened.config_path(), opened
 
 
 def read_small_files(folder: Path) -> dict[str, bytes]:
@@ -104,15 +141,3 @@ def write_small_files(folder: Path, files: Mapping[str, bytes]) -> None:
     """Writes the config last, since nothing loads without it."""
     for name in sorted(files, key=lambda name: name == "config.json"):
         disk.write_file(folder / name, files[name])
-
-
-def _download(hub_id: str, revision: str | None, files: list[str]) -> Path:
-    import huggingface_hub  # slow to import
-
-    try:
-        return Path(huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=files))
-    except Exception as cause:  # the hub's and its HTTP client's errors share no base
-        reason = str(cause).strip().partition("\n")[0]
-        raise CheckpointError(
-            f"{hub_id} is not a folder here, and Hugging Face did not give it: {reason}"
-        ) from cause

@@ -13,9 +13,9 @@ from hla_jax.errors import CheckpointError, brief, is_integer
 from hla_jax.files import read_json
 
 MANIFEST = "hla_manifest.json"
-PIECES = "pieces"
+PIECES, HEADERS = "pieces", "headers"
 FORMAT = 1
-_INDEX = "headers/index.json"
+_INDEX = f"{HEADERS}/index.json"
 
 
 class ArrayRecord(NamedTuple):
@@ -103,7 +103,7 @@ def well_formed(path: Path) -> Iterator[None]:
 
 
 def _header_path(folder: Path, number: int) -> Path:
-    return folder / "headers" / f"{number:05d}.json"
+    return folder / HEADERS / f"{number:05d}.json"
 
 
 def _read_verified(path: Path, crc: int) -> bytes:

@@ -1,0 +1,174 @@
+"""Presents a checkpoint with a PEFT LoRA adapter beside it as one checkpoint of merged tensors."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from hla_jax.checkpoint.adapter_config import ADAPTER_PICKLE, ADAPTER_WEIGHTS, MERGE_ADVICE, LoraConfig
+from hla_jax.checkpoint.description import TABLES, Found, is_tied, spellings
+from hla_jax.checkpoint.regions import Runs
+from hla_jax.checkpoint.shards import (
+    DTYPES,
+    FLOATS,
+    Contents,
+    StoredTensor,
+    header_for,
+    index_for,
+    parse_header,
+    read_header,
+)
+from hla_jax.checkpoint.subset import uses
+from hla_jax.errors import CheckpointError
+from hla_jax.families import Release
+from hla_jax.layers.model import Model
+from hla_jax.layers.weights import named_weights
+
+_FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+_WRAPPER = re.compile(r"\.(?:base_layer|modules_to_save)\.")
+_BLOCK_VALUES = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _MergedTensor(StoredTensor):
+    """`base + scale * B A`, computed in float64 and held in float32."""
+
+    base: StoredTensor
+    a: StoredTensor
+    b: StoredTensor
+    scale: float
+    transposed: bool  # an embedding's update is stored as that of its transpose
+
+    def read_into(self, target: np.ndarray, runs: Runs | None = None) -> None:
+        starts, length = runs or Runs(np.array([0]), target.size)
+        self.base.read_into(base := np.empty(target.shape, DTYPES[self.base.dtype]), runs)
+        target[...] = base
+        a, b = _as_float64(self.a), self.scale * _as_float64(self.b)
+        left, right = (a.T, b.T) if self.transposed else (b, a)
+        # Every slice is cut from the same blocks of rows, so that a weight has the same bits on any mesh.
+        rows, by_run = max(1, _BLOCK_VALUES // self.shape[1]), target.reshape(-1, length)
+        size = rows * self.shape[1]
+        for block in range(starts[0] // size, -(-(starts[-1] + length) // size)):
+            update, low = (left[block * rows :][:rows] @ right).reshape(-1), block * size
+            for nth in range(*np.searchsorted(starts, [low - length + 1, low + size])):
+                offset = starts[nth] - low
+                by_run[nth, max(-offset, 0) : size - offset] += update[max(offset, 0) : offset + length]
+
+
+def merge_adapter(contents: Contents, folder: Path, release: Release, lora: LoraConfig) -> Contents:
+    """Returns the contents with the adapter applied. Merged values are computed as they are read."""
+    if not (file := folder / ADAPTER_WEIGHTS).is_file():
+        advice = f"{ADAPTER_PICKLE} is not read; save such an adapter again as safetensors"
+        raise CheckpointError(f"the adapter's weights, {file}, are absent. {advice}")
+    changed = _Merger(file, release, contents.tensors, lora).changed_tensors()
+    tensors = {**contents.tensors, **changed}
+    shards = {
+        shard: [tensors[each.name] for each in parse_header(folder / shard, header)]
+        for shard, header in contents.headers.items()
+    }
+    shards[max(shards)] += [tensor for name, tensor in changed.items() if name not in contents.tensors]
+    index = None if contents.index_file is None else index_for(shards)
+    return Contents({shard: header_for(held) for shard, held in shards.items()}, index, tensors)
+
+
+class _Merger:
+    def __init__(self, file: Path, release: Release, found: Found, lora: LoraConfig) -> None:
+        self._file, self._release, self._lora, self._is_used = file, release, lora, uses(release)
+        self._tied = _tied_pair(release, found)
+        self._bases = {**found, **self._tied}
+
+    def changed_tensors(self) -> dict[str, StoredTensor]:
+        changed: dict[str, StoredTensor] = {}
+        factors: dict[str, dict[str, StoredTensor]] = {}
+        if not (tensors := read_header(self._file)[1]):
+            self._refuse("it has no tensors")
+        for tensor in tensors:
+            name = tensor.name.removeprefix("base_model.model.")
+            if not self._is_used(name) or ".original_module." in name:  # not loaded, or replaced
+                continue
+            if tensor.dtype not in FLOATS:
+                self._refuse(f"{tensor.name} is {tensor.dtype}, not {' or '.join(FLOATS)}")
+            if factor := _FACTOR.fullmatch(name):
+                factors.setdefault(factor[1], {})[factor[2] or factor[3]] = tensor
+                continue
+            # A whole tensor: one of `modules_to_save`, a trained bias, or the base of an adapted embedding.
+            base = self._base(_WRAPPER.sub(".", name), tensor)
+            self._require_shape(tensor, base.shape)
+            changed[base.name] = dataclasses.replace(tensor, name=base.name)
+            if base.name in self._tied and ".base_layer." in name:
+                changed = {twin: dataclasses.replace(tensor, name=twin) for twin in self._tied} | changed
+        for module, pair in factors.items():
+            base = self._base(f"{module}.weight", next(iter(pair.values())))
+            changed[base.name] = self._merged(changed.get(base.name, base), module, pair)
+        return self._with_untied_head(changed)
+
+    def _with_untied_head(self, changed: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """As in PEFT, a change to one of two tied tensors leaves the other as it was."""
+        if not (touched := self._tied.keys() & changed.keys()):
+            return changed
+        if self._lora.stays_tied and len(touched) == 1:
+            self._refuse(f"ensure_weight_tying is true, but of the tied tensors it has only {min(touched)}")
+        return self._tied | changed
+
+    def _merged(self, base: StoredTensor, module: str, pair: Mapping[str, StoredTensor]) -> StoredTensor:
+        if len(pair) != 2:
+            self._refuse(f"{module} has only one of lora_A and lora_B")
+        if len(base.shape) != 2:
+            self._refuse(f"{module} is not a linear layer or an embedding")
+        a, b, rank = pair["A"], pair["B"], self._lora.rank_of(module)
+        transposed = a.name.endswith("lora_embedding_A")
+        outputs, inputs = base.shape[:: -1 if transposed else 1]
+        self._require_shape(a, (rank, inputs))
+        self._require_shape(b, (outputs, rank))
+        size, scale = 4 * math.prod(base.shape), self._lora.scale_of(module)
+        return _MergedTensor(base.name, base.shape, "F32", base.file, 0, size, base, a, b, scale, transposed)
+
+    def _base(self, name: str, adapting: StoredTensor) -> StoredTensor:
+        base = self._bases.get(name) or self._bases.get(f"{name}_packed") or self._renamed.get(name)
+        if base is None:
+            self._refuse(f"{adapting.name} matches no tensor of the model")
+        if base.dtype not in FLOATS:
+            self._refuse(f"{base.name} is quantised, so its sum with the adapter would be rounded")
+        return base
+
+    @functools.cached_property
+    def _renamed(self) -> dict[str, StoredTensor]:
+        """The tensors by their names in other layouts: adapters name modules, not stored tensors."""
+        config, renamed = self._release.config, dict[str, StoredTensor]()
+        model = Model(dataclasses.replace(config, tied_head=False) if self._tied else config)
+        for path, variable in named_weights(model):
+            known = spellings(self._release, path, variable.get_value().shape)
+            if base := next((self._bases[each.name] for each in known if each.name in self._bases), None):
+                renamed |= {each.name: base for each in known if each.shape == base.shape}
+        return renamed
+
+    def _require_shape(self, tensor: StoredTensor, shape: tuple[float, ...]) -> None:
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"the adapter {self._file} does not fit this model and its configs: "
+                f"{tensor.name} has shape {list(tensor.shape)}, not {list(shape)}"
+            )
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise CheckpointError(f"the adapter {self._file} cannot be applied: {reason}. {MERGE_ADVICE}")
+
+
+def _tied_pair(release: Release, found: Found) -> dict[str, StoredTensor]:
+    """Returns the embedding and the head, if one stored tensor is both."""
+    if not is_tied(release):
+        return {}
+    shape = release.config.vocab_size, release.config.width
+    known = ([each.name for each in spellings(release, path, shape)] for path in TABLES)
+    pair = [next((name for name in names if name in found), names[0]) for names in known]
+    stored = [found[name] for name in pair if name in found]
+    return {name: dataclasses.replace(stored[0], name=name) for name in pair} if len(stored) == 1 else {}
+
+
+def _as_float64(tensor: StoredTensor) -> np.ndarray:
+    tensor.read_into(values := np.empty(tensor.shape, DTYPES[tensor.dtype]))
+    return values.astype(np.float64)
