@@ -30,7 +30,7 @@ from hla_jax.llm import LLM
 from hla_jax.loading import load, load_tokenizer
 from hla_jax.planning.planner import plan
 from hla_jax.planning.report import Plan
-from hla_jax.prompts.replies import Delta
+from hla_jax.prompts.replies import CallDelta, Delta
 from hla_jax.prompts.tokenizer import Tokenizer
 from hla_jax.sessions.session import Session
 from hla_jax.tools.demo.trainer import train
@@ -39,6 +39,7 @@ __version__ = version("hla-jax")
 __all__ = [
     "LLM",
     "BusyError",
+    "CallDelta",
     "CapacityError",
     "CheckpointError",
     "Completion",

@@ -73,3 +73,8 @@ def brief(value: Any, limit: int = 120) -> str:
 def failure_text(error: Exception) -> str:
     """Formats an error on one line, since compilers and plugins print whole programs."""
     return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def without_surrogates(text: str) -> str:
+    """Replaces each half of a UTF-16 pair that lacks its other half, which UTF-8 cannot hold, with U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, Never, TypeVar, Unpack, overload
+from typing import Any, Literal, Never, TypeVar, Unpack, overload
 
 import numpy as np
 from jaxtyping import Float
@@ -14,18 +14,27 @@ from hla_jax import memory
 from hla_jax.checkpoint.saving import Origin, save_model
 from hla_jax.display import as_html
 from hla_jax.engine.completion import Completion, Stream
-from hla_jax.engine.engine import OPTIONS, Engine
+from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
-from hla_jax.engine.options import GenerationOptions, KeywordOptions
 from hla_jax.engine.requests import Generation, Logits, Scoring
+from hla_jax.engine.sampling_params import (
+    CHAT_OPTIONS,
+    OPTIONS,
+    ChatOptions,
+    KeywordOptions,
+    SingleOptions,
+    publisher_defaults,
+    require_one_sample,
+)
 from hla_jax.engine.stats import Stats
 from hla_jax.engine.tracing import Trace, TraceRequest, trace_bytes
-from hla_jax.errors import PromptError
+from hla_jax.errors import CheckpointError, PromptError
+from hla_jax.files import decode_text, parse_object
 from hla_jax.layers.model import Model
 from hla_jax.outline import schedule, schedule_table
 from hla_jax.prompts.inputs import Prompt, Prompts, Tokens, images_by_prompt, is_batch
 from hla_jax.prompts.messages import is_list
-from hla_jax.prompts.replies import Delta
+from hla_jax.prompts.replies import CallDelta, Delta
 from hla_jax.prompts.tokenizer import Messages, Thinking, Tokenizer, Tools
 from hla_jax.sessions.identity import Fingerprint
 from hla_jax.sessions.session import Session, resume
@@ -34,11 +43,6 @@ Piece = TypeVar("Piece")
 Images = Sequence[Any]
 LogitsArray = Float[np.ndarray, "tokens vocab"]
 Scores = Float[np.ndarray, " tokens"]
-
-
-class ChatOptions(GenerationOptions, total=False):
-    tool_choice: str | None
-    response_format: Mapping[str, Any] | None
 
 
 class LLM:
@@ -100,6 +104,11 @@ class LLM:
         return self._prompts.context_limit
 
     @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The publisher's settings in generation_config.json, as options to pass to `generate` or `chat`."""
+        return dict(self._sampling_defaults)
+
+    @property
     def image_placeholder(self) -> str | None:
         """The string that marks an image in a text prompt, or None if the model takes no images."""
         return self._prompts.image_format.spellings[-1] if self._prompts.image_format else None
@@ -149,13 +158,13 @@ class LLM:
         """
         contexts = self._read(context, images)
         targets = continuation if is_batch(continuation) else [continuation]
-        continuations = list(map(self._prompts.ids, targets))
         if not is_batch(context):
-            contexts *= len(continuations)
+            contexts *= len(targets)
         elif not is_batch(continuation):
-            continuations *= len(contexts)
-        if len(contexts) != len(continuations):
-            raise PromptError(f"there are {len(contexts)} contexts, but {len(continuations)} continuations")
+            targets *= len(contexts)
+        if len(contexts) != len(targets):
+            raise PromptError(f"there are {len(contexts)} contexts, but {len(targets)} continuations")
+        continuations = map(self._prompts.ids, targets, (each.ids for each in contexts))
         requests = list(map(Scoring, contexts, continuations))
         self._prompts.require_length(max((len(request.tokens) for request in requests), default=0))
         scores = [request.logprobs for request in self._engine.run(requests)]
@@ -181,8 +190,22 @@ class LLM:
         max_new_tokens: int = 256,
         temperature: float = 0.0,
         ignore_eos: bool = False,
+        *,
+        n: None = None,
         **options: Unpack[KeywordOptions],
     ) -> Completion: ...
+    @overload
+    def generate(
+        self,
+        prompt: Prompt,
+        images: Images = (),
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        ignore_eos: bool = False,
+        *,
+        n: int,
+        **options: Unpack[KeywordOptions],
+    ) -> list[Completion]: ...
     @overload
     def generate(
         self,
@@ -191,8 +214,22 @@ class LLM:
         max_new_tokens: int = 256,
         temperature: float = 0.0,
         ignore_eos: bool = False,
+        *,
+        n: None = None,
         **options: Unpack[KeywordOptions],
     ) -> list[Completion]: ...
+    @overload
+    def generate(
+        self,
+        prompt: Prompts,
+        images: Images = (),
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        ignore_eos: bool = False,
+        *,
+        n: int,
+        **options: Unpack[KeywordOptions],
+    ) -> list[list[Completion]]: ...
     def generate(
         self,
         prompt: Prompt | Prompts,
@@ -208,8 +245,18 @@ class LLM:
         logprobs: bool | int | None = None,
         priority: int = 0,
         timeout: float | None = None,
+        n: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        json_schema: Any = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
+        grammar: str | None = None,
         **unknown: Never,
-    ) -> Completion | list[Completion]:
+    ) -> Completion | list[Any]:
         """Continues a prompt.
 
         temperature: 0 is greedy.
@@ -220,10 +267,18 @@ class LLM:
         logprobs: True for each token's log-probability; n for the n likeliest tokens as well.
         priority: from -100 to 100. Among calls that share the model, the higher goes first.
         timeout: seconds, after which the call raises `DeadlineError`.
+        n: gives a list of this many samples in place of one. Sample i has the seed plus i.
+        min_p: leaves out tokens whose probability is below this share of the likeliest one's.
+        repetition_penalty: above 1, makes the tokens of the prompt and the reply less likely.
+        presence_penalty: is subtracted from the logit of each token that the reply has.
+        frequency_penalty: likewise, for each time that the reply has it.
+        logit_bias: maps token ids to what is added to their logits.
+        json_schema: a schema or a pydantic class. The text is then JSON that is valid under it.
+        regex, choices, grammar: likewise a regular expression, a list of strings, or Lark or GBNF.
         """
         options = _pick_options(locals())
         requests = self._engine.run(self._engine.continuations(self._read(prompt, images), options))
-        return _unbatch(prompt, [request.completion() for request in requests])
+        return _unbatch(prompt, _completions(requests, n))
 
     @overload
     def chat(
@@ -233,8 +288,20 @@ class LLM:
         thinking: Thinking = None,
         *,
         images: Images = (),
+        n: None = None,
         **options: Unpack[ChatOptions],
     ) -> Completion: ...
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        thinking: Thinking = None,
+        *,
+        images: Images = (),
+        n: int,
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]: ...
     @overload
     def chat(
         self,
@@ -243,8 +310,20 @@ class LLM:
         thinking: Thinking = None,
         *,
         images: Images = (),
+        n: None = None,
         **options: Unpack[ChatOptions],
     ) -> list[Completion]: ...
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Messages],
+        tools: Tools = None,
+        thinking: Thinking = None,
+        *,
+        images: Images = (),
+        n: int,
+        **options: Unpack[ChatOptions],
+    ) -> list[list[Completion]]: ...
     def chat(
         self,
         messages: Messages | Sequence[Messages],
@@ -252,8 +331,10 @@ class LLM:
         thinking: Thinking = None,
         *,
         images: Images = (),
-        tool_choice: str | None = None,
-        response_format: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | type | None = None,
+        parallel_tool_calls: bool = True,
+        template_kwargs: Mapping[str, Any] | None = None,
         max_new_tokens: int = 256,
         temperature: float = 0.0,
         ignore_eos: bool = False,
@@ -264,27 +345,38 @@ class LLM:
         logprobs: bool | int | None = None,
         priority: int = 0,
         timeout: float | None = None,
+        n: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        json_schema: Any = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
+        grammar: str | None = None,
         **unknown: Never,
-    ) -> Completion | list[Completion]:
+    ) -> Completion | list[Any]:
         """Writes the assistant's next turn. A list of conversations gives a list.
 
-        It takes the options of `generate`, and those of `Tokenizer.encode_chat`.
+        It takes the options of `generate`, and those of `Tokenizer.encode_chat`. `response_format`, a
+        `tool_choice` that forces a call, and tools that are `strict` constrain what follows the reasoning.
         """
-        options = _pick_options(locals()) | {"tool_choice": tool_choice, "response_format": response_format}
+        options = _pick_options(locals(), CHAT_OPTIONS)
         batched = is_list(messages) and bool(messages) and is_list(messages[0])
         shown = images_by_prompt(images, len(messages)) if batched else [images]
-        requests = self._chat_requests(messages if batched else [messages], shown, tools, thinking, options)
-        completions = [request.completion() for request in self._engine.run(requests)]
+        requests = self._engine.chats(messages if batched else [messages], tools, thinking, shown, options)
+        completions = _completions(self._engine.run(requests), n)
         return completions if batched else completions[0]
 
-    def stream(
-        self, prompt: Prompt, images: Images = (), **options: Unpack[GenerationOptions]
-    ) -> Stream[str]:
+    def stream(self, prompt: Prompt, images: Images = (), **options: Unpack[SingleOptions]) -> Stream[str]:
         """Yields the text of `generate` as it is made."""
         self._prompts.require_tokenizer("streaming text")
+        require_one_sample(options, "stream")
         (request,) = self._engine.continuations([self._prompts.read(prompt, images)], options)
         return Stream(self._stream(request, lambda delta: delta.text))
 
+    @overload
     def stream_chat(
         self,
         messages: Messages,
@@ -292,11 +384,34 @@ class LLM:
         thinking: Thinking = None,
         *,
         images: Images = (),
+        stream_calls: Literal[False] = False,
         **options: Unpack[ChatOptions],
-    ) -> Stream[Delta]:
-        """Yields the reasoning and the text of `chat` as they are made."""
-        (request,) = self._chat_requests([messages], [images], tools, thinking, dict(options))
-        return Stream(self._stream(request, lambda delta: delta))
+    ) -> Stream[Delta]: ...
+    @overload
+    def stream_chat(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        thinking: Thinking = None,
+        *,
+        images: Images = (),
+        stream_calls: bool,
+        **options: Unpack[ChatOptions],
+    ) -> Stream[Delta | CallDelta]: ...
+    def stream_chat(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        thinking: Thinking = None,
+        *,
+        images: Images = (),
+        stream_calls: bool = False,
+        **options: Unpack[ChatOptions],
+    ) -> Stream[Any]:
+        """Yields the reasoning and text of `chat` as they are made, and with `stream_calls` its calls."""
+        require_one_sample(options, "stream_chat")
+        (request,) = self._engine.chats([messages], tools, thinking, [images], options)
+        return Stream(self._stream(request, lambda delta: delta, stream_calls))
 
     def session(self) -> Session:
         """Starts an empty session, which keeps its KV cache and recurrent state between calls."""
@@ -310,39 +425,38 @@ class LLM:
         """Empties the prefix cache, so that the next prompts are computed from their start, as for timing."""
         self._engine.clear_prefixes()
 
+    @functools.cached_property
+    def _sampling_defaults(self) -> dict[str, Any]:
+        data = self.origin.files.get(name := "generation_config.json", b"{}")
+        return publisher_defaults(parse_object(decode_text(data, name, CheckpointError), name))
+
     def _read(self, prompt: Any, images: Any) -> list[Tokens]:
         if not is_batch(prompt):
             return [self._prompts.read(prompt, images)]
         return list(map(self._prompts.read, prompt, images_by_prompt(images, len(prompt))))
 
-    def _chat_requests(
-        self,
-        conversations: Sequence[Any],
-        images: Images,
-        tools: Tools,
-        thinking: Thinking,
-        options: dict[str, Any],
-    ) -> list[Generation]:
-        extras = {name: options.pop(name, None) for name in ("tool_choice", "response_format")}
-        pairs = zip(conversations, images, strict=True)
-        prompts = [self._prompts.read_chat(each, tools, thinking, shown, **extras) for each, shown in pairs]
-        return self._engine.generations(prompts, options)
-
     def _stream(
-        self, request: Generation, shown: Callable[[Delta], Piece]
+        self, request: Generation, shown: Callable[[Delta | CallDelta], Piece], with_calls: bool = False
     ) -> Generator[Piece, None, Completion]:
         sent = 0
         with contextlib.closing(self._engine.steps([request])) as steps:
             for _ in itertools.chain(steps, [None]):  # once more: another caller's steps may finish it
                 for delta in request.deltas[sent:]:
                     sent += 1
-                    yield shown(delta)
+                    if with_calls or isinstance(delta, Delta):
+                        yield shown(delta)
         return request.completion()
 
 
-def _pick_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _pick_options(arguments: Mapping[str, Any], others: Sequence[str] = ()) -> dict[str, Any]:
     """Picks a call's generation options. Unknown ones are kept, for the engine to refuse by name."""
-    return {name: arguments[name] for name in OPTIONS} | arguments["unknown"]
+    return {name: arguments[name] for name in (*OPTIONS, *others)} | arguments["unknown"]
+
+
+def _completions(requests: Sequence[Generation], n: int | None) -> list[Any]:
+    """Returns each prompt's completion, or with `n` its list of them."""
+    made = [request.completion() for request in requests]
+    return made if n is None else [made[start : start + n] for start in range(0, len(made), n)]
 
 
 def _unbatch(prompt: Any, results: list[Any]) -> Any:

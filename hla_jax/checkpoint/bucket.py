@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from etils import epath  # type: ignore[import-untyped]
+from etils import epath
 
 from hla_jax.checkpoint.shards import escapes_folder
 from hla_jax.errors import CapacityError, CheckpointError, HlaError, failure_text

@@ -11,7 +11,7 @@ import typer
 import hla_jax
 from hla_jax.cli.terminal import remark
 from hla_jax.display import new_figure
-from hla_jax.engine.options import SamplingParams
+from hla_jax.engine.sampling_params import SamplingParams
 from hla_jax.errors import ConfigError, PromptError, brief
 from hla_jax.loading import load_for
 from hla_jax.prompts.inputs import PromptReader

@@ -14,18 +14,18 @@ from hla_jax.engine import cache_transfer
 from hla_jax.engine.completion import Completion
 from hla_jax.engine.core import EngineCore
 from hla_jax.engine.images import require_room_for
-from hla_jax.engine.options import EngineConfig, GenerationOptions, SamplingParams
+from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.requests import Generation, Request
+from hla_jax.engine.sampling_params import CHAT_OPTIONS, SingleOptions, checked_params, require_one_sample
 from hla_jax.engine.stats import Stats
 from hla_jax.errors import ConfigError, PromptError
 from hla_jax.layers.model import Model
-from hla_jax.prompts.inputs import Prompt, PromptReader, Tokens, is_batch
+from hla_jax.prompts.inputs import PreparedPrompt, Prompt, PromptReader, Tokens, is_batch
 from hla_jax.prompts.messages import is_list
 from hla_jax.prompts.pictures import Picture
-from hla_jax.prompts.replies import Delta, NewReply
+from hla_jax.prompts.replies import CallDelta, Delta
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
-OPTIONS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Event:
     request_id: int
     tokens: list[int]
     finished: bool
-    deltas: list[Delta]
+    deltas: list[Delta | CallDelta]
     """The new text, in pieces. It may lag behind the tokens, as when a stop string may be starting."""
     completion: Completion | None = None
     """The whole result, once the request has finished without an error."""
@@ -73,10 +73,11 @@ class Engine:
         self._open: dict[int, _Reported] = {}
         self._ids = itertools.count()
 
-    def submit(self, prompt: Prompt, images: Sequence[Any] = (), **options: Unpack[GenerationOptions]) -> int:
+    def submit(self, prompt: Prompt, images: Sequence[Any] = (), **options: Unpack[SingleOptions]) -> int:
         """Queues one prompt with the options of `LLM.generate`, and returns the request's id."""
         if is_batch(prompt):
             raise PromptError("submit takes one prompt; call it once for each")
+        require_one_sample(options, "submit")
         return self.submit_requests(self.continuations([self.prompts.read(prompt, images)], options))[0]
 
     def step(self) -> list[Event]:
@@ -179,6 +180,7 @@ class Engine:
 
     def warm_up(self) -> None:
         self._core.warm_up(self.prompts.max_patches)
+        self.prompts.warm_up()
 
     def clear_prefixes(self) -> None:
         self._core.forget_prefixes()
@@ -189,28 +191,47 @@ class Engine:
 
     def continuations(self, prompts: Sequence[Tokens], options: Mapping[str, Any]) -> list[Generation]:
         """Builds the requests that continue these prompts as plain text."""
-        return self.generations([(prompt, self.prompts.plain_reply) for prompt in prompts], options)
+        output = checked_params(options).output
+        return self.generations([self.prompts.prepare(prompt, output) for prompt in prompts], options)
+
+    def chats(
+        self,
+        conversations: Sequence[Any],
+        tools: Any,
+        thinking: Any,
+        images: Sequence[Any],
+        options: Mapping[str, Any],
+    ) -> list[Generation]:
+        """Builds the requests for each conversation's next turn. `images` has an entry for each."""
+        instructions = {name: value for name, value in options.items() if name in CHAT_OPTIONS}
+        options = {name: value for name, value in options.items() if name not in CHAT_OPTIONS}
+        instructions["output"] = checked_params(options).output
+        pairs = zip(conversations, images, strict=True)
+        prompts = [self.prompts.read_chat(each, tools, thinking, own, **instructions) for each, own in pairs]
+        return self.generations(prompts, options)
 
     def generations(
         self,
-        prompts: Sequence[tuple[Tokens, NewReply]],
+        prompts: Sequence[PreparedPrompt],
         options: Mapping[str, Any],
         kind: type[Generation] = Generation,
     ) -> list[Generation]:
-        """Checks the options, and builds a request for each prompt and the parser of its reply."""
-        if unknown := [name for name in options if name not in OPTIONS]:
-            raise ConfigError(f"there is no option {unknown[0]!r}; choose from {', '.join(OPTIONS)}")
+        """Checks the options, and builds `n` requests for each prompt. Sample i gets the seed plus i."""
+        shared = checked_params(options)
+        if shared.stop_strings:
+            self.prompts.require_tokenizer("a stop string")
+        if outside := [token for token in shared.biases if not 0 <= token < self.prompts.vocab_size]:
+            size = self.prompts.vocab_size
+            raise ConfigError(f"logit_bias has the id {outside[0]}, outside the vocabulary of {size:,}")
         seeds = options["seed"] if is_list(options.get("seed")) else [options.get("seed")] * len(prompts)
         if len(seeds) != len(prompts):
             raise ConfigError(f"there are {len(seeds)} seeds for {len(prompts)} prompts")
         requests = []
-        for (prompt, new_reply), seed in zip(prompts, seeds, strict=True):
-            params = SamplingParams(**{**options, "seed": seed})
-            if seed is None and params.temperature and self.model.mesh:
-                params = dataclasses.replace(params, seed=self._core.shared_seed())
-            if params.stop_strings:
-                self.prompts.require_tokenizer("a stop string")
-            requests.append(kind(prompt, params, new_reply, self.stop_ids, self.prompts.context_limit))
+        for prompt, seed in zip(prompts, seeds, strict=True):
+            if seed is None and shared.temperature and self.model.mesh:
+                seed = self._core.shared_seed()
+            for params in shared.samples(seed):
+                requests.append(kind(prompt, params, self.stop_ids, self.prompts.context_limit))
         return requests
 
     @contextlib.contextmanager

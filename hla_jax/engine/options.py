@@ -1,18 +1,15 @@
-"""Settings of the engine, and of one request."""
+"""Settings of the engine, and what its scheduler is told about a request."""
 
 import dataclasses
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from hla_jax.config import BlockConfig, LayerConfig, ModelConfig
 from hla_jax.errors import ConfigError, brief, is_integer, is_number, require_integer
-
-MAX_TOP_LOGPROBS, MAX_PRIORITY = 20, 100
 
 
 @dataclass(frozen=True)
@@ -148,73 +145,6 @@ class SchedulingParams:
     waited: float = 0.0  # seconds of the timeout that passed before the request reached the engine
     scope: bytes = b""  # cached prefixes and image features are shared only within a scope
     keeps_cache: bool = False  # whether to keep the cache for a session, as `Request.end_cache`
-
-
-class KeywordOptions(TypedDict, total=False):
-    """The keyword-only options of `LLM.generate`, which documents them."""
-
-    top_k: int | None
-    top_p: float | None
-    seed: int | Sequence[int] | None
-    stop: str | Sequence[str] | None
-    logprobs: bool | int | None
-    priority: int
-    timeout: float | None
-
-
-class GenerationOptions(KeywordOptions, total=False):
-    max_new_tokens: int
-    temperature: float
-    ignore_eos: bool
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """The checked `GenerationOptions` of one request."""
-
-    max_new_tokens: int = 256
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    logprobs: bool | int | None = None
-    ignore_eos: bool = False
-    priority: int = 0
-    timeout: float | None = None
-
-    def __post_init__(self) -> None:
-        require_integer("max_new_tokens", self.max_new_tokens, 0)
-        if not is_number(self.temperature) or self.temperature < 0:
-            raise ConfigError(f"temperature must be a number from 0 up, not {brief(self.temperature)}")
-        require_integer("priority", self.priority, -MAX_PRIORITY, MAX_PRIORITY)
-        if self.timeout is not None and not (is_number(self.timeout) and self.timeout > 0):
-            raise ConfigError(f"timeout must be a number of seconds above 0, not {brief(self.timeout)}")
-        if self.top_k is not None:
-            require_integer("top_k", self.top_k, 0)
-        if self.top_p is not None and not (is_number(self.top_p) and 0 < self.top_p <= 1):
-            raise ConfigError(f"top_p must be above 0 and at most 1, not {brief(self.top_p)}")
-        if self.seed is not None:
-            require_integer("seed", self.seed, -(2**63), 2**64 - 1)
-        if not isinstance(self.logprobs, bool | None):
-            require_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
-        stop = self.stop
-        listed = isinstance(stop, str | list | tuple | None)
-        if not listed or not all(isinstance(each, str) and each for each in self.stop_strings):
-            raise ConfigError(f"stop must be a string or a list of strings, none empty, not {brief(stop)}")
-
-    @property
-    def stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-
-    @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs is not None and self.logprobs is not False
-
-    @property
-    def alternatives(self) -> int:
-        """How many of the likeliest tokens to report at each position."""
-        return 0 if isinstance(self.logprobs, bool | None) else self.logprobs
 
 
 def arithmetic_dtype(dtype: Any, on_cpu: bool) -> str:

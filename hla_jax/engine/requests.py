@@ -8,10 +8,14 @@ import numpy as np
 
 from hla_jax.cache.session_cache import SessionCache
 from hla_jax.engine.completion import Completion
-from hla_jax.engine.options import SamplingParams, SchedulingParams
+from hla_jax.engine.logits_processor import LogitsProcessor
+from hla_jax.engine.options import SchedulingParams
 from hla_jax.engine.sampling import SamplerOutput, SamplingMetadata
-from hla_jax.prompts.inputs import Tokens
-from hla_jax.prompts.replies import Delta, NewReply
+from hla_jax.engine.sampling_params import SamplingParams
+from hla_jax.errors import ConfigError
+from hla_jax.prompts.constraints import Constraint
+from hla_jax.prompts.inputs import PreparedPrompt, Tokens
+from hla_jax.prompts.replies import CallDelta, Delta
 
 
 class Request:
@@ -29,7 +33,7 @@ class Request:
         self.error: Exception | None = None
 
     @property
-    def deltas(self) -> list[Delta]:
+    def deltas(self) -> list[Delta | CallDelta]:
         return []
 
     def completion(self) -> Completion | None:
@@ -101,29 +105,28 @@ def _likeliest(sampled: SamplerOutput, count: int) -> dict[int, float]:
 
 class Generation(Request):
     def __init__(
-        self,
-        prompt: Tokens,
-        options: SamplingParams,
-        new_reply: NewReply,
-        stop_ids: Collection[int],
-        limit: int,
+        self, prompt: PreparedPrompt, options: SamplingParams, stop_ids: Collection[int], limit: int
     ) -> None:
         """`limit` is the most tokens that the model can be given."""
-        super().__init__(prompt)
-        self.options, self.prompt_tokens, self._new_reply = options, len(prompt.ids), new_reply
+        super().__init__(prompt.tokens)
+        self.options, self.prompt_tokens, self._new_reply = options, len(self.tokens), prompt.new_reply
         self.scheduling = SchedulingParams(int(options.priority), options.timeout)
-        self.reply = new_reply(options.stop_strings)
+        self.reply = self._new_reply(options.stop_strings)
         self.finish_reason = "length"
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.done = options.max_new_tokens == 0
-        self._stop_ids = () if options.ignore_eos else stop_ids
+        self._grammar = prompt.grammar
+        self._stop_ids = () if options.ignore_eos and not self._grammar else stop_ids
+        # Both are made for the first token and dropped after the last, since they are large.
+        self._constraint: Constraint | None = None
+        self._processor: LogitsProcessor | None = None
         self._max_length = min(self.prompt_tokens + int(options.max_new_tokens), limit + 1)
         seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
         self._key = divmod(seed, 2**32)
 
     @property
-    def deltas(self) -> list[Delta]:
+    def deltas(self) -> list[Delta | CallDelta]:
         return self.reply.deltas
 
     def completion(self) -> Completion:
@@ -144,14 +147,28 @@ class Generation(Request):
 
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         options = self.options
+        if not self._processor and (self._grammar or options.changes_logits):
+            self._processor = LogitsProcessor(options, self.tokens, self.prompt_tokens)
+        if self._processor and (constraint := self._current_constraint()):
+            try:
+                self._processor.allowed = constraint.allowed()
+            except ConfigError as error:
+                self.fail(error)
         return SamplingMetadata(
             temperature=options.temperature,
             top_k=options.top_k or 0,
             top_p=options.top_p or 1.0,
+            min_p=options.min_p or 0.0,
             key=self._key,
             draw=position + 1 - self.prompt_tokens,
             alternatives=options.alternatives,
+            processor=self._processor,
         )
+
+    def _current_constraint(self) -> Constraint | None:
+        if self._grammar and not self._constraint:
+            self._constraint = Constraint(self._grammar, self._stop_ids)
+        return self._constraint
 
     def receive(self, position: int, sampled: SamplerOutput, logits: np.ndarray | None) -> None:
         token, count = int(sampled.token), self.options.alternatives
@@ -164,7 +181,9 @@ class Generation(Request):
     def recover(self) -> None:
         made = self.tokens[self.prompt_tokens :]
         del self.logprobs[len(made) :], self.top_logprobs[len(made) :]
-        self.reply = self._new_reply(self.options.stop_strings)
+        reply = self._new_reply(self.options.stop_strings)
+        reply.call_ids = self.reply.call_ids  # which a stream may have sent already
+        self.reply, self._constraint = reply, None
         for length, token in enumerate(made, self.prompt_tokens + 1):
             self._add_to_reply(token, length)
 
@@ -172,11 +191,14 @@ class Generation(Request):
         ended = token in self._stop_ids
         if not ended:
             self.reply.add(token)
+            if constraint := self._current_constraint():
+                constraint.add(token)
+                ended = constraint.is_complete and not self._stop_ids
         if ended or self.reply.stopped or length >= self._max_length:
             self.reply.finish(cut=not ended)
             if ended or self.reply.stopped:
                 self.finish_reason = "tool_calls" if self.reply.tool_calls else "stop"
-            self.done = True
+            self.done, self._constraint, self._processor = True, None, None
 
 
 class Score(NamedTuple):

@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 import pallas_kernels as pk
+from hla_jax.engine import sampling
 from hla_jax.engine.buckets import HEAD_ROWS, fitting, max_unsplit, token_buckets
 from hla_jax.engine.images import ImageEncoder
 from hla_jax.engine.offloading import Offloader
 from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.paging import HostBatchMetadata
-from hla_jax.engine.sampling import SamplingMetadata, sample
 from hla_jax.engine.scheduler import Chunk
 from hla_jax.engine.storage import Storage
 from hla_jax.engine.streaming import ExpertStreamer, WeightReader
@@ -101,9 +101,7 @@ class ModelRunner:
             if self.images:
                 self._embed(*self._pack([], bucket), self._no_features(bucket))
             for count in HEAD_ROWS[: HEAD_ROWS.index(fitting(HEAD_ROWS, min(bucket, HEAD_ROWS[-1]))) + 1]:
-                logits = self.logits(hidden, [0] * count)
-                sample(logits, [SamplingMetadata()])
-                sample(logits, [SamplingMetadata(temperature=1.0)])
+                sampling.warm_up(self.logits(hidden, [0] * count))
         self.storage.warm_up(slot=0, page=0)
 
     def _stages_for(self, rows: int) -> list[StageContext]:

@@ -10,21 +10,24 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from hla_jax.engine.options import MAX_TOP_LOGPROBS
+from hla_jax.engine.logits_processor import LogitsProcessor, ProcessorInputs, process
+from hla_jax.engine.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 
 
 class SamplingMetadata(NamedTuple):
     temperature: Any = 0.0
     top_k: Any = 0
     top_p: Any = 1.0
+    min_p: Any = 0.0
     key: Any = (0, 0)
     draw: Any = 0  # the index of this token among those that the request generates
     forced: Any = -1  # a token to score instead of sampling one
     alternatives: Any = 0
+    processor: Any = None  # a `LogitsProcessor`, if the request has penalties, biases or a constraint
 
 
 class SamplerOutput(NamedTuple):
-    """One row's result. Log-probabilities are the model's own, before temperature, top-k and top-p."""
+    """One row's result. Log-probabilities are the model's own, before any option changes its logits."""
 
     token: Any
     logprob: Any
@@ -33,40 +36,82 @@ class SamplerOutput(NamedTuple):
     top_logprobs: Any
 
 
-_DTYPES = SamplingMetadata(np.float32, np.int32, np.float32, np.uint32, np.int32, np.int32, np.int32)
+_DTYPES = np.float32, np.int32, np.float32, np.float32, np.uint32, np.int32, np.int32, np.int32
 
 
 def sample(logits: Float[Array, "rows vocab"], choices: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
     """Returns one result for each of the `choices`. Further rows of `logits` are padding."""
-    padded = [*choices, *[SamplingMetadata()] * (len(logits) - len(choices))]
-    columns = SamplingMetadata._make(map(np.array, zip(*padded, strict=True), _DTYPES))
-    plain = not (columns.temperature.any() or columns.alternatives.any())
-    results = jax.device_get(_sample_rows(logits, columns, np.int32(len(choices)), plain))
-    return [SamplerOutput._make(column[row] for column in results) for row in range(len(choices))]
+    results = {}
+    for row, choice in enumerate(choices):
+        if processor := choice.processor:
+            arguments = np.int32(row), _as_arrays(choice), processor.inputs(logits)
+            results[row], counts = _sample_processed(logits, *arguments)
+            processor.keep(counts)
+    if len(results) < len(choices):
+        padded = [SamplingMetadata() if each.processor else each for each in choices]
+        padded += [SamplingMetadata()] * (len(logits) - len(choices))
+        columns = _as_arrays(zip(*padded, strict=True))
+        plain = not (columns.temperature.any() or columns.alternatives.any())
+        batch = jax.device_get(_sample_rows(logits, columns, np.int32(len(choices)), plain))
+    results = jax.device_get(results)
+    return [results.get(row) or SamplerOutput._make(x[row] for x in batch) for row in range(len(choices))]
+
+
+def warm_up(logits: Float[Array, "rows vocab"]) -> None:
+    """Compiles every program that `sample` can run on logits of this shape."""
+    processor = LogitsProcessor(SamplingParams(), [], 0)
+    for choice in (
+        SamplingMetadata(),
+        SamplingMetadata(temperature=1.0),
+        SamplingMetadata(processor=processor),
+    ):
+        sample(logits, [choice])
+
+
+def _as_arrays(fields: Any) -> SamplingMetadata:
+    """Converts each field but the processor, which stays on the host."""
+    return SamplingMetadata(*map(np.array, fields, _DTYPES))
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _sample_rows(logits: Array, choices: SamplingMetadata, count: Array, plain: bool) -> SamplerOutput:
-    """`plain` leaves out what greedy decoding does not need, which is most of the compile time."""
     rows, top = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
 
     def one(index: Array, results: SamplerOutput) -> SamplerOutput:
-        row, choice = logits[index], SamplingMetadata._make(column[index] for column in choices)
-        token = jnp.argmax(row).astype(jnp.int32)
-        peak = row[token]
-        log_total = jnp.log(jnp.sum(jnp.exp(row - peak)))
-        best = none = [jnp.zeros(top, jnp.float32), jnp.zeros(top, jnp.int32)]
-        if not plain:
-            token = lax.cond(choice.temperature > 0, lambda: _draw(row, peak, choice), lambda: token)
-            best = lax.cond(choice.alternatives > 0, lambda: list(lax.top_k(row, top)), lambda: none)
-        token = jnp.where(choice.forced >= 0, choice.forced, token)
-        logprob, finite = row[token] - peak - log_total, jnp.isfinite(row).all()
-        new = token, logprob, finite, best[1], best[0] - peak - log_total
-        return SamplerOutput._make(old.at[index].set(x) for old, x in zip(results, new, strict=True))
+        row, choice = logits[index], jax.tree.map(lambda column: column[index], choices)
+        return jax.tree.map(
+            lambda old, x: old.at[index].set(x), results, _sample_row(row, row, choice, plain)
+        )
 
     scalars = [jnp.zeros(rows, dtype) for dtype in (jnp.int32, jnp.float32, bool)]
     tops = [jnp.zeros((rows, top), dtype) for dtype in (jnp.int32, jnp.float32)]
     return lax.fori_loop(0, count, one, SamplerOutput(*scalars, *tops))
+
+
+@jax.jit
+def _sample_processed(
+    logits: Array, index: Array, choice: SamplingMetadata, inputs: ProcessorInputs
+) -> tuple[SamplerOutput, Array]:
+    scores, counts = process(logits[index], inputs)
+    return _sample_row(logits[index], scores, choice, plain=False), counts
+
+
+def _sample_row(row: Array, scores: Array, choice: SamplingMetadata, plain: bool) -> SamplerOutput:
+    """Picks a token by `scores`, and gives its log-probability by the model's `row`.
+
+    `plain` leaves out what greedy decoding does not need, which is most of the compile time.
+    """
+    top, likeliest = min(MAX_TOP_LOGPROBS, len(row)), jnp.argmax(scores).astype(jnp.int32)
+    token, peak = likeliest, row[likeliest] if scores is row else row.max()
+    log_total = jnp.log(jnp.sum(jnp.exp(row - peak)))
+    best = none = [jnp.zeros(top, jnp.float32), jnp.zeros(top, jnp.int32)]
+    if not plain:
+        draw = functools.partial(_draw, scores, scores[likeliest], choice)
+        token = lax.cond(choice.temperature > 0, draw, lambda: likeliest)
+        best = lax.cond(choice.alternatives > 0, lambda: list(lax.top_k(row, top)), lambda: none)
+    token = jnp.where(choice.forced >= 0, choice.forced, token)
+    logprob, finite = row[token] - peak - log_total, jnp.isfinite(row).all()
+    return SamplerOutput(token, logprob, finite, best[1], best[0] - peak - log_total)
 
 
 def _draw(row: Array, peak: Array, choice: SamplingMetadata) -> Array:
@@ -76,6 +121,7 @@ def _draw(row: Array, peak: Array, choice: SamplingMetadata) -> Array:
     kept = rank >= _threshold(rank, jnp.ones_like(row), choice.top_k, choice.top_k > 0)
     mass = jnp.where(kept, jnp.exp(scaled), 0)
     kept &= rank >= _threshold(rank, mass, jnp.maximum(choice.top_p * mass.sum(), 1), choice.top_p < 1)
+    kept &= scaled >= jnp.log(choice.min_p)
     key = jax.random.fold_in(jax.random.wrap_key_data(choice.key, impl="threefry2x32"), choice.draw)
     noise = jax.random.gumbel(key, row.shape, jnp.float32)
     return jnp.argmax(jnp.where(kept, scaled + noise, -jnp.inf)).astype(jnp.int32)

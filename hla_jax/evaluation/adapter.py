@@ -52,17 +52,27 @@ class HarnessModel(TemplateLM):
         text, run = "", list[int]()
         for token in self._tokenizer.encode_chat(messages[:-1] if begun else messages, thinking=False):
             if token in names:
-                text, run = text + self._tokenizer.decode(run) + _MARKED.format(names[token]), []
+                text, run = text + self._spelling(run) + _MARKED.format(names[token]), []
             else:
                 run.append(token)
-        return text + self._tokenizer.decode(run) + messages[-1]["content"] * begun
+        return text + self._spelling(run) + messages[-1]["content"] * begun
+
+    def _spelling(self, ids: Sequence[int]) -> str:
+        """Decodes part of a chat. Unlike `decode`, it keeps a space that the tokenizer put before it."""
+        return b"".join(self._tokenizer.vocabulary.token_bytes(token, False) for token in ids).decode(
+            errors="replace"
+        )
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         pieces = _MARKER.split(string) if self._in_chat else [string]
         ids = self._tokenizer.start_ids if add_special_tokens is not False and len(pieces) == 1 else []
         for nth, piece in enumerate(pieces):
             is_marker = nth % 2 and piece in self._markers
-            ids += [self._markers[piece]] if is_marker else self._tokenizer.encode(piece)
+            ids += (
+                [self._markers[piece]]
+                if is_marker
+                else self._tokenizer.vocabulary.encode([piece], len(pieces) > 1)
+            )
         return ids
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:

@@ -109,7 +109,7 @@ def question_keys(
     for each in questions:
         try:
             if chat:
-                read = prompts.read_chat(_message(each), None, False, each.images)[0]
+                read = prompts.read_chat(_message(each), None, False, each.images).tokens
             else:
                 read = prompts.read(each.prompt, each.images)
             keys.append(digest([read.ids, [span.picture.digest.hex() for span in read.images]]))

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hla_jax.errors import PromptError, brief, is_integer
+from hla_jax.errors import ConfigError, PromptError, brief, is_integer
+from hla_jax.prompts.constraints import Grammar, GrammarCompiler
+from hla_jax.prompts.lark import Lark
 from hla_jax.prompts.messages import is_list, listed_images, read_conversation
+from hla_jax.prompts.output_format import FREE, OutputFormat
 from hla_jax.prompts.pictures import ImageFormat, Picture
 from hla_jax.prompts.replies import NewReply, Reply
 from hla_jax.prompts.tokenizer import FILES, Tokenizer, chat_format
@@ -26,7 +29,9 @@ _log = logging.getLogger("hla_jax")
 
 def is_batch(prompt: Any) -> bool:
     if hasattr(prompt, "ndim"):
-        return prompt.ndim == 2
+        return prompt.ndim == 2 or (
+            prompt.ndim == 1 and getattr(prompt.dtype, "kind", "i") in "OUT" and is_batch(list(prompt))
+        )
     if not isinstance(prompt, list | tuple) or not prompt:
         return False
     return isinstance(prompt[0], Sequence) or getattr(prompt[0], "ndim", 0) > 0
@@ -48,6 +53,14 @@ class Tokens(NamedTuple):
 
     ids: list[int]
     images: Sequence[Span] = ()
+
+
+class PreparedPrompt(NamedTuple):
+    """A prompt, with the parser of its reply and the compiled grammar that the reply must follow."""
+
+    tokens: Tokens
+    new_reply: NewReply
+    grammar: Grammar | None = None
 
 
 def images_by_prompt(images: Any, prompts: int) -> Sequence[Any]:
@@ -114,20 +127,30 @@ class PromptReader:
             raise PromptError("the prompt is empty")
         return tokens
 
-    def read_piece(self, prompt: Any, images: Any, is_first: bool) -> Tokens:
-        """Reads one part of a prompt. Only the first part gets the tokenizer's start tokens."""
+    def read_piece(self, prompt: Any, images: Any, is_first: bool, after: Sequence[int] = ()) -> Tokens:
+        """Reads one part of a prompt. Only the first gets the start tokens. `after` holds the earlier ids."""
         pictures = self.pictures(images)
         if isinstance(prompt, str):
             starts = is_first and (prompt or pictures)
             start = self.require_tokenizer("a text prompt").start_ids if starts else []
-            prompt = start + self._encode(prompt, pictures)
+            prompt = start + self._encode(prompt, pictures, None if is_first else after)
         return self._expand_placeholders(self.ids(prompt), pictures)
 
     def read_chat(
-        self, messages: Any, tools: Any = None, thinking: Any = None, images: Any = (), **instructions: Any
-    ) -> tuple[Tokens, NewReply]:
+        self,
+        messages: Any,
+        tools: Any = None,
+        thinking: Any = None,
+        images: Any = (),
+        *,
+        output: OutputFormat = FREE,
+        **instructions: Any,
+    ) -> PreparedPrompt:
+        """Reads a conversation. `instructions` are the keyword arguments of `read_conversation`."""
         chat = chat_format(self.require_tokenizer("chat"))
         conversation = read_conversation(messages, tools, thinking, images, self.picture, **instructions)
+        if output.given and conversation.response_format.output.given:
+            raise ConfigError(f"response_format and {output.given[0]} cannot be combined; give one")
         parts = (part for message in conversation.messages for part in message.parts)
         pictures = [part for part in parts if isinstance(part, Picture)]
         ids = chat.encode(conversation)
@@ -135,14 +158,42 @@ class PromptReader:
             raise PromptError(
                 f"the messages have {len(pictures)} images, but the chat format wrote {written}"
             )
-        return self.read(ids, pictures), functools.partial(chat.reply, conversation, ids)
+        tokens, grammar = self.read(ids, pictures), None
+        output = output if output.given else conversation.response_format.output
+        if output.given or conversation.choice.needs_grammar:
+            grammar = self._grammars.compile(*chat.grammar(conversation, ids, output))
+        return PreparedPrompt(tokens, functools.partial(chat.reply, conversation, ids), grammar)
+
+    def prepare(self, tokens: Tokens, output: OutputFormat = FREE) -> PreparedPrompt:
+        """Prepares a prompt that is continued as plain text."""
+        if not output.given:
+            return PreparedPrompt(tokens, self.plain_reply)
+        lark = Lark(self.require_tokenizer(output.given[0]).vocabulary.markers)
+        return PreparedPrompt(
+            tokens, self.plain_reply, self._grammars.compile(lark.definition(output.rule(lark)))
+        )
+
+    def warm_up(self) -> None:
+        """Indexes the vocabulary for grammars, which would otherwise hold up the first that is compiled."""
+        if self.tokenizer:
+            self._grammars.tokenizer()
+
+    @functools.cached_property
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.require_tokenizer("a grammar").vocabulary, self.vocab_size)
 
     def plain_reply(self, stop: Sequence[str]) -> Reply:
         return Reply(self.tokenizer.vocabulary if self.tokenizer else None, stop)
 
-    def _encode(self, text: str, pictures: Sequence[Picture] = ()) -> list[int]:
-        """Tokenises text. Placeholders count only if there are pictures, which go first if there is none."""
-        vocabulary = self.require_tokenizer("a text prompt").vocabulary
+    def _encode(self, text: str, pictures: Sequence[Picture], after: Sequence[int] | None) -> list[int]:
+        """Tokenises a text's start, or what comes `after` some ids, which may be unknown."""
+        vocabulary, pieces = self.require_tokenizer("a text prompt").vocabulary, self._pieces(text, pictures)
+        if after is None or (after and tuple(after[: len(vocabulary.start_ids) + 1]) == vocabulary.start_ids):
+            return vocabulary.encode(pieces)
+        return vocabulary.encode_after(after[-1] if after else -1, pieces)
+
+    def _pieces(self, text: str, pictures: Sequence[Picture]) -> list[str]:
+        """Placeholders count only if there are pictures, which go first if there is no placeholder."""
         if len(text) > _CHARACTERS_PER_TOKEN * self.context_limit:
             raise PromptError(
                 f"the prompt has {len(text):,} characters, past the limit of {self.context_limit} tokens"
@@ -150,7 +201,7 @@ class PromptReader:
         if not pictures and self.image_format and (spelling := self.image_format.spellings[-1]) in text:
             _log.warning("The prompt has %s but no images, so that is read as text.", spelling)
         if not pictures or not self.image_format:
-            return vocabulary.encode([text])
+            return [text]
         first, *rest = re.split("|".join(map(re.escape, self.image_format.spellings)), text)
         if not rest:
             first, rest = "", [""] * (len(pictures) - 1) + [text]
@@ -158,7 +209,7 @@ class PromptReader:
         pieces = [first]
         for picture, after in zip(pictures, rest, strict=True):
             pieces += [*self.image_format.pieces(picture), after]
-        return vocabulary.encode(pieces)
+        return pieces
 
     def _expand_placeholders(self, ids: list[int], pictures: Sequence[Picture]) -> Tokens:
         if self.image_format is None:
@@ -176,10 +227,10 @@ class PromptReader:
             start = place + 1
         return Tokens(expanded + ids[start:], spans)
 
-    def ids(self, prompt: Any) -> list[int]:
-        """Returns the checked token ids of a text or of ids, with nothing added."""
+    def ids(self, prompt: Any, after: Sequence[int] | None = None) -> list[int]:
+        """Returns the checked ids of a prompt, which may come `after` others, with nothing added."""
         if isinstance(prompt, str):
-            prompt = self._encode(prompt)
+            prompt = self._encode(prompt, (), after)
         elif getattr(prompt, "ndim", None) == 1:
             prompt = prompt.tolist()
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):

@@ -4,6 +4,7 @@ That library turns any text which spells an added token into that token. So it i
 tokens under secret names, which no text spells.
 """
 
+import functools
 import json
 import re
 import secrets
@@ -13,7 +14,7 @@ from typing import Any
 
 import tokenizers
 
-from hla_jax.errors import CheckpointError, PromptError
+from hla_jax.errors import CheckpointError, PromptError, without_surrogates
 from hla_jax.files import read_json
 from hla_jax.prompts.vocabulary import CONFIG_FILE, Marker, Vocabulary, added_tokens, checked_id
 
@@ -22,6 +23,8 @@ JSON_FILE = "tokenizer.json"
 # Tokens such as <think> steer a model too, though they are not flagged as special.
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 _ONE_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TEXT_STEPS = "normalizer", "pre_tokenizer"
+_AT_START = {"prepend_scheme": "never", "add_prefix_space": False, "strip_left": False, "prepend": ""}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 on.
 _UNPRINTABLE = [byte for byte in range(256) if not chr(byte).isprintable() or byte == 32]
@@ -45,6 +48,8 @@ class JsonVocabulary(Vocabulary):
             raise CheckpointError(f"{path} does not describe a tokenizer: {cause!r}") from None
         self.size = max(self._library.get_vocab().values(), default=-1) + 1
         self._is_byte_level = '"ByteLevel"' in json.dumps(definition.get("decoder"))
+        steps = [definition.get(name) for name in _TEXT_STEPS]
+        self._edits_start = steps != _for_continuation(steps)
         self._byte_fallback = bool(definition["model"].get("byte_fallback"))
         probe = self._probe()
         self._anchor = probe.ids[probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else 0
@@ -117,15 +122,32 @@ class JsonVocabulary(Vocabulary):
         ]
         return definition | {"model": model, "added_tokens": added, "truncation": None, "padding": None}
 
-    def encode(self, pieces: Iterable[str]) -> list[int]:
+    @functools.cached_property
+    def _without_leading_space(self) -> tokenizers.Tokenizer:
+        if not self._edits_start:
+            return self._library
+        definition = json.loads(self._library.to_str())
+        steps = {name: _for_continuation(definition.get(name)) for name in _TEXT_STEPS}
+        return tokenizers.Tokenizer.from_str(json.dumps(definition | steps))
+
+    def encode(self, pieces: Iterable[str], continues: bool = False) -> list[int]:
+        pieces = list(pieces)
+        first_marker = next((at for at, each in enumerate(pieces) if isinstance(each, Marker)), len(pieces))
+        if not (continues and first_marker):
+            return self._encode(self._library, pieces)
+        first = self._encode(self._without_leading_space, pieces[:first_marker])
+        return first + self._encode(self._library, pieces[first_marker:])
+
+    def _encode(self, library: tokenizers.Tokenizer, pieces: list[str]) -> list[int]:
         # Encoded as one text, since a piece's tokens can depend on what precedes it.
         named = [
             self._secret_name(self.marker_id(piece)) if isinstance(piece, Marker) else piece
             for piece in pieces
         ]
-        text = "".join(named).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        try:
-            return self._library.encode(text, add_special_tokens=False).ids
+        try:  # as a batch, since only then does the library let other threads run
+            return library.encode_batch_fast([without_surrogates("".join(named))], add_special_tokens=False)[
+                0
+            ].ids
         except Exception as cause:
             raise PromptError(f"the tokenizer cannot encode this text: {cause}") from None
 
@@ -141,6 +163,13 @@ class JsonVocabulary(Vocabulary):
         # Decoded after another token, since decoders treat the first one differently.
         both = self._library.decode([self._anchor, token])
         return both.removeprefix(self._library.decode([self._anchor])).encode()
+
+
+def _for_continuation(step: Any) -> Any:
+    """Returns a normaliser or a pre-tokeniser that neither adds nor strips a space at the start of a text."""
+    if isinstance(step, dict):
+        return {key: _AT_START.get(key, _for_continuation(value)) for key, value in step.items()}
+    return list(map(_for_continuation, step)) if isinstance(step, list) else step
 
 
 def _ids_by_text(model: dict[str, Any]) -> dict[str, int]:

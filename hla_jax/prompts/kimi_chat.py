@@ -3,7 +3,7 @@
 import contextlib
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from hla_jax.errors import PromptError, brief
@@ -44,17 +44,15 @@ def image_pieces(picture: Outline) -> list[str]:
     return [_BEGIN_MEDIA, "{} {}x{}".format(kind, *picture.size), _MEDIA_CONTENT, start, IMAGE, _END_MEDIA]
 
 
-def encode_conversation(vocabulary: Vocabulary, conversation: Conversation) -> list[int]:
-    """Returns the prompt for the assistant's next turn."""
-    messages, tools, thinking, tool_choice, response_format, _ = conversation
-    effort = "max" if thinking is None or thinking is True else thinking
+def encode_conversation(vocabulary: Vocabulary, conversation: Conversation, effort: str | None) -> list[int]:
+    """Returns the prompt for the assistant's next turn. Without an `effort`, the model does not think."""
     writer = _Writer(vocabulary)
-    if tools:
-        writer.notice("tool-declare", _TOOLS.format(_sorted_json(tools)))
+    if conversation.tools:
+        writer.notice("tool-declare", _TOOLS.format(_sorted_json(conversation.tools)))
     if effort:
         writer.notice("thinking-effort", _EFFORT.format(effort))
     results = 0
-    for message in messages:
+    for message in conversation.messages:
         results = 0 if message.role == "assistant" else results + (message.role == "tool")
         if message.tools:
             writer.notice("tool-declare", _LATE_TOOLS.format(_sorted_json(message.tools)))
@@ -62,14 +60,15 @@ def encode_conversation(vocabulary: Vocabulary, conversation: Conversation) -> l
                 _log.warning("Kimi's chat format leaves out the content of a system message with tools.")
         else:
             writer.turn(message, results, thinking=bool(effort))
-    if tool_choice not in (None, "auto"):
-        if tool_choice not in list(_TOOL_RULES):
-            raise PromptError(f"tool_choice must be auto, required or none, not {brief(tool_choice)}")
-        writer.notice("tool-choice", _TOOL_CHOICE.format(tool_choice, _TOOL_RULES[tool_choice]))
-    if notice := _format_notice(response_format):
-        writer.notice("response-format", notice)
-    writer.open("message", role="assistant")
-    writer.open("think" if effort else "response")
+    if rule := _TOOL_RULES.get(mode := conversation.choice.mode):
+        writer.notice("tool-choice", _TOOL_CHOICE.format(mode, rule))
+    kind, output = conversation.response_format
+    if kind != "text":
+        schema = _SCHEMA.format(_sorted_json(output.json_schema)) if kind == "json_schema" else ""
+        writer.notice("response-format", _FORMAT.format(kind) + schema)
+    if conversation.add_generation_prompt:
+        writer.open("message", role="assistant")
+        writer.open("think" if effort else "response")
     return writer.ids
 
 
@@ -90,7 +89,7 @@ class _Writer:
         self.text(tag)
         for key, value in attributes.items():
             if value is not None:
-                self.text(f" {key}", '="', str(value).replace("&", "&amp;").replace('"', "&quot;"), '"')
+                self.text(f" {key}", '="', escaped(str(value)), '"')
         self.marker(SEP)
 
     @contextlib.contextmanager
@@ -135,6 +134,14 @@ class _Writer:
                 self.leaf("argument", value if kind == "string" else _json(value), key=key, type=kind)
 
 
+def escaped(attribute: str) -> str:
+    return attribute.replace("&", "&amp;").replace('"', "&quot;")
+
+
+def unescaped(attribute: str) -> str:
+    return attribute.replace("&quot;", '"').replace("&amp;", "&")
+
+
 def _json(value: Any, **style: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, **style)
@@ -144,18 +151,3 @@ def _json(value: Any, **style: Any) -> str:
 
 def _sorted_json(value: Any) -> str:
     return _json(value, sort_keys=True, separators=(",", ":"))
-
-
-def _format_notice(response_format: Any) -> str | None:
-    kind = response_format.get("type") if isinstance(response_format, Mapping) else response_format
-    if response_format is None or kind == "text":
-        return None
-    if kind == "json_object":
-        return _FORMAT.format(kind)
-    described = response_format.get("json_schema") if isinstance(response_format, Mapping) else None
-    if kind != "json_schema" or not isinstance(described, Mapping):
-        raise PromptError(
-            f"response_format must be text, json_object, or json_schema with a schema, "
-            f"not {brief(response_format)}"
-        )
-    return _FORMAT.format(kind) + _SCHEMA.format(_sorted_json(described.get("schema", described)))

@@ -1,102 +1,75 @@
-"""Parses reasoning, the answer and tool calls from a reply in Kimi K3's format.
+"""Parses reasoning, the answer and tool calls from a reply in Kimi K3's format."""
 
-It works on token ids, so text that spells a marker stays text. It accepts any token sequence.
-"""
-
-import json
+import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
-from hla_jax.prompts.kimi_chat import CLOSE, OPEN, SEP
-from hla_jax.prompts.replies import Reply
-from hla_jax.prompts.tool_calls import json_or_text, tool_call
+from hla_jax.prompts.calls.choice import ToolChoice
+from hla_jax.prompts.chat_reply import ChatReply
+from hla_jax.prompts.kimi_chat import CLOSE, OPEN, SEP, unescaped
+from hla_jax.prompts.replies import Kind
+from hla_jax.prompts.scanner import END, PLAIN, SPACE, MalformedError, Match, Parser, marked, spelt
 from hla_jax.prompts.vocabulary import Vocabulary
 
-_LONGEST_TAG = 1024  # bytes; anything longer was not a tag
+_OPEN, _CLOSE, _SEP = (re.escape(marked(name)) for name in (OPEN, CLOSE, SEP))
 _ATTRIBUTE = re.compile(r'(\w+)="([^"]*)"')
 
 
-@dataclass
-class _Element:
-    tag: str
-    attributes: dict[str, str] = field(default_factory=dict)
-    body: bytearray = field(default_factory=bytearray)
-    children: list["_Element"] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        return self.body.decode(errors="replace")
+def _tag(opened: str = r"\w*", closed: str = r"\w*") -> str:
+    """Returns the pattern for a tag that opens or closes an element with such a name."""
+    names = f"(?:{_OPEN}{SPACE}(?P<opened>{opened})|{_CLOSE}{SPACE}(?P<closed>{closed}))"
+    return f"{names}(?P<attributes>(?: {PLAIN}{{0,1024}})?){_SEP}"
 
 
-class KimiReply(Reply):
-    """Stop strings apply to the answer, and not to the reasoning or the calls."""
-
-    _vocabulary: Vocabulary
-
-    def __init__(self, vocabulary: Vocabulary, stop: Sequence[str], thinking: bool) -> None:
-        super().__init__(vocabulary, stop)
-        self._markers = {vocabulary.markers[name]: name for name in (OPEN, CLOSE, SEP)}
-        self._stack = [_Element("think" if thinking else "response")]
-        self._tag_marker: str | None = None
-        self._tag = b""
-
-    def add(self, token: int) -> None:
-        marker = self._markers.get(token)
-        if marker is None:
-            data = self._vocabulary.token_bytes(token, skip_special=True)
-            if self._tag_marker is None:
-                self._content(data)
-                return
-            self._tag += data
-            if len(self._tag) > _LONGEST_TAG:
-                self._abandon_tag()
-        elif marker != SEP:
-            self._abandon_tag()
-            self._tag_marker = marker
-        elif self._tag_marker:
-            act = self._open if self._tag_marker == OPEN else self._close
-            tag, _, attributes = self._tag.decode(errors="replace").strip().partition(" ")
-            self._tag_marker, self._tag = None, b""
-            act(_Element(tag, {key: _unescaped(value) for key, value in _ATTRIBUTE.findall(attributes)}))
-
-    def _abandon_tag(self) -> None:
-        self._content(self._tag)
-        self._tag_marker, self._tag = None, b""
-
-    def _content(self, data: bytes) -> None:
-        tags = [element.tag for element in self._stack]
-        if "call" in tags or "tools" in tags:
-            self._stack[-1].body += data
-        else:
-            self._write("reasoning" if "think" in tags else "text", data)
-
-    def _open(self, element: _Element) -> None:
-        if element.tag in ("think", "response", "tools"):  # these never nest
-            self._stack.clear()
-        elif self._stack:
-            self._stack[-1].children.append(element)
-        self._stack.append(element)
-
-    def _close(self, closer: _Element) -> None:
-        while any(element.tag == closer.tag for element in self._stack):
-            element = self._stack.pop()
-            if element.tag == closer.tag == "call" and element.attributes.get("tool"):
-                self.tool_calls.append(tool_call(element.attributes["tool"], _arguments(element)))
+def _attributes(tag: Match) -> dict[str, str]:
+    return {key: unescaped(value) for key, value in _ATTRIBUTE.findall(tag["attributes"])}
 
 
-def _unescaped(value: str) -> str:
-    return value.replace("&quot;", '"').replace("&amp;", "&")
+class KimiReply(ChatReply):
+    """A call stays text, with its markers spelt out, if it is malformed or the request permits none."""
 
+    def __init__(
+        self, vocabulary: Vocabulary, stop: Sequence[str], choice: ToolChoice, is_reasoning: bool
+    ) -> None:
+        super().__init__(vocabulary, stop, choice)
+        self._kind: Kind = "reasoning" if is_reasoning else "text"
+        self._in_tools = False
 
-def _arguments(call: _Element) -> str:
-    if verbatim := [child.text for child in call.children if child.tag == "json"]:
-        return verbatim[0]
-    named = {child.attributes["key"]: _value(child) for child in call.children if "key" in child.attributes}
-    return json.dumps(named, ensure_ascii=False)
+    def _parse(self) -> Parser[None]:
+        while (tag := (yield from self._scanner.until(f"{_tag()}|{END}", self._content)))[0] != END:
+            opened, closed = tag["opened"], tag["closed"]
+            if opened in ("think", "response", "tools", "call") or closed == "think":
+                self._kind = "reasoning" if opened == "think" else "text"
+                self._in_tools = opened in ("tools", "call")
+            if opened == "call" and self._choice.may_call:
+                text = yield from self._attempt(functools.partial(self._read_call, tag), tag[0])
+                self._write("text", spelt(text))
+            elif self._in_tools and not self._choice.may_call and closed != "message":
+                self._write("text", spelt(tag[0]))
+            self._in_tools &= closed != "tools"
 
+    def _content(self, text: str) -> None:
+        if self._in_tools and self._choice.may_call and text.isspace():
+            return
+        # Stray markers of the format are left out, whether or not the tokenizer flags them as special.
+        self._show(self._kind, re.sub(f"{_OPEN}|{_CLOSE}|{_SEP}", "", text))
 
-def _value(argument: _Element) -> Any:
-    is_string = argument.attributes.get("type", "string") == "string"
-    return argument.text if is_string else json_or_text(argument.text)
+    def _read_call(self, opening: Match) -> Parser[None]:
+        """Inside a value, only a tag that can follow it counts. Any other marker is part of the value."""
+        scanner, calls, following = self._scanner, self._calls, _tag("argument|json", "call")
+        if not (name := _attributes(opening).get("tool")):
+            raise MalformedError
+        calls.begin(name)
+        tag = yield from scanner.expect(SPACE + following)
+        while element := tag["opened"]:
+            attributes = _attributes(tag)
+            is_argument = element == "argument" and "key" in attributes
+            if not is_argument and (element != "json" or calls.keys):
+                raise MalformedError
+            if is_argument:
+                calls.begin_argument(attributes["key"], attributes.get("type", "string"))
+            end = f"(?:{_CLOSE}{element}{_SEP}{SPACE})?{following if is_argument else _tag('(?!)', 'call')}"
+            tag = yield from scanner.until(end, calls.write_value if is_argument else calls.write)
+            if is_argument:
+                calls.end_argument()
+        calls.end()

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hla_jax.errors import PromptError, brief
+from hla_jax.prompts.calls.choice import ToolChoice
+from hla_jax.prompts.output_format import ResponseFormat
 from hla_jax.prompts.pictures import Outline
+from hla_jax.prompts.thinking import read_thinking
 
 ROLES = ("system", "user", "assistant", "tool")
 PART_TYPES = ("text", "image", "image_url", "video")
-EFFORTS = ("low", "medium", "high", "max")
+_SET_BY_THE_CALL = "messages", "tools", "add_generation_prompt"
 
 ReadImage = Callable[[Any, str], Outline]  # reads an image or a clip, given its name for errors
 _EMPTY_PART = Outline((0, 0), 0)
@@ -41,9 +44,11 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: Sequence[Any]
     thinking: bool | str | None
-    tool_choice: Any
-    response_format: Any
-    strict_thinking: bool = False  # a `thinking` that the format cannot express is an error, not a warning
+    choice: ToolChoice  # among `tools` and those that messages declare
+    response_format: ResponseFormat
+    template_kwargs: Mapping[str, Any]
+    add_generation_prompt: bool
+    strict_thinking: bool  # a `thinking` that the format cannot express is an error, not a warning
 
 
 def is_list(value: Any) -> bool:
@@ -60,17 +65,29 @@ def read_conversation(
     thinking: Any,
     images: Any,
     read_image: ReadImage,
+    *,
     tool_choice: Any = None,
     response_format: Any = None,
+    parallel_tool_calls: Any = True,
+    template_kwargs: Any = None,
+    add_generation_prompt: bool = True,
     strict_thinking: bool = False,
 ) -> Conversation:
-    effort = thinking if isinstance(thinking, bool | None) else str(thinking).strip().lower()
-    if isinstance(effort, str) and effort not in EFFORTS:
-        raise PromptError(
-            f"thinking must be True, False or one of {', '.join(EFFORTS)}, not {brief(thinking)}"
-        )
-    read = _messages(messages, listed_images(images), read_image)
-    return Conversation(read, _tools(tools, "tools"), effort, tool_choice, response_format, strict_thinking)
+    variables = {} if template_kwargs is None else template_kwargs
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise PromptError(f"template_kwargs must map names to values, not {brief(variables)}")
+    if taken := [name for name in variables if name in _SET_BY_THE_CALL]:
+        raise PromptError(f"template_kwargs cannot set {taken[0]}, which comes from the call itself")
+    thinking, variables = read_thinking(thinking, variables)
+    read, tools = _messages(messages, listed_images(images), read_image), _tools(tools, "tools")
+    declared = [*tools, *(tool for message in read for tool in message.tools)]
+    choice, response = (
+        ToolChoice.read(declared, tool_choice, parallel_tool_calls),
+        ResponseFormat.read(response_format),
+    )
+    return Conversation(
+        read, tools, thinking, choice, response, variables, add_generation_prompt, strict_thinking
+    )
 
 
 def _messages(messages: Any, images: Sequence[Any], read_image: ReadImage) -> list[Message]:
@@ -174,7 +191,7 @@ def _call(call: Any, where: str) -> Call:
     if isinstance(arguments, Mapping):
         arguments = dict(arguments)
     else:
-        arguments = _parsed(_text(arguments, f"{where}.arguments"))
+        arguments = _parsed(arguments if isinstance(arguments, str) else json.dumps(arguments, default=str))
     return Call(_text(function["name"], f"{where}.name"), arguments, call.get("id"))
 
 
@@ -183,7 +200,7 @@ def _parsed(arguments: str) -> dict[str, Any] | str:
         parsed = json.loads(arguments.strip() or "{}")
     except (ValueError, RecursionError):
         return arguments
-    return parsed if isinstance(parsed, dict) else arguments
+    return parsed if isinstance(parsed, dict) else {} if parsed is None else arguments
 
 
 def _match_results(results: list[Message], calls: Sequence[Call], answered: int) -> list[Message]:

@@ -48,7 +48,7 @@ class TiktokenVocabulary(Vocabulary):
         pattern = "|".join(_WORDS)
         self._bpe = tiktoken.Encoding("kimi", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
 
-    def encode(self, pieces: Iterable[str]) -> list[int]:
+    def encode(self, pieces: Iterable[str], continues: bool = False) -> list[int]:
         """Tokenises each piece separately."""
         ids = []
         for piece in pieces:
@@ -61,7 +61,7 @@ class TiktokenVocabulary(Vocabulary):
     def token_bytes(self, token: int, skip_special: bool) -> bytes:
         if token < self._ordinary:
             return self._bpe.decode_single_token_bytes(token)
-        if skip_special and token not in self._shown:
+        if token >= self.size or (skip_special and token not in self._shown):
             return b""
         return self._names.get(token, f"<|reserved_token_{token}|>").encode()
 

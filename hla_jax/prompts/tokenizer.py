@@ -8,11 +8,11 @@ from typing import Any
 from hla_jax.errors import CheckpointError, PromptError, brief, is_integer
 from hla_jax.files import read_optional_json
 from hla_jax.prompts import kimi_chat
+from hla_jax.prompts.chat_format import ChatFormat
 from hla_jax.prompts.json_vocabulary import JSON_FILE, JsonVocabulary
-from hla_jax.prompts.kimi_reply import KimiReply
-from hla_jax.prompts.messages import Conversation, read_conversation
+from hla_jax.prompts.kimi_format import KimiChat
+from hla_jax.prompts.messages import read_conversation
 from hla_jax.prompts.pictures import outline
-from hla_jax.prompts.replies import Reply
 from hla_jax.prompts.template_chat import TEMPLATE_FILE, TemplateChat, find_templates
 from hla_jax.prompts.tiktoken_vocabulary import RANKS_FILE, TiktokenVocabulary
 from hla_jax.prompts.vocabulary import CONFIG_FILE, Vocabulary
@@ -23,23 +23,6 @@ Thinking = bool | str | None
 FILES = f"{JSON_FILE} or {RANKS_FILE}"
 
 
-class _KimiChat:
-    def __init__(self, vocabulary: Vocabulary, folder: Path) -> None:
-        self.vocabulary = vocabulary
-        config = read_optional_json(folder / "config.json")
-        self._has_medium = str(config.get("model_type")).lower() != "kimi_k3"
-
-    def encode(self, conversation: Conversation) -> list[int]:
-        if conversation.thinking == "medium" and not self._has_medium:
-            raise PromptError(
-                "for Kimi K3, thinking must be True, False or one of low, high, max, not 'medium'"
-            )
-        return kimi_chat.encode_conversation(self.vocabulary, conversation)
-
-    def reply(self, conversation: Conversation, prompt: Sequence[int], stop: Sequence[str]) -> Reply:
-        return KimiReply(self.vocabulary, stop, thinking=conversation.thinking is not False)
-
-
 class Tokenizer:
     """A checkpoint's vocabulary and chat format."""
 
@@ -48,9 +31,11 @@ class Tokenizer:
             raise CheckpointError(f"{folder} has no {FILES}")
         kind = TiktokenVocabulary if os.path.lexists(folder / RANKS_FILE) else JsonVocabulary
         self.vocabulary: Vocabulary = kind(folder)
-        self.chat: _KimiChat | TemplateChat | None = None
+        config = read_optional_json(folder / "config.json")
+        self._id_limit = max(self.vocab_size, _model_vocab_size(config))
+        self.chat: ChatFormat | None = None
         if set(kimi_chat.MARKERS) <= self.vocabulary.markers.keys():
-            self.chat = _KimiChat(self.vocabulary, folder)
+            self.chat = KimiChat(self.vocabulary, str(config.get("model_type")))
         elif (found := find_templates(folder, self.vocabulary.config))[1] is not None:
             self.chat = TemplateChat(self.vocabulary, *found)
 
@@ -84,12 +69,13 @@ class Tokenizer:
         return self.vocabulary.encode(self.vocabulary.with_markers(text) if allow_special else [text])
 
     def decode(self, ids: Iterable[int] | int, *, skip_special: bool = False) -> str:
+        """Returns the text of these ids. One in the padding of the model's vocabulary has none."""
         given = _as_python(ids)
         tokens = map(_as_python, given) if isinstance(given, Iterable) else [given]
         pieces = []
         for token in tokens:
-            if not is_integer(token) or not 0 <= token < self.vocab_size:
-                raise PromptError(f"{brief(token)} is not an id in the vocabulary of {self.vocab_size:,}")
+            if not is_integer(token) or not 0 <= token < self._id_limit:
+                raise PromptError(f"{brief(token)} is not an id in the vocabulary of {self._id_limit:,}")
             pieces.append(self.vocabulary.token_bytes(token, skip_special))
         return b"".join(pieces).decode(errors="replace").removeprefix(" " * self.vocabulary.adds_space)
 
@@ -100,25 +86,37 @@ class Tokenizer:
         thinking: Thinking = None,
         *,
         images: Sequence[Any] = (),
-        tool_choice: str | None = None,
-        response_format: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | type | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
     ) -> list[int]:
         """Returns the prompt for the assistant's next turn, with one placeholder id for each image.
 
-        `thinking` is True, False, or an effort: "low", "medium", "high" or "max". None leaves the default.
+        `thinking` is True, False, or an effort from "none" to "max", of which the model gets the nearest
+        that it has. None leaves the default. `template_kwargs` are further variables for a Jinja template.
         `images` fill the image parts that have no source, or else go at the start of the last user message.
         """
         conversation = read_conversation(
-            messages, tools, thinking, images, outline, tool_choice, response_format
+            *(messages, tools, thinking, images, outline),
+            tool_choice=tool_choice,
+            response_format=response_format,
+            template_kwargs=template_kwargs,
+            add_generation_prompt=add_generation_prompt,
         )
         return chat_format(self).encode(conversation)
+
+
+def _model_vocab_size(config: Mapping[str, Any]) -> int:
+    sections = [config, *(value for value in config.values() if isinstance(value, Mapping))]
+    return max(size if isinstance(size := each.get("vocab_size"), int) else 0 for each in sections)
 
 
 def _as_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def chat_format(tokenizer: Tokenizer) -> _KimiChat | TemplateChat:
+def chat_format(tokenizer: Tokenizer) -> ChatFormat:
     if tokenizer.chat is None:
         raise PromptError(
             f"this checkpoint has no chat format: there is no {TEMPLATE_FILE}, and {CONFIG_FILE} has neither "

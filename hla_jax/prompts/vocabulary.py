@@ -3,7 +3,7 @@
 import abc
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +29,21 @@ class Vocabulary(abc.ABC):
             self.config |= read_optional_json(folder / name)
 
     @abc.abstractmethod
-    def encode(self, pieces: Iterable[str]) -> list[int]:
-        """Only a `Marker` becomes a control token."""
+    def encode(self, pieces: Iterable[str], continues: bool = False) -> list[int]:
+        """Only a `Marker` becomes a control token. Text that `continues` another gains no space."""
 
     @abc.abstractmethod
     def token_bytes(self, token: int, skip_special: bool) -> bytes: ...
+
+    def encode_after(self, previous: int, pieces: Sequence[str]) -> list[int]:
+        """Tokenises what follows the token `previous`, with the spaces that it has in the whole text."""
+        if name := self.marker_names.get(previous):
+            return self.encode([Marker(name), *pieces])[1:]
+        return self.encode(pieces, continues=True)
+
+    @functools.cached_property
+    def marker_names(self) -> dict[int, str]:
+        return {number: name for name, number in self.markers.items()}
 
     @property
     def named_tokens(self) -> dict[str, str]:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from hla_jax.engine.options import MAX_PRIORITY, MAX_TOP_LOGPROBS
+from hla_jax.engine.sampling_params import MAX_PRIORITY, MAX_TOP_LOGPROBS
 from hla_jax.server import settings
 
 Item = TypeVar("Item")

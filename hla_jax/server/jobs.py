@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
 
 from hla_jax.engine.requests import Generation
-from hla_jax.prompts.replies import Delta
+from hla_jax.prompts.replies import CallDelta, Delta
 from hla_jax.server.metrics import Metrics
 from hla_jax.server.specs import RequestSpec
 
@@ -15,7 +15,7 @@ class Progress(NamedTuple):
     """The new output of one choice."""
 
     choice: int
-    deltas: Sequence[Delta]
+    deltas: Sequence[Delta | CallDelta]
     tokens: range  # counted from the prompt's end
     is_last: bool
 

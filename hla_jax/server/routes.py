@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, StreamingResponse
 
-from hla_jax.engine.options import MAX_PRIORITY
+from hla_jax.engine.sampling_params import MAX_PRIORITY
 from hla_jax.errors import brief
 from hla_jax.server import bodies
 from hla_jax.server.canary import Canary

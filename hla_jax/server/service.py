@@ -17,6 +17,7 @@ from hla_jax.engine.images import require_room_for
 from hla_jax.engine.stats import Stats
 from hla_jax.errors import DeadlineError, HlaError
 from hla_jax.llm import LLM
+from hla_jax.prompts.inputs import PreparedPrompt
 from hla_jax.server.canary import Canary, Result
 from hla_jax.server.driver import Driver
 from hla_jax.server.errors import ApiError, api_error, unavailable
@@ -24,7 +25,7 @@ from hla_jax.server.jobs import Job
 from hla_jax.server.metrics import Metrics
 from hla_jax.server.sessions import SessionRegistry
 from hla_jax.server.settings import CANARY, MAIN, Settings
-from hla_jax.server.specs import Prepared, RequestSpec, prepare
+from hla_jax.server.specs import RequestSpec, prepare
 from hla_jax.server.worker import EngineWorker
 from sharding.transfers import broadcast_bytes
 
@@ -96,7 +97,7 @@ class Service:
         self._send(job.configuration, "submit", number, spec, prompts=prompts, job=job)
         return job
 
-    async def _prompts_for(self, job: Job, is_large: bool) -> list[Prepared]:
+    async def _prompts_for(self, job: Job, is_large: bool) -> list[PreparedPrompt]:
         prepared = functools.partial(self.in_pool, _prepared, job.spec, is_long=is_large)
         try:
             return await prepared(self.models[job.configuration])
@@ -184,7 +185,7 @@ class Service:
             self.canary.record(job.configuration, Result(status >= 500, job.token_seconds))
 
 
-def _prepared(spec: RequestSpec, llm: LLM) -> list[Prepared]:
+def _prepared(spec: RequestSpec, llm: LLM) -> list[PreparedPrompt]:
     prompts = prepare(llm, spec)
     for span in (span for prompt in prompts for span in prompt.tokens.images):
         require_room_for(span.picture)

@@ -3,27 +3,21 @@
 import re
 import secrets
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import BaseModel, Field
 
-from hla_jax.engine.options import SamplingParams
 from hla_jax.engine.requests import Generation, ScoredGeneration
+from hla_jax.engine.sampling_params import SamplingParams
 from hla_jax.errors import ConfigError, PromptError
 from hla_jax.llm import LLM
 from hla_jax.prompts.image_files import data_url_bytes, pixel_count
-from hla_jax.prompts.inputs import Span, Tokens
-from hla_jax.prompts.replies import NewReply
+from hla_jax.prompts.inputs import PreparedPrompt, Span, Tokens
 from hla_jax.server import settings
 from hla_jax.server.bodies import AppendBody, AskBody, ChatBody, CompletionBody, Generating, ImagePart
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 _CHUNK_CHARACTERS, _SLACK_TOKENS = 1 << 17, 64
-
-
-class Prepared(NamedTuple):
-    tokens: Tokens
-    new_reply: NewReply
 
 
 class RequestSpec(BaseModel):
@@ -82,7 +76,7 @@ class RequestSpec(BaseModel):
         return body.model_dump(include=names) | {"max_new_tokens": most, "logprobs": self.logprobs}
 
 
-def prepare(llm: LLM, spec: RequestSpec) -> list[Prepared]:
+def prepare(llm: LLM, spec: RequestSpec) -> list[PreparedPrompt]:
     """Tokenises the prompts and decodes their images. It is slow, and may run in any thread."""
     reader, sampling = llm.engine.prompts, SamplingParams(**spec.options() if spec.generating else {})
     if spec.chat:
@@ -95,7 +89,7 @@ def prepare(llm: LLM, spec: RequestSpec) -> list[Prepared]:
             raise ConfigError(f"prompts times n is {choices:,}, past the limit of {settings.MAX_CHOICES}")
         for prompt in spec.completion.prompts:
             _refuse_long_text(llm, [prompt])
-        prompts = [Prepared(reader.read(each), reader.plain_reply) for each in spec.completion.prompts]
+        prompts = [reader.prepare(reader.read(each)) for each in spec.completion.prompts]
     else:
         body = spec.append or spec.ask
         assert body
@@ -103,7 +97,7 @@ def prepare(llm: LLM, spec: RequestSpec) -> list[Prepared]:
         prompt = body.prompt if body.prompt or images else []  # which needs no tokenizer
         _refuse_long_text(llm, [prompt])
         piece = reader.read_piece(prompt, images, spec.starts_session)
-        prompts = [Prepared(piece, reader.plain_reply)]
+        prompts = [reader.prepare(piece)]
     tokens = spec.n * sum(len(each.tokens.ids) for each in prompts)
     scored = tokens * spec.echoes + spec.n * len(prompts) * sampling.max_new_tokens
     logprobs = scored * (1 + sampling.alternatives) * sampling.wants_logprobs
@@ -113,11 +107,11 @@ def prepare(llm: LLM, spec: RequestSpec) -> list[Prepared]:
     return prompts
 
 
-def generations(llm: LLM, spec: RequestSpec, prompts: Sequence[Prepared]) -> list[Generation]:
+def generations(llm: LLM, spec: RequestSpec, prompts: Sequence[PreparedPrompt]) -> list[Generation]:
     """Builds `n` requests for each prompt. With a seed, a prompt's choice i gets that seed plus i."""
     body = spec.generating
     assert body
-    choices: list[tuple[Tokens, NewReply]] = [prompt for prompt in prompts for _ in range(spec.n)]
+    choices = [prompt for prompt in prompts for _ in range(spec.n)]
     seeds = [
         (spec.random_seed + nth if body.seed is None else body.seed + nth % spec.n) % 2**64
         for nth in range(len(choices))
@@ -126,7 +120,7 @@ def generations(llm: LLM, spec: RequestSpec, prompts: Sequence[Prepared]) -> lis
     return llm.engine.generations(choices, spec.options() | {"seed": seeds}, kind)
 
 
-def _chat_prompt(llm: LLM, body: ChatBody) -> Prepared:
+def _chat_prompt(llm: LLM, body: ChatBody) -> PreparedPrompt:
     urls = {
         f"messages[{nth}].content[{place}]": part.image_url.url
         for nth, message in enumerate(body.messages)
@@ -141,7 +135,7 @@ def _chat_prompt(llm: LLM, body: ChatBody) -> Prepared:
             parts[:] = [p if p["type"] == "text" else {"type": "image", "image": next(images)} for p in parts]
     thinking = False if body.reasoning_effort == "none" else body.reasoning_effort
     tools = None if body.tool_choice == "none" else body.tools
-    return Prepared(*llm.engine.prompts.read_chat(messages, tools, thinking, strict_thinking=True))
+    return llm.engine.prompts.read_chat(messages, tools, thinking, strict_thinking=True)
 
 
 def _refuse_long_text(llm: LLM, parts: Sequence[Any]) -> None:

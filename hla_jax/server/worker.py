@@ -17,10 +17,10 @@ from hla_jax.engine.requests import Generation, Request
 from hla_jax.engine.stats import Stats
 from hla_jax.errors import HlaError, PromptError
 from hla_jax.llm import LLM
-from hla_jax.prompts.inputs import Tokens
+from hla_jax.prompts.inputs import PreparedPrompt, Tokens
 from hla_jax.server.errors import ApiError, client_left, log_fault
 from hla_jax.server.jobs import Job, Progress
-from hla_jax.server.specs import Prepared, RequestSpec, generations, prepare
+from hla_jax.server.specs import RequestSpec, generations, prepare
 from hla_jax.sessions.state import SessionState, state_after
 
 
@@ -64,7 +64,7 @@ class EngineWorker:
         return bool(self._works)
 
     def submit(
-        self, number: int, spec: Any, prompts: Sequence[Prepared] | None = None, job: Job | None = None
+        self, number: int, spec: Any, prompts: Sequence[PreparedPrompt] | None = None, job: Job | None = None
     ) -> None:
         spec = RequestSpec.model_validate(spec)
         try:
@@ -121,7 +121,7 @@ class EngineWorker:
         self._busy_seconds += time.perf_counter() - began
         return events
 
-    def _submit(self, spec: RequestSpec, prompts: Sequence[Prepared], job: Job | None) -> _Work:
+    def _submit(self, spec: RequestSpec, prompts: Sequence[PreparedPrompt], job: Job | None) -> _Work:
         state, context = None, None
         if spec.session:
             if (state := self._sessions.get(spec.session)) is None:

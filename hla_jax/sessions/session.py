@@ -12,8 +12,8 @@ from hla_jax.cache.tiers.disk_pages import LostPages
 from hla_jax.checkpoint.saving import raise_everywhere
 from hla_jax.engine.completion import Completion
 from hla_jax.engine.engine import Engine
-from hla_jax.engine.options import GenerationOptions
 from hla_jax.engine.requests import Request
+from hla_jax.engine.sampling_params import GenerationOptions
 from hla_jax.errors import CheckpointError, HlaError, PromptError, brief
 from hla_jax.prompts.inputs import Prompt, Tokens
 from hla_jax.sessions import archive, transfer
@@ -101,7 +101,9 @@ class Session:
 
     def _followed_by(self, prompt: Any, images: Any) -> Tokens:
         now, prompts = self.state, self._engine.prompts
-        return now.followed_by(prompts.read_piece(prompt, images, is_first=not now.context.ids), prompts)
+        return now.followed_by(
+            prompts.read_piece(prompt, images, not now.context.ids, now.context.ids), prompts
+        )
 
     def _compute(self, context: Tokens) -> None:
         self._engine.weights_version()  # drops a cache of earlier weights

@@ -9,6 +9,7 @@ from hla_jax import memory
 
 from support.checkpoints import editing_json, golden, load_small, random_ids, within
 from support.equations import log_softmax
+from support.scripted import saying
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -86,21 +87,15 @@ def test_chat_continues_the_encoded_conversation(demo):
     assert "".join(delta.text for delta in demo.stream_chat(HELLO, **options)) == reply.reasoning
 
 
-def test_chat_reports_the_models_tool_calls(demo, monkeypatch):
+def test_chat_reports_the_models_tool_calls(demo):
     text = (
-        'why<|close|>think<|sep|><|open|>tools<|sep|><|open|>call tool="f" index="1"<|sep|>'
+        '<|close|>response<|sep|><|open|>tools<|sep|><|open|>call tool="f" index="1"<|sep|>'
         '<|open|>argument key="n" type="number"<|sep|>3<|close|>argument<|sep|>'
         "<|close|>call<|sep|><|end_of_msg|>"
     )
-    script = iter(demo.tokenizer.encode(text, allow_special=True))
-    generation = hla_jax.engine.requests.Generation
-    monkeypatch.setattr(
-        generation,
-        "sampling_metadata",
-        lambda *_: hla_jax.engine.sampling.SamplingMetadata(forced=next(script)),
-    )
-    reply = demo.chat(HELLO, thinking="low")
-    assert (reply.finish_reason, reply.reasoning, reply.text) == ("tool_calls", "why", "")
+    with saying(demo.tokenizer.encode(text, allow_special=True)):
+        reply = demo.chat(HELLO, [{"name": "f"}], thinking=False)
+    assert (reply.finish_reason, reply.reasoning, reply.text) == ("tool_calls", "", "")
     assert reply.tool_calls[0]["function"] == {"name": "f", "arguments": '{"n": 3}'}
     result = {"role": "tool", "tool_call_id": reply.tool_calls[0]["id"], "content": "9"}
     assert 'tool="f"' in demo.tokenizer.decode(

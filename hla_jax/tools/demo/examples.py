@@ -164,7 +164,7 @@ class Examples:
 
     def _chat(self, rng: random.Random, text: str, images: Any, answer: str, tokens: int) -> _Example:
         thinking = rng.choice([False, None])
-        prompt, _ = self._prompts.read_chat([{"role": "user", "content": text}], None, thinking, images)
+        prompt = self._prompts.read_chat([{"role": "user", "content": text}], None, thinking, images).tokens
         opening = "" if thinking is False else "<|close|>think<|sep|><|open|>response<|sep|>"
         reply = f"{opening}{answer}<|close|>response<|sep|><|close|>message<|sep|><|end_of_msg|>"
         return _example(prompt.ids, self._tokenizer.encode(reply, allow_special=True), tokens)

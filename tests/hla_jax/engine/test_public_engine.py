@@ -8,9 +8,8 @@ import typing
 import pytest
 
 import hla_jax
-from hla_jax.engine.engine import OPTIONS
-from hla_jax.engine.options import GenerationOptions
 from hla_jax.engine.requests import Generation
+from hla_jax.engine.sampling_params import OPTIONS, GenerationOptions
 
 from support.caching import REPLY, assert_as_cold, noise_image
 from support.checkpoints import ROOT, load_small, random_ids
@@ -109,7 +108,7 @@ def test_a_bad_request_is_refused_and_leaves_nothing_behind(demo, prompt, option
 
 def test_every_option_is_a_named_parameter_with_the_engines_default():
     assert set(typing.get_type_hints(GenerationOptions)) == set(OPTIONS)
-    defaults = vars(hla_jax.engine.options.SamplingParams())
+    defaults = vars(hla_jax.engine.sampling_params.SamplingParams())
     for method in (hla_jax.LLM.generate, hla_jax.LLM.chat):
         parameters = inspect.signature(method).parameters
         assert {name: parameters[name].default for name in OPTIONS} == defaults

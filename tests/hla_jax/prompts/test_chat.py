@@ -6,8 +6,9 @@ import random
 import pytest
 
 import hla_jax
+from hla_jax.prompts.calls.choice import ToolChoice
 from hla_jax.prompts.kimi_reply import KimiReply
-from hla_jax.prompts.replies import Channel
+from hla_jax.prompts.replies import StopWatcher
 
 from support.checkpoints import editing_json
 
@@ -133,11 +134,11 @@ def test_a_vocabulary_of_another_format_is_refused(folder):
         hla_jax.load_tokenizer(folder).encode_chat([USER])
 
 
-def read_reply(tokenizer, ids, thinking=True, stop=()):
-    reply = KimiReply(tokenizer.vocabulary, stop, thinking)
+def read_reply(tokenizer, ids, thinking=True, stop=(), tools=({"name": "f"},), cut=False):
+    reply = KimiReply(tokenizer.vocabulary, stop, ToolChoice.read(tools, None), thinking)
     for token in ids:
         reply.add(token)
-    reply.finish()
+    reply.finish(cut)
     return reply
 
 
@@ -157,7 +158,7 @@ def test_stop_strings_spare_the_reasoning_and_a_cut_call_is_no_call(tokenizer):
     reply = read_reply(tokenizer, tokenizer.encode(text, allow_special=True), stop=["."])
     assert (reply.joined("reasoning"), reply.joined("text"), reply.stopped) == ("a.b", "c", True)
     text = 'ok<|open|>tools<|sep|><|open|>call tool="f"<|sep|><|open|>argument key="k"<|sep|>v'
-    reply = read_reply(tokenizer, tokenizer.encode(text, allow_special=True), thinking=False)
+    reply = read_reply(tokenizer, tokenizer.encode(text, allow_special=True), thinking=False, cut=True)
     assert (reply.joined("text"), reply.tool_calls) == ("ok", [])
 
 
@@ -166,15 +167,25 @@ def test_any_tokens_can_be_read(tokenizer):
     rng = random.Random(0)
     for _ in range(300):
         ids = tokenizer.encode("".join(rng.choices(words, k=40)), allow_special=True)
-        assert "<|" not in "".join(delta.text for delta in read_reply(tokenizer, ids).deltas)
+        reply = read_reply(tokenizer, ids)
+        assert "<|" not in reply.joined("reasoning")
+        assert "<|" not in reply.joined("text").partition("<|open|>call")[0]
 
 
-def test_text_is_the_same_however_its_bytes_arrive():
+def test_a_call_is_text_if_the_request_has_no_tools(tokenizer):
+    call = '<|open|>tools<|sep|><|open|>call tool="f"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>'
+    ids = tokenizer.encode(f"ok<|close|>response<|sep|>{call}<|close|>message<|sep|>", allow_special=True)
+    assert read_reply(tokenizer, ids, thinking=False).tool_calls
+    reply = read_reply(tokenizer, ids, thinking=False, tools=())
+    assert (reply.joined("text"), reply.tool_calls) == ("ok" + call, [])
+
+
+def test_text_is_the_same_however_its_pieces_arrive():
     rng = random.Random(0)
     for _ in range(300):
         text, stop = ("".join(rng.choices("aé世", k=length)) for length in (30, 4))
-        channel, data, shown = Channel([stop]), text.encode(), ""
+        channel, data, shown = StopWatcher([stop]), text, ""
         while data:
             size = rng.randint(1, 4)
             shown, data = shown + channel.add(data[:size]), data[size:]
-        assert shown + channel.add(b"", final=True) == text.partition(stop)[0]
+        assert shown + channel.add("", final=True) == text.partition(stop)[0]

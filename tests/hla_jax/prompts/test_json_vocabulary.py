@@ -89,7 +89,7 @@ def test_a_text_prompt_starts_as_the_tokenizer_says_and_a_continuation_does_not(
     ids = library.encode("the user").ids
     assert llm.tokenizer.start_ids == ids[:1] == [library.token_to_id("<s>")]
     assert llm.trace("the user").tokens == ids
-    within(llm.score("the", "user"), llm.score(library.encode("the").ids, library.encode("user").ids[1:]))
+    within(llm.score("the", " user"), llm.score(library.encode("the").ids, library.encode("user").ids[1:]))
     assert llm.tokenizer.stop_ids == {library.token_to_id("<|end|>")}
     with pytest.raises(hla_jax.PromptError, match="empty"):
         llm.generate("")

@@ -81,7 +81,6 @@ def test_what_is_not_a_call_stays_text_and_a_cut_one_is_left_out(tokenizer):
     [
         "Use the <tool_call> tag.",
         "Models write <think>, then </think>.",
-        "<tool_call><function=f><parameter=a>1</function></tool_call>",
         "<tool_call><function=f></function><function=g></function></tool_call>",
         pytest.param(
             "<tool_call>f" + "<arg_key>a</arg_key><arg_value>v" * 3000 + "</tool_call>", id="a loop"
@@ -117,7 +116,7 @@ def test_a_value_may_spell_the_dialects_own_tags(tokenizer):
         ({"$ref": "#/properties/a"}, "1", 1),
         pytest.param({"$ref": ["#/properties/a"] * 1000}, "1", 1, id="references that multiply"),
         ({"type": ["string", "null"]}, "null", None),
-        ({"type": "number"}, "1e999", "1e999"),
+        ({"type": "number"}, "1e999", float("inf")),
         (7, "[1]", [1]),
     ],
     ids=str,

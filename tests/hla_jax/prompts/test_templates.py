@@ -157,8 +157,9 @@ def test_a_template_that_oversteps_is_stopped(tmp_path, monkeypatch, template):
         ("{{ raise_exception(tools) }}", {"tools": TOOLS}, r"<= 3 days \[or so\]"),
         ("{{ messages[0].content }}", {"tools": TOOLS}, "no place for tools"),
         (TEMPLATE, {"tools": [{"f": print}]}, "JSON"),
-        (TEMPLATE, {"tool_choice": "required"}, "tool_choice"),
-        (TEMPLATE, {"response_format": {"type": "json_object"}}, "response_format"),
+        (TEMPLATE, {"template_kwargs": {"messages": []}}, "cannot set messages"),
+        (TEMPLATE, {"template_kwargs": {"enable_thinking": "yes"}}, "enable_thinking must be"),
+        (TEMPLATE, {"template_kwargs": {"x": print}}, "JSON"),
         (None, {}, "no chat format"),
     ],
 )
@@ -172,11 +173,6 @@ def test_a_switch_of_thinking_that_the_template_lacks_is_reported(tmp_path, capl
     assert not caplog.text
     rendered(tmp_path, "<think>", thinking=False)
     assert "cannot turn thinking off" in caplog.text
-    tokenizer = tokenizer_with(tmp_path, "{{ 'Low' if reasoning_effort == 'low' else 'Max' }}")
-    caplog.clear()
-    for effort in ("low", "max", "medium", "medium"):
-        tokenizer.encode_chat([USER], thinking=effort)
-    assert caplog.messages == ["This model's chat template has no thinking effort 'medium'."]
 
 
 def test_reasoning_has_both_names_that_templates_use(tmp_path):

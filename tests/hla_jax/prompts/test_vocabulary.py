@@ -104,6 +104,5 @@ def test_what_is_no_id_is_refused(demo, ids):
 
 
 def test_k3_has_no_medium_effort(kimi, demo):
-    assert demo.tokenizer.encode_chat(said("Hi"), thinking="medium")
-    with pytest.raises(hla_jax.PromptError, match="low, high, max"):
-        kimi.encode_chat(said("Hi"), thinking="medium")
+    assert "effort=medium" in demo.tokenizer.decode(demo.tokenizer.encode_chat(said("Hi"), thinking="medium"))
+    assert kimi.encode_chat(said("Hi"), thinking="medium") == kimi.encode_chat(said("Hi"), thinking="high")

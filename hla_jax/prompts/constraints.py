@@ -1,0 +1,130 @@
+"""Constrained decoding with llguidance: compiles grammars, and says which tokens may come next."""
+
+import functools
+import re
+import threading
+from collections.abc import Collection
+from typing import NamedTuple
+
+import llguidance
+import numpy as np
+from jaxtyping import UInt32
+
+from hla_jax.errors import ConfigError
+from hla_jax.prompts.vocabulary import Vocabulary
+
+MAX_DEFINITION_CHARACTERS, _CACHED_GRAMMARS = 2_000_000, 64
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class Reasoning(NamedTuple):
+    """The free part of a reply. The grammar sees the tokens that open and end it, and none between."""
+
+    is_open: bool = False  # whether the prompt has opened it
+    opener: int | None = None
+    enders: Collection[int] = ()
+    banned: Collection[int] = ()
+
+
+class Grammar(NamedTuple):
+    matcher: llguidance.LLMatcher  # at its start; each request advances a copy
+    vocab_size: int
+    reasoning: Reasoning
+
+
+class GrammarCompiler:
+    """Compiles grammars for one vocabulary in the caller's thread, and caches the latest."""
+
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+        self._vocabulary, self._vocab_size, self._lock = vocabulary, vocab_size, threading.Lock()
+        self._tokenizer: llguidance.LLTokenizer | None = None
+        self.matcher = functools.lru_cache(_CACHED_GRAMMARS)(self._new_matcher)
+
+    def compile(self, definition: str, reasoning: Reasoning | None = None) -> Grammar:
+        if (size := len(definition)) > MAX_DEFINITION_CHARACTERS:
+            raise ConfigError(
+                f"the schemas make a grammar of {size:,} characters, past the limit of "
+                f"{MAX_DEFINITION_CHARACTERS:,}"
+            )
+        return Grammar(self.matcher(definition), self._vocab_size, reasoning or Reasoning())
+
+    def tokenizer(self) -> llguidance.LLTokenizer:
+        with self._lock:
+            if self._tokenizer is None:
+                table = _TokenTable(self._vocabulary, self._vocab_size)
+                self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(table))
+            return self._tokenizer
+
+    def _new_matcher(self, definition: str) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self.tokenizer(), definition, log_level=0, limits=_LIMITS)
+        if not matcher.is_error():
+            (trial := matcher.deep_copy()).compute_bitmask()  # some faults show only now
+            if not trial.is_error():
+                return matcher
+            matcher = trial
+        raise ConfigError(f"the schema or grammar cannot be enforced: {_cause(matcher)}")
+
+
+class _TokenTable:
+    """A vocabulary as llguidance reads it. Its EOS is one more id, which stands for every stop token."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+        self._vocabulary, self.eos_token_id = vocabulary, vocab_size
+        self.tokens = [vocabulary.token_bytes(token, skip_special=False) for token in range(vocab_size)]
+        self.tokens.append(b"")
+        # No text may be spelt with a control token, with padding, or with a byte that UTF-8 never has.
+        unusable = [token for token, data in enumerate(self.tokens) if not data or b"\xff" in data]
+        for token in unusable:
+            self.tokens[token] = b"<unusable %d>" % token
+        self.special_token_ids = [*unusable, *vocabulary.markers.values()]
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._vocabulary.encode([data.decode()], continues=True)
+
+
+class Constraint:
+    """One request's progress through a grammar."""
+
+    def __init__(self, grammar: Grammar, stop_ids: Collection[int]) -> None:
+        self._matcher, self._reasoning = grammar.matcher.deep_copy(), grammar.reasoning
+        self._is_reasoning, self._size = grammar.reasoning.is_open, grammar.vocab_size
+        self._stop_ids = [token for token in stop_ids if 0 <= token < self._size]
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the reply is valid, and nothing can follow."""
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def allowed(self) -> UInt32[np.ndarray, " words"]:
+        """Returns a bit for each token. A stop token is allowed only where the reply is valid."""
+        if self._is_reasoning:
+            bits, may_stop = np.full(self._size // 32 + 1, 2**32 - 1, np.uint32), False
+            _set_bits(bits, self._reasoning.banned, False)
+        else:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: self._size // 32 + 1].copy()
+            may_stop = self._matcher.is_accepting()
+        _set_bits(bits, [self._size], False)
+        _set_bits(bits, self._stop_ids, may_stop)
+        if self._matcher.is_error() or not bits.any():
+            cause = _cause(self._matcher) or "no token of the vocabulary continues it"
+            raise ConfigError(f"the schema or grammar cannot be followed any further: {cause}")
+        return bits
+
+    def add(self, token: int) -> None:
+        if not self._is_reasoning or token in self._reasoning.enders:
+            self._matcher.consume_token(token)
+            self._is_reasoning = token == self._reasoning.opener
+
+
+def _set_bits(bits: UInt32[np.ndarray, " words"], tokens: Collection[int], value: bool) -> None:
+    for word, place in (divmod(token, 32) for token in tokens):
+        bits[word] = int(bits[word]) & ~(1 << place) | value << place
+
+
+def _cause(matcher: llguidance.LLMatcher) -> str:
+    """Returns llguidance's error, without its excerpt of the grammar that was built around the caller's."""
+    lines = matcher.get_error().splitlines()
+    causes = [line.strip() for line in lines if not re.match(r"\s*(\d+ )?\||<non-verbose>", line)]
+    return re.sub(r"at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(causes))[:400]
