@@ -30,6 +30,7 @@ from hla_jax.engine.stats import Stats
 from hla_jax.engine.tracing import Trace, TraceRequest, trace_bytes
 from hla_jax.errors import CheckpointError, PromptError
 from hla_jax.files import decode_text, parse_object
+from hla_jax.forks import require_unforked
 from hla_jax.layers.model import Model
 from hla_jax.outline import schedule, schedule_table
 from hla_jax.prompts.inputs import Prompt, Prompts, Tokens, images_by_prompt, is_batch
@@ -122,6 +123,7 @@ class LLM:
 
         `force` replaces what is at `path`, once the new checkpoint is whole. Every process must call this.
         """
+        require_unforked()
         with mesh_scope(self.model.mesh is not None):
             save_model(self.origin, self.model, path, force)
 
@@ -374,7 +376,7 @@ class LLM:
         self._prompts.require_tokenizer("streaming text")
         require_one_sample(options, "stream")
         (request,) = self._engine.continuations([self._prompts.read(prompt, images)], options)
-        return Stream(self._stream(request, lambda delta: delta.text))
+        return Stream(self._stream(request, lambda delta: delta.text), request.abort)
 
     @overload
     def stream_chat(
@@ -411,7 +413,7 @@ class LLM:
         """Yields the reasoning and text of `chat` as they are made, and with `stream_calls` its calls."""
         require_one_sample(options, "stream_chat")
         (request,) = self._engine.chats([messages], tools, thinking, [images], options)
-        return Stream(self._stream(request, lambda delta: delta, stream_calls))
+        return Stream(self._stream(request, lambda delta: delta, stream_calls), request.abort)
 
     def session(self) -> Session:
         """Starts an empty session, which keeps its KV cache and recurrent state between calls."""

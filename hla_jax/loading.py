@@ -23,7 +23,7 @@ from hla_jax.checkpoint.source import open_source
 from hla_jax.checkpoint.streamed import StreamedWeights
 from hla_jax.checkpoint.subset import uses, with_layers
 from hla_jax.config import ModelConfig
-from hla_jax.engine.compile_cache import enable_compile_cache
+from hla_jax.engine.compile_cache import enable_compile_cache, mend_compile_cache
 from hla_jax.engine.core import EngineCore
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
@@ -32,6 +32,7 @@ from hla_jax.engine.sizing import plan_cache
 from hla_jax.errors import CheckpointError, ConfigError, brief
 from hla_jax.families import Fields, Release, read_release
 from hla_jax.files import read_json, read_optional_json
+from hla_jax.forks import require_unforked
 from hla_jax.layers.placement import mesh_problem, place
 from hla_jax.llm import LLM
 from hla_jax.planning.planner import auto_mesh
@@ -84,6 +85,8 @@ def load_for(
     stream: bool = False,
 ) -> LLM:
     """Loads as `load` does, but lets `check` refuse the job before weights are fetched or read."""
+    require_unforked()
+    mend_compile_cache()
     dtype, backend = arithmetic_dtype(dtype, on_cpu=jax.default_backend() == "cpu"), _backend(backend)
     engine = engine.for_backend(backend)
     if stream and mesh is not None:

@@ -69,6 +69,17 @@ def pytest_runtest_makereport(call):
         gc.collect()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _lasting_programs():
+    """Tests load the same models hundreds of times, so here all share programs that outlive them."""
+    from hla_jax.layers import program_cache
+
+    with pytest.MonkeyPatch.context() as patch:
+        lasting = program_cache.ProgramCache()
+        patch.setattr(program_cache, "shared_by", lambda *shapes: lasting)
+        yield
+
+
 @pytest.fixture(scope="session")
 def demo_folder(tmp_path_factory):
     from hla_jax.checkpoint.synthetic import write_tiny

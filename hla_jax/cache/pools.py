@@ -54,14 +54,13 @@ def pool_dtype(dtype: str, backend: str) -> DTypeLike:
 
 
 def reserve_cache(model: Model, size: CacheSize) -> list[Any]:
-    if model.mesh:
-        return jax.tree.map(lambda shape: _reserver(shape)(), model.describe_cache(size))
-    return jax.tree.map(lambda shape: reserve(shape.shape, shape.dtype), model.describe_cache(size))
+    return jax.tree.map(lambda shape: model.programs.get(_reserver, shape)(), model.describe_cache(size))
 
 
-@functools.lru_cache(maxsize=64)
 def _reserver(shape: jax.ShapeDtypeStruct) -> Callable[[], Array]:
     sharding: Any = shape.sharding
+    if not sharding:
+        return jax.jit(lambda: reserve(shape.shape, shape.dtype))
     own = functools.partial(reserve, sharding.shard_shape(shape.shape), shape.dtype)
     make = jax.shard_map(
         lambda: own(), mesh=sharding.mesh, in_specs=(), out_specs=sharding.spec, check_vma=False

@@ -33,7 +33,9 @@ class AbstractStep:
         stage, table = self.stages[0], Flattener.of(self.model.embedding)
         arrays = table.leaves(self.model.embedding), _ints(stage, self._tokens), self.sequences(stage)
         structures = self._port.structure, table.structure
-        return programs.embed.trace(stage, *structures, self._depth, frozenset(), *arrays)
+        return programs.jitted(stage, programs.embed).trace(
+            stage, *structures, self._depth, frozenset(), *arrays
+        )
 
     def layer(self, index: int) -> Traced:
         stage, layer = self.stages[self.model.stages[index]], self.model.layers[index]
@@ -48,7 +50,9 @@ class AbstractStep:
     def final_norm(self) -> Traced:
         stage = self.stages[-1]
         arrays = self._port.leaves(self.model.output_port), self.carry(stage), self.sequences(stage)
-        return programs.final_norm.trace(stage, self._port.structure, self._depth, *arrays)
+        return programs.jitted(stage, programs.final_norm).trace(
+            stage, self._port.structure, self._depth, *arrays
+        )
 
     def head(self, rows: int = 1) -> Traced:
         stage, matrix = self.model.stage_contexts(split=False)[-1], Flattener.of(self.model.output_matrix)
@@ -59,7 +63,7 @@ class AbstractStep:
         ]
         hidden = _shape(stage, (self._tokens, self.model.config.width), self.model.dtype)
         arrays = weights, hidden, _ints(stage, rows), _ints(stage)
-        return programs.lm_head.trace(stage, matrix.structure, *arrays)
+        return programs.jitted(stage, programs.lm_head).trace(stage, matrix.structure, *arrays)
 
     def backends(self) -> dict[str, str]:
         """Finds the backend of each operator in these programs. Several are joined with "+"."""

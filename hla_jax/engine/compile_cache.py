@@ -6,13 +6,29 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from hla_jax import jax_internals
+
 
 def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hla-jax"
 
 
+def mend_compile_cache() -> None:
+    """From now on, a damaged entry is deleted and compiled again. JAX alone never replaces one."""
+    jax_internals.on_unreadable_executable(_discard)
+
+
+def _discard(key: str) -> bool:
+    try:
+        Path(jax.config.values["jax_compilation_cache_dir"], f"{key}-cache").unlink()
+    except OSError:
+        return False
+    return True
+
+
 def enable_compile_cache() -> str | None:
     """Returns the cache's folder. The user's own choice of folder, or of no cache, is kept."""
+    mend_compile_cache()
     settings = jax.config.values
     if not settings["jax_enable_compilation_cache"]:
         return None

@@ -1,8 +1,11 @@
 """The results of generation."""
 
-from collections.abc import Generator, Iterator
+import threading
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
+
+from hla_jax.forks import require_unforked
 
 Piece = TypeVar("Piece")
 
@@ -39,18 +42,35 @@ class Stream(Generic[Piece]):
     completion: Completion | None = None
     """The whole result, once the stream has ended."""
 
-    def __init__(self, pieces: Generator[Piece, None, Completion]) -> None:
-        self._pieces = pieces
+    def __init__(
+        self, pieces: Generator[Piece, None, Completion], cancel: Callable[[], None] = lambda: None
+    ) -> None:
+        self._pieces, self._cancel, self._is_closed = pieces, cancel, False
+        self._reading = threading.Lock()
 
     def __iter__(self) -> Iterator[Piece]:
         return self
 
     def __next__(self) -> Piece:
-        try:
-            return next(self._pieces)
-        except StopIteration as end:
-            self.completion = end.value or self.completion
-            raise StopIteration from None
+        require_unforked()
+        with self._reading:
+            try:
+                if not self._is_closed:
+                    piece = next(self._pieces)
+                    if not self._is_closed:
+                        return piece
+            except StopIteration as end:
+                if not self._is_closed:  # or the reply was cut off
+                    self.completion = end.value or self.completion
+            self._pieces.close()
+        raise StopIteration
 
     def close(self) -> None:
-        self._pieces.close()
+        """Cancels the request. Any thread may call it, and one that waits for a piece then sees the end."""
+        self._is_closed = True
+        self._cancel()
+        if self._reading.acquire(blocking=False):
+            try:
+                self._pieces.close()
+            finally:
+                self._reading.release()

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from jaxtyping import Array
@@ -34,7 +34,9 @@ from hla_jax.engine.storage import Storage
 from hla_jax.engine.streaming import WeightReader
 from hla_jax.engine.tracing import Tracer
 from hla_jax.engine.weight_watch import WeightWatch
-from hla_jax.errors import BusyError, DeadlineError, NonFiniteError
+from hla_jax.errors import BusyError, ConfigError, DeadlineError, NonFiniteError
+from hla_jax.forks import require_unforked
+from hla_jax.layers import program_cache
 from hla_jax.layers.model import Model
 from hla_jax.layers.programs import ALL_FINITE, BAD_EMBEDDING, BAD_IMAGE, StepOutput
 from hla_jax.memory import format_bytes
@@ -57,6 +59,8 @@ class EngineCore:
     def __init__(
         self, model: Model, plan: CachePlan, options: EngineConfig, reader: WeightReader | None = None
     ) -> None:
+        shapes = model.config, model.backend, model.dtype, model.mesh, plan.size, options.step_tokens
+        model.programs = program_cache.shared_by(*shapes, reader is None)
         self.options, storage = options, Storage(model, plan.size, plan.tiers)
         self.runner = ModelRunner(model, storage, options, reader)
         max_snapshots = plan.snapshot_bytes // storage.snapshot_bytes if storage.snapshot_bytes else None
@@ -75,12 +79,23 @@ class EngineCore:
         self._start_time = time.monotonic()
         self._weights, self.weight_changes = WeightWatch(model), 0
         self._in_flight: deque[_InFlightStep] = deque()
-        self.lock, self.news = threading.RLock(), News()
+        self._lock, self.news = threading.RLock(), News()
         self._interrupted = False
         self._steps = self._mixed_steps = self._sliced_steps = 0
         self._tokens = self._max_in_flight = self._losses = 0
         self._expert_load = np.zeros(model.mesh.degrees.devices if model.mesh else 1, np.int64)
         self._experts_per_token = sum(layer.feed_forward.active for layer in model.config.layers)
+
+    def __reduce__(self) -> NoReturn:
+        raise ConfigError(
+            "an LLM cannot be pickled or deep-copied, since it holds device memory and compiled programs; "
+            "call hla_jax.load again, after llm.save if the weights have changed"
+        )
+
+    @property
+    def lock(self) -> contextlib.AbstractContextManager[bool]:
+        require_unforked()  # first, since the thread that holds the lock may not exist here
+        return self._lock
 
     @property
     def has_unfinished(self) -> bool:
@@ -123,6 +138,9 @@ class EngineCore:
                     self._step()
             except LostPages as loss:
                 self.note_loss(loss)
+            except Exception:
+                self._weights.changes()  # names the cause, if the model was changed under a running request
+                raise
 
     def handle_error(self, error: Exception) -> None:
         """Handles an error from `step`: a lone request fails, and several are retried one by one."""
@@ -137,10 +155,12 @@ class EngineCore:
 
     def image_features(self, picture: Picture) -> np.ndarray:
         assert self.runner.images
+        self.notice_new_weights()
         with self.lock, mesh_scope(self.runner.model.mesh is not None):
             return self.runner.images.features(picture).copy()
 
     def backends(self) -> dict[str, str]:
+        self.notice_new_weights()
         model, size = self.runner.model, dataclasses.replace(self.runner.storage.size, hot_pages=None)
         with mesh_scope(model.mesh is not None):
             return AbstractStep(model, size, 1, 1, model.config.max_positions, split=False).backends()
@@ -151,6 +171,7 @@ class EngineCore:
             return min_over_processes(secrets.randbits(62))
 
     def warm_up(self, max_patches: int) -> None:
+        self.notice_new_weights()
         with self.exclusive():
             self.runner.warm_up()
             if self.runner.images:
@@ -190,11 +211,13 @@ class EngineCore:
             )
 
     def notice_new_weights(self) -> None:
-        with self.exclusive():
-            if self._weights.changed():
-                self._scheduler.forget()
-                self.weight_changes += 1
-                self._weights.accept()
+        with self.lock:
+            changes = self._weights.changes()  # a refusal must not count as an interrupted step
+            with self.exclusive():
+                if changes:
+                    self._scheduler.forget()
+                    self.weight_changes += 1
+                    self._weights.accept(changes)
 
     def forget_prefixes(self) -> None:
         with self.exclusive():

@@ -1,6 +1,5 @@
 """Runs the vision tower, and caches image features by content hash."""
 
-import functools
 import itertools
 import math
 import operator
@@ -45,7 +44,6 @@ def require_room_for(picture: Picture) -> None:
     memory.require_room(what, working_bytes(picture), memory.device_bytes(), "scale the image down")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _apply(
     structure: Any, backend: str, dtype: str, weights: Sequence[Array], rows: Array, *inputs: Array
 ) -> Any:
@@ -58,6 +56,7 @@ class ImageEncoder:
     def __init__(self, model: Model, cache_bytes: int) -> None:
         self.encoded = self.hits = 0
         self._model, self._cache_bytes = model, cache_bytes
+        self._apply = model.programs.jit(_apply, static=3)
         self._flatteners = [Flattener.of(part) for part in self._parts()]
         self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()
         self._cached_for: list[Array] = []
@@ -104,7 +103,7 @@ class ImageEncoder:
         grid, values = np.zeros(3, np.int32), config.patch_values
 
         def compiled(part: int, *inputs: Any) -> Any:
-            traced = _apply.trace(*self._arguments(part, weights, 0), *inputs)
+            traced = self._apply.trace(*self._arguments(part, weights, 0), *inputs)
             traced.lower().compile()
             # Weights on a mesh give results with a sharding, for which JAX compiles again.
             placed = weights[part][0].sharding if self._model.mesh else None
@@ -130,14 +129,14 @@ class ImageEncoder:
         """Yields None between the parts of the tower, and then the features."""
         weights, rows, grid = self._weights(), math.prod(picture.grid), np.array(picture.grid, np.int32)
         pixels = np.pad(picture.patches(), [(0, padded_patches(picture) - rows), (0, 0)])
-        x, angles = _apply(*self._arguments(0, weights, rows), pixels, grid)
+        x, angles = self._apply(*self._arguments(0, weights, rows), pixels, grid)
         del pixels
         for block in range(1, len(weights) - 1):
             yield None
             # Waiting lets Ctrl-C in, and keeps queued blocks from each holding memory.
-            x = _apply(*self._arguments(block, weights, rows), x, angles).block_until_ready()
+            x = self._apply(*self._arguments(block, weights, rows), x, angles).block_until_ready()
         yield None
-        yield np.asarray(_apply(*self._arguments(-1, weights, rows), x, grid))[: picture.tokens].copy()
+        yield np.asarray(self._apply(*self._arguments(-1, weights, rows), x, grid))[: picture.tokens].copy()
 
     def _parts(self) -> list[nnx.Module]:
         tower = self._model.vision

@@ -17,14 +17,14 @@ Index = Int[np.ndarray, " count"]
 
 
 def take(stage: StageContext, arrays: Sequence[Array], index: Index) -> list[Array]:
-    gather = _compiled(_take, stage, _specs(stage, arrays))
+    gather = stage.programs.get(_compiled, _take, stage, _specs(stage, arrays))
     return gather(list(arrays), stage.replicated_args(np.int32(index)), None)
 
 
 def put(stage: StageContext, arrays: Sequence[Array], index: Index, values: Sequence[Array]) -> list[Array]:
     """Scatters `values` into the arrays, which are donated. An index past their end is skipped."""
     specs = _specs(stage, arrays)
-    scatter = _compiled(_put, stage, specs, specs)
+    scatter = stage.programs.get(_compiled, _put, stage, specs, specs)
     return scatter(list(arrays), stage.replicated_args(np.int32(index)), list(values))
 
 
@@ -33,7 +33,7 @@ def put_rows(stage: StageContext, pool: Array, places: Index, rows: np.ndarray) 
     specs = _specs(stage, [pool])
     by_row = specs and (PartitionSpec(None, *specs[0][2:]),)
     values = from_host(stage, rows, by_row[0]) if by_row else rows
-    scatter = _compiled(_put_rows, stage, specs, by_row)
+    scatter = stage.programs.get(_compiled, _put_rows, stage, specs, by_row)
     return scatter([pool], stage.replicated_args(np.int32(places)), [values])[0]
 
 
@@ -66,7 +66,6 @@ def _specs(stage: StageContext, arrays: Sequence[Any]) -> tuple[PartitionSpec, .
     return tuple(array.sharding.spec for array in arrays) if stage.mesh else ()
 
 
-@functools.lru_cache(maxsize=256)
 def _compiled(
     move: Callable[..., list[Array]], stage: StageContext, specs: tuple[PartitionSpec, ...], values: Any = ()
 ) -> Callable[..., list[Array]]:

@@ -1,6 +1,5 @@
 """Runs layers whose KV cache or weights are not all on the device. The layers' own code is unchanged."""
 
-import functools
 from typing import Any
 
 import jax
@@ -70,11 +69,11 @@ class Offloader:
 
         leaves, structure = jax.tree.flatten(arguments)
         shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        carry, (cache,), recorded = _cut_program(group.program, structure, shapes)(arguments, answer)
+        program = stage.programs.get(_cut_program, group.program, structure, shapes)
+        carry, (cache,), recorded = program(arguments, answer)
         return carry, [storage.with_hot_pool(layer, cache)], recorded
 
 
-@functools.lru_cache(maxsize=256)
 def _cut_program(program: LayersProgram, structure: Any, shapes: tuple[Any, ...]) -> CutProgram:
     def on_device(arguments: LayerArguments) -> LayerResults:
         batch = program.stage.batch(arguments.sequences, len(arguments.carry.first_bad))

@@ -1,6 +1,5 @@
 """Attention over an offloaded KV cache: brings selected rows to the device, in as many passes as needed."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -74,6 +73,7 @@ class Pager:
         if selection is not None and storage.tiers and storage.tiers.prefetch:
             self._prefetch(layer, step, selection)
         tiered.write(step.new, stage.fetch_rows(new_rows)[: len(step.new)], hot=True)
+        one_pass = stage.programs.jit(_one_pass, static=3)
         for wanted in self._wanted(layer, None if selection is None else stage.fetch_rows(selection), step):
             for places in tiered.passes(wanted):
                 with storage.counts.timing(storage.counts.device):
@@ -83,9 +83,9 @@ class Pager:
                 static = stage, request, getattr(pool.sharding, "spec", None)
                 selected = stage.put_rows(picks) if stage.mesh else picks
                 arrays = q, pool, selected, self._buffer(stage, step.rows)
-                result = _one_pass(*static, *arrays, result)
+                result = one_pass(*static, *arrays, result)
         if not len(step.new):  # a warm-up, which must also compile a later pass
-            _one_pass(*static, *arrays, result)
+            one_pass(*static, *arrays, result)
         assert result
         return result.out
 
@@ -134,7 +134,6 @@ class Pager:
         return self._buffers[stage, rows]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _one_pass(
     stage: StageContext, request: AttendOverTiers, pool_spec: PartitionSpec, *arrays: Any
 ) -> _Partial:

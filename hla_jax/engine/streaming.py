@@ -1,10 +1,8 @@
 """Sums a layer's routed experts with one of them in memory at a time."""
 
-import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
-import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -32,6 +30,7 @@ class ExpertStreamer:
         """Computes `routed_mlp` for the first `tokens` rows of its `arrays`: inputs, ids and weights."""
         x, ids, weights = map(np.asarray, arrays)
         total, experts = np.zeros(x.shape, np.float32), np.unique(ids[:tokens]).tolist()
+        one_expert = group.program.stage.programs.jit(_one_expert, static=1)
         with ThreadPoolExecutor(1) as ahead:
             reads = (ahead.submit(self.reader.expert, group.layers.start, expert) for expert in experts)
             coming = next(reads, None)
@@ -41,13 +40,12 @@ class ExpertStreamer:
                 rows, picks = np.nonzero(ids[:tokens] == expert)
                 padded = np.resize(rows, fitting(token_buckets(len(x)), len(rows)))
                 own = np.resize(weights[rows, picks], (len(padded), 1))
-                out = _one_expert(group.program, leaves, np.int32(len(rows)), x[padded], own)
+                out = one_expert(group.program, leaves, np.int32(len(rows)), x[padded], own)
                 total[rows] += np.asarray(out)[: len(rows)]
                 self.experts_streamed += 1
         return total.astype(x.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _one_expert(program: LayersProgram, leaves: Any, rows: Array, x: Array, weights: Array) -> Array:
     (layer,), batch = program.modules([leaves]), ForwardBatch.of_rows(rows, program.stage.backend, x.dtype)
     return layer.feed_forward.experts(x, np.zeros(weights.shape, np.int32), weights, batch)

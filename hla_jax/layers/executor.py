@@ -74,6 +74,7 @@ class Executor:
     def __init__(self, model: Any, scratch: CacheSpec | None = None) -> None:
         """With a `scratch` size, the layers keep no cache, and JAX's transformations can be applied."""
         self._model, self._scratch = model, scratch
+        self._programs = model.programs  # the stages refer to it only weakly
         self._layers = [Flattener.of(layer) for layer in model.layers]
         self._port, self._table, self._head = map(
             Flattener.of, (model.output_port, model.embedding, model.output_matrix)
@@ -98,7 +99,8 @@ class Executor:
             _names(observer),
         )
         table, patch = self._table.leaves(self._model.embedding), _patch(stage, observer, None, len(ids))
-        carry, sequences, recorded = programs.embed(*static, table, ids, sequences, features, patch)
+        embed = programs.jitted(stage, programs.embed)
+        carry, sequences, recorded = embed(*static, table, ids, sequences, features, patch)
         _report(stage, observer, None, recorded)
         return carry, sequences
 
@@ -127,14 +129,14 @@ class Executor:
 
     def final_norm(self, stage: StageContext, carry: Carry, sequences: pk.Sequences) -> StepOutput:
         port, depth = self._port.leaves(self._model.output_port), self._model.config.depth
-        return programs.final_norm(stage, self._port.structure, depth, port, carry, sequences)
+        final_norm = programs.jitted(stage, programs.final_norm)
+        return final_norm(stage, self._port.structure, depth, port, carry, sequences)
 
     def logits(
         self, hidden: Float[Array, "tokens width"], rows: Any, used: Any
     ) -> Float[Array, "rows vocab"]:
-        return programs.lm_head(
-            self._stages[-1], self._head.structure, self._head_weights(), hidden, rows, used
-        )
+        lm_head = programs.jitted(stage := self._stages[-1], programs.lm_head)
+        return lm_head(stage, self._head.structure, self._head_weights(), hidden, rows, used)
 
     def groups(
         self, stage: StageContext, size: int = 1, record: frozenset[str] = frozenset()

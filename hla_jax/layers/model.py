@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import weakref
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from jaxtyping import Array, Float, Int
 import pallas_kernels as pk
 from hla_jax.config import ModelConfig
 from hla_jax.errors import ConfigError, PromptError
+from hla_jax.forks import require_unforked
+from hla_jax.layers import program_cache
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.executor import Executor
 from hla_jax.layers.layer import Layer
@@ -32,6 +35,7 @@ class Model(nnx.Module):
     def __init__(self, config: ModelConfig, backend: str = "auto", dtype: DTypeLike = "float32") -> None:
         self.config, self.backend, self.dtype = config, backend, jnp.dtype(dtype).name
         self.mesh: DeviceMesh | None = None
+        self.programs = program_cache.shared_by(config, backend, self.dtype)
         table = (config.vocab_size, "vocab"), (config.width, "embed")
         self.embedding = weight(*table)
         self.layers = nnx.List(Layer(layer, config) for layer in config.layers)
@@ -43,6 +47,7 @@ class Model(nnx.Module):
 
     def __call__(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens vocab"]:
         """Computes the logits of text, without a cache. Under `jit`, an id out of range gives NaN."""
+        require_unforked()
         if isinstance(self.layers[0].mixer_port.gain.get_value(), jax.ShapeDtypeStruct):
             raise ConfigError("this model's layers are not in memory; with stream=True, use llm.logits")
         ids, stages = self._checked(ids), self.stage_contexts(split=True)
@@ -75,11 +80,10 @@ class Model(nnx.Module):
 
     def stage_contexts(self, split: bool) -> list[StageContext]:
         """Returns each pipeline stage's context. With `split`, a stage's devices share out the tokens."""
+        shared = weakref.proxy(self.programs), self.backend, self.dtype
         if not self.mesh:
-            return [StageContext(self.backend, self.dtype)]
-        return [
-            StageContext(self.backend, self.dtype, self.mesh, n, split) for n in range(self.mesh.degrees.pp)
-        ]
+            return [StageContext(*shared)]
+        return [StageContext(*shared, self.mesh, n, split) for n in range(self.mesh.degrees.pp)]
 
     def page_tokens(self, on_each_device: int) -> int:
         return page_tokens(self.config, on_each_device, self.mesh.degrees if self.mesh else None)

@@ -5,7 +5,6 @@ in as a static structure and flat leaves, which costs far less on each call than
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,7 +58,6 @@ class StepOutput(NamedTuple):
     expert_load: Int[Array, " devices"] | None
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def embed(
     stage: StageContext,
     port_structure: Any,
@@ -120,8 +118,10 @@ class LayersProgram:
     scratch: CacheSpec | None = None
     """If given, the layers start from an empty cache of this size, which is not returned."""
 
-    @functools.lru_cache(maxsize=256)  # noqa: B019 (equal programs are meant to share one)
     def jitted(self) -> Callable[..., LayerResults]:
+        return self.stage.programs.get(LayersProgram._jitted, self)
+
+    def _jitted(self) -> Callable[..., LayerResults]:
         """With a cache, it consumes the cache and the carry. Without one, it can be differentiated."""
 
         def layers(*given: Any) -> LayerResults:
@@ -175,7 +175,6 @@ class LayersProgram:
         return (LayerArguments._make((weights, caches, *others)),), (PER_DEVICE, caches, PER_DEVICE)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def final_norm(
     stage: StageContext, structure: Any, depth: int, port: Leaves, carry: Carry, sequences: pk.Sequences
 ) -> StepOutput:
@@ -190,7 +189,6 @@ def final_norm(
     return stage.shard_map(on_device, in_specs, REPLICATED)(port, carry, sequences)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def lm_head(
     stage: StageContext,
     structure: Any,
@@ -209,6 +207,14 @@ def lm_head(
     return stage.shard_map(on_device, in_specs, REPLICATED)(
         matrix, hidden if rows is None else hidden[rows], used
     )
+
+
+_STATIC_ARGUMENTS: dict[Callable[..., Any], int] = {embed: 5, final_norm: 3, lm_head: 2}
+
+
+def jitted(stage: StageContext, program: Callable[..., Any]) -> Any:
+    """Returns the model's jitted `embed`, `final_norm` or `lm_head`."""
+    return stage.programs.jit(program, _STATIC_ARGUMENTS[program])
 
 
 def _wanted(recorder: Recorder, names: frozenset[str]) -> Recorded:

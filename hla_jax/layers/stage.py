@@ -13,6 +13,7 @@ import pallas_kernels as pk
 from hla_jax.errors import ConfigError
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.mesh_batch import MeshBatch
+from hla_jax.layers.program_cache import ProgramCache
 from hla_jax.layers.weights import metadata, named_weights, spec_of
 from sharding import LOGICAL_AXES, transfers
 from sharding.mesh import DeviceMesh
@@ -26,6 +27,8 @@ REPLICATED = PartitionSpec()
 
 @dataclasses.dataclass(frozen=True)
 class StageContext:
+    programs: ProgramCache = dataclasses.field(compare=False, repr=False)
+    """A weak proxy of the model's."""
     backend: str
     dtype: str
     mesh: DeviceMesh | None = None

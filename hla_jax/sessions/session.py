@@ -1,10 +1,11 @@
 """A context that keeps its KV cache and recurrent state between calls."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, NoReturn, Self, Unpack
 
 import jax
 
@@ -14,7 +15,8 @@ from hla_jax.engine.completion import Completion
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sampling_params import GenerationOptions
-from hla_jax.errors import CheckpointError, HlaError, PromptError, brief
+from hla_jax.errors import CheckpointError, ConfigError, HlaError, PromptError, brief
+from hla_jax.forks import require_unforked
 from hla_jax.prompts.inputs import Prompt, Tokens
 from hla_jax.sessions import archive, transfer
 from hla_jax.sessions.identity import Fingerprint
@@ -28,7 +30,7 @@ class Session:
     """
 
     def __init__(self, engine: Engine, fingerprint: Fingerprint, state: SessionState | None = None) -> None:
-        self._engine, self._fingerprint, self._lock = engine, fingerprint, threading.RLock()
+        self._engine, self._fingerprint, self._mutex = engine, fingerprint, threading.RLock()
         self.state = state or SessionState()
         """Its tokens and cache, for the library's own tools. It may change between releases."""
 
@@ -40,6 +42,15 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __copy__(self) -> "Session":
+        return self.fork()
+
+    def __deepcopy__(self, memo: object) -> "Session":
+        return self.fork()
+
+    def __reduce__(self) -> NoReturn:
+        raise ConfigError("a session cannot be pickled; use session.save(path) and llm.resume(path)")
 
     @property
     def tokens(self) -> list[int]:
@@ -69,7 +80,7 @@ class Session:
 
     def close(self) -> None:
         """Frees the session's cache. It keeps its tokens, so it can still be used."""
-        with self._lock:
+        with self._mutex:
             self.state = SessionState(self.state.context)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -83,6 +94,11 @@ class Session:
                 except LostPages as loss:
                     if is_last_try:
                         raise loss.error from None
+
+    @property
+    def _lock(self) -> contextlib.AbstractContextManager[bool]:
+        require_unforked()
+        return self._mutex
 
     def _write(self, file: Path) -> None:
         (context, cache), error = self.state, None
