@@ -136,16 +136,20 @@ class Engine:
                 pass
         return requests
 
-    def run_from(self, cache: SessionCache | None, request: Request, keep: bool) -> SessionCache | None:
-        """Runs a request that continues a session's cache. With `keep`, returns the cache after it."""
-        request.start_cache = cache
+    def run_from(
+        self, cache: SessionCache | None, request: Request, keep: bool, others: Sequence[Request] = ()
+    ) -> SessionCache | None:
+        """Runs requests that continue a session's cache. With `keep`, returns the cache after the first."""
         request.scheduling = dataclasses.replace(request.scheduling, keeps_cache=keep)
         try:
-            self.run([request])
+            for each in (request, *others):
+                each.start_cache = cache
+            self.run([request, *others])
             with self._core.exclusive():  # the thread that finished it may not be done with it
                 return request.end_cache or cache
         finally:
-            request.start_cache = request.end_cache = cache = None  # or a traceback would hold their pages
+            for each in (request, *others):
+                each.start_cache = each.end_cache = cache = None  # or a traceback would hold their pages
 
     def export_cache(self, cache: SessionCache) -> Iterator[tuple[str, np.ndarray]]:
         with self._noting_losses():

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from hla_jax.cache.session_cache import SessionCache
 from hla_jax.engine.requests import Prefill, Request
 from hla_jax.prompts.inputs import PromptReader, Span, Tokens
+from hla_jax.sessions.history import History
 
 _EMPTY = Tokens([])
 
@@ -14,6 +15,7 @@ class SessionState(NamedTuple):
 
     context: Tokens = _EMPTY
     cache: SessionCache | None = None
+    messages: History = ()  # the conversation that `context` renders, if `Session.chat` made it
 
     def followed_by(self, piece: Tokens, prompts: PromptReader) -> Tokens:
         ids, spans = self.context

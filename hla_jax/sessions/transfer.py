@@ -1,25 +1,33 @@
-"""Moves a session's tokens, images and cache between an engine and an archive."""
+"""Moves a session's tokens, images, messages and cache between an engine and an archive."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from hla_jax.cache.session_cache import SessionCache
 from hla_jax.engine.engine import Engine
 from hla_jax.prompts.inputs import PromptReader, Span, Tokens
 from hla_jax.prompts.pictures import Picture
+from hla_jax.sessions import history
 from hla_jax.sessions.archive import Archive, Piece
+from hla_jax.sessions.state import SessionState
+
+_MESSAGES = "messages.json"
 
 
-def manifest_of(context: Tokens, cache: SessionCache | None) -> dict[str, Any]:
+def manifest_of(state: SessionState) -> dict[str, Any]:
+    context, cache, messages = state
     images = [
         {"start": start, "size": each.size, "shape": each.pixels.shape} for start, each in context.images
     ]
-    return {"tokens": len(context.ids), "computed": cache.tokens if cache else 0, "images": images}
+    manifest = {"tokens": len(context.ids), "computed": cache.tokens if cache else 0, "images": images}
+    return manifest | ({"message_bytes": len(history.to_json(messages, context.images))} if messages else {})
 
 
-def pieces_of(engine: Engine, context: Tokens, cache: SessionCache | None) -> Iterator[Piece]:
+def pieces_of(engine: Engine, state: SessionState) -> Iterator[Piece]:
+    context, cache, messages = state
+    if messages:
+        yield _MESSAGES, np.frombuffer(history.to_json(messages, context.images), np.uint8)
     yield "tokens", np.array(context.ids, "<i4")
     for nth, span in enumerate(context.images):
         yield f"images/{nth}", span.picture.pixels
@@ -39,3 +47,9 @@ def read_context(archive: Archive, prompts: PromptReader) -> Tokens:
         picture = Picture(tuple(image["size"]), len(pixels), pixels, prompts.image_format)
         spans.append(Span(image["start"], picture))
     return Tokens(ids.tolist(), spans)
+
+
+def read_messages(archive: Archive, context: Tokens) -> history.History:
+    if not (size := archive.manifest.get("message_bytes")):
+        return ()
+    return history.from_json(archive.array(_MESSAGES, (size,), np.uint8).tobytes(), context.images)
