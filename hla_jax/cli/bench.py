@@ -30,6 +30,7 @@ from hla_jax.tools.bench.speed import SHAPES, measure_speed
 from hla_jax.tools.bench.startup import measure_startup
 from hla_jax.tools.bench.tiers import measure_tiers
 from hla_jax.tools.bench.towers import measure_towers
+from hla_jax.tools.bench.turns import measure_turns
 from pallas_kernels.cpu.library import fastest_library
 
 Report = dict[str, Any]
@@ -61,6 +62,7 @@ _BENCHMARKS = {
     "context": _Benchmark(measure_context, cache.show_context),
     "tiers": _Benchmark(measure_tiers, cache.show_tiers),
     "prefixes": _Benchmark(measure_prefixes, cache.show_prefixes),
+    "turns": _Benchmark(measure_turns, cache.show_turns),
     "serve": _Benchmark(_serving, serving.show_serving),
 }
 NAMES = tuple(_BENCHMARKS)

@@ -53,3 +53,21 @@ def show_prefixes(name: str, report: dict[str, Any]) -> None:
         times = (f"{seconds:.3f}" for seconds in row["seconds"].values())
         rows.append((task, *times, f"{row['ratio']:.1f}x", f"{row['difference']:.1e}"))
     print(f"\n{Table((name, 'On, s', 'Off, s', 'Ratio', 'Difference'), rows).as_text()}")
+
+
+def show_turns(name: str, report: dict[str, Any]) -> None:
+    for template, turns in report["templates"].items():
+        rows = [
+            (
+                f"turn {number}",
+                f"{turn['prompt_tokens']:,}",
+                f"{turn['computed_tokens']:,}",
+                f"{1000 * turn['seconds']:.1f}",
+                f"{1000 * turn['seconds_off']:.1f}",
+                "same" if turn["same_first_token"] else "differs",
+            )
+            for number, turn in enumerate(turns, 1)
+        ]
+        headers = f"A template that {template}", "Prompt", "Computed", "On, ms", "Off, ms", "Token"
+        print(f"\n{Table(headers, rows).as_text()}")
+    print(f"Times are to the first token, after replies of {report['reply_tokens']:,} tokens.")

@@ -8,7 +8,7 @@ from PIL import Image
 
 from hla_jax.cli.tables import cache as cache_tables
 from hla_jax.families.presets import tiny_config
-from hla_jax.tools.bench import context, depth, plots, prefixes, speed, tiers
+from hla_jax.tools.bench import context, depth, plots, prefixes, speed, tiers, turns
 from hla_jax.tools.bench.settings import Settings
 
 from support.operators import needs_native
@@ -96,3 +96,18 @@ def test_the_second_question_hits_a_prefix_and_gets_the_same_answer():
 )
 def test_bad_options_are_refused_before_the_work(hla, options, phrase):
     assert phrase in hla("bench", *options, status=2).err
+
+
+@pytest.mark.slow
+def test_each_turn_computes_only_what_its_template_has_changed(hla, monkeypatch, capsys):
+    monkeypatch.setattr(turns, "TURNS", 4)
+    monkeypatch.setattr(turns, "REPLY_TOKENS", reply := 300)
+    monkeypatch.setattr("hla_jax.LLM.warm_up", lambda llm: None)
+    report = json.loads(hla("bench", "turns", "--rounds", 1, "--prompt-tokens", 20, "--json").out)["turns"]
+    kept, dropped = report["templates"].values()
+    new = kept[0]["prompt_tokens"] + 5
+    assert all(turn["computed_tokens"] <= new + 128 < turn["prompt_tokens"] for turn in kept[1:])
+    assert all(reply < turn["computed_tokens"] <= reply + new + 128 for turn in dropped[1:])
+    assert all(turn["same_first_token"] for turn in kept + dropped)
+    cache_tables.show_turns("turns", report)
+    assert capsys.readouterr().out.count("turn 4") == 2
