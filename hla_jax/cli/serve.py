@@ -11,7 +11,7 @@ import jax
 import typer
 
 from hla_jax.cli import options
-from hla_jax.errors import ConfigError, brief, require_integer
+from hla_jax.errors import ConfigError, brief, require_integer, without_surrogates
 from hla_jax.server.settings import CANARY, MAIN, CanarySettings, Settings
 
 _ENGINE = ["max_sequences=16", "max_waiting=256"]
@@ -42,7 +42,7 @@ def serve(
     admin_key: Annotated[str | None, typer.Option(envvar="HLA_ADMIN_KEY", help="The key for /admin.")] = None,
     allow_open: Annotated[bool, typer.Option("--allow-open", help="Serve anyone, without a key.")] = False,
     max_new_tokens: Annotated[
-        int, typer.Option(help="The most new tokens that a request may ask for.")
+        int | None, typer.Option(help="The most new tokens that a request may ask for, and a chat's default.")
     ] = Settings.max_new_tokens,
     session_seconds: Annotated[
         float, typer.Option(help="Idle time after which a session expires.")
@@ -87,7 +87,7 @@ def serve(
     if config.max_waiting is None:
         raise ConfigError("a server's queue must be bounded; give max_waiting a number")
     settings = Settings(
-        name or source,
+        without_surrogates(name or source),
         host.strip(),
         port,
         [key.strip() for key in api_key or ()],

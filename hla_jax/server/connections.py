@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import resource
 import socket
+import struct
 import time
 from typing import Any
 
@@ -123,6 +124,9 @@ class Connections:
     def _drop(self, connection: _Connection, reason: str) -> None:
         self._metrics.dropped_connections.labels(reason).inc()
         self._open.discard(connection)
+        if connection.transport.get_write_buffer_size():  # reset it, or the kernel keeps what it has taken
+            client = connection.transport.get_extra_info("socket")
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         connection.transport.abort()  # `close` would wait for the client to read
 
 

@@ -54,6 +54,8 @@ class Driver:
                 commands.append(self._commands.get(timeout=_IDLE_SECONDS))
         commands += [self._commands.get() for _ in range(self._commands.qsize())]
         if jax.process_count() > 1:
-            text = json.dumps([each[:3] for each in commands], default=lambda spec: spec.model_dump())
+            text = json.dumps(
+                [each[:3] for each in commands], default=lambda spec: spec.model_dump(by_alias=True)
+            )
             broadcast_bytes(text.encode() if commands else b"")
         return commands

@@ -36,7 +36,7 @@ class Job:
     ) -> None:
         self.spec, self.configuration = spec, configuration
         self.generations: Sequence[Generation] = ()
-        self.session_tokens = 0
+        self.session_tokens: Sequence[int] = ()
         self.error: BaseException | None = None
         self.has_ended = False
         self.on_success: Callable[[], None] = lambda: None
@@ -44,6 +44,7 @@ class Job:
         self._metrics, self._on_end, self._loop = metrics, on_end, asyncio.get_running_loop()
         self._updates: asyncio.Queue[Update | None] = asyncio.Queue()
         self._latest: dict[int, tuple[float, float]] = {}  # wall and busy time of each choice's last token
+        self._reasoning_ends: dict[int, int] = {}
         self._intervals, self._busy_seconds = 0, 0.0
 
     @property
@@ -55,6 +56,11 @@ class Job:
         """Mean inter-token latency, counting only the time that this job's engine was busy."""
         return self._busy_seconds / self._intervals if self._intervals else None
 
+    @property
+    def reasoning_tokens(self) -> int:
+        """Counts each choice's tokens up to its last piece of reasoning."""
+        return sum(self._reasoning_ends.values())
+
     def report(self, update: Update, busy_clock: float) -> None:
         now = self.last_update = time.perf_counter()
         for choice, *_ in (progress for progress in update if progress.tokens):
@@ -65,6 +71,9 @@ class Job:
             elif not self._latest:
                 self._metrics.first_token_seconds.labels(self.configuration).observe(now - self.arrived)
             self._latest[choice] = now, busy_clock
+        for choice, deltas, tokens, _ in update:
+            if any(delta.kind == "reasoning" for delta in deltas):
+                self._reasoning_ends[choice] = tokens.stop
         if self.streams:
             self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
 

@@ -27,6 +27,14 @@ def scored_reply(request: Generation, tokens: range) -> Iterator[Scored]:
         yield Scored(request.tokens[request.prompt_tokens + nth], request.logprobs[nth], top)
 
 
+def token_name(vocabulary: Vocabulary | None, token: int) -> str:
+    data = vocabulary.token_bytes(token, False) if vocabulary else b""
+    try:
+        return data.decode() or f"token_id:{token}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
 class LogprobFormatter:
     """Formats the log-probabilities of one choice, whose tokens must come in order."""
 
@@ -63,11 +71,7 @@ class LogprobFormatter:
         return self._vocabulary.token_bytes(token, skip_special) if self._vocabulary else b""
 
     def _name(self, token: int) -> str:
-        data = self._bytes(token)
-        try:
-            return data.decode() or f"token_id:{token}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return token_name(self._vocabulary, token)
 
     def _advance(self, token: int) -> int:
         offset = self._offset

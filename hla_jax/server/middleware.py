@@ -25,7 +25,7 @@ class RequestContext:
 
     scope: str = ""  # the API key's digest
     began: float = field(default_factory=time.perf_counter)
-    is_large: bool = False
+    size: int = 0  # bytes of JSON that its prompt comes from
     job: Job | None = None
     error: ApiError | None = None
     cleanups: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)

@@ -26,6 +26,7 @@ from hla_jax.server.metrics import Metrics
 from hla_jax.server.sessions import SessionRegistry
 from hla_jax.server.settings import CANARY, MAIN, Settings
 from hla_jax.server.specs import RequestSpec, prepare
+from hla_jax.server.tokenizing import TokenizerApi
 from hla_jax.server.worker import EngineWorker
 from sharding.transfers import broadcast_bytes
 
@@ -57,7 +58,9 @@ class Service:
         self._jobs: dict[Job, int] = {}
         self._numbers = itertools.count()
         self._refusal: ApiError | None = None
-        self._pools = {is_long: ThreadPoolExecutor(2, "hla-prompts") for is_long in (False, True)}
+        self._pools = {
+            kind: ThreadPoolExecutor(2, "hla-prompts") for kind in itertools.product((False, True), repeat=2)
+        }
         self.metrics.open_requests.set_function(lambda: self.open_requests)
         self.metrics.sessions.set_function(lambda: len(self.sessions))
         self.metrics.canary_share.set_function(lambda: self.canary.share if self.canary else 0)
@@ -65,6 +68,10 @@ class Service:
     @property
     def is_ready(self) -> bool:
         return bool(self.models) and not self.is_draining and not self._refusal
+
+    @functools.cached_property
+    def tokenizer_api(self) -> TokenizerApi:
+        return TokenizerApi(self.models[MAIN].engine.prompts)
 
     def load(self, loaders: Loaders) -> None:
         self._spawn(lambda: self._loop.call_soon_threadsafe(self._drive, warm_workers(loaders)))
@@ -74,9 +81,11 @@ class Service:
         if self._refusal:
             raise self._refusal
 
-    async def in_pool(self, function: Callable[..., Value], *arguments: Any, is_long: bool = True) -> Value:
-        """Runs a function in a thread pool. Short work has its own pool, so it never waits for long work."""
-        return await self._loop.run_in_executor(self._pools[is_long], function, *arguments)
+    async def in_pool(
+        self, function: Callable[..., Value], *arguments: Any, is_long: bool = True, compiles: bool = False
+    ) -> Value:
+        """Runs a function in a thread pool. Short work never waits for a large body or for a grammar."""
+        return await self._loop.run_in_executor(self._pools[is_long, compiles], function, *arguments)
 
     async def start(self, spec: RequestSpec, arrived: float, is_large: bool) -> Job:
         """Submits a request. The caller must `cancel` the job, even if it has ended."""
@@ -98,7 +107,8 @@ class Service:
         return job
 
     async def _prompts_for(self, job: Job, is_large: bool) -> list[PreparedPrompt]:
-        prepared = functools.partial(self.in_pool, _prepared, job.spec, is_long=is_large)
+        compiles = bool(job.spec.generating and job.spec.generating.is_constrained)
+        prepared = functools.partial(self.in_pool, _prepared, job.spec, is_long=is_large, compiles=compiles)
         try:
             return await prepared(self.models[job.configuration])
         except HlaError as error:

@@ -1,14 +1,15 @@
-"""Tracks each session's owner and expiry. The engine worker holds its tokens and KV cache."""
+"""Tracks each session's owner, expiry and messages. The engine worker holds its tokens and KV cache."""
 
 import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from hla_jax.server.errors import ApiError
+from hla_jax.server.messages import Message
 from hla_jax.server.settings import MAX_SESSIONS
 from hla_jax.server.worker import no_session
 
@@ -17,10 +18,21 @@ from hla_jax.server.worker import no_session
 class Entry:
     scope: str
     id: str = field(default_factory=lambda: f"session_{secrets.token_hex(16)}")
-    tokens: int = 0
+    tokens: Sequence[int] = ()
     users: int = 0
     last_used: float = field(default_factory=time.monotonic)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    messages: Sequence[Message] = ()
+    message_bytes: int = 0  # of the bodies that brought them
+
+    def require_text(self) -> None:
+        if self.messages:
+            raise ApiError(409, "session_has_chat", "this session holds a chat; add to it as messages")
+
+    def require_chat(self) -> None:
+        if self.tokens and not self.messages:
+            reason = "this session holds plain text; for a chat, open another and send the text as a message"
+            raise ApiError(409, "session_has_text", reason)
 
 
 class SessionRegistry:
@@ -52,7 +64,7 @@ class SessionRegistry:
     def describe(self, entry: Entry) -> dict[str, Any]:
         idle = 0 if entry.users else time.monotonic() - entry.last_used
         expires_in = max(round(self._idle_seconds - idle, 1), 0)
-        return {"id": entry.id, "object": "session", "tokens": entry.tokens, "expires_in": expires_in}
+        return {"id": entry.id, "object": "session", "tokens": len(entry.tokens), "expires_in": expires_in}
 
     def expire(self) -> None:
         for entry in list(self._entries.values()):

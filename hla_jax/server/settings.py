@@ -16,7 +16,10 @@ MAX_IMAGES, MAX_IMAGE_PIXELS = 16, 50_000_000
 MAX_CHOICES = 128
 MAX_REQUEST_TOKENS = 1 << 22  # prompt tokens over all choices; also log-probabilities in one response
 MAX_MESSAGES, MAX_TOOLS = 4096, 128
+MAX_CALL_NAME = 1024  # a chat format may repeat it for each result
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+MAX_NEW_TOKENS, DEFAULT_CHAT_TOKENS = 1 << 20, 32_768  # without --max-new-tokens, which sets both
+MAX_TOKENIZED = 1 << 18  # for /tokenize and /detokenize, if the context is shorter
 MAX_SESSIONS = 64  # per API key
 
 
@@ -50,7 +53,7 @@ class Settings:
     admin_key: str | None = field(default=None, repr=False)
     allow_open: bool = False
     max_open: int = 272  # POST requests that are being read, queued or running
-    max_new_tokens: int = 32_768
+    max_new_tokens: int | None = None
     session_seconds: float = 600
     drain_seconds: float = 30
     canary: CanarySettings | None = None
@@ -58,7 +61,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_integer("--port", self.port, 0, 65_535)
-        require_integer("--max-new-tokens", self.max_new_tokens, 1)
+        if self.max_new_tokens is not None:
+            require_integer("--max-new-tokens", self.max_new_tokens, 1)
         require_above("--session-seconds", self.session_seconds, 0)
         require_above("--drain-seconds", self.drain_seconds, 0)
         require_above("--stall-seconds", self.stall_seconds, 0)

@@ -122,11 +122,14 @@ class EngineWorker:
         return events
 
     def _submit(self, spec: RequestSpec, prompts: Sequence[PreparedPrompt], job: Job | None) -> _Work:
-        state, context = None, None
+        state, context, cache = None, None, None
         if spec.session:
             if (state := self._sessions.get(spec.session)) is None:
                 raise no_session()
-            context = state.followed_by(prompts[0].tokens, self.llm.engine.prompts)
+            if spec.chat:  # its prompt has the whole history, which the template may have rewritten
+                context, cache = prompts[0].tokens, state.cache_for(prompts[0].tokens)
+            else:
+                context, cache = state.followed_by(prompts[0].tokens, self.llm.engine.prompts), state.cache
             prompts = [prompts[0]._replace(tokens=context)]
             if spec.ask and not context.ids:
                 raise PromptError("the session is empty; append a prompt first")
@@ -137,10 +140,10 @@ class EngineWorker:
         )
         body = spec.body
         params = SchedulingParams(
-            body.priority, body.timeout, spec.waited, spec.scope.encode(), spec.changes_session
+            body.priority, body.timeout, spec.waited, spec.cache_scope, spec.changes_session
         )
         for request in requests:
-            request.scheduling, request.start_cache = params, state.cache if state else None
+            request.scheduling, request.start_cache = params, cache
         ids = self.llm.engine.submit_requests(requests)
         return _Work(spec, requests, context, job, {request_id: nth for nth, request_id in enumerate(ids)})
 
@@ -154,5 +157,5 @@ class EngineWorker:
         for request in work.requests:  # a job lives on in one process only, and must hold no pages
             request.start_cache = request.end_cache = None
         if work.job:
-            work.job.session_tokens = len(self._sessions.get(session or "", SessionState()).context.ids)
+            work.job.session_tokens = self._sessions.get(session or "", SessionState()).context.ids
             work.job.end(error)

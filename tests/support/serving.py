@@ -45,7 +45,7 @@ class Served:
         assert actual == status, answer
         if status != 200:
             assert answer["error"].keys() == {"message", "type", "param", "code"}
-        return answer.get("error", answer)
+        return answer.get("error") or answer
 
     def tokens(self, route="/v1/completions", **body):
         answer = self.post(route, {"temperature": 0, "ignore_eos": True, "return_token_ids": True} | body)
@@ -112,6 +112,24 @@ def until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < end
         time.sleep(0.01)
+
+
+def kimi_reply(llm, reasoning="why", text="", *calls):
+    """The ids of a reply in Kimi K3's format. A call is a tool's name and a city."""
+
+    def element(tag, inside, attributes=""):
+        return f"<|open|>{tag}{attributes}<|sep|>{inside}<|close|>{tag}<|sep|>"
+
+    made = "".join(
+        element(
+            "call", element("argument", city, ' key="city" type="string"'), f' tool="{name}" index="{nth}"'
+        )
+        for nth, (name, city) in enumerate(calls, 1)
+    )
+    reply = element("response", text) + (made and element("tools", made))
+    return llm.tokenizer.encode(
+        f"{reasoning}<|close|>think<|sep|>{reply}<|close|>message<|sep|><|end_of_msg|>", allow_special=True
+    )
 
 
 def data_url(pixels):

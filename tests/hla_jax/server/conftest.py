@@ -14,3 +14,10 @@ def llm(demo_folder):
 def served(llm):
     with serving(llm) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def roomy(demo_folder):
+    """A server whose context holds a conversation with tools."""
+    with serving(load_small(demo_folder, device_tokens=2048)) as server:
+        yield server

@@ -6,9 +6,6 @@ import numpy as np
 import openai
 import pytest
 
-from hla_jax.engine.requests import Generation
-from hla_jax.engine.sampling import SamplingMetadata
-
 from support.caching import noise_image
 from support.checkpoints import golden, load_small, random_ids, within
 from support.equations import log_softmax
@@ -128,42 +125,81 @@ def test_images_as_data_urls(served, demo):
     within([each.logprob for each in choice.logprobs.content], expected.logprobs)
 
 
-def test_a_tool_call_and_its_result(demo_folder, monkeypatch):
-    llm = load_small(demo_folder, device_tokens=2048)
-    script = llm.tokenizer.encode(
-        'why<|close|>think<|sep|><|open|>tools<|sep|><|open|>call tool="f" index="1"<|sep|>'
-        '<|open|>argument key="n" type="number"<|sep|>3<|close|>argument<|sep|>'
-        "<|close|>call<|sep|><|end_of_msg|>",
-        allow_special=True,
-    )
-    monkeypatch.setattr(
-        Generation,
-        "sampling_metadata",
-        lambda self, at: SamplingMetadata(forced=script[at + 1 - self.prompt_tokens]),
-    )
-    tools = [{"type": "function", "function": {"parameters": {"type": "object"}, "name": "f"}}]
-    with serving(llm) as served:
-        chat = served.openai.chat.completions
-        whole = chat.create(model=NAME, messages=HELLO, tools=tools)
-        with chat.stream(model=NAME, messages=HELLO, tools=tools) as stream:
-            streamed = stream.get_final_completion()
-        for answer in (whole, streamed):
-            (choice,) = answer.choices
-            (call,) = choice.message.tool_calls
-            assert (choice.finish_reason, call.function.name, call.function.arguments) == (
-                "tool_calls",
-                "f",
-                '{"n": 3}',
-            )
-        assert whole.usage.prompt_tokens == len(llm.tokenizer.encode_chat(HELLO, tools))
-        turn = whole.choices[0].message
-        result = {"role": "tool", "tool_call_id": turn.tool_calls[0].id, "content": "9"}
-        later = chat.create(model=NAME, messages=[*HELLO, turn, result], tools=tools, max_tokens=1)
-        assert later.usage.prompt_tokens == len(
-            llm.tokenizer.encode_chat([*HELLO, turn.model_dump(), result], tools)
-        )
-        without = chat.create(model=NAME, messages=HELLO, tools=tools, tool_choice="none", max_tokens=1)
-        assert without.usage.prompt_tokens == len(llm.tokenizer.encode_chat(HELLO))
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"min_p": 0.5, "temperature": 3.0, "seed": 1},
+        {"repetition_penalty": 0.01},
+        {"presence_penalty": -2.0, "frequency_penalty": -2.0},
+        {"logit_bias": {"7": 100}},
+    ],
+    ids=str,
+)
+def test_sampling_options_give_the_librarys_tokens(served, demo, options):
+    expected = demo.generate("abc", **options, **LIBRARY).tokens
+    without = {key: options[key] for key in ("temperature", "seed") if key in options}
+    assert served.tokens(prompt="abc", max_tokens=12, **options) == expected
+    assert expected != demo.generate("abc", **without, **LIBRARY).tokens
+
+
+def test_the_publishers_settings_fill_in_what_a_request_leaves_out(served, llm, demo, monkeypatch):
+    published = {"temperature": 5.0, "top_k": 3}
+    monkeypatch.setattr(type(llm), "sampling_defaults", published)
+    for given, options in (({}, published), ({"top_k": -1}, {"temperature": 5.0})):
+        tokens = served.tokens(prompt="abc", max_tokens=12, seed=1, temperature=None, **given)
+        assert tokens == demo.generate("abc", seed=1, **options, **LIBRARY).tokens
+
+
+@pytest.mark.parametrize(
+    ("parameter", "text"),
+    [
+        ({"guided_regex": "ab"}, "ab"),
+        ({"guided_choice": ["yes"]}, "yes"),
+        ({"guided_json": '{"const": 12}'}, "12"),
+        ({"guided_grammar": 'root ::= "go"'}, "go"),
+        ({"structured_outputs": {"regex": "ab"}}, "ab"),
+        ({"structured_outputs": {"choice": ["yes"]}}, "yes"),
+        ({"structured_outputs": {"json": {"const": None}}}, "null"),
+        ({"structured_outputs": {"grammar": 'start: "go"'}}, "go"),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "a", "schema": {"const": 1}},
+                }
+            },
+            "1",
+        ),
+        ({"structured_outputs": {"json_object": True}, "logit_bias": {"125": 100}}, "{}"),
+        ({"response_format": {"type": "json_object"}, "logit_bias": {"125": 100}}, "{}"),
+    ],
+    ids=str,
+)
+def test_each_way_to_ask_for_a_format(served, parameter, text):
+    (choice,) = served.post("/v1/completions", {"prompt": "a", "logprobs": 20} | parameter)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (text, "stop")
+
+
+def test_a_format_that_max_tokens_cuts_says_length(served):
+    body = {"prompt": "a", "guided_regex": "abcd", "max_tokens": 2}
+    (choice,) = served.post("/v1/completions", body)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("ab", "length")
+    assert served.post("/v1/completions", body | {"max_tokens": 98_304})["choices"][0]["text"] == "abcd"
+
+
+def test_usage_in_a_stream_where_moonshot_and_vllm_put_it(served):
+    options = GREEDY | {"prompt": "abc", "max_tokens": 2, "stream": True}
+    *_, last = served.openai.completions.create(**options)
+    assert (last.choices[0].usage["prompt_tokens"], last.choices[0].usage["completion_tokens"]) == (3, 2)
+    continuous = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = served.openai.completions.create(stream_options=continuous, **options)
+    assert [each.usage.total_tokens for each in chunks] == [4, 5, 5]
+
+
+def test_only_requests_with_the_same_salt_share_a_prefix(served):
+    body = {"prompt": random_ids(9, 40), "max_tokens": 1}
+    answers = [served.post("/v1/completions", body | {"cache_salt": salt}) for salt in "aba"]
+    assert [each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in answers] == [0, 0, 32]
 
 
 def test_the_golden_continuation_without_a_tokenizer():

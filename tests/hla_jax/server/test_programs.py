@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tokenizers
 
 import hla_jax
 from hla_jax.cli.tables.serving import show_serving
@@ -20,7 +22,7 @@ from hla_jax.tools.stress.local import local_server
 
 from support.family_cases import committed
 from support.process import two_processes
-from support.serving import ENDLESS, Served, answer_of, serving, until
+from support.serving import ENDLESS, HELLO, Served, answer_of, serving, until
 
 pytestmark = pytest.mark.slow
 SMALL = ["--engine", "step_tokens=16", "--engine", "page_size=16", "--engine", "device_tokens=512"]
@@ -37,7 +39,8 @@ def url_of(process):
 
 @pytest.fixture
 def demo_url():
-    with local_server("demo", "--engine", "device_tokens=4096", "--engine", "step_tokens=256") as url:
+    engine = "--engine", "device_tokens=4096", "--engine", "step_tokens=256"
+    with local_server("demo", *engine, "--stall-seconds", "4") as url:
         yield url
 
 
@@ -46,6 +49,7 @@ def test_stress_and_then_fuzzing_from_the_schema(demo_url, hla, tmp_path):
     untimed = ["--first-token-seconds", 1000, "--token-seconds", 1000, "--disconnects", 0.3]
     report = json.loads(hla("stress", *options, *untimed, "--json", "--plot", tmp_path / "plot.png").out)
     assert report["cases"].keys() == {"right", "left"}
+    assert report["stalls"]["dropped"] >= 4 + 64
     assert min(report["engine"][name] for name in ("sliced_steps", "prefix_hits", "evicted_pages")) > 0
     assert all(each["answers"] for each in report["percentiles"].values())
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
@@ -56,7 +60,7 @@ def test_stress_and_then_fuzzing_from_the_schema(demo_url, hla, tmp_path):
     assert run.returncode == 0, run.stdout[-5000:]
     served = Served(demo_url)
     for status in ("200", "400"):
-        for route in ("completions", "chat/completions"):
+        for route in ("completions", "chat/completions", "responses"):
             assert served.metric("hla_requests_total", route=f"POST /v1/{route}", status=status) > 0
     assert served.metric("hla_requests_total", status="500") == 0
 
@@ -89,8 +93,13 @@ cli.main({arguments!r} + ["--coordinator", address, "--processes", "2", "--proce
 """
 
 
-def test_two_processes_serve_from_a_mesh_and_drain_on_sigterm():
-    folder, expected = committed("llama")
+def test_two_processes_serve_from_a_mesh_and_drain_on_sigterm(tmp_path):
+    source, expected = committed("llama")
+    folder = shutil.copytree(source, tmp_path / "llama")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({chr(32 + nth): nth for nth in range(96)}, []))
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}")
     ids, greedy = expected["input_ids"].tolist(), expected["greedy_logits"].argmax(axis=1).tolist()
     arguments = ["serve", str(folder), "--port", "0", "--mesh", "pp=2,tp=2", *SMALL]
     with two_processes(SERVE.format(arguments=arguments), joined=False) as processes:
@@ -103,6 +112,16 @@ def test_two_processes_serve_from_a_mesh_and_drain_on_sigterm():
         session = f"/v1/sessions/{served.post('/v1/sessions')['id']}"
         served.post(f"{session}/append", {"prompt": ids[:-3]})
         assert served.tokens(f"{session}/completions", prompt=ids[-3:], max_tokens=len(greedy)) == greedy
+        schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [10, 20]}}}
+        sampled = {"response_format": schema, "logit_bias": {"5": 1}, "min_p": 0.1, "presence_penalty": 1}
+        reply = served.post(f"{session}/completions", sampled | {"prompt": "a"})
+        assert reply["choices"][0]["text"] in ("10", "20")
+        served.call("DELETE", session)
+        session = f"/v1/sessions/{served.post('/v1/sessions')['id']}"
+        for _ in range(2):
+            reply = served.post(f"{session}/chat/completions", sampled | {"messages": HELLO})
+            assert reply["choices"][0]["message"]["content"] in ("10", "20")
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
         served.call("DELETE", session)
         assert served.metric("hla_held_pages") == served.metric("hla_compilations") == 0
         last = served.send("POST", "/v1/completions", ENDLESS | {"max_tokens": 60})

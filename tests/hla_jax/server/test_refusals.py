@@ -4,18 +4,25 @@ import json
 import logging
 import random
 import socket
+import threading
 
 import pytest
 from PIL import Image
 
-from hla_jax.server import settings
+from hla_jax.server import service, settings
+from hla_jax.server.replies import JsonResponse
 
 from support.caching import noise_image
 from support.checkpoints import load_small, random_ids
-from support.serving import HELLO, about_images, answer_of, data_url, serving
+from support.serving import HELLO, about_images, answer_of, data_url, serving, until
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}
+DECLARING = {"role": "system", "tools": [TOOL]}
+
+
+def with_schema(described):
+    return {"response_format": {"type": "json_schema", "json_schema": described}}
 
 
 def saying(part):
@@ -25,13 +32,21 @@ def saying(part):
 @pytest.mark.parametrize(
     ("route", "changes", "phrase"),
     [
-        (COMPLETE, {"frequency_penalty": 0.5}, "does not support frequency_penalty=0.5"),
-        (COMPLETE, {"logit_bias": {"1": 5}}, "does not support logit_bias"),
+        (COMPLETE, {"frequency_penalty": 2.5}, "frequency_penalty: Input should be less than or equal to 2"),
+        (COMPLETE, {"logit_bias": {"a": 5}}, "logit_bias.a: String should match"),
+        (COMPLETE, {"logit_bias": {"266": 5}}, "266"),
+        (COMPLETE, {"min_tokens": 5}, "does not support min_tokens=5"),
+        (COMPLETE, {"stop_token_ids": [1]}, "does not support stop_token_ids=[1]"),
+        (COMPLETE, {"add_special_tokens": False}, "does not support add_special_tokens=False"),
+        (COMPLETE, {"guided_regex": "a", "structured_outputs": {"regex": "b"}}, "one of guided_regex and"),
+        (COMPLETE, {"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "whitespace_pattern"),
+        (COMPLETE, {"guided_regex": "("}, "cannot be enforced"),
+        (COMPLETE, {"guided_json": "{"}, "not a JSON schema"),
+        (COMPLETE, {"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         (COMPLETE, {"best_of": 2}, "does not support best_of"),
         (COMPLETE, {"max_token": 2}, "does not support max_token="),
-        (COMPLETE, {"stream_options": {"include_usage": True}}, "needs stream"),
         (COMPLETE, {"temperature": "1"}, "temperature"),
-        (COMPLETE, {"max_tokens": 32_769}, "limit of 32,768"),
+        (COMPLETE, {"max_tokens": 2**20 + 1}, "limit of 1,048,576"),
         (COMPLETE, {"prompt": ""}, "empty"),
         (COMPLETE, {"prompt": None}, "prompt: Field required"),
         (COMPLETE, {"prompt": [1, 266]}, "266, at position 1"),
@@ -50,9 +65,22 @@ def saying(part):
         (CHAT, saying({"type": "text", "text": "a", "bold": 1}), "support messages[0].content[0].bold=1"),
         (CHAT, saying({"type": "image_url", "image_url": {}}), "content[0].image_url.url: Field required"),
         (CHAT, saying({"type": "input_audio"}), "content[0]: Input tag 'input_audio'"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "does not support response_format"),
-        (CHAT, {"tools": [TOOL], "tool_choice": "required"}, "tool_choice"),
-        (CHAT, {"tools": [TOOL | {"function": {"name": "f", "strict": True}}]}, "strict"),
+        (CHAT, saying({"type": "image_url", "image_url": {"url": "a", "detail": "low"}}), "detail='low'"),
+        (CHAT, {"messages": [HELLO[0] | {"partial": True}]}, "does not support messages[0].partial=True"),
+        (CHAT, {"response_format": {"type": "yaml"}}, "response_format: Input tag 'yaml'"),
+        (CHAT, with_schema({"name": "a"}), "response_format.json_schema.schema: Field required"),
+        (CHAT, with_schema({"name": "a", "schema": {"title": "a" * 10**6}}), "past the limit of 200,000"),
+        (CHAT, {"tool_choice": "any"}, "tool_choice: Input should be 'auto', 'none' or 'required'"),
+        (CHAT, {"tool_choice": {"type": "custom"}}, "tool_choice: Input tag 'custom'"),
+        (CHAT, {"tool_choice": {"type": "function", "function": {}}}, "tool_choice.function.name: Field"),
+        (CHAT, {"tool_choice": TOOL}, "tool_choice names 'f'"),
+        (CHAT, {"tools": [TOOL] * 129}, "tools: List should have at most 128 items"),
+        (CHAT, {"tools": [TOOL], "messages": [DECLARING]}, "the tool 'f', which is declared elsewhere"),
+        (CHAT, {"messages": [DECLARING | {"content": "a"}]}, "system message without content"),
+        (CHAT, {"messages": [DECLARING | {"role": "user"}]}, "system message without content"),
+        (CHAT, {"messages": [DECLARING | {"tools": [TOOL | {"function": {"name": "1"}}]}]}, "must match"),
+        (CHAT, {"thinking": {"keep": "none"}}, "thinking: keep must be 'all'"),
+        (CHAT, {"thinking": {"budget_tokens": 9}}, "does not support thinking.budget_tokens=9"),
         (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0]"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"messages": []}, "messages"),
@@ -75,9 +103,91 @@ def test_a_bad_parameter_is_named(served, route, changes, phrase):
     assert served.metric("hla_steps_total") == before
 
 
-def test_values_that_ask_for_nothing_are_taken(served):
+def test_what_cannot_change_the_answer_is_taken(served):
     idle = {"frequency_penalty": 0.0, "logit_bias": None, "best_of": 1, "user": "a", "suffix": None}
-    assert served.tokens(prompt="a", **idle) == served.tokens(prompt="a")
+    idle |= {"repetition_penalty": 1.0, "min_p": 0, "top_k": -1, "min_tokens": 0, "skip_special_tokens": True}
+    idle |= {"store": True, "metadata": {"a": "b"}, "prompt_cache_key": "a", "service_tier": "flex"}
+    idle |= {"stream_options": {"include_obfuscation": True}, "stop_token_ids": [], "request_id": "a"}
+    sampled = {"prompt": "a", "temperature": 2, "seed": 1, "max_tokens": 6}
+    assert served.tokens(**sampled, **idle) == served.tokens(**sampled)
+
+
+def test_labels_inside_messages_leave_the_prompt_as_it_is(served):
+    def chat(labels, image, function, message):
+        call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"} | function}
+        picture = {"type": "image_url", "image_url": {"url": data_url(noise_image(0))} | image}
+        messages = [
+            {"role": "user", "content": [{"type": "text", "text": "a"} | labels, picture | labels]},
+            {"role": "assistant", "tool_calls": [call | labels]} | labels | message,
+            {"role": "tool", "tool_call_id": "1", "content": "b"} | labels,
+        ]
+        return {"messages": messages, "tools": [TOOL | {"cache_control": labels.get("cache_control")}]}
+
+    labelled = chat(
+        {"cache_control": {"type": "ephemeral"}, "provider_specific_fields": {"refusal": None}, "index": 0},
+        {"detail": "high", "id": "a"},
+        {"parsed_arguments": {}, "arguments": None},
+        {"reasoning": "why", "annotations": [], "refusal": None, "parsed": {}, "thinking_blocks": []},
+    )
+    plain = chat({}, {}, {}, {"reasoning_content": "why"})
+    assert served.post("/tokenize", labelled) == served.post("/tokenize", plain)
+
+
+HUGE = "lorem ipsum " * 100_000
+
+
+def answering(**fields):
+    return {"messages": [*HELLO, {"role": "assistant", **fields}, *HELLO]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrase"),
+    [
+        ({"tools": [TOOL | {"function": {"name": "f", "description": HUGE}}]}, "; tools has 1,200,"),
+        ({"tools": [TOOL | {"function": {"name": "f", "parameters": {HUGE: 1}}}]}, "; tools has"),
+        ({"messages": [DECLARING | {"tools": [TOOL | {"x": [1] * 200_000}]}]}, "; messages[0] has"),
+        ({"chat_template_kwargs": {"a": [HUGE]}}, "; chat_template_kwargs has"),
+        ({"messages": [{"role": "user", "content": "a" * 60}] * 4000}, "more tokens than the limit of 512"),
+        (answering(name=HUGE), "; messages[1] has"),
+        (answering(reasoning_content=HUGE), "; messages[1] has"),
+        (answering(reasoning=HUGE), "; messages[1] has"),
+        (answering(tool_call_id=HUGE), "; messages[1] has"),
+        (answering(tool_calls=[{"function": {"name": "f", "arguments": HUGE}}]), "; messages[1] has"),
+        (answering(tool_calls=[{"id": HUGE, "function": {"name": "f"}}]), "; messages[1] has"),
+        (answering(tool_calls=[{"function": {"name": HUGE}}]), "at most 1024 characters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_megabytes_anywhere_in_a_chat_are_refused_after_one_chunk(served, llm, monkeypatch, changes, phrase):
+    encode, sizes = llm.tokenizer.vocabulary.encode, []
+
+    def counting(pieces, *rest, **options):
+        sizes.extend(map(len, pieces := list(pieces)))
+        return encode(pieces, *rest, **options)
+
+    monkeypatch.setattr(llm.tokenizer.vocabulary, "encode", counting)
+    assert phrase in served.post(CHAT, {"messages": HELLO} | changes, 400)["message"]
+    assert sum(sizes) < 40_000
+
+
+@pytest.mark.parametrize("slow", [{"prompt": "a" * 70_000}, {"prompt": "slow", "guided_regex": "a"}], ids=len)
+def test_large_bodies_and_grammars_hold_up_no_other_request(served, monkeypatch, slow):
+    prepare, release = service.prepare, threading.Event()
+
+    def waiting(llm, spec):
+        assert spec.completion.prompt == "a" or release.wait(60)
+        return prepare(llm, spec)
+
+    monkeypatch.setattr(service, "prepare", waiting)
+    held = [served.send("POST", COMPLETE, slow | {"max_tokens": 0}) for _ in range(3)]
+    until(lambda: served.metric("hla_open_requests") == 3)
+    assert len(served.tokens(prompt="a", max_tokens=1)) == 1
+    release.set()
+    assert all(answer_of(each)[0] < 500 for each in held)
+
+
+def test_no_response_fails_on_a_lone_surrogate():
+    assert json.loads(JsonResponse({"a": "b\ud83d"}).body) == {"a": "b\ufffd"}
 
 
 def test_no_path_or_url_is_opened(served, tmp_path):

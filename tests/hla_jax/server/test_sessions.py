@@ -10,7 +10,7 @@ from hla_jax.server import uploads
 
 from support.caching import noise_image
 from support.checkpoints import within
-from support.serving import data_url, serving, until
+from support.serving import HELLO, data_url, serving, until
 
 TEXT = {"content-type": "text/plain"}
 ASK = {"max_tokens": 5, "temperature": 0, "ignore_eos": True, "logprobs": 0}
@@ -57,6 +57,30 @@ def test_ids_and_images_are_appended_and_a_reply_is_streamed(served, demo, sessi
     assert_answers_as(served.post(f"{session}/completions", ASK | {"prompt": "?", "keep": False}), expected)
     status, events = served.call("POST", f"{session}/completions", ASK | {"prompt": "?", "stream": True})
     assert (status, events.count("data: "), events.endswith("data: [DONE]\n\n")) == (200, 6, True)
+
+
+def test_a_chat_keeps_its_history_and_its_cache(served, demo, session):
+    route, again = f"{session}/chat/completions", [{"role": "user", "content": "Again"}]
+    body = {"reasoning_effort": "none", "guided_regex": "[a-z]{4}", "temperature": 0}
+    (first,) = served.post(route, body | {"messages": HELLO})["choices"]
+    kept = served.call("GET", session)[1]["tokens"]
+    expected = demo.chat([*HELLO, first["message"], *again], thinking=False, regex="[a-z]{4}")
+    served.post(route, body | {"messages": again, "guided_regex": "("}, 400)
+    for keep in (False, True):
+        answer = served.post(route, body | {"messages": again, "keep": keep})
+        assert answer["choices"][0]["message"]["content"] == expected.text
+        assert answer["usage"]["prompt_tokens"] == expected.prompt_tokens
+        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] >= kept - 1
+    assert served.call("GET", session)[1]["tokens"] == answer["usage"]["total_tokens"]
+    for other in ("append", "document", "completions"):
+        assert served.post(f"{session}/{other}", {"prompt": "a"}, 409)["code"] == "session_has_chat"
+    assert "at most 4096 items" in served.post(route, {"messages": again * 4093}, 400)["message"]
+
+
+def test_plain_text_takes_a_format_but_no_messages(served, session):
+    answer = served.post(f"{session}/completions", {"prompt": "a", "guided_choice": ["yes"]})
+    assert answer["choices"][0]["text"] == "yes"
+    assert served.post(f"{session}/chat/completions", {"messages": HELLO}, 409)["code"] == "session_has_text"
 
 
 def test_a_failed_upload_leaves_the_session_as_it_was(served, demo, session):
