@@ -27,13 +27,15 @@ def stress(
     cases: Annotated[int, typer.Option(help="Distinct cases that the clients draw from.")] = 200,
     document_tokens: Annotated[int, typer.Option(help="Tokens in the longest document.")] = 16_384,
     disconnects: Annotated[float, typer.Option(help="The share of cases that a client leaves early.")] = 0.1,
+    stalled_readers: Annotated[int, typer.Option(help="Further clients, which never read their stream.")] = 4,
+    silent_connections: Annotated[int, typer.Option(help="Connections that never finish a request.")] = 64,
     first_token_seconds: Annotated[float, typer.Option(help="The p99 objective for the first token.")] = 10,
     token_seconds: Annotated[float, typer.Option(help="The p99 objective between tokens.")] = 0.25,
     seed: int = 0,
     plot: Annotated[Path | None, typer.Option(help="A picture file for times and memory.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Load-test a local server with chats, documents and images. Exits with 1 if it misses an objective."""
+    """Load-test a local server with mixed requests and stalled clients. A missed objective exits with 1."""
     require_serve_extra()
     from hla_jax.tools.stress.load import Load, run_load
     from hla_jax.tools.stress.local import local_server, require_local
@@ -41,7 +43,9 @@ def stress(
 
     if source and url:
         raise ConfigError("give a source or --url, not both")
-    load = Load(clients, seconds, cases, document_tokens, disconnects, seed)
+    load = Load(
+        clients, seconds, cases, document_tokens, disconnects, seed, stalled_readers, silent_connections
+    )
     objectives = Objectives(first_token_seconds, token_seconds)
     if plot:
         require_plottable(plot)

@@ -12,8 +12,10 @@ from hla_jax.evaluation import retrieval
 from hla_jax.evaluation.filler import filler
 from hla_jax.tools.demo.drawings import draw
 from hla_jax.tools.stress.client import Answer, Client, Refused
+from hla_jax.tools.stress.schemas import Shape, random_shape
 
-KINDS = {"short chat": 8, "conversation": 4, "image": 4, "long document": 3, "session": 1}  # per 20 cases
+# In every 20 cases.
+KINDS = {"short chat": 6, "conversation": 4, "image": 4, "long document": 3, "schema": 2, "session": 1}
 _QUESTION = f"\n{retrieval.QUESTION} {retrieval.ANSWER_START}"
 _CHAT = "/v1/chat/completions"
 
@@ -43,6 +45,8 @@ def _case(kind: str, rng: random.Random, document_tokens: int) -> Case:
         turns = range(1 if kind == "short chat" else 3)
         questions = [f"{_with_key(rng, rng.randint(40, 300))} {retrieval.QUESTION}" for _ in turns]
         return Case(kind, _chat(questions))
+    if kind == "schema":
+        return Case(kind, _constrained(_with_key(rng, rng.randint(40, 300)) + _QUESTION, random_shape(rng)))
     document = _with_key(rng, rng.randint(document_tokens // 8, document_tokens))
     return Case(kind, _session(document) if kind == "session" else _completion(document + _QUESTION))
 
@@ -71,6 +75,17 @@ def _chat(questions: list[Any]) -> Play:
 def _completion(prompt: str) -> Play:
     async def play(client: Client, answers: list[Answer]) -> None:
         await client.generate("/v1/completions", {"prompt": prompt, "max_tokens": 16}, _begin(answers))
+
+    return play
+
+
+def _constrained(prompt: str, shape: Shape) -> Play:
+    wanted = {"type": "json_schema", "json_schema": {"name": "record", "schema": shape.schema}}
+
+    async def play(client: Client, answers: list[Answer]) -> None:
+        body = {"prompt": prompt, "max_tokens": 96, "response_format": wanted}
+        answer = await client.generate("/v1/completions", body, _begin(answers))
+        answer.breaks_schema = answer.finish_reason != "length" and not shape.matches(answer.text)
 
     return play
 

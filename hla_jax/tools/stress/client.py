@@ -32,6 +32,8 @@ class Answer:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
+    finish_reason: str | None = None
+    breaks_schema: bool = False
 
 
 class Client:
@@ -88,5 +90,6 @@ def _add(answer: Answer, chunk: dict[str, Any]) -> None:
         raise Refused(500 if error["type"] == "server_error" else 400, error["message"])
     for choice in chunk["choices"]:
         answer.text += choice.get("text") or choice.get("delta", {}).get("content") or ""
+        answer.finish_reason = choice["finish_reason"]
         answer.tokens += choice["token_ids"]
         answer.times += [time.perf_counter()] * len(choice["token_ids"])

@@ -16,6 +16,7 @@ from hla_jax.tools.stress.load import Record
 PERCENTILES = (50, 90, 99)
 MEMORY_GROWTH = 0.05
 _MEMORY = "process_resident_memory_bytes"
+_NOT_ERRORS = ("right", "wrong", "invalid", "left", "429")
 _EVENTS = ("steps", "sliced_steps", "prefix_hits", "evicted_pages", "preemptions")
 
 
@@ -55,6 +56,7 @@ class Verdict(Displayable):
             "load": dataclasses.asdict(record.load),
             "checks": [check._asdict() | {"met": check.met} for check in self.checks],
             "cases": dict(record.outcomes),
+            "stalls": {name: record.stalls[name] for name in ("dropped", "kept")},
             "percentiles": {kind: _percentiles(record, kind) for kind in ("all", *KINDS)},
             "engine": {name: round(_growth(record, f"hla_{name}_total")) for name in _EVENTS},
         }
@@ -83,8 +85,9 @@ class Verdict(Displayable):
             if own["answers"]
         ]
         yield Table(("Milliseconds", "Answers", *headers), rows)
-        for title, counts in (("Cases", summary["cases"]), ("Engine", summary["engine"])):
-            yield f"{title}: " + ", ".join(f"{name.replace('_', ' ')} {n:,}" for name, n in counts.items())
+        for key in ("cases", "stalls", "engine"):
+            counts = (f"{name.replace('_', ' ')} {count:,}" for name, count in summary[key].items())
+            yield f"{key.capitalize()}: {', '.join(counts)}"
         checks = [
             (check.objective, _format(check.measured), f"{check.at_most:g}", "met" if check.met else "MISSED")
             for check in self.checks
@@ -94,10 +97,12 @@ class Verdict(Displayable):
 
 def judge(record: Record, objectives: Objectives) -> Verdict:
     outcomes, times, last = record.outcomes, _percentiles(record, "all"), record.samples[-1][1]
-    failures = sum(count for name, count in outcomes.items() if name not in ("right", "wrong", "left", "429"))
+    failures = sum(count for name, count in outcomes.items() if name not in _NOT_ERRORS)
     checks = [
         Check("Errors, other than 429", failures, 0),
         Check("Answers unlike their solo run", outcomes["wrong"] if record.timings else None, 0),
+        Check("Replies that break their schema", outcomes["invalid"], 0),
+        Check("Stalled connections kept open", record.stalls["kept"], 0),
         Check("First token, p99, s", times["first_token"][-1], objectives.first_token_seconds),
         Check("Next token, p99, s", times["token"][-1], objectives.token_seconds),
         Check("Pages held afterwards", last["hla_held_pages"], 0),
