@@ -1,10 +1,11 @@
 """Constrained decoding with llguidance: compiles grammars, and says which tokens may come next."""
 
 import functools
+import json
 import re
 import threading
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
@@ -62,7 +63,7 @@ class GrammarCompiler:
             if not trial.is_error():
                 return matcher
             matcher = trial
-        raise ConfigError(f"the schema or grammar cannot be enforced: {_cause(matcher)}")
+        raise ConfigError(f"the schema or grammar cannot be enforced: {_cause(matcher.get_error())}")
 
 
 class _TokenTable:
@@ -108,7 +109,7 @@ class Constraint:
         _set_bits(bits, [self._size], False)
         _set_bits(bits, self._stop_ids, may_stop)
         if self._matcher.is_error() or not bits.any():
-            cause = _cause(self._matcher) or "no token of the vocabulary continues it"
+            cause = _cause(self._matcher.get_error()) or "no token of the vocabulary continues it"
             raise ConfigError(f"the schema or grammar cannot be followed any further: {cause}")
         return bits
 
@@ -123,8 +124,14 @@ def _set_bits(bits: UInt32[np.ndarray, " words"], tokens: Collection[int], value
         bits[word] = int(bits[word]) & ~(1 << place) | value << place
 
 
-def _cause(matcher: llguidance.LLMatcher) -> str:
+def schema_problem(schema: Mapping[str, Any]) -> str:
+    """Returns why llguidance refuses a JSON schema, or "" if it takes it."""
+    return _cause(llguidance.LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]})))
+
+
+def _cause(error: str) -> str:
     """Returns llguidance's error, without its excerpt of the grammar that was built around the caller's."""
-    lines = matcher.get_error().splitlines()
-    causes = [line.strip() for line in lines if not re.match(r"\s*(\d+ )?\||<non-verbose>", line)]
+    causes = [
+        line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\||<non-verbose>", line)
+    ]
     return re.sub(r"at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(causes))[:400]

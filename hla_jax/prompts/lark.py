@@ -7,6 +7,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from hla_jax.errors import without_surrogates
+from hla_jax.prompts.string_formats import with_exact_formats
 
 ANY_TEXT = "/(?s:.*)/"
 # Unbounded white space would let a model loop on it until it runs out of tokens.
@@ -53,7 +54,8 @@ class Lark:
     def json(self, schema: Mapping[str, Any], lenient: bool = False, one_line: bool = False) -> str:
         """Matches JSON that is valid under `schema`. `lenient` ignores keywords that cannot be enforced."""
         options = (_ONE_LINE if one_line else _INDENTED) | {"lenient": lenient}
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options}, ensure_ascii=False)}")
+        exact = with_exact_formats(schema)
+        return self.rule(f"%json {json.dumps(exact | {'x-guidance': options}, ensure_ascii=False)}")
 
     def subgrammar(self, source: str) -> str:
         """Matches a whole Lark grammar, whose names and `%ignore` stay its own."""

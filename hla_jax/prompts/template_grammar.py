@@ -5,7 +5,7 @@ from hla_jax.prompts.calls.choice import ToolChoice
 from hla_jax.prompts.constraints import Reasoning
 from hla_jax.prompts.lark import ANY_TEXT, Lark, either
 from hla_jax.prompts.output_format import OutputFormat
-from hla_jax.prompts.template_reply import END_THINK, THINK
+from hla_jax.prompts.template_reply import CALL_MARKERS, END_THINK, THINK
 from hla_jax.prompts.vocabulary import Vocabulary
 
 _NO_BARE_CALL = r"/[\s;]*([^\s;{](?s:.*))?/"
@@ -40,4 +40,6 @@ def reply_grammar(
     endings = either([rf"{lark.tag(END_THINK)} /\n{{1,2}}/? {body}", *[f"{calls}"] * len(openers)])
     start = endings if is_reasoning else f"{lark.tag(THINK)} {endings} | {at_start}"
     enders = [markers[name] for name in (END_THINK, *openers)]
-    return lark.definition(start), Reasoning(is_reasoning, markers[THINK], enders)
+    # Any other call in the reasoning would be read without having been constrained.
+    banned = [markers[name] for name in CALL_MARKERS if calls and name in markers and name not in openers]
+    return lark.definition(start), Reasoning(is_reasoning, markers[THINK], enders, banned)

@@ -31,6 +31,7 @@ _FORMATS: tuple[CallFormat, ...] = (
     MistralFormat(),
     LlamaFormat(),
 )
+CALL_MARKERS = tuple(dict.fromkeys(name for each in _FORMATS for name in (each.opener, *each.section)))
 _MAX_TRIALS = 64
 
 
@@ -62,9 +63,7 @@ class TemplateReply(ChatReply):
         self._format, self._formats = call_format, _FORMATS if choice.may_call else ()
         self._kind: Kind = "reasoning" if is_reasoning else "text"
         self._after_marker, self._held_space = is_reasoning, ""
-        self._call_markers = self._any_of(
-            [name for each in self._formats for name in (each.opener, *each.section)]
-        )
+        self._call_markers = self._any_of(CALL_MARKERS if choice.may_call else ())
 
     def _parse(self) -> Parser[None]:
         scanner, controls = self._scanner, f"{self._any_of([THINK, END_THINK])}|{self._call_markers}|{END}"
@@ -88,7 +87,7 @@ class TemplateReply(ChatReply):
                 self._switch("text")
 
     def _any_of(self, names: Sequence[str]) -> str:
-        known = (name for name in dict.fromkeys(names) if name in self._vocabulary.markers)
+        known = (name for name in names if name in self._vocabulary.markers)
         return "|".join(map(self._scanner.tag, known)) or "(?!)"
 
     def _switch(self, kind: Kind) -> None:
@@ -137,6 +136,6 @@ class TemplateReply(ChatReply):
 
     def _is_only_calls(self, text: str) -> bool:
         trial = TemplateReply(self._vocabulary, (), self._choice, self._format, is_reasoning=False)
-        trial.feed(text)
+        trial.feed("." + text)  # an answer that has begun, in which <think> opens nothing
         trial.finish()
-        return bool(trial.tool_calls) and not trial.joined("text").strip()
+        return bool(trial.tool_calls) and trial.joined("text").strip() == "."

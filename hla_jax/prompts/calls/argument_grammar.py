@@ -16,6 +16,7 @@ from hla_jax.prompts.calls.schemas import (
     listed_values,
     member_schemas,
 )
+from hla_jax.prompts.constraints import schema_problem
 from hla_jax.prompts.lark import ANY_TEXT, Lark, either, literal, pattern
 
 ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
@@ -64,7 +65,8 @@ def arguments_rule(lark: Lark, tool: Signature, write: WriteArgument) -> str:
     except RecursionError:
         raise ConfigError(f"the parameters of {brief(tool.name)} refer to themselves without end") from None
     if not rules:
-        raise ConfigError(f"no arguments satisfy the parameters of {brief(tool.name)}")
+        cause = schema_problem(tool.schema) or "this model's call format can write none"
+        raise ConfigError(f"no arguments satisfy the parameters of {brief(tool.name)}: {cause}")
     return lark.rule(either(rules))
 
 
