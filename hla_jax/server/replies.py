@@ -16,7 +16,8 @@ from hla_jax.prompts.replies import CallDelta
 from hla_jax.server.bodies import StreamOptions
 from hla_jax.server.errors import ApiError
 from hla_jax.server.jobs import Job, Progress, Update
-from hla_jax.server.logprobs import LogprobFormatter, scored_prompt, scored_reply
+from hla_jax.server.logprobs import CompletionLogprobs, chat_logprobs, scored_prompt, scored_reply
+from hla_jax.server.offsets import Echo, echo_of
 
 
 class Usage(NamedTuple):
@@ -76,7 +77,7 @@ class CompletionWriter(Writer):
         self._job, self._spec, self._body = job, job.spec, body
         self._options = body.stream_options or StreamOptions()
         self._vocabulary = llm.tokenizer.vocabulary if llm.tokenizer else None
-        self._formatters: dict[int, LogprobFormatter] = {}
+        self._logprobs: dict[int, CompletionLogprobs] = {}  # of each choice that has begun
         self._begun_calls: set[tuple[int, int]] = set()  # by choice and index
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
@@ -118,22 +119,27 @@ class CompletionWriter(Writer):
         return _usage_fields(usage_of(self._job)) | (details if self._spec.chat else {})
 
     def _choice(self, progress: Progress) -> dict[str, Any]:
-        request, is_first = self._job.generations[progress.choice], progress.choice not in self._formatters
+        request, is_first = self._job.generations[progress.choice], progress.choice not in self._logprobs
+        echo = self._echo(progress.choice) if is_first and self._spec.echoes else Echo()
         if is_first:
-            self._formatters[progress.choice] = LogprobFormatter(self._vocabulary)
+            self._logprobs[progress.choice] = CompletionLogprobs(
+                self._vocabulary, echo, scored_prompt(request)
+            )
         choice: dict[str, Any] = {"index": progress.choice}
         if not self._spec.chat:
-            echo = self._echo(progress.choice) if is_first and self._spec.echoes else ""
-            choice["text"] = echo + _joined(progress, "text")
+            choice["text"] = echo.text + _joined(progress, "text")
         elif self._body.stream:
             choice["delta"] = _message(progress, is_first, list(self._call_chunks(progress)))
         else:
             choice["message"] = assistant_message(request)
         choice |= {"logprobs": None, "finish_reason": request.finish_reason if progress.is_last else None}
         if self._spec.logprobs is not None:
-            formatter = self._formatters[progress.choice]
-            scores = [*(scored_prompt(request) if is_first else ()), *scored_reply(request, progress.tokens)]
-            choice["logprobs"] = (formatter.for_chat if self._spec.chat else formatter.for_completion)(scores)
+            scores = scored_reply(request, progress.tokens)
+            choice["logprobs"] = (
+                chat_logprobs(self._vocabulary, scores)
+                if self._spec.chat
+                else self._logprobs[progress.choice].add(scores, _joined(progress, "text"), progress.is_last)
+            )
         if self._body.return_token_ids:
             choice["token_ids"] = [request.tokens[request.prompt_tokens + nth] for nth in progress.tokens]
         return choice
@@ -149,12 +155,13 @@ class CompletionWriter(Writer):
                 function = {"name": pieces[0].name, **function}
                 yield {"index": index, "id": pieces[0].id, "type": "function", "function": function}
 
-    def _echo(self, choice: int) -> str:
+    def _echo(self, choice: int) -> Echo:
         assert self._spec.completion
-        if isinstance(prompt := self._spec.completion.prompts[choice // self._spec.n], str):
-            return prompt
-        pieces = (self._vocabulary.token_bytes(token, True) for token in prompt) if self._vocabulary else ()
-        return b"".join(pieces).decode(errors="replace")
+        prompt, request = self._spec.completion.prompts[choice // self._spec.n], self._job.generations[choice]
+        given = prompt if isinstance(prompt, str) else None
+        if given is not None and self._spec.logprobs is None:
+            return Echo(given)
+        return echo_of(self._vocabulary, request.tokens[: request.prompt_tokens], given)
 
 
 def assistant_message(request: Generation) -> dict[str, Any]:

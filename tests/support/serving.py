@@ -47,6 +47,12 @@ class Served:
             assert answer["error"].keys() == {"message", "type", "param", "code"}
         return answer.get("error") or answer
 
+    def post_for_events(self, route, body):
+        """Asks for a stream, and gives its chunks."""
+        status, text = self.call("POST", route, body | {"stream": True})
+        assert status == 200 and text.endswith("data: [DONE]\n\n"), text
+        return [json.loads(event.removeprefix("data: ")) for event in text.split("\n\n")[:-2]]
+
     def tokens(self, route="/v1/completions", **body):
         answer = self.post(route, {"temperature": 0, "ignore_eos": True, "return_token_ids": True} | body)
         return answer["choices"][0]["token_ids"]
