@@ -9,7 +9,7 @@ import numpy as np
 
 from hla_jax import outline
 from hla_jax.analysis.novelty import leaves, shown
-from hla_jax.analysis.subject import FILES, Subject, by_pattern, dtype_and_shape, read_subject
+from hla_jax.analysis.subject import FILES, MERGED, Subject, by_pattern, dtype_and_shape, read_subject
 from hla_jax.checkpoint.regions import Runs
 from hla_jax.checkpoint.shards import DTYPES, StoredTensor
 from hla_jax.display import Block, Displayable, Table, format_ranges
@@ -125,6 +125,9 @@ def _notes(both: tuple[Subject, Subject], values: bool) -> list[str]:
     for letter, each in zip("AB", both, strict=True):
         if each.tensors_from != FILES:
             notes.append(f"The tensors of {letter} are those that {each.tensors_from} implies.")
+        if each.adapter:
+            state = "merged into its tensors" if each.adapter == MERGED else "left out; see `hla inspect`"
+            notes.append(f"The adapter of {letter} is {state}.")
         family = each.reading.family
         if not each.reading.loads:
             notes.append(f"{letter} is not supported, and was read as {family}; see `hla inspect`.")

@@ -7,11 +7,16 @@ from typing import Any
 
 import pallas_kernels as pk
 from hla_jax import outline
-from hla_jax.analysis.subject import read_subject
+from hla_jax.analysis.subject import MERGED, REFUSED, UNCHECKED, read_subject
 from hla_jax.display import Block, Displayable, Table
 from hla_jax.memory import format_bytes
 
 _BACKENDS = "reference", "xla", "native", "ascend", "gpu", "tpu"
+_ADAPTERS = {
+    MERGED: "Its adapter can be merged, and the figures are those of the merged weights.",
+    UNCHECKED: "It has an adapter, whose tensors were not checked. The figures are the base model's.",
+    REFUSED: "Its adapter cannot be applied. The figures are the base model's.",
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -31,7 +36,9 @@ class Inspection(Displayable):
     """The backends that implement each operator."""
     backends_here: list[str]
     unsupported: list[dict[str, str]]
-    """Findings, each with a `kind` ("config" or "tensor"), a `name`, a `value` and a `reason`."""
+    """Findings, each with a `kind` ("config", "tensor" or "adapter"), a `name`, a `value` and a `reason`."""
+    adapter: str | None = None
+    """If there is a PEFT adapter: "merged", "refused", or "unchecked" if only its config could be read."""
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -46,6 +53,8 @@ class Inspection(Displayable):
             counts = f"{self.parameters:,} parameters in {self.tensors:,} tensors"
             size = f"{self.checkpoint_bytes:,} bytes ({format_bytes(self.checkpoint_bytes)})"
             yield f"{counts}, by {self.tensors_from}: {size}."
+        if self.adapter:
+            yield _ADAPTERS[self.adapter]
         if self.schedule:
             yield outline.schedule_table(self.schedule)
             operators = [(name, ", ".join(on)) for name, on in self.operators.items()]
@@ -60,7 +69,9 @@ def inspect(source: str | os.PathLike[str]) -> Inspection:
     """Describes a model without reading weights. `source` is as for `load`, or the path of a config.json."""
     subject = read_subject(source)
     family, release, loads, novelties = subject.reading
-    unsupported = [each._asdict() for each in (*novelties, *subject.tensor_novelties())]
+    unsupported = [
+        each._asdict() for each in (*novelties, *subject.tensor_novelties(), *subject.adapter_novelties)
+    ]
     return Inspection(
         family=family if loads else None,
         nearest_family=family,
@@ -74,4 +85,5 @@ def inspect(source: str | os.PathLike[str]) -> Inspection:
         operators={name: list(_BACKENDS) for name in (outline.operators(release.config) if release else ())},
         backends_here=[name for name in _BACKENDS if not pk.backend_problem(name)],
         unsupported=unsupported,
+        adapter=subject.adapter,
     )

@@ -35,7 +35,7 @@ _NOT_REACHED = "not reached"
 
 
 class Novelty(NamedTuple):
-    kind: str  # "config" or "tensor"
+    kind: str  # "config", "tensor" or "adapter"
     name: str
     value: str
     reason: str

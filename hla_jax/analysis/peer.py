@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hla_jax.analysis.recording import GREEDY_TOKENS, Arrays
+from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG
 from hla_jax.config import ModelConfig
 from hla_jax.errors import ConfigError, failure_text
 
@@ -29,6 +30,11 @@ def require_transformers() -> None:
 
 
 def record_transformers(folder: Path, config: ModelConfig, ids: list[int]) -> Arrays:
+    # `transformers` applies an adapter only if it finds PEFT, and otherwise silently runs the base model.
+    if (folder / ADAPTER_CONFIG).exists() and not importlib.util.find_spec("peft"):
+        raise ConfigError(
+            f"{folder} has an adapter, which transformers applies only with PEFT; install `peft`"
+        )
     require_transformers()
     import torch
 

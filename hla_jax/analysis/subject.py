@@ -7,22 +7,26 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hla_jax.analysis.novelty import Novelty, Reading, nearest_reading
+from hla_jax.checkpoint.adapter import merge_adapter
+from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from hla_jax.checkpoint.description import expected_tensors
-from hla_jax.checkpoint.formats import read_contents
+from hla_jax.checkpoint.formats import read_contents, read_model_contents
+from hla_jax.checkpoint.listing import ANY_SHARD
 from hla_jax.checkpoint.orbax.manifest import MANIFEST
-from hla_jax.checkpoint.shards import FP8, INDEX, StoredTensor, tensor_bytes, weight_map
-from hla_jax.checkpoint.source import open_config
+from hla_jax.checkpoint.shards import FP8, INDEX, Contents, StoredTensor, tensor_bytes, weight_map
+from hla_jax.checkpoint.source import Source, open_config
 from hla_jax.checkpoint.subset import uses
-from hla_jax.errors import CheckpointError
+from hla_jax.errors import CheckpointError, ConfigError
 from hla_jax.families.layout import Tensor
 from hla_jax.files import MAX_TEXT_MIB, decode_text, parse_object, read_json
 
 FILES, INDEX_ALONE, CONFIG_ALONE = "the weights' files", "the index", "the config"
+MERGED, UNCHECKED, REFUSED = "merged", "unchecked", "refused"
 _SCALES = ("weight_scale", "_scale_inv")
 
 
@@ -34,6 +38,8 @@ class Subject:
     tensors: Mapping[str, Any]  # each has a name, shape and dtype; the dtype is "" if only the name is known
     tensors_from: str
     stated_bytes: int | None = None
+    adapter: str | None = None  # MERGED, UNCHECKED or REFUSED; only a merged one shows in `tensors`
+    adapter_novelties: tuple[Novelty, ...] = ()
 
     @property
     def bytes(self) -> int | None:
@@ -78,14 +84,45 @@ def read_subject(source: str | os.PathLike[str]) -> Subject:
         if opened:
             opened.fetch_index()
     index = _index_in(file.parent) if opened else None
-    shards = index and index["weight_map"]
-    has_files = any(file.parent.glob("model*.safetensors")) or (file.parent / MANIFEST).exists()
-    if shards:
-        has_files = all((file.parent / each).exists() for each in set(shards.values()))
-    if opened and has_files:
-        return Subject(name, config, reading, read_contents(file.parent).tensors, FILES)
+    if opened and _has_weights(file.parent, index):
+        release = reading.release
+        contents = read_model_contents(file.parent, release, None) if release else read_contents(file.parent)
+        return _with_adapter(Subject(name, config, reading, contents.tensors, FILES), opened, contents)
+    subject = _without_weights(name, config, reading, index)
+    return _with_adapter(subject, opened, None) if opened else subject
+
+
+def _has_weights(folder: Path, index: dict[str, Any] | None) -> bool:
+    """Whether the files outrank the index. If it does not list them all, it may be from an earlier save."""
+    listed = {folder / each for each in set(index["weight_map"].values())} if index else set()
+    is_whole = bool(listed) and all(each.exists() for each in listed)
+    return is_whole or bool(set(folder.glob(ANY_SHARD)) - listed) or (folder / MANIFEST).exists()
+
+
+def _with_adapter(subject: Subject, source: Source, contents: Contents | None) -> Subject:
+    """Checks any adapter as `load` does, as far as the files at hand allow."""
+    folder, release, file = source.folder, subject.reading.release, ADAPTER_CONFIG
+    try:
+        if not (lora := read_adapter_config(folder)):
+            return subject
+        file = ADAPTER_WEIGHTS
+        is_unfetched = source.hub_id and not (folder / file).exists()
+        if not (contents and release and subject.reading.loads) or is_unfetched:
+            return replace(subject, adapter=UNCHECKED)
+        return replace(
+            subject, tensors=merge_adapter(contents, folder, release, lora).tensors, adapter=MERGED
+        )
+    except (CheckpointError, ConfigError) as error:
+        return replace(
+            subject, adapter=REFUSED, adapter_novelties=(Novelty("adapter", file, "", str(error)),)
+        )
+
+
+def _without_weights(
+    name: str, config: dict[str, Any], reading: Reading, index: dict[str, Any] | None
+) -> Subject:
     release = reading.release
-    if not index or not shards:
+    if not index or not (shards := index["weight_map"]):
         return Subject(name, config, reading, expected_tensors(release) if release else {}, CONFIG_ALONE)
     named: dict[str, Any] = {n: Tensor(n, (), FP8 if f"{n}_scale_inv" in shards else "") for n in shards}
     expected = expected_tensors(release, named) if release else {}
