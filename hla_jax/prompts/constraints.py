@@ -1,11 +1,11 @@
 """Constrained decoding with llguidance: compiles grammars, and says which tokens may come next."""
 
 import functools
-import json
 import re
 import threading
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import llguidance
 import numpy as np
@@ -14,8 +14,11 @@ from jaxtyping import UInt32
 from hla_jax.errors import ConfigError
 from hla_jax.prompts.vocabulary import Vocabulary
 
-MAX_DEFINITION_CHARACTERS, _CACHED_GRAMMARS = 2_000_000, 64
+MAX_DEFINITION_CHARACTERS, _CACHED_GRAMMARS, _CACHED_SCHEMAS = 2_000_000, 64, 256
+_STACK_BYTES, _stack_size_lock = 512 << 20, threading.Lock()  # only what is used takes memory
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LONG_WORD = re.compile(r"(\S{60})\S+")  # such as a quoted pattern, which would crowd out the cause
+Result = TypeVar("Result")
 
 
 class Reasoning(NamedTuple):
@@ -34,7 +37,7 @@ class Grammar(NamedTuple):
 
 
 class GrammarCompiler:
-    """Compiles grammars for one vocabulary in the caller's thread, and caches the latest."""
+    """Compiles grammars for one vocabulary while the caller waits, and caches the latest."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._vocabulary, self._vocab_size, self._lock = vocabulary, vocab_size, threading.Lock()
@@ -57,7 +60,9 @@ class GrammarCompiler:
             return self._tokenizer
 
     def _new_matcher(self, definition: str) -> llguidance.LLMatcher:
-        matcher = llguidance.LLMatcher(self.tokenizer(), definition, log_level=0, limits=_LIMITS)
+        matcher = _on_deep_stack(
+            llguidance.LLMatcher, self.tokenizer(), definition, log_level=0, limits=_LIMITS
+        )
         if not matcher.is_error():
             (trial := matcher.deep_copy()).compute_bitmask()  # some faults show only now
             if not trial.is_error():
@@ -124,14 +129,29 @@ def _set_bits(bits: UInt32[np.ndarray, " words"], tokens: Collection[int], value
         bits[word] = int(bits[word]) & ~(1 << place) | value << place
 
 
-def schema_problem(schema: Mapping[str, Any]) -> str:
-    """Returns why llguidance refuses a JSON schema, or "" if it takes it."""
-    return _cause(llguidance.LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]})))
+@functools.lru_cache(_CACHED_SCHEMAS)
+def problem_with(definition: str) -> str:
+    """Returns why llguidance refuses a grammar, or "" if it takes it."""
+    return _cause(_on_deep_stack(llguidance.LLMatcher.validate_grammar, definition))
+
+
+def _on_deep_stack(function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+    """llguidance recurses along references, so a long chain of them would overflow an ordinary stack."""
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = pool.submit(function, *arguments, **options)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def _cause(error: str) -> str:
     """Returns llguidance's error, without its excerpt of the grammar that was built around the caller's."""
     causes = [
-        line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\||<non-verbose>", line)
+        _LONG_WORD.sub(r"\1...", line.strip())
+        for line in error.splitlines()
+        if not re.match(r"\s*(\d+ )?\||\s*\^$|<non-verbose>", line)
     ]
-    return re.sub(r"at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(causes))[:400]
+    return re.sub(r"at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(causes))[:600]

@@ -10,6 +10,7 @@ from hla_jax.errors import ConfigError, PromptError, brief
 from hla_jax.prompts.lark import Lark, either, literal, pattern
 
 MAX_CHARACTERS, MAX_SCHEMA_DEPTH = 200_000, 64
+MAX_REGEX_CHARACTERS = 8192  # the time to compile one can grow with the square of its length
 
 
 class OutputFormat(NamedTuple):
@@ -31,7 +32,9 @@ class OutputFormat(NamedTuple):
         if self.json_schema is not None:
             return lark.json(checked_schema(self.json_schema, "json_schema"), self.lenient)
         if self.regex is not None:
-            return lark.terminal(pattern(_checked_text(self.regex, "regex"), use_ascii="d"))
+            return lark.terminal(
+                pattern(_checked_text(self.regex, "regex", MAX_REGEX_CHARACTERS), use_ascii="d")
+            )
         if self.grammar is not None:
             return lark.subgrammar(_as_lark(_checked_text(self.grammar, "grammar")))
         is_list = isinstance(self.choices, list | tuple) and self.choices
@@ -60,6 +63,9 @@ def checked_schema(schema: Any, name: str) -> dict[str, Any]:
         raise ConfigError(f"{name} must be a JSON schema or a pydantic class, not {brief(schema)}")
     level: list[Any] = [plain]
     for _ in range(MAX_SCHEMA_DEPTH):
+        for each in level:
+            if isinstance(each, dict) and isinstance(each.get("pattern"), str):
+                _require_size(len(each["pattern"]), f"a pattern in {name}", MAX_REGEX_CHARACTERS)
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for items in members for item in items if isinstance(item, dict | list)]
     if level:
@@ -100,13 +106,13 @@ def _as_lark(grammar: str) -> str:
         raise ConfigError(f"grammar is neither Lark nor GBNF: {str(cause)[:300]}") from None
 
 
-def _checked_text(text: Any, name: str) -> str:
+def _checked_text(text: Any, name: str, limit: int = MAX_CHARACTERS) -> str:
     if not isinstance(text, str) or not text:
         raise ConfigError(f"{name} must be a string that is not empty, not {brief(text)}")
-    _require_size(len(text), name)
+    _require_size(len(text), name, limit)
     return text
 
 
-def _require_size(characters: int, name: str) -> None:
-    if characters > MAX_CHARACTERS:
-        raise ConfigError(f"{name} has {characters:,} characters, past the limit of {MAX_CHARACTERS:,}")
+def _require_size(characters: int, name: str, limit: int = MAX_CHARACTERS) -> None:
+    if characters > limit:
+        raise ConfigError(f"{name} has {characters:,} characters, past the limit of {limit:,}")

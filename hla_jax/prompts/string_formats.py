@@ -22,7 +22,7 @@ def with_exact_formats(schema: Any) -> Any:
         return list(map(with_exact_formats, schema))
     if not isinstance(schema, Mapping):
         return schema
-    exact = {}
+    exact: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword in _NAMED_SCHEMAS and isinstance(value, Mapping):
             exact[keyword] = {name: with_exact_formats(each) for name, each in value.items()}

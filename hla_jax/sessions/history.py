@@ -61,7 +61,8 @@ def _place_images(conversation: History, images: Sequence[Any], read: ReadPictur
     users = [message for message in conversation if str(message.get("role")).strip().lower() == "user"]
     if images and users and not empty:
         empty, content = [{"type": "image"} for _ in images], users[-1].get("content")
-        users[-1]["content"] = empty + (content if is_list(content) else [{"type": "text", "text": content}])
+        parts: Any = content if is_list(content) else [{"type": "text", "text": content}]
+        users[-1]["content"] = [*empty, *parts]
     if len(empty) != len(images):
         raise PromptError(f"the messages have places for {len(empty)} images, but `images` has {len(images)}")
     for index, (part, image) in enumerate(zip(empty, images, strict=True)):

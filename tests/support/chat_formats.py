@@ -68,14 +68,15 @@ def write_format(folder, name, kind="byte-level"):
 class Chat:
     """Runs a format's grammar and parser without a model."""
 
-    def __init__(self, folder, name, kind="byte-level"):
-        write_format(folder, name, kind)
+    def __init__(self, folder, name):
         self.name, self.tokenizer = name, hla_jax.load_tokenizer(folder)
         self.reader = PromptReader(name, self.tokenizer, None, self.tokenizer.vocab_size + 3, 10**6, 10**6)
         self.stop_ids = [number for end, number in self.tokenizer.special_ids.items() if end in _ENDS]
         pieces = [self.tokenizer.vocabulary.token_bytes(n, False) for n in range(self.reader.vocab_size)]
         # Tokens that end something come often, so that a walk ends too.
-        self._weights = np.array([30.0 if piece[:1] in b'"]}<[\n,' else 1.0 for piece in pieces])
+        is_ending = np.array([len(piece) == 1 and piece in b'"]}<[\n,' for piece in pieces])
+        is_ending[list(self.tokenizer.special_ids.values())] = True
+        self._weights = np.where(is_ending, len(pieces) / 10, 1.0)
         self._phrases = [self.tokenizer.vocabulary.encode([each], continues=True) for each in _PHRASES]
 
     def prompt(self, tools=None, thinking=False, **options):

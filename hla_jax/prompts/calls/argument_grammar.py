@@ -16,7 +16,7 @@ from hla_jax.prompts.calls.schemas import (
     listed_values,
     member_schemas,
 )
-from hla_jax.prompts.constraints import schema_problem
+from hla_jax.prompts.constraints import problem_with
 from hla_jax.prompts.lark import ANY_TEXT, Lark, either, literal, pattern
 
 ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
@@ -57,16 +57,19 @@ def _moved(value: Any) -> Any:
 
 def arguments_rule(lark: Lark, tool: Signature, write: WriteArgument) -> str:
     """Returns the rule for a call's arguments, which come in the schema's order."""
-    lark.json(tool.schema, tool.lenient)  # never matched, but compiled, which refuses a bad schema
+    whole = Lark({})  # the rule below has only parts of the schema, so a fault elsewhere would not show
+    if problem := problem_with(whole.definition(whole.json(tool.schema, tool.lenient))):
+        raise ConfigError(f"the parameters of {brief(tool.name)} cannot be enforced: {problem}")
     try:
         schemas = ArgumentSchemas(tool.schema)
         forms = [form for form in schemas.alternatives(tool.schema) if "object" in kinds_in(form)]
         rules = [rule for form in forms if (rule := _form_rule(lark, tool, form, write))]
     except RecursionError:
-        raise ConfigError(f"the parameters of {brief(tool.name)} refer to themselves without end") from None
+        raise ConfigError(
+            f"the parameters of {brief(tool.name)} have too long a chain of references"
+        ) from None
     if not rules:
-        cause = schema_problem(tool.schema) or "this model's call format can write none"
-        raise ConfigError(f"no arguments satisfy the parameters of {brief(tool.name)}: {cause}")
+        raise ConfigError(f"no arguments satisfy the parameters of {brief(tool.name)}")
     return lark.rule(either(rules))
 
 

@@ -12,7 +12,8 @@ import pytest
 import hla_jax
 from hla_jax.prompts.output_format import OutputFormat
 
-from support.chat_formats import TEMPLATES, calls_of, tool
+from support.chat_formats import TEMPLATES, Chat, calls_of, tool
+from support.checkpoints import released
 from support.schemas import SCHEMAS, TEXT, WHOLE, Owner, record, validate
 
 TOOLS = [tool(f"f{nth}", schema, strict=True) for nth, schema in enumerate(SCHEMAS.values())]
@@ -53,6 +54,15 @@ def test_answers_are_valid(chats, name, kind, walks):
         prompt = chat.prompt(None, rng.random() < 0.3, response_format=as_format(schema))
         for _ in range(walks):
             validate(json.loads(chat.walk(prompt, rng).joined("text")), schema)
+
+
+@pytest.mark.slow
+def test_forced_calls_are_valid_in_kimis_released_vocabulary():
+    chat, rng = Chat(released("kimi-k3"), "kimi"), random.Random(0)
+    for each in TOOLS:
+        prompt = chat.prompt([each], tool_choice="required", parallel_tool_calls=False)
+        ((_, arguments),) = calls_of(chat.walk(prompt, rng))
+        validate(arguments, each["function"]["parameters"])
 
 
 def test_the_grammar_allows_what_the_template_writes(chat):
@@ -169,6 +179,12 @@ def test_a_grammar_is_compiled_once(chats):
     assert first is second
 
 
+def test_a_long_chain_of_references_does_not_overflow_the_stack(chats):
+    links = {str(nth): {"items": {"$ref": f"#/$defs/{nth + 1}"}} for nth in range(4000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"4000": WHOLE}}
+    assert chats("hermes").allows(chats("hermes").prompt(output=OutputFormat(schema)), "[[1]]")
+
+
 def nested(depth):
     return record(a=nested(depth - 1)) if depth else TEXT
 
@@ -191,6 +207,9 @@ def nested(depth):
         ({"json_schema": {"const": "x" * 200_000}}, "limit of 200,000"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "(?=a)b"}, "look-around"),
+        ({"regex": "a?" * 5000}, "limit of 8,192"),
+        ({"json_schema": record(a=TEXT | {"pattern": "a?" * 5000})}, "limit of 8,192"),
+        ({"regex": "(" * 4000 + ")" * 4000}, "nested"),
         ({"regex": 5}, "must be a string"),
         ({"choices": []}, "at least one"),
         ({"choices": "ab"}, "list"),
@@ -214,6 +233,8 @@ def test_a_bad_tool_is_refused_only_if_it_would_be_enforced(chats, name):
     for tools, options, phrase in [
         ([tool("f", unique, strict=True)], {}, "uniqueItems"),
         ([tool("f", record(a={"type": "text"}))], {"tool_choice": "required"}, "Invalid type: text"),
+        ([tool("f", record(a=TEXT) | {"not": record()}, strict=True)], {}, '"not"'),
+        ([tool("f", {"required": "a"}, strict=True)], {}, "'required'"),
         ([tool("f", TEXT, strict=True)], {}, "must have the type object"),
         ([tool("f")], {"tool_choice": named("g")}, "names 'g'"),
         (None, {"tool_choice": "required"}, "no tool"),
