@@ -1,8 +1,12 @@
 """The whole engine on released, trained weights, from Hugging Face, against `transformers`."""
 
+import json
+
 import pytest
 
 import hla_jax
+
+from support.schemas import SCHEMAS, validate
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
@@ -38,9 +42,13 @@ CONVERSATIONS = [
 ]
 
 
-def test_twenty_chats_give_the_same_prompts_greedy_tokens_and_text():
+@pytest.fixture(scope="module")
+def llm():
+    return hla_jax.load(NAME, "float32", engine=hla_jax.EngineConfig(step_tokens=256), progress=False)
+
+
+def test_twenty_chats_give_the_same_prompts_greedy_tokens_and_text(llm):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    llm = hla_jax.load(NAME, "float32", engine=hla_jax.EngineConfig(step_tokens=256), progress=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     replies = llm.chat(CONVERSATIONS, max_new_tokens=NEW_TOKENS)
@@ -54,3 +62,13 @@ def test_twenty_chats_give_the_same_prompts_greedy_tokens_and_text():
         ]
         assert reply.tokens == tokens.tolist()
         assert reply.text == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_ten_samples_for_each_of_twenty_schemas_are_valid_unless_cut(llm):
+    question, finished = [{"role": "user", "content": "Make up a record, as JSON."}], {}
+    for name, schema in SCHEMAS.items():
+        replies = llm.chat(question, json_schema=schema, n=10, temperature=1.0, seed=0, max_new_tokens=100)
+        finished[name] = [each.text for each in replies if each.finish_reason != "length"]
+        for text in finished[name]:
+            validate(json.loads(text), schema)
+    assert len(finished) == 20 and all(finished.values()) and sum(map(len, finished.values())) > 100

@@ -23,6 +23,9 @@ SAMPLED = {"max_new_tokens": 12, "temperature": 1.0, "ignore_eos": True}
         ({"top_p": 0.7}, [0, 0.4, 0, 0.25, 0.2]),
         ({"top_p": 1e-6}, [0, 1, 0, 0, 0]),
         ({"top_k": 3, "top_p": 0.7}, [0, 0.4, 0, 0.25, 0]),
+        ({"min_p": 0.4}, SHARES * (SHARES >= 0.4 * 0.4)),
+        ({"min_p": 0.3, "temperature": 0.5}, SHARES**2 * (SHARES**2 >= 0.3 * 0.4**2)),
+        ({"min_p": 1.0}, [0, 1, 0, 0, 0]),
     ],
 )
 def test_draws_follow_the_distribution(settings, weights):
