@@ -13,6 +13,7 @@ from hla_jax.cli.terminal import remark, show_text
 from hla_jax.errors import PromptError
 from hla_jax.files import decode_text
 from hla_jax.prompts.inputs import PromptReader
+from hla_jax.prompts.thinking import EFFORTS
 
 
 def chat(
@@ -20,15 +21,19 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     thinking: Annotated[
         str | None,
-        typer.Option(help="on, off, or an effort: low, medium, high or max. By default, the model's."),
+        typer.Option(help=f"on, off, or an effort: {', '.join(EFFORTS)}. By default, the model's."),
     ] = None,
     image: Annotated[
         list[str] | None, typer.Option(help="An image file for the first message. May be repeated.")
     ] = None,
     max_new_tokens: options.MaxNewTokens = 4096,
-    temperature: options.Temperature = 0.0,
+    temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    presence_penalty: options.PresencePenalty = None,
+    frequency_penalty: options.FrequencyPenalty = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
     dtype: options.Dtype = "auto",
@@ -36,9 +41,22 @@ def chat(
     mesh: options.Mesh = None,
     engine: options.Engine = None,
 ) -> None:
-    """Talk to a model, one line per message. Reasoning goes to stderr, and answers to stdout."""
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
-    kwargs = options.checked_options(max_new_tokens=max_new_tokens, **sampling)
+    """Talk to a model, one line per message. Reasoning goes to stderr, and answers to stdout.
+
+    On a terminal, sampling options that you leave out are the publisher's. Otherwise decoding is greedy.
+    """
+    kwargs = options.checked_options(
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        seed=seed,
+        stop=stop,
+    )
     effort = {"on": True, "off": False}.get(str(thinking).strip().lower(), thinking)
     opening = [{"role": "system", "content": system}] if system else []
     pictures: list[Any] = list(image or [])
@@ -48,6 +66,11 @@ def chat(
         prompts.read_chat([*opening, _question("", pictures)], thinking=effort)
 
     llm = options.load_model(source, dtype, backend, mesh, check, settings=engine)
+    if sys.stdin and sys.stdin.isatty():
+        defaults = {name: value for name, value in llm.sampling_defaults.items() if name not in kwargs}
+        kwargs |= defaults
+        if defaults:
+            remark(f"The publisher's settings: {', '.join(f'{k}={v}' for k, v in defaults.items())}.")
     attaching = "/image FILE adds an image to the next message, " if llm.image_placeholder else ""
     remark(usage := f"{attaching}/reset starts again, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
     history = opening

@@ -18,7 +18,10 @@ from hla_jax.prompts.inputs import PromptReader
 
 ENGINE_SETTINGS = [each.name for each in dataclasses.fields(hla_jax.EngineConfig)]
 
-Source = Annotated[str, typer.Argument(help="A checkpoint's folder, a Hugging Face id, or demo.")]
+Source = Annotated[
+    str,
+    typer.Argument(help="A checkpoint's folder or gs:// path, a Hugging Face id, or demo."),
+]
 Backend = Annotated[str, typer.Option(help="auto, native, xla, reference, gpu, tpu or ascend.")]
 Mesh = Annotated[
     str | None, typer.Option(help="Devices to spread the model over, such as sp=2,tp=4, or auto.")
@@ -36,9 +39,15 @@ Images = Annotated[
 ]
 Dtype = Annotated[str, typer.Option(help="For compute and the KV cache: auto, float32 or bfloat16.")]
 MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", help="The most tokens in a reply.")]
-Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
 TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
 TopP = Annotated[float | None, typer.Option(help="Sample among the top tokens with this total probability.")]
+MinP = Annotated[float | None, typer.Option(help="Leave out tokens below this share of the top probability.")]
+RepetitionPenalty = Annotated[
+    float | None, typer.Option(help="Above 1, makes the tokens of the prompt and the reply less likely.")
+]
+PresencePenalty = Annotated[float | None, typer.Option(help="Lowers the logit of each token in the reply.")]
+FrequencyPenalty = Annotated[float | None, typer.Option(help="The same, for each time that it is there.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="A string that ends the text. May be repeated.")]
 Results = Annotated[Path | None, typer.Option(help="A folder for results, from which a rerun resumes.")]
@@ -107,6 +116,7 @@ def require_plottable(plot: Path) -> None:
 
 
 def checked_options(**options: Any) -> dict[str, Any]:
-    """Validates sampling options before the slow model load."""
-    SamplingParams(**options)
-    return options
+    """Returns the sampling options that were given, and validates them before the slow model load."""
+    given = {name: value for name, value in options.items() if value is not None}
+    SamplingParams(**given)
+    return given

@@ -25,6 +25,10 @@ def generate(
     temperature: options.Temperature = 0.0,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    presence_penalty: options.PresencePenalty = None,
+    frequency_penalty: options.FrequencyPenalty = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past a stop token.")] = False,
@@ -44,9 +48,19 @@ def generate(
         raise PromptError(
             "give the prompt in one way only: as an argument, or by --prompt, --prompt-file or --ids"
         )
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
     kwargs = options.checked_options(
-        max_new_tokens=max_new_tokens, ignore_eos=ignore_eos, logprobs=logprobs, **sampling
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        seed=seed,
+        stop=stop,
+        ignore_eos=ignore_eos,
+        logprobs=logprobs,
     )
     given = (
         options.parse_ids(ids)

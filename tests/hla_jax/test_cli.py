@@ -1,3 +1,4 @@
+import io
 import json
 import sys
 
@@ -80,6 +81,24 @@ def test_chat_keeps_the_conversation_until_it_is_reset(hla, demo, demo_folder):
     typed = b"one\r\n\ntwo <|end_of_msg|>\n/reset\ntwo <|end_of_msg|>\n/exit\nunread\n"
     shown = hla("chat", demo_folder, "--thinking", "off", "-n", 6, stdin=typed)
     assert shown.out == "".join(each.text + "\n" for each in replies)
+
+
+def test_chat_has_the_publishers_settings_on_a_terminal_only(hla, demo, folder, monkeypatch):
+    def reply(**options):
+        return demo.chat(
+            [{"role": "user", "content": "Hi"}], thinking=False, max_new_tokens=9, seed=0, **options
+        ).text
+
+    (folder / "generation_config.json").write_text('{"temperature": 3.0, "presence_penalty": -50}')
+    command = "chat", folder, "--thinking", "off", "-n", 9, "--seed", 0
+    assert hla(*command, stdin=b"Hi\n").out == reply() + "\n"
+    monkeypatch.setattr(
+        io, "TextIOWrapper", type("Terminal", (io.TextIOWrapper,), {"isatty": lambda _: True})
+    )
+    shown = hla(*command, "--presence-penalty", 0.5, stdin=b"Hi\n/exit\n")
+    assert reply(temperature=3.0, presence_penalty=0.5) != reply(presence_penalty=0.5)
+    assert shown.out == f"> {reply(temperature=3.0, presence_penalty=0.5)}\n> "
+    assert "temperature=3.0." in shown.err
 
 
 @pytest.mark.slow
