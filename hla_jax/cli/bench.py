@@ -17,6 +17,7 @@ from hla_jax.cli.tables import cache, kernels, serving, speed
 from hla_jax.cli.terminal import AsJson, remark, show_json
 from hla_jax.display import save_figure
 from hla_jax.errors import ConfigError, require_integer
+from hla_jax.tools.bench.constraints import measure_constraints
 from hla_jax.tools.bench.contenders import threads
 from hla_jax.tools.bench.context import measure_context, require_longest
 from hla_jax.tools.bench.conversion import measure_conversion
@@ -59,6 +60,7 @@ _BENCHMARKS = {
     "kernels": _Benchmark(measure_kernels, kernels.show_kernels),
     "convert": _Benchmark(measure_conversion, speed.show_conversion),
     "harness": _Benchmark(measure_harness, speed.show_harness),
+    "constraints": _Benchmark(measure_constraints, speed.show_constraints),
     "context": _Benchmark(measure_context, cache.show_context),
     "tiers": _Benchmark(measure_tiers, cache.show_tiers),
     "prefixes": _Benchmark(measure_prefixes, cache.show_prefixes),

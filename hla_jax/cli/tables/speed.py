@@ -1,8 +1,9 @@
-"""Tables of speed and memory for models, vision towers, conversion, the eval harness and start-up."""
+"""Tables of speed and memory for models, vision towers, constraints, conversion, evaluation and start-up."""
 
 from typing import Any
 
 from hla_jax.cli.terminal import console, figures_table
+from hla_jax.display import Table
 from hla_jax.memory import format_bytes
 from hla_jax.tools.bench.speed import OURS, PHASES
 
@@ -87,3 +88,14 @@ def show_depth(name: str, report: dict[str, Any]) -> None:
         for key, seconds in report["token_seconds"].items()
     )
     print(f"\n{name}: a token takes {short} tokens and {long}, a ratio of {report['ratio']:.2f}.")
+
+
+def show_constraints(name: str, report: dict[str, Any]) -> None:
+    rows = [
+        (variant, str(batch), f"{1000 * row['token_seconds']:.2f}", f"{row['added']:+.1%}")
+        for batch, variants in report["batches"].items()
+        for variant, row in variants.items()
+    ]
+    print(f"\n{Table((name, 'Batch', 'A step, ms', 'Added'), rows).as_text()}")
+    times = (f"{kind} {1000 * seconds:.1f} ms" for kind, seconds in report["schema_seconds"].items())
+    print(f"Preparing a prompt with a schema: {', '.join(times)}.")

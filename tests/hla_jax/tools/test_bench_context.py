@@ -111,3 +111,15 @@ def test_each_turn_computes_only_what_its_template_has_changed(hla, monkeypatch,
     assert all(turn["same_first_token"] for turn in kept + dropped)
     cache_tables.show_turns("turns", report)
     assert capsys.readouterr().out.count("turn 4") == 2
+
+
+@pytest.mark.slow
+def test_constraints_are_timed_beside_plain_decoding(hla, demo, monkeypatch):
+    monkeypatch.setattr("hla_jax.tools.bench.harness.our_model", lambda backend: demo)
+    monkeypatch.setattr("hla_jax.tools.bench.constraints.BATCHES", (1, 2))
+    rows = hla("bench", "constraints", "--rounds", 1, "--decode-tokens", 8).out.splitlines()
+    found = [row.split() for row in rows if row.endswith("%")]
+    assert [row[:2] for row in found] == [
+        [name, n] for n in "12" for name in ("plain", "schema", "penalties")
+    ]
+    assert all(float(row[2]) > 0 for row in found) and found[0][3] == "+0.0%"
