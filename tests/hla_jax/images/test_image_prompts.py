@@ -177,7 +177,7 @@ def test_the_towers_memory_is_linear_in_patches(backend):
     flat, used = Flattener.of(block := model.vision.blocks[0]), []
     for patches in (4096, 65536):
         inputs = (jax.ShapeDtypeStruct((patches, width), np.float32) for width in (1024, 64))
-        lowered = engine_images._apply.lower(
+        lowered = model.programs.jit(engine_images._apply, static=3).lower(
             flat.structure, backend, "float32", flat.leaves(block), np.int32(0), *inputs
         )
         used.append(lowered.compile().memory_analysis().temp_size_in_bytes)
