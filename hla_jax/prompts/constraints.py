@@ -18,6 +18,12 @@ MAX_DEFINITION_CHARACTERS, _CACHED_GRAMMARS, _CACHED_SCHEMAS = 2_000_000, 64, 25
 _STACK_BYTES, _stack_size_lock = 512 << 20, threading.Lock()  # only what is used takes memory
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _LONG_WORD = re.compile(r"(\S{60})\S+")  # such as a quoted pattern, which would crowd out the cause
+_PLAIN_CAUSES = {
+    "NoExtensionBias": "no text satisfies it",
+    "oneOf constraints are not supported. Enable 'coerce_one_of' option to approximate oneOf with anyOf": (
+        "the branches of a oneOf may overlap; use anyOf"
+    ),
+}
 Result = TypeVar("Result")
 
 
@@ -149,9 +155,11 @@ def _on_deep_stack(function: Callable[..., Result], *arguments: Any, **options: 
 
 def _cause(error: str) -> str:
     """Returns llguidance's error, without its excerpt of the grammar that was built around the caller's."""
+    for obscure, plain in _PLAIN_CAUSES.items():
+        error = error.replace(obscure, plain)
     causes = [
         _LONG_WORD.sub(r"\1...", line.strip())
         for line in error.splitlines()
-        if not re.match(r"\s*(\d+ )?\||\s*\^$|<non-verbose>", line)
+        if not re.match(r"\s*(\d+ )?\||\s*\^$|<non-verbose/?>", line)
     ]
     return re.sub(r"at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(causes))[:600]

@@ -7,16 +7,18 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from hla_jax.errors import without_surrogates
-from hla_jax.prompts.string_formats import with_exact_formats
+from hla_jax.prompts.schema_rewrites import enforceable, map_schemas
 
 ANY_TEXT = "/(?s:.*)/"
+# The lexer sees at once that nothing lies outside this. For `ANY_TEXT` it searches, up to any `maxLength`.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 # Unbounded white space would let a model loop on it until it runs out of tokens.
 _INDENTED = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark takes no raw DEL
 
 
 def pattern(regex: str, use_ascii: str = "dw") -> str:
@@ -30,7 +32,12 @@ def either(options: Iterable[str]) -> str:
 
 def without(text: str) -> str:
     """Returns the terminal for bytes in which `text` does not occur."""
-    return f"~({ANY_TEXT} {literal(text)} {ANY_TEXT})"
+    return not_starting(f"{ANY_TEXT} {literal(text)}")
+
+
+def not_starting(terminal: str) -> str:
+    """Returns the terminal for bytes that do not begin with a match of `terminal`."""
+    return f"~({terminal} {_ANY_BYTES})"
 
 
 class Lark:
@@ -54,7 +61,7 @@ class Lark:
     def json(self, schema: Mapping[str, Any], lenient: bool = False, one_line: bool = False) -> str:
         """Matches JSON that is valid under `schema`. `lenient` ignores keywords that cannot be enforced."""
         options = (_ONE_LINE if one_line else _INDENTED) | {"lenient": lenient}
-        exact = with_exact_formats(schema)
+        exact = map_schemas(enforceable, schema)
         return self.rule(f"%json {json.dumps(exact | {'x-guidance': options}, ensure_ascii=False)}")
 
     def subgrammar(self, source: str) -> str:

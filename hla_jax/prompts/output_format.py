@@ -1,6 +1,7 @@
 """The form that an answer must have: a JSON schema, a regular expression, choices or a grammar."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -100,6 +101,8 @@ class ResponseFormat(NamedTuple):
 
 
 def _as_lark(grammar: str) -> str:
+    if re.search(r"(?m)^\s*[?!]?start\s*:(?!:)", grammar):  # the converter knows only a plain `start:`
+        return grammar
     try:
         return any_to_lark(grammar)
     except Exception as cause:  # the converter raises nothing narrower

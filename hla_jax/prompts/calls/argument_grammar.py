@@ -18,6 +18,7 @@ from hla_jax.prompts.calls.schemas import (
 )
 from hla_jax.prompts.constraints import problem_with
 from hla_jax.prompts.lark import ANY_TEXT, Lark, either, literal, pattern
+from hla_jax.prompts.schema_rewrites import limits_nothing, map_schemas
 
 ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
 _WORDS = {"boolean": (True, False), "null": (None,)}
@@ -41,18 +42,14 @@ def embedded(schema: Mapping[str, Any], root: Mapping[str, Any]) -> dict[str, An
     """Returns a schema that is built from parts of `root`, with all that their references need."""
     if '"$ref"' not in json.dumps(schema):
         return dict(schema)
-    return _moved(schema) | {"$defs": {"root": _moved(root)}}
+    return map_schemas(_moved, schema) | {"$defs": {"root": map_schemas(_moved, root)}}
 
 
-def _moved(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        moved = {
-            k: _moved(v) for k, v in value.items() if not (k in ("$id", "$schema") and isinstance(v, str))
-        }
-        if isinstance(reference := value.get("$ref"), str):
-            moved["$ref"] = re.sub(r"^#(?=/|$)", "#/$defs/root", reference)
-        return moved
-    return list(map(_moved, value)) if isinstance(value, list | tuple) else value
+def _moved(schema: dict[str, Any]) -> dict[str, Any]:
+    moved = {k: v for k, v in schema.items() if not (k in ("$id", "$schema") and isinstance(v, str))}
+    if isinstance(reference := schema.get("$ref"), str):
+        moved["$ref"] = re.sub(r"^#(?=/|$)", "#/$defs/root", reference)
+    return moved
 
 
 def arguments_rule(lark: Lark, tool: Signature, write: WriteArgument) -> str:
@@ -81,7 +78,7 @@ def _form_rule(lark: Lark, tool: Signature, form: Alternative, write: WriteArgum
         too_many = _count(schema, "maxProperties", len(keys)) < len(keys) or (
             not keys and "maxProperties" in schema
         )
-        names = [name for name in _UNSUPPORTED if name in schema]
+        names = [name for name in _UNSUPPORTED if name in schema and not limits_nothing(name, schema[name])]
         if names := names + ["minProperties"] * too_few + ["maxProperties"] * too_many:
             raise ConfigError(
                 f"this model's call format cannot enforce {names[0]} on the parameters of {brief(tool.name)}"

@@ -1,13 +1,23 @@
 """The base class of the forms in which templated models write tool calls."""
 
 import abc
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from hla_jax.prompts.calls.choice import Signature
 from hla_jax.prompts.calls.collector import CallCollector
 from hla_jax.prompts.lark import Lark
-from hla_jax.prompts.scanner import Parser, Scanner
+from hla_jax.prompts.scanner import PLAIN, SPACE, MalformedError, Parser, Scanner
+
+BARE_NAME, BARE_NAME_START = f"({PLAIN}{{1,256}}?)", rf"{SPACE}(?![\s\[{{<]){PLAIN}"
+
+
+def bare_name(text: str, calls: CallCollector) -> str:
+    """Checks a tool's name that has no quotes. Only an identifier or a known name is told from prose."""
+    if text not in calls.choice.tools and not re.fullmatch(r"[\w.:-]+", text, re.ASCII):
+        raise MalformedError
+    return text
 
 
 class CallFormat(abc.ABC):

@@ -9,7 +9,7 @@ from typing import Any
 
 from hla_jax.errors import without_surrogates
 from hla_jax.prompts.calls.argument_grammar import embedded
-from hla_jax.prompts.calls.call_format import CallFormat
+from hla_jax.prompts.calls.call_format import BARE_NAME, BARE_NAME_START, CallFormat, bare_name
 from hla_jax.prompts.calls.choice import Signature
 from hla_jax.prompts.calls.collector import CallCollector, openai_id
 from hla_jax.prompts.calls.schemas import is_json
@@ -163,12 +163,12 @@ class MistralArgsFormat(MistralFormat):
     """[TOOL_CALLS]name[ARGS]{...} for each call, as in Mistral's later models."""
 
     signature = "[ARGS]"
-    start = SPACE + r"[\w.:-]"
+    start = BARE_NAME_START
 
     def read(self, scanner: Scanner, calls: CallCollector) -> Parser[None]:
         call_id = rf"(?:{scanner.tag('[CALL_ID]')}\w{{0,64}})?"
-        head = rf"{SPACE}([\w.:-]{{1,256}}){call_id}(?:{scanner.tag('[ARGS]')})?{SPACE}(?=\{{)"
-        calls.begin((yield from scanner.expect(head))[1], self.new_id)
+        head = rf"{SPACE}{BARE_NAME}{call_id}(?:{scanner.tag('[ARGS]')})?{SPACE}(?=\{{)"
+        calls.begin(bare_name((yield from scanner.expect(head))[1], calls), self.new_id)
         yield from read_json(scanner, calls.write)
         calls.end()
 

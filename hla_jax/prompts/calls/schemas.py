@@ -10,6 +10,7 @@ from fractions import Fraction
 from typing import Any
 
 from hla_jax.errors import ConfigError
+from hla_jax.prompts.schema_rewrites import FREE_FORMATS
 
 Alternative = tuple[Mapping[str, Any], ...]  # schemas that must all hold, without their unions and references
 
@@ -59,7 +60,8 @@ def kinds_in(alternative: Alternative) -> list[str]:
 
 def is_quoted(alternative: Alternative) -> bool:
     """Whether a grammar writes this string as JSON, which is the only form in which it enforces `format`."""
-    return "string" in kinds_in(alternative) and any("format" in schema for schema in alternative)
+    formats = (schema["format"] for schema in alternative if "format" in schema)
+    return "string" in kinds_in(alternative) and any(each not in FREE_FORMATS for each in formats)
 
 
 class ArgumentSchemas:
@@ -121,7 +123,8 @@ class ArgumentSchemas:
         return found
 
     def _factors(self, schema: Any) -> Iterator[list[Alternative]]:
-        yield [(schema,)] if isinstance(schema, Mapping) else [] if schema is False else [()]
+        is_never = schema is False or (isinstance(schema, Mapping) and schema.get("not") == {})
+        yield [] if is_never else [(schema,)] if isinstance(schema, Mapping) else [()]
         if isinstance(schema, Mapping):
             if isinstance(reference := schema.get("$ref"), str):
                 yield self._expand([self._resolve(reference)])

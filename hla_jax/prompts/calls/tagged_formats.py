@@ -4,14 +4,16 @@ A closing tag ends a value only if the format goes on after it, so values may ho
 """
 
 import functools
+import re
 from collections.abc import Sequence
 
+from hla_jax.errors import ConfigError, brief
 from hla_jax.prompts.calls.argument_grammar import ANY_KEY, Value, arguments_rule
-from hla_jax.prompts.calls.call_format import CallFormat
+from hla_jax.prompts.calls.call_format import BARE_NAME, BARE_NAME_START, CallFormat, bare_name
 from hla_jax.prompts.calls.choice import Signature
 from hla_jax.prompts.calls.collector import CallCollector
 from hla_jax.prompts.calls.schemas import PYTHON_WORDS
-from hla_jax.prompts.lark import Lark, either, literal, without
+from hla_jax.prompts.lark import Lark, either, literal, not_starting, without
 from hla_jax.prompts.scanner import END, PLAIN, SPACE, MalformedError, Parser, Scanner
 
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
@@ -28,7 +30,7 @@ def _value_rule(
         sign for kind, sign in (("array", "\\["), ("object", "{")) if any(v.kind == kind for v in values)
     )
     limits = [without(text) for text in (*banned, closer) if text not in lark.markers]
-    limits += [f"~/[{signs}](?s:.*)/"] * bool(signs)
+    limits += [not_starting(f"/[{signs}]/")] * bool(signs)
     is_marker, texts = closer in lark.markers, []
     for kind, expression, _ in (value for value in values if value.is_terminal):
         texts.append(f"({' & '.join([expression, *limits])})" if kind == "string" else expression)
@@ -36,6 +38,12 @@ def _value_rule(
     options = [f"{value.expression} {ending}" for value in values if not value.is_terminal]
     options += [lark.terminal(f"{either(texts)} {ending}")] if texts else []
     return f"{either(options)} {lark.tag(closer) * is_marker}"
+
+
+def _in_tag(name: str) -> str:
+    if not re.fullmatch(_IN_TAG, name):
+        raise ConfigError(f"this model's call format cannot write the name {brief(name)} inside a tag")
+    return name
 
 
 def _begin_argument(calls: CallCollector, key: str, was_repaired: bool) -> None:
@@ -79,11 +87,13 @@ class QwenFormat(CallFormat):
 
     def call_rule(self, lark: Lark, tools: Sequence[Signature]) -> str:
         write = functools.partial(self._argument_rule, lark)
-        calls = (literal(f"\n<function={t.name}>\n") + f" {arguments_rule(lark, t, write)}" for t in tools)
+        calls = (
+            literal(f"\n<function={_in_tag(t.name)}>\n") + f" {arguments_rule(lark, t, write)}" for t in tools
+        )
         return f'{lark.tag(_OPENER)} {either(calls)} {lark.tag("</function>")} "\\n" {lark.tag(_CLOSER)}'
 
     def _argument_rule(self, lark: Lark, key: str | None, values: Sequence[Value]) -> str:
-        opening = f'"<parameter=" {ANY_KEY if key is None else literal(key)} ">\\n"'
+        opening = f'"<parameter=" {ANY_KEY if key is None else literal(_in_tag(key))} ">\\n"'
         words = [
             v._replace(expression=_PYTHON_WORD[v.expression]) for v in values if v.expression in _PYTHON_WORD
         ]
@@ -94,7 +104,7 @@ class QwenFormat(CallFormat):
 class GlmFormat(CallFormat):
     """name<arg_key>key</arg_key><arg_value>value</arg_value>."""
 
-    opener, signature, start = _OPENER, "<arg_key>", SPACE + r"[\w.:-]"
+    opener, signature, start = _OPENER, "<arg_key>", BARE_NAME_START
 
     def read(self, scanner: Scanner, calls: CallCollector) -> Parser[None]:
         key, end_key, value, end_value = (
@@ -103,8 +113,8 @@ class GlmFormat(CallFormat):
         argument, closer = f"{key}(?P<key>{PLAIN}{{0,256}}?){end_key}{SPACE}{value}", scanner.tag(_CLOSER)
         following = f"{SPACE}(?:{argument}|{closer})"
         unclosed = f"(?P<unclosed>{argument}|{closer}(?={SPACE}(?:{scanner.tag(_OPENER)}|{END})))"
-        found = yield from scanner.expect(rf"{SPACE}([\w.:-]{{1,256}}){following}")
-        calls.begin(found[1])
+        found = yield from scanner.expect(f"{SPACE}{BARE_NAME}{following}")
+        calls.begin(bare_name(found[1], calls))
         was_repaired = False
         while found["key"] is not None:
             _begin_argument(calls, found["key"], was_repaired)

@@ -64,6 +64,19 @@ def test_what_a_template_writes_is_read_back(chat, seeds):
         assert streamed(reply) == reply.tool_calls
 
 
+def test_a_tool_may_have_any_name(chat):
+    for name in "github/create", "$web_search", "two words", "天气":
+        tools = [tool(name, FIELDS)]
+        assert calls_of(chat.read(chat.written([(name, {"count": 1})], tools), tools)) == [
+            (name, {"count": 1})
+        ]
+
+
+def test_prose_after_an_opener_is_no_name(chats):
+    reply = chats("glm").read(made := "<tool_call>is closed by</tool_call>", NOTE)
+    assert (reply.tool_calls, reply.joined("text")) == ([], made)
+
+
 def test_arguments_stream_before_the_call_ends_and_a_cut_call_is_no_call(chat):
     made = chat.written([("note", {"title": "x" * 200})], NOTE)
     reply = chat.prompt(NOTE).new_reply(())

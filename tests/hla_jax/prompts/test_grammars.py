@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import pathlib
 import random
 import re
 
@@ -10,7 +11,7 @@ import pydantic
 import pytest
 
 import hla_jax
-from hla_jax.prompts.output_format import OutputFormat
+from hla_jax.prompts.output_format import OutputFormat, checked_schema
 
 from support.chat_formats import TEMPLATES, Chat, calls_of, tool
 from support.checkpoints import released
@@ -137,6 +138,8 @@ def test_the_constraint_starts_after_the_reasoning(chats):
         ({"regex": " ?(ab)?"}, " ?(ab)?"),
         ({"choices": ["", " a", '"\\\n', "<think>", "世"]}, '| a|"\\\\\n|<think>|世'),
         ({"grammar": 'start: "(" start ")" | "x"\n%ignore "_"'}, r"[(_]*x[)_]*"),
+        ({"grammar": '?start: "x" | "(" start ")" -> group'}, r"\(*x\)*"),
+        ({"choices": ["\x7f"]}, "\x7f"),
         ({"grammar": 'root ::= "a" [0-9] | "b"'}, "a[0-9]|b"),
         ({"json_schema": '{"type": "integer", "minimum": 1, "maximum": 9}'}, "[1-9]"),
         ({"json_schema": Owner}, r'(?s)\{\s*"name".*\}'),
@@ -174,6 +177,34 @@ def test_dates_and_times_are_those_that_pydantic_reads(chats, kind, texts):
         assert chats("hermes").allows(prompt, text) == is_valid, text
 
 
+@pytest.mark.parametrize("limit", [1000, 65_536])
+def test_a_string_can_end_long_before_its_max_length(chats, limit):
+    chat, tools = chats("qwen"), [tool("f", record(a=TEXT | {"maxLength": limit}), strict=True)]
+    assert chat.allows(chat.prompt(tools), chat.written([("f", {"a": "<b>Hi</b>"})], tools))
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen", "kimi"])
+def test_what_pydantic_and_zod_write_is_enforced(chats, name):
+    model = pydantic.create_model("M", a=pathlib.Path, b=bytes, c=pydantic.SecretStr, d=pydantic.UUID4)
+    zod = record(
+        a={"type": "object", "propertyNames": TEXT, "additionalProperties": False},
+        b={"anyOf": [{"not": {}}, WHOLE]},
+        c={"type": "array", "uniqueItems": False, "items": {"const": {"$ref": "#/data"}}, "minItems": 1},
+    ) | {"propertyNames": TEXT}
+    chat, rng = chats(name), random.Random(0)
+    for schema, check in (model, model.model_validate), (zod, lambda value: validate(value, zod)):
+        prompt = chat.prompt([tool("f", checked_schema(schema, "it"))], tool_choice=named("f"))
+        for _ in range(2):
+            ((_, arguments),) = calls_of(chat.walk(prompt, rng))
+            check(arguments)
+
+
+def test_a_name_that_would_be_read_back_as_another_is_refused(chats):
+    for each in tool("a>b", record()), tool("f", record(**{"a>b": TEXT})):
+        with pytest.raises(hla_jax.ConfigError, match="cannot write the name 'a>b'"):
+            chats("qwen").prompt([each], tool_choice="required")
+
+
 def test_a_grammar_is_compiled_once(chats):
     first, second = (chats("qwen").prompt(response_format=Owner).grammar.matcher for _ in range(2))
     assert first is second
@@ -197,7 +228,9 @@ def nested(depth):
         ({"json_schema": TEXT | {"format": "colour"}}, "colour"),
         ({"json_schema": {"$ref": "#/$defs/gone"}}, "gone"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
-        ({"json_schema": {"$ref": "#"}}, "cannot be enforced"),
+        ({"json_schema": {"$ref": "#"}}, "no text satisfies it$"),
+        ({"json_schema": {"oneOf": [WHOLE, {"type": "number"}]}}, "overlap; use anyOf"),
+        ({"json_schema": {"propertyNames": {"maxLength": 1}}}, "propertyNames"),
         ({"json_schema": WHOLE | {"minimum": 2, "maximum": 1}}, "minimum"),
         ({"json_schema": "{oops"}, "not a JSON schema"),
         ({"json_schema": {"const": float("nan")}}, "not a JSON schema"),
