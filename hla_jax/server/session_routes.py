@@ -85,9 +85,18 @@ async def chat_in_session(session: str, body: bodies.SessionChatBody, call: Call
     job = await call.start(entry, chat=whole, changes_session=body.keep)
 
     def keep() -> None:
-        entry.messages = [*messages, Message.model_validate(assistant_message(job.generations[0]))]
+        entry.messages = [*messages, _as_history(assistant_message(job.generations[0]))]
         entry.tokens, entry.message_bytes = job.session_tokens, context.size
 
     if body.keep:
         job.on_success = keep
     return await call.answer(job)
+
+
+def _as_history(reply: dict[str, Any]) -> Message:
+    """Returns a reply as an earlier message. A model may write a longer name than a request may hold."""
+    calls = [
+        call | {"function": call["function"] | {"name": call["function"]["name"][: settings.MAX_CALL_NAME]}}
+        for call in reply.get("tool_calls", ())
+    ]
+    return Message.model_validate(reply | {"tool_calls": calls or None})

@@ -7,6 +7,8 @@ import openai
 import pydantic
 import pytest
 
+from hla_jax.server import settings
+
 from support.scripted import saying
 from support.serving import HELLO, NAME, kimi_reply
 
@@ -54,6 +56,17 @@ def test_a_call_that_is_cut_off_is_not_passed_off_as_one(roomy, demo):
     with saying(script):
         (choice,) = roomy.post(CHAT, body)["choices"]
     assert (choice["finish_reason"], "tool_calls" in choice["message"]) == ("length", False)
+
+
+def test_a_session_keeps_a_call_whose_name_is_past_the_limit(roomy, demo, monkeypatch):
+    name = "n" * (settings.MAX_CALL_NAME + 1)
+    monkeypatch.setattr("hla_jax.prompts.kimi_reply._attributes", lambda tag: {"tool": name, "key": "city"})
+    route = f"/v1/sessions/{roomy.post('/v1/sessions')['id']}"
+    with saying(kimi_reply(demo, "", "", ("f", "Oslo"))):
+        answer = roomy.post(f"{route}/chat/completions", ASK | {"tools": [tool("f")]})
+    assert answer["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == name
+    assert roomy.call("GET", route)[1]["tokens"] == answer["usage"]["total_tokens"]
+    roomy.call("DELETE", route)
 
 
 @pytest.mark.parametrize(
