@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from hla_jax.errors import brief
+from hla_jax.prompts.calls.choice import ToolChoice as CallChoice
 from hla_jax.server import settings
 from hla_jax.server.formats import Formatted
 from hla_jax.server.gate import WITHOUT_EFFECT, Body, Many
@@ -95,6 +96,7 @@ class Message(Labelled):
 
 
 class FunctionName(Body):
+    without_effect = frozenset({"description", "parameters", "strict"})  # a whole tool may stand for its name
     name: str
 
 
@@ -148,7 +150,8 @@ class ChatPrompt(Formatted):
 
     @property
     def is_constrained(self) -> bool:
-        return super().is_constrained or bool(self._tool_names())
+        choice = self.model_dump(include={"tool_choice"})["tool_choice"]
+        return super().is_constrained or CallChoice.read(self._all_tools(), choice).needs_grammar
 
     @property
     def effort(self) -> bool | str | None:
@@ -170,5 +173,8 @@ class ChatPrompt(Formatted):
         return self
 
     def _tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self._all_tools()]
+
+    def _all_tools(self) -> list[dict[str, Any]]:
         lists = self.tools, *(message.tools for message in self.messages)
-        return [tool["function"]["name"] for tools in lists for tool in tools or ()]
+        return [tool for tools in lists for tool in tools or ()]

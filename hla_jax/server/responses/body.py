@@ -9,7 +9,7 @@ from hla_jax.server import settings
 from hla_jax.server.bodies import ChatBody, Count, Sampling, Scheduling
 from hla_jax.server.formats import JsonSchema, PlainFormat, Schema
 from hla_jax.server.gate import Body, Many
-from hla_jax.server.messages import DataUrl, Effort, Labelled
+from hla_jax.server.messages import DataUrl, Effort, FunctionName, Labelled
 
 _BY_TYPE = Field(discriminator="type")
 
@@ -89,9 +89,8 @@ class FunctionTool(Body):
 FunctionTools = Annotated[Many[Annotated[FunctionTool, _BY_TYPE]], Field(max_length=settings.MAX_TOOLS)]
 
 
-class NamedFunction(Body):
+class NamedFunction(FunctionName):
     type: Literal["function"]
-    name: str
 
     def for_chat(self) -> dict[str, Any]:
         return {"type": "function", "function": {"name": self.name}}

@@ -175,13 +175,15 @@ def test_large_bodies_and_grammars_hold_up_no_other_request(served, monkeypatch,
     prepare, release = service.prepare, threading.Event()
 
     def waiting(llm, spec):
-        assert spec.completion.prompt == "a" or release.wait(60)
+        assert spec.chat or spec.completion.prompt == "a" or release.wait(60)
         return prepare(llm, spec)
 
     monkeypatch.setattr(service, "prepare", waiting)
     held = [served.send("POST", COMPLETE, slow | {"max_tokens": 0}) for _ in range(3)]
     until(lambda: served.metric("hla_open_requests") == 3)
     assert len(served.tokens(prompt="a", max_tokens=1)) == 1
+    with_tools = {"messages": HELLO, "tools": [TOOL], "reasoning_effort": "none", "max_tokens": 0}
+    served.post(CHAT, with_tools | {"timeout": 20})
     release.set()
     assert all(answer_of(each)[0] < 500 for each in held)
 
