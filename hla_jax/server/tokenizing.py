@@ -8,7 +8,7 @@ from pydantic import Discriminator, Tag
 from hla_jax.errors import PromptError
 from hla_jax.prompts.inputs import PromptReader
 from hla_jax.server import settings
-from hla_jax.server.bodies import Ids
+from hla_jax.server.bodies import ChatBody, Ids
 from hla_jax.server.gate import Body
 from hla_jax.server.logprobs import token_name
 from hla_jax.server.messages import ChatPrompt
@@ -16,6 +16,8 @@ from hla_jax.server.prompts import read_chat, refuse_long_text
 
 
 class Tokenizing(Body):
+    # So that a request can be counted just as it will be sent.
+    without_effect = frozenset(ChatBody.model_fields.keys() - ChatPrompt.model_fields.keys())
     model: str | None = None
     return_token_strs: bool = False
 
@@ -42,6 +44,7 @@ TokenizeBody = Annotated[
 class DetokenizeBody(Body):
     model: str | None = None
     tokens: Ids
+    skip_special_tokens: bool = False
 
 
 class TokenizerApi:
@@ -67,7 +70,8 @@ class TokenizerApi:
 
     def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
         self._require_count(len(body.tokens))
-        return {"prompt": self._reader.require_tokenizer("/detokenize").decode(body.tokens)}
+        tokenizer = self._reader.require_tokenizer("/detokenize")
+        return {"prompt": tokenizer.decode(body.tokens, skip_special=body.skip_special_tokens)}
 
     def _require_count(self, tokens: int) -> None:
         if tokens > self._limit:

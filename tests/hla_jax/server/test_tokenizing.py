@@ -20,10 +20,25 @@ def test_text_to_ids_and_back(served, demo):
     assert served.post("/detokenize", {"tokens": ids}) == {"prompt": f"{text}<|sep|>"}
 
 
+def test_detokenize_can_skip_special_tokens(served, demo):
+    body = {"tokens": [ord("a"), demo.tokenizer.special_ids["<|end_of_msg|>"]], "skip_special_tokens": True}
+    assert served.post("/detokenize", body) == {"prompt": "a"}
+
+
+@pytest.mark.parametrize("body", [{"prompt": "a"}, {"messages": HELLO}], ids=str)
+def test_a_request_is_counted_as_it_will_be_sent(served, body):
+    sent = body | {"max_tokens": 5, "temperature": 0.5, "stream": True, "n": 2}
+    assert served.post("/tokenize", sent) == served.post("/tokenize", body)
+
+
 @pytest.mark.parametrize(
     ("given", "options"),
     [
         ({"tools": TOOLS, "tool_choice": "required"}, {"tools": TOOLS, "tool_choice": "required"}),
+        (
+            {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f", "strict": False}}},
+            {"tools": TOOLS, "tool_choice": TOOLS[0]},
+        ),
         ({"add_generation_prompt": False}, {"add_generation_prompt": False}),
         ({"response_format": {"type": "json_object"}}, {"response_format": {"type": "json_object"}}),
         ({"reasoning_effort": "minimal"}, {"thinking": "low"}),
