@@ -102,14 +102,20 @@ def _invalid(faults: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
         return len(path), [part for part in path if isinstance(part, int)], not _is_of_another_type(fault)
 
     fault = max(faults, key=progress)
-    path = _path(fault, body)
-    name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")[:200]
+    name = _name(path := _path(fault, body))
     if fault["type"] == "extra_forbidden":
         return unsupported(name, fault["input"])
     tied = [each for each in faults if _path(each, body) == path] if _is_of_another_type(fault) else [fault]
     first, *others = dict.fromkeys(each["msg"].removeprefix("Value error, ") for each in tied)
     message = " or ".join([first, *(each.removeprefix("Input should be ") for each in others)])[:500]
+    for other in faults if fault["type"] == "missing" else ():  # it may have been given in the field's place
+        if other["type"] == "extra_forbidden" and other["loc"][:-1] == fault["loc"][:-1]:
+            message += f"; {unsupported(_name(_path(other, body)), other['input']).detail}"
     return ApiError(400, "invalid_parameter", f"{name or 'the body'}: {message}", name or None)
+
+
+def _name(path: Sequence[str | int]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")[:200]
 
 
 def _is_of_another_type(fault: Mapping[str, Any]) -> bool:

@@ -162,6 +162,10 @@ def test_a_stream_that_fails_says_so(roomy, demo, monkeypatch):
             {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "content[0]: Input tag 'input_file'",
         ),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "a"}]}]},
+            "image_url: Field required; this server does not support input[0].content[0].file_id='a'",
+        ),
         ({"input": [{"role": "user"}]}, "input[0].content: Field required"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id: Field required"),
         ({"input": []}, "input: List should have at least 1 item"),
