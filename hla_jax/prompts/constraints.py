@@ -19,6 +19,7 @@ _STACK_BYTES, _stack_size_lock = 512 << 20, threading.Lock()  # only what is use
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _LONG_WORD = re.compile(r"(\S{60})\S+")  # such as a quoted pattern, which would crowd out the cause
 _PLAIN_CAUSES = {
+    "panic: assertion failed: grammar.symbols.len() < u16::MAX as usize - 10": "it has too many rules",
     "NoExtensionBias": "no text satisfies it",
     "oneOf constraints are not supported. Enable 'coerce_one_of' option to approximate oneOf with anyOf": (
         "the branches of a oneOf may overlap; use anyOf"
@@ -159,7 +160,7 @@ def _cause(error: str) -> str:
         error = error.replace(obscure, plain)
     causes = [
         _LONG_WORD.sub(r"\1...", line.strip())
-        for line in error.splitlines()
+        for line in error.partition("<backtrace>")[0].splitlines()
         if not re.match(r"\s*(\d+ )?\||\s*\^$|<non-verbose/?>", line)
     ]
     return re.sub(r"at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(causes))[:600]

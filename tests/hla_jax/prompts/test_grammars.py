@@ -216,6 +216,12 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(chats):
     assert chats("hermes").allows(chats("hermes").prompt(output=OutputFormat(schema)), "[[1]]")
 
 
+@pytest.mark.slow
+def test_thousands_of_tools_are_refused_in_plain_words(chats):
+    with pytest.raises(hla_jax.ConfigError, match=r"it has too many rules$"):
+        chats("hermes").prompt([tool(f"f{nth}", {"type": "object"}, strict=True) for nth in range(3500)])
+
+
 def nested(depth):
     return record(a=nested(depth - 1)) if depth else TEXT
 
