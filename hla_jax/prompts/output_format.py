@@ -11,7 +11,10 @@ from hla_jax.errors import ConfigError, PromptError, brief
 from hla_jax.prompts.lark import Lark, either, literal, pattern
 
 MAX_CHARACTERS, MAX_SCHEMA_DEPTH = 200_000, 64
+# Of tools, and of optional keys. With many more, llguidance gives up in the middle of a reply.
+MAX_ALTERNATIVES = 400
 MAX_REGEX_CHARACTERS = 8192  # the time to compile one can grow with the square of its length
+_BOM = "\ufeff"  # which a file's text keeps, if it is read as plain UTF-8
 
 
 class OutputFormat(NamedTuple):
@@ -37,7 +40,7 @@ class OutputFormat(NamedTuple):
                 pattern(_checked_text(self.regex, "regex", MAX_REGEX_CHARACTERS), use_ascii="d")
             )
         if self.grammar is not None:
-            return lark.subgrammar(_as_lark(_checked_text(self.grammar, "grammar")))
+            return lark.subgrammar(_as_lark(_checked_text(self.grammar, "grammar").removeprefix(_BOM)))
         is_list = isinstance(self.choices, list | tuple) and self.choices
         if not is_list or not all(isinstance(each, str) for each in self.choices):
             raise ConfigError(f"choices must be a list of at least one string, not {brief(self.choices)}")
@@ -55,7 +58,7 @@ def checked_schema(schema: Any, name: str) -> dict[str, Any]:
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, default=dict)
         _require_size(len(text), name)
-        json.dumps(plain := json.loads(text), allow_nan=False)
+        json.dumps(plain := json.loads(text.removeprefix(_BOM)), allow_nan=False)
     except ConfigError:
         raise
     except (TypeError, ValueError, RecursionError) as cause:
@@ -65,8 +68,8 @@ def checked_schema(schema: Any, name: str) -> dict[str, Any]:
     level: list[Any] = [plain]
     for _ in range(MAX_SCHEMA_DEPTH):
         for each in level:
-            if isinstance(each, dict) and isinstance(each.get("pattern"), str):
-                _require_size(len(each["pattern"]), f"a pattern in {name}", MAX_REGEX_CHARACTERS)
+            if isinstance(each, dict):
+                _require_small_keywords(each, name)
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for items in members for item in items if isinstance(item, dict | list)]
     if level:
@@ -98,6 +101,18 @@ class ResponseFormat(NamedTuple):
             )
         schema = checked_schema(described.get("schema", described), "the schema of response_format")
         return cls(kind, OutputFormat(schema, lenient=described.get("strict") is False))
+
+
+def _require_small_keywords(schema: Mapping[str, Any], name: str) -> None:
+    if isinstance(searched := schema.get("pattern"), str):
+        _require_size(len(searched), f"a pattern in {name}", MAX_REGEX_CHARACTERS)
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(properties, dict) and isinstance(required, list):
+        optional = len(properties.keys() - map(str, required))
+        if optional > MAX_ALTERNATIVES:
+            raise ConfigError(
+                f"an object in {name} has {optional:,} optional keys, past the limit of {MAX_ALTERNATIVES}"
+            )
 
 
 def _as_lark(grammar: str) -> str:

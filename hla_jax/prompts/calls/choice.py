@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hla_jax.errors import ConfigError, PromptError, brief
-from hla_jax.prompts.output_format import checked_schema
+from hla_jax.prompts.output_format import MAX_ALTERNATIVES, checked_schema
 
 _MODES = "auto", "required", "none"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -67,6 +67,10 @@ class ToolChoice(NamedTuple):
         names = dict.fromkeys(self.tools if self.allowed is None else self.allowed) if self.may_call else {}
         if self.must_call and not names:
             raise PromptError('tool_choice is "required", but there is no tool with a name to call')
+        if len(names) > MAX_ALTERNATIVES:
+            raise ConfigError(
+                f"{len(names):,} tools are past the limit of {MAX_ALTERNATIVES} for a constrained call"
+            )
         signatures = []
         for name, parameters, strict in map(self.tools.__getitem__, names):
             schema: dict[str, Any] = {"type": "object"}
@@ -75,7 +79,7 @@ class ToolChoice(NamedTuple):
                 schema |= checked_schema(parameters or _NO_ARGUMENTS, where)
                 if schema["type"] not in ("object", ["object"]):
                     raise ConfigError(f"{where} must have the type object, not {brief(schema['type'])}")
-            signatures.append(Signature(name, schema, lenient=strict is False))
+            signatures.append(Signature(name, schema, lenient=not strict))
         return signatures
 
 

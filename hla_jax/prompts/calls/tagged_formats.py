@@ -14,7 +14,7 @@ from hla_jax.prompts.calls.choice import Signature
 from hla_jax.prompts.calls.collector import CallCollector
 from hla_jax.prompts.calls.schemas import PYTHON_WORDS
 from hla_jax.prompts.lark import Lark, either, literal, not_starting, without
-from hla_jax.prompts.scanner import END, PLAIN, SPACE, MalformedError, Parser, Scanner
+from hla_jax.prompts.scanner import END, PLAIN, SPACE, MalformedError, Match, Parser, Scanner
 
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _IN_TAG = rf"(?:(?![>\n]){PLAIN}){{1,256}}"
@@ -52,6 +52,37 @@ def _begin_argument(calls: CallCollector, key: str, was_repaired: bool) -> None:
     calls.begin_argument(key)
 
 
+class _ValueReader:
+    """Reads one argument's value, and notes whether a closing tag inside it was taken for its text."""
+
+    def __init__(self, scanner: Scanner, calls: CallCollector, closing_tag: str) -> None:
+        self._scanner, self._calls, self._closing_tag = scanner, calls, closing_tag
+        self._pieces: list[str] = []
+
+    def until(self, pattern: str) -> Parser[Match]:
+        return self._scanner.until(pattern, self._write)
+
+    def go_past(self, found: Match) -> None:
+        """Takes a match for text after all. Its last character may start the next match."""
+        self._write(found[0][:-1])
+        self._scanner.put_back(found[0][-1])
+
+    @property
+    def has_closing_tag(self) -> bool:
+        return bool(re.search(self._scanner.tag(self._closing_tag), "".join(self._pieces)))
+
+    def end(self, found: Match) -> bool:
+        """Returns whether the closing tag was left out. If junk followed it, the call is malformed."""
+        if found["unclosed"] and self.has_closing_tag:
+            raise MalformedError
+        self._calls.end_argument()
+        return bool(found["unclosed"])
+
+    def _write(self, text: str) -> None:
+        self._pieces.append(text)
+        self._calls.write_value(text)
+
+
 class QwenFormat(CallFormat):
     """<function=name><parameter=key>value</parameter></function>, with a line for each part."""
 
@@ -62,6 +93,7 @@ class QwenFormat(CallFormat):
         parameter = rf"<parameter=(?P<key>{_IN_TAG})(?:>(?:(?P<line>\n)|(?=[^\n]))|(?P<line>\n))"
         ending = f"{end_function}{SPACE}(?:{closer}|(?P<second><function=))"
         following = f"{SPACE}(?:{parameter}|{ending}|{closer})"
+        next_call = rf"(?P<next_call>{scanner.tag(_OPENER)}{SPACE}<function=)"
         calls.begin((yield from scanner.expect(f"{SPACE}<function=({_IN_TAG})>"))[1])
         found, was_repaired = (yield from scanner.expect(following)), False
         while key := found["key"]:
@@ -69,21 +101,24 @@ class QwenFormat(CallFormat):
             closing = rf"(?:\n{tag}|{tag}(?=\n|{end_function}))" if found["line"] else rf"\n?{tag}"
             newline = r"\n" if found["line"] else r"\n?"
             unclosed = rf"(?P<unclosed>{newline}{parameter}|\n?{end_function}{SPACE}{closer})"
-            end_of_value = f"{closing}{following}|{unclosed}"
-            found = yield from scanner.until(end_of_value, calls.write_value)
-            # Where </parameter> is missing, only a key that the schema declares starts another argument.
-            while found["unclosed"] and found["key"] and not self._is_awaited(calls, found["key"]):
-                calls.write_value(found[0][:-1])
-                scanner.put_back(found[0][-1])
-                found = yield from scanner.until(end_of_value, calls.write_value)
-            was_repaired |= bool(found["unclosed"])
-            calls.end_argument()
+            end_of_value = f"{closing}{following}|{unclosed}|{next_call}"
+            value = _ValueReader(scanner, calls, "</parameter>")
+            while self._is_text(found := (yield from value.until(end_of_value)), value, calls):
+                value.go_past(found)
+            if found["next_call"]:
+                scanner.put_back(found[0])
+                raise MalformedError
+            was_repaired |= value.end(found)
         if found["second"]:
             raise MalformedError
         calls.end()
 
-    def _is_awaited(self, calls: CallCollector, key: str) -> bool:
-        return key not in calls.keys and calls.schemas.declares(key)
+    def _is_text(self, found: Match, value: _ValueReader, calls: CallCollector) -> bool:
+        """Where </parameter> is missing, only a key that the schema declares starts another argument."""
+        if found["next_call"]:
+            return not value.has_closing_tag
+        key = found["unclosed"] and found["key"]
+        return bool(key) and (key in calls.keys or not calls.schemas.declares(key))
 
     def call_rule(self, lark: Lark, tools: Sequence[Signature]) -> str:
         write = functools.partial(self._argument_rule, lark)
@@ -118,9 +153,9 @@ class GlmFormat(CallFormat):
         was_repaired = False
         while found["key"] is not None:
             _begin_argument(calls, found["key"], was_repaired)
-            found = yield from scanner.until(f"{end_value}{following}|{unclosed}", calls.write_value)
-            was_repaired |= bool(found["unclosed"])
-            calls.end_argument()
+            reader = _ValueReader(scanner, calls, "</arg_value>")
+            found = yield from reader.until(f"{end_value}{following}|{unclosed}")
+            was_repaired |= reader.end(found)
         calls.end()
 
     def call_rule(self, lark: Lark, tools: Sequence[Signature]) -> str:

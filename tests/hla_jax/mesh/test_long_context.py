@@ -47,6 +47,6 @@ def test_sessions_move_to_a_mesh_and_back(two_layers, tmp_path, case, mesh, shar
     session.close()
     replies += [spread.generate(IDS, **REPLY) for _ in range(2)]
     page = spread.engine._core.runner.storage.size.page_size
-    assert [reply.cached_tokens for reply in replies] == [109, 109, 0, 109 // page * page]
+    assert [reply.cached_tokens for reply in replies] == [109, 109, *[109 // page * page] * 2]
     assert_as_cold(replies, [IDS] * 4, alone)
     assert (spread.stats.tiers["device"].misses > 0) == bool(own)

@@ -139,12 +139,23 @@ def test_calls_in_the_reasoning_count_if_they_end_the_reply(chats, name):
         (MILK["glm"].replace("</arg_key>", ""), None),
         (MILK["glm"].replace("<arg_value>", ""), None),
         (MILK["qwen"].replace("</tool_call>", ""), None),
+        (MILK["qwen"].replace("</parameter>", "</parameter>\noops"), None),
+        (MILK["glm"].replace("</arg_value>", "</arg_value>oops"), None),
         ('<tool_call>{"name": "note", "arguments": {"title": milk}}</tool_call>', None),
     ],
 )
 def test_a_call_that_lacks_a_tag_is_repaired_or_stays_text(chats, made, meant):
     reply = chats("qwen").read(made * 2 if meant else made, NOTE)
     assert (calls_of(reply), reply.joined("text")) == (([("note", meant)] * 2, "") if meant else ([], made))
+
+
+@pytest.mark.parametrize("ending", ["oops</tool_call>", "</function>\n", ""])
+def test_a_call_that_ends_badly_does_not_swallow_the_next(chats, ending):
+    broken = MILK["qwen"].replace("</function>\n</tool_call>", ending).replace("milk", "tea")
+    reply = chats("qwen").read(broken + MILK["qwen"], NOTE)
+    assert (calls_of(reply), reply.joined("text")) == ([("note", {"title": "milk"})], broken.strip())
+    quoting = chats("qwen").read(MILK["qwen"].replace("milk", start := "<tool_call>\n<function=f>"), NOTE)
+    assert calls_of(quoting) == [("note", {"title": start})]
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,9 @@ def test_the_constraint_starts_after_the_reasoning(chats):
         ({"choices": ["\x7f"]}, "\x7f"),
         ({"grammar": 'root ::= "a" [0-9] | "b"'}, "a[0-9]|b"),
         ({"json_schema": '{"type": "integer", "minimum": 1, "maximum": 9}'}, "[1-9]"),
+        ({"json_schema": '\ufeff{\r\n"const": 1}\r\n'}, "1"),
+        ({"grammar": '\ufeffstart: A\r\n\r\nA: "a"\r\n'}, "a"),
+        ({"grammar": '\ufeffroot ::= a\r\n\r\na ::= "a"\r\n'}, "a"),
         ({"json_schema": Owner}, r'(?s)\{\s*"name".*\}'),
     ],
     ids=str,
@@ -210,6 +213,16 @@ def test_a_grammar_is_compiled_once(chats):
     assert first is second
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OWN)
+def test_a_call_can_be_made_at_the_limits_of_tools_and_optional_keys(chats, name):
+    wide = record([], **{f"k{nth}": WHOLE for nth in range(400)})
+    tools = [tool("wide", wide), *(tool(f"f{nth}", record(a=WHOLE)) for nth in range(399))]
+    chat = chats(name)
+    made = chat.tokenizer.decode(chat.written([("wide", {"k1": 1, "k399": 2})], tools[:1]))
+    assert chat.allows(chat.prompt(tools, tool_choice="required"), re.sub(r', "id": "\w+"', "", made))
+
+
 def test_a_long_chain_of_references_does_not_overflow_the_stack(chats):
     links = {str(nth): {"items": {"$ref": f"#/$defs/{nth + 1}"}} for nth in range(4000)}
     schema = {"$ref": "#/$defs/0", "$defs": links | {"4000": WHOLE}}
@@ -217,9 +230,10 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(chats):
 
 
 @pytest.mark.slow
-def test_thousands_of_tools_are_refused_in_plain_words(chats):
+def test_too_many_arguments_in_all_are_refused_in_plain_words(chats):
+    wide = record(**{f"k{nth}": WHOLE for nth in range(60)})
     with pytest.raises(hla_jax.ConfigError, match=r"it has too many rules$"):
-        chats("hermes").prompt([tool(f"f{nth}", {"type": "object"}, strict=True) for nth in range(3500)])
+        chats("hermes").prompt([tool(f"f{nth}", wide, strict=True) for nth in range(400)])
 
 
 def nested(depth):
@@ -267,13 +281,15 @@ def test_a_bad_output_format_is_refused_with_its_cause(chats, options, phrase):
 def test_a_bad_tool_is_refused_only_if_it_would_be_enforced(chats, name):
     chat, unique = chats(name), record(a={"type": "array", "uniqueItems": True})
     assert chat.prompt([tool("f", unique)]).grammar is None
-    assert chat.prompt([tool("f", unique, strict=False)], tool_choice="required").grammar
+    assert chat.prompt([tool("f", unique)], tool_choice="required").grammar
     assert chat.prompt(response_format=as_format(unique, strict=False)).grammar
     for tools, options, phrase in [
         ([tool("f", unique, strict=True)], {}, "uniqueItems"),
         ([tool("f", record(a={"type": "text"}))], {"tool_choice": "required"}, "Invalid type: text"),
         ([tool("f", record(a=TEXT) | {"not": record()}, strict=True)], {}, '"not"'),
         ([tool("f", {"required": "a"}, strict=True)], {}, "'required'"),
+        ([tool(f"f{nth}") for nth in range(401)], {"tool_choice": "required"}, "limit of 400"),
+        ([tool("f", record([], **{f"k{n}": TEXT for n in range(401)}), strict=True)], {}, "401 optional"),
         ([tool("f", TEXT, strict=True)], {}, "must have the type object"),
         ([tool("f")], {"tool_choice": named("g")}, "names 'g'"),
         (None, {"tool_choice": "required"}, "no tool"),
