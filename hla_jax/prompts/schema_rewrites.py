@@ -1,5 +1,6 @@
 """Rewrites a JSON schema into one that llguidance enforces as Python and pydantic read it."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,11 @@ _DATE = f"({_YEAR}-((0[13-9]|1[0-2])-[0-9]{{2}}|02-([01][0-9]|2[0-8]))|{_LEAP_YE
 _TIME = "[0-9]{2}:[0-9]{2}:[0-5].*"
 _PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}.{_TIME}$"}
 _UUIDS = {f"uuid{version}": f"^.{{14}}{version}.{{4}}[89ab]" for version in "1345678"}
+# llguidance alone admits a range's end nearer to zero, such as 0 in (0, 0.5]. The far end is left as it is,
+# since under a maximum of 0.9999 llguidance would take 0.90, but not 0.9.
+_INCLUSIVE = {"exclusiveMinimum": ("minimum", 1), "exclusiveMaximum": ("maximum", -1)}
+_MARGIN_ULPS = 4  # llguidance reads a float's last bit inexactly
+_MIN_MARGIN = 1e-50  # a grammar spells out each digit of a bound
 _NO_LIMITS = {"propertyNames": ({"type": "string"}, {}, True), "uniqueItems": (False,)}
 _DATA = "const", "enum", "default", "examples"
 _NAMED_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
@@ -45,6 +51,10 @@ def enforceable(schema: dict[str, Any]) -> dict[str, Any]:
     if pattern := (_PATTERNS | _UUIDS).get(name := str(kept.get("format"))):
         added.append({"pattern": pattern})
         kept["format"] = "uuid" if name in _UUIDS else name
+    for exclusive, (inclusive, side) in _INCLUSIVE.items():
+        bound: Any = kept.get(exclusive)
+        if type(bound) in (int, float) and 0 <= side * bound < 2**48 and kept.get("type") != "integer":
+            added.append({inclusive: bound + side * max(_MARGIN_ULPS * math.ulp(bound), _MIN_MARGIN)})
     if kept.get("not") == {}:  # which Zod writes for `undefined`
         added.append(False)
         del kept["not"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import decimal
 import json
 import pathlib
 import random
@@ -174,6 +175,20 @@ def test_dates_and_times_are_those_that_pydantic_reads(chats, kind, texts):
     model = pydantic.create_model("Event", default=kind)
     prompt = chats("hermes").prompt(response_format=model)
     for text in (json.dumps({"default": each}) for each in texts):
+        is_valid = False
+        with contextlib.suppress(pydantic.ValidationError):
+            is_valid = bool(model.model_validate_json(text))
+        assert chats("hermes").allows(prompt, text) == is_valid, text
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 0.5), (-1.5, -1), (-0.25, 0), (0, 1), (-1, 10**6)])
+@pytest.mark.parametrize("bounds", [("gt", "le"), ("ge", "lt"), ("gt", "lt")], ids="-".join)
+def test_numbers_are_within_the_bounds_that_pydantic_checks(chats, bounds, low, high):
+    field = pydantic.Field(**dict(zip(bounds, (low, high), strict=True)))
+    model = pydantic.create_model("Rate", value=(float, field))
+    prompt = chats("hermes").prompt(response_format=model)
+    steps = [decimal.Decimal(step) for step in ("0", "0.1", "-0.1", "0.000001", "-0.000001")]
+    for text in (f'{{"value": {decimal.Decimal(at) + step:f}}}' for at in (low, high) for step in steps):
         is_valid = False
         with contextlib.suppress(pydantic.ValidationError):
             is_valid = bool(model.model_validate_json(text))
