@@ -10,8 +10,8 @@ Snapshot = dict[int, Any]  # one sequence's recurrent state, for each layer that
 IsAwaited = Callable[[bytes, int], bool]  # whether a waiting request passes this key, at this depth
 
 
-class Standing(enum.IntEnum):
-    """How firmly a snapshot holds its place."""
+class Retention(enum.IntEnum):
+    """A snapshot's rank in eviction: the lowest goes first."""
 
     SPARE = 0  # unlikely to be used, so it only fills room that no other wants
     RUNNING = 1  # one of the last two of a reply that is still being generated
@@ -29,7 +29,7 @@ class Turn(NamedTuple):
 class _Entry:
     state: Snapshot
     depth: int
-    standing: Standing
+    retention: Retention
     turn: Turn | None = None
 
 
@@ -43,7 +43,7 @@ class SnapshotStore:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: dict[bytes, _Entry] = {}
-        self._queues = {standing: OrderedDict[bytes, None]() for standing in Standing}
+        self._queues = {retention: OrderedDict[bytes, None]() for retention in Retention}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -56,11 +56,13 @@ class SnapshotStore:
 
     @property
     def has_room_for_spare(self) -> bool:
-        return len(self._entries) - len(self._queues[Standing.SPARE]) < self._capacity
+        return len(self._entries) - len(self._queues[Retention.SPARE]) < self._capacity
 
-    def add(self, key: bytes, depth: int, state: Snapshot, standing: Standing, is_awaited: IsAwaited) -> None:
-        entry = self._entries.setdefault(key, _Entry(state, depth, standing))
-        self._move(key, max(standing, entry.standing))
+    def add(
+        self, key: bytes, depth: int, state: Snapshot, retention: Retention, is_awaited: IsAwaited
+    ) -> None:
+        entry = self._entries.setdefault(key, _Entry(state, depth, retention))
+        self._move(key, max(retention, entry.retention))
         while len(self._entries) > self._capacity:
             self.remove(self._next_to_leave(is_awaited))
 
@@ -68,7 +70,7 @@ class SnapshotStore:
         """Returns a snapshot, if there is one, and makes it the last to be evicted."""
         if not (entry := self._entries.get(key)):
             return None
-        self._move(key, Standing.KEPT)
+        self._move(key, Retention.KEPT)
         entry.turn = turn or entry.turn
         return entry.state
 
@@ -77,20 +79,20 @@ class SnapshotStore:
 
     def leave_behind(self, key: bytes) -> None:
         """Makes a running reply's snapshot spare. One at every second page is enough, so the others go."""
-        if key in self._queues[Standing.RUNNING]:
+        if key in self._queues[Retention.RUNNING]:
             if self._entries[key].depth % 2:
                 self.remove(key)
             else:
-                self._move(key, Standing.SPARE)
+                self._move(key, Retention.SPARE)
 
     def remove(self, key: bytes) -> None:
         if entry := self._entries.pop(key, None):
-            del self._queues[entry.standing][key]
+            del self._queues[entry.retention][key]
 
-    def _move(self, key: bytes, standing: Standing) -> None:
+    def _move(self, key: bytes, retention: Retention) -> None:
         entry = self._entries[key]
-        self._queues[entry.standing].pop(key, None)
-        entry.standing, self._queues[standing][key] = standing, None
+        self._queues[entry.retention].pop(key, None)
+        entry.retention, self._queues[retention][key] = retention, None
 
     def _next_to_leave(self, is_awaited: IsAwaited) -> bytes:
         spare, running, kept = self._queues.values()

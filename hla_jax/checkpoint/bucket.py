@@ -34,7 +34,8 @@ def bucket_path(path: str | os.PathLike[str]) -> Any:
 
 
 @contextlib.contextmanager
-def reaching(url: Any, verb: str) -> Iterator[None]:
+def storage_errors(url: Any, verb: str) -> Iterator[None]:
+    """Turns a storage client's errors into a `CheckpointError` that names the URL."""
     try:
         yield
     except HlaError:
@@ -46,7 +47,7 @@ def reaching(url: Any, verb: str) -> Iterator[None]:
 @contextlib.contextmanager
 def local_copy(url: Any) -> Iterator[Path]:
     """Yields an empty temporary folder for a bucket's files. Errors name the URL in its place."""
-    with reaching(url, "read"):
+    with storage_errors(url, "read"):
         if not url.is_dir():
             raise CheckpointError(f"there is no folder {url}")
     with tempfile.TemporaryDirectory(prefix="hla-bucket-") as folder:
@@ -60,7 +61,7 @@ def local_copy(url: Any) -> Iterator[Path]:
 def fetch(url: Any, folder: Path, patterns: Iterable[str]) -> None:
     """Copies the files and folders whose names match the first part of a pattern, and keeps their times."""
     starts = {pattern.partition("/")[0] for pattern in patterns}
-    with reaching(url, "read"):
+    with storage_errors(url, "read"):
         entries = [each for each in _children(url) if any(fnmatch.fnmatchcase(each.name, s) for s in starts)]
         files = [file for entry in entries if not (folder / entry.name).exists() for file in _files(entry)]
         stats = dict(zip(files, _in_parallel(lambda file: file.stat(), files), strict=True))

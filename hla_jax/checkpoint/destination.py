@@ -161,7 +161,7 @@ class BucketDestination:
 
     def publish(self) -> None:
         self._refuse_existing()
-        with bucket.reaching(self.path, "write"):
+        with bucket.storage_errors(self.path, "write"):
             if not bucket.is_empty(self.path):
                 self.path.rmtree()
             try:
@@ -179,7 +179,7 @@ class BucketDestination:
             raise writing_error(self.path, cause) from cause
 
     def _refuse_existing(self) -> None:
-        with bucket.reaching(self.path, "write"):
+        with bucket.storage_errors(self.path, "write"):
             if not bucket.is_empty(self.path) and not self._force:
                 raise CheckpointError(f"{self.path} exists; --force (or force=True) replaces it")
 

@@ -20,7 +20,6 @@ from hla_jax.cache.tiers.disk_pages import LostPages
 from hla_jax.engine.abstract_step import AbstractStep
 from hla_jax.engine.buckets import HEAD_ROWS
 from hla_jax.engine.mesh_scope import mesh_scope
-from hla_jax.engine.news import News
 from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.pacing import Pacer
 from hla_jax.engine.requests import Request
@@ -33,6 +32,7 @@ from hla_jax.engine.stats import Stats
 from hla_jax.engine.storage import Storage
 from hla_jax.engine.streaming import WeightReader
 from hla_jax.engine.tracing import Tracer
+from hla_jax.engine.updated_requests import UpdatedRequests
 from hla_jax.engine.weight_watch import WeightWatch
 from hla_jax.errors import BusyError, ConfigError, DeadlineError, NonFiniteError
 from hla_jax.forks import require_unforked
@@ -79,7 +79,7 @@ class EngineCore:
         self._start_time = time.monotonic()
         self._weights, self.weight_changes = WeightWatch(model), 0
         self._in_flight: deque[_InFlightStep] = deque()
-        self._lock, self.news = threading.RLock(), News()
+        self._lock, self.updated = threading.RLock(), UpdatedRequests()
         self._interrupted = False
         self._steps = self._mixed_steps = self._sliced_steps = 0
         self._tokens = self._max_in_flight = self._losses = 0
@@ -150,7 +150,7 @@ class EngineCore:
             for sequence in stops or self._scheduler.running or self._scheduler.unfinished:
                 if len(stops) <= 1 or sequence.suspect_until == stops[sequence]:
                     sequence.request.fail(error)
-                    self.news.note([sequence.request])
+                    self.updated.add([sequence.request])
                 sequence.suspect_until = stops.get(sequence, 0)
 
     def image_features(self, picture: Picture) -> np.ndarray:
@@ -294,7 +294,7 @@ class EngineCore:
         while (first := deadlines.first()) and now >= first[0]:
             message = f"the request did not finish within its {first[1].params.timeout:g} s"
             first[1].request.fail(DeadlineError(message))
-            self.news.note([first[1].request])
+            self.updated.add([first[1].request])
 
     def _now(self) -> float:
         return self._synchronised(time.monotonic() - self._start_time)
@@ -307,7 +307,7 @@ class EngineCore:
             return min_over_processes(round(seconds * 1e6)) / 1e6
 
     def _finish(self, chunks: list[Chunk], output: StepOutput) -> None:
-        self.news.note(chunk.request for chunk in chunks)
+        self.updated.add(chunk.request for chunk in chunks)
         self.runner.storage.require_intact()
         if tracer := Tracer.of(self.runner, chunks):
             tracer.receive(None, {"final_hidden": self.runner.fetch(output.hidden)})

@@ -93,7 +93,7 @@ class Engine:
                 self._core.handle_error(error)
                 raise
         with self._core.lock:  # another thread's step may be halfway through a request
-            due = ((each, self._open.get(each)) for each in self._core.news.take(self._open))
+            due = ((each, self._open.get(each)) for each in self._core.updated.take(self._open))
             events = [event for each, own in due if own and (event := own.next_event(each))]
             for event in events:
                 if event.finished:
@@ -117,7 +117,7 @@ class Engine:
         with self._core.lock:
             self._core.submit(requests)
             for request_id, own in reported.items():
-                self._core.news.watch(request_id, own.request)
+                self._core.updated.watch(request_id, own.request)
             self._open.update(reported)
         return list(reported)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hla_jax.cache.block_manager import Allocation, BlockManager
 from hla_jax.cache.session_cache import SessionCacheManager
 from hla_jax.cache.size import CacheSize
-from hla_jax.cache.snapshots import Snapshot, Standing
+from hla_jax.cache.snapshots import Retention, Snapshot
 from hla_jax.engine import fairness
 from hla_jax.engine.pacing import Pacer
 from hla_jax.engine.requests import Request
@@ -112,7 +112,7 @@ class Scheduler:
         for sequence, count, share in self._token_counts():
             mark = self._mark_within(sequence, count := min(count, self._step_tokens - row))
             if mark and snapshots == self._max_snapshots:  # a step's snapshots coexist
-                if mark.standing is Standing.KEPT or count > 1:
+                if mark.retention is Retention.KEPT or count > 1:
                     continue
                 mark = None  # decoding does not wait for its turn
             if count:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hla_jax.cache.block_manager import BlockManager
 from hla_jax.cache.prefixes import page_keys, root_key
-from hla_jax.cache.snapshots import IsAwaited, Snapshot, SnapshotStore, Standing, Turn
+from hla_jax.cache.snapshots import IsAwaited, Retention, Snapshot, SnapshotStore, Turn
 from hla_jax.engine.requests import Request
 
 _SPACING_RATIO = 4
@@ -19,7 +19,7 @@ class Mark(NamedTuple):
     """A position at which a request takes a snapshot."""
 
     position: int
-    standing: Standing
+    retention: Retention
 
 
 class Prefix:
@@ -54,11 +54,11 @@ class Prefix:
         depths = range(start // self._page_size + 1, stop // self._page_size + 1)
         if not (depths and self._has_state):
             return None
-        standings = {self._prompt_depth - 1: Standing.SPARE} if snapshots.has_room_for_spare else {}
-        standings |= dict.fromkeys(self._end_of_reply(), Standing.RUNNING)
-        standings |= dict.fromkeys(self.marks, Standing.KEPT)
-        depth = min((each for each in standings if each in depths), default=None)
-        return Mark(depth * self._page_size, standings[depth]) if depth else None
+        retentions = {self._prompt_depth - 1: Retention.SPARE} if snapshots.has_room_for_spare else {}
+        retentions |= dict.fromkeys(self._end_of_reply(), Retention.RUNNING)
+        retentions |= dict.fromkeys(self.marks, Retention.KEPT)
+        depth = min((each for each in retentions if each in depths), default=None)
+        return Mark(depth * self._page_size, retentions[depth]) if depth else None
 
     def begin(self, computed: int, snapshots: SnapshotStore) -> None:
         """Takes over the anchor of the conversation's last request, if this prompt has all of that one.
@@ -92,7 +92,7 @@ class Prefix:
             return
         if depth > 2:
             tree.snapshots.leave_behind(self.keys[depth - 3])
-        tree.snapshots.add(self.keys[depth - 1], depth, state, mark.standing, is_awaited)
+        tree.snapshots.add(self.keys[depth - 1], depth, state, mark.retention, is_awaited)
 
     def end(self, block_manager: BlockManager, pages: Sequence[int]) -> None:
         """Keeps what a next turn starts from: the ending of the prompt, and that of the reply."""

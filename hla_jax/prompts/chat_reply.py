@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from hla_jax.prompts.calls.choice import ToolChoice
 from hla_jax.prompts.calls.collector import CallCollector
 from hla_jax.prompts.replies import Kind, Reply
-from hla_jax.prompts.scanner import ANY_MARKER, END, MalformedError, Parser, Scanner, marked
+from hla_jax.prompts.scanner import ANY_MARKER, END, MalformedError, Parser, Scanner, as_marker
 from hla_jax.prompts.vocabulary import Vocabulary
 
 
@@ -33,7 +33,7 @@ class ChatReply(Reply, abc.ABC):
 
     def add(self, token: int) -> None:
         if name := self._vocabulary.marker_names.get(token):
-            self.feed(self._decoder.decode(b"", final=True) + marked(name))
+            self.feed(self._decoder.decode(b"", final=True) + as_marker(name))
         else:
             self.feed(self._decoder.decode(self._vocabulary.token_bytes(token, skip_special=True)))
 

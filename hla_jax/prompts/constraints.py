@@ -38,6 +38,8 @@ class Reasoning(NamedTuple):
 
 
 class Grammar(NamedTuple):
+    """A compiled grammar, which requests share."""
+
     matcher: llguidance.LLMatcher  # at its start; each request advances a copy
     vocab_size: int
     reasoning: Reasoning

@@ -8,10 +8,19 @@ from hla_jax.prompts.calls.choice import ToolChoice
 from hla_jax.prompts.chat_reply import ChatReply
 from hla_jax.prompts.kimi_chat import CLOSE, OPEN, SEP, unescaped
 from hla_jax.prompts.replies import Kind
-from hla_jax.prompts.scanner import END, PLAIN, SPACE, MalformedError, Match, Parser, marked, spelt
+from hla_jax.prompts.scanner import (
+    END,
+    PLAIN,
+    SPACE,
+    MalformedError,
+    Match,
+    Parser,
+    as_marker,
+    markers_as_text,
+)
 from hla_jax.prompts.vocabulary import Vocabulary
 
-_OPEN, _CLOSE, _SEP = (re.escape(marked(name)) for name in (OPEN, CLOSE, SEP))
+_OPEN, _CLOSE, _SEP = (re.escape(as_marker(name)) for name in (OPEN, CLOSE, SEP))
 _ATTRIBUTE = re.compile(r'(\w+)="([^"]*)"')
 
 
@@ -43,9 +52,9 @@ class KimiReply(ChatReply):
                 self._in_tools = opened in ("tools", "call")
             if opened == "call" and self._choice.may_call:
                 text = yield from self._attempt(functools.partial(self._read_call, tag), tag[0])
-                self._write("text", spelt(text))
+                self._write("text", markers_as_text(text))
             elif self._in_tools and not self._choice.may_call and closed != "message":
-                self._write("text", spelt(tag[0]))
+                self._write("text", markers_as_text(tag[0]))
             self._in_tools &= closed != "tools"
 
     def _content(self, text: str) -> None:

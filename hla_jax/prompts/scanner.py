@@ -26,17 +26,21 @@ class MalformedError(Exception):
     """The text is not in the form that a parser expects."""
 
 
-def marked(name: str) -> str:
+def as_marker(name: str) -> str:
+    """Returns a control token as it stands in the text that a parser reads."""
     return f"{MARK}{name}{END_MARK}"
 
 
-def spelt(text: str) -> str:
+def markers_as_text(text: str) -> str:
     """Returns text with each control token as its letters."""
     return text.translate(_UNMARKED)
 
 
 class Scanner:
-    """Patterns must say where they end: one that more text could lengthen matches too early."""
+    """Matches patterns against a reply that is still arriving.
+
+    Patterns must say where they end: one that more text could lengthen matches too early.
+    """
 
     def __init__(self, markers: Container[str]) -> None:
         self.unread, self._markers = "", markers
@@ -44,7 +48,7 @@ class Scanner:
 
     def tag(self, name: str) -> str:
         """Returns the pattern for a control token, or for its letters if the vocabulary lacks it."""
-        return regex.escape(marked(name) if name in self._markers else name)
+        return regex.escape(as_marker(name) if name in self._markers else name)
 
     def peek(self, pattern: str) -> Parser[Match | None]:
         """Matches at the start of the unread text, and waits until that is decided."""

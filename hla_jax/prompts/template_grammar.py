@@ -19,6 +19,7 @@ def reply_grammar(
     is_reasoning: bool,
     may_open_reasoning: bool,
 ) -> tuple[str, Reasoning]:
+    """Returns the Lark grammar of the permitted replies, and the reasoning that it leaves free."""
     lark, markers = Lark(vocabulary.markers), vocabulary.markers
     tools = choice.signatures()
     calls = lark.rule(call_format.rule(lark, tools, choice.parallel)) if tools else None

@@ -8,6 +8,7 @@ from hla_jax.prompts.messages import Message
 
 
 def for_template(message: Message, call_format: CallFormat) -> dict[str, Any]:
+    """Returns a message as the dict that a chat template reads."""
     texts = [part for part in message.parts if isinstance(part, str)]
     parts = [
         {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}

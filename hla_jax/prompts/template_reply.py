@@ -17,7 +17,7 @@ from hla_jax.prompts.calls.json_formats import (
 from hla_jax.prompts.calls.tagged_formats import GlmFormat, QwenFormat
 from hla_jax.prompts.chat_reply import ChatReply
 from hla_jax.prompts.replies import Kind
-from hla_jax.prompts.scanner import END, SPACE, MalformedError, Parser, spelt
+from hla_jax.prompts.scanner import END, SPACE, MalformedError, Parser, markers_as_text
 from hla_jax.prompts.vocabulary import Vocabulary
 
 THINK, END_THINK = "<think>", "</think>"
@@ -74,7 +74,7 @@ class TemplateReply(ChatReply):
                 pass
             if (found := (yield from scanner.until(controls, self._content))[0]) == END:
                 return self._write(self._kind, self._held_space)
-            name, is_answer = spelt(found), self._kind == "text"
+            name, is_answer = markers_as_text(found), self._kind == "text"
             if (name == THINK and not self.deltas) or (name == END_THINK and not is_answer):
                 self._switch("reasoning" if name == THINK else "text")
             elif name in (THINK, END_THINK):

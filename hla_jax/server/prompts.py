@@ -17,6 +17,7 @@ _KEEP_REASONING = {"preserve_thinking": True, "clear_thinking": False}  # Qwen's
 
 
 def read_chat(reader: PromptReader, body: ChatPrompt, add_generation_prompt: bool = True) -> PreparedPrompt:
+    """Renders and tokenises a request's messages and tools."""
     keeps_all = body.thinking and body.thinking.keeps_all
     kwargs = (_KEEP_REASONING if keeps_all else {}) | (body.chat_template_kwargs or {})
     messages = [each.model_dump(exclude_none=True) for each in body.messages]

@@ -14,19 +14,19 @@ ReadPicture = Callable[[Any, str], Picture]
 _IMAGE_TYPES = "image", "image_url", "video"
 
 
-def copied(value: Any) -> Any:
+def copy_messages(value: Any) -> Any:
     """Copies the dicts and lists of messages, so that a caller's later changes do not reach a session."""
     if isinstance(value, Mapping):
-        return {key: copied(each) for key, each in value.items()}
-    return list(map(copied, value)) if is_list(value) else value
+        return {key: copy_messages(each) for key, each in value.items()}
+    return list(map(copy_messages, value)) if is_list(value) else value
 
 
-def continued(history: History, messages: Any, images: Any, read: ReadPicture) -> list[Any]:
+def whole_conversation(history: History, messages: Any, images: Any, read: ReadPicture) -> list[Any]:
     """Returns the whole conversation, with every image in its message. `messages` may include `history`."""
     if not is_list(messages) or not messages or not all(isinstance(each, Mapping) for each in messages):
         raise PromptError(f"messages must be a list of at least one message (a dict), not {brief(messages)}")
     is_whole = list(map(_gist, messages[: len(history)])) == list(map(_gist, history))
-    conversation = copied(messages if is_whole else [*history, *messages])
+    conversation = copy_messages(messages if is_whole else [*history, *messages])
     _place_images(conversation, listed_images(images), read)
     return conversation
 
@@ -76,7 +76,7 @@ def _place_images(conversation: History, images: Sequence[Any], read: ReadPictur
 def to_json(history: History, images: Sequence[Span]) -> bytes:
     """Writes each picture as its index among `images`."""
     numbers = {(each.size, each.digest): nth for nth, (_, each) in enumerate(images)}
-    messages = copied(history)
+    messages = copy_messages(history)
     for part, _ in _image_parts(messages):
         part["image"] = numbers[part["image"].size, part["image"].digest]
     try:

@@ -64,7 +64,7 @@ class Session:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A copy of the conversation that `chat` has been given, with its replies."""
-        return history.copied(self.state.messages)
+        return history.copy_messages(self.state.messages)
 
     def append(self, prompt: Prompt, images: Images = ()) -> Self:
         """Adds text or ids, and computes them now. Each piece of text is tokenised by itself."""
@@ -141,11 +141,13 @@ class Session:
                     "this session holds raw tokens from append or generate, so it cannot take messages; "
                     "start another with llm.session(), and put the text in a message"
                 )
-            whole = history.continued(self.state.messages, messages, images, self._engine.prompts.picture)
+            whole = history.whole_conversation(
+                self.state.messages, messages, images, self._engine.prompts.picture
+            )
             state, completions = self._sample(
                 self._engine.chats([whole], tools, thinking, [()], {**options, "n": n})
             )
-            self.state = state._replace(messages=[*whole, history.copied(completions[0].message)])
+            self.state = state._replace(messages=[*whole, history.copy_messages(completions[0].message)])
         return completions[0] if n is None else completions
 
     def fork(self) -> "Session":

@@ -21,6 +21,8 @@ def bare_name(text: str, calls: CallCollector) -> str:
 
 
 class CallFormat(abc.ABC):
+    """One family's way to write tool calls: its parser, and the grammar that enforces it."""
+
     opener: str  # the control token before a call
     signature: str  # a template that writes this format has this text in it
     start = ""  # a pattern that follows the opener, and tells formats with the same opener apart

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from hla_jax.prompts.calls.choice import ToolChoice
 from hla_jax.prompts.calls.schemas import ArgumentSchemas
 from hla_jax.prompts.replies import CallDelta, Reply
-from hla_jax.prompts.scanner import spelt
+from hla_jax.prompts.scanner import markers_as_text
 
 
 def openai_id() -> str:
@@ -37,22 +37,22 @@ class CallCollector:
         self.write("")
 
     def write(self, text: str) -> None:
-        self._pieces.append(text := spelt(text))
+        self._pieces.append(text := markers_as_text(text))
         if not self.has_too_many:
             self._reply.deltas.append(CallDelta("tool_call", text, self._begun - 1, self._id, self._name))
 
     def begin_argument(self, key: str, kind: str | None = None) -> None:
         """Starts an argument that is written without quotes. Its `kind` is given if the format names it."""
         streams = self.schemas.is_plain_string(key, kind)
-        self.write(("{", ", ")[bool(self.keys)] + _json(spelt(key)) + ": " + '"' * streams)
+        self.write(("{", ", ")[bool(self.keys)] + _json(markers_as_text(key)) + ": " + '"' * streams)
         self.keys.append(key)
         self._unquoted, self._kind = None if streams else [], kind
 
     def write_value(self, text: str) -> None:
         if self._unquoted is None:
-            self.write(_json(spelt(text))[1:-1])
+            self.write(_json(markers_as_text(text))[1:-1])
         else:
-            self._unquoted.append(spelt(text))
+            self._unquoted.append(markers_as_text(text))
 
     def end_argument(self) -> None:
         if self._unquoted is None:

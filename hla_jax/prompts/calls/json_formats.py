@@ -14,7 +14,7 @@ from hla_jax.prompts.calls.choice import Signature
 from hla_jax.prompts.calls.collector import CallCollector, openai_id
 from hla_jax.prompts.calls.schemas import is_json
 from hla_jax.prompts.lark import Lark, either, literal
-from hla_jax.prompts.scanner import MARK, PLAIN, SPACE, MalformedError, Parser, Scanner, spelt
+from hla_jax.prompts.scanner import MARK, PLAIN, SPACE, MalformedError, Parser, Scanner, markers_as_text
 
 _NAME = rf'"(?:(?![\\"]){PLAIN}|\\.){{1,256}}"'
 _HEAD = SPACE.join([r"\{", '"name"', ":", f"({_NAME})", ",", '"(?:arguments|parameters)"', ":", r"(?=\{)"])
@@ -45,7 +45,7 @@ def read_json(scanner: Scanner, write: Callable[[str], object], start: str = "")
             yield from _read_string(scanner, keep)
         elif (depth := depth + (1 if sign in "[{" else -1)) <= 0:
             break
-    if not is_json(text := spelt("".join(pieces))):
+    if not is_json(text := markers_as_text("".join(pieces))):
         raise MalformedError
     return text
 

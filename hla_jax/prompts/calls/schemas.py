@@ -28,6 +28,7 @@ _MAX_STEPS = 2000  # references can multiply at each level, and a reply is parse
 
 
 def kind_of(value: Any) -> str:
+    """Returns the name of a value's JSON type."""
     return "null" if value is None else _KINDS.get(type(value), "array")
 
 

@@ -40,7 +40,7 @@ def hollow(demo_folder, monkeypatch):
         for chunk in chunks:
             chunk.request.done = chunk.stop == len(chunk.request.tokens)
             core._scheduler.publish(chunk)
-            core.news.note([chunk.request])
+            core.updated.add([chunk.request])
 
     monkeypatch.setattr(core.runner, "execute", lambda *_: iter([True]))
     monkeypatch.setattr(core, "_finish", finish)
