@@ -11,7 +11,8 @@ from pallas_kernels.kda import gated_kda, kda
 from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
 from pallas_kernels.matmul import gated_mlp, grouped_matmul, matmul, routed_mlp
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.formats import Fp8, Mxfp4
+from pallas_kernels.matmul.formats import Fp8, Mxfp4, Mxfp8, Nvfp4
+from pallas_kernels.matmul.integer_formats import Int4, Int8
 from pallas_kernels.pages import Pooling, write_rows
 from pallas_kernels.residual import mix_norm, norm
 from pallas_kernels.select import project_and_select, select
@@ -23,10 +24,14 @@ __all__ = [
     "Activation",
     "BackendError",
     "Fp8",
+    "Int4",
+    "Int8",
     "KdaInputs",
     "KdaState",
     "KdaWeights",
     "Mxfp4",
+    "Mxfp8",
+    "Nvfp4",
     "Pooling",
     "Sequences",
     "attention",

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from pallas_kernels.cpu.library import Library, as_stored, floats, used_rows
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.formats import Weight, quantized
+from pallas_kernels.matmul.formats import Weight, quantized, unpacked
 
 WAVE_VALUES = 1 << 22  # an MLP's hidden activations that are held at once
 BLOCK_ROWS = 128  # rows in one block of the kernel
@@ -18,11 +18,11 @@ def _ffi_operands(*weights: Any) -> tuple[list[Array], tuple[int, ...]]:
     """Returns each weight's values and scales, and for each its format and block shape."""
     arrays, formats = list[Array](), list[int]()
     for weight in weights:
-        if held := quantized(weight):
+        if (held := quantized(weight)) and held.name in _FORMATS:
             arrays += held.packed, held.scale
             formats += _FORMATS.index(held.name), *held.block
         else:
-            arrays += (values := as_stored(weight)[0]), jnp.zeros(0, jnp.uint8)
+            arrays += (values := as_stored(unpacked(weight))[0]), jnp.zeros(0, jnp.uint8)
             formats += _FORMATS.index(values.dtype.name), 1, 1
     return arrays, tuple(formats)
 

@@ -7,11 +7,12 @@ from jaxtyping import Array
 from pallas_kernels.arithmetic import einsum, zero_from
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, unpacked
+from pallas_kernels.matmul.int8_inputs import inputs_for
 
 
 def matmul(x: Array, weight: Weight, rows: Array) -> Array:
-    x, matrix = zero_from(rows, x).astype(jnp.float32), unpacked(weight).astype(jnp.float32)
-    return einsum("t...i,...oi->t...o", x, matrix)
+    x = inputs_for(weight, zero_from(rows, x).astype(jnp.float32))
+    return einsum("t...i,...oi->t...o", x, unpacked(weight).astype(jnp.float32))
 
 
 def grouped_matmul(x: Array, weights: Weight, boundaries: Array) -> Array:

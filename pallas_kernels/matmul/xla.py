@@ -11,13 +11,14 @@ from pallas_kernels.arithmetic import einsum, zero_from
 from pallas_kernels.loops import Loop, Tile, dynamic_loop, over_tiles
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, needs_widening, quantized, unpacked
+from pallas_kernels.matmul.int8_inputs import inputs_for
 
 GROUP_ROWS = 128
 PIECE = 1 << 22  # weights converted at once
 
 
 def _product(x: Array, weight: Weight) -> Array:
-    return einsum("t...i,...oi->t...o", x, unpacked(weight))
+    return einsum("t...i,...oi->t...o", inputs_for(weight, x), unpacked(weight))
 
 
 def _in_loop(weight: Weight, index: Array) -> Weight:
