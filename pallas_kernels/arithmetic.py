@@ -21,3 +21,8 @@ def zero_from(rows: Array, x: Array) -> Array:
     """Zeroes `x` from row `rows` on, even where it holds NaN."""
     used = jnp.arange(len(x)) < rows
     return jnp.where(used.reshape(-1, *[1] * (x.ndim - 1)), x, 0)
+
+
+def rounded(product: Array) -> Array:
+    """Keeps XLA from fusing a product into a later sum, which it does only for some numbers of tokens."""
+    return jnp.where(jnp.isnan(product), jnp.nan, product)

@@ -100,6 +100,11 @@ def chosen_backend(backend: str) -> str:
     return str(backend) if isinstance(backend, CompileOnlyBackend) else resolve_backend(backend)
 
 
+def is_native(backend: str) -> bool:
+    """Whether a resolved name is `native`, with or without an instruction set."""
+    return backend.partition(":")[0] == "native"
+
+
 def is_tiled(backend: str) -> bool:
     return chosen_backend(backend) in TILED
 

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 
 from pallas_kernels import loops
-from pallas_kernels.backends import TILED, TPU, chosen_backend, native_library
+from pallas_kernels.backends import TILED, TPU, chosen_backend, is_native, native_library
 from pallas_kernels.tiles.targets import target_of
 
-_SCOPE = re.compile(r"(\w+) on ([\w:]+)")
+_SCOPE = re.compile(r"(\w+) on ([\w:-]+)")
 _KERNEL_CALLS = ("ffi_call", "pallas_call", "pure_callback")  # the last launches on the Ascend simulator
 
 
@@ -23,6 +23,7 @@ class Operator:
 
     Arrays go by position, and static options by keyword. `xla` also takes a `loops.Loop` first,
     `native` a library, `tile` a target, and `tpu` whether to interpret. Modules are imported lazily.
+    The option `dtype` is that of the results. Only `native` gets it, to write them in that type at once.
     """
 
     package: str
@@ -39,7 +40,7 @@ class Operator:
             return functools.partial(self.form("tpu"), backend == "tpu:interpret")
         if backend == "xla":
             return functools.partial(self.form("xla"), loops.dynamic_loop)
-        if backend.startswith("native"):
+        if is_native(backend):
             return functools.partial(self.form("native"), native_library(backend))
         return self.form("reference")
 
@@ -48,24 +49,48 @@ class Operator:
         with jax.named_scope(f"{self.package.rpartition('.')[2]} on {backend}"):  # profiles show it too
             return _run(self, backend, tuple(options.items()), *arrays)
 
+    def differentiable(self) -> Callable[..., Any]:
+        """Kernels and loops with a dynamic trip count have no reverse-mode derivative."""
+        return functools.partial(self.form("xla"), loops.static_loop)
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeOperator(Operator):
+    """An operator that has a kernel only on `native`. Elsewhere XLA compiles its reference."""
+
+    def on(self, backend: str) -> Callable[..., Any]:
+        return super().on(backend if is_native(backend) else "reference")
+
+    def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
+        backend = chosen_backend(backend)
+        return _run(self, backend if is_native(backend) else "reference", tuple(options.items()), *arrays)
+
+    def differentiable(self) -> Callable[..., Any]:
+        return self.form("reference")
+
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...], *arrays: Any) -> Any:
     keywords = dict(options)
+    dtype = keywords.pop("dtype", None)
+
+    def call(form: Callable[..., Any], given: dict[str, Any], *arrays: Any) -> Any:
+        out = form(*arrays, **given)
+        return out if dtype is None else jax.tree.map(lambda x, wanted: x.astype(wanted), out, dtype)
+
+    run = functools.partial(call, operator.on(backend), dict(options) if is_native(backend) else keywords)
     if backend == "reference":
-        return operator.on(backend)(*arrays, **keywords)
+        return run(*arrays)
 
     @jax.custom_jvp
     def forward(*arrays: Any) -> Any:
-        return operator.on(backend)(*arrays, **keywords)
-
-    def differentiable(*arrays: Any) -> Any:
-        # Kernels and loops with a dynamic trip count have no reverse-mode derivative.
-        return operator.form("xla")(loops.static_loop, *arrays, **keywords)
+        return run(*arrays)
 
     @forward.defjvp
     def derivative(primals: Any, tangents: Any) -> Any:
-        value, change = jax.jvp(differentiable, primals, tangents)
+        value, change = jax.jvp(
+            functools.partial(call, operator.differentiable(), keywords), primals, tangents
+        )
         return value if backend == "xla" else forward(*primals), change
 
     return forward(*arrays)

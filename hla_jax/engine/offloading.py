@@ -42,7 +42,10 @@ class _OffloadingBatch(ForwardBatch):
     ) -> Array:
         if format_of(stacks[0]).variables[0].get_value() is not None:
             return super().routed_mlp(x, stacks, ids, weights, activation)
-        return host_call(SUM_EXPERTS, jax.ShapeDtypeStruct(x.shape, x.dtype), x, ids, weights)
+        return host_call(SUM_EXPERTS, jax.ShapeDtypeStruct(x.shape, jnp.float32), x, ids, weights)
+
+    def _holds_all_rows(self, pool: Any) -> bool:
+        return not isinstance(pool, HotRows) and super()._holds_all_rows(pool)
 
 
 class _OffloadingMeshBatch(_OffloadingBatch, MeshBatch):

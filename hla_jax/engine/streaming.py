@@ -43,7 +43,7 @@ class ExpertStreamer:
                 out = one_expert(group.program, leaves, np.int32(len(rows)), x[padded], own)
                 total[rows] += np.asarray(out)[: len(rows)]
                 self.experts_streamed += 1
-        return total.astype(x.dtype)
+        return total
 
 
 def _one_expert(program: LayersProgram, leaves: Any, rows: Array, x: Array, weights: Array) -> Array:

@@ -1,18 +1,16 @@
 """Grouped-query attention (GQA) with RoPE."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from hla_jax.config import AttentionConfig
-from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.batch import ForwardBatch, Projection
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.cost import FLOAT_BYTES, MixerCost, StepShape, Work, attention_bytes_sent
 from hla_jax.layers.hooks import Hooks, no_hooks
 from hla_jax.layers.mixer import Mixer
 from hla_jax.layers.registry import implements
-from hla_jax.layers.rotary import rotate
 from hla_jax.layers.weights import weight, weight_if
 from pallas_kernels.pages import Pool
 
@@ -35,25 +33,23 @@ class Attention(Mixer):
         self, x: Float[Array, "tokens width"], cache: Pool, batch: ForwardBatch, hooks: Hooks = no_hooks
     ) -> tuple[Float[Array, "tokens width"], Pool]:
         config, tokens, d = self.config, len(x), self.config.head_width
-        q_and_gate = batch.linear(x, self.query, bias=self.query_bias).reshape(
-            tokens, -1, (1 + config.gated) * d
+        q, k, v = batch.linears(
+            x,
+            Projection(self.query, bias=self.query_bias),
+            Projection(self.key, bias=self.key_bias),
+            Projection(self.value, bias=self.value_bias),
         )
-        q, gate = q_and_gate[..., :d], q_and_gate[..., d:]
-        k = batch.linear(x, self.key, bias=self.key_bias).reshape(tokens, -1, d)
-        v = batch.linear(x, self.value, bias=self.value_bias).reshape(k.shape)
+        q, gate = jnp.split(q.reshape(tokens, -1, (1 + config.gated) * d), [d], axis=-1)
+        k, v = k.reshape(tokens, -1, d), v.reshape(tokens, -1, d)
         if config.head_norm:
             q = batch.rms_norm(q, self.query_gain, self.eps, config.gain_offset)
             k = batch.rms_norm(k, self.key_gain, self.eps, config.gain_offset)
 
-        frequencies = jnp.array(config.rotary.frequencies, jnp.float32)
-        angles = batch.positions(tokens)[:, None].astype(jnp.float32) * frequencies
-        q, k = rotate(q, angles, config.rotary.scale), rotate(k, angles, config.rotary.scale)
-
-        rows = jnp.concatenate([k, v], axis=-1)
-        out, cache = batch.paged_attention(q, rows, cache, scale=d**-0.5, values=(d, 2 * d))
+        out, cache = batch.rotary_attention(q, k, v, cache, config.rotary, scale=d**-0.5)
+        out = out.reshape(tokens, -1)
         if config.gated:
-            out = (out * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(out.dtype)
-        return batch.linear(out.reshape(tokens, -1), self.output, jnp.float32, self.output_bias), cache
+            out = batch.gated_sum(out, gate.reshape(out.shape))  # out * sigmoid(gate)
+        return batch.linear(out, self.output, jnp.float32, self.output_bias), cache
 
     def describe_cache(self, spec: CacheSpec) -> Pool:
         """Each row of the KV cache is a key followed by its value."""

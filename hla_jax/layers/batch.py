@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,9 +10,23 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
+from hla_jax.config import RotaryConfig
 from hla_jax.layers.weights import Weight, expert_operands, format_of, operand
 from pallas_kernels.attention import partial_attention
+from pallas_kernels.cache import cache_rows, rotate_and_cache
+from pallas_kernels.cache.reference import rotated_rows
+from pallas_kernels.matmul import matmuls
 from pallas_kernels.pages import Pool
+from pallas_kernels.residual import add_to_sum, gated_sum
+from pallas_kernels.routing import Routing, RoutingRule, route
+
+
+class Projection(NamedTuple):
+    """The arguments of `ForwardBatch.linear` after its input."""
+
+    matrix: Weight
+    dtype: DTypeLike | None = None
+    bias: Weight | None = None
 
 
 @dataclass
@@ -50,6 +64,17 @@ class ForwardBatch:
             return (self.linear(x, matrix, jnp.float32) + operand(bias)).astype(dtype or x.dtype)
         return format_of(matrix).multiply(x, functools.partial(self.matmul, dtype=dtype))
 
+    def linears(self, x: Float[Array, "tokens inputs"], *projections: Projection) -> list[Array]:
+        """Applies `linear` with each projection, as one operator."""
+        if not (self._fuses_projections and all(format_of(each.matrix).fusable for each in projections)):
+            return [self.linear(x, *each) for each in projections]
+        dtypes = [each.dtype if each.bias is None else jnp.float32 for each in projections]
+        products = matmuls(x, [operand(each.matrix) for each in projections], dtypes, **self._row_options)
+        return [
+            out if bias is None else (out + operand(bias)).astype(dtype or x.dtype)
+            for out, (_, dtype, bias) in zip(products, projections, strict=True)
+        ]
+
     def matmul(self, x: Array, matrix: Any, dtype: DTypeLike | None = None) -> Array:
         return pk.matmul(x, matrix, dtype=dtype, **self._row_options)
 
@@ -63,13 +88,16 @@ class ForwardBatch:
     ) -> Float[Array, "tokens width"]:
         """Computes `down(activation(gate(x), up(x)))` in float32, from the `matrices` gate, up and down."""
         if gate_bias is None and all(format_of(matrix).fusable for matrix in matrices):
-            out = pk.gated_mlp(x, *map(operand, matrices), activation=activation, **self._row_options)
-            return out.astype(jnp.float32)
+            options = {"activation": activation, "dtype": jnp.float32, **self._row_options}
+            return pk.gated_mlp(x, *map(operand, matrices), **options)
         gate, up, down = matrices
         hidden = activation(
             self.linear(x, gate, jnp.float32, gate_bias), self.linear(x, up, jnp.float32, up_bias)
         )
         return self.linear(hidden.astype(x.dtype), down, jnp.float32)
+
+    def route(self, logits: Array, bias: Weight | None, rule: RoutingRule, **given: Array) -> Routing:
+        return route(logits, None if bias is None else operand(bias), rule, backend=self.backend, **given)
 
     def routed_mlp(
         self,
@@ -79,25 +107,42 @@ class ForwardBatch:
         weights: Float[Array, "tokens active"],
         activation: pk.Activation,
     ) -> Float[Array, "tokens inner"]:
-        """Sums each token's experts, which are gated MLPs in `stacks` of gate, up and down."""
+        """Sums each token's experts, which are gated MLPs in `stacks` of gate, up and down, in float32."""
         gate, up, down = expert_operands(stacks)
-        return pk.routed_mlp(x, gate, up, down, ids, weights, activation=activation, **self._row_options)
+        options = {"activation": activation, "dtype": jnp.float32, **self._row_options}
+        return pk.routed_mlp(x, gate, up, down, ids, weights, **options)
 
     def embed(self, table: Weight, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
         """Looks up embeddings. An id out of range gives NaN."""
         return operand(table).at[ids].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
 
-    def rms_norm(self, x: Array, gain: Weight | None, eps: float, gain_offset: float = 0.0) -> Array:
+    def rms_norm(
+        self,
+        x: Array,
+        gain: Weight | None,
+        eps: float,
+        gain_offset: float = 0.0,
+        dtype: DTypeLike | None = None,
+    ) -> Array:
         """Applies RMSNorm over the last axis."""
         factors = jnp.ones(x.shape[-1], jnp.float32) if gain is None else operand(gain)
-        return self._norm(x, factors.astype(jnp.float32) + gain_offset if gain_offset else factors, None, eps)
+        factors = factors.astype(jnp.float32) + gain_offset if gain_offset else factors
+        return self._norm(x, factors, None, eps, dtype)
 
     def layer_norm(self, x: Array, gain: Weight, bias: Weight, eps: float) -> Array:
         return self._norm(x, operand(gain), operand(bias), eps)
 
     def mix_norm(self, sums: Array, count: Array | int, weights: tuple[Weight, ...], eps: float) -> Array:
         score_gain, score_weight, gain = map(operand, weights)
-        return pk.mix_norm(sums, count, score_gain, score_weight, gain, eps=eps, **self._row_options)
+        options = {"eps": eps, "dtype": self.dtype, **self._row_options}
+        return pk.mix_norm(sums, count, score_gain, score_weight, gain, **options)
+
+    def gated_sum(self, x: Array, gate: Array | None, base: Array | None = None) -> Array:
+        """Computes `base + x * sigmoid(gate)`, in the dtype of `x`."""
+        return gated_sum(x, gate, base, **self._row_options)
+
+    def add_to_sum(self, sums: Array, index: Array | int, x: Array) -> Array:
+        return add_to_sum(sums, index, x, **self._row_options)
 
     def gated_kda(
         self, inputs: pk.KdaInputs, weights: pk.KdaWeights, state: pk.KdaState, **options: Any
@@ -119,6 +164,18 @@ class ForwardBatch:
         pool = self.write_rows(pool, padded_to_pool(rows, pool))
         return self.attention(q, pool, **options), pool
 
+    def rotary_attention(
+        self, q: Array, k: Array, v: Array, pool: Pool, rotary: RotaryConfig, scale: float
+    ) -> tuple[Float[Array, "tokens heads width"], Pool]:
+        """Runs `paged_attention` after RoPE, on rows that are a key followed by its value."""
+        arrays, width = (q, k, v, jnp.array(rotary.frequencies, jnp.float32)), k.shape[-1]
+        options: dict[str, Any] = {"scale": scale, "values": (width, 2 * width)}
+        if not self._holds_all_rows(pool):
+            q, rows = rotated_rows(*arrays, self.sequences, scale=rotary.scale)
+            return self.paged_attention(q, rows, pool, **options)
+        q, pool = rotate_and_cache(*arrays, pool, self.sequences, scale=rotary.scale, backend=self.backend)
+        return self.attention(q, pool, **options), pool
+
     def attention(self, q: Array, pool: Pool, block: int = 1, **options: Any) -> Array:
         """As `pallas_kernels.attention`, but `selected` always lists tokens, which fill whole `block`s."""
         if block > 1:
@@ -130,7 +187,7 @@ class ForwardBatch:
         return partial_attention(q, pool, self.sequences, every=1, backend=self.backend, **options)
 
     def write_rows(self, pool: Pool, rows: Array, pooling: pk.Pooling | None = None) -> Pool:
-        return pk.write_rows(pool, rows, self.sequences, pooling)
+        return cache_rows(pool, rows, self.sequences, pooling, backend=self.backend)
 
     def select(self, q: Array, weights: Array, keys: Pool, top_k: int, pooling: pk.Pooling) -> Array:
         """Returns the rows of `keys` with each token's highest DSA scores."""
@@ -181,6 +238,14 @@ class ForwardBatch:
         """Makes a batch of other sequences, over the step's rows or over `rows` that every device has."""
         return ForwardBatch(sequences, self.backend, self.dtype)
 
+    def _holds_all_rows(self, pool: Any) -> bool:
+        """Whether this device has every cached row of its heads in the pool."""
+        return self.page_shards == 1
+
+    @property
+    def _fuses_projections(self) -> bool:
+        return True
+
     @property
     def _fuses_selection(self) -> bool:
         return True
@@ -189,10 +254,12 @@ class ForwardBatch:
     def _row_options(self) -> dict[str, Any]:
         return {"rows": self.sequences.boundaries[-1], "backend": self.backend}
 
-    def _norm(self, x: Array, gain: Array, bias: Array | None, eps: float) -> Array:
+    def _norm(self, x: Array, gain: Array, bias: Array | None, eps: float, dtype: Any = None) -> Array:
         flat = x.reshape(-1, x.shape[-1])
         rows = self.sequences.boundaries[-1] * (len(flat) // len(x))
-        return pk.norm(flat, gain, bias, eps=eps, rows=rows, backend=self.backend).reshape(x.shape)
+        return pk.norm(flat, gain, bias, eps=eps, rows=rows, dtype=dtype, backend=self.backend).reshape(
+            x.shape
+        )
 
 
 def padded_to_pool(rows: Array, pool: Any) -> Array:

@@ -1,16 +1,17 @@
 """The feed-forward parts: a gated MLP, and a mixture of experts (MoE) with an optional latent space."""
 
+import functools
+
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from hla_jax.config import MlpConfig, MoeConfig
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.hooks import Hooks, no_hooks
 from hla_jax.layers.registry import implements
-from hla_jax.layers.rounding import narrow_sigmoid, ordered_sum, rounded
 from hla_jax.layers.weights import Mxfp4Weight, operand, weight, weight_if
+from pallas_kernels.routing import RoutingRule
 
 
 @implements(MlpConfig)
@@ -63,13 +64,14 @@ class Moe(nnx.Module):
         # u = sum over the chosen experts of weight * MLP(latent_down x);  out = latent_up RMSNorm(u)
         u = self.experts(batch.linear(x, self.latent_down) if config.latent_width else x, ids, weights, batch)
         if config.latent_norm:
-            u = batch.rms_norm(u, self.latent_gain, self.eps)
-        out = batch.linear(u, self.latent_up, jnp.float32) if config.latent_width else u.astype(jnp.float32)
+            u = batch.rms_norm(u, self.latent_gain, self.eps, dtype=x.dtype)
+        out = batch.linear(u.astype(x.dtype), self.latent_up, jnp.float32) if config.latent_width else u
 
+        # out += shared(x) * sigmoid(shared_gate x)
         if config.shared:
-            gate = narrow_sigmoid(batch.linear(x, self.shared_gate, jnp.float32)) if config.shared_gate else 1
-            out += rounded(gate * self.shared(x, batch))
-        return out
+            gate = batch.linear(x, self.shared_gate, jnp.float32) if config.shared_gate else None
+            out = batch.gated_sum(self.shared(x, batch), gate, base=out)
+        return out.astype(jnp.float32)
 
     def route(
         self, x: Float[Array, "tokens width"], batch: ForwardBatch, hooks: Hooks = no_hooks
@@ -77,19 +79,22 @@ class Moe(nnx.Module):
         """Returns each token's experts in ascending order, and their weights."""
         # s = sigmoid(router x);  the highest s + router_bias are chosen, with weight = scale * s / sum(s)
         config, logits = self.config, batch.linear(x, self.router, jnp.float32)
-        if config.softmax:
-            scores, ranking = jnp.exp(logits - logits.max(axis=1, keepdims=True)), logits
-        else:
-            scores = narrow_sigmoid(logits)
-            ranking = scores + operand(self.router_bias)
-        ranking = self._within_best_groups(hooks("expert_scores", lax.stop_gradient(ranking)))
-        ids = hooks("expert_ids", jnp.sort(lax.top_k(ranking, config.active)[1], axis=1))
-        weights = jnp.take_along_axis(scores, ids, axis=1)
-        if config.renormalise:
-            weights /= ordered_sum(weights, 1) + 1e-20
-        elif config.softmax:
-            weights /= scores.sum(axis=1, keepdims=True)
-        return ids, hooks("expert_weights", weights * config.scale)
+        rule = RoutingRule(
+            config.active,
+            config.softmax,
+            config.renormalise,
+            config.scale,
+            config.groups,
+            config.active_groups,
+        )
+        route = functools.partial(batch.route, logits, None if config.softmax else self.router_bias, rule)
+        routing = route()
+        # One operator does all that, so it runs again from a value that a hook has replaced.
+        if (ranking := hooks("expert_scores", routing.ranking)) is not routing.ranking:
+            routing = route(ranking=ranking)
+        if (ids := hooks("expert_ids", routing.experts)) is not routing.experts:
+            routing = route(experts=ids)
+        return ids, hooks("expert_weights", routing.weights)
 
     def experts(
         self, x: Array, ids: Array, weights: Array, batch: ForwardBatch
@@ -97,12 +102,3 @@ class Moe(nnx.Module):
         return batch.routed_mlp(
             x, (self.gate, self.up, self.down), ids, weights, self.config.expert.activation
         )
-
-    def _within_best_groups(self, ranking: Array) -> Array:
-        """Hides the experts outside the groups whose two best are highest."""
-        if self.config.active_groups == self.config.groups:
-            return ranking
-        grouped = ranking.reshape(len(ranking), self.config.groups, -1)
-        best = lax.top_k(lax.top_k(grouped, 2)[0].sum(axis=-1), self.config.active_groups)[1]
-        kept = (best[:, None] == jnp.arange(self.config.groups)[:, None]).any(axis=-1, keepdims=True)
-        return jnp.where(kept, grouped, -jnp.inf).reshape(ranking.shape)

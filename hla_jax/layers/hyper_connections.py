@@ -9,9 +9,10 @@ from jaxtyping import Array, Float
 
 from hla_jax.config import HyperConnections
 from hla_jax.layers.batch import ForwardBatch
-from hla_jax.layers.rounding import narrow_sigmoid, ordered_sum, rounded
+from hla_jax.layers.rounding import narrow_sigmoid, ordered_sum
 from hla_jax.layers.stream import ResidualStream
 from hla_jax.layers.weights import operand, weight
+from pallas_kernels.arithmetic import rounded
 
 Streams = Float[Array, "tokens streams width"]
 
@@ -38,7 +39,7 @@ class HyperEnds(nnx.Module):
 
     def read(self, stream: ResidualStream, batch: ForwardBatch) -> tuple[Float[Array, "tokens width"], None]:
         mean = ordered_sum(stream.sums, 1)[:, 0] / self.streams
-        return batch.rms_norm(mean, self.gain, self.eps).astype(batch.dtype), None
+        return batch.rms_norm(mean, self.gain, self.eps, dtype=batch.dtype), None
 
 
 class HyperPort(nnx.Module):
@@ -61,7 +62,7 @@ class HyperPort(nnx.Module):
         reads, writes, mixes = jnp.split(logits, [count, 2 * count], axis=1)
         x = ordered_sum((narrow_sigmoid(reads) + self.config.eps)[..., None] * stream.sums, 1)[:, 0]
         mixing = Mixing(2 * narrow_sigmoid(writes), self._doubly_stochastic(mixes.reshape(-1, count, count)))
-        return batch.rms_norm(x, self.gain, self.eps).astype(batch.dtype), mixing
+        return batch.rms_norm(x, self.gain, self.eps, dtype=batch.dtype), mixing
 
     def _doubly_stochastic(self, logits: Float[Array, "tokens old new"]) -> Float[Array, "tokens old new"]:
         def balanced(matrix: Array, axis: int) -> Array:
@@ -74,7 +75,7 @@ class HyperPort(nnx.Module):
         )
 
     def write(
-        self, stream: ResidualStream, out: Float[Array, "tokens width"], mixing: Mixing
+        self, stream: ResidualStream, out: Float[Array, "tokens width"], mixing: Mixing, batch: ForwardBatch
     ) -> ResidualStream:
         new = rounded(mixing.output[..., None] * out[:, None])
         for old in range(self.config.streams):

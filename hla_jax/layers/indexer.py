@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 import pallas_kernels as pk
 from hla_jax.config import IndexerConfig, KeyPoolConfig
 from hla_jax.layers import blocks
-from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.batch import ForwardBatch, Projection
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.hooks import Hooks, no_hooks
 from hla_jax.layers.rounding import ordered_sum
@@ -52,12 +52,13 @@ class Indexer(nnx.Module):
         pooling, top_k = pk.Pooling(config.tokens_per_key, page_size), config.top_k // config.tokens_per_key
 
         # kI = LayerNorm(wk x);  w = weights_proj x. A constant factor on w cannot change the selection.
-        k = batch.layer_norm(batch.linear(x, self.key, jnp.float32), self.key_gain, self.key_bias, config.eps)
+        matrices = self.key, self.head_weights, *([self.pool_gate] if config.pool else [])
+        k, w, *gate = batch.linears(x, *(Projection(matrix, jnp.float32) for matrix in matrices))
+        k = batch.layer_norm(k, self.key_gain, self.key_bias, config.eps)
         if config.pool:
-            k_and_gate = jnp.concatenate([k, batch.linear(x, self.pool_gate, jnp.float32)], axis=-1)
-            group, unfinished = batch.windows(k_and_gate, unfinished)
+            group, unfinished = batch.windows(jnp.concatenate([k, *gate], axis=-1), unfinished)
             k = self._pooled(group)
-        w = hooks("index_weights", batch.linear(x, self.head_weights, jnp.float32))
+        w = hooks("index_weights", w)
         keys = batch.write_rows(keys, hooks("index_keys", k), pooling)
 
         # qI = wq_b c_q;  the top-k of I(t, s) = sum over heads of w(t) max(0, qI(t) kI(s))

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 import pallas_kernels as pk
 from hla_jax.config import KdaConfig
-from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.batch import ForwardBatch, Projection
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.cost import FLOAT_BYTES, MixerCost, StepShape, Work, ring_share
 from hla_jax.layers.hooks import Hooks, no_hooks
@@ -50,19 +50,19 @@ class Kda(Mixer):
     ) -> tuple[Float[Array, "tokens width"], pk.KdaState]:
         config, tokens = self.config, len(x)
         # q, k, v = projections of x;  beta = b_proj x;  z = f_b_proj f_a_proj x;  gate = g_proj x
-        q = batch.linear(x, self.query).reshape(tokens, -1, config.key_width)
-        k = batch.linear(x, self.key).reshape(q.shape)
-        v = batch.linear(x, self.value).reshape(tokens, -1, config.value_width)
-        beta = batch.linear(x, self.beta, jnp.float32)
-        if config.decay_per_head:
-            z = batch.linear(x, self.decay, jnp.float32)
-        else:
-            z = batch.linear(batch.linear(x, self.decay_down), self.decay_up, jnp.float32)
-        z = hooks("decay_logits", z.reshape(*beta.shape, -1))
-        if config.full_rank_gate:
-            gate = batch.linear(x, self.gate)
-        else:
-            gate = batch.linear(batch.linear(x, self.gate_down), self.gate_up)
+        q, k, v, beta, z, gate = batch.linears(
+            x,
+            *map(Projection, (self.query, self.key, self.value)),
+            Projection(self.beta, jnp.float32),
+            Projection(self.decay, jnp.float32) if config.decay_per_head else Projection(self.decay_down),
+            Projection(self.gate if config.full_rank_gate else self.gate_down),
+        )
+        if not config.decay_per_head:
+            z = batch.linear(z, self.decay_up, jnp.float32)
+        if not config.full_rank_gate:
+            gate = batch.linear(gate, self.gate_up)
+        q, k = q.reshape(tokens, -1, config.key_width), k.reshape(tokens, -1, config.key_width)
+        v, z = v.reshape(tokens, -1, config.value_width), hooks("decay_logits", z.reshape(*beta.shape, -1))
 
         # One operator does the rest, per head. pallas_kernels/kda/gates.py and reference.py spell it out:
         #   q, k, v = SiLU(convolution(q, k, v)), with q and k then normalised

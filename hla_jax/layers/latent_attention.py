@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from hla_jax.config import LatentAttentionConfig
-from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.batch import ForwardBatch, Projection
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.cost import FLOAT_BYTES, MixerCost, StepShape, Work, attention_bytes_sent, ring_share
 from hla_jax.layers.hooks import Hooks, no_hooks
@@ -61,17 +60,23 @@ class LatentAttention(Mixer):
     ) -> tuple[Float[Array, "tokens width"], LatentCache]:
         config, tokens, (latents, index) = self.config, len(x), cache
 
+        q, latent, *gate = batch.linears(
+            x,
+            Projection(self.query_down if config.query_rank else self.query),
+            Projection(self.latent_down),
+            *([Projection(self.gate, jnp.float32)] if config.gated else []),
+        )
+
         # c_q = RMSNorm(q_a_proj x);  [qN ; qR] = q_b_proj c_q
+        c_q = x
         if config.query_rank:
-            c_q = batch.rms_norm(batch.linear(x, self.query_down), self.query_gain, config.eps)
+            c_q = batch.rms_norm(q, self.query_gain, config.eps)
             q = batch.linear(c_q, self.query_up)
-        else:
-            c_q, q = x, batch.linear(x, self.query)
         q = q.reshape(tokens, -1, config.key_width + config.shared_key_width)
         q_nope, q_rope = jnp.split(q, [config.key_width], axis=-1)
 
         # [a ; r] = kv_a_proj_with_mqa x;  c = RMSNorm(a). Only [c ; r] is cached.
-        a, r = jnp.split(batch.linear(x, self.latent_down), [config.latent_rank], axis=-1)
+        a, r = jnp.split(latent, [config.latent_rank], axis=-1)
         c = batch.rms_norm(a, self.latent_gain, config.eps)
         rows = hooks("kv_rows", jnp.concatenate([c, r], axis=-1)[:, None])
 
@@ -97,7 +102,7 @@ class LatentAttention(Mixer):
 
         # out = o_proj (out * sigmoid(g_proj x))
         if config.gated:
-            out = (out * jax.nn.sigmoid(batch.linear(x, self.gate, jnp.float32))).astype(out.dtype)
+            out = batch.gated_sum(out, gate[0])
         return batch.linear(out, self.output, jnp.float32), LatentCache(latents, index)
 
     def describe_cache(self, spec: CacheSpec) -> LatentCache:

@@ -29,12 +29,12 @@ class Layer(nnx.Module):
         x, mixing = self.mixer_port.read(stream, batch)
         out, new_cache = self.mixer(hooks("attn_in", x), cache, batch, hooks)
         chex.assert_equal_shape([x, out])  # another shape could broadcast in the sum
-        stream = self.mixer_port.write(stream, hooks("attn_out", out), mixing)
+        stream = self.mixer_port.write(stream, hooks("attn_out", out), mixing, batch)
 
         # p = p + FeedForward(RMSNorm(mix))
         x, mixing = self.feed_forward_port.read(stream, batch)
         out = self.feed_forward(hooks("ffn_in", x), batch, hooks)
-        stream = self.feed_forward_port.write(stream, hooks("ffn_out", out), mixing)
+        stream = self.feed_forward_port.write(stream, hooks("ffn_out", out), mixing, batch)
 
         hidden = self.feed_forward_port.running_sum(stream)
         if (patched := hooks("hidden", hidden)) is not hidden:

@@ -65,12 +65,12 @@ class MeshBatch(ForwardBatch):
 
         if not self.shard.axes or collectives.size(_EXPERTS) == 1:
             out = own(x, experts.local_experts(ids, each, collectives.index(_EXPERTS)), weights, self._used)
-            return collectives.all_reduce(out.astype(jnp.float32), *_apart(_EXPERTS, _TOKENS)).astype(x.dtype)
+            return collectives.all_reduce(out.astype(jnp.float32), *_apart(_EXPERTS, _TOKENS))
         # Devices that split heads have the same tokens, so each sends a share of them.
         x, ids, weights = (collectives.local_shard(part, _HEADS) for part in (x, ids, weights))
         used = self._used - collectives.index(_HEADS) * len(x)
         out = experts.dispatch_and_combine(own, x, ids, weights, used, each, _EXPERTS)
-        return collectives.all_gather(out.astype(x.dtype), _HEADS)
+        return collectives.all_gather(out.astype(x.dtype), _HEADS).astype(jnp.float32)
 
     def expert_load(self, ids: Int[Array, "tokens picks"], total_experts: int) -> Int[Array, " devices"]:
         """Counts the pairs of a token and an expert that this device's tokens give each device."""
@@ -136,6 +136,10 @@ class MeshBatch(ForwardBatch):
             SequenceShard(sequences, rows, ()) if rows else dataclasses.replace(self.shard, step=sequences)
         )
         return MeshBatch(shard.sequences, self.backend, self.dtype, shard)
+
+    @property
+    def _fuses_projections(self) -> bool:
+        return False  # each has collectives of its own
 
     @property
     def _fuses_selection(self) -> bool:

@@ -26,11 +26,11 @@ class PlainPort(nnx.Module):
 
     def read(self, stream: ResidualStream, batch: ForwardBatch) -> tuple[Hidden, None]:
         """Returns the sublayer's input. Hyper-connections also return the mixing weights for `write`."""
-        return batch.rms_norm(stream.sums[0], self.gain, self.eps, self.gain_offset).astype(batch.dtype), None
+        return batch.rms_norm(stream.sums[0], self.gain, self.eps, self.gain_offset, batch.dtype), None
 
-    def write(self, stream: ResidualStream, out: Hidden, mixing: None) -> ResidualStream:
-        stream = stream._replace(depth=stream.depth + 1)
-        return self.with_running_sum(stream, self.running_sum(stream) + out)
+    def write(self, stream: ResidualStream, out: Hidden, mixing: None, batch: ForwardBatch) -> ResidualStream:
+        depth = stream.depth + 1
+        return ResidualStream(batch.add_to_sum(stream.sums, self.running_index(depth), out), depth)
 
     def running_sum(self, stream: ResidualStream) -> Hidden:
         return stream.sums[self.running_index(stream.depth)]
@@ -62,7 +62,7 @@ class AttentionPort(PlainPort):
     def read(self, stream: ResidualStream, batch: ForwardBatch) -> tuple[Hidden, None]:
         # x = RMSNorm(sum over j of softmax(res_proj RMSNorm(v_j; res_norm)) v_j)
         count, weights = self.running_index(stream.depth) + 1, (self.score_gain, self.score_weight, self.gain)
-        return batch.mix_norm(stream.sums, count, weights, self.eps).astype(batch.dtype), None
+        return batch.mix_norm(stream.sums, count, weights, self.eps), None
 
     def running_index(self, depth: Depth) -> Depth:
         # A block's first sublayer starts a new sum, which leaves the finished one in the bank.

@@ -7,10 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-
-def rounded(product: Array) -> Array:
-    """Keeps XLA from fusing a product into a later sum, which it does only for some numbers of tokens."""
-    return jnp.where(jnp.isnan(product), jnp.nan, product)
+from pallas_kernels.arithmetic import rounded
 
 
 def narrow_sigmoid(x: Array) -> Array:

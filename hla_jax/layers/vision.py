@@ -16,8 +16,8 @@ from hla_jax.config import GatedProjectorConfig, GeluMlpConfig, GeluProjectorCon
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.feed_forward import Mlp
 from hla_jax.layers.registry import implements, module_for
-from hla_jax.layers.rotary import rotate
 from hla_jax.layers.weights import operand, weight, weight_if
+from pallas_kernels.cache.rotary import rotate
 
 Grid = Int[Array, "3"]
 """Frames, rows and columns of patches."""
@@ -77,8 +77,8 @@ class Block(nnx.Module):
 
     def __call__(self, x: Patches, angles: Angles, batch: ForwardBatch) -> Patches:
         eps = self.config.eps
-        x += self._attend(batch.rms_norm(x, self.attention_gain, eps).astype(batch.dtype), angles, batch)
-        return x + self.mlp(batch.rms_norm(x, self.mlp_gain, eps).astype(batch.dtype), batch)
+        x += self._attend(batch.rms_norm(x, self.attention_gain, eps, dtype=batch.dtype), angles, batch)
+        return x + self.mlp(batch.rms_norm(x, self.mlp_gain, eps, dtype=batch.dtype), batch)
 
     def _attend(self, x: Patches, angles: Angles, batch: ForwardBatch) -> Patches:
         config, width = self.config, self.config.head_width

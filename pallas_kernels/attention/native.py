@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pallas_kernels.attention.reference import from_partial
-from pallas_kernels.cpu.library import Library, floats
+from pallas_kernels.cpu.library import Dot, Library, as_stored, floats, stored_like
 from pallas_kernels.sequences import Sequences
 
 
@@ -20,10 +20,11 @@ def partial_attention(
     causal: bool,
     every: int,
 ) -> tuple[Array, Array]:
+    in_bfloat16 = q.dtype == jnp.bfloat16 and pool.dtype != jnp.float32  # FP8 is exact in BF16 too
     out, lse = library.call(
         "attention",
-        (floats(*q.shape[:2], values[1] - values[0]), floats(*q.shape[:2])),
-        q.astype(jnp.float32),
+        (stored_like(q.dtype, *q.shape[:2], values[1] - values[0]), floats(*q.shape[:2])),
+        *as_stored(q),
         pool,
         sequences.boundaries,
         sequences.past,
@@ -33,6 +34,7 @@ def partial_attention(
         value_start=values[0],
         causal=causal,
         every=every,
+        dot=library.instructions.bfloat16 if in_bfloat16 else Dot.FLOAT32,
     )
     return out.astype(q.dtype), lse
 

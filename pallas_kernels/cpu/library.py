@@ -1,24 +1,56 @@
 """Finds the compiled kernels, one library per instruction set, and calls into them."""
 
 import ctypes
+import enum
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import pallas_kernels.cpu
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+
+class Dot(enum.IntEnum):
+    """An instruction for dot products, in the order of `DotKind` in dot_products.h."""
+
+    FLOAT32 = 0
+    BFLOAT16 = enum.auto()
+    SCALAR_BFLOAT16 = enum.auto()
+    VNNI = enum.auto()
+    MADDUBS = enum.auto()
+    SDOT = enum.auto()
+    SCALAR_INT8 = enum.auto()
+
+
+class InstructionSet(NamedTuple):
+    """A compiled library, and the instructions with which it multiplies INT8 and BF16."""
+
+    file: str
+    int8: Dot = Dot.FLOAT32
+    bfloat16: Dot = Dot.FLOAT32
+
+
+INSTRUCTION_SETS = {  # slowest first
+    "scalar": InstructionSet("portable", Dot.SCALAR_INT8, Dot.SCALAR_BFLOAT16),  # stand-ins, for tests
+    "portable": InstructionSet("portable"),
+    "dotprod": InstructionSet("portable", Dot.SDOT),
+    "avx2": InstructionSet("avx2", Dot.MADDUBS),
+    "avx2-vnni": InstructionSet("avx2", Dot.VNNI),
+    "avx512": InstructionSet("avx512", Dot.MADDUBS),
+    "avx512-vnni": InstructionSet("avx512", Dot.VNNI),
+    "avx512-bf16": InstructionSet("avx512", Dot.VNNI, Dot.BFLOAT16),
+}
 
 
 class Library:
-    """The kernels compiled for one instruction set."""
+    """The kernels for one instruction set."""
 
     def __init__(self, name: str, path: Path) -> None:
-        self.name = name
+        self.name, self.instructions = name, INSTRUCTION_SETS[name]
         self.symbols = ctypes.CDLL(str(path))
         self._registered: set[str] = set()
 
@@ -55,9 +87,10 @@ def _open_all() -> tuple[dict[str, Library], str]:
     if "portable" not in files:
         return {}, "the package was installed without a C++ compiler"
     try:
-        level = Library("portable", files["portable"]).symbols.hla_vector_level()
-        usable = [name for name in INSTRUCTION_SETS[: level + 1] if name in files]
-        return {name: Library(name, files[name]) for name in usable}, ""
+        cpu_has = Library("portable", files["portable"]).symbols.hla_cpu_has
+        cpu_has.restype = ctypes.c_bool
+        built = {name: files[each.file] for name, each in INSTRUCTION_SETS.items() if each.file in files}
+        return {name: Library(name, path) for name, path in built.items() if cpu_has(name.encode())}, ""
     except OSError as error:
         return {}, f"its library does not load ({error})"
 
@@ -80,13 +113,19 @@ def floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def stored_like(dtype: DTypeLike, *shape: int) -> jax.ShapeDtypeStruct:
+    """Describes a result that is wanted in `dtype`. The kernels write BF16 or float32."""
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32)
+
+
 def as_float32(*arrays: jax.Array) -> list[jax.Array]:
     return [array.astype(jnp.float32) for array in arrays]
 
 
-def as_stored(*arrays: jax.Array) -> list[jax.Array]:
-    """Leaves BF16 as it is, since the kernels read it, and makes anything else float32."""
-    return [a if a.dtype == jnp.bfloat16 else a.astype(jnp.float32) for a in arrays]
+def as_stored(*arrays: jax.Array | None) -> list[jax.Array]:
+    """Leaves BF16, which the kernels read, and makes anything else float32. None becomes an empty array."""
+    present = (jnp.zeros(0) if array is None else array for array in arrays)
+    return [a if a.dtype == jnp.bfloat16 else a.astype(jnp.float32) for a in present]
 
 
 def used_rows(rows: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.backends import native_library
-from pallas_kernels.cpu.library import floats
+from pallas_kernels.cpu.library import Dot, floats
 
 _ITEMS = 32 * (os.cpu_count() or 1)
 
@@ -24,11 +24,16 @@ def memory_bandwidth(size: int = 1 << 30) -> float:
     return size / min(_best_seconds(functools.partial(read, streams=n), data) for n in (1, 2, 4, 8))
 
 
-def arithmetic_rate(multiply_adds: int = 1 << 33) -> float:
-    """Float32 operations per second on all threads, a multiply-add counting as two."""
-    count = multiply_adds // _ITEMS
-    library = native_library("native")
-    run = functools.partial(library.call, "multiply_add", floats(_ITEMS), count=count)
+def arithmetic_rate(
+    multiply_adds: int = 1 << 33, operands: str = "float32", backend: str = "native"
+) -> float:
+    """Operations per second on all threads, a multiply-add counting as two.
+
+    The `operands` are "float32", "bfloat16" or "int8". Without an instruction for them, float32's serves.
+    """
+    count, library = multiply_adds // _ITEMS, native_library(backend)
+    dot = Dot.FLOAT32 if operands == "float32" else getattr(library.instructions, operands)
+    run = functools.partial(library.call, "multiply_add", floats(_ITEMS), count=count, dot=dot)
     return 2 * count * _ITEMS / _best_seconds(run, jnp.float32(0.5))
 
 

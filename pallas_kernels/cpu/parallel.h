@@ -46,28 +46,54 @@ inline Index threads_for(const ffi::ThreadPool& pool, Index operations) {
   return std::max<Index>(1, std::min<Index>(pool.num_threads(), operations / kOperationsPerThread));
 }
 
-// The work items of one parallel_for. A helper thread that starts late finds none, so it never touches
-// the body after that call has returned.
+// The work items of one parallel_for, in a share for each thread. A thread that takes consecutive items finds its data
+// prefetched, so it turns to other shares only when its own is done. A helper thread that starts late finds no items,
+// so it never touches the body after that call has returned.
 class Items {
  public:
-  Items(Index count, std::function<void(Index)> body) : count_(count), body_(std::move(body)) {}
-
-  bool run_one() {
-    const Index item = taken_.fetch_add(1, std::memory_order_relaxed);
-    if (item >= count_) return false;
-    body_(item);
-    finished_.fetch_add(1, std::memory_order_release);
-    return true;
+  Items(Index count, Index threads, std::function<void(Index)> body)
+      : count_(count), body_(std::move(body)), shares_(threads) {
+    for (Index i = 0; i < threads; ++i) shares_[i].next = count * i / threads, shares_[i].end = count * (i + 1) / threads;
   }
 
-  Index untaken() const { return count_ - taken_.load(std::memory_order_relaxed); }
+  // Returns the share with which a helper starts. The caller starts with the first.
+  Index join() { return ++joined_ % shares_.size(); }
+
+  // Runs an item of this share, or else moves on to a share that has one.
+  bool run_one(Index& share) {
+    for (size_t tried = 0; tried < shares_.size(); ++tried, share = (share + 1) % shares_.size()) {
+      Share& own = shares_[share];
+      if (own.untaken() == 0) continue;
+      if (const Index item = own.next.fetch_add(1, std::memory_order_relaxed); item < own.end) {
+        body_(item);
+        finished_.fetch_add(1, std::memory_order_release);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  Index untaken() const {
+    Index total = 0;
+    for (const Share& share : shares_) total += share.untaken();
+    return total;
+  }
+
   bool finished() const { return finished_.load(std::memory_order_acquire) == count_; }
 
  private:
+  struct alignas(kLineBytes) Share {
+    std::atomic<Index> next;
+    Index end;
+
+    Index untaken() const { return std::max<Index>(0, end - next.load(std::memory_order_relaxed)); }
+  };
+
   const Index count_;
   const std::function<void(Index)> body_;
-  alignas(64) std::atomic<Index> taken_{0};
-  alignas(64) std::atomic<Index> finished_{0};
+  std::vector<Share> shares_;
+  std::atomic<Index> joined_{0};
+  alignas(kLineBytes) std::atomic<Index> finished_{0};
 };
 
 // The worker pool. XLA runs independent kernels concurrently, so helper threads serve all of them,
@@ -86,12 +112,13 @@ class WorkerPool {
     const Index cores = pool.num_threads();
     ++callers_;
     edit([&] { open_.push_back(items); });
+    Index share = 0;
     do {
-      while (callers_ + helpers_ < std::min(threads, items->untaken())) {
+      while (callers_ + helpers_ < threads && callers_ + helpers_ < items->untaken()) {
         ++helpers_;
         pool.Schedule([this, cores] { help(cores); });
       }
-    } while (items->run_one());
+    } while (items->run_one(share));
     edit([&] { open_.erase(std::find(open_.begin(), open_.end(), items)); });
     while (!items->finished()) std::this_thread::yield();
     --callers_;
@@ -123,7 +150,7 @@ class WorkerPool {
     for (auto deadline = Clock::now() + kPatience; has_core();) {
       const Index seen = edits_;
       if (const auto items = unfinished()) {
-        while (has_core() && items->run_one()) continue;
+        for (Index share = items->join(); has_core() && items->run_one(share);) continue;
         deadline = Clock::now() + kPatience;
         continue;
       }
@@ -142,9 +169,18 @@ class WorkerPool {
 template <class Body>
 void parallel_for(ffi::ThreadPool& pool, Index threads, Index items, const Body& body) {
   const FlushSubnormals flush;
-  if (std::min(threads, items) > 1)
-    return WorkerPool::get().run(pool, threads, std::make_shared<Items>(items, std::cref(body)));
+  if ((threads = std::min(threads, items)) > 1)
+    return WorkerPool::get().run(pool, threads, std::make_shared<Items>(items, threads, std::cref(body)));
   for (Index item = 0; item < items; ++item) body(item);
+}
+
+// Runs body(row) for each of `rows` rows, each of which costs about `operations`.
+template <class Body>
+void parallel_rows(ffi::ThreadPool& pool, Index rows, Index operations, const Body& body) {
+  constexpr Index kRowsPerItem = 8;
+  parallel_for(pool, threads_for(pool, rows * operations), ceil_div(rows, kRowsPerItem), [&](Index item) {
+    for (Index row = item * kRowsPerItem; row < std::min(rows, (item + 1) * kRowsPerItem); ++row) body(row);
+  });
 }
 
 }  // namespace hla

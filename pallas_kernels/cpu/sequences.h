@@ -57,6 +57,13 @@ class PagedSequences : public Boundaries {
     return total;
   }
 
+  // The most rows that any token may see.
+  Index most_rows() const {
+    Index most = 0;
+    for (Index s = 0; s < count(); ++s) most = std::max(most, length(s) ? (past_[s] + length(s)) / pooled_ : 0);
+    return most;
+  }
+
   bool pages_exist() const {
     for (Index s = 0; s < count(); ++s) {
       if (length(s) == 0) continue;

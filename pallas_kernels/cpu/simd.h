@@ -33,7 +33,10 @@ constexpr int kLanes = 4, kRegisters = 16;
 using Index = int64_t;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using SignedBits = int32_t __attribute__((vector_size(4 * kLanes)));
 using HalfBits = uint16_t __attribute__((vector_size(2 * kLanes)));
+using QuarterBits = uint8_t __attribute__((vector_size(kLanes)));
+constexpr int kVectorBytes = 4 * kLanes, kLineBytes = 64;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
@@ -45,47 +48,104 @@ HLA_INLINE V load_as(const void* from) {
   return v;
 }
 
-HLA_INLINE Vec splat(float x) { return x - Vec{}; }
-HLA_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
-HLA_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
-
-// The overloads with `count` touch only that many values, or a whole vector if there are more.
-HLA_INLINE Vec load(const float* from, Index count) {
-  if (count >= kLanes) return load(from);
-  Vec v{};
-  for (Index i = 0; i < count; ++i) v[i] = from[i];
+// Loads the first `count` lanes, or all if there are fewer. The others are zero, and their memory is not touched.
+template <class V>
+HLA_INLINE V load_as(const void* from, Index count) {
+  constexpr Index kLaneBytes = sizeof(V{}[0]), kCount = sizeof(V) / kLaneBytes;
+  if (count >= kCount) return load_as<V>(from);
+  const Index bytes = std::max<Index>(0, count) * kLaneBytes;
+#if defined(__AVX512F__)
+  const uint64_t mask = (uint64_t{1} << bytes) - 1;
+  if constexpr (sizeof(V) == 64) return (V)_mm512_maskz_loadu_epi8(mask, from);
+  if constexpr (sizeof(V) == 32) return (V)_mm256_maskz_loadu_epi8(mask, from);
+  if constexpr (sizeof(V) == 16) return (V)_mm_maskz_loadu_epi8(mask, from);
+#endif
+  V v{};
+  std::memcpy(&v, from, bytes);
   return v;
 }
 
-HLA_INLINE void store(float* to, Vec v, Index count) {
-  if (count >= kLanes) return store(to, v);
-  for (Index i = 0; i < count; ++i) to[i] = v[i];
+template <class V>
+HLA_INLINE void store_as(void* to, V v, Index count = sizeof(V)) {
+  constexpr Index kLaneBytes = sizeof(v[0]), kCount = sizeof(V) / kLaneBytes;
+  if (count >= kCount) return (void)std::memcpy(to, &v, sizeof v);
+  const V copy = v;  // only this one has to be in memory
+  std::memcpy(to, &copy, std::max<Index>(0, count) * kLaneBytes);
 }
+
+HLA_INLINE Vec splat(float x) { return x - Vec{}; }
+HLA_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
+HLA_INLINE void store(float* to, Vec v) { store_as(to, v); }
+
+// The overloads with `count` touch only that many values, or a whole vector if there are more.
+HLA_INLINE Vec load(const float* from, Index count) { return load_as<Vec>(from, count); }
+HLA_INLINE void store(float* to, Vec v, Index count) { store_as(to, v, count); }
+
+// GCC's own conversions between these widths take several instructions.
+HLA_INLINE Bits widen(HalfBits half) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_cvtepu16_epi32((__m256i)half);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)half);
+#else
+  return __builtin_convertvector(half, Bits);
+#endif
+}
+
+HLA_INLINE Bits widen(QuarterBits bytes) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_cvtepu8_epi32((__m128i)bytes);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
+#else
+  return widen(__builtin_convertvector(bytes, HalfBits));
+#endif
+}
+
+HLA_INLINE QuarterBits low_bytes(Bits words) {
+#if defined(__AVX512F__)
+  return (QuarterBits)_mm512_cvtepi32_epi8((__m512i)words);
+#else
+  return __builtin_convertvector(__builtin_convertvector(words, HalfBits), QuarterBits);
+#endif
+}
+
+HLA_INLINE Vec to_floats(SignedBits integers) { return __builtin_convertvector(integers, Vec); }
 
 HLA_INLINE Vec load(const uint16_t* bfloat16, Index count) {
-  HalfBits half{};
-  if (count >= kLanes) {
-    half = load_as<HalfBits>(bfloat16);
-  } else {
-    for (Index i = 0; i < count; ++i) half[i] = bfloat16[i];
-  }
-  return (Vec)(__builtin_convertvector(half, Bits) << 16);
+  return (Vec)(widen(load_as<HalfBits>(bfloat16, count)) << 16);
 }
 
-// E4M3. Its subnormal codes are converted as integers, since XLA has the processor flush subnormal floats.
+// Rounds to the nearest BF16, which is then in the high half of each lane. The low half is arbitrary.
+HLA_INLINE Bits round_to_bfloat16(Vec v) {
+  const Bits bits = (Bits)v;
+  return v == v ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
+}
+
+HLA_INLINE void store(uint16_t* bfloat16, Vec v, Index count) {
+  store_as(bfloat16, __builtin_convertvector(round_to_bfloat16(v) >> 16, HalfBits), count);
+}
+
+// Decodes the E4M3 code in each lane's low byte. Subnormal codes are converted as integers, since XLA has the
+// processor flush subnormal floats.
+HLA_INLINE Vec decode_fp8(Bits code) {
+  const SignedBits size = (SignedBits)code & 127;
+  const SignedBits small = (SignedBits)(to_floats(size) * (1.f / 512)), is_small = size < 8;
+  const SignedBits magnitude = (small & is_small) | (((size << 20) + (120 << 23)) & ~is_small) | (size == 127);
+  return (Vec)((Bits)magnitude | (code & 128) << 24);
+}
+
+// Rounds to the nearest E4M3, saturating at ±448, and returns the codes.
+HLA_INLINE QuarterBits encode_fp8(Vec v) {
+  Vec size = (Vec)((Bits)v & 0x7fffffffu);
+  size = size > 448.f ? splat(448.f) : size;
+  const Bits bits = (Bits)size, normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  const Bits small = (Bits)(size + 16384.f) & 15;  // the sum's last place is E4M3's least subnormal
+  return low_bytes((v != v ? 127 + Bits{} : size < 1.f / 64 ? small : normal) | ((Bits)v >> 24 & 128));
+}
+
 HLA_INLINE Vec load_fp8(const uint8_t* codes, Index count) {
-  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-  using Signed = int32_t __attribute__((vector_size(4 * kLanes)));
-  Bytes bytes{};
-  if (count >= kLanes) {
-    bytes = load_as<Bytes>(codes);
-  } else {
-    for (Index i = 0; i < count; ++i) bytes[i] = codes[i];
-  }
-  const Signed code = __builtin_convertvector(__builtin_convertvector(bytes, HalfBits), Signed), size = code & 127;
-  const Signed small = (Signed)(__builtin_convertvector(size, Vec) * (1.f / 512)), is_small = size < 8;
-  const Signed magnitude = (small & is_small) | (((size << 20) + (120 << 23)) & ~is_small) | (size == 127);
-  return (Vec)((Bits)magnitude | (Bits)(code & 128) << 24);
+  return decode_fp8(widen(load_as<QuarterBits>(codes, count)));
 }
 
 HLA_INLINE Vec fma(Vec a, Vec b, Vec c) {
@@ -104,6 +164,13 @@ HLA_INLINE Vec fma(Vec a, Vec b, Vec c) {
 HLA_INLINE Vec at_least(Vec x, Vec floor) { return x < floor ? floor : x; }
 HLA_INLINE Vec at_most(Vec x, Vec ceiling) { return x > ceiling ? ceiling : x; }
 
+HLA_INLINE SignedBits lane_numbers() {
+  SignedBits numbers{};
+  HLA_UNROLL
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
 // Picks values by index from the concatenation of `a` and `b`.
 template <int... Number>
 HLA_INLINE Vec pick(Vec a, Vec b) {
@@ -114,41 +181,49 @@ HLA_INLINE Vec pick(Vec a, Vec b) {
 #endif
 }
 
-template <int First, int... Lane>
-HLA_INLINE Vec alternate(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
-  return pick<(2 * Lane + First)...>(a, b);
+template <class Source, int... Lane>
+HLA_INLINE Vec pick_by(Vec a, Vec b, Source source, std::integer_sequence<int, Lane...>) {
+  return pick<source(Lane)...>(a, b);
+}
+
+// Lane i takes value number source(i) of `a` followed by `b`. `source` is a lambda that captures nothing.
+template <class Source>
+HLA_INLINE Vec pick_by(Vec a, Vec b, Source source) {
+  return pick_by(a, b, source, std::make_integer_sequence<int, kLanes>{});
 }
 
 // The even-numbered, or odd-numbered, values of `a` followed by `b`.
-HLA_INLINE Vec evens(Vec a, Vec b) { return alternate<0>(a, b, std::make_integer_sequence<int, kLanes>{}); }
-HLA_INLINE Vec odds(Vec a, Vec b) { return alternate<1>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+HLA_INLINE Vec evens(Vec a, Vec b) {
+  return pick_by(a, b, [](int i) { return 2 * i; });
+}
+HLA_INLINE Vec odds(Vec a, Vec b) {
+  return pick_by(a, b, [](int i) { return 2 * i + 1; });
+}
 
-// Lane r of to[i] becomes rows[r][at + i].
-HLA_INLINE void load_transposed(const float* const* rows, Index at, Vec (&to)[kLanes]) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  // Moves between 128-bit halves are slow, so the loads do them.
+// Swaps lane i of v[r] with lane r of v[i]. Only bits move, so they need not be floats.
+HLA_INLINE void transpose(Vec (&v)[kLanes]) {
+  // First within each 128 bits, where every instruction set has its fastest shuffles.
   HLA_UNROLL
-  for (int i = 0; i < kLanes; i += 4) {
-    const auto half = [&](int r) { return load_as<__m128>(rows[r] + at + i); };
-    const auto two = [&](int r) { return _mm256_set_m128(half(r + 4), half(r)); };
-    const Vec a = _mm256_shuffle_ps(two(0), two(1), 0x44), b = _mm256_shuffle_ps(two(2), two(3), 0x44);
-    const Vec c = _mm256_shuffle_ps(two(0), two(1), 0xee), d = _mm256_shuffle_ps(two(2), two(3), 0xee);
-    to[i] = _mm256_shuffle_ps(a, b, 0x88), to[i + 1] = _mm256_shuffle_ps(a, b, 0xdd);
-    to[i + 2] = _mm256_shuffle_ps(c, d, 0x88), to[i + 3] = _mm256_shuffle_ps(c, d, 0xdd);
+  for (int r = 0; r < kLanes; r += 4) {
+    const auto low = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * kLanes; };
+    const auto high = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * kLanes + 2; };
+    const auto first = [](int i) { return i / 4 * 4 + i % 2 + i % 4 / 2 * kLanes; };
+    const auto second = [](int i) { return i / 4 * 4 + i % 2 + i % 4 / 2 * kLanes + 2; };
+    const Vec a = pick_by(v[r], v[r + 1], low), b = pick_by(v[r + 2], v[r + 3], low);
+    const Vec c = pick_by(v[r], v[r + 1], high), d = pick_by(v[r + 2], v[r + 3], high);
+    v[r] = pick_by(a, b, first), v[r + 1] = pick_by(a, b, second);
+    v[r + 2] = pick_by(c, d, first), v[r + 3] = pick_by(c, d, second);
   }
-#else
   HLA_UNROLL
-  for (int r = 0; r < kLanes; ++r) to[r] = load(rows[r] + at);
-  for (int left = kLanes; left > 1; left /= 2) {
-    Vec next[kLanes];
+  for (int apart = 4; apart < kLanes; apart *= 2) {
     HLA_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[i] = evens(to[2 * i], to[2 * i + 1]);
-      next[i + kLanes / 2] = odds(to[2 * i], to[2 * i + 1]);
+    for (int pair = 0; pair < kLanes / 2; ++pair) {
+      const int r = pair / apart * 2 * apart + pair % apart;
+      const Vec a = v[r], b = v[r + apart];
+      v[r] = pick_by(a, b, [](int i) { return (i / 4 * 8 + i % 4) % (2 * kLanes); });
+      v[r + apart] = pick_by(a, b, [](int i) { return (i / 4 * 8 + i % 4 + 4) % (2 * kLanes); });
     }
-    std::copy_n(next, kLanes, to);
   }
-#endif
 }
 
 // One level of sum_each, at which each vector's sum is still spread over Width lanes.
@@ -177,6 +252,14 @@ HLA_INLINE void sum_each(Vec* v) {
 HLA_INLINE float sum(Vec v) {
   sum_each<1>(&v);
   return v[0];
+}
+
+// Returns the greatest lane in every lane. `greater` takes two vectors, and returns the greater of each pair.
+template <int Apart = kLanes / 2, class Greater>
+HLA_INLINE Vec greatest(Vec v, Greater greater) {
+  v = greater(v, pick_by(v, v, [](int i) { return i ^ Apart; }));
+  if constexpr (Apart > 1) return greatest<Apart / 2>(v, greater);
+  return v;
 }
 
 inline float dot(const float* a, const float* b, Index count) {

@@ -94,13 +94,13 @@ ffi::Error recurrence(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats
 // The short causal convolution over one head's channels. Rows of the inputs are `inputs_stride`
 // apart, and those of the history and the weights `stride`.
 struct Convolution {
-  const float* inputs;  // from the sequence's first token in this step
+  Reals inputs;         // from the sequence's first token in this step
   float* history;       // the taps - 1 inputs before that
   const Reals& weights;
   Index weights_at, taps, width, inputs_stride, stride;
 
-  const float* input(Index token) const {
-    return token < 0 ? history + (token + taps - 1) * stride : inputs + token * inputs_stride;
+  Reals input(Index token) const {
+    return token < 0 ? Reals(history + (token + taps - 1) * stride) : inputs.from(token * inputs_stride);
   }
 
   void apply(Index token, float* to) const {
@@ -108,7 +108,7 @@ struct Convolution {
       Vec total{};
       for (Index tap = 0; tap < taps; ++tap) {
         const Vec weight = weights.load(weights_at + tap * stride + i, width - i);
-        total = fma(weight, load(input(token + tap + 1 - taps) + i, width - i), total);
+        total = fma(weight, input(token + tap + 1 - taps).load(i, width - i), total);
       }
       store(to + i, silu(total));
     }
@@ -119,8 +119,7 @@ struct Convolution {
   }
 
   void remember(Index tokens) const {
-    for (Index row = 0; row < taps - 1; ++row)
-      std::copy_n(input(tokens + row + 1 - taps), width, history + row * stride);
+    for (Index row = 0; row < taps - 1; ++row) input(tokens + row + 1 - taps).copy(0, width, history + row * stride);
   }
 };
 
@@ -130,14 +129,14 @@ void normalise(float* x, Index width, float scale) {
 }
 
 // Rows of one head lie far apart, where the hardware does not prefetch.
-void prefetch_row(const float* row, Index width) {
-  for (Index i = 0; i < width; i += 16) __builtin_prefetch(row + i, 0, 2);
+void prefetch_row(const Reals row, Index width) {
+  for (Index i = 0; i < width * row.value_bytes(); i += kLineBytes) __builtin_prefetch(row.address(0) + i, 0, 2);
 }
 
 // Runs a KDA layer between its projections. A lower bound of zero selects the softplus decay.
-ffi::Error gated(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats decay, Floats beta, Floats gate,
+ffi::Error gated(ffi::ThreadPool pool, Any q, Any k, Any v, Floats decay, Floats beta, Any gate,
                  Any taps_buffer, Any log_rate_buffer, Any bias_buffer, Any gain_buffer, Ints edges, Ints past,
-                 Ints slots, Floats, Floats, float lower_bound, int64_t silu_gate, float eps, FloatsOut result,
+                 Ints slots, Floats, Floats, float lower_bound, int64_t silu_gate, float eps, AnyOut result,
                  FloatsOut states, FloatsOut histories) {
   const Boundaries sequences(edges);
   HLA_REQUIRE(sequences.fit(dim(q, 0)), kBadBoundaries);
@@ -148,7 +147,8 @@ ffi::Error gated(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats deca
   const Index key_heads = dim(q, 1), keys = dim(q, 2), heads = dim(v, 1), values = dim(v, 2), decays = dim(decay, 2);
   const Index sharing = heads / key_heads, taps = dim(taps_buffer, 0), channels = dim(taps_buffer, 2);
   const Reals tap_weights(taps_buffer), log_rates(log_rate_buffer), biases(bias_buffer), gains(gain_buffer);
-  float* out = writable(result, sequences.tokens(), dim(q, 0));
+  const Reals gates(gate);
+  const RealsOut out(result, sequences.tokens());
 
   const Index threads = threads_for(pool, 4 * sequences.tokens() * heads * keys * values);
   parallel_for(pool, threads, sequences.count() * key_heads, [&](Index item) {
@@ -157,9 +157,9 @@ ffi::Error gated(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats deca
     if (length == 0) return;
     const Index slot = slots.typed_data()[sequence], first_head = key_head * sharing;
     // The convolution of `width` of this key head's channels, from `channel` on, read from `head` of `inputs`.
-    const auto convolution = [&](const Floats& inputs, Index head, Index channel, Index width) {
+    const auto convolution = [&](const Any& inputs, Index head, Index channel, Index width) {
       const Index stride = key_heads * channels, at = key_head * channels + channel;
-      const float* from = inputs.typed_data() + (start * dim(inputs, 1) + head) * dim(inputs, 2);
+      const Reals from = Reals(inputs).from((start * dim(inputs, 1) + head) * dim(inputs, 2));
       float* history = histories->typed_data() + slot * (taps - 1) * stride + at;
       return Convolution{from, history, tap_weights, at, taps, width, dim(inputs, 1) * dim(inputs, 2), stride};
     };
@@ -182,8 +182,8 @@ ffi::Error gated(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats deca
     // `at` counts heads, from the step's first token.
     const auto prepare_gates = [&](Index head, float rate, Index at, Index t) {
       const float* z = decay.typed_data() + at * decays;
-      prefetch_row(gate.typed_data() + at * values, values);
-      prefetch_row(z + 4 * heads * decays, decays);
+      prefetch_row(gates.from(at * values), values);
+      prefetch_row(Reals(z + 4 * heads * decays), decays);
       float* keep = chunk.decay + t * chunk.stride;
       for (Index i = 0; i < decays; i += kLanes) {
         const Vec biased = load(z + i, decays - i) + biases.load(head * decays + i, decays - i);
@@ -196,8 +196,8 @@ ffi::Error gated(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats deca
       const float* read = chunk.out + t * chunk.stride;
       const float factor = 1 / std::sqrt(dot(read, read, values) / values + eps);
       for (Index i = 0; i < values; i += kLanes) {
-        const Vec z = load(gate.typed_data() + at * values + i, values - i), open = silu_gate ? silu(z) : sigmoid(z);
-        store(out + at * values + i, load(read + i) * factor * gains.load(i, values - i) * open, values - i);
+        const Vec z = gates.load(at * values + i, values - i), open = silu_gate ? silu(z) : sigmoid(z);
+        out.store(at * values + i, load(read + i) * factor * gains.load(i, values - i) * open, values - i);
       }
     };
     for (Index done = 0; done < length; done += kChunk) {
@@ -220,14 +220,15 @@ ffi::Error gated(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats deca
   return ffi::Error::Success();
 }
 
-#define HLA_TOKENS .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-HLA_HANDLER(hla_kda, recurrence, HLA_TOKENS.Arg<Ints>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+HLA_HANDLER(hla_kda, recurrence,
+            .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                .Arg<Ints>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
 HLA_HANDLER(hla_gated_kda, gated,
-            HLA_TOKENS.Arg<Floats>()
+            .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Floats>().Arg<Floats>().Arg<Any>()
                 .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
                 .Arg<Ints>().Arg<Ints>().Arg<Ints>()
                 .Arg<Floats>().Arg<Floats>()
                 .Attr<float>("lower_bound").Attr<int64_t>("silu_gate").Attr<float>("eps")
-                .Ret<Floats>().Ret<Floats>().Ret<Floats>());
+                .Ret<Any>().Ret<Floats>().Ret<Floats>());
 
 }  // namespace hla::kda

@@ -2,7 +2,7 @@
 
 from jaxtyping import Array
 
-from pallas_kernels.cpu.library import Library, as_float32, as_stored, floats
+from pallas_kernels.cpu.library import Library, as_float32, as_stored, floats, stored_like
 from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
 from pallas_kernels.sequences import Sequences
 
@@ -33,10 +33,12 @@ def gated_kda(
     silu_gate: bool,
     eps: float,
 ) -> tuple[Array, KdaState]:
-    read = (*as_float32(*inputs), *as_stored(*weights), sequences.boundaries, sequences.past, sequences.slots)
+    q, k, v, decay, beta, gate = inputs
+    layout = sequences.boundaries, sequences.past, sequences.slots
+    read = *as_stored(q, k, v), *as_float32(decay, beta), *as_stored(gate, *weights), *layout
     out, *advanced = library.call(
         "gated_kda",
-        [floats(*x.shape) for x in (inputs.v, *state)],
+        [stored_like(v.dtype, *v.shape), *(floats(*x.shape) for x in state)],
         *read,
         *state,
         aliases={len(read): 1, len(read) + 1: 2},
@@ -44,4 +46,4 @@ def gated_kda(
         silu_gate=silu_gate,
         eps=float(eps),
     )
-    return out.astype(inputs.v.dtype), KdaState(*advanced)
+    return out.astype(v.dtype), KdaState(*advanced)

@@ -1,20 +1,24 @@
 """Matmuls with weights as they are stored, `[outputs, inputs]`, accumulated in float32.
 
 Where an operator takes `rows`, only that many rows of `x` are in use. The rest give zeros, and
-the `native` backend spends no time on them.
+the `native` backend spends no time on them. A result is in `dtype`, or else in that of `x`.
 """
+
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.dispatch import Operator
+from pallas_kernels.backends import chosen_backend, is_native
+from pallas_kernels.dispatch import NativeOperator, Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, require_weight
 from pallas_kernels.sequences import require_boundaries, row_count
 
 _DENSE = Operator(__name__, "matmul")
+_SEVERAL = NativeOperator(__name__, "matmuls")
 _GROUPED = Operator(__name__, "grouped_matmul")
 _MLP = Operator(__name__, "gated_mlp")
 _ROUTED = Operator(__name__, "routed_mlp")
@@ -28,13 +32,32 @@ def matmul(
     dtype: DTypeLike | None = None,
     backend: str = "auto",
 ) -> Float[Array, "tokens *heads outputs"]:
-    """Returns `x` times the transpose of `weight`, in `dtype` or else that of `x`.
+    """Returns `x` times the transpose of `weight`.
 
     With an axis of heads in both, each head has a matrix of its own.
     """
     require_shape("x", x, (None,) * (3 if x.ndim == 3 else 2))
     require_weight("weight", weight, (*x.shape[1:-1], None, x.shape[-1]))
-    return _DENSE(backend, x, weight, row_count(rows, x)).astype(dtype or x.dtype)
+    return _DENSE(backend, x, weight, row_count(rows, x), dtype=jnp.dtype(dtype or x.dtype))
+
+
+def matmuls(
+    x: Float[Array, "tokens inputs"],
+    weights: Sequence[Weight],
+    dtypes: Sequence[DTypeLike | None],
+    *,
+    rows: Int[Array, ""] | int | None = None,
+    backend: str = "auto",
+) -> tuple[Float[Array, "tokens _"], ...]:
+    """Returns `matmul` of `x` with each weight, in its dtype. On `native` that is one kernel."""
+    wanted = tuple(jnp.dtype(dtype or x.dtype) for dtype in dtypes)
+    if not is_native(chosen_backend(backend)):
+        pairs = zip(weights, wanted, strict=True)
+        return tuple(matmul(x, weight, rows=rows, dtype=dtype, backend=backend) for weight, dtype in pairs)
+    require_shape("x", x, (None, None))
+    for weight in weights:
+        require_weight("weight", weight, (None, x.shape[1]))
+    return _SEVERAL(backend, x, tuple(weights), row_count(rows, x), dtype=wanted)
 
 
 def grouped_matmul(
@@ -64,11 +87,13 @@ def gated_mlp(
     *,
     activation: Activation,
     rows: Int[Array, ""] | int | None = None,
+    dtype: DTypeLike | None = None,
     backend: str = "auto",
 ) -> Float[Array, "tokens outputs"]:
     """Computes `down(activation(gate(x), up(x)))`."""
     _require_mlp(x, gate, up, down, stack=())
-    return _MLP(backend, x, gate, up, down, row_count(rows, x), activation=activation).astype(x.dtype)
+    out = _MLP(backend, x, gate, up, down, row_count(rows, x), activation=activation)
+    return out.astype(dtype or x.dtype)
 
 
 def routed_mlp(
@@ -81,6 +106,7 @@ def routed_mlp(
     *,
     activation: Activation,
     rows: Int[Array, ""] | int | None = None,
+    dtype: DTypeLike | None = None,
     backend: str = "auto",
 ) -> Float[Array, "tokens outputs"]:
     """Runs MoE experts, stacks of gated MLPs: sums each token's `experts`, weighted by `shares`.
@@ -92,7 +118,7 @@ def routed_mlp(
     require_shape("shares", shares, experts.shape)
     routing = jnp.asarray(experts, jnp.int32), jnp.asarray(shares, jnp.float32)
     out = _ROUTED(backend, x, gate, up, down, *routing, row_count(rows, x), activation=activation)
-    return out.astype(x.dtype)
+    return out.astype(dtype or x.dtype)
 
 
 def _require_mlp(x: Array, gate: Weight, up: Weight, down: Weight, stack: tuple[int, ...]) -> None:

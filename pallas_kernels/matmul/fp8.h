@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-#include "pallas_kernels/matmul/formats.h"
+#include "pallas_kernels/matmul/float_readers.h"
 
 namespace hla::matmul {
 
@@ -27,7 +27,7 @@ struct Fp8Table {
   }
 };
 
-// With Regular blocks, whose sides are powers of two and hold whole steps, a step has one scale.
+// With Regular blocks, whose sides are powers of two and hold whole steps or rows, a step has one scale.
 template <bool Regular>
 struct Fp8Reader {
   using Order = EvenOdd;

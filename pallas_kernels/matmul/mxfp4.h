@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "pallas_kernels/matmul/formats.h"
+#include "pallas_kernels/matmul/float_readers.h"
 
 namespace hla::matmul {
 
@@ -13,13 +13,9 @@ struct Mxfp4Table {
   alignas(64) uint8_t bfloat16_bytes[256][2][16];  // the low bytes, then the high; no bit is lost
 
   Mxfp4Table() {
-    constexpr float kMagnitudes[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
     for (int scale = 0; scale < 256; ++scale) {
-      for (int code = 0; code < 8; ++code) {
-        values[scale][code] = scale == 255 ? NAN : std::ldexp(kMagnitudes[code], scale - 127);
-        values[scale][code + 8] = -values[scale][code];
-      }
       for (int code = 0; code < 16; ++code) {
+        values[scale][code] = scale == 255 ? NAN : std::ldexp(kE2m1[code], scale - 127);
         const auto bits = load_as<uint32_t>(&values[scale][code]);
         bfloat16_bytes[scale][0][code] = bits >> 16;
         bfloat16_bytes[scale][1][code] = bits >> 24;

@@ -10,56 +10,79 @@ namespace hla::matmul {
 
 thread_local Scratch first_product, second_product;
 
+constexpr Index kRunsPerThread = 12;  // enough that threads finish together
+
+std::vector<Weights> all_weights(const ffi::RemainingArgs& buffers, Descriptions descriptions) {
+  std::vector<Weights> all;
+  for (size_t nth = 0; nth < buffers.size() / 3; ++nth) all.emplace_back(buffers, descriptions, nth);
+  return all;
+}
+
 // A block and where its results go.
 struct Job {
   Block block;
-  float* out;
-  Index out_stride;
+  const Weights* weights;
+  RealsOut out;
+  Index out_at, out_stride;
+
+  Index operations() const { return block.rows * weights->outputs * weights->inputs; }
+  ColumnRuns runs(Index wanted) const { return {weights->outputs, wanted, column_unit(*weights, block.rows)}; }
 };
 
-Index threads_for_jobs(const ffi::ThreadPool& pool, const std::vector<Job>& jobs, const Weights& weights) {
-  Index rows = 0;
-  for (const Job& job : jobs) rows += job.block.rows;
-  return threads_for(pool, rows * weights.outputs * weights.inputs);
+Index operations(const std::vector<Job>& jobs) {
+  return std::transform_reduce(jobs.begin(), jobs.end(), Index{0}, std::plus{}, std::mem_fn(&Job::operations));
 }
 
 // Calls body(job, first column, columns) on the pool, over all the jobs' outputs.
 template <class Body>
-void for_each_run(ffi::ThreadPool& pool, const std::vector<Job>& jobs, const Weights& weights, Body body) {
-  const Index threads = threads_for_jobs(pool, jobs, weights);
-  const ColumnRuns runs(weights.outputs, jobs.size(), threads);
-  parallel_for(pool, threads, jobs.size() * runs.count, [&](Index item) {
-    body(jobs[item / runs.count], runs.first(item % runs.count), runs.columns(item % runs.count));
+void for_each_run(ffi::ThreadPool& pool, const std::vector<Job>& jobs, Body body) {
+  const Index total = operations(jobs), threads = threads_for(pool, total);
+  const Index run_operations = threads == 1 ? total : ceil_div(total, kRunsPerThread * threads);
+  std::vector<std::tuple<const Job*, Index, Index>> items;
+  for (const Job& job : jobs) {
+    const ColumnRuns runs = job.runs(ceil_div(job.operations(), run_operations));
+    for (Index run = 0; run < runs.count; ++run) items.emplace_back(&job, runs.first(run), runs.columns(run));
+  }
+  parallel_for(pool, threads, items.size(), [&](Index item) {
+    const auto [job, first, columns] = items[item];
+    body(*job, first, columns);
   });
 }
 
-void multiply(ffi::ThreadPool& pool, const std::vector<Job>& jobs, const Weights& weights) {
-  for_each_run(pool, jobs, weights, [&](const Job& job, Index first, Index columns) {
-    const Product product(job.block, weights, first, columns, first_product);
-    for (Index r = 0; r < job.block.rows; ++r) product.copy_row(r, job.out + r * job.out_stride + first);
+void multiply(ffi::ThreadPool& pool, const std::vector<Job>& jobs) {
+  for_each_run(pool, jobs, [&](const Job& job, Index first, Index columns) {
+    const Product product(job.block, *job.weights, first, columns, first_product);
+    float spare[kBlockColumns];
+    for (Index r = 0; r < job.block.rows; ++r)
+      job.out.copy(job.out_at + r * job.out_stride + first, columns, Reals(product.row(r, spare)));
   });
 }
 
-// x [rows, heads, inputs] and weights [groups * heads, outputs, inputs]. A dense product has one
-// group and one head.
-ffi::Error grouped(ffi::ThreadPool pool, Floats x, Any values, Any scales, Ints edges, Formats formats,
-                   FloatsOut result) {
-  const Weights weights(values, scales, formats, 0);
+// x [rows, heads, inputs] times each of the weights [groups * heads, outputs, inputs], into a result for each. A dense
+// product has one group and one head.
+ffi::Error grouped(ffi::ThreadPool pool, Any x, Ints edges, ffi::RemainingArgs buffers, Descriptions descriptions,
+                   ffi::RemainingRets results) {
+  const std::vector<Weights> all = all_weights(buffers, descriptions);
   const Boundaries groups(edges);
   HLA_REQUIRE(groups.fit(dim(x, 0)), kBadBoundaries);
-  const Index heads = dim(x, 1), inputs = weights.inputs, outputs = weights.outputs;
-  float* out = writable(result, groups.tokens(), dim(x, 0));
+  const Index heads = dim(x, 1), inputs = dim(x, 2);
+  std::vector<RealsOut> outs;
+  for (size_t nth = 0; nth < all.size(); ++nth) {
+    AnyOut result = *results.get<Any>(nth);
+    outs.emplace_back(result, groups.tokens());
+  }
   std::vector<Job> jobs;
   for (Index group = 0; group < groups.count(); ++group) {
-    cut_rows(groups.length(group), [&](Index first, Index rows) {
+    cut_rows(groups.length(group), all, [&](Index first, Index rows) {
       for (Index head = 0; head < heads; ++head) {
         const Index at = (groups.start(group) + first) * heads + head;
-        const Block block{x.typed_data() + at * inputs, heads * inputs, nullptr, rows, group * heads + head};
-        jobs.push_back({block, out + at * outputs, heads * outputs});
+        const Block block{Reals(x).from(at * inputs), heads * inputs, nullptr, rows, group * heads + head};
+        for (size_t nth = 0; nth < all.size(); ++nth)
+          jobs.push_back({block, &all[nth], outs[nth], at * all[nth].outputs, heads * all[nth].outputs});
       }
     });
   }
-  multiply(pool, jobs, weights);
+  multiply(pool, jobs);
   return ffi::Error::Success();
 }
 
@@ -74,42 +97,41 @@ struct Activation {
   }
 };
 
-void expand(ffi::ThreadPool& pool, const std::vector<Job>& jobs, const Weights& gate, const Weights& up,
-            Activation activation) {
-  for_each_run(pool, jobs, gate, [&](const Job& job, Index first, Index columns) {
-    const Product gates(job.block, gate, first, columns, first_product);
+// Computes the hidden activations. The jobs' own weights are the gate.
+void expand(ffi::ThreadPool& pool, const std::vector<Job>& jobs, const Weights& up, Activation activation) {
+  for_each_run(pool, jobs, [&](const Job& job, Index first, Index columns) {
+    const Product gates(job.block, *job.weights, first, columns, first_product);
     const Product ups(job.block, up, first, columns, second_product);
-    float a[kBlockColumns], b[kBlockColumns];
+    float spares[2][kBlockColumns];
     for (Index r = 0; r < job.block.rows; ++r) {
-      gates.copy_row(r, a);
-      ups.copy_row(r, b);
-      float* to = job.out + r * job.out_stride + first;
+      const float *a = gates.row(r, spares[0]), *b = ups.row(r, spares[1]);
+      const Index at = job.out_at + r * job.out_stride + first;
       for (Index c = 0; c < columns; c += kLanes)
-        store(to + c, activation(load(a + c, columns - c), load(b + c, columns - c)), columns - c);
+        job.out.store(at + c, activation(load(a + c, columns - c), load(b + c, columns - c)), columns - c);
     }
   });
 }
 
-// `hidden` is scratch memory for the hidden activations of one wave of rows at a time.
-ffi::Error mlp(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_scales, Any up_values, Any up_scales,
-               Any down_values, Any down_scales, Ints edges, Formats formats, float gate_cap, float up_cap, float limit,
-               FloatsOut result, FloatsOut hidden) {
-  const Weights gate(gate_values, gate_scales, formats, 0), up(up_values, up_scales, formats, 1);
-  const Weights down(down_values, down_scales, formats, 2);
+// The weights are gate, up and down. `hidden` is scratch memory for the activations of one wave of rows at a time.
+ffi::Error mlp(ffi::ThreadPool pool, Any x, Ints edges, ffi::RemainingArgs buffers, Descriptions descriptions,
+               float gate_cap, float up_cap, float limit, FloatsOut result, FloatsOut hidden) {
+  const std::vector<Weights> all = all_weights(buffers, descriptions);
+  const Weights &gate = all[0], &up = all[1], &down = all[2];
   const Boundaries used(edges);
   HLA_REQUIRE(used.fit(dim(x, 0)), kBadBoundaries);
-  float *out = writable(result, used.tokens(), dim(x, 0)), *between = writable(hidden);
+  const RealsOut out(writable(result, used.tokens(), dim(x, 0)));
+  float* between = writable(hidden);
   const Index wave = dim(*hidden, 0);
   for (Index start = 0; start < used.tokens(); start += wave) {
     std::vector<Job> widen, narrow;
-    cut_rows(std::min(wave, used.tokens() - start), [&](Index first, Index rows) {
-      const float* from = x.typed_data() + (start + first) * gate.inputs;
-      float* middle = between + first * gate.outputs;
-      widen.push_back({{from, gate.inputs, nullptr, rows, 0}, middle, gate.outputs});
-      narrow.push_back({{middle, gate.outputs, nullptr, rows, 0}, out + (start + first) * down.outputs, down.outputs});
+    cut_rows(std::min(wave, used.tokens() - start), all, [&](Index first, Index rows) {
+      const Block inputs{Reals(x).from((start + first) * gate.inputs), gate.inputs, nullptr, rows, 0};
+      const Block middle{Reals(between + first * gate.outputs), gate.outputs, nullptr, rows, 0};
+      widen.push_back({inputs, &gate, RealsOut(between), first * gate.outputs, gate.outputs});
+      narrow.push_back({middle, &down, out, (start + first) * down.outputs, down.outputs});
     });
-    expand(pool, widen, gate, up, {gate_cap, up_cap, limit});
-    multiply(pool, narrow, down);
+    expand(pool, widen, up, {gate_cap, up_cap, limit});
+    multiply(pool, narrow);
   }
   return ffi::Error::Success();
 }
@@ -136,18 +158,22 @@ struct Assignments {
 
 // Adds the experts' weighted outputs to their tokens. A thread owns a run of columns and takes the
 // experts in order, so the sum needs no lock and has a fixed order.
-void combine(ffi::ThreadPool& pool, const std::vector<Job>& expanded, const Weights& down, const Assignments& assigned,
-             float* out) {
-  const Index threads = threads_for_jobs(pool, expanded, down);
-  const ColumnRuns runs(down.outputs, 1, threads);
+void combine(ffi::ThreadPool& pool, const std::vector<Job>& expanded, const float* hidden, const Weights& down,
+             const Assignments& assigned, float* out) {
+  if (expanded.empty()) return;
+  // Each run prepares every expert's rows again, so there are few.
+  const Index threads = threads_for(pool, operations(expanded));
+  const ColumnRuns runs(down.outputs, threads == 1 ? 1 : 3 * threads, column_unit(down, kBlockRows));
   parallel_for(pool, threads, runs.count, [&](Index run) {
     const Index first = runs.first(run), columns = runs.columns(run);
-    float row[kBlockColumns];
-    for (const auto& [source, hidden, stride] : expanded) {
-      const Product product({hidden, stride, nullptr, source.rows, source.matrix}, down, first, columns, first_product);
+    float spare[kBlockColumns];
+    for (const Job& job : expanded) {
+      const Block& source = job.block;
+      const Block middle{Reals(hidden + job.out_at), job.out_stride, nullptr, source.rows, source.matrix};
+      const Product product(middle, down, first, columns, first_product);
       const float* shares = assigned.shares.data() + (source.picks - assigned.tokens.data());
       for (Index r = 0; r < source.rows; ++r) {
-        product.copy_row(r, row);
+        const float* row = product.row(r, spare);
         float* to = out + source.picks[r] * down.outputs + first;
         for (Index c = 0; c < columns; c += kLanes)
           store(to + c, fma(splat(shares[r]), load(row + c, columns - c), load(to + c, columns - c)), columns - c);
@@ -156,14 +182,14 @@ void combine(ffi::ThreadPool& pool, const std::vector<Job>& expanded, const Weig
   });
 }
 
-ffi::Error experts(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_scales, Any up_values, Any up_scales,
-                   Any down_values, Any down_scales, Ints edges, Ints ids, Floats shares, Formats formats, float gate_cap,
-                   float up_cap, float limit, FloatsOut result, FloatsOut hidden) {
-  const Weights gate(gate_values, gate_scales, formats, 0), up(up_values, up_scales, formats, 1);
-  const Weights down(down_values, down_scales, formats, 2);
+ffi::Error experts(ffi::ThreadPool pool, Any x, Ints edges, Ints ids, Floats shares, ffi::RemainingArgs buffers,
+                   Descriptions descriptions, float gate_cap, float up_cap, float limit, FloatsOut result,
+                   FloatsOut hidden) {
+  const std::vector<Weights> all = all_weights(buffers, descriptions);
+  const Weights &gate = all[0], &up = all[1], &down = all[2];
   const Boundaries used(edges);
   HLA_REQUIRE(used.fit(dim(x, 0)), kBadBoundaries);
-  const Index count = dim(gate_values, 0), pairs = used.tokens() * dim(ids, 1), capacity = dim(*hidden, 0);
+  const Index count = gate.matrices, pairs = used.tokens() * dim(ids, 1), capacity = dim(*hidden, 0);
   const auto exists = [&](Index id) { return -1 <= id && id < count; };
   HLA_REQUIRE(std::all_of(ids.typed_data(), ids.typed_data() + pairs, exists), "an expert id is out of range");
   HLA_REQUIRE(capacity >= std::min(pairs, kBlockRows), "the working memory does not hold one block");
@@ -173,17 +199,17 @@ ffi::Error experts(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_sca
   std::vector<Job> wave;
   Index filled = 0;
   const auto finish_wave = [&] {
-    expand(pool, wave, gate, up, {gate_cap, up_cap, limit});
-    combine(pool, wave, down, assigned, out);
+    expand(pool, wave, up, {gate_cap, up_cap, limit});
+    combine(pool, wave, between, down, assigned, out);
     wave.clear();
     filled = 0;
   };
   for (Index expert = 0; expert < count; ++expert) {
-    cut_rows(assigned.edges[expert + 1] - assigned.edges[expert], [&](Index first, Index rows) {
+    cut_rows(assigned.edges[expert + 1] - assigned.edges[expert], all, [&](Index first, Index rows) {
       if (filled + rows > capacity) finish_wave();
       const int32_t* tokens = assigned.tokens.data() + assigned.edges[expert] + first;
-      wave.push_back(
-          {{x.typed_data(), gate.inputs, tokens, rows, expert}, between + filled * gate.outputs, gate.outputs});
+      const Block inputs{Reals(x), gate.inputs, tokens, rows, expert};
+      wave.push_back({inputs, &gate, RealsOut(between), filled * gate.outputs, gate.outputs});
       filled += rows;
     });
   }
@@ -191,13 +217,11 @@ ffi::Error experts(ffi::ThreadPool pool, Floats x, Any gate_values, Any gate_sca
   return ffi::Error::Success();
 }
 
-#define HLA_MATRIX .Arg<Any>().Arg<Any>()
-#define HLA_MLP_INPUTS .Arg<Floats>() HLA_MATRIX HLA_MATRIX HLA_MATRIX.Arg<Ints>()
-#define HLA_FORMATS .Attr<Formats>("formats")
-#define HLA_MLP_RESULTS \
-  HLA_FORMATS.Attr<float>("gate_cap").Attr<float>("up_cap").Attr<float>("limit").Ret<Floats>().Ret<Floats>()
-HLA_HANDLER(hla_matmul, grouped, .Arg<Floats>() HLA_MATRIX.Arg<Ints>() HLA_FORMATS.Ret<Floats>());
-HLA_HANDLER(hla_mlp, mlp, HLA_MLP_INPUTS HLA_MLP_RESULTS);
-HLA_HANDLER(hla_experts, experts, HLA_MLP_INPUTS.Arg<Ints>().Arg<Floats>() HLA_MLP_RESULTS);
+#define HLA_WEIGHTS .RemainingArgs().Attr<Descriptions>("weights")
+#define HLA_MLP_WEIGHTS HLA_WEIGHTS.Attr<float>("gate_cap").Attr<float>("up_cap").Attr<float>("limit")
+HLA_HANDLER(hla_matmul, grouped, .Arg<Any>().Arg<Ints>() HLA_WEIGHTS.RemainingRets());
+HLA_HANDLER(hla_mlp, mlp, .Arg<Any>().Arg<Ints>() HLA_MLP_WEIGHTS.Ret<Floats>().Ret<Floats>());
+HLA_HANDLER(hla_experts, experts,
+            .Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Floats>() HLA_MLP_WEIGHTS.Ret<Floats>().Ret<Floats>());
 
 }  // namespace hla::matmul

@@ -1,41 +1,76 @@
 """Calls into native.cc."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from pallas_kernels.cpu.library import Library, as_stored, floats, used_rows
+from pallas_kernels.cpu.library import Dot, Library, as_stored, floats, stored_like, used_rows
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.formats import Weight, quantized, unpacked
+from pallas_kernels.matmul.formats import Weight, format_name, quantized
+from pallas_kernels.matmul.int8_inputs import rounds_inputs
 
 WAVE_VALUES = 1 << 22  # an MLP's hidden activations that are held at once
-BLOCK_ROWS = 128  # rows in one block of the kernel
-_FORMATS = "float32", "bfloat16", "mxfp4", "fp8"  # in the order of `Format` in weights.h
+BLOCK_ROWS = 264  # the most rows in one block of a kernel
+_LEAST_GROUP = 16  # BF16 and INT8 arithmetic need groups that are multiples of this, or whole rows
+# In the order of `Format` in weights.h.
+_FORMATS = "float32", "bfloat16", "mxfp4", "fp8", "mxfp8", "nvfp4", "int4", "int8"
 
 
-def _ffi_operands(*weights: Any) -> tuple[list[Array], tuple[int, ...]]:
-    """Returns each weight's values and scales, and for each its format and block shape."""
-    arrays, formats = list[Array](), list[int]()
+def _dot(library: Library, weight: Any, x_dtype: DTypeLike) -> Dot:
+    """Chooses the instruction for a weight's products. With each, the product of two operands is exact."""
+    if (held := quantized(weight)) and held.block[1] % _LEAST_GROUP and held.block[1] != held.shape[-1]:
+        return Dot.FLOAT32
+    if rounds_inputs(weight):
+        return library.instructions.int8
+    has_bfloat16_codes = held.name in ("mxfp4", "nvfp4", "int4") if held else weight.dtype == jnp.bfloat16
+    return library.instructions.bfloat16 if has_bfloat16_codes and x_dtype == jnp.bfloat16 else Dot.FLOAT32
+
+
+def _call(
+    library: Library,
+    kernel: str,
+    results: Any,
+    arrays: Sequence[Array],
+    weights: Sequence[Any],
+    **options: Any,
+) -> Any:
+    """Calls a kernel whose first array is `x`. Each weight adds three arrays and a `Description`."""
+    (x,), nothing = as_stored(arrays[0]), jnp.zeros(0, jnp.uint8)
+    buffers, descriptions = list[Array](), list[int]()
     for weight in weights:
-        if (held := quantized(weight)) and held.name in _FORMATS:
-            arrays += held.packed, held.scale
-            formats += _FORMATS.index(held.name), *held.block
+        if held := quantized(weight):
+            third = getattr(held, "row_scale", getattr(held, "zero", None))
+            buffers += held.packed, held.scale, nothing if third is None else third
+            descriptions += _FORMATS.index(format_name(held)), *held.block
         else:
-            arrays += (values := as_stored(unpacked(weight))[0]), jnp.zeros(0, jnp.uint8)
-            formats += _FORMATS.index(values.dtype.name), 1, 1
-    return arrays, tuple(formats)
+            buffers += (values := as_stored(weight)[0]), nothing, nothing
+            descriptions += _FORMATS.index(values.dtype.name), 1, 1
+        descriptions += rounds_inputs(weight), _dot(library, weight, x.dtype)
+    return library.call(kernel, results, x, *arrays[1:], *buffers, weights=tuple(descriptions), **options)
+
+
+def _products(
+    library: Library, x: Array, weights: Sequence[Weight], boundaries: Array, dtypes: Sequence[DTypeLike]
+) -> tuple[Array, ...]:
+    results = [stored_like(t, *x.shape[:-1], w.shape[-2]) for w, t in zip(weights, dtypes, strict=True)]
+    return tuple(_call(library, "matmul", results, (x[:, None] if x.ndim == 2 else x, boundaries), weights))
 
 
 def grouped_matmul(library: Library, x: Array, weights: Weight, boundaries: Array) -> Array:
-    result = floats(*x.shape[:-1], weights.shape[-2])
-    by_head = (x[:, None] if x.ndim == 2 else x).astype(jnp.float32)
-    arrays, formats = _ffi_operands(weights)
-    return library.call("matmul", result, by_head, *arrays, boundaries, formats=formats)
+    return _products(library, x, [weights], boundaries, [jnp.float32])[0]
 
 
-def matmul(library: Library, x: Array, weight: Weight, rows: Array) -> Array:
-    return grouped_matmul(library, x, weight, used_rows(rows))
+def matmul(library: Library, x: Array, weight: Weight, rows: Array, dtype: Any = jnp.float32) -> Array:
+    return _products(library, x, [weight], used_rows(rows), [dtype])[0]
+
+
+def matmuls(
+    library: Library, x: Array, weights: Sequence[Weight], rows: Array, dtype: Sequence[DTypeLike]
+) -> tuple[Array, ...]:
+    return _products(library, x, weights, used_rows(rows), dtype)
 
 
 def _mlp(
@@ -50,15 +85,12 @@ def _mlp(
     outputs, hidden = weights[-1].shape[-2:]
     pairs = routing[0].size if routing else len(x)
     wave = min(pairs, BLOCK_ROWS * max(1, WAVE_VALUES // hidden // BLOCK_ROWS))
-    arrays, formats = _ffi_operands(*weights)
-    out, _ = library.call(
+    out, _ = _call(
+        library,
         kernel,
         (floats(len(x), outputs), floats(wave, hidden)),
-        x.astype(jnp.float32),
-        *arrays,
-        used_rows(rows),
-        *routing,
-        formats=formats,
+        (x, used_rows(rows), *routing),
+        weights,
         gate_cap=float(activation.gate_cap or 0),
         up_cap=float(activation.up_cap or 0),
         limit=float(activation.limit or 0),

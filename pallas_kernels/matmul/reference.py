@@ -15,6 +15,10 @@ def matmul(x: Array, weight: Weight, rows: Array) -> Array:
     return einsum("t...i,...oi->t...o", x, unpacked(weight).astype(jnp.float32))
 
 
+def matmuls(x: Array, weights: tuple[Weight, ...], rows: Array) -> tuple[Array, ...]:
+    return tuple(matmul(x, weight, rows) for weight in weights)
+
+
 def grouped_matmul(x: Array, weights: Weight, boundaries: Array) -> Array:
     def add_group(out: Array, group: tuple[Weight, Array, Array]) -> tuple[Array, None]:
         weight, start, end = group

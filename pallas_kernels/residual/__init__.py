@@ -1,14 +1,17 @@
-"""Norms, alone and fused with the mix of attention residuals. `rows` is as for `matmul`."""
+"""Norms, the mix of attention residuals, gates and residual sums. `rows` and `dtype` are as for `matmul`."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.dispatch import Operator
+from pallas_kernels.dispatch import NativeOperator, Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.sequences import row_count
 
 _NORM = Operator(__name__, "norm")
 _MIX_NORM = Operator(__name__, "mix_norm")
+_GATED_SUM = NativeOperator(__name__, "gated_sum")
+_ADD_TO_SUM = NativeOperator(__name__, "add_to_sum")
 
 
 def norm(
@@ -18,6 +21,7 @@ def norm(
     *,
     eps: float,
     rows: Int[Array, ""] | int | None = None,
+    dtype: DTypeLike | None = None,
     backend: str = "auto",
 ) -> Float[Array, "tokens width"]:
     """Applies RMSNorm, or with a `bias` LayerNorm, which also subtracts the mean."""
@@ -25,7 +29,7 @@ def norm(
     require_shape("gain", gain, x.shape[1:])
     if bias is not None:
         require_shape("bias", bias, x.shape[1:])
-    return _NORM(backend, x, gain, bias, row_count(rows, x), eps=eps).astype(x.dtype)
+    return _NORM(backend, x, gain, bias, row_count(rows, x), eps=eps, dtype=jnp.dtype(dtype or x.dtype))
 
 
 def mix_norm(
@@ -37,6 +41,7 @@ def mix_norm(
     *,
     eps: float,
     rows: Int[Array, ""] | int | None = None,
+    dtype: DTypeLike | None = None,
     backend: str = "auto",
 ) -> Float[Array, "tokens width"]:
     """Applies RMSNorm to a softmax-weighted average of the first `count` sources.
@@ -48,5 +53,39 @@ def mix_norm(
         require_shape(name, vector, sources.shape[2:])
     used = jnp.asarray(sources.shape[1] if rows is None else rows, jnp.int32)
     count = jnp.asarray(count, jnp.int32)
-    out = _MIX_NORM(backend, sources, count, score_gain, score_weight, gain, used, eps=eps)
-    return out.astype(sources.dtype)
+    arrays = sources, count, score_gain, score_weight, gain, used
+    return _MIX_NORM(backend, *arrays, eps=eps, dtype=jnp.dtype(dtype or sources.dtype))
+
+
+def gated_sum(
+    x: Float[Array, "tokens width"],
+    gate: Float[Array, "tokens #width"] | None,
+    base: Float[Array, "tokens width"] | None = None,
+    *,
+    rows: Int[Array, ""] | int | None = None,
+    dtype: DTypeLike | None = None,
+    backend: str = "auto",
+) -> Float[Array, "tokens width"]:
+    """Computes `base + x * sigmoid(gate)` in float32. Either the base or the gate may be left out."""
+    require_shape("x", x, (None, None))
+    if gate is not None and gate.shape != (len(x), 1):
+        require_shape("gate", gate, x.shape)
+    if base is not None:
+        require_shape("base", base, x.shape)
+    return _GATED_SUM(backend, base, x, gate, row_count(rows, x), dtype=jnp.dtype(dtype or x.dtype))
+
+
+def add_to_sum(
+    sums: Float32[Array, "sums tokens width"],
+    index: Int[Array, ""] | int,
+    x: Float[Array, "tokens width"],
+    *,
+    rows: Int[Array, ""] | int | None = None,
+    backend: str = "auto",
+) -> Float32[Array, "sums tokens width"]:
+    """Adds `x` to `sums[index]`, in place if the sums were donated."""
+    require_shape("sums", sums, (None, None, None))
+    require_shape("x", x, sums.shape[1:])
+    return _ADD_TO_SUM(
+        backend, sums.astype(jnp.float32), jnp.asarray(index, jnp.int32), x, row_count(rows, x)
+    )

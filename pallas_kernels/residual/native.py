@@ -1,14 +1,24 @@
 """Calls into native.cc."""
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from pallas_kernels.cpu.library import Library, as_float32, as_stored, floats, used_rows
+from pallas_kernels.cpu.library import Library, as_float32, as_stored, floats, stored_like, used_rows
 
 
-def norm(library: Library, x: Array, gain: Array, bias: Array | None, rows: Array, *, eps: float) -> Array:
-    vectors = as_stored(gain, jnp.zeros(0) if bias is None else bias)
-    return library.call("norm", floats(*x.shape), *as_float32(x), *vectors, used_rows(rows), eps=float(eps))
+def norm(
+    library: Library,
+    x: Array,
+    gain: Array,
+    bias: Array | None,
+    rows: Array,
+    *,
+    eps: float,
+    dtype: DTypeLike = jnp.float32,
+) -> Array:
+    arguments = *as_stored(x, gain, bias), used_rows(rows)
+    return library.call("norm", stored_like(dtype, *x.shape), *arguments, eps=float(eps))
 
 
 def mix_norm(
@@ -21,6 +31,18 @@ def mix_norm(
     rows: Array,
     *,
     eps: float,
+    dtype: DTypeLike = jnp.float32,
 ) -> Array:
     arguments = *as_float32(sources), count, *as_stored(score_gain, score_weight, gain), used_rows(rows)
-    return library.call("mix_norm", floats(*sources.shape[1:]), *arguments, eps=float(eps))
+    return library.call("mix_norm", stored_like(dtype, *sources.shape[1:]), *arguments, eps=float(eps))
+
+
+def gated_sum(
+    library: Library, base: Array | None, x: Array, gate: Array | None, rows: Array, *, dtype: DTypeLike
+) -> Array:
+    return library.call("gated_sum", stored_like(dtype, *x.shape), *as_stored(base, x, gate), used_rows(rows))
+
+
+def add_to_sum(library: Library, sums: Array, index: Array, x: Array, rows: Array) -> Array:
+    arguments = sums, index, *as_stored(x), used_rows(rows)
+    return library.call("add_to_sum", floats(*sums.shape), *arguments, aliases={0: 0})

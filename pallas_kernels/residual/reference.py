@@ -1,4 +1,4 @@
-"""Reference norms, and the reference mix of attention residuals."""
+"""Reference norms, mix of attention residuals, gates and residual sums."""
 
 import jax
 import jax.numpy as jnp
@@ -29,3 +29,12 @@ def mix_norm(
     present = (jnp.arange(len(sources)) < count)[:, None, None]
     shares = jax.nn.softmax(jnp.where(present, scores, -jnp.inf), axis=0)
     return norm(jnp.sum(shares * sources, axis=0), gain, None, rows, eps=eps)
+
+
+def gated_sum(base: Array | None, x: Array, gate: Array | None, rows: Array) -> Array:
+    out = x.astype(jnp.float32) * (1 if gate is None else jax.nn.sigmoid(gate.astype(jnp.float32)))
+    return zero_from(rows, out if base is None else base + out)
+
+
+def add_to_sum(sums: Array, index: Array, x: Array, rows: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(sums, sums[index] + zero_from(rows, x), index, axis=0)

@@ -15,7 +15,7 @@ def _backend(name, *marks):
     return pytest.param(name, marks=[pytest.mark.skipif(bool(problem), reason=problem), *marks])
 
 
-NATIVE = [_backend(name) for name in pk.BACKENDS if name.startswith("native:")]
+NATIVE = [_backend(f"native:{name}") for name in ("portable", "avx2", "avx512")]
 TILED = [
     _backend(name, pytest.mark.slow) for name in ("gpu:interpret", "ascend:interpret", "ascend:simulate")
 ]

@@ -22,6 +22,10 @@ class _EinsumBatch(ForwardBatch):
     def matmul(self, x: Array, matrix: Any, dtype: DTypeLike | None = None) -> Array:
         return jnp.einsum("...i,oi->...o" if matrix.ndim == 2 else "thi,hoi->tho", x, matrix)
 
+    @property
+    def _fuses_projections(self) -> bool:
+        return False
+
 
 class TowerBatch(_EinsumBatch):
     def attention(self, q: Array, pool: Array, block: int = 1, **options: Any) -> Array:

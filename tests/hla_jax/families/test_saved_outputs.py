@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from hla_jax.layers.rounding import rounded
+from pallas_kernels.arithmetic import rounded
 
 from support.checkpoints import copy_of, editing_json, load_small, within
 from support.family_cases import COMMITTED, check_against, committed

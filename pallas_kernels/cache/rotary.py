@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hla_jax.layers.rounding import rounded
+from pallas_kernels.arithmetic import rounded
 
 
 def rotate(

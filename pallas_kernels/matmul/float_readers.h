@@ -1,8 +1,8 @@
-// Readers of stored weights. Each turns one step of a row, 2 * kLanes values, into two float
-// vectors, in the order that its format gives for free. The activations are arranged to match.
+// Readers of stored weights, for the float32 kernel. Each turns one step of a row, 2 * kLanes values, into
+// two float vectors, in the order that its format gives for free. The activations are arranged to match.
 #pragma once
 
-#include "pallas_kernels/cpu/buffers.h"
+#include "pallas_kernels/matmul/weights.h"
 
 namespace hla::matmul {
 
@@ -29,9 +29,8 @@ HLA_INLINE Pair split_partial(const Value* from, Index count) {
 // `from` moves a reader to a row and column, and positions count values from there. A reader
 // decodes kSteps steps together: `at` is where they start, and `nth` picks one. Its values must
 // still be multiplied by kFactor, a power of two.
-template <class Ordered = EvenOdd>
 struct Float32Reader {
-  using Order = Ordered;
+  using Order = EvenOdd;
   static constexpr int kValuesPerLine = 16, kSteps = 1, kFactor = 1;
   const float* data;
   Index inputs;
@@ -52,6 +51,18 @@ struct Bfloat16Reader {
   HLA_INLINE Pair step(Index at, int) const { return split_bfloat16(load_as<Bits>(data + at)); }
   HLA_INLINE Pair partial(Index at, Index count) const { return split_partial(data + at, count); }
   HLA_INLINE void prefetch(Index at) const { __builtin_prefetch(data + at, 0, 2); }
+};
+
+// Reads a row of activations in the order of the weights' reader.
+template <class Order>
+struct InputReader {
+  static constexpr int kSteps = 1;
+  Reals row;
+
+  HLA_INLINE Pair step(Index at, int) const { return partial(at, kStep); }
+  HLA_INLINE Pair partial(Index at, Index count) const {
+    return Order::split(row.load(at, count), row.load(at + kLanes, count - kLanes));
+  }
 };
 
 }  // namespace hla::matmul

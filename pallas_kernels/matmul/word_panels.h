@@ -1,0 +1,153 @@
+// Panels: stored weights as words of BF16 or INT8, transposed so that each output has a vector lane.
+#pragma once
+
+#include "pallas_kernels/matmul/word_inputs.h"
+
+namespace hla::matmul {
+
+// Each unpacker turns a vector of stored words into kWords vectors of the dot product's words.
+struct Bfloat16Words {
+  static constexpr int kWords = 1;
+  HLA_INLINE Bits word(Bits stored, int) const { return stored; }
+};
+
+template <class Dot>
+struct Int8Words {
+  static constexpr int kWords = 1;
+  HLA_INLINE Bits word(Bits stored, int) const { return stored ^ Dot::kOffset * 0x01010101u; }
+};
+
+// The integer that a nibble stands for. For E2M1 it is twice the value, and the scale is halved.
+inline int nibble_integer(Format format, int code) { return format == Format::kInt4 ? code - 8 : 2 * kE2m1[code]; }
+
+// Replaces each byte, which is below 16, by that byte of the table. The table is repeated in each 128 bits.
+HLA_INLINE Bits look_up_bytes(Bits table, Bits codes) {
+#if defined(__AVX2__)
+  return (Bits)HLA_X86(shuffle_epi8)((X86Bits)table, (X86Bits)codes);
+#elif defined(__aarch64__)
+  return (Bits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+#else
+  uint8_t bytes[kVectorBytes];
+  for (int i = 0; i < kVectorBytes; ++i) bytes[i] = ((const uint8_t*)&table)[((const uint8_t*)&codes)[i]];
+  return load_as<Bits>(bytes);
+#endif
+}
+
+template <class Dot>
+struct NibblesAsInt8 {
+  using Table = uint8_t __attribute__((vector_size(kVectorBytes)));
+  static constexpr int kWords = 2;
+  Table table;
+
+  explicit NibblesAsInt8(Format format) {
+    for (int i = 0; i < kVectorBytes; ++i) table[i] = nibble_integer(format, i % 16) + Dot::kOffset;
+  }
+
+  HLA_INLINE Bits word(Bits stored, int nth) const { return look_up_bytes((Bits)table, stored >> 4 * nth & 0x0f0f0f0fu); }
+};
+
+struct NibblesAsBfloat16 {
+  using Table = uint16_t __attribute__((vector_size(64)));
+  static constexpr int kWords = 4;
+  Table table;
+
+  explicit NibblesAsBfloat16(Format format) {
+    for (int i = 0; i < 32; ++i) table[i] = ((Bits)splat(nibble_integer(format, i % 16)))[0] >> 16;
+  }
+
+  HLA_INLINE Bits word(Bits stored, int nth) const {
+    Bits codes = stored >> 4 * nth;
+#if defined(__AVX512F__)
+    return (Bits)_mm512_permutexvar_epi16((__m512i)codes, (__m512i)table);  // reads the low 5 bits of each half
+#else
+    for (int i = 0; i < kLanes; ++i) codes[i] = table[codes[i] & 15] | uint32_t(table[codes[i] >> 16 & 15]) << 16;
+    return codes;
+#endif
+  }
+};
+
+template <class Unpacker>
+const Unpacker& nibble_unpacker(Format format) {
+  static const Unpacker floats(Format::kMxfp4), integers(Format::kInt4);
+  return format == Format::kInt4 ? integers : floats;
+}
+
+// kLanes consecutive rows of weights. Lanes beyond the `count` that exist repeat the last.
+struct LaneRows {
+  Index first, count;
+  Index operator[](Index lane) const { return first + std::min(lane, count - 1); }
+};
+
+// Writes the words of `bytes` bytes of each row, from byte `begin` on, `stride` vectors apart. With `Stream` it also
+// prefetches as many bytes of the next rows, in the order of their addresses, which memory serves fastest.
+template <bool Stream, class Unpacker>
+void pack_rows(const Weights& weights, const Unpacker& given, LaneRows rows, Index begin, Index bytes, Bits* to,
+               Index stride) {
+  using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+  const Unpacker unpacker = given;
+  const Index row_bytes = weights.row_bytes;
+  const uint8_t* from = weights.data + rows.first * row_bytes + begin;
+  const uint8_t* ahead = weights.data + (rows.first + kLanes) * row_bytes + begin * kLanes;
+  for (; bytes > 0; bytes -= kVectorBytes, from += kVectorBytes, ahead += kLanes * kVectorBytes) {
+    Vec stored[kLanes];
+    const uint8_t* row = from;
+    const auto prefetch = [&](int r) {
+      if (Stream && r * kVectorBytes % kLineBytes == 0) __builtin_prefetch(ahead + r * kVectorBytes);
+    };
+    if (bytes >= kVectorBytes && rows.count >= kLanes) {
+      HLA_UNROLL
+      for (int r = 0; r < kLanes; ++r, row += row_bytes) stored[r] = load_as<Vec>(row), prefetch(r);
+    } else {
+      const Index count = std::min<Index>(bytes, kVectorBytes);
+      HLA_UNROLL
+      for (int r = 0; r < kLanes; ++r) {
+        stored[r] = (Vec)load_as<Bytes>(row, count), prefetch(r);
+        row += r + 1 < rows.count ? row_bytes : 0;
+      }
+    }
+    transpose(stored);
+    HLA_UNROLL
+    for (int i = 0; i < kLanes * Unpacker::kWords; ++i, to += stride)
+      *to = unpacker.word((Bits)stored[i / Unpacker::kWords], i % Unpacker::kWords);
+  }
+}
+
+// Returns the scales of up to kLanes groups of a row, from group `first` on, for the integers of its codes.
+HLA_INLINE Vec load_scales(const Weights& weights, Index row, Index first, Index count) {
+  const Index at = row * weights.groups + first;
+  if (weights.format == Format::kMxfp4)
+    return decode_e8m0(widen(load_as<QuarterBits>(weights.scale_bytes() + at, count))) * 0.5f;
+  const Vec scales = weights.scales.load(at, count);
+  return weights.row_scales ? scales * (weights.row_scales[row] * 0.5f) : scales;
+}
+
+HLA_INLINE Vec load_negated_zeros(const Weights& weights, Index row, Index first, Index count) {
+  const Bits bytes = widen(load_as<QuarterBits>(weights.zeros + row * weights.groups + first, count));
+  return to_floats(-((SignedBits)(bytes << 24) >> 24));
+}
+
+// Writes a vector for each segment of inputs `begin` to `end`, `stride` apart, with what `load` gives for its group.
+template <class Load>
+HLA_INLINE void pack_groups(const Weights& weights, LaneRows rows, Index begin, Index end, Index segment, Vec* to,
+                            Index stride, Load load) {
+  const Index size = weights.block_columns, last = ceil_div(end, size);
+  for (Index first = begin / size, at = begin; first < last; first += kLanes) {
+    Vec groups[kLanes];
+    const Index count = std::min<Index>(kLanes, last - first);
+    HLA_UNROLL
+    for (int r = 0; r < kLanes; ++r) groups[r] = load(weights, rows[r], first, count);
+    transpose(groups);
+    for (Index g = 0; g < count; ++g)
+      for (; at < std::min(end, (first + g + 1) * size); at += segment, to += stride) *to = groups[g];
+  }
+}
+
+inline void pack_scales(const Weights& weights, LaneRows rows, Index begin, Index end, Index segment, Vec* scales,
+                        Vec* zeros, Index stride) {
+  pack_groups(weights, rows, begin, end, segment, scales, stride, [](auto&&... all) { return load_scales(all...); });
+  if (!weights.zeros) return;
+  pack_groups(weights, rows, begin, end, segment, zeros, stride,
+              [](auto&&... all) { return load_negated_zeros(all...); });
+}
+
+}  // namespace hla::matmul

@@ -1,0 +1,202 @@
+// One thread's product of a block of activation rows with a run of weight rows, in BF16 or INT8 arithmetic.
+//
+// Each output has a vector lane. Its products are added in the order of the inputs within a segment, and the
+// segments' sums are then scaled and added in order. No number of rows or columns changes that order, so a token's
+// result does not depend on its batch.
+#pragma once
+
+#include "pallas_kernels/matmul/word_panels.h"
+
+namespace hla::matmul {
+
+// Up to this many rows a product is bound by memory. It then streams kLanes rows of weights at a time.
+constexpr Index kMostStreamedRows = 12;
+constexpr Index kPanelWords = 256, kStreamedScales = 2048;  // inputs of a panel, and of the scales of a stream
+
+// Prefetches part of each of a run of rows, a few lines at a time.
+class RowPrefetcher {
+ public:
+  RowPrefetcher() = default;
+  RowPrefetcher(const uint8_t* first, Index rows, Index row_bytes, Index bytes, Index calls)
+      : row_(first), rows_(rows), row_bytes_(row_bytes), bytes_(bytes) {
+    lines_ = ceil_div(rows * ceil_div(bytes, kLineBytes), calls);
+  }
+
+  HLA_INLINE void some() {
+    for (Index line = 0; line < lines_ && rows_ > 0; ++line) {
+      __builtin_prefetch(row_ + at_, 0, 2);
+      if ((at_ += kLineBytes) >= bytes_) at_ = 0, row_ += row_bytes_, --rows_;
+    }
+  }
+
+ private:
+  const uint8_t* row_ = nullptr;
+  Index rows_ = 0, row_bytes_ = 0, bytes_ = 0, at_ = 0, lines_ = 0;
+};
+
+// Packed weights: [words, vectors], and for a quantised format [segments, vectors] of scales and negated zero points.
+struct Panel {
+  const Bits* words;
+  const Vec *scales, *zeros;
+  Index word_count, segment_words;
+};
+
+// Adds the product of a tile of rows with a panel to `out`, whose rows are `stride` floats apart.
+template <class Dot, int Rows, int Vectors>
+void add_tile(const InputChunk<Dot::kValuesPerWord>* x, Panel panel, float* out, Index stride, RowPrefetcher& ahead) {
+  constexpr Index kChunkWords = kChunk / Dot::kValuesPerWord;
+  constexpr bool kIsInt8 = Dot::kValuesPerWord == 4;
+  for (Index left = panel.word_count; left > 0; left -= kChunkWords, x += Dot::kTileRows) {
+    if (Vectors > 1) ahead.some();
+    const Index end = std::min(left, kChunkWords);
+    for (Index at = 0, nth = 0; at < end; at += panel.segment_words, ++nth) {
+      typename Dot::Sum sums[Rows][Vectors];
+      const auto for_each = [&](auto body) {
+        HLA_UNROLL
+        for (int i = 0; i < Rows * Vectors; ++i) body(i / Vectors, i % Vectors);
+      };
+      for_each([&](int r, int v) { sums[r][v] = typename Dot::Sum{} + (kIsInt8 ? x[r].starts[nth] : 0); });
+      const Index words = std::min(panel.segment_words, end - at);
+      accumulate_words<Dot>(sums, x->words + at, sizeof *x, panel.words, words);
+      panel.words += words * Vectors;
+
+      const auto sum = [&](int r, int v) { return __builtin_convertvector(sums[r][v], Vec); };
+      const auto place = [&](int r, int v) { return out + r * stride + v * kLanes; };
+      if (!kIsInt8 && !panel.scales) {
+        for_each([&](int r, int v) { store(place(r, v), load(place(r, v)) + sum(r, v)); });
+        continue;
+      }
+      const auto add_scaled = [&](int r, int v, Vec value) {
+        const Vec scale = kIsInt8 ? panel.scales[v] * x[r].scale : panel.scales[v];
+        store(place(r, v), fma(value, scale, load(place(r, v))));
+      };
+      if (panel.zeros) {
+        for_each([&](int r, int v) { add_scaled(r, v, fma(panel.zeros[v], splat(x[r].sums[nth]), sum(r, v))); });
+        panel.zeros += Vectors;
+      } else {
+        for_each([&](int r, int v) { add_scaled(r, v, sum(r, v)); });
+      }
+      panel.scales += Vectors;
+    }
+  }
+}
+
+// A thread's working memory, which all formats share.
+struct WordMemory {
+  Scratch inputs, panel;
+  std::array<Index, 5> held_inputs{-1};
+
+  static WordMemory& own() {
+    static thread_local WordMemory memory;
+    return memory;
+  }
+};
+
+template <class Dot, class Unpacker>
+class WordProduct {
+ public:
+  WordProduct(const Block& block, const Weights& weights, const Unpacker& unpacker)
+      : weights_(weights),
+        unpacker_(unpacker),
+        rows_(block.rows),
+        chunks_(ceil_div(weights.inputs, kChunk)),
+        segment_(segment_size(weights)) {
+    WordMemory& memory = WordMemory::own();
+    x_ = prepared_inputs<Dot>(block, weights, memory.inputs, memory.held_inputs);
+    constexpr Index kWords = kPanelWords * kTileVectors, kScales = kPanelInputs / kLeastSegment * kTileVectors;
+    constexpr Index kMostScales = std::max(kScales, kStreamedScales / kLeastSegment);
+    words_ = memory.panel.room_for<Bits>(kWords + 2 * kMostScales);
+    scales_ = weights.is_dense() ? nullptr : reinterpret_cast<Vec*>(words_ + kWords);
+    zeros_ = weights.zeros ? scales_ + kMostScales : nullptr;
+  }
+
+  // Adds the outputs of `columns` rows of weights, from `first` on, to `out`. Its rows have room for whole panels.
+  void add_to(float* out, Index stride, Index first, Index columns) const {
+    if (rows_ <= kMostStreamedRows) {
+      for (Index c = 0; c < columns; c += kLanes) stream({first + c, columns - c}, out + c, stride);
+      return;
+    }
+    for (Index begin = 0; begin < weights_.inputs; begin += kPanelInputs) {
+      const Index end = std::min(weights_.inputs, begin + kPanelInputs);
+      for (Index c = 0; c < columns; c += kPanelColumns) {
+        for (Index v = 0; v < kTileVectors; ++v) {
+          const Index column = std::min(c + v * kLanes, columns - 1);
+          const LaneRows rows{first + column, columns - column};
+          pack_rows<false>(weights_, unpacker_, rows, bytes(begin), bytes(end - begin), words_ + v, kTileVectors);
+          if (scales_) pack_scales(weights_, rows, begin, end, segment_, scales_ + v, zeros_ + v, kTileVectors);
+        }
+        // The next panel has the next columns, or else the next inputs of the first columns.
+        const bool wraps = c + kPanelColumns >= columns && end < weights_.inputs;
+        const uint8_t* next = weights_.data + (first + (wraps ? 0 : c + kPanelColumns)) * weights_.row_bytes +
+                              bytes(wraps ? end : end < weights_.inputs || c + kPanelColumns < columns ? begin : 0);
+        const Index calls = ceil_div(rows_, Dot::kTileRows) * ceil_div(end - begin, kChunk);
+        RowPrefetcher ahead(next, kPanelColumns, weights_.row_bytes, bytes(end - begin), calls);
+        sweep<kTileVectors>(begin, end, 0, out + c, stride, ahead);
+      }
+    }
+  }
+
+ private:
+  static constexpr Index kPanelInputs = kPanelWords * Dot::kValuesPerWord, kPanelColumns = kTileVectors * kLanes;
+
+  static Index bytes(Index inputs) { return inputs * 4 / (Dot::kValuesPerWord * Unpacker::kWords); }
+
+  // Takes a chunk at a time, so that arithmetic and the wait for memory overlap.
+  void stream(LaneRows rows, float* out, Index stride) const {
+    RowPrefetcher none;
+    for (Index first = 0; first < weights_.inputs; first += kStreamedScales) {
+      const Index last = std::min(weights_.inputs, first + kStreamedScales);
+      if (scales_) pack_scales(weights_, rows, first, last, segment_, scales_, zeros_, 1);
+      if (scales_ && first == 0)
+        weights_.scales.prefetch((rows.first + kLanes) * weights_.groups, kLanes * weights_.groups);
+      const Index per_chunk = kChunk / segment_;
+      for (Index begin = first, segment = 0; begin < last; begin += kChunk, segment += per_chunk) {
+        const Index end = std::min(last, begin + kChunk);
+        pack_rows<true>(weights_, unpacker_, rows, bytes(begin), bytes(end - begin), words_, 1);
+        sweep<1>(begin, end, segment, out, stride, none);
+      }
+    }
+  }
+
+  // Multiplies all rows by the packed inputs `begin` to `end`, whose scales start at number `segment`.
+  template <int Vectors>
+  HLA_INLINE void sweep(Index begin, Index end, Index segment, float* out, Index stride, RowPrefetcher& ahead) const {
+    // Nibbles are unpacked 8 at a time, so the last inputs may be anywhere among as many.
+    const Index words = round_up(end - begin, 8) / Dot::kValuesPerWord;
+    const Panel panel{words_, scales_ ? scales_ + segment : nullptr, zeros_ ? zeros_ + segment : nullptr, words,
+                      segment_ / Dot::kValuesPerWord};
+    for (Index r = 0; r < rows_; r += Dot::kTileRows) {
+      const auto* x = x_ + r * chunks_ + begin / kChunk * Dot::kTileRows;
+      with_constant<Dot::kTileRows>(
+          rows_ - r, [&](auto rows) { add_tile<Dot, rows, Vectors>(x, panel, out + r * stride, stride, ahead); });
+    }
+  }
+
+  const Weights& weights_;
+  const Unpacker& unpacker_;
+  const Index rows_, chunks_, segment_;
+  const InputChunk<Dot::kValuesPerWord>* x_;
+  Bits* words_;
+  Vec *scales_, *zeros_;
+};
+
+// Adds outputs first..first + columns of the block to `out`, with the weights' own dot product.
+inline void add_word_product(const Block& block, const Weights& weights, Index first, Index columns, float* out,
+                             Index stride) {
+  const auto run = [&](auto dot, const auto& unpacker) {
+    const WordProduct<decltype(dot), std::decay_t<decltype(unpacker)>> product(block, weights, unpacker);
+    product.add_to(out, stride, block.matrix * weights.outputs + first, columns);
+  };
+  if (is_bfloat16(weights.dot)) {
+    with_bfloat16_dot([&](auto dot) {
+      weights.is_dense() ? run(dot, Bfloat16Words{}) : run(dot, nibble_unpacker<NibblesAsBfloat16>(weights.format));
+    });
+  } else if (weights.has_nibbles()) {
+    with_int8_dot<true>(weights.dot,
+                        [&](auto dot) { run(dot, nibble_unpacker<NibblesAsInt8<decltype(dot)>>(weights.format)); });
+  } else {
+    with_int8_dot<false>(weights.dot, [&](auto dot) { run(dot, Int8Words<decltype(dot)>{}); });
+  }
+}
+
+}  // namespace hla::matmul
