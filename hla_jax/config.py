@@ -212,6 +212,7 @@ class MoeConfig:
     latent_width: int | None = None
     latent_norm: bool = False
     mxfp4: bool = False
+    """Whether the routed experts are MXFP4. A checkpoint's other formats do not show in its `ModelConfig`."""
 
 
 @dataclass(frozen=True)
@@ -253,6 +254,8 @@ class GeluMlpConfig:
 @dataclass(frozen=True)
 class GeluProjectorConfig:
     eps: float
+    rotated: bool = False
+    """Whether a last matrix turns the features into a residual stream that QuaRot has rotated."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import pallas_kernels as pk
 from hla_jax import memory
 from hla_jax.cache.pools import free_bytes
 from hla_jax.checkpoint.adapter_config import read_adapter_config
+from hla_jax.checkpoint.declaration import read_declaration
 from hla_jax.checkpoint.description import describe_model, min_weight_bytes
 from hla_jax.checkpoint.formats import read_model_contents
 from hla_jax.checkpoint.planning import PlannedWeight, plan_weights
@@ -30,10 +31,11 @@ from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.engine.options import EngineConfig, arithmetic_dtype
 from hla_jax.engine.sizing import plan_cache
 from hla_jax.errors import CheckpointError, ConfigError, brief
-from hla_jax.families import Fields, Release, read_release
+from hla_jax.families import Fields, Release
 from hla_jax.files import read_json, read_optional_json
 from hla_jax.forks import require_unforked
 from hla_jax.layers.placement import mesh_problem, place
+from hla_jax.layers.quantised import round_activations
 from hla_jax.llm import LLM
 from hla_jax.planning.planner import auto_mesh
 from hla_jax.prompts.inputs import PromptReader
@@ -55,6 +57,7 @@ def load(
     layers: str | range | None = None,
     stream: bool = False,
     progress: bool | None = None,
+    activations: str | None = None,
 ) -> LLM:
     """Loads a checkpoint in its released layout or in Orbax. Weights stay as stored.
 
@@ -67,10 +70,12 @@ def load(
     layers: such as "0:4", for only that run of them between the embedding and the head.
     stream: whether the layers' weights stay on the disk, and are read in each step.
     progress: whether to show a progress bar. By default, for 256 MiB of weights or more.
+    activations: "int8" rounds the inputs of INT8, INT4, MXFP4 and NVFP4 matrices, which changes results.
     """
     if not isinstance(engine := EngineConfig() if engine is None else engine, EngineConfig):
         raise ConfigError(f"engine must be an EngineConfig, not {brief(engine)}")
-    return load_for(lambda prompts: None, source, dtype, backend, mesh, engine, progress, layers, stream)
+    settings = dtype, backend, mesh, engine, progress, layers, stream, activations
+    return load_for(lambda prompts: None, source, *settings)
 
 
 def load_for(
@@ -83,17 +88,18 @@ def load_for(
     progress: bool | None = None,
     layers: str | range | None = None,
     stream: bool = False,
+    activations: str | None = None,
 ) -> LLM:
     """Loads as `load` does, but lets `check` refuse the job before weights are fetched or read."""
     require_unforked()
     mend_compile_cache()
     dtype, backend = arithmetic_dtype(dtype, on_cpu=jax.default_backend() == "cpu"), _backend(backend)
-    engine = engine.for_backend(backend)
+    engine, int8_inputs = engine.for_backend(backend), rounds_activations(activations)
     if stream and mesh is not None:
         raise ConfigError("streamed weights go to one device; leave out either stream or mesh")
     with open_source(source) as opened, mesh_scope(mesh is not None):
         folder = opened.folder
-        whole = read_release(opened.read_config(), str(folder / "config.json"))
+        whole = read_declaration(opened.config_path()).release()
         lora = read_adapter_config(folder)
         if stream and opened.url:
             raise ConfigError(f"streamed weights are read from a disk; copy or mount {opened.url} first")
@@ -114,9 +120,12 @@ def load_for(
         opened.fetch_weights(wanted)
         contents = read_model_contents(folder, release, lora, wanted)
         found = contents.tensors
-        origin = origin_of(release, folder, contents, whole.config, bool(wanted or stream), opened.place)
         model = describe_model(release, backend, dtype, found)
         plan = plan_weights(release, model, found, folder)
+        partial = bool(wanted or stream)
+        origin = origin_of(release, folder, contents, whole.config, partial, opened.place, plan)
+        if int8_inputs and not round_activations(model):
+            _log.warning('activations="int8" has no effect: %s has no INT8, INT4 or FP4 matrix.', source)
         as_placed = functools.partial(_as_placed, place(model, devices) if devices else {})
         if streamed := StreamedWeights(model, plan) if stream else None:
             plan = streamed.resident
@@ -166,6 +175,15 @@ def _backend(name: str) -> str:
         return pk.resolve_backend(str(name).strip().lower())
     except pk.BackendError as error:
         raise ConfigError(str(error)) from None
+
+
+def rounds_activations(activations: Any) -> bool:
+    """Checks the value of `activations`, and returns whether it asks for INT8."""
+    if activations is not None and not (
+        isinstance(activations, str) and activations.strip().lower() == "int8"
+    ):
+        raise ConfigError(f'activations must be "int8" or None, not {brief(activations)}')
+    return activations is not None
 
 
 def _generation_stop_ids(folder: Path) -> list[int]:

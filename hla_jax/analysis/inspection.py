@@ -39,6 +39,8 @@ class Inspection(Displayable):
     """Findings, each with a `kind` ("config", "tensor" or "adapter"), a `name`, a `value` and a `reason`."""
     adapter: str | None = None
     """If there is a PEFT adapter: "merged", "refused", or "unchecked" if only its config could be read."""
+    quantization: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The number of quantised matrices in each stored format."""
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -53,6 +55,9 @@ class Inspection(Displayable):
             counts = f"{self.parameters:,} parameters in {self.tensors:,} tensors"
             size = f"{self.checkpoint_bytes:,} bytes ({format_bytes(self.checkpoint_bytes)})"
             yield f"{counts}, by {self.tensors_from}: {size}."
+        if self.quantization:
+            rows = [(title, f"{count:,}") for title, count in self.quantization.items()]
+            yield Table(("Quantised as", "Matrices"), rows, 1)
         if self.adapter:
             yield _ADAPTERS[self.adapter]
         if self.schedule:
@@ -61,13 +66,17 @@ class Inspection(Displayable):
             yield Table(("Operator", "Backends"), operators, 2)
             yield f"Of those, this machine can run {', '.join(self.backends_here)}."
         if self.unsupported:
-            rows = [list(each.values()) for each in self.unsupported]
-            yield Table(("In", "Name", "Value", "Finding"), rows, 4)
+            findings = [list(each.values()) for each in self.unsupported]
+            yield Table(("In", "Name", "Value", "Finding"), findings, 4)
 
 
-def inspect(source: str | os.PathLike[str]) -> Inspection:
-    """Describes a model without reading weights. `source` is as for `load`, or the path of a config.json."""
-    subject = read_subject(source)
+def inspect(source: str | os.PathLike[str], *, quantization: str | None = None) -> Inspection:
+    """Describes a model without reading weights.
+
+    source: as for `load`, or the path of a config.json.
+    quantization: a recipe, such as "int4" or "modelslim-w4a8", to assume in place of the model's own.
+    """
+    subject = read_subject(source, quantization)
     family, release, loads, novelties = subject.reading
     unsupported = [
         each._asdict() for each in (*novelties, *subject.tensor_novelties(), *subject.adapter_novelties)
@@ -86,4 +95,5 @@ def inspect(source: str | os.PathLike[str]) -> Inspection:
         backends_here=[name for name in _BACKENDS if not pk.backend_problem(name)],
         unsupported=unsupported,
         adapter=subject.adapter,
+        quantization=subject.expected.schemes,
     )

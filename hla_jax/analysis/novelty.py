@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hla_jax.errors import ConfigError
 from hla_jax.families import Fields, Release, read_release
 from hla_jax.families.fields import REQUIRED
-from hla_jax.families.registry import FAMILIES, Reader
+from hla_jax.families.registry import FAMILIES, Reader, read_with
 
 # Settings that do not affect the forward pass. The first are for training, generation or other programs.
 _HARMLESS = """
@@ -31,6 +31,14 @@ _REDUNDANT = {
     "qwen3_5_moe": "intermediate_size",
     "qwen": "max_window_layers",
 }
+# Within a `quantization_config`: how it was calibrated or exported, and the rounding of activations.
+_HARMLESS_QUANTISATION = """
+version producer global_compression_ratio observer_kwargs scale_dtype zp_dtype dynamic input_activations
+kv_cache_scheme kv_cache_quant_algo config_groups backend do_fuse fuse_max_seq_len modules_to_fuse
+exllama_config use_exllama use_cuda_fp16 damp_percent damp_auto_increment true_sequential batch_size dataset
+tokenizer meta model_name_or_path model_file_base_name block_name_to_quantize cache_block_outputs model_seqlen
+module_name_preceding_first_block modules_in_block_to_quantize max_input_length act_group_aware format
+"""
 _NOT_REACHED = "not reached"
 
 
@@ -141,7 +149,7 @@ def _as_family(config: Mapping[str, Any], file: str, family: str, read: Reader) 
     notes, release = _Notes(), None
     (fields := _Lenient(config, file)).notes = notes
     try:
-        release = read(fields.replacing(model_type=family))
+        release = read_with(read, fields.replacing(model_type=family), file)
         if release.images:
             release.images(Fields({}, file))
     except ConfigError:
@@ -154,7 +162,10 @@ def _as_family(config: Mapping[str, Any], file: str, family: str, read: Reader) 
         """A harmless name is ignored only in a section that the family reads."""
         section = max((s for s in opened if not s or name.startswith(f"{s}.")), key=len, default="")
         rest = name.removeprefix(section).lstrip(".")
-        is_harmless = any(rest == key or rest.startswith(f"{key}.") for key in harmless)
+        keys = (
+            harmless | set(_HARMLESS_QUANTISATION.split()) if "quantization_config" in section else harmless
+        )
+        is_harmless = any(rest == key or rest.startswith(f"{key}.") for key in keys)
         return value is not False and value not in ("", []) and name not in notes.read and not is_harmless
 
     reason = "hla-jax does not read it" if release else _NOT_REACHED

@@ -9,25 +9,39 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hla_jax.analysis.novelty import Novelty, Reading, nearest_reading
 from hla_jax.checkpoint.adapter import merge_adapter
 from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
-from hla_jax.checkpoint.description import expected_tensors
+from hla_jax.checkpoint.declaration import Declaration, read_declaration
+from hla_jax.checkpoint.description import expected_matrices, tensors_of
 from hla_jax.checkpoint.formats import read_contents, read_model_contents
-from hla_jax.checkpoint.listing import ANY_SHARD
 from hla_jax.checkpoint.orbax.manifest import MANIFEST
-from hla_jax.checkpoint.shards import FP8, INDEX, Contents, StoredTensor, tensor_bytes, weight_map
+from hla_jax.checkpoint.shards import Contents, StoredTensor, file_names, tensor_bytes, weight_map
 from hla_jax.checkpoint.source import Source, open_config
 from hla_jax.checkpoint.subset import uses
 from hla_jax.errors import CheckpointError, ConfigError
 from hla_jax.families.layout import Tensor
+from hla_jax.families.quantised import SECTION
+from hla_jax.families.quantised.modelslim import DESCRIPTION
 from hla_jax.files import MAX_TEXT_MIB, decode_text, parse_object, read_json
 
 FILES, INDEX_ALONE, CONFIG_ALONE = "the weights' files", "the index", "the config"
+DESCRIPTION_ALONE = "the description"
 MERGED, UNCHECKED, REFUSED = "merged", "unchecked", "refused"
 _SCALES = ("weight_scale", "_scale_inv")
+
+
+class Expected(NamedTuple):
+    """The tensors that a model uses."""
+
+    tensors: dict[str, Tensor]
+    parameters: dict[str, int]
+    """What each tensor of a quantised matrix counts: its codes all the matrix's values, and the rest none."""
+    schemes: dict[str, int]
+    """The number of matrices in each scheme."""
+    refusal: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,7 @@ class Subject:
     reading: Reading
     tensors: Mapping[str, Any]  # each has a name, shape and dtype; the dtype is "" if only the name is known
     tensors_from: str
+    expected: Expected
     stated_bytes: int | None = None
     adapter: str | None = None  # MERGED, UNCHECKED or REFUSED; only a merged one shows in `tensors`
     adapter_novelties: tuple[Novelty, ...] = ()
@@ -49,9 +64,11 @@ class Subject:
 
     @property
     def parameters(self) -> int | None:
-        """The parameter count. A packed byte counts as two, and scales do not count."""
-        counted = (each for each in self.tensors.values() if not each.name.endswith(_SCALES))
-        values = sum(math.prod(each.shape) * (1 + each.name.endswith("_packed")) for each in counted)
+        """The parameter count. In a tensor that we do not know, a packed byte is two, and a scale none."""
+        known = self.expected.parameters
+        others = (x for name, x in self.tensors.items() if name not in known and not name.endswith(_SCALES))
+        values = sum(known.get(name, 0) for name in self.tensors)
+        values += sum(math.prod(each.shape) * (1 + each.name.endswith("_packed")) for each in others)
         return values if self._complete else None
 
     @property
@@ -59,17 +76,19 @@ class Subject:
         return bool(self.tensors) and all(each.dtype for each in self.tensors.values())
 
     def tensor_novelties(self) -> Iterator[Novelty]:
-        if self.tensors_from == CONFIG_ALONE:
+        if self.expected.refusal:
+            yield Novelty("config", SECTION, "", self.expected.refusal)
+        if self.tensors_from == CONFIG_ALONE or self.expected.refusal:
             return
         found, release = self.tensors, self.reading.release
-        expected, is_used = (expected_tensors(release, found), uses(release)) if release else ({}, bool)
+        expected, is_used = self.expected.tensors, uses(release) if release else bool
         groups = {
-            "is new": [n for n in found if n.removesuffix("_scale_inv") not in expected and is_used(n)],
+            "is new": [n for n in found if n not in expected and is_used(n)],
             "is missing": [name for name in expected if name not in found],
             "has another shape": [
                 name
                 for name, wanted in expected.items()
-                if name in found and found[name].dtype and not _fits(wanted, found[name].shape)
+                if name in found and found[name].dtype and not wanted.has_shape(found[name].shape)
             ],
         }
         for reason, names in groups.items():
@@ -78,25 +97,58 @@ class Subject:
                 yield Novelty("tensor", pattern, f"{len(members):,} {shape}".strip(), reason)
 
 
-def read_subject(source: str | os.PathLike[str]) -> Subject:
+def read_subject(source: str | os.PathLike[str], quantization: str | None = None) -> Subject:
+    """With `quantization`, the name of a recipe, it lists the tensors that the model would then have."""
     with open_config(source) as (file, opened):
-        reading, name = nearest_reading(config := read_json(file), str(file)), str(source)
-        if opened:
+        declaration, name = read_declaration(file, quantization), str(source)
+        if opened := None if declaration.preset else opened:
             opened.fetch_index()
-    index = _index_in(file.parent) if opened else None
+    reading, index = _reading(declaration), _index_in(file.parent) if opened else None
     if opened and _has_weights(file.parent, index):
         release = reading.release
         contents = read_model_contents(file.parent, release, None) if release else read_contents(file.parent)
-        return _with_adapter(Subject(name, config, reading, contents.tensors, FILES), opened, contents)
-    subject = _without_weights(name, config, reading, index)
+        subject = Subject(
+            name, declaration.config, reading, contents.tensors, FILES, _expected(reading, contents.tensors)
+        )
+        return _with_adapter(subject, opened, contents)
+    subject = _without_weights(name, declaration.config, reading, index)
     return _with_adapter(subject, opened, None) if opened else subject
+
+
+def _reading(declaration: Declaration) -> Reading:
+    reading = nearest_reading(declaration.config, declaration.file)
+    try:
+        return reading._replace(release=reading.release and declaration.applied_to(reading.release))
+    except ConfigError as error:
+        refusal = Novelty("config", DESCRIPTION, "", str(error).partition(f"{DESCRIPTION}: ")[2])
+        return Reading(reading.family, None, False, [*reading.novelties, refusal])
+
+
+def _expected(reading: Reading, found: Mapping[str, Any] | None) -> Expected:
+    tensors, parameters, schemes = {}, {}, collections.Counter[str]()
+    try:
+        matrices = expected_matrices(reading.release, found) if reading.release else {}
+    except ConfigError as error:
+        return Expected({}, {}, {}, str(error))
+    for stored in matrices.values():
+        for nth, tensor in enumerate(tensors_of(stored, found)):
+            tensors[tensor.name] = tensor
+            if stored.scheme:
+                parameters[tensor.name] = 0 if nth else math.prod(stored.piece.tensor.shape)
+        if stored.scheme:
+            schemes[stored.scheme.title] += 1
+    return Expected(tensors, parameters, dict(schemes.most_common()))
 
 
 def _has_weights(folder: Path, index: dict[str, Any] | None) -> bool:
     """Whether the files outrank the index. If it does not list them all, it may be from an earlier save."""
     listed = {folder / each for each in set(index["weight_map"].values())} if index else set()
     is_whole = bool(listed) and all(each.exists() for each in listed)
-    return is_whole or bool(set(folder.glob(ANY_SHARD)) - listed) or (folder / MANIFEST).exists()
+    return (
+        is_whole
+        or bool(set(folder.glob(file_names(folder).any_shard)) - listed)
+        or (folder / MANIFEST).exists()
+    )
 
 
 def _with_adapter(subject: Subject, source: Source, contents: Contents | None) -> Subject:
@@ -109,9 +161,8 @@ def _with_adapter(subject: Subject, source: Source, contents: Contents | None) -
         is_unfetched = source.hub_id and not (folder / file).exists()
         if not (contents and release and subject.reading.loads) or is_unfetched:
             return replace(subject, adapter=UNCHECKED)
-        return replace(
-            subject, tensors=merge_adapter(contents, folder, release, lora).tensors, adapter=MERGED
-        )
+        merged = merge_adapter(contents, folder, release, lora).tensors
+        return replace(subject, tensors=merged, expected=_expected(subject.reading, merged), adapter=MERGED)
     except (CheckpointError, ConfigError) as error:
         return replace(
             subject, adapter=REFUSED, adapter_novelties=(Novelty("adapter", file, "", str(error)),)
@@ -121,14 +172,18 @@ def _with_adapter(subject: Subject, source: Source, contents: Contents | None) -
 def _without_weights(
     name: str, config: dict[str, Any], reading: Reading, index: dict[str, Any] | None
 ) -> Subject:
-    release = reading.release
-    if not index or not (shards := index["weight_map"]):
-        return Subject(name, config, reading, expected_tensors(release) if release else {}, CONFIG_ALONE)
-    named: dict[str, Any] = {n: Tensor(n, (), FP8 if f"{n}_scale_inv" in shards else "") for n in shards}
-    expected = expected_tensors(release, named) if release else {}
-    tensors = {each: expected.get(each) or Tensor(each, (), "") for each in shards}
+    recipe = reading.release and reading.release.recipe
+    if not (names := (index and index["weight_map"]) or (recipe and recipe.tensor_names)):
+        expected = _expected(reading, None)
+        return Subject(name, config, reading, expected.tensors, CONFIG_ALONE, expected)
+    named = {each: Tensor(each, (), "") for each in names}
+    expected = _expected(reading, named)
+    tensors = {each: expected.tensors.get(each, unknown) for each, unknown in named.items()}
+    if not (index and index["weight_map"]):
+        return Subject(name, config, reading, tensors, DESCRIPTION_ALONE, expected)
     stated = dict(index["metadata"]).get("total_size") if isinstance(index.get("metadata"), dict) else None
-    return Subject(name, config, reading, tensors, INDEX_ALONE, stated if isinstance(stated, int) else None)
+    stated = stated if isinstance(stated, int) else None
+    return Subject(name, config, reading, tensors, INDEX_ALONE, expected, stated)
 
 
 def by_pattern(names: Iterable[str]) -> dict[str, list[str]]:
@@ -143,14 +198,11 @@ def dtype_and_shape(tensor: Any) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}" if tensor.dtype else ""
 
 
-def _fits(wanted: Tensor, shape: tuple[int, ...]) -> bool:
-    return shape == wanted.shape or bool(wanted.other_shapes and wanted.other_shapes(shape))
-
-
 def _index_in(folder: Path) -> dict[str, Any] | None:
-    if (path := folder / INDEX).exists():
+    name = file_names(folder).index_file
+    if (path := folder / name).exists():
         index = read_json(path)
-    elif (path := folder / f"{INDEX}.gz").exists():
+    elif (path := folder / f"{name}.gz").exists():
         try:
             with gzip.open(path) as file:
                 index = parse_object(decode_text(file.read(MAX_TEXT_MIB << 20), path, CheckpointError), path)

@@ -30,6 +30,7 @@ from hla_jax.display import format_ranges
 from hla_jax.errors import ConfigError, NonFiniteError, PromptError, brief, is_number, require_integer
 from hla_jax.evaluation.filler import filler
 from hla_jax.files import expanded
+from hla_jax.layers.quantised import activation_settings
 from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import Prompt
 
@@ -52,7 +53,8 @@ def verify(
     reference: another loaded model, "transformers", or a trace: its `.npz` file, or its arrays.
     prompt: by default the trace's own, or generated text of `tokens` tokens (128 by default).
     stages: any of "operators", "layers" and "end-to-end".
-    tolerance: the error allowed in each part of a layer. By default 2e-4, or 0.1 if either side is bfloat16.
+    tolerance: the error allowed in each part of a layer. By default 2e-4, or 0.1 if either side is bfloat16
+        or rounds its activations.
     say: called with a message as each long step starts.
     """
     stages = parse_stages(stages, tolerance)
@@ -63,7 +65,8 @@ def verify(
     config, whole, length = llm.model.config, llm.origin.whole, _length(llm, recording)
     recording.require_same_model(config, whole, length)
     _require_ids_in_range(recording, whole, length)
-    limits = FLOAT32 if recording.in_float32 and llm.model.dtype == "float32" else BFLOAT16
+    is_exact = recording.in_float32 and llm.model.dtype == "float32" and not activation_settings(llm.model)
+    limits = FLOAT32 if is_exact else BFLOAT16
     loaded, theirs = config.numbers, recording.ran(whole)
     runs = {
         OPERATORS: lambda: _check_operators(llm),
@@ -116,6 +119,7 @@ def parse_stages(stages: Sequence[str], tolerance: float | None) -> list[str]:
 
 def describe(llm: LLM) -> str:
     how = f", mesh {llm.mesh}" if llm.mesh else ", streamed" * llm.engine.streams_weights
+    how += ", INT8 activations" * bool(activation_settings(llm.model))
     return f"{llm.family} on {llm.model.backend} in {llm.model.dtype}{how}"
 
 

@@ -26,8 +26,9 @@ from hla_jax.checkpoint.shards import (
 from hla_jax.checkpoint.subset import uses
 from hla_jax.errors import CheckpointError
 from hla_jax.families import Release
+from hla_jax.families.quantised.scheme import first_tensors
 from hla_jax.layers.model import Model
-from hla_jax.layers.weights import named_weights
+from hla_jax.layers.weights import format_of, named_weights
 
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _WRAPPER = re.compile(r"\.(?:base_layer|modules_to_save)\.")
@@ -129,7 +130,8 @@ class _Merger:
         return _MergedTensor(base.name, base.shape, "F32", base.file, 0, size, base, a, b, scale, transposed)
 
     def _base(self, name: str, adapting: StoredTensor) -> StoredTensor:
-        base = self._bases.get(name) or self._bases.get(f"{name}_packed") or self._renamed.get(name)
+        stored = (self._bases[each] for each in first_tensors(name) if each in self._bases)
+        base = next(stored, None) or self._renamed.get(name)
         if base is None:
             self._refuse(f"{adapting.name} matches no tensor of the model")
         if base.dtype not in FLOATS:
@@ -141,8 +143,8 @@ class _Merger:
         """The tensors by their names in other layouts: adapters name modules, not stored tensors."""
         config, renamed = self._release.config, dict[str, StoredTensor]()
         model = Model(dataclasses.replace(config, tied_head=False) if self._tied else config)
-        for path, variable in named_weights(model):
-            known = spellings(self._release, path, variable.get_value().shape)
+        for path, variable in named_weights(model, whole=True):
+            known = spellings(self._release, path, format_of(variable).shape)
             if base := next((self._bases[each.name] for each in known if each.name in self._bases), None):
                 renamed |= {each.name: base for each in known if each.shape == base.shape}
         return renamed

@@ -1,9 +1,10 @@
 """Streams a checkpoint from one format into another, and resumes an interrupted run."""
 
+import functools
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from hla_jax.checkpoint import disk
 from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
+from hla_jax.checkpoint.declaration import read_declaration
 from hla_jax.checkpoint.description import describe_model
-from hla_jax.checkpoint.destination import destination_at
+from hla_jax.checkpoint.destination import BucketDestination, Destination, destination_at
 from hla_jax.checkpoint.formats import read_contents, read_model_contents
 from hla_jax.checkpoint.orbax.manifest import FORMAT, MANIFEST, PIECES, write_manifest
 from hla_jax.checkpoint.orbax.pieces import plan_pieces, split_rows
@@ -22,7 +24,6 @@ from hla_jax.checkpoint.progress import Advance, progress_bar
 from hla_jax.checkpoint.shards import INDEX, Contents, StoredTensor, parse_header
 from hla_jax.checkpoint.source import Source, open_source, read_small_files, write_small_files
 from hla_jax.errors import CheckpointError, ConfigError, brief
-from hla_jax.families import read_release
 
 FORMATS = ("orbax", "safetensors")
 _log = logging.getLogger("hla_jax")
@@ -49,28 +50,43 @@ def convert(
         open_source(source) as opened,
         destination_at(destination, opened.url or opened.folder, force) as target,
     ):
-        contents, files = _checked_contents(opened), read_small_files(opened.folder)
-        total = sum(tensor.size for tensor in contents.tensors.values())
-        target.begin(total, stamp := _fingerprint(opened.folder, contents, files, to))
-        with target.writing(), progress_bar("Converting", total, progress) as advance:
-            write = _write_orbax if to == "orbax" else _write_safetensors
-            resumed = write(target.draft, contents, files, advance)
-        if _fingerprint(opened.folder, contents, files, to) != stamp:
-            target.begin(0)
-            raise CheckpointError(f"{opened.folder} changed while it was read; convert it again")
-        count = len(contents.tensors)
-        del contents  # for 500,000 tensors, it is most of the memory in use
+        contents, files = _checked_contents(opened), read_small_files(opened.folder) | opened.read_rotation()
+        total, count = sum(tensor.size for tensor in contents.tensors.values()), len(contents.tensors)
+        stamp = functools.partial(fingerprint, opened.folder, contents, files, to)
+        resumed = write_draft(target, contents, files, to, stamp, "Converting", progress)
+        del contents, stamp  # for 500,000 tensors, they are most of the memory in use
         read_contents(target.draft)
         target.publish()
     return Converted(target.path, to, count, total, resumed)
 
 
+def write_draft(
+    target: Destination | BucketDestination,
+    contents: Contents,
+    files: Mapping[str, bytes],
+    to: str,
+    stamp_source: Callable[[], bytes],
+    label: str,
+    progress: bool | None,
+) -> int:
+    """Writes a checkpoint into the destination's draft. Returns the bytes that an earlier run had written."""
+    total = sum(tensor.size for tensor in contents.tensors.values())
+    target.begin(total, stamp := stamp_source())
+    with target.writing(), progress_bar(label, total, progress) as advance:
+        write = _write_orbax if to == "orbax" else _write_safetensors
+        resumed = write(target.draft, contents, files, advance)
+    if stamp_source() != stamp:
+        target.begin(0)
+        raise CheckpointError(f"the source of {target.path} changed while it was read; convert it again")
+    return resumed
+
+
 def _checked_contents(source: Source) -> Contents:
     """Lists the tensors, and checks them against the config. An unsupported config only warns."""
-    folder, config = source.folder, source.read_config()
+    folder, declaration = source.folder, read_declaration(source.config_path())
     lora = read_adapter_config(folder)
     try:
-        release = read_release(config, str(folder / "config.json"))
+        release = declaration.release()
     except ConfigError as problem:
         if lora:
             raise ConfigError(
@@ -85,7 +101,7 @@ def _checked_contents(source: Source) -> Contents:
     return contents
 
 
-def _fingerprint(folder: Path, contents: Contents, files: Mapping[str, bytes], to: str) -> bytes:
+def fingerprint(folder: Path, contents: Contents, files: Mapping[str, bytes], to: str) -> bytes:
     """Returns a digest that changes with the source's files, even if their mtimes are restored."""
     digest = hashlib.sha256(f"{to} {FORMAT}".encode())
     for name, data in (*files.items(), *contents.headers.items(), (INDEX, contents.index_file or b"")):
@@ -124,7 +140,7 @@ def _write_safetensors(folder: Path, contents: Contents, files: Mapping[str, byt
         else:
             disk.write_file(path, _shard_bytes(header, tensors, advance))
     if contents.index_file is not None:
-        disk.write_file(folder / INDEX, contents.index_file)
+        disk.write_file(folder / contents.index_name, contents.index_file)
     write_small_files(folder, files)
     return resumed
 

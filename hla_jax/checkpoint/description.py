@@ -4,24 +4,27 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from flax import nnx
 
-from hla_jax.checkpoint.shards import FP8, StoredTensor
-from hla_jax.config import ModelConfig
+from hla_jax.checkpoint.shards import StoredTensor, dtype_name
+from hla_jax.config import GeluProjectorConfig, ModelConfig
+from hla_jax.errors import ConfigError
 from hla_jax.families.layout import Piece, Shape, Tensor
-from hla_jax.families.quantisation import Fp8Storage
+from hla_jax.families.quantised import compressed_tensors
+from hla_jax.families.quantised.scheme import Scheme, first_tensors, stored_name
 from hla_jax.families.release import Release
 from hla_jax.layers.model import Model
+from hla_jax.layers.quantised import Encoding, QuantisedWeight
 from hla_jax.layers.vision import Tower
-from hla_jax.layers.weights import ArrayFormat, Fp8Weight, format_of, named_weights
-from pallas_kernels.matmul.formats import scale_shape
+from hla_jax.layers.weights import ArrayFormat, format_of, metadata, named_weights
 
 _log = logging.getLogger("hla_jax")
 Found = Mapping[str, StoredTensor]
 TABLES = "embedding", "head"
+_ROTATION = "vision.merger.projector.rotation"
 
 
 class Described(NamedTuple):
@@ -30,46 +33,65 @@ class Described(NamedTuple):
     pieces: Iterator[Piece]
 
 
+class StoredPiece(NamedTuple):
+    piece: Piece
+    """Its tensor is as it would be in floats."""
+    scheme: Scheme | None
+
+
 def describe_model(
     release: Release, backend: str = "auto", dtype: Any = "float32", found: Found | None = None
 ) -> Model:
     """Builds a model of shapes only. Where the tensors `found` and the config disagree, the tensors win."""
-    model = Model(release.config if found is None else _config_as_stored(release, found), backend, dtype)
-    if fp8 := release.fp8:
-        for path, variable in list(named_weights(model)):
-            if _stays_fp8(release, fp8, path, variable, found):
-                *owners, name = path.split(".")
-                setattr(functools.reduce(getattr, owners, model), name, Fp8Weight(variable, fp8.block))
+    model = Model(_config_as_stored(release, found), backend, dtype)
+    for path, weight in list(named_weights(model, whole=True)) if release.recipe else ():
+        if isinstance(weight, nnx.Variable) and (packed := _packed(release, path, weight, found)):
+            *owners, name = path.split(".")
+            setattr(functools.reduce(getattr, owners, model), name, packed)
     return model
 
 
-def describe_weights(release: Release, model: Model, found: Found | None = None) -> Iterator[Described]:
+def describe_storage(
+    release: Release, model: Model, found: Found | None = None
+) -> Iterator[tuple[str, Any, Iterator[StoredPiece]]]:
+    """Yields each weight with its path and its pieces. A quantised weight comes as one object."""
     for path, weight in named_weights(model, whole=True):
-        weight_format = format_of(weight)
-        for variable, array in zip(weight_format.variables, weight_format.arrays, strict=True):
-            own_path = f"{path}.{array.attribute}".rstrip(".")
-            if array.tensor:
-                pieces = _pieces(release, path, weight_format.shape, found)
-                pieces = map(functools.partial(_in_array, array), pieces)
-            else:
-                pieces = _pieces(release, own_path, variable.get_value().shape, found)
-            yield Described(own_path, variable, pieces)
+        yield path, weight, _stored_pieces(release, path, format_of(weight).shape, found)
+
+
+def describe_weights(release: Release, model: Model, found: Found | None = None) -> Iterator[Described]:
+    """Yields each array of each weight. The tensors of a quantised one have their shapes in memory."""
+    for path, weight, pieces in describe_storage(release, model, found):
+        if not isinstance(weight, QuantisedWeight):
+            yield Described(path, weight, (each.piece for each in pieces))
+            continue
+        for variable, array in zip(weight.variables, weight.arrays, strict=True):
+            dtype = dtype_name(variable.get_value().dtype)
+            pieces = _stored_pieces(release, path, weight.shape, found)
+            yield Described(f"{path}.{array.attribute}", variable, _as_held(array, dtype, pieces))
+
+
+def expected_matrices(release: Release, found: Found | None = None) -> dict[str, StoredPiece]:
+    """Returns a piece of every tensor that the model uses, by its name as floats."""
+    weights = describe_storage(release, describe_model(release, found=found), found)
+    return {each.piece.tensor.name: each for _, _, pieces in weights for each in pieces}
+
+
+def tensors_of(stored: StoredPiece, found: Found | None = None) -> list[Tensor]:
+    tensor, scheme = stored.piece.tensor, stored.scheme
+    return [each for _, each in scheme.tensors(tensor, found)] if scheme else [tensor]
 
 
 def expected_tensors(release: Release, found: Found | None = None) -> dict[str, Tensor]:
     """Returns every tensor that the model uses, as the config declares it or as the files store it."""
-    weights = describe_weights(release, describe_model(release, found=found), found)
-    return {piece.tensor.name: piece.tensor for weight in weights for piece in weight.pieces}
+    matrices = expected_matrices(release, found).values()
+    return {tensor.name: tensor for each in matrices for tensor in tensors_of(each, found)}
 
 
 def min_weight_bytes(model: Model) -> int:
     """Returns the weights' size if no float takes more than two bytes."""
     shapes = [variable.get_value() for _, variable in named_weights(model)]
     return sum(shape.size * min(2, shape.dtype.itemsize) for shape in shapes)
-
-
-def fp8_scales_of(tensor: Tensor, block: tuple[int, int]) -> Tensor:
-    return Tensor(f"{tensor.name}_scale_inv", scale_shape(tensor.shape, block), "F32")
 
 
 def is_tied(release: Release) -> bool:
@@ -82,63 +104,124 @@ def spellings(release: Release, path: str, shape: Shape) -> list[Tensor]:
     return [next(layout.pieces(release.config, path, shape)).tensor for layout in release.layouts]
 
 
-def _pieces(release: Release, path: str, shape: Shape, found: Found | None) -> Iterator[Piece]:
-    """Uses the first layout whose first tensor is in `found`, or else the released layout."""
+def array_piece(array: ArrayFormat, piece: Piece) -> Piece:
+    """Maps a piece of a quantised matrix, which is whole rows, to that of one array, such as its scales."""
+    if piece.start is None:
+        return piece
+    rows, columns = piece.tensor.shape[-2:]
+    (matrix, row), shape = divmod(piece.start // columns, rows), array.shape_for(piece.tensor.shape)
+    return piece._replace(start=(matrix * shape[-2] + row // (array.block[0] or rows)) * shape[-1])
+
+
+def _as_held(array: ArrayFormat, dtype: str, pieces: Iterator[StoredPiece]) -> Iterator[Piece]:
+    for piece, scheme in pieces:
+        assert scheme
+        packing, matrix = scheme.packings[array.attribute], piece.tensor
+        own = packing.dtype if dtype == "U8" and scheme.is_verbatim(array.attribute) else dtype
+        tensor = Tensor(stored_name(matrix.name, packing.name), array.shape_for(matrix.shape), own)
+        yield array_piece(array, piece)._replace(tensor=tensor)
+
+
+def _stored_pieces(release: Release, path: str, shape: Shape, found: Found | None) -> Iterator[StoredPiece]:
+    pieces, recipe = _pieces(release, path, shape, _names(release, found)), release.recipe
+    if len(shape) == 3 and _is_mxfp4_stack(release.config, path):
+        return (StoredPiece(piece, compressed_tensors.MXFP4) for piece in pieces)
+    if recipe is None or len(shape) < 2:
+        return (StoredPiece(piece, None) for piece in pieces)
+    return (StoredPiece(piece, recipe.scheme_of(path, piece.tensor, found)) for piece in pieces)
+
+
+def _is_mxfp4_stack(config: ModelConfig, path: str) -> bool:
+    if not path.startswith("layers.") or path.split(".")[2] != "feed_forward":
+        return False
+    return getattr(config.layers[int(path.split(".")[1])].feed_forward, "mxfp4", False)
+
+
+def _names(release: Release, found: Found | None) -> Collection[str] | None:
+    """Returns the names of the checkpoint's tensors, if its files or its declaration give them."""
+    return release.recipe.tensor_names if found is None and release.recipe else found
+
+
+def _has(names: Collection[str], tensor: str) -> bool:
+    return any(name in names for name in first_tensors(tensor))
+
+
+def _pieces(release: Release, path: str, shape: Shape, names: Collection[str] | None) -> Iterator[Piece]:
+    """Uses the first layout whose first tensor is among `names`, or else the released layout."""
     # Of two tied tensors, a tool may have saved either.
     paths = TABLES if path == "embedding" and is_tied(release) else [path]
-    for stored_as, layout in itertools.product(paths, release.layouts if found else ()):
+    for stored_as, layout in itertools.product(paths, release.layouts if names else ()):
         first = next(pieces := layout.pieces(release.config, stored_as, shape))
-        if found and first.tensor.name in found:
+        if names and _has(names, first.tensor.name):
+            return itertools.chain([first], pieces)
+    # Quantisers take a stack of experts apart, into linear layers.
+    for layout in release.layouts if release.recipe and len(shape) == 3 and ".feed_forward." in path else ():
+        if len((first := next(pieces := layout.pieces(release.config, path, shape))).tensor.shape) == 2:
             return itertools.chain([first], pieces)
     return release.layouts[0].pieces(release.config, path, shape)
 
 
-def _config_as_stored(release: Release, found: Found) -> ModelConfig:
+def _config_as_stored(release: Release, found: Found | None) -> ModelConfig:
     config = release.config
+    if (names := _names(release, found)) is None:
+        return config
 
     def first_tensor(path: str, shape: Shape) -> str:
-        return next(_pieces(release, path, shape, found)).tensor.name
+        return next(_pieces(release, path, shape, names)).tensor.name
 
     # As in `transformers`, a stored head is used even if the config ties it to the embedding.
     if is_tied(release):
         embedding, head = (first_tensor(path, (config.vocab_size, config.width)) for path in TABLES)
-        config = dataclasses.replace(config, tied_head=head not in found or head == embedding)
-    if config.vision:
-        tower = named_weights(Tower(config.vision, config.width), "vision.")
-        if not any(first_tensor(path, variable.get_value().shape) in found for path, variable in tower):
+        config = dataclasses.replace(config, tied_head=not _has(names, head) or head == embedding)
+    if not (vision := config.vision):
+        return config
+    tower = named_weights(Tower(vision, config.width), "vision.")
+    if not any(_has(names, first_tensor(path, variable.get_value().shape)) for path, variable in tower):
+        if found is not None:
             _log.warning("The checkpoint has none of its vision tower's tensors, so it takes text only.")
-            config = dataclasses.replace(config, vision=None)
-    return config
+        return dataclasses.replace(config, vision=None)
+    may_rotate = isinstance(vision.projector, GeluProjectorConfig) and _ROTATION in release.layouts[0].outer
+    if may_rotate and _has(names, first_tensor(_ROTATION, (config.width, config.width))):
+        projector: Any = vision.projector
+        vision = dataclasses.replace(vision, projector=dataclasses.replace(projector, rotated=True))
+    return dataclasses.replace(config, vision=vision)
 
 
-def _stays_fp8(
-    release: Release, fp8: Fp8Storage, path: str, variable: nnx.Variable, found: Found | None
-) -> bool:
-    """Whether this is a text-model matrix made of whole FP8 blocks. Others are dequantised on load."""
-    shape, axes = variable.get_value().shape, variable.get_metadata()["logical_axes"]
+def _packed(
+    release: Release, path: str, variable: nnx.Variable, found: Found | None
+) -> QuantisedWeight | None:
+    """Returns a text-model matrix in its packed format, if it can keep one. Others are decoded on load."""
+    shape, axes = variable.get_value().shape, metadata(variable)["logical_axes"]
     if len(shape) < 2 or axes[-1] is None or not path.startswith(("layers.", "head")):
-        return False
+        return None
+    pieces = _stored_pieces(release, path, shape, found)
+    if not (first := next(pieces)).scheme or not (encoding := first.scheme.encoding).holds(shape[-1]):
+        return None
+    if encoding.reordered and len(shape) > 2 and not first.piece.view:
+        raise ConfigError(
+            f"{first.piece.tensor.name} is an expert whose columns are reordered (desc_act, or actorder), "
+            "which hla-jax implements only for ordinary matrices"
+        )
+    scale_dtypes = set()
+    for piece, scheme in itertools.chain([first], () if found is None else pieces):
+        if not scheme or scheme.encoding != encoding or not _is_whole_blocks(piece, shape, encoding):
+            return None
+        scale_dtypes.add(_scale_dtype(piece.tensor, scheme, found))
+    return QuantisedWeight(encoding, *zip(shape, axes, strict=True), bf16_scales=scale_dtypes == {"BF16"})
 
-    def fits(piece: Piece) -> bool:
-        name, stored_shape = piece.tensor[:2]
-        if piece.start is None:
-            whole_blocks = piece.view is None and stored_shape == shape[len(piece.place) :]
-        else:
-            whole_blocks = piece.start // shape[-1] % stored_shape[-2] % fp8.block[0] == 0
-        is_fp8 = fp8.announces(name) if found is None else name in found and found[name].dtype == FP8
-        return is_fp8 and whole_blocks
 
-    return all(map(fits, _pieces(release, path, shape, found)))
-
-
-def _in_array(array: ArrayFormat, piece: Piece) -> Piece:
-    """Maps a piece of a quantised matrix to the piece of one of its arrays, such as its scales."""
-    assert array.tensor
-    (suffix, dtype), shape = array.tensor, array.shape_for(piece.tensor.shape)
-    tensor = piece.tensor._replace(name=piece.tensor.name + suffix, shape=shape, dtype=dtype)
+def _is_whole_blocks(piece: Piece, shape: Shape, encoding: Encoding) -> bool:
+    stored = piece.tensor.shape
     if piece.start is None:
-        return piece._replace(tensor=tensor)
-    rows, columns = piece.tensor.shape[-2:]
-    (matrix, row), column = divmod(piece.start // columns, rows), piece.start % columns
-    start = (matrix * shape[-2] + row // array.block[0]) * shape[-1] + column // array.block[1]
-    return piece._replace(tensor=tensor, start=start)
+        return piece.view is None and stored == shape[len(piece.place) :]
+    row, column = divmod(piece.start, shape[-1])
+    return stored[-1] == shape[-1] and not column and row % stored[-2] % encoding.block[0] == 0
+
+
+def _scale_dtype(matrix: Tensor, scheme: Scheme, found: Found | None) -> str:
+    """Returns the dtype of a matrix's scales. Those that are computed from several tensors are float32."""
+    packing = scheme.packings["scale"]
+    if packing.dtype == "F32":
+        return "F32"
+    stored = (found or {}).get(stored_name(matrix.name, packing.name))
+    return (stored and stored.dtype) or packing.dtype or matrix.dtype

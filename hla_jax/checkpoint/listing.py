@@ -11,11 +11,11 @@ import numpy as np
 from hla_jax.checkpoint.disk import read_bytes
 from hla_jax.checkpoint.orbax.pieces import split_rows
 from hla_jax.checkpoint.shards import (
-    INDEX,
     Contents,
     StoredTensor,
     add_tensors,
     escapes_folder,
+    file_names,
     index_for,
     parse_header,
     read_header,
@@ -24,9 +24,8 @@ from hla_jax.checkpoint.shards import (
 from hla_jax.errors import CheckpointError
 from hla_jax.files import read_json
 
-SINGLE, ANY_SHARD = "model.safetensors", "model*.safetensors"
 NameTest = Callable[[str], bool]
-_STALE_INDEX = f"If {INDEX} is left from an earlier save, delete it"
+_STALE_INDEX = "If {} is left from an earlier save, delete it"
 _log = logging.getLogger("hla_jax")
 
 
@@ -36,12 +35,12 @@ class NoWeightsError(CheckpointError):
 
 def read_index(folder: Path) -> dict[str, str] | None:
     """Maps tensor names to files, if the folder has an index."""
-    if not os.path.lexists(folder / INDEX):
+    if not os.path.lexists(index := folder / file_names(folder).index_file):
         return None
-    places = weight_map(read_json(folder / INDEX), folder / INDEX)
+    places = weight_map(read_json(index), index)
     for file in set(places.values()):
         if escapes_folder(file):
-            raise CheckpointError(f"{folder / INDEX} points outside its folder, at {file!r}")
+            raise CheckpointError(f"{index} points outside its folder, at {file!r}")
     return places
 
 
@@ -58,28 +57,30 @@ def read_shards(folder: Path, wanted: NameTest | None = None, needed: NameTest =
     """
     if (whole := read_index(folder)) is None:
         return _without_index(folder)
-    places, single = filter_index(whole, wanted), folder / SINGLE
+    names = file_names(folder)
+    places, single, index = filter_index(whole, wanted), folder / names.single, names.index_file
     files, listed = ({folder / file for file in set(each.values())} for each in (places, whole))
     if absent := sorted(file for file in files if not file.is_file()):
         if single.is_file():
-            _log.warning("%s is ignored, since %s is absent. Loading %s.", INDEX, absent[0].name, single)
+            _log.warning("%s is ignored, since %s is absent. Loading %s.", index, absent[0].name, single)
             return _without_index(folder)
-        advice = f". {_STALE_INDEX}" if set(folder.glob(ANY_SHARD)) - listed else ""
+        advice = f". {_STALE_INDEX.format(index)}" if set(folder.glob(names.any_shard)) - listed else ""
         raise CheckpointError(f"the shard {absent[0]} is absent{advice}")
     if not files:
         return _without_index(folder)
     headers, _, found = _read_files(folder, files)
     if single.is_file() and single not in listed and not _holds_same(single, found):
         raise CheckpointError(
-            f"{folder} has two different sets of weights: {SINGLE}, and the shards in {INDEX}. "
+            f"{folder} has two different sets of weights: {names.single}, and the shards in {index}. "
             "One is left from an earlier save: delete either that file or the index"
         )
     if found.keys() == places.keys():
-        return Contents(headers, read_bytes(folder / INDEX), found)
+        return Contents(headers, read_bytes(folder / index), found)
     for name in places:
         if name not in found and needed(name) and listed != {single}:
             raise CheckpointError(
-                f"{name} is missing from {folder / places[name]}, where {INDEX} puts it. {_STALE_INDEX}"
+                f"{name} is missing from {folder / places[name]}, where {index} puts it. "
+                + _STALE_INDEX.format(index)
             )
     # As in `transformers`, the shards' own lists of tensors count.
     shards = {name: parse_header(folder / name, header) for name, header in headers.items()}
@@ -88,16 +89,18 @@ def read_shards(folder: Path, wanted: NameTest | None = None, needed: NameTest =
 
 def _without_index(folder: Path) -> Contents:
     """Beside model.safetensors, numbered shards and other copies of its tensors are from other saves."""
-    files = set(folder.glob(ANY_SHARD))
-    if (single := folder / SINGLE) in files and len(files) > 1:
-        names = _tensors_of(single).keys()
+    names = file_names(folder)
+    files = set(folder.glob(names.any_shard))
+    if (single := folder / names.single) in files and len(files) > 1:
+        held = _tensors_of(single).keys()
         others = (file for file in files - {single} if not re.search(r"-\d+-of-\d+", file.name))
-        files = {single, *(file for file in others if names.isdisjoint(_tensors_of(file)))}
+        files = {single, *(file for file in others if held.isdisjoint(_tensors_of(file)))}
     if not files:
         unread = [*folder.glob("pytorch_model*.bin"), *folder.glob("consolidated*")]
         advice = f". {min(unread).name} is not read; save the model again with transformers" if unread else ""
         raise NoWeightsError(
-            f"{folder} has no weights: neither {SINGLE} nor an {INDEX} that lists any{advice}"
+            f"{folder} has no weights: neither {names.single} nor an {names.index_file} that lists any"
+            + advice
         )
     return _read_files(folder, files)
 

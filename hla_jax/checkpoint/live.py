@@ -1,43 +1,56 @@
 """Presents a model's current weights as the checkpoint tensors that they were loaded from."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from hla_jax.checkpoint.description import describe_model, describe_weights
+from hla_jax.checkpoint.description import StoredPiece, array_piece, describe_model, describe_storage
 from hla_jax.checkpoint.gathering import gather
+from hla_jax.checkpoint.packed_tensors import HeldMatrix
+from hla_jax.checkpoint.quantised import read_box
 from hla_jax.checkpoint.regions import Box, Runs, box_of, boxes_of, shape_of
-from hla_jax.checkpoint.shards import DTYPES, FLOATS, FP8, StoredTensor
+from hla_jax.checkpoint.shards import DTYPES, FLOATS, StoredTensor, dtype_name
 from hla_jax.errors import CheckpointError, ConfigError
 from hla_jax.families.layout import Piece, Shape
+from hla_jax.families.quantised.values import decode
 from hla_jax.families.release import Release
 from hla_jax.layers.model import Model
+from hla_jax.layers.quantised import Encoding, QuantisedWeight
 from hla_jax.layers.weights import Packed, named_weights
 
-_FLOATS = {DTYPES[name]: name for name in FLOATS}
+_FLOATS = [DTYPES[name] for name in FLOATS]
 
 
-class _Weight(NamedTuple):
+class _Array(NamedTuple):
     array: Any
     shape: Shape  # without padding
-    scales: "tuple[_Weight, tuple[int, int]] | None" = None  # with the block shape, to dequantise FP8
 
     def read_into(self, target: np.ndarray, box: Box) -> None:
-        if self.scales is None:
-            gather(target, self.array, box)
-            return
-        weight, block = self.scales
-        rows, columns = (np.array(at) // side for at, side in zip(box[-2:], block, strict=True))
-        blocks = (*box[:-2], *map(range, weight.shape[-2:]))
-        weight.read_into(scales := np.empty(shape_of(blocks), np.float32), blocks)
-        gather(codes := np.empty(target.shape, np.uint8), self.array, box)
-        target[...] = codes.view(ml_dtypes.float8_e4m3fn)
-        target *= scales[..., columns][..., rows, :]
+        gather(target, self.array, box)
+
+
+class _Quantised(NamedTuple):
+    arrays: dict[str, _Array]
+    shape: Shape
+    encoding: Encoding
+
+    def read_into(self, target: np.ndarray, box: Box) -> None:
+        """Reads decoded values."""
+        arrays, rows = {}, np.array(box[-2])
+        for attribute, held in self.arrays.items():
+            own = rows // (self.encoding.arrays[attribute].block[0] or self.shape[-2])
+            part = (*box[:-2], range(own[0], own[-1] + 1), range(held.shape[-1]))
+            held.read_into(values := np.empty(shape_of(part), held.array.dtype), part)
+            arrays[attribute] = values if attribute == "order" else values[..., own - own[0], :]
+        target[...] = decode(self.encoding, arrays, self.shape[-1])[..., box[-1].start : box[-1].stop]
+
+
+_Weight = _Array | _Quantised
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -46,9 +59,9 @@ class _LiveTensor(StoredTensor):
 
     def read_into(self, target: np.ndarray, runs: Runs | None = None) -> None:
         """Reads a single run. Values that no weight holds, such as padding, are zero."""
-        (first,), flat = runs.starts.tolist() if runs else [0], target.reshape(-1)
+        (first,), flat = runs.starts.tolist() if runs else [0], target.reshape(-1).view(DTYPES[self.dtype])
         if any(piece.view for piece, _ in self.sources):
-            flat[:] = self._whole(target.dtype).reshape(-1)[first:][: flat.size]
+            flat[:] = self._whole(flat.dtype).reshape(-1)[first:][: flat.size]
             return
         flat[:] = 0
         for piece, weight in self.sources:
@@ -69,36 +82,84 @@ class _LiveTensor(StoredTensor):
 
 
 def live_tensors(
-    release: Release, model: Model, loaded: Mapping[str, StoredTensor]
+    release: Release,
+    model: Model,
+    loaded: Mapping[str, StoredTensor],
+    calibration: Mapping[str, np.ndarray] | None = None,
 ) -> dict[str, StoredTensor]:
     """Returns the `loaded` tensors that the model holds, each in a dtype that keeps its values."""
-    variables, weights = dict(named_weights(model)), {}
-    sources: dict[str, list[tuple[Piece, str]]] = {}
-    for path, described, pieces in describe_weights(release, describe_model(release, found=loaded), loaded):
-        weights[path] = _Weight(_savable_array(path, variables.get(path), described), described.shape)
-        for piece in pieces:
-            sources.setdefault(piece.tensor.name, []).append((piece, path))
+    variables = dict(named_weights(model))
 
-    def type_of(piece: Piece, path: str) -> str:
-        return _FLOATS.get(np.dtype(weights[path].array.dtype), piece.tensor.dtype)
+    def array(path: str, described: Any) -> _Array:
+        return _Array(_savable_array(path, variables.get(path), described), described.shape)
 
-    def dequantised(piece: Piece, path: str) -> _Weight:
-        if not release.fp8 or piece.tensor.dtype != FP8:
-            return weights[path]
-        scales = weights[path.removesuffix("packed") + "scale"]
-        return weights[path]._replace(scales=(scales, release.fp8.block))
+    sources: dict[str, list[tuple[StoredPiece, _Weight]]] = {}
+    for path, described, pieces in describe_storage(release, describe_model(release, found=loaded), loaded):
+        weight: _Weight
+        if isinstance(described, QuantisedWeight):
+            arrays = {
+                name: array(f"{path}.{name}", getattr(described, name)) for name in described.encoding.arrays
+            }
+            weight = _Quantised(arrays, described.shape, described.encoding)
+        else:
+            weight = array(path, described)
+        for stored in pieces:
+            sources.setdefault(stored.piece.tensor.name, []).append((stored, weight))
 
-    tensors: dict[str, StoredTensor] = {}
-    unscaled = set()
+    tensors: list[StoredTensor] = []
     for name, held in sources.items():
-        if len(types := {type_of(*each) for each in held}) == 1:
-            dtype, parts = types.pop(), [(piece, weights[path]) for piece, path in held]
-        else:  # a fused tensor whose parts differ in type
-            dtype, parts = "F32", [(piece, dequantised(piece, path)) for piece, path in held]
-            unscaled.add(f"{name}_scale_inv")
-        size = math.prod(shape := loaded[name].shape) * DTYPES[dtype].itemsize
-        tensors[name] = _LiveTensor(name, shape, dtype, Path(), 0, size, parts)
-    return {name: tensor for name, tensor in tensors.items() if name not in unscaled}
+        first, parts = held[0][0], [(stored.piece, weight) for stored, weight in held]
+        packed = [(piece, weight) for piece, weight in parts if isinstance(weight, _Quantised)]
+        if len(packed) == len(parts):
+            tensors += _packed_tensors(first, packed, loaded, calibration or {})
+        else:
+            shape = first.piece.tensor.shape if first.scheme else loaded[name].shape
+            tensors.append(_live_tensor(name, shape, parts))
+    return {tensor.name: tensor for tensor in tensors}
+
+
+def _live_tensor(name: str, shape: Shape, parts: list[tuple[Piece, _Weight]]) -> _LiveTensor:
+    """A fused tensor whose parts differ in type, or are quantised, becomes float32."""
+    types = {dtype_name(weight.array.dtype) if isinstance(weight, _Array) else "F32" for _, weight in parts}
+    dtype = types.pop() if len(types) == 1 else "F32"
+    return _LiveTensor(name, shape, dtype, Path(), 0, math.prod(shape) * DTYPES[dtype].itemsize, parts)
+
+
+def _packed_tensors(
+    stored: StoredPiece,
+    parts: list[tuple[Piece, _Quantised]],
+    loaded: Mapping[str, StoredTensor],
+    calibration: Mapping[str, np.ndarray],
+) -> Iterator[StoredTensor]:
+    """Yields the tensors of a quantised matrix, in the scheme that it was loaded from."""
+    matrix, scheme = stored.piece.tensor, stored.scheme
+    assert scheme
+    arrays = {
+        attribute: _live_tensor(
+            matrix.name,
+            array.shape_for(matrix.shape),
+            [(array_piece(array, piece), weight.arrays[attribute]) for piece, weight in parts],
+        )
+        for attribute, array in scheme.encoding.arrays.items()
+    }
+    held = HeldMatrix(matrix, scheme, functools.partial(_read_all, arrays), loaded, calibration)
+    attributes = {packing.name: attribute for attribute, packing in scheme.packings.items()}
+    for form, tensor in scheme.tensors(matrix, loaded):
+        shape, dtype, attribute = (
+            loaded[tensor.name].shape,
+            loaded[tensor.name].dtype,
+            attributes.get(form.name),
+        )
+        if attribute and dtype in FLOATS and arrays[attribute].dtype in FLOATS:
+            dtype = arrays[attribute].dtype  # scales that widened on load stay wide
+        if attribute and scheme.is_verbatim(attribute):
+            yield dataclasses.replace(arrays[attribute], name=tensor.name, shape=shape, dtype=dtype)
+        else:
+            yield held.tensor(form, tensor._replace(shape=shape, dtype=dtype))
+
+
+def _read_all(arrays: Mapping[str, StoredTensor]) -> dict[str, np.ndarray]:
+    return {attribute: read_box(array).reshape(array.shape) for attribute, array in arrays.items()}
 
 
 def _savable_array(path: str, variable: Any, described: Any) -> Any:
@@ -109,7 +170,7 @@ def _savable_array(path: str, variable: Any, described: Any) -> Any:
     shape = tuple(variable.get_metadata().get("unpadded_shape", array.shape))
     if shape != described.shape or len(array.shape) != len(shape) or np.less(array.shape, shape).any():
         raise CheckpointError(f"{refusal} {path} has shape {list(array.shape)}, not {list(described.shape)}")
-    allowed = [np.dtype(described.dtype)] if isinstance(described, Packed) else list(_FLOATS)
+    allowed = [np.dtype(described.dtype)] if isinstance(described, Packed) else _FLOATS
     if array.dtype not in allowed:
         raise CheckpointError(f"{refusal} {path} is {array.dtype}, not {' or '.join(map(str, allowed))}")
     return array

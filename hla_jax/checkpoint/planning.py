@@ -1,27 +1,28 @@
 """Matches a model's weights with the tensors in its files."""
 
 import math
-import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from flax import nnx
 
-from hla_jax.checkpoint.description import Found, describe_weights, fp8_scales_of
-from hla_jax.checkpoint.shards import DTYPES, FLOATS, FP8, StoredTensor
+from hla_jax.checkpoint.description import Found, StoredPiece, array_piece, describe_storage
+from hla_jax.checkpoint.quantised import StoredMatrix
+from hla_jax.checkpoint.shards import DTYPES, FLOATS, StoredTensor
+from hla_jax.checkpoint.subset import uses
 from hla_jax.errors import CheckpointError
 from hla_jax.families.layout import Piece, Tensor
+from hla_jax.families.quantised.scheme import Form
 from hla_jax.families.release import Release
 from hla_jax.layers.model import Model
-from hla_jax.layers.weights import Packed
+from hla_jax.layers.quantised import QuantisedWeight
 
 
 class Part(NamedTuple):
     piece: Piece
     stored: StoredTensor
-    scales: tuple[StoredTensor, tuple[int, int]] | None = None
-    """The FP8 scales and their block shape, if the tensor is dequantised on load."""
 
 
 class PlannedWeight(NamedTuple):
@@ -38,25 +39,40 @@ class PlannedWeight(NamedTuple):
 
 def plan_weights(release: Release, model: Model, found: Found, folder: Path) -> list[PlannedWeight]:
     """Matches weights to tensors. A missing, misshapen or unexpected tensor is an error."""
-    plan, matcher = [], _TensorMatcher(found)
-    for _, variable, pieces in describe_weights(release, model, found):
-        parts = [part for piece in pieces if (part := _part(release, piece, matcher))]
-        if isinstance(variable, Packed):
-            dtype = np.dtype(variable.get_value().dtype)
-        else:
-            # Weights stay as stored. Float16, or a stack of mixed types, widens exactly to float32.
-            dtype = DTYPES["BF16" if {part.stored.dtype for part in parts} == {"BF16"} else "F32"]
-        plan.append(PlannedWeight(variable, dtype, parts))
-    unexpected = [
-        f"{name} is unexpected"
-        for name in found
-        if name not in matcher.claimed and not any(re.match(start, name) for start in release.unused)
-    ]
+    plan, matcher, is_used = [], _TensorMatcher(found), uses(release)
+    for _, weight, pieces in describe_storage(release, model, found):
+        matched = [(each.piece, stored) for each in pieces if (stored := matcher.match(each))]
+        if isinstance(weight, QuantisedWeight):
+            for variable, array in zip(weight.variables, weight.arrays, strict=True):
+                parts = [
+                    Part(array_piece(array, piece), matrix.array(array.attribute))
+                    for piece, matrix in matched
+                    if isinstance(matrix, StoredMatrix)
+                ]
+                plan.append(PlannedWeight(variable, np.dtype(variable.get_value().dtype), parts))
+            continue
+        parts = [Part(piece, x.decoded() if isinstance(x, StoredMatrix) else x) for piece, x in matched]
+        # Weights stay as stored. Float16, or a stack of mixed types, widens exactly to float32.
+        dtype = DTYPES["BF16" if {part.stored.dtype for part in parts} == {"BF16"} else "F32"]
+        plan.append(PlannedWeight(weight, dtype, parts))
+    unexpected = [f"{name} is unexpected" for name in found if name not in matcher.claimed and is_used(name)]
     if matcher.problems or unexpected:
         listed = _first_few(list(dict.fromkeys(matcher.problems))) + _first_few(unexpected)
         heading = f"the tensors in {folder} do not match its config.json:"
         raise CheckpointError("\n  ".join([heading, *listed]))
     return plan
+
+
+def tensor_reader(found: Found) -> Callable[[StoredPiece], StoredTensor]:
+    """Returns a function from a piece to its tensor as floats. `plan_weights` must have passed."""
+    matcher = _TensorMatcher(found)
+
+    def as_floats(wanted: StoredPiece) -> StoredTensor:
+        stored = matcher.match(wanted)
+        assert stored
+        return stored.decoded() if isinstance(stored, StoredMatrix) else stored
+
+    return as_floats
 
 
 class _TensorMatcher:
@@ -65,28 +81,37 @@ class _TensorMatcher:
         self.claimed: set[str] = set()
         self.problems: list[str] = []
 
-    def claim(self, wanted: Tensor, dtypes: tuple[str, ...]) -> StoredTensor | None:
+    def match(self, wanted: StoredPiece) -> StoredTensor | StoredMatrix | None:
+        """Returns a piece's tensor, or those of its quantised matrix, unless there is a problem."""
+        matrix, scheme, known = wanted.piece.tensor, wanted.scheme, len(self.problems)
+        if scheme is None:
+            return self._claim(matrix, FLOATS)
+        claimed = {
+            form.name: stored
+            for form, tensor in scheme.tensors(matrix, self._found)
+            if (stored := self._claim(tensor, _dtypes(form)))
+        }
+        return (
+            StoredMatrix(matrix.name, matrix.shape, scheme, claimed) if len(self.problems) == known else None
+        )
+
+    def _claim(self, wanted: Tensor, dtypes: tuple[str, ...]) -> StoredTensor | None:
         if (stored := self._found.get(wanted.name)) is None:
             self.problems.append(f"{wanted.name} is missing")
             return None
         self.claimed.add(stored.name)
-        if stored.shape != wanted.shape and not (wanted.other_shapes and wanted.other_shapes(stored.shape)):
+        if not wanted.has_shape(stored.shape):
             self.problems.append(f"{stored.name} has shape {list(stored.shape)}, not {list(wanted.shape)}")
         elif stored.dtype not in dtypes:
             self.problems.append(f"{stored.name} is {stored.dtype}, not {wanted.dtype}")
         return stored
 
 
-def _part(release: Release, piece: Piece, matcher: _TensorMatcher) -> Part | None:
-    wanted = piece.tensor
-    may_be_fp8 = release.fp8 and wanted.dtype in FLOATS and len(wanted.shape) > 1
-    dtypes = (wanted.dtype,) if wanted.dtype not in FLOATS else (*FLOATS, FP8) if may_be_fp8 else FLOATS
-    if (stored := matcher.claim(wanted, dtypes)) is None:
-        return None
-    if release.fp8 and may_be_fp8 and stored.dtype == FP8:
-        scales = matcher.claim(fp8_scales_of(wanted, release.fp8.block), FLOATS)
-        return Part(piece, stored, (scales, release.fp8.block)) if scales else None
-    return Part(piece, stored)
+def _dtypes(form: Form) -> tuple[str, ...]:
+    """Returns the dtypes that files may have for a tensor. Extras vary, unless they are words of codes."""
+    if form.extra and form.dtype != "I32":
+        return tuple(DTYPES)
+    return *(FLOATS if not form.dtype or form.dtype in FLOATS else [form.dtype]), *form.other_dtypes
 
 
 def _first_few(problems: list[str], most: int = 8) -> list[str]:

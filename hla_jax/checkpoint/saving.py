@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,13 +17,18 @@ from hla_jax.checkpoint.live import live_tensors
 from hla_jax.checkpoint.orbax.manifest import MANIFEST, write_manifest
 from hla_jax.checkpoint.orbax.pieces import plan_pieces
 from hla_jax.checkpoint.orbax.writer import write_piece
+from hla_jax.checkpoint.planning import PlannedWeight
 from hla_jax.checkpoint.progress import progress_bar
+from hla_jax.checkpoint.quantised import read_calibration
 from hla_jax.checkpoint.shards import Contents, StoredTensor, header_for, index_for, tensors_in
 from hla_jax.checkpoint.source import read_small_files, write_small_files
 from hla_jax.config import ModelConfig
 from hla_jax.errors import CapacityError, CheckpointError, ConfigError
 from hla_jax.families.layout import Tensor
+from hla_jax.families.quantised.modelslim import DESCRIPTION, relabelled
+from hla_jax.families.quantised.scheme import first_tensors
 from hla_jax.families.release import Release
+from hla_jax.files import decode_text, parse_object
 from hla_jax.layers.model import Model
 
 _ERRORS = CheckpointError, CapacityError, ConfigError
@@ -41,6 +46,7 @@ class Origin(NamedTuple):
     whole: ModelConfig  # with all layers
     partial: bool  # some layers were left on the disk
     stamps: list[tuple[int, int]]  # size and mtime of the shards or manifest, which change with the weights
+    calibration: dict[str, np.ndarray]  # small tensors of quantised matrices, such as their inputs' scales
 
 
 def origin_of(
@@ -50,6 +56,7 @@ def origin_of(
     whole: ModelConfig,
     partial: bool,
     place: Path | None = None,
+    plan: Sequence[PlannedWeight] = (),
 ) -> Origin:
     """`place` is the checkpoint's own path, if `folder` is a temporary copy."""
     paths = sorted([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)])
@@ -59,7 +66,9 @@ def origin_of(
         stamps.append((adapter.stat().st_size, disk.file_checksum(adapter)))
     headers, index_file, _ = contents
     files = read_small_files(folder)
-    return Origin(release, place or folder.resolve(), files, headers, index_file, whole, partial, stamps)
+    calibration = {} if partial else read_calibration(part.stored for each in plan for part in each.parts)
+    place = place or folder.resolve()
+    return Origin(release, place, files, headers, index_file, whole, partial, stamps, calibration)
 
 
 def save_model(origin: Origin, model: Model, path: str | os.PathLike[str], force: bool) -> None:
@@ -67,7 +76,7 @@ def save_model(origin: Origin, model: Model, path: str | os.PathLike[str], force
     if origin.partial:
         raise ConfigError("a model that was loaded with layers or stream cannot be saved; use `hla convert`")
     loaded = tensors_in(Path(), origin.headers)
-    contents = _as_shards(origin, loaded, live_tensors(origin.release, model, loaded))
+    contents = _as_shards(origin, loaded, live_tensors(origin.release, model, loaded, origin.calibration))
     total = sum(tensor.size for tensor in contents.tensors.values())
     target = destination_at(path, origin.folder, force)
     checksums: list[int] = []
@@ -92,7 +101,7 @@ def save_model(origin: Origin, model: Model, path: str | os.PathLike[str], force
                     on_first(write_piece, target.draft, number, stacks, [stack.read() for stack in stacks])
                 )
                 advance(sum(stack.size for stack in stacks))
-        on_first(write_small_files, target.draft, origin.files)
+        on_first(write_small_files, target.draft, _small_files(origin, contents))
         on_first(write_manifest, target.draft, contents, checksums)
         on_first(target.publish)
 
@@ -103,10 +112,19 @@ def _as_shards(origin: Origin, loaded: Mapping[str, StoredTensor], live: dict[st
         return Contents(origin.headers, origin.index_file, live)
     shards: dict[str, list[Tensor]] = {}
     for name, tensor in live.items():
-        file = loaded[name].file.as_posix()
+        file = next(loaded[each] for each in first_tensors(name) if each in loaded).file.as_posix()
         shards.setdefault(file, []).append(Tensor(name, tensor.shape, tensor.dtype))
     index = None if origin.index_file is None else index_for(shards)
     return Contents({file: header_for(tensors) for file, tensors in shards.items()}, index, live)
+
+
+def _small_files(origin: Origin, contents: Contents) -> dict[str, bytes]:
+    """Returns the files as they were at `load`, but with any description made to list the saved tensors."""
+    if DESCRIPTION not in origin.files or contents.headers is origin.headers:
+        return origin.files
+    loaded = parse_object(decode_text(origin.files[DESCRIPTION], DESCRIPTION, CheckpointError), DESCRIPTION)
+    saved = relabelled(loaded, {name: tensor.dtype for name, tensor in contents.tensors.items()})
+    return origin.files | {DESCRIPTION: json.dumps(saved, indent=2).encode()}
 
 
 def raise_everywhere(error: Exception | None) -> None:

@@ -18,16 +18,51 @@ from hla_jax.errors import CheckpointError, brief, is_integer
 from hla_jax.families.layout import Shape, Tensor
 from hla_jax.files import parse_object, refuse_lfs_pointer
 
-INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 FP8, FLOATS = "F8_E4M3", ("F32", "BF16", "F16")
+INTEGERS = "I8", "I32", "I64"
 DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "U8": np.dtype(np.uint8),
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
     FP8: np.dtype(np.uint8),  # kept as bytes
 }
+
+
+def dtype_name(dtype: Any) -> str:
+    """Returns the safetensors name of an array's dtype."""
+    return next(name for name, known in DTYPES.items() if known == dtype)
+
+
+class FileNames(NamedTuple):
+    """The names of a checkpoint's safetensors files, which all start with one stem."""
+
+    stem: str
+
+    @property
+    def single(self) -> str:
+        return f"{self.stem}.safetensors"
+
+    @property
+    def any_shard(self) -> str:
+        return f"{self.stem}*.safetensors"
+
+    @property
+    def index_file(self) -> str:
+        return f"{self.single}.index.json"
+
+
+USUAL_NAMES, MODELSLIM_NAMES = FileNames("model"), FileNames("quant_model_weights")
+INDEX = USUAL_NAMES.index_file
+
+
+def file_names(folder: Path) -> FileNames:
+    """Returns the names of a folder's weights. ModelSlim's come first, since it copies a source's others."""
+    return MODELSLIM_NAMES if any(folder.glob(f"{MODELSLIM_NAMES.any_shard}*")) else USUAL_NAMES
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -63,6 +98,11 @@ class Contents(NamedTuple):
     headers: dict[str, bytes]  # by file name
     index_file: bytes | None
     tensors: Mapping[str, StoredTensor]
+
+    @property
+    def index_name(self) -> str:
+        is_modelslim = any(name.startswith(MODELSLIM_NAMES.stem) for name in self.headers)
+        return (MODELSLIM_NAMES if is_modelslim else USUAL_NAMES).index_file
 
 
 def escapes_folder(file: str) -> bool:

@@ -11,17 +11,23 @@ from typing import Any
 from hla_jax.checkpoint import bucket, disk, hub
 from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, refuse_lone_adapter
 from hla_jax.checkpoint.destination import PARTIAL
-from hla_jax.checkpoint.listing import ANY_SHARD, SINGLE, NameTest, filter_index, read_index
+from hla_jax.checkpoint.listing import NameTest, filter_index, read_index
 from hla_jax.checkpoint.orbax.manifest import HEADERS, MANIFEST, PIECES
-from hla_jax.checkpoint.shards import INDEX
+from hla_jax.checkpoint.shards import MODELSLIM_NAMES, USUAL_NAMES, file_names
 from hla_jax.errors import CheckpointError, brief
-from hla_jax.files import expanded, read_json
+from hla_jax.families.quantised.modelopt import SETTINGS_FILE
+from hla_jax.families.quantised.modelslim import DESCRIPTION
+from hla_jax.files import expanded
 
 DEMO, BUNDLED = "demo", Path(__file__).parents[1] / "demo"
 _CONFIGS = "config.json", ADAPTER_CONFIG
+_INDEXES = USUAL_NAMES.index_file, MODELSLIM_NAMES.index_file
+_ROTATION = "optional/quarot.safetensors"
 # Code that comes with a checkpoint is never fetched or run.
 _SMALL_FILES = [
     "config.json",
+    DESCRIPTION,
+    SETTINGS_FILE,
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
@@ -61,9 +67,6 @@ class Source:
         """Where the checkpoint stays once the source is closed."""
         return self.url or self.folder.resolve()
 
-    def read_config(self) -> dict[str, Any]:
-        return read_json(self.config_path())
-
     def config_path(self) -> Path:
         if (
             not os.path.lexists(path := self.folder / "config.json")
@@ -73,18 +76,26 @@ class Source:
         return path
 
     def fetch_index(self) -> None:
-        self._fetch(["config.json"], [INDEX])
+        self._fetch(["config.json"], _INDEXES)
 
     def fetch_weights(self, wanted: NameTest | None = None) -> None:
         if not self.hub_id and not self.url:
             return
-        self._fetch(["config.json", SINGLE, ADAPTER_WEIGHTS], [INDEX, *_ALSO_KEPT])
-        places = read_index(self.folder) or {}
+        singles = USUAL_NAMES.single, MODELSLIM_NAMES.single
+        self._fetch(["config.json", *singles, ADAPTER_WEIGHTS], [*_INDEXES, *_ALSO_KEPT])
+        places, single = read_index(self.folder) or {}, file_names(self.folder).single
         # As in `transformers`, a single file makes the shards needless.
-        if places and (SINGLE in places.values() or not (self.folder / SINGLE).exists()):
+        if places and (single in places.values() or not (self.folder / single).exists()):
             self._fetch(sorted(set(filter_index(places, wanted).values())))
-        elif self.url and not (self.folder / SINGLE).exists():
-            self._fetch([ANY_SHARD, MANIFEST, HEADERS, PIECES])
+        elif self.url and not (self.folder / single).exists():
+            self._fetch([USUAL_NAMES.any_shard, MODELSLIM_NAMES.any_shard, MANIFEST, HEADERS, PIECES])
+
+    def read_rotation(self) -> dict[str, bytes]:
+        """Reads the file of a ModelSlim checkpoint's QuaRot matrix, which only other programs need."""
+        if not (self.folder / DESCRIPTION).exists():
+            return {}
+        self._fetch(["config.json"], [_ROTATION])
+        return {_ROTATION: disk.read_bytes(path)} if (path := self.folder / _ROTATION).is_file() else {}
 
     def _fetch(self, needed: Sequence[str], optional: Sequence[str] = ()) -> None:
         if self.hub_id:

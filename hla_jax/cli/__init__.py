@@ -13,6 +13,7 @@ from hla_jax.cli import (
     doctor,
     evaluate,
     plan,
+    quantize,
     serve,
     sparsity,
     stress,
@@ -30,9 +31,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(demo.demo, text.generate, chat.chat, convert.convert, analyse.inspect, analyse.diff, plan.plan),
-    *(analyse.trace, analyse.verify, evaluate.evaluate, sparsity.sparsity, train.train, bench.bench),
-    *(serve.serve, stress.stress, doctor.doctor),
+    *(demo.demo, text.generate, chat.chat, convert.convert, quantize.quantize, analyse.inspect, analyse.diff),
+    *(plan.plan, analyse.trace, analyse.verify, evaluate.evaluate, sparsity.sparsity, train.train),
+    *(bench.bench, serve.serve, stress.stress, doctor.doctor),
 ):
     app.command(_NAMES.get(command.__name__))(command)
 

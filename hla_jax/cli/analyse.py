@@ -12,7 +12,19 @@ from hla_jax.analysis import peer
 from hla_jax.analysis.recording import read_recording
 from hla_jax.analysis.verdict import STAGES
 from hla_jax.analysis.verification import TRANSFORMERS, default_prompt, describe, parse_stages
-from hla_jax.cli.options import Backend, Dtype, Images, Layers, Mesh, Source, Stream, load_model, parse_ids
+from hla_jax.cli.options import (
+    Activations,
+    Backend,
+    Dtype,
+    Images,
+    Layers,
+    Mesh,
+    Quantization,
+    Source,
+    Stream,
+    load_model,
+    parse_ids,
+)
 from hla_jax.cli.terminal import AsJson, remark, show_report
 from hla_jax.display import new_figure
 from hla_jax.errors import CapacityError, ConfigError, PromptError
@@ -27,9 +39,9 @@ Ids = Annotated[str | None, typer.Option(help="The prompt as token ids, such as 
 Tokens = Annotated[int | None, typer.Option(help="The length of the generated prompt. By default 128.")]
 
 
-def inspect(source: AnyModel, as_json: AsJson = False) -> None:
+def inspect(source: AnyModel, quantization: Quantization = None, as_json: AsJson = False) -> None:
     """Show a model's layers, size and operators, and whatever in it is new. It reads no weights."""
-    show_report(hla_jax.inspect(source), as_json)
+    show_report(hla_jax.inspect(source, quantization=quantization), as_json)
 
 
 def diff(
@@ -51,6 +63,7 @@ def trace(
     tokens: Tokens = None,
     image: Images = None,
     dtype: Dtype = "auto",
+    activations: Activations = None,
     backend: Backend = "auto",
     mesh: Mesh = None,
     layers: Layers = None,
@@ -61,7 +74,7 @@ def trace(
     if os.path.lexists(destination) and not force:
         raise ConfigError(f"{destination} exists; --force replaces it")
     given, images = _prompt(prompt, prompt_file, ids, tokens), image or []
-    llm = load_model(source, dtype, backend, mesh, layers=layers, stream=stream)
+    llm = load_model(source, dtype, backend, mesh, layers=layers, stream=stream, activations=activations)
     given = default_prompt(llm, tokens, len(images)) if given is None else given
     hla_jax.save_trace(llm, destination, given, images)
     remark(f"Wrote {destination}")
@@ -84,6 +97,7 @@ def verify(
     stages: Annotated[str, typer.Option(help="Stages to run, with commas.")] = ",".join(STAGES),
     tolerance: Annotated[float | None, typer.Option(help="Error allowed in each part of a layer.")] = None,
     dtype: Dtype = "auto",
+    activations: Activations = None,
     backend: Backend = "auto",
     mesh: Mesh = None,
     layers: Layers = None,
@@ -102,7 +116,7 @@ def verify(
         peer.require_transformers()
     elif reference and (reference.lower().endswith(".npz") or os.path.isfile(reference)):  # noqa: PTH113
         against = read_recording(Path(reference))
-    llm = load_model(source, dtype, backend, mesh, layers=layers, stream=stream)
+    llm = load_model(source, dtype, backend, mesh, layers=layers, stream=stream, activations=activations)
     settings = reference_dtype, reference_backend, reference_mesh
     if not against:
         try:

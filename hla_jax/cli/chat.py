@@ -37,6 +37,7 @@ def chat(
     seed: options.Seed = None,
     stop: options.Stop = None,
     dtype: options.Dtype = "auto",
+    activations: options.Activations = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
     engine: options.Engine = None,
@@ -65,7 +66,7 @@ def chat(
         pictures[:] = prompts.pictures(pictures)
         prompts.read_chat([*opening, _question("", pictures)], thinking=effort)
 
-    llm = options.load_model(source, dtype, backend, mesh, check, settings=engine)
+    llm = options.load_model(source, dtype, backend, mesh, check, settings=engine, activations=activations)
     if sys.stdin and sys.stdin.isatty():
         defaults = {name: value for name, value in llm.sampling_defaults.items() if name not in kwargs}
         kwargs |= defaults

@@ -51,6 +51,7 @@ def evaluate(
         bool, typer.Option("--chat", help="Use the chat format, for --file and --tasks.")
     ] = False,
     dtype: options.Dtype = "auto",
+    activations: options.Activations = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
     layers: options.Layers = None,
@@ -86,7 +87,9 @@ def evaluate(
     def check(prompts: PromptReader) -> None:
         question_keys(prompts, questions, chat and bool(file), file)
 
-    llm = options.load_model(source, dtype, backend, mesh, check, layers, stream, engine, sequences=16)
+    llm = options.load_model(
+        source, dtype, backend, mesh, check, layers, stream, engine, sequences=16, activations=activations
+    )
     result = run(llm, output=output)
     show_report(result, as_json)
     if needle and output and importlib.util.find_spec("matplotlib"):

@@ -13,6 +13,7 @@ from hla_jax.cli.terminal import remark
 from hla_jax.display import new_figure
 from hla_jax.engine.sampling_params import SamplingParams
 from hla_jax.errors import ConfigError, PromptError, brief
+from hla_jax.families.quantised.presets import PRESETS
 from hla_jax.loading import load_for
 from hla_jax.prompts.inputs import PromptReader
 
@@ -38,6 +39,13 @@ Images = Annotated[
     list[str] | None, typer.Option(help="An image file, which goes before the text. May be repeated.")
 ]
 Dtype = Annotated[str, typer.Option(help="For compute and the KV cache: auto, float32 or bfloat16.")]
+Activations = Annotated[
+    str | None,
+    typer.Option(help="int8 rounds the inputs of INT8, INT4 and FP4 matrices. It changes results."),
+]
+Quantization = Annotated[
+    str | None, typer.Option(help=f"Assume the model is quantised by this recipe: {', '.join(PRESETS)}.")
+]
 MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", help="The most tokens in a reply.")]
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
 TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
@@ -68,9 +76,10 @@ def load_model(
     stream: bool = False,
     settings: list[str] | None = None,
     sequences: int = 1,
+    activations: str | None = None,
 ) -> hla_jax.LLM:
     engine = engine_config([f"max_sequences={sequences}", *(settings or ())])
-    llm = load_for(check, source, dtype, backend, mesh, engine, layers=layers, stream=stream)
+    llm = load_for(check, source, dtype, backend, mesh, engine, None, layers, stream, activations)
     remark(f"{llm.family}: {len(llm.model.layers)} layers, {llm.model.dtype}, {llm.model.backend} backend")
     return llm
 

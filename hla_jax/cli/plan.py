@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import hla_jax
-from hla_jax.cli.options import Dtype
+from hla_jax.cli.options import Dtype, Quantization
 from hla_jax.cli.terminal import AsJson, show_report
 from hla_jax.planning.chips import CHIPS
 
@@ -22,6 +22,7 @@ def plan(
     batch: Annotated[int, typer.Option(help="Sequences at once.")] = 1,
     mesh: Annotated[str | None, typer.Option(help="The mesh to plan. By default, the best few.")] = None,
     dtype: Dtype = "auto",
+    quantization: Quantization = None,
     step_tokens: Annotated[
         int, typer.Option(help="The most tokens in a step.")
     ] = hla_jax.EngineConfig.step_tokens,
@@ -33,7 +34,15 @@ def plan(
 ) -> None:
     """Show what a model needs on some chips, from its config alone. Exits with 1 if it does not fit."""
     result = hla_jax.plan(
-        source, chips, context, batch, mesh=mesh, dtype=dtype, step_tokens=step_tokens, compile=compile
+        source,
+        chips,
+        context,
+        batch,
+        mesh=mesh,
+        dtype=dtype,
+        step_tokens=step_tokens,
+        compile=compile,
+        quantization=quantization,
     )
     show_report(result, as_json)
     if plot:

@@ -15,7 +15,7 @@ from hla_jax.errors import ConfigError, brief, require_integer, without_surrogat
 from hla_jax.server.settings import CANARY, MAIN, CanarySettings, Settings
 
 _ENGINE = ["max_sequences=16", "max_waiting=256"]
-_CHOICES = ("source", "dtype", "backend", "mesh")
+_CHOICES = ("source", "dtype", "backend", "mesh", "activations")
 # Splits the settings of --canary, but not the axes of a mesh, which also have commas between them.
 _SEPARATOR = re.compile(r"(?i)[,;\s]+(?=(?!(?:sp|ep|tp|pp|attn_tp)\s*=)[a-z][\w-]*\s*=)")
 _canary, _processes = options.panel("Canary"), options.panel("Several processes")
@@ -54,6 +54,7 @@ def serve(
         float, typer.Option(help="Time that a client may take to send its headers, or leave a reply unread.")
     ] = Settings.stall_seconds,
     dtype: options.Dtype = "auto",
+    activations: options.Activations = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
     engine: options.Engine = None,
@@ -76,7 +77,7 @@ def serve(
     require_serve_extra()
     from hla_jax.server import launch
 
-    main = {"source": source, "dtype": dtype, "backend": backend, "mesh": mesh}
+    main = {"source": source, "dtype": dtype, "backend": backend, "mesh": mesh, "activations": activations}
     chosen: dict[str, dict[str, Any]] = {MAIN: main | {"settings": [*_ENGINE, *(engine or ())]}}
     trial = CanarySettings(canary_share, canary_max_errors, canary_max_slowdown, canary_max_wait)
     if canary is not None:
@@ -122,7 +123,7 @@ def with_changes(choices: dict[str, Any], text: str) -> dict[str, Any]:
     for setting in _SEPARATOR.split(text.rstrip(",;")):
         name, _, value = map(str.strip, setting.partition("="))
         if (name := name.lower()) in _CHOICES:
-            changed[name] = None if name == "mesh" and value.lower() == "none" else value
+            changed[name] = None if name in ("mesh", "activations") and value.lower() == "none" else value
         elif name.replace("-", "_") in options.ENGINE_SETTINGS:
             changed["settings"].append(setting)
         else:

@@ -36,6 +36,7 @@ def generate(
         int | None, typer.Option(help="With --json: log-probabilities, and this many alternatives.")
     ] = None,
     dtype: options.Dtype = "auto",
+    activations: options.Activations = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
     layers: options.Layers = None,
@@ -76,7 +77,9 @@ def generate(
         if stop:
             prompts.require_tokenizer("a stop string")
 
-    llm = options.load_model(source, dtype, backend, mesh, check, layers, stream, engine)
+    llm = options.load_model(
+        source, dtype, backend, mesh, check, layers, stream, engine, activations=activations
+    )
     if as_json:
         show_json(dataclasses.asdict(llm.generate(given, **kwargs)))
     elif llm.tokenizer is None:

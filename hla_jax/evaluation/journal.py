@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, TypeVar
 from hla_jax.checkpoint.progress import progress_bar
 from hla_jax.errors import CheckpointError, ConfigError, brief
 from hla_jax.files import expanded, read_json, replacing
+from hla_jax.layers.quantised import activation_settings
 from hla_jax.llm import LLM
 
 FORMAT, SETTINGS, RESULTS = 1, "settings.json", "results.jsonl"
@@ -33,6 +34,7 @@ def model_settings(llm: LLM) -> dict[str, Any]:
         "layers": f"{config.numbers.start}:{config.numbers.stop}",
         **{"family": llm.family, "dtype": llm.model.dtype, "backend": llm.model.backend, "mesh": llm.mesh},
         **llm.engine.config.approximations,
+        **activation_settings(llm.model),
     }
 
 

@@ -2,7 +2,7 @@
 
 from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout, Piece, Wanted, reshaped
-from hla_jax.families.quantisation import read_fp8
+from hla_jax.families.quantised import read_fp8
 from hla_jax.families.registry import read_release
 from hla_jax.families.release import Release
 from hla_jax.families.rotary import read_rotary

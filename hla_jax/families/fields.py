@@ -1,7 +1,7 @@
 """Typed reading of a config.json, with errors that name the field."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from hla_jax.errors import ConfigError, is_integer, is_number
@@ -19,6 +19,9 @@ class Fields:
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
 
     @property
     def is_empty(self) -> bool:

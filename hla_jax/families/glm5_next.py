@@ -19,7 +19,6 @@ from hla_jax.config import (
 from hla_jax.families import glm_vision, names, settings
 from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout
-from hla_jax.families.quantisation import read_fp8
 from hla_jax.families.release import Release
 from pallas_kernels import Activation
 
@@ -84,7 +83,7 @@ def read(fields: Fields) -> Release:
         for layer in (_LAYER, _LAYER | _RENAMED)
     ]
     stop_ids = settings.stop_ids(fields, text)
-    return Release("glm5_next", config, layouts, stop_ids, unused, read_fp8(fields, text), images)
+    return Release("glm5_next", config, layouts, stop_ids, unused, images=images)
 
 
 def _feed_forwards(text: Fields, count: int) -> list[MlpConfig | MoeConfig]:

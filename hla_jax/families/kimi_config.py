@@ -15,7 +15,7 @@ from hla_jax.config import (
 )
 from hla_jax.families import settings
 from hla_jax.families.fields import Fields
-from hla_jax.families.quantisation import is_mxfp4
+from hla_jax.families.quantised import is_mxfp4
 from pallas_kernels import Activation
 from pallas_kernels.matmul.formats import MXFP4_GROUP
 
@@ -27,7 +27,7 @@ def read_text_config(text: Fields, top: Fields, latent_eps: float) -> ModelConfi
     is_kda, is_moe = _kda_layers(text, count), _moe_layers(text, count)
     mixers = _mixers(text, is_kda, latent_eps)
     activation = _activation(text)
-    moe = _moe(text, activation, is_mxfp4(text) or is_mxfp4(top)) if any(is_moe) else None
+    moe = _moe(text, activation, is_mxfp4(top, text)) if any(is_moe) else None
     feed_forwards = [
         moe if moe and each else MlpConfig(text.integer("intermediate_size"), activation) for each in is_moe
     ]

@@ -31,6 +31,7 @@ NAMES: Rules = {
     "vision.merger.projector.up": "mm_projector.proj.0.weight",
     "vision.merger.projector.down": "mm_projector.proj.2.weight",
     "vision.merger.projector.gain": "mm_projector.post_norm.weight",
+    "vision.merger.projector.rotation": "mm_projector.rot_proj.weight",
 }
 
 

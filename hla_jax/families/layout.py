@@ -21,6 +21,10 @@ class Tensor(NamedTuple):
     dtype: str
     other_shapes: Callable[[Shape], bool] | None = None
 
+    def has_shape(self, shape: Shape) -> bool:
+        """Whether a file may store the tensor in this shape."""
+        return shape == self.shape or bool(self.other_shapes and self.other_shapes(shape))
+
 
 class Piece(NamedTuple):
     """Says that `weight[place]` holds a tensor's values, in row-major order.
@@ -76,17 +80,14 @@ class Layout:
             number = str(config.first_layer + int(number))
         else:
             rules, prefix, key = self.outer, "", path.replace(f".{number}.", ".{}.")
-        matrix, _, mxfp4_part = key.rpartition(".") if key.endswith((".packed", ".scale")) else (key, "", "")
-        if matrix not in rules:
-            raise ConfigError(f"the family's layout has no rule for the weight {matrix!r}")
+        if key not in rules:
+            raise ConfigError(f"the family's layout has no rule for the weight {key!r}")
 
         def tensor(name: str, shape: Shape) -> Tensor:
             name = (prefix + name).replace("{}", number)
-            if mxfp4_part:
-                return Tensor(f"{name}_{mxfp4_part}", shape, "U8")
             return Tensor(name, shape, "F32" if name.endswith(self.float32) else self.dtype)
 
-        rule, wanted = rules[matrix], Wanted(shape, part, tensor)
+        rule, wanted = rules[key], Wanted(shape, part, tensor)
         return _named(rule, wanted) if isinstance(rule, str) else iter(rule(wanted))
 
 

@@ -4,7 +4,6 @@ from hla_jax.config import AttentionConfig, LayerConfig, MlpConfig, ModelConfig
 from hla_jax.families import names, settings
 from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout
-from hla_jax.families.quantisation import read_fp8
 from hla_jax.families.release import Release
 from hla_jax.families.rotary import read_rotary, scaled_limit
 
@@ -40,8 +39,7 @@ def read(fields: Fields) -> Release:
 
     dtype = settings.stored_dtype(fields)
     layouts = [Layout(names.outer(body), body + "layers.{}.", _LAYER, dtype) for body in ("model.", "")]
-    unused = names.LEFT_BY_TRAINING
-    return Release(family, config, layouts, settings.stop_ids(fields), unused, read_fp8(fields))
+    return Release(family, config, layouts, settings.stop_ids(fields), names.LEFT_BY_TRAINING)
 
 
 def _sliding_window(fields: Fields, family: str) -> int | None:

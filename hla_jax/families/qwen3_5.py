@@ -15,7 +15,6 @@ from hla_jax.config import (
 from hla_jax.families import names, settings
 from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout, Piece, Wanted
-from hla_jax.families.quantisation import read_fp8
 from hla_jax.families.release import Release
 from hla_jax.families.rotary import read_rotary, scaled_limit, warn_of_outer_settings
 
@@ -72,15 +71,15 @@ def read(fields: Fields) -> Release:
     outline["max_positions"] = scaled_limit(text, outline["max_positions"])
     config = ModelConfig(layers=layers, residuals=PlainResiduals(_GAIN_OFFSET), **outline)
 
-    fp8, dtype = read_fp8(fields, text), settings.stored_dtype(text, fields)
+    dtype = settings.stored_dtype(text, fields)
     bodies = names.BODIES if "text_config" in fields else dict.fromkeys(["model.", *names.BODIES])
     layouts = [
         Layout(names.outer_under(body), body + "layers.{}.", _LAYER | experts, dtype)
         for body in bodies
-        for experts in [names.STACKED_EXPERTS, names.SEPARATE_EXPERTS][:: -1 if fp8 else 1]
+        for experts in (names.STACKED_EXPERTS, names.SEPARATE_EXPERTS)
     ]
     unused = _TOWER_AND_MTP, *names.LEFT_BY_TRAINING
-    return Release(family, config, layouts, settings.stop_ids(fields, text), unused, fp8)
+    return Release(family, config, layouts, settings.stop_ids(fields, text), unused)
 
 
 def _delta_net(text: Fields) -> KdaConfig:

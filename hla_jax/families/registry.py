@@ -8,7 +8,9 @@ from typing import Any
 from hla_jax.errors import ConfigError, brief
 from hla_jax.families import glm5_next, kimi_k3, kimi_k31, kimi_linear, llama, qwen3_5
 from hla_jax.families.fields import Fields
-from hla_jax.families.release import Release
+from hla_jax.families.quantised import read_recipe
+from hla_jax.families.quantised.recipe import ByModule
+from hla_jax.families.release import Release, with_recipe
 
 Reader = Callable[[Fields], Release]
 ENTRY_POINTS = "hla_jax.families"
@@ -43,10 +45,19 @@ def _read_as(model_type: str, read: Reader, fields: Fields) -> Release:
 
 def read_release(config: Mapping[str, Any], file: str = "config.json") -> Release:
     fields = Fields(config, file)
-    read = _reader(fields)
+    return read_with(_reader(fields), fields, file)
+
+
+def read_with(read: Reader, fields: Fields, file: str) -> Release:
+    """Runs a family's reader, and adds the config's quantisation, which is the same in every family."""
     if not isinstance(release := read(fields), Release):
         raise ConfigError(f"{brief(read)} must return a Release for {file}, not {brief(release)}")
-    return release
+    recipe = release.fp8 or read_recipe(fields, fields.section("text_config"))
+    has_mxfp4_experts = any(getattr(layer.feed_forward, "mxfp4", False) for layer in release.config.layers)
+    if has_mxfp4_experts and isinstance(recipe, ByModule):
+        # Moonshot's configs target every linear layer, and do not list all those that they leave out.
+        recipe = recipe.only_named()
+    return with_recipe(release, recipe)
 
 
 def _reader(fields: Fields) -> Reader:

@@ -1,13 +1,14 @@
 """What a family says about a checkpoint: the architecture, and where each weight is stored."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from hla_jax.config import ModelConfig
 from hla_jax.errors import ConfigError, brief
 from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout
-from hla_jax.families.quantisation import Fp8Storage
+from hla_jax.families.quantised.fp8 import Fp8Storage
+from hla_jax.families.quantised.recipe import Recipe
 from hla_jax.prompts.pictures import ImageFormat
 
 
@@ -23,6 +24,8 @@ class Release:
     fp8: Fp8Storage | None = None
     images: Callable[[Fields], ImageFormat] | None = None
     """Builds the image preprocessor from the image processor's config."""
+    recipe: Recipe | None = field(default=None, kw_only=True, compare=False)
+    """Which matrices are quantised, and how. The library sets it from what the checkpoint declares."""
 
     def __post_init__(self) -> None:
         for name, kind in (("layouts", Layout), ("stop_ids", int), ("unused", str)):
@@ -31,3 +34,10 @@ class Release:
                 raise ConfigError(f"a Release's {name} must be a list of {kind.__name__}, not {brief(given)}")
         if not self.layouts:
             raise ConfigError("a Release's layouts must hold at least one Layout")
+
+
+def with_recipe(release: Release, recipe: Recipe | None) -> Release:
+    if recipe is None:
+        return release
+    fp8 = recipe if isinstance(recipe, Fp8Storage) else None
+    return replace(release, recipe=recipe, fp8=fp8, unused=[*release.unused, *recipe.unused])

@@ -8,9 +8,10 @@ from jaxtyping import Array, Float, Int
 from hla_jax.config import MlpConfig, MoeConfig
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.hooks import Hooks, no_hooks
+from hla_jax.layers.quantised import mxfp4_weight
 from hla_jax.layers.registry import implements
 from hla_jax.layers.rounding import narrow_sigmoid, ordered_sum, rounded
-from hla_jax.layers.weights import Mxfp4Weight, operand, weight, weight_if
+from hla_jax.layers.weights import operand, weight, weight_if
 
 
 @implements(MlpConfig)
@@ -41,7 +42,7 @@ class Moe(nnx.Module):
         self.router = weight((config.experts, "joined"), embed)
         if not config.softmax:
             self.router_bias = weight((config.experts, None))
-        stack = Mxfp4Weight if config.mxfp4 else weight
+        stack = mxfp4_weight if config.mxfp4 else weight
         self.gate, self.up = stack(experts, hidden, inner), stack(experts, hidden, inner)
         self.down = stack(experts, inner, hidden)
         if config.latent_width:

@@ -66,15 +66,17 @@ def placements(weight: Weight, stage: Mapping[str, int] | None, unit: int) -> li
     cuts_a_block = any(
         axis == "heads" and count > 1 and size // count % side for axis, size, count, side in sides
     )
-    if whole := stage is None or cuts_a_block:
+    if whole := stage is None or cuts_a_block or (parts[-1] > 1 and not held.splits_columns):
         parts = (1,) * len(axes)
     multiples = (
         1 if count == 1 or axis == "heads" else count if axis == "experts" else count * unit
         for axis, count in zip(axes, parts, strict=True)
     )
     shape = tuple(size + -size % multiple for size, multiple in zip(held.shape, multiples, strict=True))
-    arrays = zip(held.variables, held.arrays, strict=True)
-    return [Placement(variable, array.shape_for(shape), parts, whole) for variable, array in arrays]
+    return [
+        Placement(variable, array.shape_for(shape), tuple(map(min, parts, array.shape_for(shape))), whole)
+        for variable, array in zip(held.variables, held.arrays, strict=True)
+    ]
 
 
 def padding_unit(weights: Iterable[Weight]) -> int:

@@ -41,10 +41,12 @@ class GeluProjector(nnx.Module):
         self.eps = config.eps
         merged, text = (inputs, None), (outputs, None)
         self.up, self.down, self.gain = weight(merged, merged), weight(text, merged), weight(text)
+        self.rotation = weight_if(config.rotated, text, text)
 
     def __call__(self, x: Float[Array, "tokens merged"], batch: ForwardBatch) -> Float[Array, "tokens text"]:
         hidden = jax.nn.gelu(batch.linear(x, self.up), approximate=False)
-        return batch.rms_norm(batch.linear(hidden, self.down, jnp.float32), self.gain, self.eps)
+        features = batch.rms_norm(batch.linear(hidden, self.down, jnp.float32), self.gain, self.eps)
+        return features if self.rotation is None else batch.linear(features, self.rotation)
 
 
 @implements(GatedProjectorConfig)

@@ -9,9 +9,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
-import pallas_kernels as pk
 from hla_jax.errors import ConfigError
-from pallas_kernels.matmul.formats import MXFP4_GROUP
 from sharding import partition_spec
 
 Axis = tuple[int, str | None]
@@ -35,14 +33,18 @@ class ArrayFormat(NamedTuple):
     """One of the arrays in which a format holds a weight."""
 
     attribute: str
-    block: tuple[int, ...]
-    """How many of the weight's values one element stands for, along the last axes."""
-    tensor: tuple[str, str] | None = None
-    """The suffix and safetensors dtype of its tensors. With None, a `Layout` names it by its own path."""
+    block: tuple[int | None, ...]
+    """How many of the weight's values one element stands for, along the last axes. None is all of them."""
 
     def shape_for(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        sides = (1,) * (len(shape) - len(self.block)) + self.block
-        return tuple(-(-size // side) for size, side in zip(shape, sides, strict=True))
+        return tuple(-(-size // side) if side else 1 for size, side in self._with_sides(shape))
+
+    def axes_for(self, names: tuple[str | None, ...]) -> tuple[str | None, ...]:
+        """Returns the array's logical axes. Every device needs an element that stands for a whole axis."""
+        return tuple(name if side else None for name, side in self._with_sides(names))
+
+    def _with_sides(self, axes: tuple[Any, ...]) -> Iterator[tuple[Any, int | None]]:
+        return zip(axes, (1,) * (len(axes) - len(self.block)) + self.block, strict=True)
 
 
 class WeightFormat:
@@ -52,6 +54,8 @@ class WeightFormat:
     """The first has the values, and the metadata of the whole."""
     split_block: tuple[int, int] = (1, 1)
     """A device's part of the matrix must consist of whole blocks of this size."""
+    splits_columns: bool = True
+    """Whether a mesh may give a device only some of the columns."""
     fusable: bool = True
     """Whether a fused operator may take `operand()`. An adapter such as LoRA says no, to get `multiply`."""
 
@@ -70,12 +74,6 @@ class WeightFormat:
     def shape(self) -> tuple[int, ...]:
         return self.operand().shape
 
-    def _declare(self, shape: tuple[int, ...], names: Any, *dtypes: Any) -> list[Packed]:
-        return [
-            Packed(jax.ShapeDtypeStruct(array.shape_for(shape), dtype), logical_axes=names)
-            for array, dtype in zip(self.arrays, dtypes, strict=True)
-        ]
-
 
 class Dense(WeightFormat):
     """Views an ordinary `nnx.Param` as a format."""
@@ -91,35 +89,6 @@ class Dense(WeightFormat):
     @property
     def variables(self) -> list[nnx.Variable]:
         return [self._variable]
-
-
-class Mxfp4Weight(WeightFormat, nnx.Module):
-    """A stack of experts in MXFP4. A mesh splits it only between experts."""
-
-    arrays = ArrayFormat("packed", (1, 2)), ArrayFormat("scale", (1, MXFP4_GROUP))
-
-    def __init__(self, *axes: Axis) -> None:
-        shape, names = zip(*axes, strict=True)
-        self.packed, self.scale = self._declare(shape, names, jnp.uint8, jnp.uint8)
-
-    def operand(self) -> pk.Mxfp4:
-        return pk.Mxfp4(self.packed.get_value(), self.scale.get_value())
-
-
-class Fp8Weight(WeightFormat, nnx.Module):
-    """Takes the place of a declared matrix that its checkpoint has in FP8, with a scale for each block."""
-
-    def __init__(self, matrix: nnx.Variable, block: tuple[int, int]) -> None:
-        self.block = self.split_block = block
-        self.arrays = (
-            ArrayFormat("packed", (1, 1), ("", "F8_E4M3")),
-            ArrayFormat("scale", block, ("_scale_inv", "F32")),
-        )
-        names = metadata(matrix)["logical_axes"]
-        self.packed, self.scale = self._declare(matrix.get_value().shape, names, jnp.uint8, jnp.float32)
-
-    def operand(self) -> pk.Fp8:
-        return pk.Fp8(self.packed.get_value(), self.scale.get_value(), self.block)
 
 
 Weight = nnx.Variable | WeightFormat

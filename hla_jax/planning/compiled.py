@@ -5,8 +5,8 @@ import json
 import os
 import subprocess
 import sys
-from typing import Any
 
+from hla_jax.checkpoint.declaration import Declaration
 from hla_jax.errors import HlaError
 from hla_jax.memory import format_bytes
 from hla_jax.planning import topologies
@@ -61,14 +61,14 @@ class Compiled:
 
 
 def in_subprocess(
-    config: dict[str, Any], chip: Chip, mesh: str | None, dtype: str, work: Workload
+    declaration: Declaration, chip: Chip, mesh: str | None, dtype: str, work: Workload
 ) -> Compiled:
     """Compiles in a subprocess, since the settings for absent chips would hide the real ones here."""
     devices = Degrees.parse(mesh or "tp=1").devices
     topologies.require_compiler(chip, devices)
     done = subprocess.run(
         [sys.executable, "-P", "-m", "hla_jax.planning.compiling"],
-        input=json.dumps([config, vars(chip), mesh or "tp=1", dtype, vars(work)]),
+        input=json.dumps([declaration, vars(chip), mesh or "tp=1", dtype, vars(work)]),
         env=os.environ | topologies.environment(chip, devices),
         capture_output=True,
         text=True,

@@ -15,10 +15,10 @@ from jax.stages import Traced
 
 from hla_jax.cache.pools import shard_bytes
 from hla_jax.cache.size import CacheSize
+from hla_jax.checkpoint.declaration import Declaration
 from hla_jax.engine.abstract_step import AbstractStep
 from hla_jax.engine.buckets import HEAD_ROWS
 from hla_jax.engine.options import EngineConfig
-from hla_jax.families import read_release
 from hla_jax.layers.cost import StepShape
 from hla_jax.planning.chips import Chip
 from hla_jax.planning.compiled import CompiledStep
@@ -90,9 +90,9 @@ def _sizes(types: str) -> list[int]:
 
 
 def main() -> None:
-    config, chip, mesh, dtype, work = json.load(sys.stdin)
+    declared, chip, mesh, dtype, work = json.load(sys.stdin)
     chip, degrees, work = Chip(**chip), Degrees.parse(mesh), Workload(**work)
-    inventory = Inventory(read_release(config), chip.backend, dtype, EngineConfig.page_size)
+    inventory = Inventory(Declaration(*declared).release(), chip.backend, dtype, EngineConfig.page_size)
     devices = topology_devices(chip, degrees.devices)
     shard_abstract_model(inventory.model, DeviceMesh.of(degrees, devices))
     steps = (compile_step(inventory, chip, work, shape(degrees)) for shape in (work.prefill, work.decode))

@@ -11,12 +11,12 @@ from jax.sharding import AbstractMesh
 
 from hla_jax.cache.pools import pool_dtype, shard_bytes
 from hla_jax.cache.size import CacheSize
-from hla_jax.checkpoint.description import describe_model, describe_weights
+from hla_jax.checkpoint.description import describe_model, describe_storage
 from hla_jax.checkpoint.shards import DTYPES
 from hla_jax.families.release import Release
 from hla_jax.layers.model import Model, page_tokens
 from hla_jax.layers.placement import padding_unit, place, placements, weights_of
-from hla_jax.layers.weights import metadata, named_weights
+from hla_jax.layers.weights import format_of, metadata, named_weights
 from pallas_kernels.backends import CompileOnlyBackend, row_multiple
 from sharding.degrees import Degrees
 from sharding.mesh import DeviceMesh
@@ -25,11 +25,10 @@ from sharding.mesh import DeviceMesh
 def abstract_model(release: Release, backend: str, dtype: str) -> Model:
     """Builds a model whose weights are only shapes, of the dtypes that the config declares."""
     model = describe_model(release, CompileOnlyBackend(backend), dtype)
-    for path, weight, pieces in list(describe_weights(release, model)):
-        name, shape, stored, _ = next(pieces).tensor
-        # Any other float, and FP8 that cannot stay packed, is held as float32, which is the default.
-        is_layer_matrix = path.startswith("layers.") and len(shape) == 2
-        if stored == "BF16" and not (release.fp8 and is_layer_matrix and release.fp8.announces(name)):
+    for _, weight, pieces in list(describe_storage(release, model)):
+        piece, scheme = next(pieces)
+        # Any other float, and a quantised matrix that cannot stay packed, is held as float32: the default.
+        if piece.tensor.dtype == "BF16" and not scheme:
             weight.set_value(jax.ShapeDtypeStruct(weight.get_value().shape, DTYPES["BF16"]))
     return model
 
@@ -98,7 +97,8 @@ class Inventory:
             if axes[0] == "experts":
                 experts += own
             else:
-                values, hidden = values + counts[0], hidden + counts[0] * ("mlp" in axes)
+                count = counts[0] * math.prod(format_of(held).shape) // placed[0].variable.get_value().size
+                values, hidden = values + count, hidden + count * ("mlp" in axes)
                 joined += placed[0].shape[0] * (axes[0] == "joined")
         return Share(size, experts, values, hidden, joined)
 

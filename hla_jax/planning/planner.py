@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
+from hla_jax.checkpoint.declaration import read_declaration
 from hla_jax.checkpoint.source import open_config
 from hla_jax.engine.options import EngineConfig, arithmetic_dtype
 from hla_jax.errors import CapacityError, ConfigError, brief, require_integer
-from hla_jax.families import Release, read_release
-from hla_jax.files import read_json
+from hla_jax.families import Release
 from hla_jax.layers.placement import mesh_problem
 from hla_jax.memory import format_bytes
 from hla_jax.planning import compiled
@@ -35,6 +35,7 @@ def plan(
     dtype: Any = "auto",
     step_tokens: int = EngineConfig.step_tokens,
     compile: bool = False,
+    quantization: str | None = None,
 ) -> Plan:
     """Estimates memory, meshes and roofline times for a model on some chips, from its config alone.
 
@@ -43,10 +44,11 @@ def plan(
     context: the tokens of each of `batch` sequences. By default, the most that the model takes.
     mesh: the mesh to estimate. By default, the best few.
     compile: whether to compile the engine's steps for those chips too, which can take minutes.
+    quantization: a recipe, such as "int4" or "modelslim-w4a8", to assume in place of the model's own.
     """
     chip, count = read_chips(chips)
     with open_config(source) as (file, _):
-        release = read_release(config := read_json(file), str(file))
+        release = (declaration := read_declaration(file, quantization)).release()
     context = release.config.max_positions if context is None else context
     require_integer("context", context, 1, release.config.max_positions)
     require_integer("batch", batch, 1, 2**16)
@@ -57,7 +59,7 @@ def plan(
     result = _plan(search, release, count, None if mesh is None else _degrees(mesh, search, count))
     if not compile:
         return result
-    steps = compiled.in_subprocess(config, chip, result.mesh, dtype, search.work)
+    steps = compiled.in_subprocess(declaration, chip, result.mesh, dtype, search.work)
     return dataclasses.replace(result, compiled=steps)
 
 

@@ -13,6 +13,7 @@ from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.errors import CheckpointError
 from hla_jax.files import decode_text, parse_object
 from hla_jax.layers.model import Model
+from hla_jax.layers.quantised import activation_settings
 from hla_jax.layers.weights import metadata, named_weights
 
 
@@ -29,6 +30,7 @@ class Fingerprint:
             with mesh_scope(model.mesh is not None):
                 self._digest = version, weights_digest(model, self._origin)
         settings = {"weights": self._digest[1], "dtype": model.dtype, **self._engine.config.approximations}
+        settings |= activation_settings(model)
         return {"family": self._origin.release.family, **architecture(self._origin), **settings}
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hla_jax.checkpoint.regions import Runs
-from hla_jax.checkpoint.shards import DTYPES, StoredTensor
+from hla_jax.checkpoint.shards import DTYPES, INTEGERS, StoredTensor
 
 PIECE_BYTES = 128 << 20
 _PIECE_TENSORS = 4096
@@ -46,9 +46,15 @@ class Stack(NamedTuple):
 
 
 def matrix_of(tensor: StoredTensor) -> Matrix:
-    """Takes the last axis as columns. A vector is one column, as are the bytes of an unknown dtype."""
-    if tensor.dtype not in DTYPES:
+    """Takes the last axis as columns. A vector is one column, as are the bytes of an unknown dtype.
+
+    Signed integers are stored as their bytes too, but a matrix of them keeps its rows.
+    """
+    if tensor.dtype not in DTYPES or (tensor.dtype in INTEGERS and len(tensor.shape) < 2):
         return Matrix(tensor.size, 1, np.dtype(np.uint8))
+    if tensor.dtype in INTEGERS:
+        row_bytes = tensor.shape[-1] * DTYPES[tensor.dtype].itemsize
+        return Matrix(math.prod(tensor.shape[:-1]), row_bytes, np.dtype(np.uint8))
     if len(tensor.shape) < 2:
         return Matrix(math.prod(tensor.shape), 1, DTYPES[tensor.dtype])
     return Matrix(math.prod(tensor.shape[:-1]), tensor.shape[-1], DTYPES[tensor.dtype])

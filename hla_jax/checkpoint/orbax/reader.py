@@ -22,7 +22,7 @@ from hla_jax.checkpoint.orbax.manifest import (
 )
 from hla_jax.checkpoint.orbax.pieces import matrix_of
 from hla_jax.checkpoint.regions import Runs
-from hla_jax.checkpoint.shards import Contents, StoredTensor, tensors_in
+from hla_jax.checkpoint.shards import INTEGERS, Contents, StoredTensor, tensors_in
 from hla_jax.errors import CheckpointError, is_integer
 
 _OPEN_ARRAYS = 64
@@ -56,7 +56,10 @@ class _OrbaxTensor(StoredTensor):
 
     def read_into(self, target: np.ndarray, runs: Runs | None = None) -> None:
         starts, length = runs or Runs(np.array([0]), target.size)
-        width = matrix_of(self).columns
+        if self.dtype in INTEGERS:
+            starts, length = starts * target.itemsize, length * target.itemsize
+            target = target.reshape(-1).view(np.uint8)
+        width = self.arrays[0][0].record.shape[2] if self.arrays else matrix_of(self).columns
         rows, offsets = np.divmod(starts, width)
         first, aligned = int(offsets[0]), (offsets == offsets[0]).all()
         if aligned and first + length <= width:
@@ -105,14 +108,22 @@ def read_orbax(folder: Path) -> Contents:
                 for nth, name in zip(range(count), record.tensors, strict=True):
                     if name not in tensors:
                         raise ValueError(f"it lists {name}, which is in no header that {MANIFEST} lists")
-                    if (record.first_row, columns) != (next_row[name], matrix_of(tensors[name]).columns):
+                    if record.first_row != next_row[name] or columns not in _widths(tensors[name]):
                         raise ValueError(f"its part of {name} does not fit the rest")
                     tensors[name].arrays.append((array, nth))
                     next_row[name] += rows
     for name, tensor in tensors.items():
-        if tensor.size and next_row[name] != matrix_of(tensor).rows:
+        rows, columns, _ = matrix_of(tensor)
+        if tensor.size and next_row[name] * _widths(tensor)[0] != rows * columns:
             raise CheckpointError(f"{name} is missing, or a part of it is, from the pieces in {folder}")
     return Contents(manifest.headers, manifest.index_file, tensors)
+
+
+def _widths(tensor: _OrbaxTensor) -> list[int]:
+    """Returns the columns that a tensor's next array may have. Early releases put integers in one column."""
+    if tensor.arrays:
+        return [tensor.arrays[0][0].record.shape[2]]
+    return [matrix_of(tensor).columns, *[1] * (tensor.dtype in INTEGERS)]
 
 
 def _with_checksum_grid(record: ArrayRecord) -> ArrayRecord:

@@ -104,7 +104,7 @@ def test_a_fused_fp8_tensor_of_which_one_part_stays_packed_is_widened(tmp_path):
         config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [20, 20]}
     origin, model = loaded(source)
     assert [type(each).__name__ for each in (model.layers[0].mixer.query, model.layers[0].mixer.key)] == [
-        "Fp8Weight",
+        "QuantisedWeight",
         "Param",
     ]
     save_model(origin, model, tmp_path / "saved", False)

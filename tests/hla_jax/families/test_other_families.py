@@ -41,7 +41,7 @@ def config_of(name, changes):
         ("llama", "rope_parameters.rope_type", "dynamic"),
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "use_sliding_window", True),
-        ("llama", "quantization_config.quant_method", "awq"),
+        ("llama", "quantization_config.quant_method", "bitsandbytes"),
     ],
 )
 def test_a_value_that_we_do_not_implement_is_refused_by_name(name, path, value):

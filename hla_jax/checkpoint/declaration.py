@@ -1,0 +1,76 @@
+"""Reads the files that say what a checkpoint holds: its config, and those that quantisers put beside it."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hla_jax.checkpoint.shards import MODELSLIM_NAMES, file_names
+from hla_jax.errors import CheckpointError
+from hla_jax.families import Release, read_release
+from hla_jax.families.quantised import SECTION, modelopt, modelslim
+from hla_jax.families.quantised.presets import PRESETS, preset_name
+from hla_jax.families.quantised.recipe import Recipe
+from hla_jax.families.release import with_recipe
+from hla_jax.files import read_json
+
+
+class Declaration(NamedTuple):
+    """Its fields are JSON values, so that another process can be given it."""
+
+    file: str
+    config: dict[str, Any]
+    description: dict[str, Any] | None = None
+    """ModelSlim's labels."""
+    preset: str | None = None
+    """The name of a recipe that is assumed in place of the checkpoint's own."""
+
+    def release(self) -> Release:
+        return self.applied_to(read_release(self.config, self.file))
+
+    def applied_to(self, release: Release) -> Release:
+        """Adds what is declared outside the config."""
+        recipe: Recipe
+        if self.preset:
+            recipe = PRESETS[self.preset](release.config)
+            is_modelslim = recipe.settings is None
+        elif is_modelslim := self.description is not None:
+            file = str(Path(self.file).with_name(modelslim.DESCRIPTION))
+            recipe = modelslim.read_description(self.description or {}, file)
+        else:
+            return release
+        if is_modelslim:
+            release = dataclasses.replace(
+                release, layouts=list(map(modelslim.with_model_floats, release.layouts))
+            )
+        return with_recipe(release, recipe)
+
+
+def read_declaration(file: Path, quantization: str | None = None) -> Declaration:
+    """Reads a config. Only one that is named config.json goes with the other files of its folder."""
+    preset = None if quantization is None else preset_name("quantization", quantization)
+    config, folder = read_json(file), file.parent
+    if preset:
+        return Declaration(str(file), unquantised(config), preset=preset)
+    if file.name != "config.json":
+        return Declaration(str(file), config)
+    if os.path.lexists(description := folder / modelslim.DESCRIPTION):
+        return Declaration(str(file), unquantised(config), read_json(description))
+    if file_names(folder) == MODELSLIM_NAMES:
+        raise CheckpointError(
+            f"{folder} has ModelSlim's weights, but not {description.name}, which labels them"
+        )
+    if config == unquantised(config) and os.path.lexists(older := folder / modelopt.SETTINGS_FILE):
+        if not isinstance(settings := read_json(older).get("quantization"), dict):
+            raise CheckpointError(f"{older} needs an object named quantization")
+        config[SECTION] = settings | {"quant_method": "modelopt"}
+    return Declaration(str(file), config)
+
+
+def unquantised(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config without its `quantization_config`, or that of its `text_config`."""
+    return {
+        key: unquantised(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key.strip().lower() != SECTION or value is None
+    }
