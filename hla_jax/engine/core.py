@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 import logging
 import secrets
@@ -51,6 +52,7 @@ class _InFlightStep(NamedTuple):
     chunks: list[Chunk]
     stages: Iterator[StepOutput | None]
     began: float
+    is_ahead: bool = False  # it was dispatched before the host had read its tokens
 
 
 class EngineCore:
@@ -261,22 +263,36 @@ class EngineCore:
 
     def _step(self) -> None:
         """Starts a step, and moves each step in flight to its next pipeline stage, the oldest first."""
-        if chunks := self._scheduler.schedule():
+        if self._is_ahead and all(chunk.request.done for chunk in self._in_flight[0].chunks):
+            self._in_flight.clear()
+        if not self._is_ahead and (chunks := self._scheduler.schedule()):
             stages = self.runner.execute(chunks, Tracer.of(self.runner, chunks))
             self._in_flight.append(_InFlightStep(chunks, stages, time.perf_counter()))
         self._max_in_flight = max(self._max_in_flight, len(self._in_flight))
-        self._advance()
+        self._advance(self.runner.can_run_ahead)
         if self._pacer and self.runner.images and (wanted := self._pacer.take_picture()):
             self._encoding_for, picture = wanted
             self.runner.images.advance(picture, self._encoding_for.params.scope)
             self._encoding_for = None
 
-    def _advance(self) -> None:
+    @property
+    def _is_ahead(self) -> bool:
+        return bool(self._in_flight) and self._in_flight[0].is_ahead
+
+    def _advance(self, may_run_ahead: bool = False) -> None:
         outputs = [next(flight.stages) for flight in self._in_flight]
         if outputs and outputs[0]:
-            self._finish(self._in_flight[0].chunks, outputs[0])
+            self._finish(self._in_flight[0].chunks, outputs[0], may_run_ahead)
             self._pace(self._in_flight.popleft())
             self._scheduler.retire()
+            if self._is_ahead:  # the device starts it only now
+                self._in_flight[0] = self._in_flight[0]._replace(began=time.perf_counter())
+
+    def _run_ahead(self, current: Sequence[Chunk], sampled: Array) -> None:
+        """Dispatches the next decode step, so that the host's work overlaps with the device's."""
+        if chunks := self._scheduler.schedule_ahead(current):
+            output = next(self.runner.execute(chunks, sampled=sampled))
+            self._in_flight.append(_InFlightStep(chunks, iter([output]), 0.0, is_ahead=True))
 
     def _pace(self, flight: _InFlightStep) -> None:
         shares = {chunk.sequence: chunk.share for chunk in flight.chunks if chunk.share}
@@ -306,12 +322,12 @@ class EngineCore:
         with mesh_scope(True):
             return min_over_processes(round(seconds * 1e6)) / 1e6
 
-    def _finish(self, chunks: list[Chunk], output: StepOutput) -> None:
+    def _finish(self, chunks: list[Chunk], output: StepOutput, may_run_ahead: bool) -> None:
         self.updated.add(chunk.request for chunk in chunks)
         self.runner.storage.require_intact()
         if tracer := Tracer.of(self.runner, chunks):
             tracer.receive(None, {"final_hidden": self.runner.fetch(output.hidden)})
-        results = self._sample(chunks, output.hidden)
+        results = self._sample(chunks, output.hidden, may_run_ahead)
         first = list(itertools.islice(results, 1))  # now, so that the head is queued behind the layers
         bad_layers = self.runner.fetch(output.first_bad)
         for chunk in chunks:
@@ -342,7 +358,7 @@ class EngineCore:
         chunk.request.end_cache = self._scheduler.session_caches.keep(chunk.stop, pages, state)
 
     def _sample(
-        self, chunks: Sequence[Chunk], hidden: Array
+        self, chunks: Sequence[Chunk], hidden: Array, may_run_ahead: bool
     ) -> Iterator[tuple[Request, int, SamplerOutput, np.ndarray | None]]:
         """Samples at the positions that requests want, a block at a time to bound memory."""
         wanted = [
@@ -350,10 +366,14 @@ class EngineCore:
             for chunk in chunks
             for position in range(max(chunk.start, chunk.request.first_wanted()), chunk.stop)
         ]
+        is_one_each = [row for _, _, row in wanted] == [chunk.rows.stop - 1 for chunk in chunks]
+        may_run_ahead &= is_one_each and len(wanted) <= HEAD_ROWS[-1]
+        meanwhile = functools.partial(self._run_ahead, chunks) if may_run_ahead else None
         for start in range(0, len(wanted), HEAD_ROWS[-1]):
             block = wanted[start : start + HEAD_ROWS[-1]]
             logits = self.runner.logits(hidden, [row for _, _, row in block])
-            results = sample(logits, [request.sampling_metadata(position) for request, position, _ in block])
+            choices = [request.sampling_metadata(position) for request, position, _ in block]
+            results = sample(logits, choices, meanwhile)
             for index, ((request, position, _), sampled) in enumerate(zip(block, results, strict=True)):
                 yield request, position, sampled, np.asarray(logits)[index] if request.needs_logits else None
 

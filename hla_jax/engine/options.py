@@ -43,6 +43,8 @@ class EngineConfig:
     """With this many requests beyond `max_sequences`, a new call raises `BusyError`. None has no limit."""
     max_slowdown: float | None = 3.0
     """The most that other calls' prefill may slow decoding, as a factor. None does not slice prompts."""
+    async_scheduling: bool | None = None
+    """Whether a decode step may start before the last one's tokens are read. None: yes, but for tiny models."""
 
     # The settings below change results.
     top_k_blocks: int | None = None

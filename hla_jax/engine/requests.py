@@ -54,6 +54,10 @@ class Request:
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         return SamplingMetadata()
 
+    def may_run_ahead(self) -> bool:
+        """Whether the token that is being sampled will most likely be the input of another step."""
+        return False
+
     def receive(self, position: int, sampled: SamplerOutput, logits: np.ndarray | None) -> None:
         """Takes a position's result. After a preemption, earlier positions may come again."""
         self.done |= position == len(self.tokens) - 1
@@ -164,6 +168,9 @@ class Generation(Request):
             alternatives=options.alternatives,
             processor=self._processor,
         )
+
+    def may_run_ahead(self) -> bool:
+        return not self.done and len(self.tokens) + 1 < self._max_length
 
     def _current_constraint(self) -> Constraint | None:
         if self._grammar and not self._constraint:

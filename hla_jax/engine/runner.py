@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.engine import sampling
@@ -24,6 +24,8 @@ from hla_jax.layers.programs import Carry, ImageFeatures, StepOutput
 from hla_jax.layers.stage import StageContext
 
 _SMALL_LAYER_BYTES, _MAX_LAYERS, _FEWEST_GROUPS = 64 << 20, 8, 4
+_LEAST_OVERLAPPED_BYTES = 32 << 20  # a smaller model's step is over before the host has dispatched it
+_first = jax.jit(lambda ids, count: ids[:count], static_argnums=1)
 
 
 def layers_per_dispatch(layers: Sequence[Any]) -> int:
@@ -56,12 +58,24 @@ class ModelRunner:
         self._stages = {split: model.stage_contexts(split) for split in (False, True)}
         can_group = not (model.mesh or self._offloader) and model.backend.startswith("native")
         self._group_for_one_token = layers_per_dispatch(model.layers) if can_group else 1
+        is_large = sum(x.nbytes for x in jax.tree.leaves(model) if isinstance(x, jax.Array)) >= _LEAST_OVERLAPPED_BYTES
+        wanted = is_large if options.async_scheduling is None else options.async_scheduling
+        self.can_run_ahead = wanted and not (model.mesh or self._offloader)
 
     def execute(
-        self, chunks: Sequence[Chunk], observer: Observer | None = None, min_rows: int = 1
+        self,
+        chunks: Sequence[Chunk],
+        observer: Observer | None = None,
+        min_rows: int = 1,
+        sampled: Int[Array, " rows"] | None = None,
     ) -> Iterator[StepOutput | None]:
-        """Dispatches one pipeline stage per iteration. It yields None between stages, and then the output."""
-        ids, packed = self._pack(chunks, min_rows)
+        """Dispatches one pipeline stage per iteration. It yields None between stages, and then the output.
+
+        `sampled` has the token of each chunk of a decode step, if the host does not know them yet.
+        """
+        ids, packed = self._pack(chunks, min_rows, with_ids=sampled is None)
+        if sampled is not None:
+            ids = sampled if len(sampled) == len(ids) else _first(sampled, len(ids))
         stages, group_size = self._stages_for(len(ids)), self._group_for_one_token if len(ids) == 1 else 1
         carry, sequences = self._embed(ids, packed, self._image_features(chunks, len(ids)), observer)
         dispatch = None
@@ -102,7 +116,13 @@ class ModelRunner:
                 self._embed(*self._pack([], bucket), self._no_features(bucket))
             for count in HEAD_ROWS[: HEAD_ROWS.index(fitting(HEAD_ROWS, min(bucket, HEAD_ROWS[-1]))) + 1]:
                 sampling.warm_up(self.logits(hidden, [0] * count))
+            if self.can_run_ahead and bucket <= HEAD_ROWS[-1]:
+                run_ahead = functools.partial(self._warm_up_ahead, bucket)
+                sampling.sample(self.logits(hidden, [0] * bucket), [sampling.SamplingMetadata()], run_ahead)
         self.storage.warm_up(slot=0, page=0)
+
+    def _warm_up_ahead(self, bucket: int, sampled: Array) -> None:
+        next(self.execute([], min_rows=bucket, sampled=sampled))
 
     def _stages_for(self, rows: int) -> list[StageContext]:
         return self._stages[rows > self._max_unsplit]
@@ -146,7 +166,7 @@ class ModelRunner:
                     features.is_image[place] = True
         return features
 
-    def _pack(self, chunks: Sequence[Chunk], min_rows: int) -> tuple[np.ndarray, pk.Sequences]:
+    def _pack(self, chunks: Sequence[Chunk], min_rows: int, with_ids: bool = True) -> tuple[Any, pk.Sequences]:
         used = chunks[-1].rows.stop if chunks else 0
         bucket = fitting(self.buckets, max(used, min_rows))
         count = min(bucket, self._size.slots)
@@ -154,7 +174,8 @@ class ModelRunner:
         past, slots = np.zeros(count, np.int32), np.zeros(count, np.int32)
         table = np.zeros((count, self._table_width(chunks)), np.int32)
         for index, chunk in enumerate(chunks):
-            ids[chunk.rows] = chunk.request.tokens[chunk.start : chunk.stop]
+            if with_ids:
+                ids[chunk.rows] = chunk.request.tokens[chunk.start : chunk.stop]
             boundaries[index], past[index], slots[index] = chunk.row, chunk.start, chunk.allocation.slot
             table[index, : len(chunk.allocation.pages)] = chunk.allocation.pages
         return ids, pk.Sequences._make((boundaries, past, slots, table))

@@ -1,14 +1,14 @@
 """Samples tokens on the device, one row at a time, so that no row depends on its batch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from hla_jax.engine.logits_processor import LogitsProcessor, ProcessorInputs, process
 from hla_jax.engine.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
@@ -39,8 +39,15 @@ class SamplerOutput(NamedTuple):
 _DTYPES = np.float32, np.int32, np.float32, np.float32, np.uint32, np.int32, np.int32, np.int32
 
 
-def sample(logits: Float[Array, "rows vocab"], choices: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
-    """Returns one result for each of the `choices`. Further rows of `logits` are padding."""
+def sample(
+    logits: Float[Array, "rows vocab"],
+    choices: Sequence[SamplingMetadata],
+    meanwhile: Callable[[Int[Array, " rows"]], None] | None = None,
+) -> list[SamplerOutput]:
+    """Returns one result for each of the `choices`. Further rows of `logits` are padding.
+
+    Unless a row has a processor, `meanwhile` gets the tokens on the device, before they are waited for.
+    """
     results = {}
     for row, choice in enumerate(choices):
         if processor := choice.processor:
@@ -52,8 +59,11 @@ def sample(logits: Float[Array, "rows vocab"], choices: Sequence[SamplingMetadat
         padded += [SamplingMetadata()] * (len(logits) - len(choices))
         columns = _as_arrays(zip(*padded, strict=True))
         plain = not (columns.temperature.any() or columns.alternatives.any())
-        batch = jax.device_get(_sample_rows(logits, columns, np.int32(len(choices)), plain))
-    results = jax.device_get(results)
+        on_device = _sample_rows(logits, columns, np.int32(len(choices)), plain)
+        if meanwhile and not results:
+            meanwhile(on_device.token)
+        batch = list(map(np.asarray, on_device))
+    results = results and jax.device_get(results)
     return [results.get(row) or SamplerOutput._make(x[row] for x in batch) for row in range(len(choices))]
 
 

@@ -121,6 +121,24 @@ class Scheduler:
                 row, snapshots = chunks[-1].rows.stop, snapshots + bool(mark)
         return chunks
 
+    def schedule_ahead(self, current: Sequence[Chunk]) -> list[Chunk]:
+        """Returns a decode step for the tokens that `current` is still sampling, or no chunks.
+
+        It does so only where nothing has to be decided: no request waits, and none reaches a page's edge,
+        where it needs a page or a snapshot. A request that turns out to have stopped wastes one token.
+        """
+
+        def can_continue(chunk: Chunk) -> bool:
+            sequence, size = chunk.sequence, self._size.page_size
+            is_plain = not sequence.params.keeps_cache and sequence.suspect_until <= chunk.start
+            is_within_page = 0 < chunk.stop % size < size - 1
+            return is_plain and is_within_page and not sequence.remaining and chunk.request.may_run_ahead()
+
+        if self.waiting or len(current) != len(self.running) or not all(map(can_continue, current)):
+            return []
+        self._steps += 1
+        return [self._chunk(chunk.sequence, chunk.stop + 1, row, 0.0, None) for row, chunk in enumerate(current)]
+
     def publish(self, chunk: Chunk) -> None:
         """Adds a finished chunk's full pages and snapshot to the prefix cache."""
         if prefix := chunk.sequence.prefix:

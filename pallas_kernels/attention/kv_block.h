@@ -26,9 +26,6 @@ HLA_INLINE Vec load_words(const Reals& values, Index at, Index count) {
   return (Vec)((Bits)evens(first, second) >> 16 | (Bits)odds(first, second));
 }
 
-// Joins the high halves of two vectors. Weights and values pair row r with row r + kLanes, which needs no shuffle.
-HLA_INLINE Bits join_halves(Bits low, Bits high) { return low >> 16 | (high & 0xffff0000u); }
-
 // The rows of the pool that a block holds, as indices of their first values.
 struct RowList {
   Index at[kBlock], count = 0;
@@ -52,7 +49,8 @@ class RowPrefetcher {
   Index bytes_, each_, next_ = 0;
 };
 
-// Keys give each row a vector lane, and values each channel.
+// Keys give each row a vector lane, and values each channel. A BF16 word of values pairs row r with row r + kLanes, so
+// that their weights are joined without a shuffle.
 template <class Dot>
 class KvBlock {
  public:
@@ -107,17 +105,30 @@ class KvBlock {
 
   void pack_values(const Reals pool, const RowList& rows) const {
     const Index width = shape_.value_width;
-    for (Index word = 0; word < words_of(rows.count); ++word) {
+    // Whole panels of the dot product's own type need no tests for each vector.
+    if (width % kPanelLanes == 0 && pool.value_bytes() * kPerWord == 4) {
+      using Stored = std::conditional_t<kPerWord == 1, float, uint16_t>;
+      const auto* values = reinterpret_cast<const Stored*>(pool.address(0));
+      return pack_values(rows, [=](Index row, Index channel) { return load(values + row + channel, kLanes); });
+    }
+    pack_values(rows, [=](Index row, Index channel) { return pool.load(row + channel, width - channel); });
+  }
+
+  template <class Load>
+  HLA_INLINE void pack_values(const RowList& rows, Load load_values) const {
+    const Index count = rows.count, width = shape_.value_width;
+    Bits* const first = values_;
+    for (Index word = 0; word < words_of(count); ++word) {
       const Index r = kPerWord == 1 ? word : word / kLanes * 2 * kLanes + word % kLanes;
-      const bool has_pair = r + kLanes < rows.count;
-      const Reals low = pool.from(rows.at[r]), high = pool.from(rows.at[has_pair ? r + kLanes : r]);
-      for (Index channel = 0; channel < width; channel += kPanelLanes) {
-        Bits* to = values(channel) + word * kTileVectors;
+      const bool has_pair = r + kLanes < count;
+      const Index low = rows.at[r], high = rows.at[has_pair ? r + kLanes : r];
+      const uint32_t high_mask = has_pair ? 0xffff0000u : 0;
+      Bits* to = first + word * kTileVectors;
+      for (Index channel = 0; channel < width; channel += kPanelLanes, to += kRowWords * kTileVectors) {
         HLA_UNROLL
         for (int v = 0; v < kTileVectors; ++v) {
-          const Index at = channel + v * kLanes;
-          const Bits first = (Bits)low.load(at, width - at);
-          to[v] = kPerWord == 1 ? first : join_halves(first, has_pair ? (Bits)high.load(at, width - at) : Bits{});
+          const Bits own = (Bits)load_values(low, channel + v * kLanes);
+          to[v] = kPerWord == 1 ? own : own >> 16 | ((Bits)load_values(high, channel + v * kLanes) & high_mask);
         }
       }
     }

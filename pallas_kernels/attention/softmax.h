@@ -62,61 +62,68 @@ struct QueryTile {
   const Index* seen;  // how many of the block's rows each sees; it never falls from one to the next
 };
 
-// Turns a query's scores into weights relative to its highest score so far, as words for the dot product. Returns the
-// factor by which its earlier sums shrink.
-template <class Dot>
-HLA_INLINE Vec weigh(Vec (&scores)[kBlock / kLanes], float scale, Index seen, const Softmax& softmax) {
-  constexpr int kVectors = kBlock / kLanes;
-  constexpr bool kIsBfloat16 = Dot::kValuesPerWord == 2;
-  Vec weights[kVectors], peak = softmax.peak(), total{};
+constexpr int kBlockVectors = kBlock / kLanes;
+
+// Scales a query's scores and masks those that it does not see. Returns their highest in each lane.
+HLA_INLINE Vec scale_and_mask(Vec (&scores)[kBlockVectors], float scale, Index seen, Vec peak) {
   HLA_UNROLL
-  for (int v = 0; v < kVectors; ++v) weights[v] = scores[v] * scale;
-  if (seen < kBlock) {
-    HLA_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      weights[v] = lane_numbers() < int32_t(seen - v * kLanes) ? weights[v] : splat(-INFINITY);
+  for (int v = 0; v < kBlockVectors; ++v) {
+    scores[v] *= scale;
+    if (seen < kBlock) scores[v] = lane_numbers() < int32_t(seen - v * kLanes) ? scores[v] : splat(-INFINITY);
+    peak = at_least(peak, scores[v]);
   }
+  return peak;
+}
+
+// Turns a query's scores into weights relative to `peak`, as words for the dot product. Returns their sum in each lane.
+template <class Dot>
+HLA_INLINE Vec weigh(Vec (&scores)[kBlockVectors], Vec peak) {
+  constexpr bool kIsBfloat16 = Dot::kValuesPerWord == 2;
+  Vec total{};
   HLA_UNROLL
-  for (const Vec& each : weights) peak = at_least(peak, each);
-  peak = greatest(peak, at_least);
-  HLA_UNROLL
-  for (Vec& each : weights) total += each = exp2<kIsBfloat16>(each - peak);
-  const Vec shrink = exp2(softmax.peak() - peak);
-  softmax.peak() = peak, softmax.total() = fma(softmax.total(), shrink, total);
-  HLA_UNROLL
-  for (int v = 0; v < kVectors; v += Dot::kValuesPerWord) {
+  for (int v = 0; v < kBlockVectors; v += 2) {
+    const Vec low = exp2<kIsBfloat16>(scores[v] - peak), high = exp2<kIsBfloat16>(scores[v + 1] - peak);
+    total += low + high;
     if constexpr (kIsBfloat16) {
-      scores[v / 2] = (Vec)join_halves((Bits)weights[v] + 0x8000, (Bits)weights[v + 1] + 0x8000);
+      scores[v / 2] = (Vec)(((Bits)low + 0x8000) >> 16 | (((Bits)high + 0x8000) & 0xffff0000u));
     } else {
-      scores[v] = weights[v];
+      scores[v] = low, scores[v + 1] = high;
     }
   }
-  return shrink;
+  return total;
 }
 
 // Adds a block of rows to the softmaxes of Rows queries.
 template <class Dot, int Rows>
 void absorb(const KvBlock<Dot>& block, RowShape shape, QueryTile tile, float scale, RowPrefetcher& ahead) {
-  const auto for_each = [](auto body) {
-    HLA_UNROLL
-    for (int i = 0; i < Rows * kTileVectors; ++i) body(i / kTileVectors, i % kTileVectors);
-  };
-  const auto softmax = [&](int r) { return Softmax(tile.softmaxes + r * Softmax::floats_needed(shape), shape); };
-  const Index rows = tile.seen[Rows - 1];
-  Vec scores[Rows][kBlock / kLanes], shrink[Rows];
+  const Index rows = tile.seen[Rows - 1], size = Softmax::floats_needed(shape);
+  const auto softmax = [&](int r) { return Softmax(tile.softmaxes + r * size, shape); };
+  Vec scores[Rows][kBlockVectors], sums[Rows][kTileVectors], peaks[Rows];
   ahead.some();
   for (Index row = 0; row < rows; row += kPanelLanes) {
-    Vec sums[Rows][kTileVectors] = {};
+    for_each_cell<Rows, kTileVectors>([&](int r, int v) { sums[r][v] = Vec{}; });
     accumulate_words<Dot>(sums, tile.words, 4 * tile.word_stride, block.keys(row), block.key_words());
-    for_each([&](int r, int v) { scores[r][row / kLanes + v] = sums[r][v]; });
+    for_each_cell<Rows, kTileVectors>([&](int r, int v) { scores[r][row / kLanes + v] = sums[r][v]; });
   }
-  for (int r = 0; r < Rows; ++r) shrink[r] = weigh<Dot>(scores[r], scale, tile.seen[r], softmax(r));
+
+  // Each phase takes all the queries, so that the processor can overlap their chains of dependent steps.
+  HLA_UNROLL
+  for (int r = 0; r < Rows; ++r) peaks[r] = scale_and_mask(scores[r], scale, tile.seen[r], softmax(r).peak());
+  reduce_each<Rows>(peaks, [](Vec a, Vec b) { return at_least(a, b); });
+  Vec shrink[Rows];
+  HLA_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    const Vec peak = splat(peaks[r / kLanes][r % kLanes]);
+    shrink[r] = exp2<Dot::kValuesPerWord == 2>(softmax(r).peak() - peak);
+    softmax(r).peak() = peak, softmax(r).total() = fma(softmax(r).total(), shrink[r], weigh<Dot>(scores[r], peak));
+  }
+
   ahead.some();
   for (Index channel = 0; channel < shape.value_width; channel += kPanelLanes) {
-    Vec sums[Rows][kTileVectors];
-    for_each([&](int r, int v) { sums[r][v] = load(softmax(r).sums() + channel + v * kLanes) * shrink[r]; });
+    const auto kept = [&](int r, int v) { return softmax(r).sums() + channel + v * kLanes; };
+    for_each_cell<Rows, kTileVectors>([&](int r, int v) { sums[r][v] = load(kept(r, v)) * shrink[r]; });
     accumulate_words<Dot>(sums, scores, sizeof scores[0], block.values(channel), block.words_of(rows));
-    for_each([&](int r, int v) { store(softmax(r).sums() + channel + v * kLanes, sums[r][v]); });
+    for_each_cell<Rows, kTileVectors>([&](int r, int v) { store(kept(r, v), sums[r][v]); });
   }
 }
 

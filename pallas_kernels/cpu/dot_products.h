@@ -132,12 +132,21 @@ void with_int8_dot([[maybe_unused]] DotKind kind, Body&& body) {
 #endif
 }
 
+// Calls body(r, v) for each cell of a tile, unrolled so that the tile can stay in registers.
+template <int Rows, int Vectors, class Body>
+HLA_INLINE void for_each_cell(Body body) {
+  HLA_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) body(i / Vectors, i % Vectors);
+}
+
 // sums[r][v] += the products of word i of x's row r with panel[i][v], in order of i.
 template <class Dot, int Rows, int Vectors>
 HLA_INLINE void accumulate_words(typename Dot::Sum (&sums)[Rows][Vectors], const void* x, Index row_bytes,
                                  const Bits* panel, Index words) {
   const char* word = static_cast<const char*>(x);
-  _Pragma("GCC unroll 2") for (Index i = 0; i < words; ++i, panel += Vectors, word += 4) {
+  typename Dot::Sum own[Rows * Vectors];  // the compiler keeps this copy in registers, wherever `sums` is
+  for_each_cell<Rows, Vectors>([&](int r, int v) { own[r * Vectors + v] = sums[r][v]; });
+  for (Index i = 0; i < words; ++i, panel += Vectors, word += 4) {
     Bits w[Vectors];
     HLA_UNROLL
     for (int v = 0; v < Vectors; ++v) w[v] = panel[v];
@@ -145,9 +154,10 @@ HLA_INLINE void accumulate_words(typename Dot::Sum (&sums)[Rows][Vectors], const
     for (int r = 0; r < Rows; ++r) {
       const Bits inputs = load_as<uint32_t>(word + r * row_bytes) + Bits{};
       HLA_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = Dot::add(sums[r][v], w[v], inputs);
+      for (int v = 0; v < Vectors; ++v) own[r * Vectors + v] = Dot::add(own[r * Vectors + v], w[v], inputs);
     }
   }
+  for_each_cell<Rows, Vectors>([&](int r, int v) { sums[r][v] = own[r * Vectors + v]; });
 }
 
 }  // namespace hla

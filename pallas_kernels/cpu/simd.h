@@ -226,40 +226,37 @@ HLA_INLINE void transpose(Vec (&v)[kLanes]) {
   }
 }
 
-// One level of sum_each, at which each vector's sum is still spread over Width lanes.
-template <int Width>
-HLA_INLINE Vec add_neighbours(Vec a, Vec b) {
+// One level of reduce_each, at which each vector's result is still spread over Width lanes.
+template <int Width, class Combine>
+HLA_INLINE Vec combine_neighbours(Vec a, Vec b, Combine combine) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   // Moves between 128-bit halves are slow, so only the last level has them.
-  if constexpr (Width > 2) return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
-  return _mm256_blend_ps(a, b, 0xf0) + _mm256_permute2f128_ps(a, b, 0x21);
+  if constexpr (Width > 2) return combine(_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xdd));
+  return combine(_mm256_blend_ps(a, b, 0xf0), _mm256_permute2f128_ps(a, b, 0x21));
 #else
-  return evens(a, b) + odds(a, b);
+  return combine(evens(a, b), odds(a, b));
 #endif
 }
 
-// Sums the lanes of each of Count vectors. Sum i ends in lane i % kLanes of v[i / kLanes], and is
-// formed by the same tree of additions whatever i and Count are.
-template <int Count, int Width = kLanes>
-HLA_INLINE void sum_each(Vec* v) {
+// Combines the lanes of each of Count vectors. Result i ends in lane i % kLanes of v[i / kLanes], and is
+// formed by the same tree whatever i and Count are.
+template <int Count, int Width = kLanes, class Combine>
+HLA_INLINE void reduce_each(Vec* v, Combine combine) {
   if constexpr (Width > 1) {
     HLA_UNROLL
-    for (int i = 0; i < Count; i += 2) v[i / 2] = add_neighbours<Width>(v[i], v[i + 1 < Count ? i + 1 : i]);
-    sum_each<(Count + 1) / 2, Width / 2>(v);
+    for (int i = 0; i < Count; i += 2) v[i / 2] = combine_neighbours<Width>(v[i], v[i + 1 < Count ? i + 1 : i], combine);
+    reduce_each<(Count + 1) / 2, Width / 2>(v, combine);
   }
+}
+
+template <int Count>
+HLA_INLINE void sum_each(Vec* v) {
+  reduce_each<Count>(v, [](Vec a, Vec b) { return a + b; });
 }
 
 HLA_INLINE float sum(Vec v) {
   sum_each<1>(&v);
   return v[0];
-}
-
-// Returns the greatest lane in every lane. `greater` takes two vectors, and returns the greater of each pair.
-template <int Apart = kLanes / 2, class Greater>
-HLA_INLINE Vec greatest(Vec v, Greater greater) {
-  v = greater(v, pick_by(v, v, [](int i) { return i ^ Apart; }));
-  if constexpr (Apart > 1) return greatest<Apart / 2>(v, greater);
-  return v;
 }
 
 inline float dot(const float* a, const float* b, Index count) {

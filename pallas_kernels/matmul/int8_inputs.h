@@ -17,7 +17,8 @@ HLA_INLINE float round_group(Vec (&values)[kGroupVectors]) {
   Vec largest{};
   HLA_UNROLL
   for (const Vec& each : values) largest = greater(largest, (Vec)((Bits)each & 0x7fffffffu));
-  const float magnitude = greatest(largest, greater)[0], factor = 127 / std::max(magnitude, 1e-30f);
+  reduce_each<1>(&largest, greater);
+  const float magnitude = largest[0], factor = 127 / std::max(magnitude, 1e-30f);
   HLA_UNROLL
   for (Vec& each : values) each = (each * factor + kRounder) - kRounder;
   return magnitude * (1.f / 127);

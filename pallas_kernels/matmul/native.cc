@@ -59,13 +59,13 @@ void multiply(ffi::ThreadPool& pool, const std::vector<Job>& jobs) {
 }
 
 // x [rows, heads, inputs] times each of the weights [groups * heads, outputs, inputs], into a result for each. A dense
-// product has one group and one head.
+// product has one group, and no axis of heads.
 ffi::Error grouped(ffi::ThreadPool pool, Any x, Ints edges, ffi::RemainingArgs buffers, Descriptions descriptions,
                    ffi::RemainingRets results) {
   const std::vector<Weights> all = all_weights(buffers, descriptions);
   const Boundaries groups(edges);
   HLA_REQUIRE(groups.fit(dim(x, 0)), kBadBoundaries);
-  const Index heads = dim(x, 1), inputs = dim(x, 2);
+  const Index heads = x.dimensions().size() > 2 ? dim(x, 1) : 1, inputs = dim(x, -1);
   std::vector<RealsOut> outs;
   for (size_t nth = 0; nth < all.size(); ++nth) {
     AnyOut result = *results.get<Any>(nth);

@@ -56,7 +56,7 @@ def _products(
     library: Library, x: Array, weights: Sequence[Weight], boundaries: Array, dtypes: Sequence[DTypeLike]
 ) -> tuple[Array, ...]:
     results = [stored_like(t, *x.shape[:-1], w.shape[-2]) for w, t in zip(weights, dtypes, strict=True)]
-    return tuple(_call(library, "matmul", results, (x[:, None] if x.ndim == 2 else x, boundaries), weights))
+    return tuple(_call(library, "matmul", results, (x, boundaries), weights))
 
 
 def grouped_matmul(library: Library, x: Array, weights: Weight, boundaries: Array) -> Array:

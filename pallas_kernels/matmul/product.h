@@ -27,10 +27,10 @@ class Product {
   // Computes outputs first..first + columns of the block. The result lives in `memory`.
   Product(const Block& block, const Weights& weights, Index first, Index columns, Scratch& memory) {
     if (uses_words(weights)) {
-      stride_ = round_up(columns, column_unit(weights, block.rows));
-      sums_ = memory.floats(block.rows * stride_);
-      std::fill_n(sums_, block.rows * stride_, 0.f);
-      add_word_product(block, weights, first, columns, sums_, stride_);
+      const Index vectors = round_up(columns, column_unit(weights, block.rows)) / kLanes;
+      sums_ = memory.room_for<Vec>(block.rows * kSumStride);
+      for (Index r = 0; r < block.rows; ++r) std::fill_n(sums_ + r * kSumStride, vectors, Vec{});
+      add_word_product(block, weights, first, columns, sums_);
     } else {
       floats_.emplace(weights.rounds_inputs ? rounded(block, weights.inputs) : block, weights, first, columns, memory);
     }
@@ -38,7 +38,7 @@ class Product {
 
   // Returns a row's outputs, in place or copied into `spare`.
   const float* row(Index r, float (&spare)[kBlockColumns]) const {
-    if (!floats_) return sums_ + r * stride_;
+    if (!floats_) return reinterpret_cast<const float*>(sums_ + r * kSumStride);
     floats_->copy_row(r, spare);
     return spare;
   }
@@ -54,8 +54,7 @@ class Product {
   }
 
   std::optional<FloatProduct> floats_;
-  float* sums_ = nullptr;
-  Index stride_ = 0;
+  Vec* sums_ = nullptr;
 };
 
 }  // namespace hla::matmul

@@ -78,37 +78,43 @@ struct LaneRows {
   Index operator[](Index lane) const { return first + std::min(lane, count - 1); }
 };
 
-// Writes the words of `bytes` bytes of each row, from byte `begin` on, `stride` vectors apart. With `Stream` it also
-// prefetches as many bytes of the next rows, in the order of their addresses, which memory serves fastest.
-template <bool Stream, class Unpacker>
-void pack_rows(const Weights& weights, const Unpacker& given, LaneRows rows, Index begin, Index bytes, Bits* to,
-               Index stride) {
+// Loads a vector of each row's bytes, from byte `at` on, and transposes them. With `Stream` it also prefetches as many
+// bytes of the next rows, in the order of their addresses, which memory serves fastest.
+template <bool Stream>
+HLA_INLINE void load_transposed(const uint8_t* data, Index row_bytes, LaneRows rows, Index at, Vec (&stored)[kLanes]) {
   using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
-  const Unpacker unpacker = given;
-  const Index row_bytes = weights.row_bytes;
-  const uint8_t* from = weights.data + rows.first * row_bytes + begin;
-  const uint8_t* ahead = weights.data + (rows.first + kLanes) * row_bytes + begin * kLanes;
-  for (; bytes > 0; bytes -= kVectorBytes, from += kVectorBytes, ahead += kLanes * kVectorBytes) {
-    Vec stored[kLanes];
-    const uint8_t* row = from;
-    const auto prefetch = [&](int r) {
-      if (Stream && r * kVectorBytes % kLineBytes == 0) __builtin_prefetch(ahead + r * kVectorBytes);
-    };
-    if (bytes >= kVectorBytes && rows.count >= kLanes) {
-      HLA_UNROLL
-      for (int r = 0; r < kLanes; ++r, row += row_bytes) stored[r] = load_as<Vec>(row), prefetch(r);
-    } else {
-      const Index count = std::min<Index>(bytes, kVectorBytes);
-      HLA_UNROLL
-      for (int r = 0; r < kLanes; ++r) {
-        stored[r] = (Vec)load_as<Bytes>(row, count), prefetch(r);
-        row += r + 1 < rows.count ? row_bytes : 0;
-      }
-    }
-    transpose(stored);
+  const uint8_t* row = data + rows.first * row_bytes + at;
+  const uint8_t* ahead = data + (rows.first + kLanes) * row_bytes + at * kLanes;
+  const auto next = [&](int r, Index step) {
+    if (Stream && r * kVectorBytes % kLineBytes == 0) __builtin_prefetch(ahead + r * kVectorBytes);
+    row += step;
+    asm("" : "+r"(row));  // or the compiler would keep an address for each row, and spill them
+  };
+  if (row_bytes - at >= kVectorBytes && rows.count >= kLanes) {
     HLA_UNROLL
-    for (int i = 0; i < kLanes * Unpacker::kWords; ++i, to += stride)
-      *to = unpacker.word((Bits)stored[i / Unpacker::kWords], i % Unpacker::kWords);
+    for (int r = 0; r < kLanes; ++r) stored[r] = load_as<Vec>(row), next(r, row_bytes);
+  } else {
+    HLA_UNROLL
+    for (int r = 0; r < kLanes; ++r)
+      stored[r] = (Vec)load_as<Bytes>(row, row_bytes - at), next(r, r + 1 < rows.count ? row_bytes : 0);
+  }
+  transpose(stored);
+}
+
+// Writes the words of bytes `begin` to `end` of each row, `stride` vectors apart.
+template <bool Stream, class Unpacker>
+void pack_rows(const Weights& weights, const Unpacker& given, LaneRows rows, Index begin, Index end, Bits* to,
+               Index stride) {
+  const Unpacker unpacker = given;
+  const uint8_t* data = weights.data;
+  for (const Index row_bytes = weights.row_bytes; begin < end; begin += kVectorBytes) {
+    Vec stored[kLanes];
+    load_transposed<Stream>(data, row_bytes, rows, begin, stored);
+    HLA_UNROLL
+    for (const Vec& each : stored) {
+      HLA_UNROLL
+      for (int nth = 0; nth < Unpacker::kWords; ++nth, to += stride) *to = unpacker.word((Bits)each, nth);
+    }
   }
 }
 

@@ -13,6 +13,10 @@ namespace hla::matmul {
 constexpr Index kMostStreamedRows = 12;
 constexpr Index kPanelWords = 256, kStreamedScales = 2048;  // inputs of a panel, and of the scales of a stream
 
+// Vectors from one row of sums to the next. A constant keeps addresses out of registers, and a spare line spreads the
+// rows over the cache's sets.
+constexpr Index kSumStride = (kBlockColumns + 16) / kLanes;
+
 // Prefetches part of each of a run of rows, a few lines at a time.
 class RowPrefetcher {
  public:
@@ -41,43 +45,91 @@ struct Panel {
   Index word_count, segment_words;
 };
 
-// Adds the product of a tile of rows with a panel to `out`, whose rows are `stride` floats apart.
+// The sums of one segment, for a tile of rows and vectors of outputs.
 template <class Dot, int Rows, int Vectors>
-void add_tile(const InputChunk<Dot::kValuesPerWord>* x, Panel panel, float* out, Index stride, RowPrefetcher& ahead) {
+struct SegmentSums {
+  using Chunk = InputChunk<Dot::kValuesPerWord>;
+  static constexpr bool kIsInt8 = Dot::kValuesPerWord == 4;
+  typename Dot::Sum sums[Rows][Vectors];
+
+  // Starts segment `nth` of the rows' chunks `x`.
+  HLA_INLINE void start(const Chunk* x, Index nth) {
+    for_each([&](int r, int v) { sums[r][v] = typename Dot::Sum{} + (kIsInt8 ? x[r].starts[nth] : 0); });
+  }
+
+  // Adds the scaled sums to total(r, v), and moves the panel on to the next segment's scales.
+  template <class Total>
+  HLA_INLINE void finish(const Chunk* x, Index nth, Panel& panel, Total total) const {
+    const auto sum = [&](int r, int v) { return __builtin_convertvector(sums[r][v], Vec); };
+    if (!kIsInt8 && !panel.scales) return for_each([&](int r, int v) { total(r, v) += sum(r, v); });
+    Vec scales[Vectors];
+    std::copy_n(panel.scales, Vectors, scales);
+    const auto add = [&](int r, int v, Vec value) {
+      total(r, v) = fma(value, kIsInt8 ? scales[v] * x[r].scale : scales[v], total(r, v));
+    };
+    if (panel.zeros) {
+      for_each([&](int r, int v) { add(r, v, fma(panel.zeros[v], splat(x[r].sums[nth]), sum(r, v))); });
+      panel.zeros += Vectors;
+    } else {
+      for_each([&](int r, int v) { add(r, v, sum(r, v)); });
+    }
+    panel.scales += Vectors;
+  }
+
+  template <class Body>
+  static HLA_INLINE void for_each(Body body) {
+    for_each_cell<Rows, Vectors>(body);
+  }
+};
+
+// Adds the product of a tile of rows with a panel to `out`, whose rows are kSumStride apart.
+template <class Dot, int Rows, int Vectors>
+void add_tile(const InputChunk<Dot::kValuesPerWord>* __restrict x, Panel panel, Vec* __restrict out,
+              RowPrefetcher& ahead) {
   constexpr Index kChunkWords = kChunk / Dot::kValuesPerWord;
-  constexpr bool kIsInt8 = Dot::kValuesPerWord == 4;
   for (Index left = panel.word_count; left > 0; left -= kChunkWords, x += Dot::kTileRows) {
     if (Vectors > 1) ahead.some();
     const Index end = std::min(left, kChunkWords);
     for (Index at = 0, nth = 0; at < end; at += panel.segment_words, ++nth) {
-      typename Dot::Sum sums[Rows][Vectors];
-      const auto for_each = [&](auto body) {
-        HLA_UNROLL
-        for (int i = 0; i < Rows * Vectors; ++i) body(i / Vectors, i % Vectors);
-      };
-      for_each([&](int r, int v) { sums[r][v] = typename Dot::Sum{} + (kIsInt8 ? x[r].starts[nth] : 0); });
+      SegmentSums<Dot, Rows, Vectors> segment;
+      segment.start(x, nth);
       const Index words = std::min(panel.segment_words, end - at);
-      accumulate_words<Dot>(sums, x->words + at, sizeof *x, panel.words, words);
+      accumulate_words<Dot>(segment.sums, x->words + at, sizeof *x, panel.words, words);
       panel.words += words * Vectors;
-
-      const auto sum = [&](int r, int v) { return __builtin_convertvector(sums[r][v], Vec); };
-      const auto place = [&](int r, int v) { return out + r * stride + v * kLanes; };
-      if (!kIsInt8 && !panel.scales) {
-        for_each([&](int r, int v) { store(place(r, v), load(place(r, v)) + sum(r, v)); });
-        continue;
-      }
-      const auto add_scaled = [&](int r, int v, Vec value) {
-        const Vec scale = kIsInt8 ? panel.scales[v] * x[r].scale : panel.scales[v];
-        store(place(r, v), fma(value, scale, load(place(r, v))));
-      };
-      if (panel.zeros) {
-        for_each([&](int r, int v) { add_scaled(r, v, fma(panel.zeros[v], splat(x[r].sums[nth]), sum(r, v))); });
-        panel.zeros += Vectors;
-      } else {
-        for_each([&](int r, int v) { add_scaled(r, v, sum(r, v)); });
-      }
-      panel.scales += Vectors;
+      segment.finish(x, nth, panel, [&](int r, int v) -> Vec& { return out[r * kSumStride + v]; });
     }
+  }
+}
+
+// Does what pack_rows and add_tile do for one row of activations, but keeps the words in registers. It starts at byte
+// `at` of the weights' rows, and takes only the scales and the counts from `panel`.
+template <class Dot, class Unpacker>
+void add_row(const InputChunk<Dot::kValuesPerWord>* x, const Weights& weights, const Unpacker& given, LaneRows rows,
+             Index at, Panel panel, Vec& out) {
+  constexpr Index kChunkWords = kChunk / Dot::kValuesPerWord, kLeastWords = kLeastSegment / Dot::kValuesPerWord;
+  constexpr int kStepWords = kLanes * Unpacker::kWords;
+  // Only nibbles come with short segments in BF16.
+  constexpr int kWordsPerCheck = std::is_same_v<Unpacker, Bfloat16Words> ? kStepWords : kLeastWords;
+  const Unpacker unpacker = given;
+  const uint8_t* data = weights.data;
+  SegmentSums<Dot, 1, 1> segment;
+  segment.start(x, 0);
+  Vec total = out;
+  Index left = panel.word_count, word = 0, nth = 0, until_end = std::min(left, panel.segment_words);
+  for (const Index row_bytes = weights.row_bytes;; at += kVectorBytes) {
+    Vec stored[kLanes];
+    load_transposed<true>(data, row_bytes, rows, at, stored);
+    _Pragma("GCC unroll 64") for (int i = 0; i < kStepWords; ++i) {
+      const Bits w = unpacker.word((Bits)stored[i / Unpacker::kWords], i % Unpacker::kWords);
+      segment.sums[0][0] = Dot::add(segment.sums[0][0], w, x->words[word + i] + Bits{});
+      if ((i + 1) % kWordsPerCheck || (until_end -= kWordsPerCheck) > 0) continue;
+      segment.finish(x, nth++, panel, [&](int, int) -> Vec& { return total; });
+      if ((left -= panel.segment_words) <= 0) return void(out = total);
+      until_end = std::min(left, panel.segment_words);
+      if (i + 1 == kStepWords && word + kStepWords == kChunkWords) x += Dot::kTileRows, word = -kStepWords, nth = 0;
+      segment.start(x, nth);
+    }
+    word += kStepWords;
   }
 }
 
@@ -110,10 +162,10 @@ class WordProduct {
     zeros_ = weights.zeros ? scales_ + kMostScales : nullptr;
   }
 
-  // Adds the outputs of `columns` rows of weights, from `first` on, to `out`. Its rows have room for whole panels.
-  void add_to(float* out, Index stride, Index first, Index columns) const {
+  // Adds the outputs of `columns` rows of weights, from `first` on, to `out`.
+  void add_to(Vec* out, Index first, Index columns) const {
     if (rows_ <= kMostStreamedRows) {
-      for (Index c = 0; c < columns; c += kLanes) stream({first + c, columns - c}, out + c, stride);
+      for (Index c = 0; c < columns; c += kLanes) stream({first + c, columns - c}, out + c / kLanes);
       return;
     }
     for (Index begin = 0; begin < weights_.inputs; begin += kPanelInputs) {
@@ -122,7 +174,7 @@ class WordProduct {
         for (Index v = 0; v < kTileVectors; ++v) {
           const Index column = std::min(c + v * kLanes, columns - 1);
           const LaneRows rows{first + column, columns - column};
-          pack_rows<false>(weights_, unpacker_, rows, bytes(begin), bytes(end - begin), words_ + v, kTileVectors);
+          pack_rows<false>(weights_, unpacker_, rows, bytes(begin), bytes(end), words_ + v, kTileVectors);
           if (scales_) pack_scales(weights_, rows, begin, end, segment_, scales_ + v, zeros_ + v, kTileVectors);
         }
         // The next panel has the next columns, or else the next inputs of the first columns.
@@ -131,7 +183,7 @@ class WordProduct {
                               bytes(wraps ? end : end < weights_.inputs || c + kPanelColumns < columns ? begin : 0);
         const Index calls = ceil_div(rows_, Dot::kTileRows) * ceil_div(end - begin, kChunk);
         RowPrefetcher ahead(next, kPanelColumns, weights_.row_bytes, bytes(end - begin), calls);
-        sweep<kTileVectors>(begin, end, 0, out + c, stride, ahead);
+        sweep<kTileVectors>(begin, end, 0, out + c / kLanes, ahead);
       }
     }
   }
@@ -142,33 +194,44 @@ class WordProduct {
   static Index bytes(Index inputs) { return inputs * 4 / (Dot::kValuesPerWord * Unpacker::kWords); }
 
   // Takes a chunk at a time, so that arithmetic and the wait for memory overlap.
-  void stream(LaneRows rows, float* out, Index stride) const {
+  void stream(LaneRows rows, Vec* out) const {
     RowPrefetcher none;
     for (Index first = 0; first < weights_.inputs; first += kStreamedScales) {
       const Index last = std::min(weights_.inputs, first + kStreamedScales);
       if (scales_) pack_scales(weights_, rows, first, last, segment_, scales_, zeros_, 1);
       if (scales_ && first == 0)
         weights_.scales.prefetch((rows.first + kLanes) * weights_.groups, kLanes * weights_.groups);
+      if (rows_ == 1) {
+        add_row<Dot>(inputs_from(first), weights_, unpacker_, rows, bytes(first), panel(first, last, 0), *out);
+        continue;
+      }
       const Index per_chunk = kChunk / segment_;
       for (Index begin = first, segment = 0; begin < last; begin += kChunk, segment += per_chunk) {
         const Index end = std::min(last, begin + kChunk);
-        pack_rows<true>(weights_, unpacker_, rows, bytes(begin), bytes(end - begin), words_, 1);
-        sweep<1>(begin, end, segment, out, stride, none);
+        pack_rows<true>(weights_, unpacker_, rows, bytes(begin), bytes(end), words_, 1);
+        sweep<1>(begin, end, segment, out, none);
       }
     }
   }
 
-  // Multiplies all rows by the packed inputs `begin` to `end`, whose scales start at number `segment`.
-  template <int Vectors>
-  HLA_INLINE void sweep(Index begin, Index end, Index segment, float* out, Index stride, RowPrefetcher& ahead) const {
+  const InputChunk<Dot::kValuesPerWord>* inputs_from(Index input) const { return x_ + input / kChunk * Dot::kTileRows; }
+
+  // Describes the packed inputs `begin` to `end`, whose scales start at number `segment`.
+  Panel panel(Index begin, Index end, Index segment) const {
     // Nibbles are unpacked 8 at a time, so the last inputs may be anywhere among as many.
     const Index words = round_up(end - begin, 8) / Dot::kValuesPerWord;
-    const Panel panel{words_, scales_ ? scales_ + segment : nullptr, zeros_ ? zeros_ + segment : nullptr, words,
-                      segment_ / Dot::kValuesPerWord};
+    return {words_, scales_ ? scales_ + segment : nullptr, zeros_ ? zeros_ + segment : nullptr, words,
+            segment_ / Dot::kValuesPerWord};
+  }
+
+  // Multiplies all rows by a panel.
+  template <int Vectors>
+  HLA_INLINE void sweep(Index begin, Index end, Index segment, Vec* out, RowPrefetcher& ahead) const {
+    const Panel packed = panel(begin, end, segment);
     for (Index r = 0; r < rows_; r += Dot::kTileRows) {
-      const auto* x = x_ + r * chunks_ + begin / kChunk * Dot::kTileRows;
-      with_constant<Dot::kTileRows>(
-          rows_ - r, [&](auto rows) { add_tile<Dot, rows, Vectors>(x, panel, out + r * stride, stride, ahead); });
+      with_constant<Dot::kTileRows>(rows_ - r, [&](auto rows) {
+        add_tile<Dot, rows, Vectors>(inputs_from(begin) + r * chunks_, packed, out + r * kSumStride, ahead);
+      });
     }
   }
 
@@ -181,11 +244,10 @@ class WordProduct {
 };
 
 // Adds outputs first..first + columns of the block to `out`, with the weights' own dot product.
-inline void add_word_product(const Block& block, const Weights& weights, Index first, Index columns, float* out,
-                             Index stride) {
+inline void add_word_product(const Block& block, const Weights& weights, Index first, Index columns, Vec* out) {
   const auto run = [&](auto dot, const auto& unpacker) {
     const WordProduct<decltype(dot), std::decay_t<decltype(unpacker)>> product(block, weights, unpacker);
-    product.add_to(out, stride, block.matrix * weights.outputs + first, columns);
+    product.add_to(out, block.matrix * weights.outputs + first, columns);
   };
   if (is_bfloat16(weights.dot)) {
     with_bfloat16_dot([&](auto dot) {
