@@ -111,7 +111,7 @@ def _sample_row(row: Array, scores: Array, choice: SamplingMetadata, plain: bool
 
     `plain` leaves out what greedy decoding does not need, which is most of the compile time.
     """
-    top, likeliest = min(MAX_TOP_LOGPROBS, len(row)), jnp.argmax(scores).astype(jnp.int32)
+    top, likeliest = min(MAX_TOP_LOGPROBS, len(row)), _argmax(scores)
     token, peak = likeliest, row[likeliest] if scores is row else row.max()
     log_total = jnp.log(jnp.sum(jnp.exp(row - peak)))
     best = none = [jnp.zeros(top, jnp.float32), jnp.zeros(top, jnp.int32)]
@@ -122,6 +122,11 @@ def _sample_row(row: Array, scores: Array, choice: SamplingMetadata, plain: bool
     token = jnp.where(choice.forced >= 0, choice.forced, token)
     logprob, finite = row[token] - peak - log_total, jnp.isfinite(row).all()
     return SamplerOutput(token, logprob, finite, best[1], best[0] - peak - log_total)
+
+
+def _argmax(row: Array) -> Array:
+    """Returns the first highest value's index. On a CPU, two plain reductions take a third of `argmax`'s time."""
+    return jnp.where(row == row.max(), jnp.arange(len(row), dtype=jnp.int32), len(row) - 1).min()
 
 
 def _draw(row: Array, peak: Array, choice: SamplingMetadata) -> Array:

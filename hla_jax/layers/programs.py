@@ -21,6 +21,7 @@ from hla_jax.layers.mesh_batch import MeshBatch
 from hla_jax.layers.mixer import Cache
 from hla_jax.layers.stage import PER_DEVICE, REPLICATED, StageContext
 from hla_jax.layers.stream import ResidualStream
+from pallas_kernels.residual import finite_rows
 from sharding import collectives
 
 Leaves = Sequence[Any]
@@ -82,7 +83,7 @@ def embed(
             is_image = batch.own_tokens(features.is_image)
             rows = jnp.where(is_image[:, None], batch.own_tokens(features.rows), rows)
             source = jnp.where(is_image, BAD_IMAGE, source)
-        first_bad = jnp.where(_finite_rows([rows]), ALL_FINITE, source).astype(jnp.int32)
+        first_bad = jnp.where(_finite_rows(batch, [rows]), ALL_FINITE, source).astype(jnp.int32)
         sums = port.start(hooks("embedded", rows), depth)
         sums = port.tokens_first(hooks("stream", port.tokens_first(sums))) if patch else sums
         mesh = stage.mesh
@@ -146,7 +147,7 @@ class LayersProgram:
 
         first_bad, load = carry.first_bad, carry.expert_load
         for offset, (layer, recorder) in enumerate(zip(layers, recorders, strict=True)):
-            finite = _finite_rows([recorder.used[name] for name in _MUST_BE_FINITE if name in recorder.used])
+            finite = _finite_rows(batch, [recorder.used[name] for name in _MUST_BE_FINITE if name in recorder.used])
             first_bad = jnp.where(finite, first_bad, jnp.minimum(first_bad, first_layer + offset))
             if isinstance(batch, MeshBatch) and load is not None and layer.feed_forward.config.active:
                 counts = batch.expert_load(recorder.used["expert_ids"], layer.feed_forward.config.experts)
@@ -221,5 +222,5 @@ def _wanted(recorder: Recorder, names: frozenset[str]) -> Recorded:
     return {name: value for name, value in recorder.computed.items() if name in names}
 
 
-def _finite_rows(arrays: Sequence[Float[Array, "tokens ..."]]) -> Bool[Array, " tokens"]:
-    return jnp.all(jnp.stack([jnp.isfinite(x).reshape(len(x), -1).all(axis=1) for x in arrays]), axis=0)
+def _finite_rows(batch: ForwardBatch, arrays: Sequence[Float[Array, "tokens ..."]]) -> Bool[Array, " tokens"]:
+    return jnp.all(jnp.stack([finite_rows(x, backend=batch.backend) for x in arrays]), axis=0)

@@ -23,7 +23,7 @@ struct Float32Dot {
 // Stands in for AVX512-BF16's instruction, which adds the high halves' product and then the low halves'.
 struct ScalarBfloat16Dot {
   using Sum = Vec;
-  static constexpr int kValuesPerWord = 2, kTileRows = 2;
+  static constexpr int kValuesPerWord = 2, kOffset = 0, kTileRows = 2;
   static HLA_INLINE Sum add(Sum sum, Bits w, Bits x) {
     return fma((Vec)(w << 16), (Vec)(x << 16), fma((Vec)(w & 0xffff0000u), (Vec)(x & 0xffff0000u), sum));
   }
@@ -48,7 +48,7 @@ struct ScalarInt8Dot : Int8Dot<128, 2> {
 #if defined(__AVX512F__)
 struct Bfloat16Dot {
   using Sum = Vec;
-  static constexpr int kValuesPerWord = 2, kTileRows = 6;
+  static constexpr int kValuesPerWord = 2, kOffset = 0, kTileRows = 6;
   static HLA_INLINE Sum add(Sum sum, Bits w, Bits x) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
     return sum;

@@ -38,8 +38,11 @@ extern "C" __attribute__((visibility("default"))) bool hla_cpu_has(const char* i
 
 namespace hla::machine {
 
-// A result that nothing writes takes no resident memory.
-ffi::Error reserve(ffi::ThreadPool, ffi::Result<Any>) { return ffi::Error::Success(); }
+// A result that nothing writes takes no resident memory. Its huge pages spare attention the misses of the TLB.
+ffi::Error reserve(ffi::ThreadPool, AnyOut result) {
+  prepare_result(result, 0, 0);
+  return ffi::Error::Success();
+}
 
 // Sums `data`, each thread reading `streams` places at once, to time the memory system.
 ffi::Error read_memory(ffi::ThreadPool pool, Floats data, int64_t streams, FloatsOut totals) {

@@ -35,40 +35,38 @@ HLA_INLINE void order_as_nibbles(Vec& first, Vec& second) {
   first = pick_by(a, b, source), second = pick_by(a, b, [](int i) { return source(i + kLanes); });
 }
 
-HLA_INLINE void sum_segments(const Vec (&values)[kGroupVectors], Index segment, float* to) {
-  Vec sums[kMostSegments] = {};
+// Writes the sum of each segment, and the start that cancels `offset` in each of its weights.
+template <int Segments, class Chunk>
+HLA_INLINE void sum_segments(const Vec (&values)[kGroupVectors], int offset, Chunk& to) {
+  Vec sums[Segments] = {};
   HLA_UNROLL
-  for (int i = 0; i < kGroupVectors; ++i) sums[i * kLanes / kLeastSegment] += values[i];
-  for (Index size = kLeastSegment; size < segment; size *= 2) {
-    HLA_UNROLL
-    for (int i = 0; i < kMostSegments / 2; ++i) sums[i] = sums[2 * i] + sums[2 * i + 1];
+  for (int i = 0; i < kGroupVectors; ++i) sums[i * Segments / kGroupVectors] += values[i];
+  sum_each<Segments>(sums);
+  HLA_UNROLL
+  for (int i = 0; i < Segments; i += kLanes) {
+    store(to.sums + i, sums[i / kLanes], Segments);
+    store_as(to.starts + i, __builtin_convertvector(sums[i / kLanes], SignedBits) * -offset, Segments);
   }
-  sum_each<kMostSegments>(sums);
-  std::memcpy(to, sums, kMostSegments * sizeof(float));
 }
 
+// `factor` turns values into INT8 codes.
 template <class Dot>
-HLA_INLINE void prepare_chunk(const Reals x, Index count, const Weights& weights, Index segment,
+HLA_INLINE void prepare_chunk(const Reals x, Index count, float factor, bool as_nibbles, Index segment,
                               InputChunk<Dot::kValuesPerWord>& to) {
   constexpr bool kIsInt8 = Dot::kValuesPerWord == 4;
-  to.scale = 1;
-  if (!kIsInt8 && weights.is_dense() && x.value_bytes() == 2 && count >= kChunk)
-    return (void)std::memcpy(to.words, x.address(0), sizeof to.words);
   Vec values[kGroupVectors];
   load_group(x, count, values);
-  if constexpr (kIsInt8) {
-    to.scale = round_group(values);
-    sum_segments(values, segment, to.sums);
-    for (int i = 0; i < kMostSegments; ++i) to.starts[i] = -Dot::kOffset * int32_t(to.sums[i]);
-  } else {
-    HLA_UNROLL
-    for (Vec& each : values) each = (Vec)(round_to_bfloat16(each) & 0xffff0000u);
-    if (weights.zeros) sum_segments(values, segment, to.sums);
+  HLA_UNROLL
+  for (Vec& each : values) each = kIsInt8 ? code_of(each, factor) : (Vec)(round_to_bfloat16(each) & 0xffff0000u);
+  if (kIsInt8 || as_nibbles) {
+    with_constant<4>(__builtin_ctzll(kChunk / segment) + 1, [&](auto bits) {
+      sum_segments<1 << (bits - 1)>(values, Dot::kOffset, to);
+    });
   }
   HLA_UNROLL
   for (int i = 0; i < kGroupVectors; i += 2) {
     Vec first = values[i], second = values[i + 1];
-    if (weights.has_nibbles()) order_as_nibbles<Dot::kValuesPerWord>(first, second);
+    if (as_nibbles) order_as_nibbles<Dot::kValuesPerWord>(first, second);
     uint32_t* words = to.words + i * kLanes / Dot::kValuesPerWord;
     if constexpr (kIsInt8) {
       store_as(words, low_bytes((Bits)(first + kRounder)));
@@ -79,21 +77,39 @@ HLA_INLINE void prepare_chunk(const Reals x, Index count, const Weights& weights
   }
 }
 
+// Writes a row's chunks, Dot::kTileRows apart.
+template <class Dot>
+void prepare_row(const Reals x, Index inputs, bool as_nibbles, Index segment, InputChunk<Dot::kValuesPerWord>* to) {
+  if constexpr (Dot::kValuesPerWord == 4) {
+    for_each_group(x, inputs, [&](Index at, float factor, float scale) {
+      prepare_chunk<Dot>(x.from(at), inputs - at, factor, as_nibbles, segment, *to);
+      to->scale = scale, to += Dot::kTileRows;
+    });
+  } else {
+    for (Index at = 0; at < inputs; at += kChunk, to += Dot::kTileRows) {
+      if (!as_nibbles && x.value_bytes() == 2 && inputs - at >= kChunk) {
+        std::memcpy(to->words, x.address(at), sizeof to->words);
+      } else {
+        prepare_chunk<Dot>(x.from(at), inputs - at, 1, as_nibbles, segment, *to);
+      }
+    }
+  }
+}
+
 // Returns a block's rows as [tiles, chunks, Dot::kTileRows]. A thread keeps the last block that it prepared, since
 // its next work item is mostly other columns, or another matrix, for the same rows.
 template <class Dot>
 const InputChunk<Dot::kValuesPerWord>* prepared_inputs(const Block& block, const Weights& weights, Scratch& memory,
-                                                       std::array<Index, 5>& held) {
+                                                       std::array<Index, 4>& held) {
   constexpr int kRows = Dot::kTileRows;
   const Index chunks = ceil_div(weights.inputs, kChunk), segment = segment_size(weights);
   auto* all = memory.room_for<InputChunk<Dot::kValuesPerWord>>(round_up(block.rows, kRows) * chunks);
-  const std::array<Index, 5> wanted{block.serial, Index(weights.dot), weights.has_nibbles(), segment, !!weights.zeros};
+  const std::array<Index, 4> wanted{block.serial, Index(weights.dot), weights.has_nibbles(), segment};
   if (std::exchange(held, wanted) == wanted) return all;
   for (Index r = 0; r < block.rows; ++r) {
+    if (r + 1 < block.rows) block.row(r + 1).prefetch(0, std::min<Index>(weights.inputs, 4 * kChunk));
     auto* to = all + r / kRows * kRows * chunks + r % kRows;
-    const Reals row = block.row(r);
-    for (Index at = 0; at < weights.inputs; at += kChunk, to += kRows)
-      prepare_chunk<Dot>(row.from(at), weights.inputs - at, weights, segment, *to);
+    prepare_row<Dot>(block.row(r), weights.inputs, weights.has_nibbles(), segment, to);
   }
   return all;
 }

@@ -150,6 +150,11 @@ HLA_INLINE void pack_groups(const Weights& weights, LaneRows rows, Index begin, 
 
 inline void pack_scales(const Weights& weights, LaneRows rows, Index begin, Index end, Index segment, Vec* scales,
                         Vec* zeros, Index stride) {
+  if (weights.groups == 1 && !weights.zeros && (weights.format == Format::kInt8 || weights.format == Format::kInt4)) {
+    const Vec of_rows = weights.scales.load(rows.first, rows.count);  // they are neighbours already
+    for (; begin < end; begin += segment, scales += stride) *scales = of_rows;
+    return;
+  }
   pack_groups(weights, rows, begin, end, segment, scales, stride, [](auto&&... all) { return load_scales(all...); });
   if (!weights.zeros) return;
   pack_groups(weights, rows, begin, end, segment, zeros, stride,

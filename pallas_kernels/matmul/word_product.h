@@ -87,6 +87,10 @@ template <class Dot, int Rows, int Vectors>
 void add_tile(const InputChunk<Dot::kValuesPerWord>* __restrict x, Panel panel, Vec* __restrict out,
               RowPrefetcher& ahead) {
   constexpr Index kChunkWords = kChunk / Dot::kValuesPerWord;
+  constexpr bool kFitsTwice = 2 * Rows * Vectors <= kRegisters * 3 / 4;
+  Vec totals[Rows * Vectors];
+  const auto total = [&](int r, int v) -> Vec& { return kFitsTwice ? totals[r * Vectors + v] : out[r * kSumStride + v]; };
+  if (kFitsTwice) for_each_cell<Rows, Vectors>([&](int r, int v) { total(r, v) = out[r * kSumStride + v]; });
   for (Index left = panel.word_count; left > 0; left -= kChunkWords, x += Dot::kTileRows) {
     if (Vectors > 1) ahead.some();
     const Index end = std::min(left, kChunkWords);
@@ -96,9 +100,10 @@ void add_tile(const InputChunk<Dot::kValuesPerWord>* __restrict x, Panel panel, 
       const Index words = std::min(panel.segment_words, end - at);
       accumulate_words<Dot>(segment.sums, x->words + at, sizeof *x, panel.words, words);
       panel.words += words * Vectors;
-      segment.finish(x, nth, panel, [&](int r, int v) -> Vec& { return out[r * kSumStride + v]; });
+      segment.finish(x, nth, panel, total);
     }
   }
+  if (kFitsTwice) for_each_cell<Rows, Vectors>([&](int r, int v) { out[r * kSumStride + v] = total(r, v); });
 }
 
 // Does what pack_rows and add_tile do for one row of activations, but keeps the words in registers. It starts at byte
@@ -136,7 +141,7 @@ void add_row(const InputChunk<Dot::kValuesPerWord>* x, const Weights& weights, c
 // A thread's working memory, which all formats share.
 struct WordMemory {
   Scratch inputs, panel;
-  std::array<Index, 5> held_inputs{-1};
+  std::array<Index, 4> held_inputs{-1};
 
   static WordMemory& own() {
     static thread_local WordMemory memory;
@@ -155,7 +160,7 @@ class WordProduct {
         segment_(segment_size(weights)) {
     WordMemory& memory = WordMemory::own();
     x_ = prepared_inputs<Dot>(block, weights, memory.inputs, memory.held_inputs);
-    constexpr Index kWords = kPanelWords * kTileVectors, kScales = kPanelInputs / kLeastSegment * kTileVectors;
+    constexpr Index kWords = kPanelWords * kVectors, kScales = kPanelInputs / kLeastSegment * kVectors;
     constexpr Index kMostScales = std::max(kScales, kStreamedScales / kLeastSegment);
     words_ = memory.panel.room_for<Bits>(kWords + 2 * kMostScales);
     scales_ = weights.is_dense() ? nullptr : reinterpret_cast<Vec*>(words_ + kWords);
@@ -171,11 +176,11 @@ class WordProduct {
     for (Index begin = 0; begin < weights_.inputs; begin += kPanelInputs) {
       const Index end = std::min(weights_.inputs, begin + kPanelInputs);
       for (Index c = 0; c < columns; c += kPanelColumns) {
-        for (Index v = 0; v < kTileVectors; ++v) {
+        for (Index v = 0; v < kVectors; ++v) {
           const Index column = std::min(c + v * kLanes, columns - 1);
           const LaneRows rows{first + column, columns - column};
-          pack_rows<false>(weights_, unpacker_, rows, bytes(begin), bytes(end), words_ + v, kTileVectors);
-          if (scales_) pack_scales(weights_, rows, begin, end, segment_, scales_ + v, zeros_ + v, kTileVectors);
+          pack_rows<false>(weights_, unpacker_, rows, bytes(begin), bytes(end), words_ + v, kVectors);
+          if (scales_) pack_scales(weights_, rows, begin, end, segment_, scales_ + v, zeros_ + v, kVectors);
         }
         // The next panel has the next columns, or else the next inputs of the first columns.
         const bool wraps = c + kPanelColumns >= columns && end < weights_.inputs;
@@ -183,13 +188,15 @@ class WordProduct {
                               bytes(wraps ? end : end < weights_.inputs || c + kPanelColumns < columns ? begin : 0);
         const Index calls = ceil_div(rows_, Dot::kTileRows) * ceil_div(end - begin, kChunk);
         RowPrefetcher ahead(next, kPanelColumns, weights_.row_bytes, bytes(end - begin), calls);
-        sweep<kTileVectors>(begin, end, 0, out + c / kLanes, ahead);
+        sweep<kVectors>(begin, end, 0, out + c / kLanes, ahead);
       }
     }
   }
 
  private:
-  static constexpr Index kPanelInputs = kPanelWords * Dot::kValuesPerWord, kPanelColumns = kTileVectors * kLanes;
+  // INT8 segments are short, so a narrower tile leaves registers for the totals.
+  static constexpr int kVectors = Dot::kValuesPerWord == 4 ? 2 : kTileVectors;
+  static constexpr Index kPanelInputs = kPanelWords * Dot::kValuesPerWord, kPanelColumns = kVectors * kLanes;
 
   static Index bytes(Index inputs) { return inputs * 4 / (Dot::kValuesPerWord * Unpacker::kWords); }
 

@@ -1,8 +1,9 @@
 """Norms, the mix of attention residuals, gates and residual sums. `rows` and `dtype` are as for `matmul`."""
 
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Bool, Float, Float32, Int
 
 from pallas_kernels.dispatch import NativeOperator, Operator
 from pallas_kernels.errors import require_shape
@@ -12,6 +13,7 @@ _NORM = Operator(__name__, "norm")
 _MIX_NORM = Operator(__name__, "mix_norm")
 _GATED_SUM = NativeOperator(__name__, "gated_sum")
 _ADD_TO_SUM = NativeOperator(__name__, "add_to_sum")
+_FINITE_ROWS = NativeOperator(__name__, "finite_rows")
 
 
 def norm(
@@ -89,3 +91,8 @@ def add_to_sum(
     return _ADD_TO_SUM(
         backend, sums.astype(jnp.float32), jnp.asarray(index, jnp.int32), x, row_count(rows, x)
     )
+
+
+def finite_rows(x: Float[Array, "tokens *row"], *, backend: str = "auto") -> Bool[Array, " tokens"]:
+    """Says for each token whether all its values are finite."""
+    return _FINITE_ROWS(backend, lax.stop_gradient(x).reshape(len(x), -1))

@@ -100,6 +100,19 @@ ffi::Error add_to_sum(ffi::ThreadPool pool, Floats, Ints index, Any x, Ints edge
   return ffi::Error::Success();
 }
 
+// Says for each row whether all its values are finite.
+ffi::Error finite_rows(ffi::ThreadPool pool, Any x, ffi::ResultBuffer<ffi::PRED> result) {
+  const Index width = dim(x, 1);
+  parallel_rows(pool, dim(x, 0), width, [&](Index row) {
+    const Reals values = Reals(x).from(row * width);
+    Vec zeros{};  // unless a value is infinite or NaN
+    for (Index i = 0; i < width; i += kLanes) zeros += values.load(i, width - i) * 0.f;
+    result->typed_data()[row] = sum(zeros) == 0;
+  });
+  return ffi::Error::Success();
+}
+
+HLA_HANDLER(hla_finite_rows, finite_rows, .Arg<Any>().Ret<ffi::Buffer<ffi::PRED>>());
 HLA_HANDLER(hla_norm, norm, .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Ints>().Attr<float>("eps").Ret<Any>());
 HLA_HANDLER(hla_mix_norm, mix_norm,
             .Arg<Floats>().Arg<Ints>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Ints>().Attr<float>("eps").Ret<Any>());

@@ -1,5 +1,6 @@
 """Calls into native.cc."""
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
@@ -46,3 +47,7 @@ def gated_sum(
 def add_to_sum(library: Library, sums: Array, index: Array, x: Array, rows: Array) -> Array:
     arguments = sums, index, *as_stored(x), used_rows(rows)
     return library.call("add_to_sum", floats(*sums.shape), *arguments, aliases={0: 0})
+
+
+def finite_rows(library: Library, x: Array) -> Array:
+    return library.call("finite_rows", jax.ShapeDtypeStruct((len(x),), bool), *as_stored(x))

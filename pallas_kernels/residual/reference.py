@@ -38,3 +38,7 @@ def gated_sum(base: Array | None, x: Array, gate: Array | None, rows: Array) -> 
 
 def add_to_sum(sums: Array, index: Array, x: Array, rows: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(sums, sums[index] + zero_from(rows, x), index, axis=0)
+
+
+def finite_rows(x: Array) -> Array:
+    return jnp.isfinite(x).all(axis=1)
