@@ -10,49 +10,56 @@
 namespace hla::kda {
 
 constexpr Index kChunk = 16;
-constexpr int kStripVectors = 4;
+constexpr int kStripVectors = kRegisters / 8;
 
 // Up to kChunk tokens of one head, as inputs of the recurrence. Rows are padded to whole vectors.
 struct Chunk {
   Index keys, values, stride;
-  float *q, *k, *v, *decay, *out, beta[kChunk];
+  float *q, *k, *v, *decay, *kept_keys, *out, *strip, beta[kChunk];
 
   Chunk(Index keys, Index values) : keys(keys), values(values), stride(round_up(std::max(keys, values), kLanes)) {
     static thread_local Scratch memory;
-    float* next = memory.floats(5 * kChunk * stride);
-    for (float** part : {&q, &k, &v, &decay, &out}) *part = std::exchange(next, next + kChunk * stride);
+    strip = memory.floats(6 * kChunk * stride + keys * kStripVectors * kLanes);
+    for (float** part : {&q, &k, &v, &decay, &kept_keys, &out}) *part = std::exchange(strip, strip + kChunk * stride);
   }
 
   // The state's columns are independent, so each strip of columns runs through all the tokens in turn.
   void advance(float* state, Index tokens) const {
+    for (Index i = 0; i < tokens * stride; i += kLanes) store(kept_keys + i, load(decay + i) * load(k + i));
     Index column = 0;
     for (; column + kStripVectors * kLanes <= values; column += kStripVectors * kLanes)
-      strip<kStripVectors>(state, tokens, column, kLanes);
-    for (; column < values; column += kLanes) strip<1>(state, tokens, column, values - column);
+      advance_strip<kStripVectors>(state + column, tokens, column, kLanes);
+    for (; column < values; column += kLanes) advance_strip<1>(state + column, tokens, column, values - column);
   }
 
+  // Between tokens the strip lies in memory of its own: in the state, its rows would crowd a few sets of the cache.
   template <int Vectors>
-  HLA_INLINE void strip(float* state, Index tokens, Index column, Index lanes) const {
+  HLA_INLINE void advance_strip(float* state, Index tokens, Index column, Index lanes) const {
     const Index rows = keys, width = values;
-    for (Index t = 0; t < tokens; ++t) {
-      const float *query = q + t * stride, *key = k + t * stride, *keep = decay + t * stride;
-      Vec update[Vectors] = {}, read[Vectors] = {};
-      float* row = state + column;
-      for (Index i = 0; i < rows; ++i, row += width) {
-        const Vec kept_key = splat(keep[i] * key[i]);
-        HLA_UNROLL
-        for (int j = 0; j < Vectors; ++j) update[j] = fma(load(row + j * kLanes, lanes), kept_key, update[j]);
-      }
+    Vec recalled[Vectors] = {};  // what the decayed state holds for the next token's key
+    for (Index i = 0; i < rows; ++i) {
       HLA_UNROLL
-      for (int j = 0; j < Vectors; ++j) update[j] = (load(v + t * stride + column + j * kLanes) - update[j]) * beta[t];
-      row = state + column;
-      for (Index i = 0; i < rows; ++i, row += width) {
-        const Vec keep_i = splat(keep[i]), key_i = splat(key[i]), query_i = splat(query[i]);
+      for (int j = 0; j < Vectors; ++j)
+        recalled[j] = fma(load(state + i * width + j * kLanes, lanes), splat(kept_keys[i]), recalled[j]);
+    }
+    for (Index t = 0; t < tokens; ++t) {
+      const bool is_first = t == 0, is_last = t + 1 == tokens;
+      const float *query = q + t * stride, *key = k + t * stride, *keep = decay + t * stride;
+      const float *next_key = kept_keys + (is_last ? t : t + 1) * stride, *from = is_first ? state : strip;
+      float* to = is_last ? state : strip;
+      const Index from_step = is_first ? width : Vectors * kLanes, to_step = is_last ? width : Vectors * kLanes;
+      Vec update[Vectors], read[Vectors] = {};
+      HLA_UNROLL
+      for (int j = 0; j < Vectors; ++j)
+        update[j] = (load(v + t * stride + column + j * kLanes) - std::exchange(recalled[j], Vec{})) * beta[t];
+      for (Index i = 0; i < rows; ++i, from += from_step, to += to_step) {
+        const Vec keep_i = splat(keep[i]), key_i = splat(key[i]);
+        const Vec query_i = splat(query[i]), next_key_i = splat(next_key[i]);
         HLA_UNROLL
         for (int j = 0; j < Vectors; ++j) {
-          const Vec next = fma(update[j], key_i, load(row + j * kLanes, lanes) * keep_i);
-          store(row + j * kLanes, next, lanes);
-          read[j] = fma(next, query_i, read[j]);
+          const Vec next = fma(update[j], key_i, load(from + j * kLanes, lanes) * keep_i);
+          store(to + j * kLanes, next, lanes);
+          read[j] = fma(next, query_i, read[j]), recalled[j] = fma(next, next_key_i, recalled[j]);
         }
       }
       HLA_UNROLL

@@ -10,7 +10,7 @@ namespace hla::matmul {
 
 thread_local Scratch first_product, second_product;
 
-constexpr Index kRunsPerThread = 12;  // enough that threads finish together
+constexpr Index kRunsPerThread = 8;  // enough that threads finish together
 
 std::vector<Weights> all_weights(const ffi::RemainingArgs& buffers, Descriptions descriptions) {
   std::vector<Weights> all;
