@@ -11,10 +11,12 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import zero_from
+from pallas_kernels.loops import dynamic_loop
+from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight
-from pallas_kernels.matmul.tile_weights import make_reader
-from pallas_kernels.matmul.xla import by_expert
+from pallas_kernels.matmul.int8_inputs import inputs_for, rounds_inputs
+from pallas_kernels.matmul.tile_weights import is_readable, make_reader
 from pallas_kernels.tiles.access import Index, Ref, Span, divide, load, store, zero_masked
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
@@ -33,11 +35,12 @@ def _product(
     (rows, heads, _), outputs, (tiles, height) = x.shape, stacks[0].shape[1], cut
     # Few rows leave cores idle, unless the tiles are narrow.
     share = outputs * heads * len(tiles.start) // target.cores
+    factors = inputs_for(stacks[0], x)
     weights, readers = zip(
-        *(make_reader(target, stack, x, height, share, len(stacks)) for stack in stacks), strict=True
+        *(make_reader(target, stack, factors, height, share, len(stacks)) for stack in stacks), strict=True
     )
     reader = readers[0]
-    if reader != readers[-1]:
+    if reader != readers[-1] or rounds_inputs(stacks[0]) != rounds_inputs(stacks[-1]):
         assert combine
         return combine(*(_product(target, x, [stack], cut) for stack in stacks)).astype(x.dtype)
     down, across, transposed = len(tiles.start), -(-outputs // reader.columns), reader.tiling.transposed
@@ -65,6 +68,10 @@ def _product(
             sides = (reader.columns, height) if transposed else (height, reader.columns)
             zeros = [jnp.zeros(sides, jnp.float32)] * len(weights)
             totals, _ = lax.fori_loop(0, reader.steps, add, (zeros, early(0)))
+            totals = [
+                reader.finish(total, weight, matrix, columns)
+                for total, weight in zip(totals, weights, strict=True)
+            ]
             result = combine(*totals) if combine else totals[0]
             store(out, zero_masked(result.T if transposed else result, used, 0), owned, head, columns)
 
@@ -72,7 +79,7 @@ def _product(
         def clear() -> None:
             store(out, jnp.zeros((height, reader.columns), jnp.float32), owned, head, columns)
 
-    in_parts = x.astype(reader.dtype).reshape(rows, heads, reader.words, reader.parts).swapaxes(2, 3)
+    in_parts = factors.astype(reader.dtype).reshape(rows, heads, reader.words, reader.parts).swapaxes(2, 3)
     return launch(
         target,
         kernel,
@@ -118,6 +125,8 @@ def _mlp(target: Target, x: Array, stacks: Sequence[Weight], cut: Cut, activatio
 
 
 def matmul(target: Target, x: Array, weight: Weight, rows: Array) -> Array:
+    if not is_readable(weight):
+        return xla.matmul(dynamic_loop, x, weight, rows)
     cut = _first_rows(target, x, rows)
     if x.ndim == 3:
         return _product(target, x, [weight], cut)
@@ -125,12 +134,16 @@ def matmul(target: Target, x: Array, weight: Weight, rows: Array) -> Array:
 
 
 def grouped_matmul(target: Target, x: Array, weights: Weight, boundaries: Array) -> Array:
+    if not is_readable(weights):
+        return xla.grouped_matmul(dynamic_loop, x, weights, boundaries)
     return _product(target, x[:, None], [weights], _groups(target, x, boundaries))[:, 0]
 
 
 def gated_mlp(
     target: Target, x: Array, gate: Weight, up: Weight, down: Weight, rows: Array, *, activation: Activation
 ) -> Array:
+    if not all(map(is_readable, (gate, up, down))):
+        return xla.gated_mlp(dynamic_loop, x, gate, up, down, rows, activation=activation)
     return _mlp(target, x, [gate[None], up[None], down[None]], _first_rows(target, x, rows), activation)
 
 
@@ -146,7 +159,9 @@ def routed_mlp(
     *,
     activation: Activation,
 ) -> Array:
-    (tokens, picks), (order, boundaries) = experts.shape, by_expert(experts, rows, gate.shape[0])
+    if not all(map(is_readable, (gate, up, down))):
+        return xla.routed_mlp(dynamic_loop, x, gate, up, down, experts, shares, rows, activation=activation)
+    (tokens, picks), (order, boundaries) = experts.shape, xla.by_expert(experts, rows, gate.shape[0])
     inputs = x[order // picks]
     results = _mlp(target, inputs, [gate, up, down], _groups(target, inputs, boundaries), activation)
     by_token = results[jnp.argsort(order)].reshape(tokens, picks, down.shape[1])

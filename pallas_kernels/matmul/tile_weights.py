@@ -1,20 +1,41 @@
 """How a kernel reads a tile of weights, in each format. Packed ones are unpacked on the chip."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.matmul.formats import MXFP4_GROUP, Mxfp4, format_name, needs_widening
+from pallas_kernels.matmul.encodings import (
+    ENCODINGS,
+    LARGEST_E4M3,
+    Encoding,
+    exact_terms,
+    row_scales,
+    zero_points,
+)
+from pallas_kernels.matmul.formats import Weight, format_name, needs_widening, quantized
 from pallas_kernels.matmul.tile_shapes import Tiling, tiling_for
-from pallas_kernels.tiles.access import Index, Span, clamp, divide, dot, load, minifloats, product_dtype
+from pallas_kernels.tiles.access import (
+    Index,
+    Span,
+    clamp,
+    divide,
+    dot,
+    load,
+    load_floats,
+    minifloats,
+    product_dtype,
+)
 from pallas_kernels.tiles.functions import ptx
 from pallas_kernels.tiles.targets import MIN_TILE, Target, side
 
 # Pallas has 32-bit offsets for arrays of up to 4 GiB, but they are signed: bytes past 2 GiB are missed.
 BEYOND_BYTE_OFFSETS = range(2**31 + 1, 2**32 + 1)
+_SHORT_GROUPS = 16, 32, 64  # a step for each of these would load too few bytes at a time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,17 +45,23 @@ class Reader:
     Each part gets a product of its own with the matching columns of `x`, which costs less than interleaving.
     """
 
-    scales_products: ClassVar[bool] = False
-    """Whether a block's scale multiplies its product, so that a step must stay within one block."""
+    scales: ClassVar[str] = "nothing"
+    """What the weight's scales multiply. The tiling depends on it."""
 
     target: Target
     dtype: Any  # of both operands
+    encoding: Encoding
     parts: int
     words: int  # per row of the weight
-    block: int  # no step crosses a multiple of this many words
+    group: int  # words that share a scale
     columns: int
     depth: int  # words per step
     tiling: Tiling
+
+    @property
+    def block(self) -> int:
+        """No step crosses a multiple of this many words."""
+        return self.group if self.scales == "products" else self.words
 
     @property
     def steps(self) -> int:
@@ -50,76 +77,120 @@ class Reader:
         return Span(start, self.depth, clamp(left_in_block, self.depth))
 
     def add_product(
-        self,
-        total: Array,
-        x: list[Array],
-        weight: Any,
-        matrix: Index,
-        rows: Span,
-        words: Span,
-        early: Array | None,
+        self, total: Array, x: list[Array], weight: Any, matrix: Index, rows: Span, words: Span, early: Any
     ) -> Array:
         """Adds the parts of `x` times a tile of `weight`, which holds references, to `total`."""
         return total + self._dot(x[0], load(weight, matrix, rows, words))
 
-    def early(self, weight: Any, matrix: Index, rows: Span, step: Index) -> Array | None:
+    def early(self, weight: Any, matrix: Index, rows: Span, step: Index) -> Any:
         """Loads a step's scales one step ahead. A GPU's compiler prefetches only larger tiles."""
         return None
+
+    def finish(self, total: Array, weight: Any, matrix: Index, rows: Span) -> Array:
+        """Applies the scales that hold for a whole row of the weight to the sum of all steps."""
+        return total
 
     def _dot(self, x: Array, values: Array) -> Array:
         values = values.astype(self.dtype)
         return dot(values, x.T) if self.tiling.transposed else dot(x, values.T)
 
-    def _values(self, words: Array, part: int, bits: int, exponent_bits: int) -> Array:
+    def _codes(self, words: Array, part: int) -> Array:
+        if not self.encoding.exponent_bits:
+            return self.encoding.integers(words.astype(jnp.int16), part)
         in_pairs = self.target.is_real_gpu and self.dtype == jnp.bfloat16
-        return (_pairs_of_minifloats if in_pairs else minifloats)(words, part, bits, exponent_bits)
+        decode = _pairs_of_minifloats if in_pairs else minifloats
+        return decode(words, part, self.encoding.bits, self.encoding.exponent_bits)
+
+    def _along_outputs(self, scale: Array) -> Array:
+        return scale[:, None] if scale.ndim and self.tiling.transposed else scale
 
 
-class _Fp8Reader(Reader):
-    scales_products = True  # a scaled code is not exact in BF16
+class _ProductScaler(Reader):
+    """Multiplies by the bare codes, which are exact in BF16, and scales each step's product in float32."""
+
+    scales = "products"
 
     def add_product(
         self, total: Array, x: list[Array], weight: Any, matrix: Index, rows: Span, words: Span, early: Any
     ) -> Array:
-        block, codes = divide(words.start, self.block)[0], load(weight.packed, matrix, rows, words)
-        products = [self._dot(part, self._values(codes, n, 8, 4)) for n, part in enumerate(x)]
-        by_row = weight.block[0] == 1
-        scale = load(weight.scale, matrix, rows if by_row else divide(rows.start, weight.block[0])[0], block)
-        return total + sum(products[1:], products[0]) * (
-            scale[:, None] if by_row and self.tiling.transposed else scale
-        )
+        block = divide(words.start, self.group)[0]
+        first, *rest = self._products(x, weight, matrix, rows, words, block)
+        return total + sum(rest, first) * self._scale(weight, matrix, rows, block)
 
-
-class _Mxfp4Reader(Reader):
-    def add_product(
-        self, total: Array, x: list[Array], weight: Any, matrix: Index, rows: Span, words: Span, early: Any
-    ) -> Array:
-        codes = load(weight.packed, matrix, rows, words)
-        scale = self._powers(self._exponents(weight, matrix, rows, words) if early is None else early)
+    def _products(
+        self, x: list[Array], weight: Any, matrix: Index, rows: Span, words: Span, block: Index
+    ) -> Iterator[Array]:
+        packed, zero = load(weight.packed, matrix, rows, words), zero_points(weight)
+        zero = None if zero is None else load_floats(zero, matrix, rows, block)[:, None]
         for n, part in enumerate(x):
-            values = self._values(codes, n, 4, 2)
-            total += self._dot(part, values * scale.astype(values.dtype))
+            yield self._dot(part, self._codes(packed, n) if zero is None else self._codes(packed, n) - zero)
+
+    def _scale(self, weight: Any, matrix: Index, rows: Span, block: Index) -> Array:
+        own = rows if weight.block[0] == 1 else divide(rows.start, weight.block[0])[0]
+        return self._along_outputs(load_floats(weight.scale, matrix, own, block))
+
+
+class _SumScaler(_ProductScaler):
+    """Scales once, after the last step, since a row has one scale."""
+
+    scales = "sums"
+
+    def add_product(
+        self, total: Array, x: list[Array], weight: Any, matrix: Index, rows: Span, words: Span, early: Any
+    ) -> Array:
+        return sum(self._products(x, weight, matrix, rows, words, 0), total)
+
+    def finish(self, total: Array, weight: Any, matrix: Index, rows: Span) -> Array:
+        return total * self._scale(weight, matrix, rows, 0)
+
+
+class _CodeScaler(Reader):
+    """Scales the codes before the product, so that a step can take several short groups."""
+
+    scales = "codes"
+
+    def add_product(
+        self, total: Array, x: list[Array], weight: Any, matrix: Index, rows: Span, words: Span, early: Any
+    ) -> Array:
+        packed = load(weight.packed, matrix, rows, words)
+        scale, zero = early or self._of_groups(weight, matrix, rows, words)
+        scale = self._for_each_word(self._decoded(scale))
+        zero = None if zero is None else self._for_each_word(zero.astype(jnp.float32))
+        for n, part in enumerate(x):
+            codes = self._codes(packed, n) if zero is None else self._codes(packed, n) - zero
+            for term in exact_terms(codes * scale.astype(codes.dtype), weight.scale.dtype, self.dtype):
+                total += self._dot(part, term)
         return total
 
-    def early(self, weight: Any, matrix: Index, rows: Span, step: Index) -> Array | None:
+    def early(self, weight: Any, matrix: Index, rows: Span, step: Index) -> Any:
         if self.target.chip != "gpu":
             return None
-        return self._exponents(weight, matrix, rows, self.span(clamp(step, self.steps - 1)))
+        return self._of_groups(weight, matrix, rows, self.span(clamp(step, self.steps - 1)))
 
-    def _exponents(self, weight: Mxfp4, matrix: Index, rows: Span, words: Span) -> Array:
-        shared = MXFP4_GROUP // self.parts
-        groups = Span(divide(words.start, shared)[0], words.size // shared, divide(words.real, shared)[0])
-        return load(weight.scale, matrix, rows, groups)
+    def finish(self, total: Array, weight: Any, matrix: Index, rows: Span) -> Array:
+        scale = row_scales(weight)
+        return total if scale is None else total * self._along_outputs(load(scale, matrix, rows, 0))
 
-    def _powers(self, exponents: Array) -> Array:
-        """Expands E8M0 exponents to a float32 scale for each word."""
-        shared = MXFP4_GROUP // self.parts
-        powers = lax.bitcast_convert_type(exponents.astype(jnp.int32) << 23, jnp.float32)
-        powers += 0 * powers  # byte 255 has become infinity, and stands for NaN
-        return jnp.broadcast_to(powers[:, :, None], (*powers.shape, shared)).reshape(self.columns, self.depth)
+    def _of_groups(self, weight: Any, matrix: Index, rows: Span, words: Span) -> tuple[Array, Array | None]:
+        """Loads the scales and zero points of some words."""
+        start, real = (divide(count, self.group)[0] for count in (words.start, words.real))
+        groups = Span(start, words.size // self.group, real)
+        return jax.tree.map(
+            lambda part: load(part, matrix, rows, groups), (weight.scale, zero_points(weight))
+        )
 
+    def _decoded(self, scale: Array) -> Array:
+        if self.encoding.scale_exponent_bits == 8:
+            powers = lax.bitcast_convert_type(scale.astype(jnp.int32) << 23, jnp.float32)
+            return powers + 0 * powers  # byte 255 has become infinity, and stands for NaN
+        if self.encoding.scale_exponent_bits == 4:
+            scale = minifloats(scale, 0, 8, 4)
+            return jnp.where(jnp.abs(scale) > LARGEST_E4M3, jnp.nan, scale)
+        return scale.astype(jnp.float32)
 
-_READERS = {"dense": Reader, "fp8": _Fp8Reader, "mxfp4": _Mxfp4Reader}
+    def _for_each_word(self, of_groups: Array) -> Array:
+        repeated = jnp.broadcast_to(of_groups[:, :, None], (*of_groups.shape, self.group))
+        return repeated.reshape(self.columns, self.depth)
 
 
 def _pairs_of_minifloats(words: Array, part: int, bits: int, exponent_bits: int) -> Array:
@@ -139,6 +210,18 @@ def _pairs_of_minifloats(words: Array, part: int, bits: int, exponent_bits: int)
     return ptx(code, words.astype(jnp.int16), jnp.bfloat16)
 
 
+def is_readable(weight: Weight) -> bool:
+    """Whether a kernel can read the weight: no word has codes of two groups, and offsets reach each scale."""
+    if not (held := quantized(weight)):
+        return True
+    parts = _codes_per_word(held)
+    of_bytes = [
+        part for part in (held.scale, zero_points(held)) if part is not None and part.dtype.itemsize == 1
+    ]
+    in_reach = all(part.size not in BEYOND_BYTE_OFFSETS for part in of_bytes)
+    return in_reach and held.shape[-1] % parts == 0 and held.block[1] % parts == 0
+
+
 def make_reader(
     target: Target, weight: Any, x: Array, rows: int, share: int, weights: int
 ) -> tuple[Any, Reader]:
@@ -146,22 +229,40 @@ def make_reader(
 
     A core's `share` of the outputs narrows the tiles. `weights` counts the stacks that are read together.
     """
-    reader, stored = _READERS[format_name(weight)], weight
+    reader, inputs = _reader_of(weight), weight.shape[-1]
     if reader is Reader:
-        dtype, parts = product_dtype(x.dtype, weight.dtype), 1
+        stored, dtype, parts, group = weight, product_dtype(x.dtype, weight.dtype), 1, inputs
     else:
-        stored = _addressable(weight)
-        dtype, parts = product_dtype(x.dtype), weight.shape[-1] // stored.packed.shape[-1]
-    words = weight.shape[-1] // parts
-    block = weight.block[1] // parts if reader.scales_products else words
-    tiling = tiling_for(target, weight, dtype, rows, parts)
-    depth = side(min(words, block), tiling.inputs // parts)
+        stored, dtype, parts = _addressable(weight), product_dtype(x.dtype), _codes_per_word(weight)
+        group = weight.block[1] // parts
+    encoding = ENCODINGS.get(format_name(weight), Encoding(0))
+    if reader is _CodeScaler and not encoding.scale_exponent_bits and target.chip == "ascend":
+        dtype = jnp.float32  # its cube unit takes float32, and its compiler fails on several terms in BF16
+    words, tiling = inputs // parts, tiling_for(target, weight, reader.scales, dtype, rows, parts)
+    depth = side(group if reader is _ProductScaler else words, tiling.inputs // parts)
+    if reader is _CodeScaler:
+        depth = max(depth, group)
     columns = side(weight.shape[1], min(tiling.columns // weights, max(share, tiling.min_columns)))
     if target.unpacked_values and needs_widening(weight, dtype):
         columns = side(columns, target.unpacked_values // (depth * weights), MIN_TILE)
-    if reader.scales_products and weight.block[0] % columns:
+    if reader is not Reader and weight.block[0] % columns:
         stored = stored.by_row()
-    return stored, reader(target, dtype, parts, words, block, columns, depth, tiling)
+    return stored, reader(target, dtype, encoding, parts, words, group, columns, depth, tiling)
+
+
+def _reader_of(weight: Weight) -> type[Reader]:
+    if not (held := quantized(weight)):
+        return Reader
+    encoding, group = ENCODINGS[held.name], held.block[1]
+    if encoding.scale_exponent_bits:
+        return _CodeScaler
+    if group >= held.shape[-1]:
+        return _SumScaler
+    return _CodeScaler if group in _SHORT_GROUPS and not encoding.exponent_bits else _ProductScaler
+
+
+def _codes_per_word(weight: Any) -> int:
+    return (16 if weight.packed.size in BEYOND_BYTE_OFFSETS else 8) // ENCODINGS[weight.name].bits
 
 
 def _addressable(weight: Any) -> Any:
@@ -169,7 +270,5 @@ def _addressable(weight: Any) -> Any:
     *stack, width = weight.packed.shape
     if weight.packed.size not in BEYOND_BYTE_OFFSETS:
         return weight
-    if width % 2 or weight.block[1] % 2:
-        raise ValueError("a stack of 2 to 4 GiB of FP8 needs an even number of inputs, also in a block")
     pairs = lax.bitcast_convert_type(weight.packed.reshape(*stack, width // 2, 2), jnp.int16)
     return dataclasses.replace(weight, packed=pairs)

@@ -16,6 +16,7 @@ from pallas_kernels.loops import dynamic_loop
 from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, quantized
+from pallas_kernels.matmul.int8_inputs import inputs_for, rounds_inputs
 from pallas_kernels.matmul.tpu_weights import reader_of
 from pallas_kernels.tpu import LANES
 from pallas_kernels.tpu.launch import Blocked, launch, size_of
@@ -29,9 +30,10 @@ def _supported(*weights: Weight) -> bool:
     return all(weight.shape[-1] <= _MAX_INPUTS and reader_of(weight).supported for weight in weights)
 
 
-def _tiles(boundaries: Array, rows: int, usual: int, x: Array) -> Tiles:
+def _tiles(boundaries: Array, rows: int, usual: int, x: Array, *weights: Weight) -> Tiles:
     """Cuts the rows into tiles, sized for groups of about `usual` rows."""
-    fitting = (4 << 20) // (x.shape[1] * x.dtype.itemsize)
+    itemsize = 4 if any(map(rounds_inputs, weights)) else x.dtype.itemsize  # rounded inputs are float32
+    fitting = (4 << 20) // (x.shape[1] * itemsize)
     size = max(_MIN_ROWS, min(pl.next_power_of_2(usual), _MAX_ROWS, pl.next_power_of_2(fitting + 1) // 2))
     return Tiles.of(boundaries[:-1], jnp.diff(boundaries), rows, size)
 
@@ -49,7 +51,7 @@ def _grouped(
     factors = x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
     blocks = []
     for stack in stacks:
-        parts = reader_of(stack).factor(factors)
+        parts = reader_of(stack).factor(inputs_for(stack, factors))
         own = Blocked(parts, (None, *parts.shape[1:]), lambda n, t, _: (t, 0, 0, 0))
         blocks.append([own, *reader_of(stack).blocks(tiles.group, columns)])
 
@@ -83,7 +85,7 @@ def _grouped(
 def grouped_matmul(interpret: bool, x: Array, weights: Weight, boundaries: Array) -> Array:
     if not len(x) or not _supported(weights):
         return xla.grouped_matmul(dynamic_loop, x, weights, boundaries)
-    tiles = _tiles(boundaries, len(x), pl.cdiv(len(x), weights.shape[0]), x)
+    tiles = _tiles(boundaries, len(x), pl.cdiv(len(x), weights.shape[0]), x, weights)
     out = _grouped(interpret, tiles, tiles.spread(x), [weights])
     return tiles.collect(out, jnp.zeros((len(x), weights.shape[1]), jnp.float32))
 
@@ -120,7 +122,8 @@ def routed_mlp(
     count, (tokens, picks) = gate.shape[0], experts.shape
     order, boundaries = xla.by_expert(experts, rows, count)
     # On a mesh most picks are for other devices, so `experts.size` overstates a group.
-    every = _tiles(boundaries, experts.size, min(pl.cdiv(experts.size, count), pl.cdiv(tokens, 8)), x)
+    usual = min(pl.cdiv(experts.size, count), pl.cdiv(tokens, 8))
+    every = _tiles(boundaries, experts.size, usual, x, gate, up, down)
     wave = min(len(every), _WAVE_ROWS // every.size)
 
     def add_wave(nth: Array, out: Array) -> Array:

@@ -15,10 +15,11 @@ from pallas_kernels.matmul.int8_inputs import inputs_for
 
 GROUP_ROWS = 128
 PIECE = 1 << 22  # weights converted at once
+_PRODUCT = "t...i,...oi->t...o"
 
 
 def _product(x: Array, weight: Weight) -> Array:
-    return einsum("t...i,...oi->t...o", inputs_for(weight, x), unpacked(weight))
+    return einsum(_PRODUCT, inputs_for(weight, x), unpacked(weight))
 
 
 def _in_loop(weight: Weight, index: Array) -> Weight:
@@ -33,20 +34,21 @@ def _matrix(stack: Weight, tile: Tile) -> Weight:
 def matmul(loop: Loop, x: Array, weight: Weight, rows: Array) -> Array:
     x = zero_from(rows, x)
     widens = needs_widening(weight, jnp.float32) if jax.default_backend() == "cpu" else quantized(weight)
-    if not widens or x.ndim == 3 or math.prod(weight.shape) <= PIECE or loop is not dynamic_loop:
+    if not widens or math.prod(weight.shape) <= PIECE or loop is not dynamic_loop:
         return _product(x, weight)
-    outputs, inputs = weight.shape
-    size = max(1, PIECE // inputs)
+    outputs, factors = weight.shape[-2], inputs_for(weight, x)
+    size = max(1, PIECE * outputs // math.prod(weight.shape))
     weight = held.by_row() if (held := quantized(weight)) else weight
 
     def add_piece(index: Array, out: Array) -> Array:
         # Both slices clamp their start alike, so the last piece overlaps the one before.
         piece = jax.tree.map(
-            lambda part: lax.dynamic_slice_in_dim(part, index * size, size), _in_loop(weight, index)
+            lambda part: lax.dynamic_slice_in_dim(part, index * size, size, axis=-2), _in_loop(weight, index)
         )
-        return lax.dynamic_update_slice_in_dim(out, _product(x, piece), index * size, axis=1)
+        product = einsum(_PRODUCT, factors, unpacked(piece))
+        return lax.dynamic_update_slice_in_dim(out, product, index * size, axis=-1)
 
-    return lax.fori_loop(0, -(-outputs // size), add_piece, jnp.zeros((len(x), outputs), jnp.float32))
+    return lax.fori_loop(0, -(-outputs // size), add_piece, jnp.zeros((*x.shape[:-1], outputs), jnp.float32))
 
 
 def grouped_matmul(loop: Loop, x: Array, weights: Weight, boundaries: Array) -> Array:

@@ -15,7 +15,8 @@ from pallas_kernels.kda import tpu as kda
 from pallas_kernels.matmul import reference as matmul_reference
 from pallas_kernels.matmul import tpu as matmul
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.formats import Fp8, Mxfp4
+from pallas_kernels.matmul.formats import Fp8, Mxfp4, Nvfp4
+from pallas_kernels.matmul.integer_formats import Int4, Int8
 from pallas_kernels.pages import Pooling
 from pallas_kernels.select import reference as select_reference
 from pallas_kernels.select import tpu as select
@@ -73,8 +74,11 @@ def _calls() -> dict[str, _Call]:
     codes, picks = rng.integers(0, 127, (2, 256, 256), np.uint8), np.tile([0, 2, 7, 29], (12, 1))
     mxfp4 = Mxfp4(codes[..., :128], rng.integers(124, 128, (2, 256, 8), np.uint8))
     fp8 = Fp8(codes, rng.random((2, 2, 2), np.float32) / 256)
+    scales, zeros = rng.random((2, 256, 8), np.float32) / 16, rng.integers(-8, 8, (2, 256, 8), np.int8)
+    int4 = Int4(codes[..., :128], scales.astype(jnp.bfloat16), zeros)
+    int8 = Int8(codes.view(np.int8), scales[..., :1], zeros[..., :1])
+    nvfp4 = Nvfp4(codes[..., :128], rng.integers(48, 64, (2, 256, 16), np.uint8), scales[..., :1])
     routing = picks[:, 1:3] % 2, np.ones((12, 2), np.float32), np.int32(12)
-    experts = draw(12, 256), mxfp4, fp8, draw(2, 256, 256), *routing
     gates, states = (-abs(draw(*q.shape)), 8 * abs(draw(12, 2))), np.zeros((2, 2, 128, 128), np.float32)
     recurrence = q, draw(*q.shape), draw(*q.shape), *gates, sequences.boundaries, states
     scoring, top_k = (q, draw(12, 2), pool[:, :, 0], sequences), {"top_k": 8, "pooling": Pooling(1, 16)}
@@ -87,13 +91,16 @@ def _calls() -> dict[str, _Call]:
         options = {"scale": 8.0, "values": (0, 128), "causal": True, **block}
         return _Call(attention.attention, reference, (q, pool, sequences, selected), options)
 
+    def experts(*stacks: Any) -> _Call:
+        arrays, options = (draw(12, 256), *stacks, *routing), {"activation": Activation(4.0, 25.0)}
+        return _Call(matmul.routed_mlp, matmul_reference.routed_mlp, arrays, options)
+
     return {
         "kda": _Call(kda.kda, kda_reference.kda, recurrence, {}),
         "select": _Call(select.scored_select, select_reference.scored_select, scoring, top_k),
         "dense attention": attend(None),
         "attention over tokens": attend(picks),
         "attention over blocks": attend(picks, block=16),
-        "routed_mlp": _Call(
-            matmul.routed_mlp, matmul_reference.routed_mlp, experts, {"activation": Activation(4.0, 25.0)}
-        ),
+        "routed_mlp": experts(mxfp4, fp8, draw(2, 256, 256)),
+        "routed_mlp on INT4, NVFP4 and INT8": experts(int4, nvfp4, int8),
     }

@@ -14,42 +14,9 @@ from support.operators import (
     main_backends,
     normal,
 )
+from support.quantised import E2M1, FP8_CODES, draw_experts, e4m3, fitting, hidden_in_float64, weight
 
-E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 every_format = pytest.mark.parametrize("stored", ["float32", "bfloat16", "mxfp4", "fp8", "fp8-odd"])
-FP8_BLOCKS = {"fp8": (128, 128), "fp8-odd": (5, 12)}
-FP8_CODES = np.array([code for code in range(256) if code % 128 != 127], np.uint8)
-
-
-def e4m3(codes):
-    exponent, fraction = (codes >> 3 & 15).astype(int), codes & 7
-    magnitude = np.where(exponent == 0, fraction / 8 * 2.0**-6, (1 + fraction / 8) * 2.0 ** (exponent - 7))
-    return np.where(codes >= 128, -magnitude, magnitude)
-
-
-def fp8_weight(rng, block, *shape):
-    rows, columns = (np.arange(size) // side for size, side in zip(shape[-2:], block, strict=True))
-    codes = rng.choice(FP8_CODES, shape)
-    scale = (0.5 + rng.random((*shape[:-2], rows[-1] + 1, columns[-1] + 1))) / (100 * shape[-1] ** 0.5)
-    scale = scale.astype(np.float32)
-    return pk.Fp8(codes, scale, block), e4m3(codes) * scale[..., rows[:, None], columns]
-
-
-def weight(rng, stored, *shape):
-    """A stored weight, and its values in float64."""
-    if stored in FP8_BLOCKS:
-        return fp8_weight(rng, FP8_BLOCKS[stored], *shape)
-    if stored != "mxfp4":
-        values = (normal(rng, *shape) * shape[-1] ** -0.5).astype(jnp.dtype(stored))
-        return values, values.astype(np.float64)
-    codes = rng.integers(0, 16, shape, np.uint8)
-    scale = rng.integers(119, 123, (*shape[:-1], shape[-1] // 32), np.uint8)
-    values = E2M1[codes] * np.repeat(2.0 ** (scale.astype(int) - 127), 32, axis=-1)
-    return pk.Mxfp4(codes[..., ::2] | codes[..., 1::2] << 4, scale), values
-
-
-def fitting(stored, inputs):
-    return -(-inputs // 32) * 32 if stored == "mxfp4" else inputs
 
 
 def affordable(hidden, backend):
@@ -58,9 +25,7 @@ def affordable(hidden, backend):
 
 
 def mlp_in_float64(x, gate, up, down, caps):
-    a, b = x @ gate.T, x @ up.T
-    capped = [v if cap is None else cap * np.tanh(v / cap) for v, cap in zip((a, b), caps, strict=True)]
-    return (capped[0] / (1 + np.exp(-a)) * capped[1]) @ down.T
+    return hidden_in_float64(x, gate, up, caps) @ down.T
 
 
 @every_backend
@@ -148,11 +113,6 @@ def test_gated_mlp(backend, caps, tokens, hidden):
     expected = mlp_in_float64(x, *values, caps)
     size = np.abs(expected).max(axis=1, keepdims=True)
     close(out / size, expected / size)
-
-
-def draw_experts(rng, stored, count, inputs, hidden):
-    shapes = [(count, hidden, inputs), (count, hidden, inputs), (count, inputs, hidden)]
-    return zip(*(weight(rng, stored, *shape) for shape in shapes), strict=True)
 
 
 @every_backend

@@ -1,11 +1,5 @@
 """The tile kernels at the sizes of K3.1 Pro and GLM-5.3-Flash."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,12 +11,12 @@ from pallas_kernels.ascend import hivm
 from pallas_kernels.ascend.compiler import CHIPS, compile_kernel
 from pallas_kernels.ascend.lowering import MAX_BLOCKS
 
-from support.checkpoints import ROOT, changed
+from support import h100
+from support.checkpoints import changed
 from support.operators import needs_compiler
 from support.released_kernels import MODELS, distinct_kernels
 
 pytestmark = pytest.mark.slow
-CUDA_PLUGIN = Path(sys.prefix) / "cuda-plugin"
 
 BOTH = {"kda_step", "scores", "projected_scores", "top_k", "product", "gated_product", "norm"}
 BOTH |= {"token_attention", "block_attention", "dense_attention"}
@@ -43,14 +37,10 @@ def test_every_kernel_compiles_for_ascend_within_its_buffers(model, chip):
         assert ("DiscreteMemAccess" in kernel.hivm) == gathers, f"{kernel} loads value by value"
 
 
-@pytest.mark.skipif(not CUDA_PLUGIN.exists(), reason="`make slow` installs JAX's CUDA plugin")
+@h100.needs_plugin
 @pytest.mark.parametrize("model", MODELS)
 def test_every_kernel_compiles_for_an_h100_and_copies_no_weights_or_pages(model):
-    variables = os.environ | {"PYTHONPATH": f"{CUDA_PLUGIN}:{ROOT / 'tests'}", "JAX_PLATFORMS": "cpu"}
-    command = sys.executable, "-m", "support.h100", model
-    done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+    report = h100.in_a_subprocess(h100.report, model)
     assert set(report["kernels"]) == KERNELS[model] | {"kda_convolve", "kda_prepare", "kda_walk"}
     assert report["working_bytes"]["decode"] < 100e6
     assert report["working_bytes"]["prefill"] < 700e6

@@ -1,7 +1,6 @@
 """What the operator suite cannot show of the TPU kernels. No test here uses a TPU's compiler."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ from pallas_kernels.tpu.launch import VMEM_BYTES
 
 from support.operators import best_positions, close, normal, paged, small_integers, visible_rows
 from support.released_kernels import BATCHES, MODELS, released_calls
-from support.tpus import GENERATIONS, lowered_for
+from support.tpus import GENERATIONS, declared_bytes, lowered_for
 
 KERNELS = {"kda_step", "kda_chunks", "select", "product", "gated_product"}
 KERNELS |= {"token_attention", "block_attention", "dense_attention"}
@@ -100,21 +99,6 @@ def test_a_wrong_answer_is_noticed(monkeypatch):
     toy = availability._Call(lambda interpret, x: 1.05 * x, lambda x: x, (np.ones(3),), {})
     monkeypatch.setattr(availability, "_calls", lambda: {"toy": toy})
     assert availability.first_problem() == "a small call of toy gave a wrong answer"
-
-
-def declared_bytes(call, space):
-    """Blocks have two buffers each, and the last two axes of vector memory come in whole tiles."""
-    mapping, total = call.params["grid_mapping"], 0
-    blocks = range(
-        mapping.num_index_operands, len(call.params["jaxpr"].invars) - mapping.num_scratch_operands
-    )
-    for number, reference in enumerate(variable.aval for variable in call.params["jaxpr"].invars):
-        if str(reference.memory_space or "vmem").lower().replace("default", "vmem") == space:
-            *outer, rows, lanes = 1, *reference.shape
-            item = reference.dtype.itemsize
-            rows += -rows % (32 // item) * (space == "vmem")
-            total += (1 + (number in blocks)) * math.prod(outer) * rows * (lanes + -lanes % 128) * item
-    return total
 
 
 @slow

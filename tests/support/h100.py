@@ -1,12 +1,16 @@
-"""Compiles for an H100 with JAX's CUDA plugin, without a GPU or a driver. Run it as a program."""
+"""Compiles for an H100 with JAX's CUDA plugin, without a GPU or a driver."""
 
 import dataclasses
 import functools
 import json
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from hla_jax.planning.chips import CHIPS
@@ -14,7 +18,11 @@ from hla_jax.planning.topologies import topology_devices
 from pallas_kernels.tiles.launch import launch
 from pallas_kernels.tiles.targets import target_of
 
-from support.released_kernels import BATCHES, distinct_calls
+from support.checkpoints import ROOT
+from support.released_kernels import BATCHES, distinct_calls, packed_experts
+
+CUDA_PLUGIN = Path(sys.prefix) / "cuda-plugin"
+needs_plugin = pytest.mark.skipif(not CUDA_PLUGIN.exists(), reason="`make slow` installs JAX's CUDA plugin")
 
 
 @functools.cache
@@ -57,5 +65,24 @@ def report(model):
     return {"kernels": kernels, "working_bytes": working, "oversized": oversized()}
 
 
+def report_on_format(stored, int8_inputs):
+    """The working bytes of K3.1 Pro's experts, by phase."""
+    return {
+        phase: compile_for_h100(*packed_experts(stored, phase, "gpu", int8_inputs))
+        .memory_analysis()
+        .temp_size_in_bytes
+        for phase in BATCHES
+    }
+
+
+def in_a_subprocess(function, *arguments):
+    """Calls a function of this module where JAX finds the plugin."""
+    variables = os.environ | {"PYTHONPATH": f"{CUDA_PLUGIN}:{ROOT / 'tests'}", "JAX_PLATFORMS": "cpu"}
+    command = sys.executable, "-m", "support.h100", function.__name__, json.dumps(arguments)
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
 if __name__ == "__main__":
-    print(json.dumps(report(sys.argv[1])))
+    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

@@ -31,6 +31,7 @@ main_backends = pytest.mark.parametrize("backend", ["reference", "xla", _backend
 
 # In plain JAX, each shape of a whole model takes ten seconds or more to compile.
 _XLA, _REFERENCE = (_backend(name, pytest.mark.slow) for name in ("xla", "reference"))
+every_backend_native_first = pytest.mark.parametrize("backend", [*NATIVE, _XLA, _REFERENCE, *TILED, *TPU])
 engine_backends = pytest.mark.parametrize("backend", [_backend("native"), *ON_DEVICE, _XLA, _REFERENCE])
 fast_engine_backends = pytest.mark.parametrize("backend", [_backend("native"), *ON_DEVICE, _XLA])
 _INSTRUCTION_SETS = [name for name in pk.BACKENDS if name.startswith("native:")]

@@ -111,6 +111,8 @@ FORMATS = {
     "int4-128-zero": _integers(4, 128, zero=True, scale_dtype=jnp.bfloat16),
     "int4-odd": _integers(4, 7, zero=True),  # a byte can hold codes of two groups
 }
+PACKED_BY_ROWS = [name for name in FORMATS if name.startswith(("nvfp4", "mxfp8", "fp8-row", "int"))]
+PACKED_BY_ROWS = [name for name in PACKED_BY_ROWS if not name.endswith("odd")]  # as checkpoints have them
 
 
 def weight(rng, stored, *shape):

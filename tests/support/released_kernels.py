@@ -2,7 +2,9 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hla_jax.analysis.operator_suite.operators import Batch, calls
 from hla_jax.families import read_release
@@ -11,12 +13,23 @@ from pallas_kernels.backends import CompileOnlyBackend
 from pallas_kernels.tiles.calls import kernel_calls
 
 from support.checkpoints import changed
+from support.quantised import weight, with_int8_inputs
 
 MODELS = {
     "K3.1 Pro": changed(k31_cut(), {"text_config.num_experts": 896}),
     "GLM-5.3-Flash": changed(glm_cut(), {"text_config.n_routed_experts": 288}),
 }
 BATCHES = {"decode": Batch(16, 1, 1 << 20), "prefill": Batch(1, 2048, 1 << 20)}
+# Each is a format and its `int8_inputs`. Between them they take every reader, kind of code and kind of scale.
+COMPILED_FORMATS = [
+    ("nvfp4", False),
+    ("mxfp8", False),
+    ("int8-row-zero", False),
+    ("int8-32-zero", False),
+    ("int4-32", False),
+    ("int4-128-zero", False),
+    ("mxfp4", True),
+]
 
 
 def released_calls(model, phase, backend, dtype=jnp.bfloat16):
@@ -43,3 +56,18 @@ def distinct_calls(model, backend):
 
 def distinct_kernels(model, backend):
     return [call for *_, new in distinct_calls(model, backend) for call in new]
+
+
+def weight_shapes(stored, *shape, int8_inputs=False):
+    """A weight as shapes alone, in a format of `support.quantised` whose rows have scales of their own."""
+    row, _ = weight(np.random.default_rng(0), stored, 1, shape[-1])
+    row = with_int8_inputs(row) if int8_inputs else row
+    return jax.tree.map(lambda part: jax.ShapeDtypeStruct((*shape[:-1], part.shape[-1]), part.dtype), row)
+
+
+def packed_experts(stored, phase, backend, int8_inputs=False):
+    """The function and arguments of K3.1 Pro's routed experts, with their weights in another format."""
+    by_name = {name: call for name, *call in released_calls("K3.1 Pro", phase, backend)}
+    function, (x, *stacks, experts, shares) = by_name["routed_mlp"]
+    stacks = [weight_shapes(stored, *stack.shape, int8_inputs=int8_inputs) for stack in stacks]
+    return function, (x, *stacks, experts, shares)

@@ -1,0 +1,101 @@
+"""No backend unpacks a whole weight: kernels take the codes as stored, and `xla` takes a piece at a time."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.ascend import hivm
+from pallas_kernels.ascend.compiler import CHIPS, compile_kernel
+from pallas_kernels.backends import CompileOnlyBackend
+from pallas_kernels.matmul import xla
+from pallas_kernels.tiles.calls import kernel_calls
+from pallas_kernels.tpu.launch import VMEM_BYTES
+
+from support import h100
+from support.operators import close, needs_compiler, normal
+from support.quantised import PACKED_BY_ROWS, rounded_to_int8, weight, with_int8_inputs
+from support.released_kernels import BATCHES, COMPILED_FORMATS, packed_experts, weight_shapes
+from support.tpus import GENERATIONS, declared_bytes, lowered_for
+
+slow = pytest.mark.slow
+every_reader = pytest.mark.parametrize(("stored", "int8_inputs"), COMPILED_FORMATS)
+
+
+@slow
+@pytest.mark.parametrize("backend", ["gpu", "ascend", "tpu"])
+def test_a_kernel_takes_the_codes_as_stored(backend):
+    product = functools.partial(pk.matmul, backend=CompileOnlyBackend(backend))
+    for stored in PACKED_BY_ROWS:
+        matrix = weight_shapes(stored, 200, 896)
+        (call,) = kernel_calls(product, jax.ShapeDtypeStruct((3, 896), jnp.bfloat16), matrix)
+        assert jax.ShapeDtypeStruct((1, *matrix.packed.shape), matrix.packed.dtype) in call.inputs, stored
+
+
+@slow
+@needs_compiler
+@every_reader
+@pytest.mark.parametrize("chip", CHIPS)
+def test_released_experts_compile_for_ascend_within_its_buffers(stored, int8_inputs, chip):
+    for phase in BATCHES:
+        function, arguments = packed_experts(stored, phase, "ascend", int8_inputs)
+        kernels = [compile_kernel(call, CHIPS[chip]) for call in kernel_calls(function, *arguments)]
+        assert [kernel.name for kernel in kernels] == ["gated_product", "product"]
+        for kernel in kernels:
+            assert all(kernel.buffers[name] <= size for name, size in hivm.buffer_sizes(kernel.hivm).items())
+            assert "DiscreteMemAccess" not in kernel.hivm, f"{kernel} loads value by value"
+
+
+@slow
+@h100.needs_plugin
+@every_reader
+def test_released_experts_compile_for_an_h100_and_copy_no_weights(stored, int8_inputs):
+    """One stack's codes take at least 4.9 GB, and its scales 300 MB if they are of short groups."""
+    working_bytes = h100.in_a_subprocess(h100.report_on_format, stored, int8_inputs)
+    assert working_bytes["decode"] < 20e6
+    assert working_bytes["prefill"] < 1e9
+
+
+@slow
+@every_reader
+def test_released_experts_lower_to_mosaic_and_have_room(stored, int8_inputs):
+    for phase in BATCHES:
+        function, arguments = packed_experts(stored, phase, "tpu", int8_inputs)
+        for generation in GENERATIONS:
+            assert lowered_for(generation, jax.jit(function).trace(*arguments)).count("tpu_custom_call") == 2
+        assert all(
+            declared_bytes(call, "vmem") < VMEM_BYTES / 2 for call in kernel_calls(function, *arguments)
+        )
+
+
+@slow
+@every_reader
+def test_xla_holds_a_few_pieces_of_a_large_weight(stored, int8_inputs):
+    """Unpacked whole, each weight would take 128 pieces."""
+    shapes = functools.partial(weight_shapes, stored, int8_inputs=int8_inputs)
+    rows, stack = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32), shapes(128, 2048, 2048)
+    routing = np.arange(8).reshape(4, 2), np.ones((4, 2), np.float32)
+    for function, *arguments in (
+        (pk.matmul, rows((4, 2048)), shapes(128 * 2048, 2048)),
+        (pk.matmul, rows((4, 128, 2048)), stack),
+        (
+            functools.partial(pk.routed_mlp, activation=pk.Activation()),
+            rows((4, 2048)),
+            *[stack] * 3,
+            *routing,
+        ),
+    ):
+        compiled = jax.jit(functools.partial(function, backend="xla")).lower(*arguments).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 5 * 4 * xla.PIECE
+
+
+@pytest.mark.parametrize("heads", [(), (3,)], ids=["one matrix", "per head"])
+def test_xla_joins_its_pieces(heads, monkeypatch):
+    monkeypatch.setattr(xla, "PIECE", 1000)
+    rng = np.random.default_rng(0)
+    (matrix, values), x = weight(rng, "int4-16-zero", *heads, 47, 80), normal(rng, 2, *heads, 80)
+    out = pk.matmul(x, with_int8_inputs(matrix), backend="xla")
+    close(out, np.einsum("t...i,...oi->t...o", rounded_to_int8(x), values))
