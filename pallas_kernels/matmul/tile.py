@@ -125,7 +125,7 @@ def _mlp(target: Target, x: Array, stacks: Sequence[Weight], cut: Cut, activatio
 
 
 def matmul(target: Target, x: Array, weight: Weight, rows: Array) -> Array:
-    if not is_readable(weight):
+    if not is_readable(target, weight):
         return xla.matmul(dynamic_loop, x, weight, rows)
     cut = _first_rows(target, x, rows)
     if x.ndim == 3:
@@ -134,7 +134,7 @@ def matmul(target: Target, x: Array, weight: Weight, rows: Array) -> Array:
 
 
 def grouped_matmul(target: Target, x: Array, weights: Weight, boundaries: Array) -> Array:
-    if not is_readable(weights):
+    if not is_readable(target, weights):
         return xla.grouped_matmul(dynamic_loop, x, weights, boundaries)
     return _product(target, x[:, None], [weights], _groups(target, x, boundaries))[:, 0]
 
@@ -142,7 +142,7 @@ def grouped_matmul(target: Target, x: Array, weights: Weight, boundaries: Array)
 def gated_mlp(
     target: Target, x: Array, gate: Weight, up: Weight, down: Weight, rows: Array, *, activation: Activation
 ) -> Array:
-    if not all(map(is_readable, (gate, up, down))):
+    if not all(is_readable(target, weight) for weight in (gate, up, down)):
         return xla.gated_mlp(dynamic_loop, x, gate, up, down, rows, activation=activation)
     return _mlp(target, x, [gate[None], up[None], down[None]], _first_rows(target, x, rows), activation)
 
@@ -159,7 +159,7 @@ def routed_mlp(
     *,
     activation: Activation,
 ) -> Array:
-    if not all(map(is_readable, (gate, up, down))):
+    if not all(is_readable(target, weight) for weight in (gate, up, down)):
         return xla.routed_mlp(dynamic_loop, x, gate, up, down, experts, shares, rows, activation=activation)
     (tokens, picks), (order, boundaries) = experts.shape, xla.by_expert(experts, rows, gate.shape[0])
     inputs = x[order // picks]

@@ -210,11 +210,13 @@ def _pairs_of_minifloats(words: Array, part: int, bits: int, exponent_bits: int)
     return ptx(code, words.astype(jnp.int16), jnp.bfloat16)
 
 
-def is_readable(weight: Weight) -> bool:
+def is_readable(target: Target, weight: Weight) -> bool:
     """Whether a kernel can read the weight: no word has codes of two groups, and offsets reach each scale."""
     if not (held := quantized(weight)):
         return True
     parts = _codes_per_word(held)
+    if target.chip == "ascend" and _reader_of(held) is _CodeScaler and held.block[1] < 8 * parts:
+        return False  # its compiler drops the repeat of a scale over fewer than 8 words, and reports nothing
     of_bytes = [
         part for part in (held.scale, zero_points(held)) if part is not None and part.dtype.itemsize == 1
     ]

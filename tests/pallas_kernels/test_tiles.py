@@ -28,6 +28,7 @@ from support.operators import (
     small_integers,
     visible_rows,
 )
+from support.quantised import fitting, weight
 
 
 def kernels_of(function, *arguments):
@@ -116,21 +117,18 @@ def test_scores_that_exceed_the_scratch_go_in_waves(backend, monkeypatch):
 
 
 @every_tiled
-@pytest.mark.parametrize("kind", ["mxfp4", "fp8"])
-def test_stacks_of_two_to_four_gibibytes_are_read_in_pairs_of_bytes(backend, kind, monkeypatch):
-    rng = np.random.default_rng(3)
-    codes, x = (
-        rng.integers(0, 127, (3, 18, 160), np.uint8) * 2,
-        normal(rng, 6, 320 if kind == "mxfp4" else 160),
-    )
-    stack = pk.Mxfp4(codes + 1, rng.integers(119, 123, (3, 18, 10), np.uint8))
-    if kind == "fp8":
-        stack = pk.Fp8(codes, normal(rng, 3, 1, 2) / 1000)
+@pytest.mark.parametrize("stored", ["mxfp4", "fp8", "nvfp4", "int8-32-zero", "int4-128-zero"])
+def test_stacks_of_two_to_four_gibibytes_are_read_in_pairs_of_bytes(backend, stored, monkeypatch):
+    rng, inputs = np.random.default_rng(3), fitting(stored, 320)
+    x, (stack, _) = normal(rng, 6, inputs), weight(rng, stored, 3, 18, inputs)
     readers = importlib.import_module("pallas_kernels.matmul.tile_weights")
-    monkeypatch.setattr(readers, "BEYOND_BYTE_OFFSETS", [codes.size])
+    monkeypatch.setattr(readers, "BEYOND_BYTE_OFFSETS", [stack.packed.size])
     product = functools.partial(pk.grouped_matmul, x, stack, [0, 1, 1, 6])
-    (call,) = kernel_calls(functools.partial(product, backend=CompileOnlyBackend(backend.partition(":")[0])))
-    assert jax.ShapeDtypeStruct((3, 18, 80), jnp.int16) in call.inputs
+    chip = backend.partition(":")[0]
+    calls = kernel_calls(functools.partial(product, backend=CompileOnlyBackend(chip)))
+    pairs = jax.ShapeDtypeStruct((3, 18, stack.packed.shape[-1] // 2), jnp.int16)
+    left_to_xla = (chip, stored) == ("ascend", "nvfp4")
+    assert [pairs in call.inputs for call in calls] == ([] if left_to_xla else [True])
     close(product(backend=backend), product(backend="reference"))
 
 
