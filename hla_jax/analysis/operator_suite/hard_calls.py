@@ -1,5 +1,6 @@
 """Small calls of every operator, of odd sizes, on the inputs that break kernels."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from hla_jax.analysis.operator_suite.inputs import FP8_CODES, PADDING, Inputs, edges, padded
+from hla_jax.analysis.operator_suite.inputs import FP8_CODES, INTEGER_FORMATS, PADDING, Inputs, edges, padded
 from hla_jax.analysis.operator_suite.operators import packed_kda, with_options
 from pallas_kernels.attention import partial_attention
 from pallas_kernels.select import scored_select
@@ -24,7 +25,17 @@ class HardCall(NamedTuple):
 
 
 def hard_calls(draw: Inputs) -> Iterator[HardCall]:
-    for group in (_kda, _gated_kda, _selection, _attention, _products, _codes, _norms):
+    for group in (
+        _kda,
+        _gated_kda,
+        _selection,
+        _attention,
+        _products,
+        _codes,
+        _norms,
+        _formats,
+        _int8_inputs,
+    ):
         yield from group(draw)
 
 
@@ -171,13 +182,51 @@ def _products(draw: Inputs) -> Iterator[HardCall]:
 
 
 def _codes(draw: Inputs) -> Iterator[HardCall]:
-    """Multiplies every weight code by the identity. Scales are powers of two, so results are exact."""
+    """Multiplies every weight code by the identity. Each scaled code fits BF16, so results are exact."""
     every_pair = np.arange(256, dtype=np.uint8).reshape(16, 16)
     mxfp4: Any = every_pair, np.arange(119, 135, dtype=np.uint8)[:, None]
     fp8: Any = np.resize(FP8_CODES, (200, 136)), np.array([[0.25, 8], [2**-12, -2]], np.float32)
-    for name, matrix in ("MXFP4 code", pk.Mxfp4(*mxfp4)), ("FP8 code, subnormals too", pk.Fp8(*fp8)):
+    powers = (2.0 ** np.arange(-8, 8)).astype(np.float32)[:, None]
+    e4m3_scales, zeros = np.resize(FP8_CODES, (16, 16)), np.arange(-8, 8, dtype=np.int8)[:, None]
+    nvfp4: Any = np.tile(every_pair, 8), e4m3_scales, powers
+    mxfp8: Any = np.resize(FP8_CODES, (16, 32)), mxfp4[1]
+    int8: Any = every_pair.view(np.int8), powers, 16 * zeros
+    int4: Any = every_pair, np.tile(powers, 2), np.tile(zeros, 2)
+    for name, matrix in (
+        ("MXFP4 code", pk.Mxfp4(*mxfp4)),
+        ("FP8 code, subnormals too", pk.Fp8(*fp8)),
+        ("NVFP4 code and scale", pk.Nvfp4(*nvfp4)),
+        ("MXFP8 code", pk.Mxfp8(*mxfp8)),
+        ("INT8 code", pk.Int8(*int8)),
+        ("INT4 code", pk.Int4(*int4)),
+    ):
         identity = np.eye(matrix.shape[1], dtype=draw.dtype)
         yield HardCall(f"matmul: every {name}", with_options(pk.matmul), (identity, matrix), True)
+
+
+def _experts(draw: Inputs, stored: str, tokens: int) -> tuple[Any, ...]:
+    """Draws the stacks and the routing of 3 experts with 384 inputs."""
+    stacks = [draw.weight(stored, 3, *sides) for sides in [(128, 384), (128, 384), (45, 128)]]
+    return *stacks, draw.rng.integers(0, 3, (tokens, 2), np.int32), draw.rng.random((tokens, 2), np.float32)
+
+
+def _formats(draw: Inputs) -> Iterator[HardCall]:
+    """Runs each further format through both kernels: a product of many rows, and a gated one of few."""
+    tokens, routed = 70, with_options(pk.routed_mlp, activation=pk.Activation())
+    for stored in ("NVFP4", "MXFP8", "FP8 by rows", *INTEGER_FORMATS):
+        x, matrix = padded(draw.normal(tokens, 384)), draw.weight(stored, 147, 384)
+        yield HardCall(f"matmul: {stored}", _on_rows(pk.matmul), (x, matrix, np.int32(tokens)))
+        yield HardCall(f"routed_mlp: {stored}", routed, (x[:5], *_experts(draw, stored, 5)))
+
+
+def _int8_inputs(draw: Inputs) -> Iterator[HardCall]:
+    """`down` takes its inputs unrounded, since the last bit of a hidden activation could change its code."""
+    tokens, routed = 70, with_options(pk.routed_mlp, activation=pk.Activation())
+    for stored in ("INT8 by rows", "MXFP4"):
+        x, (gate, up, *rest) = padded(draw.clear_of_ties(tokens, 384)), _experts(draw, stored, 5)
+        gate, up = (dataclasses.replace(stack, int8_inputs=True) for stack in (gate, up))
+        yield HardCall(f"matmul: {stored}, INT8 inputs", _on_rows(pk.matmul), (x, up[0], np.int32(tokens)))
+        yield HardCall(f"routed_mlp: {stored}, INT8 inputs", routed, (x[:5], gate, up, *rest))
 
 
 def _norms(draw: Inputs) -> Iterator[HardCall]:

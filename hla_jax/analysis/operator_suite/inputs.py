@@ -7,10 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from pallas_kernels.matmul.formats import MXFP4_GROUP, scale_shape
+from pallas_kernels.matmul.formats import MXFP4_GROUP, MXFP8_GROUP, NVFP4_GROUP, scale_shape
+from pallas_kernels.matmul.int8_inputs import INPUT_GROUP, LARGEST_CODE
 
 FP8_CODES = np.array([code for code in range(256) if code % 128 != 127], np.uint8)
 PADDING = 3
+# Each one's bits, inputs in a group (None for a whole row), dtype of scales, and whether it has zero points.
+INTEGER_FORMATS = {
+    "INT8 by rows": (8, None, np.float32, False),
+    "INT8 in groups of 32 with zero points": (8, 32, np.float32, True),
+    "INT4 in groups of 32": (4, 32, jnp.bfloat16, False),
+    "INT4 in groups of 128 with zero points": (4, 128, jnp.bfloat16, True),
+}
 
 
 def edges(lengths: Sequence[int]) -> np.ndarray:
@@ -46,11 +54,42 @@ class Inputs:
             scale = self.rng.integers(121, 124, (*shape[:-1], shape[-1] // MXFP4_GROUP), np.uint8)
             parts = self.rng.integers(0, 256, (*shape[:-1], shape[-1] // 2), np.uint8), scale
             return pk.Mxfp4(*parts)
-        if stored == "FP8":
-            scales = (0.5 + self.rng.random(scale_shape(shape, (128, 128)))) / (100 * shape[-1] ** 0.5)
-            parts = self.rng.choice(FP8_CODES, shape), scales.astype(np.float32)
+        if stored == "NVFP4":
+            scale = self.rng.integers(96, 127, (*shape[:-1], shape[-1] // NVFP4_GROUP), np.uint8)
+            codes = self.rng.integers(0, 256, (*shape[:-1], shape[-1] // 2), np.uint8)
+            parts = codes, scale, self._scales((*shape[:-1], 1), 600 * shape[-1] ** 0.5)
+            return pk.Nvfp4(*parts)
+        if stored == "MXFP8":
+            scale = self.rng.integers(115, 118, (*shape[:-1], shape[-1] // MXFP8_GROUP), np.uint8)
+            parts = self.rng.choice(FP8_CODES, shape), scale
+            return pk.Mxfp8(*parts)
+        if stored in ("FP8", "FP8 by rows"):
+            block = (128, 128) if stored == "FP8" else (1, shape[-1])
+            scales = self._scales(scale_shape(shape, block), 100 * shape[-1] ** 0.5)
+            parts = self.rng.choice(FP8_CODES, shape), scales, block
             return pk.Fp8(*parts)
+        if stored in INTEGER_FORMATS:
+            return self._integer_weight(shape, *INTEGER_FORMATS[stored])
         return (self.float32(*shape) * shape[-1] ** -0.5).astype(jnp.bfloat16)
+
+    def _scales(self, shape: tuple[int, ...], divisor: float) -> np.ndarray:
+        return ((0.5 + self.rng.random(shape)) / divisor).astype(np.float32)
+
+    def _integer_weight(
+        self, shape: tuple[int, ...], bits: int, group: int | None, scale_dtype: Any, has_zero: bool
+    ) -> Any:
+        (*rows, inputs), half = shape, 2 ** (bits - 1)
+        packed = self.rng.integers(0, 256, (*rows, inputs * bits // 8), np.uint8)
+        scale = self._scales((*rows, inputs // (group or inputs)), half * inputs**0.5).astype(scale_dtype)
+        zero = self.rng.integers(-half, half, scale.shape, np.int8) if has_zero else None
+        parts: Any = packed.view(np.int8) if bits == 8 else packed, scale, zero
+        return pk.Int8(*parts) if bits == 8 else pk.Int4(*parts)
+
+    def clear_of_ties(self, tokens: int, inputs: int) -> np.ndarray:
+        """Draws inputs that every chip rounds to the same INT8 codes, since none is near a tie."""
+        levels = self.rng.integers(-63, 64, (tokens, inputs)) + self.rng.uniform(-0.3, 0.3, (tokens, inputs))
+        levels[:, ::INPUT_GROUP] = LARGEST_CODE
+        return (levels * 2.0 ** -(5 + np.arange(inputs) // INPUT_GROUP)).astype(self.dtype)
 
     def layout(self, totals: Sequence[int], new: Sequence[int], page_size: int) -> pk.Sequences:
         """Lays sequences out on shuffled pages. Unused page table entries name a nonexistent page."""

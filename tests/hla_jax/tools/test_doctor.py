@@ -1,5 +1,6 @@
 """`hla doctor --device`: that it catches wrong kernels, and what its report holds."""
 
+import dataclasses
 import getpass
 import importlib
 import json
@@ -67,6 +68,19 @@ def test_a_kernel_that_flushes_subnormal_codes_is_wrong(doctor, monkeypatch):
     status, report = doctor("every FP8 code")
     assert (status, statuses(report)) == (1, ["wrong"] * 2)
     assert all(0 < case["error"] < 1e-4 for case in report["cases"].values())
+
+
+@pytest.mark.parametrize(
+    ("only", "forgotten"),
+    [("matmul: MXFP4, INT8 inputs", {"int8_inputs": False}), ("every INT4 code", {"zero": None})],
+)
+def test_a_kernel_that_forgets_part_of_a_format_is_wrong(doctor, monkeypatch, only, forgotten):
+    def forgetting(matmul, x, weight):
+        return matmul(x, dataclasses.replace(weight, **forgotten))
+
+    replace_on_xla(monkeypatch, "matmul", forgetting)
+    status, report = doctor(f"{only}, float32")
+    assert (status, statuses(report)) == (1, ["wrong"])
 
 
 def test_a_kernel_that_reads_unused_sources_is_wrong(doctor, monkeypatch):
