@@ -1,5 +1,6 @@
 """`hla bench`."""
 
+import importlib.util
 import os
 import platform
 import tempfile
@@ -16,7 +17,10 @@ from hla_jax.cli.serve import require_serve_extra
 from hla_jax.cli.tables import cache, kernels, serving, speed
 from hla_jax.cli.terminal import AsJson, remark, show_json
 from hla_jax.display import save_figure
+from hla_jax.engine.options import arithmetic_dtype
 from hla_jax.errors import ConfigError, require_integer
+from hla_jax.families.quantised.presets import WRITTEN, preset_name
+from hla_jax.loading import rounds_activations
 from hla_jax.tools.bench.constraints import measure_constraints
 from hla_jax.tools.bench.contenders import threads
 from hla_jax.tools.bench.context import measure_context, require_longest
@@ -24,6 +28,7 @@ from hla_jax.tools.bench.conversion import measure_conversion
 from hla_jax.tools.bench.depth import measure_depth
 from hla_jax.tools.bench.harness import measure_harness
 from hla_jax.tools.bench.kernels import measure_kernels, require_timeable
+from hla_jax.tools.bench.llama_bench import LlamaBench
 from hla_jax.tools.bench.plots import PLOTTED, plot_report
 from hla_jax.tools.bench.prefixes import measure_prefixes
 from hla_jax.tools.bench.settings import Say, Settings
@@ -86,6 +91,17 @@ def bench(
     folder: Annotated[Path | None, typer.Option(help="Where to put temporary weights, up to 21 GB.")] = None,
     plot: Annotated[Path | None, typer.Option(help="A picture file for the shapes and for context.")] = None,
     as_json: AsJson = False,
+    dtype: Annotated[str, typer.Option(help="The shapes' arithmetic: float32 or bfloat16.")] = "auto",
+    quantize: Annotated[
+        str | None, typer.Option(help=f"Round the shapes' weights first, to one of {', '.join(WRITTEN)}.")
+    ] = None,
+    activations: Annotated[
+        str | None, typer.Option(help="int8 rounds the inputs of quantised matrices.")
+    ] = None,
+    llama_bench: Annotated[
+        list[str] | None,
+        typer.Option(help="A llama-bench program to time too, with any options of its own. May be repeated."),
+    ] = None,
 ) -> None:
     """Measure speed and memory, against other engines and the hardware's limits."""
     names = [name.lower() for name in names or NAMES]
@@ -114,13 +130,19 @@ def bench(
     if folder and not folder.is_dir():
         raise ConfigError(f"--folder {folder} is not a folder")
 
-    settings, library = Settings(prompt_tokens, decode_tokens, rounds, backend, peers), fastest_library()
-    instruction_set = library and library.name
+    for_shapes = _shape_settings(names, peers, dtype, activations, quantize, llama_bench or [])
+    settings, library = (
+        Settings(prompt_tokens, decode_tokens, rounds, backend, peers, *for_shapes),
+        fastest_library(),
+    )
+    instruction_set = backend.removeprefix("native:") if "native:" in backend else library and library.name
     machine = {"processor": platform.machine(), "threads": threads(), "instruction_set": instruction_set}
     report: dict[str, Any] = {"machine": machine, "settings": vars(settings)}
     if not as_json:
         for section in report.values():
-            known = {key.replace("_", " "): value for key, value in section.items() if value is not None}
+            known = {
+                key.replace("_", " "): value for key, value in section.items() if value not in (None, ())
+            }
             print(", ".join(f"{key} {value}" for key, value in known.items()))
     for name in names:
         measure, show = _BENCHMARKS[name]
@@ -136,6 +158,38 @@ def bench(
         save_figure(plot_report(report), plot)
     if any("failed" in row for row in report.get("kernels", {}).get("calls", ())):
         raise typer.Exit(1)
+
+
+def _shape_settings(
+    names: list[str],
+    peers: bool,
+    dtype: str,
+    activations: str | None,
+    quantize: str | None,
+    commands: list[str],
+) -> tuple[str, str | None, str | None, tuple[str, ...]]:
+    """Checks the options that only the shapes take, and returns them as `Settings` holds them."""
+    given = {
+        "--dtype": dtype != "auto",
+        "--activations": activations,
+        "--quantize": quantize,
+        "--llama-bench": commands,
+    }
+    others = [name for name in names if name not in SHAPES]
+    for option in (option for option, value in given.items() if value and others):
+        raise ConfigError(f"{option} does not apply to {others[0]}; name some of {', '.join(SHAPES)}")
+    if commands and not peers:
+        raise ConfigError("--llama-bench has no effect with --no-peers")
+    if commands and not importlib.util.find_spec("gguf"):
+        raise ConfigError("--llama-bench needs the package gguf, which comes with the `bench` extra")
+    for command in commands:
+        LlamaBench(command)
+    return (
+        dtype if dtype == "auto" else arithmetic_dtype(dtype, on_cpu=True),
+        "int8" if rounds_activations(activations) else None,
+        quantize and preset_name("--quantize", quantize, WRITTEN),
+        tuple(commands),
+    )
 
 
 def _say(name: str, text: str) -> None:

@@ -44,7 +44,7 @@ class EngineConfig:
     max_slowdown: float | None = 3.0
     """The most that other calls' prefill may slow decoding, as a factor. None does not slice prompts."""
     async_scheduling: bool | None = None
-    """Whether a decode step may start before the last one's tokens are read. None: yes, but for tiny models."""
+    """Whether a decode step starts before the last one's tokens are read. None: from 32 MiB of weights."""
 
     # The settings below change results.
     top_k_blocks: int | None = None
@@ -90,6 +90,10 @@ class EngineConfig:
         for name in ("prefix_cache", "prefetch", "block_attention"):
             if not isinstance(value := getattr(self, name), bool | np.bool_):
                 raise ConfigError(f"{name} must be True or False, not {brief(value)}")
+        if not isinstance(self.async_scheduling, bool | np.bool_ | None):
+            raise ConfigError(
+                f"async_scheduling must be True, False or None, not {brief(self.async_scheduling)}"
+            )
         if not isinstance(self.eviction, str) or self.eviction not in ("importance", "lru"):
             raise ConfigError(f'eviction must be "importance" or "lru", not {brief(self.eviction)}')
         if self.cache_bits is not None and not (is_integer(self.cache_bits) and self.cache_bits == 8):

@@ -58,7 +58,10 @@ class ModelRunner:
         self._stages = {split: model.stage_contexts(split) for split in (False, True)}
         can_group = not (model.mesh or self._offloader) and model.backend.startswith("native")
         self._group_for_one_token = layers_per_dispatch(model.layers) if can_group else 1
-        is_large = sum(x.nbytes for x in jax.tree.leaves(model) if isinstance(x, jax.Array)) >= _LEAST_OVERLAPPED_BYTES
+        is_large = (
+            sum(x.nbytes for x in jax.tree.leaves(model) if isinstance(x, jax.Array))
+            >= _LEAST_OVERLAPPED_BYTES
+        )
         wanted = is_large if options.async_scheduling is None else options.async_scheduling
         self.can_run_ahead = wanted and not (model.mesh or self._offloader)
 
@@ -166,7 +169,9 @@ class ModelRunner:
                     features.is_image[place] = True
         return features
 
-    def _pack(self, chunks: Sequence[Chunk], min_rows: int, with_ids: bool = True) -> tuple[Any, pk.Sequences]:
+    def _pack(
+        self, chunks: Sequence[Chunk], min_rows: int, with_ids: bool = True
+    ) -> tuple[Any, pk.Sequences]:
         used = chunks[-1].rows.stop if chunks else 0
         bucket = fitting(self.buckets, max(used, min_rows))
         count = min(bucket, self._size.slots)

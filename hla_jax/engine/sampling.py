@@ -125,7 +125,7 @@ def _sample_row(row: Array, scores: Array, choice: SamplingMetadata, plain: bool
 
 
 def _argmax(row: Array) -> Array:
-    """Returns the first highest value's index. On a CPU, two plain reductions take a third of `argmax`'s time."""
+    """Returns the index of the first highest value. On a CPU this is three times as fast as `jnp.argmax`."""
     return jnp.where(row == row.max(), jnp.arange(len(row), dtype=jnp.int32), len(row) - 1).min()
 
 

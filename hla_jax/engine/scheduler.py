@@ -137,7 +137,9 @@ class Scheduler:
         if self.waiting or len(current) != len(self.running) or not all(map(can_continue, current)):
             return []
         self._steps += 1
-        return [self._chunk(chunk.sequence, chunk.stop + 1, row, 0.0, None) for row, chunk in enumerate(current)]
+        return [
+            self._chunk(chunk.sequence, chunk.stop + 1, row, 0.0, None) for row, chunk in enumerate(current)
+        ]
 
     def publish(self, chunk: Chunk) -> None:
         """Adds a finished chunk's full pages and snapshot to the prefix cache."""

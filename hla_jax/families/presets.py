@@ -134,6 +134,29 @@ def glm_cut() -> dict[str, Any]:
     return {"model_type": "glm5_next", "text_config": text, "quantization_config": fp8}
 
 
+def qwen35_cut() -> dict[str, Any]:
+    """Qwen3.5-35B-A3B's widths, with 4 layers, 32 experts and a short vocabulary."""
+    return {
+        "model_type": "qwen3_5_moe_text",
+        "dtype": "bfloat16",
+        "vocab_size": 16384,
+        "hidden_size": 2048,
+        "num_hidden_layers": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "num_experts": 32,
+        "num_experts_per_tok": 8,
+    }
+
+
 def k31_tower() -> dict[str, Any]:
     """Kimi K3.1 Pro's full vision tower, with one text layer that is tiny except for its hidden size."""
     config = tiny_config(layers=1)

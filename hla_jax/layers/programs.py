@@ -147,7 +147,9 @@ class LayersProgram:
 
         first_bad, load = carry.first_bad, carry.expert_load
         for offset, (layer, recorder) in enumerate(zip(layers, recorders, strict=True)):
-            finite = _finite_rows(batch, [recorder.used[name] for name in _MUST_BE_FINITE if name in recorder.used])
+            finite = _finite_rows(
+                batch, [recorder.used[name] for name in _MUST_BE_FINITE if name in recorder.used]
+            )
             first_bad = jnp.where(finite, first_bad, jnp.minimum(first_bad, first_layer + offset))
             if isinstance(batch, MeshBatch) and load is not None and layer.feed_forward.config.active:
                 counts = batch.expert_load(recorder.used["expert_ids"], layer.feed_forward.config.experts)

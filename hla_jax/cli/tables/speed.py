@@ -14,10 +14,11 @@ def show_speed(name: str, report: dict[str, Any]) -> None:
     for contender, result in report["contenders"].items():
         speeds = [f"{result[phase]:,.1f}" for phase in PHASES]
         ratios = ", ".join(f"{ratio:.2f}x" for ratio in report["ratios"].get(contender, {}).values())
-        table.add_row(contender, *speeds, ratios, f"{result['logit_correlation']:.4f}" if ratios else "")
+        agreement = f"{result['logit_correlation']:.4f}" if ratios and "logit_correlation" in result else ""
+        table.add_row(contender, *speeds, ratios, agreement)
     if limits := report.get("limits"):
         rates = limits["operations_per_second"] / 1e9, limits["bytes_per_second"] / 1e9
-        label = "limits: {:.0f} GFLOP/s, {:.0f} GB/s".format(*rates)
+        label = "limits: {:.0f} Gop/s, {:.0f} GB/s".format(*rates)
         shares = ", ".join(f"{share:.0%}" for share in report["share_of_limits"].values())
         table.add_row(label, *(f"{limits[phase]:,.1f}" for phase in PHASES), shares)
     console().print(table)

@@ -13,7 +13,9 @@ import psutil
 
 import hla_jax
 from hla_jax.engine.compile_count import CompilationCounter
+from hla_jax.tools.bench import work
 from hla_jax.tools.bench.peak_memory import memory_report, peak_memory, reset_peak_memory
+from hla_jax.tools.bench.settings import Settings
 
 GGUF_FILE = "model.gguf"
 
@@ -40,9 +42,10 @@ def threads() -> int:
 
 
 class Ours:
-    def __init__(self, folder: Path, backend: str, step_tokens: int) -> None:
+    def __init__(self, folder: Path, settings: Settings, step_tokens: int) -> None:
         start, engine = time.perf_counter(), hla_jax.EngineConfig(step_tokens=step_tokens)
-        self._llm = hla_jax.load(folder, backend=backend, engine=engine, progress=False)
+        options: dict[str, Any] = {"engine": engine, "activations": settings.activations, "progress": False}
+        self._llm = hla_jax.load(folder, settings.dtype, settings.backend, **options)
         self._load_stats = {"load_seconds": time.perf_counter() - start, "load_peak_bytes": peak_memory()}
         self._llm.warm_up()
         self._compilations = CompilationCounter()
@@ -55,6 +58,11 @@ class Ours:
 
     def last_logits(self, prompt: list[int]) -> np.ndarray:
         return self._llm.logits(prompt)[-1]
+
+    def work(self, prompt_tokens: int, context: int) -> tuple[dict[str, float], float]:
+        """Returns the prompt's operations by their type, and the bytes that a decode step reads."""
+        model = self._llm.model
+        return work.prefill_operations(model, prompt_tokens), work.decode_bytes(model, context)
 
     def metadata(self) -> dict[str, Any]:
         ran = {"backend": self._llm.model.backend, "compilations_after_warm_up": self._compilations.count}
@@ -105,14 +113,14 @@ class Transformers:
 
 
 class LlamaCpp:
-    def __init__(self, folder: Path, context: int) -> None:
+    def __init__(self, file: Path, context: int) -> None:
         import llama_cpp as api
 
         api.llama_backend_init()
         self._api = api
-        model = api.llama_model_load_from_file(bytes(folder / GGUF_FILE), api.llama_model_default_params())
+        model = api.llama_model_load_from_file(bytes(file), api.llama_model_default_params())
         if not model:
-            raise RuntimeError(f"llama.cpp could not load {folder / GGUF_FILE}")
+            raise RuntimeError(f"llama.cpp could not load {file}")
         settings = api.llama_context_default_params()
         settings.n_ctx = settings.n_batch = context
         settings.n_threads = settings.n_threads_batch = threads()

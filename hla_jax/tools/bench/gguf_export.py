@@ -1,4 +1,4 @@
-"""Writes a Kimi Linear or Llama checkpoint as GGUF, so that llama.cpp runs the very same weights."""
+"""Writes a Llama, Kimi Linear or Qwen3.5 MoE model as GGUF, so that llama.cpp runs the same weights."""
 
 from pathlib import Path
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 import hla_jax
-import pallas_kernels as pk
-from hla_jax.layers.weights import operand
 from hla_jax.tools.bench.contenders import GGUF_FILE
-from pallas_kernels.matmul.formats import format_name
+from hla_jax.tools.bench.gguf_tensors import GgufTensor, as_stored, floats
+
+Tensors = dict[str, GgufTensor]
+Metadata = dict[str, int | float | list[int]]
 
 _KDA = {
     "query": "attn_q",
@@ -32,61 +33,108 @@ _LATENT_ATTENTION = {
     "output": "attn_output",
 }
 _ATTENTION = {"query": "attn_q", "key": "attn_k", "value": "attn_v", "output": "attn_output"}
-_MIXERS = {"kda": _KDA, "latent_attention": _LATENT_ATTENTION, "attention": _ATTENTION}
 
 
 def export_gguf(folder: Path) -> None:
     import gguf
 
     model: Any = hla_jax.load(folder, progress=False).model
-    config, kinds = model.config, gguf.GGMLQuantizationType
-    is_llama = config.layers[0].mixer.kind == "attention"
-    writer = gguf.GGUFWriter(folder / GGUF_FILE, "llama" if is_llama else "kimi-linear")
-    sizes = {
+    config = model.config
+    kinds = config.layers[0].mixer.kind, config.layers[-1].mixer.kind
+    architecture, own_metadata, layer_tensors = _ARCHITECTURES[kinds]
+    writer = gguf.GGUFWriter(folder / GGUF_FILE, architecture)
+    metadata = {
         "block_count": len(config.layers),
         "context_length": config.max_positions,
         "embedding_length": config.width,
         "vocab_size": config.vocab_size,
-        "feed_forward_length": config.layers[0].feed_forward.width,
         "attention.head_count": config.layers[-1].mixer.heads,
+        "attention.layer_norm_rms_epsilon": float(config.eps),
     }
-    for key, value in (sizes | (_llama_sizes if is_llama else _kimi_sizes)(writer, config)).items():
-        writer.add_uint32(f"{writer.arch}.{key}", value)
-    writer.add_layer_norm_rms_eps(config.eps)
+    add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+    for key, value in (metadata | own_metadata(config)).items():
+        add[type(value)](f"{architecture}.{key}", value)
     writer.add_tokenizer_model("none")
-    tensors = {"token_embd": model.embedding, "output_norm": model.output_port.gain}
-    tensors |= {} if config.tied_head else {"output": model.head}
-    named = {f"{name}.weight": operand(held) for name, held in tensors.items()}
+    tensors = {
+        "token_embd.weight": as_stored(model.embedding),
+        "output_norm.weight": _gain(model.output_port),
+    }
+    tensors |= {} if config.tied_head else {"output.weight": as_stored(model.head)}
     for index, layer in enumerate(model.layers):
-        named |= {f"blk.{index}.{name}": value for name, value in _layer_tensors(layer).items()}
-    for name, value in named.items():
-        if format_name(value) == "mxfp4":
-            writer.add_tensor(name, _mxfp4_blocks(value), raw_dtype=kinds.MXFP4)
-        elif value.ndim > 1 and value.dtype.name == "bfloat16":
-            writer.add_tensor(name, np.asarray(value).view(np.uint8), raw_dtype=kinds.BF16)
-        else:
-            writer.add_tensor(name, np.ascontiguousarray(value, np.float32))
+        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in layer_tensors(layer).items()}
+    for name, (array, kind) in tensors.items():
+        writer.add_tensor(
+            name, np.ascontiguousarray(array), raw_dtype=kind and gguf.GGMLQuantizationType[kind]
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _llama_sizes(writer: Any, config: Any) -> dict[str, int]:
-    """Returns Llama's integer metadata, and adds the rest to `writer`."""
-    attention = config.layers[0].mixer
-    writer.add_rope_freq_base(attention.rotary.frequencies[1] ** (-attention.head_width / 2))
-    return {"attention.head_count_kv": attention.key_heads, "rope.dimension_count": attention.head_width}
+def _gain(port: Any) -> GgufTensor:
+    return GgufTensor(floats(port.gain) + np.float32(port.gain_offset))
 
 
-def _kimi_sizes(writer: Any, config: Any) -> dict[str, int]:
-    """Like `_llama_sizes`, for `kimi-linear-cut`: dense KDA first, MLA with MoE last."""
+def _renamed(module: Any, names: dict[str, str]) -> Tensors:
+    return {f"{theirs}.weight": as_stored(getattr(module, ours)) for ours, theirs in names.items()}
+
+
+def _norms_and_feed_forward(layer: Any, second_norm: str = "ffn_norm") -> Tensors:
+    ffn = layer.feed_forward
+    tensors = {
+        "attn_norm.weight": _gain(layer.mixer_port),
+        f"{second_norm}.weight": _gain(layer.feed_forward_port),
+    }
+    for suffix, mlp in ({"_exps": ffn, "_shexp": ffn.shared} if ffn.config.active else {"": ffn}).items():
+        tensors |= _renamed(mlp, {part: f"ffn_{part}{suffix}" for part in ("gate", "up", "down")})
+    in_floats = {"router": "ffn_gate_inp.weight", "router_bias": "exp_probs_b.bias"}
+    return tensors | {
+        theirs: GgufTensor(floats(getattr(ffn, ours)))
+        for ours, theirs in in_floats.items()
+        if hasattr(ffn, ours)
+    }
+
+
+def _attention_metadata(attention: Any) -> Metadata:
+    frequencies = attention.rotary.frequencies
+    return {
+        "attention.head_count_kv": attention.key_heads,
+        "rope.dimension_count": 2 * len(frequencies),
+        "rope.freq_base": float(frequencies[1] ** -len(frequencies)),
+    }
+
+
+def _expert_metadata(moe: Any) -> Metadata:
+    return {
+        "expert_count": moe.experts,
+        "expert_used_count": moe.active,
+        "expert_feed_forward_length": moe.expert.width,
+    }
+
+
+def _llama_metadata(config: Any) -> Metadata:
+    layer = config.layers[0]
+    return _attention_metadata(layer.mixer) | {"feed_forward_length": layer.feed_forward.width}
+
+
+def _llama_layer(layer: Any) -> Tensors:
+    def interleaved(rows: np.ndarray) -> np.ndarray:  # as llama.cpp's RoPE pairs the channels
+        halves = rows.reshape(-1, 2, layer.mixer.config.head_width // 2, rows.shape[1])
+        return halves.swapaxes(1, 2).reshape(rows.shape)
+
+    tensors = _renamed(layer.mixer, _ATTENTION) | _norms_and_feed_forward(layer)
+    return tensors | {name: tensors[name].changed(interleaved) for name in ("attn_q.weight", "attn_k.weight")}
+
+
+def _kimi_metadata(config: Any) -> Metadata:
+    """The first layer is dense KDA, and the last is MLA with MoE."""
     first, last = config.layers[0], config.layers[-1]
     kda, attention, moe = first.mixer, last.mixer, last.feed_forward
-    writer.add_head_count_kv([int(layer.mixer.kind != "kda") for layer in config.layers])
-    writer.add_expert_weights_scale(moe.scale)
-    return {
+    return _expert_metadata(moe) | {
+        "feed_forward_length": first.feed_forward.width,
         "leading_dense_block_count": 1,
+        "attention.head_count_kv": [int(layer.mixer.kind != "kda") for layer in config.layers],
         "attention.kv_lora_rank": attention.latent_rank,
         "attention.key_length": attention.latent_rank + attention.shared_key_width,
         "attention.value_length": attention.latent_rank,
@@ -95,44 +143,75 @@ def _kimi_sizes(writer: Any, config: Any) -> dict[str, int]:
         "rope.dimension_count": attention.shared_key_width,
         "ssm.conv_kernel": kda.taps,
         "kda.head_dim": kda.key_width,
-        "expert_count": moe.experts,
-        "expert_used_count": moe.active,
         "expert_shared_count": moe.shared.width // moe.expert.width,
-        "expert_feed_forward_length": moe.expert.width,
+        "expert_weights_scale": float(moe.scale),
         "expert_gating_func": 2,  # sigmoid
     }
 
 
-def _layer_tensors(layer: Any) -> dict[str, Any]:
-    def floats(held: Any) -> np.ndarray:
-        return np.asarray(operand(held), np.float32)
-
-    mixer, ffn = layer.mixer, layer.feed_forward
-    is_kda, routed = mixer.config.kind == "kda", hasattr(ffn, "router")
-    held = {theirs: getattr(mixer, ours) for ours, theirs in _MIXERS[mixer.config.kind].items()}
-    held |= {"attn_norm": layer.mixer_port.gain, "ffn_norm": layer.feed_forward_port.gain}
-    for suffix, mlp in ({"_exps": ffn, "_shexp": ffn.shared} if routed else {"": ffn}).items():
-        held |= {f"ffn_{part}{suffix}": getattr(mlp, part) for part in ("gate", "up", "down")}
-    tensors = {f"{name}.weight": operand(value) for name, value in held.items()}
-    if routed:
-        tensors |= {"ffn_gate_inp.weight": floats(ffn.router), "exp_probs_b.bias": floats(ffn.router_bias)}
-    if mixer.config.kind == "attention":  # llama.cpp's RoPE is interleaved
-        for name in ("attn_q.weight", "attn_k.weight"):
-            matrix = np.asarray(tensors[name])
-            halves = matrix.reshape(-1, 2, mixer.config.head_width // 2, matrix.shape[1])
-            tensors[name] = halves.swapaxes(1, 2).reshape(matrix.shape)
-    if is_kda:
-        tensors["ssm_a"] = -np.exp(floats(mixer.log_rate)).reshape(1, 1, -1, 1)
-        tensors["ssm_dt.bias"] = floats(mixer.decay_bias).ravel()
-        for letter, taps in zip("qkv", np.split(floats(mixer.taps), 3, axis=-1), strict=True):
-            tensors[f"ssm_conv1d_{letter}.weight"] = taps.reshape(len(taps), -1).T[None, :, None, :]
-    return tensors
+def _kimi_layer(layer: Any) -> Tensors:
+    mixer, tensors = layer.mixer, _norms_and_feed_forward(layer)
+    if mixer.config.kind != "kda":
+        return tensors | _renamed(mixer, _LATENT_ATTENTION)
+    tensors["ssm_a"] = GgufTensor(-np.exp(floats(mixer.log_rate)).reshape(1, 1, -1, 1))
+    tensors["ssm_dt.bias"] = GgufTensor(floats(mixer.decay_bias).ravel())
+    for letter, taps in zip("qkv", np.split(floats(mixer.taps), 3, axis=-1), strict=True):
+        tensors[f"ssm_conv1d_{letter}.weight"] = GgufTensor(taps.reshape(len(taps), -1).T[None, :, None, :])
+    return tensors | _renamed(mixer, _KDA)
 
 
-def _mxfp4_blocks(weight: pk.Mxfp4) -> np.ndarray:
-    """GGUF's block is the scale, then 16 bytes that each pair value i with value i + 16."""
-    scale = np.asarray(weight.scale)[..., None]
-    packed = np.asarray(weight.packed).reshape(*scale.shape[:-1], 16)
-    codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(*scale.shape[:-1], 32)
-    blocks = np.concatenate([scale, codes[..., :16] | codes[..., 16:] << 4], axis=-1)
-    return blocks.reshape(*scale.shape[:-2], -1)
+def _qwen_metadata(config: Any) -> Metadata:
+    delta_net, attention, moe = config.layers[0].mixer, config.layers[-1].mixer, config.layers[0].feed_forward
+    third = len(attention.rotary.frequencies) // 3
+    return {
+        **_attention_metadata(attention),
+        **_expert_metadata(moe),
+        "expert_shared_feed_forward_length": moe.shared.width,
+        "attention.key_length": attention.head_width,
+        "attention.value_length": attention.head_width,
+        "rope.dimension_sections": [third + 1, third + 1, third, 0],  # for text, all three turn alike
+        "full_attention_interval": len(config.layers),
+        "ssm.conv_kernel": delta_net.taps,
+        "ssm.state_size": delta_net.key_width,
+        "ssm.group_count": delta_net.key_heads,
+        "ssm.time_step_rank": delta_net.heads,
+        "ssm.inner_size": delta_net.heads * delta_net.value_width,
+    }
+
+
+def _qwen_layer(layer: Any) -> Tensors:
+    mixer, config = layer.mixer, layer.mixer.config
+    tensors = _norms_and_feed_forward(layer, "post_attention_norm")
+    tensors["ffn_gate_inp_shexp.weight"] = GgufTensor(floats(layer.feed_forward.shared_gate).ravel())
+    if config.kind != "kda":
+        for name, gain in (("q", mixer.query_gain), ("k", mixer.key_gain)):
+            tensors[f"attn_{name}_norm.weight"] = GgufTensor(floats(gain) + np.float32(config.gain_offset))
+        return tensors | _renamed(mixer, _ATTENTION)
+
+    def tiled(rows: np.ndarray) -> np.ndarray:  # llama.cpp gives value head h the key head h % key_heads
+        by_key_head = rows.reshape(config.key_heads, config.heads // config.key_heads, -1)
+        return by_key_head.swapaxes(0, 1).reshape(rows.shape)
+
+    q, k, v = map(as_stored, (mixer.query, mixer.key, mixer.value))
+    edges = [config.key_width, 2 * config.key_width]
+    *taps, value_taps = (
+        part.reshape(config.taps, -1).T for part in np.split(floats(mixer.taps), edges, axis=-1)
+    )
+    by_head = _renamed(mixer, {"gate": "attn_gate", "beta": "ssm_beta", "decay": "ssm_alpha"})
+    by_head["ssm_a"] = GgufTensor(-np.exp(floats(mixer.log_rate)))
+    by_head["ssm_dt.bias"] = GgufTensor(floats(mixer.decay_bias).ravel())
+    return {
+        **tensors,
+        **{name: tensor.changed(tiled) for name, tensor in by_head.items()},
+        "attn_qkv.weight": GgufTensor(np.concatenate([q.array, k.array, tiled(v.array)]), q.kind),
+        "ssm_conv1d.weight": GgufTensor(np.concatenate([*taps, tiled(value_taps)])),
+        "ssm_norm.weight": as_stored(mixer.gain),
+        "ssm_out.weight": as_stored(mixer.output).changed(lambda rows: tiled(rows.T).T),
+    }
+
+
+_ARCHITECTURES = {  # by the kinds of the first and the last mixer
+    ("attention", "attention"): ("llama", _llama_metadata, _llama_layer),
+    ("kda", "latent_attention"): ("kimi-linear", _kimi_metadata, _kimi_layer),
+    ("kda", "attention"): ("qwen35moe", _qwen_metadata, _qwen_layer),
+}

@@ -13,3 +13,7 @@ class Settings:
     rounds: int = 3
     backend: str = "auto"
     peers: bool = True
+    dtype: str = "auto"
+    activations: str | None = None
+    quantize: str | None = None  # a format of `hla quantize`, to which a shape's weights are rounded first
+    llama_bench: tuple[str, ...] = ()  # commands of further peers

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import operator
+import shutil
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,13 +16,16 @@ import numpy as np
 
 import hla_jax
 import pallas_kernels as pk
+from hla_jax.checkpoint.quantising import quantize
+from hla_jax.errors import HlaError
 from hla_jax.families import presets
-from hla_jax.tools.bench import contenders, work
+from hla_jax.tools.bench import contenders
 from hla_jax.tools.bench.gguf_export import export_gguf
+from hla_jax.tools.bench.llama_bench import LlamaBench
+from hla_jax.tools.bench.roofline import Roofline
 from hla_jax.tools.bench.settings import Say, Settings
-from hla_jax.tools.bench.weights import checkpoint_bytes, write_weights
+from hla_jax.tools.bench.weights import write_weights
 from hla_jax.tools.bench.workers import Worker
-from pallas_kernels.cpu import limits
 
 OURS, LLAMA_CPP = "hla-jax", "llama.cpp"
 TRANSFORMERS = ("transformers float32", "transformers bfloat16")
@@ -44,6 +48,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {
     "kimi-linear-cut": Shape(presets.kimi_linear_cut(), (LLAMA_CPP, *TRANSFORMERS)),
     "kimi-linear-cut-mxfp4": Shape(presets.kimi_linear_cut(mxfp4=True), (LLAMA_CPP,)),
+    "qwen3.5-cut": Shape(presets.qwen35_cut(), (LLAMA_CPP,)),
     "k31-cut": Shape(presets.k31_cut(), ()),
     "glm-cut": Shape(presets.glm_cut(), TRANSFORMERS, 4096, "Glm5NextForConditionalGeneration", 512),
     "smollm2": Shape(SMOLLM2, (LLAMA_CPP,)),
@@ -53,11 +58,11 @@ SHAPES = {
 def measure_speed(shape: Shape, settings: Settings, folder: Path, say: Say) -> dict[str, Any]:
     """The contenders take turns in each round, so that a noisy machine treats them alike."""
     say("writing the weights")
-    release = write_weights(shape.model, folder, copies=1 + (LLAMA_CPP in shape.peers))
-    size = checkpoint_bytes(release)
+    folder, vocab_size = _write_checkpoint(shape, settings, folder)
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     skipped = {peer: why for peer in shape.peers if (why := skip_reason(peer, settings))}
     length = settings.prompt_tokens or shape.prompt_tokens
-    prompt = np.random.default_rng(0).integers(release.config.vocab_size, size=length).tolist()
+    prompt = np.random.default_rng(0).integers(vocab_size, size=length).tolist()
     start, trials = functools.partial(_start, shape, folder, settings, length), {}
     if length > shape.transformers_step and not skipped.keys() & TRANSFORMERS:
         trials = _try_dtypes(start, prompt[: shape.transformers_step], say)
@@ -69,42 +74,82 @@ def measure_speed(shape: Shape, settings: Settings, folder: Path, say: Say) -> d
         for name in (OURS, *(peer for peer in shape.peers if peer not in skipped)):
             say(f"loading {name}")
             workers[name] = stack.enter_context(start(name))
+        programs = _llama_benches(settings, folder, skipped) if LLAMA_CPP in shape.peers else {}
         last_logits = operator.methodcaller("last_logits", prompt[:_CHECKED_TOKENS])
         logits = {name: worker.call(last_logits) for name, worker in workers.items()}
-        rounds: dict[str, list[dict[str, float]]] = {name: [] for name in workers}
+        steps = settings.decode_tokens
+        turns = {
+            name: functools.partial(each.call, contenders.speed, prompt, steps)
+            for name, each in workers.items()
+        }
         if _torch_device() == "cuda":  # there, the peers compile and tune kernels when they first meet a size
-            for worker in workers.values():
-                worker.call(contenders.speed, prompt, settings.decode_tokens)
-        machine = []
-        for number in range(settings.rounds):
-            for name, worker in workers.items():
-                say(f"round {number + 1} of {settings.rounds}: {name}")
-                rounds[name].append(worker.call(contenders.speed, prompt, settings.decode_tokens))
-            if not pk.backend_problem("native"):
-                machine.append((limits.arithmetic_rate(), limits.memory_bandwidth()))
-        results: dict[str, dict[str, Any]] = {}
+            for turn in turns.values():
+                turn()
+        for name, program in programs.items():
+            turns[name] = functools.partial(program.speed, folder / contenders.GGUF_FILE, length, steps)
+        roofline = None
+        if not pk.backend_problem("native"):
+            work = workers[OURS].call(operator.methodcaller("work", length, length + steps // 2))
+            roofline = Roofline(*work, length, settings.backend)
+        results = _take_turns(turns, settings.rounds, roofline, say)
         for name, worker in workers.items():
-            medians = {phase: statistics.median(each[phase] for each in rounds[name]) for phase in PHASES}
-            correlation = np.corrcoef(logits[OURS], logits[name])[0, 1].item()
-            metadata = worker.call(operator.methodcaller("metadata"))
-            results[name] = {**medians, "rounds": rounds[name], "logit_correlation": correlation, **metadata}
+            results[name]["logit_correlation"] = np.corrcoef(logits[OURS], logits[name])[0, 1].item()
+            results[name] |= worker.call(operator.methodcaller("metadata"))
+        for name, program in programs.items():
+            results[name]["version"] = program.version
 
     report: dict[str, Any] = {"prompt_tokens": length, "checkpoint_bytes": size, "contenders": results}
     report |= {"trials": trials, "skipped": skipped}
     report["ratios"] = {name: _ratios(results[OURS], results[name]) for name in results if name != OURS}
-    if machine:
-        operations, bandwidth = map(max, zip(*machine, strict=True))
-        context = length + settings.decode_tokens // 2
-        best = {
-            "prefill": operations * len(prompt) / work.prefill_operations(release, len(prompt)),
-            "decode": bandwidth / work.decode_bytes(release, context),
-        }
-        report["limits"] = {"operations_per_second": operations, "bytes_per_second": bandwidth, **best}
-        report["share_of_limits"] = _ratios(results[OURS], best)
-        total_tokens = length + settings.decode_tokens + 1
-        planned = hla_jax.plan(folder, "cpu:1", total_tokens, step_tokens=_step_tokens(length))
-        report["planned_bytes"] = planned.memory.total
+    if roofline:
+        report["limits"] = roofline.limits()
+        report["share_of_limits"] = _ratios(results[OURS], report["limits"])
+        options: dict[str, Any] = {"step_tokens": _step_tokens(length), "dtype": settings.dtype}
+        report["planned_bytes"] = hla_jax.plan(folder, "cpu:1", length + steps + 1, **options).memory.total
     return report
+
+
+def _write_checkpoint(shape: Shape, settings: Settings, folder: Path) -> tuple[Path, int]:
+    """Returns the folder with the weights to time, and their vocabulary's size."""
+    (written := folder / "weights").mkdir()
+    release = write_weights(
+        shape.model, written, copies=1 + bool(LLAMA_CPP in shape.peers or settings.quantize)
+    )
+    if not settings.quantize:
+        return written, release.config.vocab_size
+    quantize(written, folder / settings.quantize, settings.quantize, progress=False)
+    shutil.rmtree(written)
+    return folder / settings.quantize, release.config.vocab_size
+
+
+def _llama_benches(settings: Settings, folder: Path, skipped: dict[str, str]) -> dict[str, LlamaBench]:
+    """Returns the `llama-bench` programs that can run the model, and notes the others in `skipped`."""
+    programs = {}
+    for number, command in enumerate(settings.llama_bench, 1):
+        name, program = f"llama-bench {number}", LlamaBench(command)
+        try:
+            program.speed(_gguf_file(folder), 2, 1)
+            programs[name] = program
+        except HlaError as error:
+            skipped[name] = str(error)
+    return programs
+
+
+def _take_turns(
+    turns: dict[str, Callable[[], dict[str, float]]], count: int, roofline: Roofline | None, say: Say
+) -> dict[str, dict[str, Any]]:
+    """Returns each contender's rounds, and their medians."""
+    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in turns}
+    for number in range(count):
+        for name, turn in turns.items():
+            say(f"round {number + 1} of {count}: {name}")
+            rounds[name].append(turn())
+            if roofline and name == OURS:
+                roofline.measure()
+    return {
+        name: {**{phase: statistics.median(each[phase] for each in own) for phase in PHASES}, "rounds": own}
+        for name, own in rounds.items()
+    }
 
 
 def _try_dtypes(start: Callable[[str], Any], prompt: list[int], say: Say) -> dict[str, Any]:
@@ -125,6 +170,10 @@ def _ratios(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, float]:
 def skip_reason(peer: str, settings: Settings) -> str:
     if not settings.peers:
         return "--no-peers"
+    if peer in TRANSFORMERS and (settings.quantize or settings.activations):
+        return "on a CPU it has no arithmetic on quantised weights"
+    if peer in TRANSFORMERS and settings.dtype not in ("auto", peer.split()[1]):
+        return "another precision than --dtype"
     extra = "bench" if peer == LLAMA_CPP else "reference"
     modules = ("llama_cpp", "gguf") if peer == LLAMA_CPP else ("torch", "transformers", "accelerate")
     installed = all(map(importlib.util.find_spec, modules))
@@ -143,9 +192,14 @@ def _torch_device() -> str:
 def _start(shape: Shape, folder: Path, settings: Settings, length: int, name: str) -> Worker:
     log = folder / "workers.log"
     if name == OURS:
-        return Worker(log, contenders.Ours, folder, settings.backend, _step_tokens(length))
+        return Worker(log, contenders.Ours, folder, settings, _step_tokens(length))
     if name in TRANSFORMERS:
         options = shape.transformers_class, name.split()[1], shape.transformers_step, _torch_device()
         return Worker(log, contenders.Transformers, folder, *options)
-    Worker(log, export_gguf, folder).close()
-    return Worker(log, contenders.LlamaCpp, folder, length + settings.decode_tokens + 1)
+    return Worker(log, contenders.LlamaCpp, _gguf_file(folder), length + settings.decode_tokens + 1)
+
+
+def _gguf_file(folder: Path) -> Path:
+    if not (file := folder / contenders.GGUF_FILE).exists():
+        Worker(folder / "workers.log", export_gguf, folder).close()
+    return file

@@ -1,46 +1,53 @@
 """Counts the FLOPs and memory traffic that a model's definition requires."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from hla_jax.checkpoint.description import describe_model, describe_weights
-from hla_jax.checkpoint.shards import DTYPES
-from hla_jax.config import MoeConfig
-from hla_jax.families.release import Release
 from hla_jax.layers.mixer import cost_of
+from hla_jax.layers.model import Model
+from hla_jax.layers.weights import metadata, named_weights, operand
+from pallas_kernels.matmul.int8_inputs import rounds_inputs
 
 
-def _weights_per_token(release: Release) -> Iterator[tuple[str, float, float]]:
-    """Yields each text weight's path, and how many of its values and bytes one token uses."""
-    config = release.config
-    for path, variable, pieces in describe_weights(release, describe_model(release)):
-        used = variable.get_value().size
+def _weights_per_token(model: Model) -> Iterator[tuple[str, Any, float]]:
+    """Yields each text weight's path and operand, and the share of it that one token uses."""
+    for path, weight in named_weights(model, whole=True):
+        share = 1.0
         if path.startswith("vision."):
             continue
-        if path == "embedding" and not config.tied_head:
-            used = config.width
-        elif variable.get_metadata()["logical_axes"][0] == "experts":
-            moe = config.layers[int(path.split(".")[1])].feed_forward
-            assert isinstance(moe, MoeConfig)
-            used *= moe.active / moe.experts
-        dtype = next(pieces).tensor.dtype
-        values = 0 if path.endswith(".scale") else 2 * used if dtype == "U8" else used
-        yield path, values, used * DTYPES[dtype].itemsize
+        if path == "embedding" and not model.config.tied_head:
+            share = 1 / model.config.vocab_size
+        elif metadata(weight)["logical_axes"][0] == "experts":
+            moe = model.layers[int(path.split(".")[1])].feed_forward.config
+            share = moe.active / moe.experts
+        yield path, operand(weight), share
 
 
-def prefill_operations(release: Release, tokens: int) -> float:
-    """Counts a prefill's FLOPs, two per multiply-add. Only the last token needs the head."""
+def prefill_operations(model: Model, tokens: int) -> dict[str, float]:
+    """Counts a prefill's FLOPs, two per multiply-add, by their type. Only the last token needs the head."""
+    counts: Any = Counter()
+    for path, weight, share in _weights_per_token(model):
+        uses = share * (tokens if path.startswith("layers") else 1)
+        counts["int8" if rounds_inputs(weight) else model.dtype] += 2 * uses * math.prod(weight.shape)
+    for layer in model.config.layers:
+        work = cost_of(layer.mixer).per_token(np.arange(1, tokens + 1))
+        counts[model.dtype] += 2 * float(np.sum(work.mixing + work.scoring))
+    return dict(counts)
+
+
+def decode_bytes(model: Model, context: int) -> float:
+    """Counts the bytes that one step reads. Recurrent state is float32."""
     total = sum(
-        values * (tokens if path.startswith("layers") else 1)
-        for path, values, _ in _weights_per_token(release)
+        share * sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(weight))
+        for _, weight, share in _weights_per_token(model)
     )
-    work = (cost_of(layer.mixer).per_token(np.arange(1, tokens + 1)) for layer in release.config.layers)
-    return 2 * float(total + sum(np.sum(each.mixing + each.scoring) for each in work))
-
-
-def decode_bytes(release: Release, context: int) -> float:
-    """Counts the bytes that one step reads, with a float32 cache."""
-    work = (cost_of(layer.mixer).per_token(np.array(context)) for layer in release.config.layers)
-    cached = sum(each.read + each.scanned for each in work)
-    return float(sum(size for _, _, size in _weights_per_token(release)) + 4 * cached)
+    for layer in model.config.layers:
+        work, state = (cost_of(layer.mixer).per_token(np.array(rows)) for rows in (context, 0))
+        total += 4 * state.read + jnp.dtype(model.dtype).itemsize * (work.read + work.scanned - state.read)
+    return float(total)
