@@ -18,7 +18,7 @@ lint: $(VENV)/.with-dev
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
-slow: $(VENV)/.with-dev $(VENV)/.with-reference $(VENV)/.with-eval compilers
+slow: $(VENV)/.with-dev $(VENV)/.with-reference $(VENV)/.with-modelslim $(VENV)/.with-eval compilers
 	$(VENV)/bin/$(PYTEST) -m slow
 
 bench: $(VENV)/.with-bench $(VENV)/.with-reference $(VENV)/.with-eval

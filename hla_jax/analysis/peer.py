@@ -91,8 +91,12 @@ def _load(folder: Path) -> Any:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         kind = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+        options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
+        if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "compressed-tensors":
+            # Otherwise it would also round the activations.
+            options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
         # From an FP8 checkpoint, some weights stay in BF16 despite `dtype`.
-        return kind.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False).float().eval()
+        return kind.from_pretrained(folder, **options).float().eval()
     except Exception as cause:  # its errors share no base class
         reason = failure_text(cause).partition("\n")[0][:300]
         raise ConfigError(

@@ -24,6 +24,7 @@ from hla_jax.checkpoint.subset import uses
 from hla_jax.errors import CheckpointError, ConfigError
 from hla_jax.families.layout import Tensor
 from hla_jax.families.quantised import SECTION
+from hla_jax.families.quantised.modelopt import SETTINGS_FILE
 from hla_jax.families.quantised.modelslim import DESCRIPTION
 from hla_jax.files import MAX_TEXT_MIB, decode_text, parse_object, read_json
 
@@ -120,7 +121,8 @@ def _reading(declaration: Declaration) -> Reading:
     try:
         return reading._replace(release=reading.release and declaration.applied_to(reading.release))
     except ConfigError as error:
-        refusal = Novelty("config", DESCRIPTION, "", str(error).partition(f"{DESCRIPTION}: ")[2])
+        file = SETTINGS_FILE if declaration.description is None else DESCRIPTION
+        refusal = Novelty("config", file, "", str(error).partition(f"{file}: ")[2])
         return Reading(reading.family, None, False, [*reading.novelties, refusal])
 
 

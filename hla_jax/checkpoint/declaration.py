@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from hla_jax.checkpoint.shards import MODELSLIM_NAMES, file_names
 from hla_jax.errors import CheckpointError
-from hla_jax.families import Release, read_release
+from hla_jax.families import Fields, Release, read_release
 from hla_jax.families.quantised import SECTION, modelopt, modelslim
 from hla_jax.families.quantised.presets import PRESETS, preset_name
-from hla_jax.families.quantised.recipe import Recipe
 from hla_jax.families.release import with_recipe
 from hla_jax.files import read_json
 
@@ -24,26 +23,30 @@ class Declaration(NamedTuple):
     """ModelSlim's labels."""
     preset: str | None = None
     """The name of a recipe that is assumed in place of the checkpoint's own."""
+    modelopt_settings: dict[str, Any] | None = None
 
     def release(self) -> Release:
         return self.applied_to(read_release(self.config, self.file))
 
     def applied_to(self, release: Release) -> Release:
         """Adds what is declared outside the config."""
-        recipe: Recipe
         if self.preset:
-            recipe = PRESETS[self.preset](release.config)
-            is_modelslim = recipe.settings is None
-        elif is_modelslim := self.description is not None:
-            file = str(Path(self.file).with_name(modelslim.DESCRIPTION))
-            recipe = modelslim.read_description(self.description or {}, file)
-        else:
-            return release
-        if is_modelslim:
-            release = dataclasses.replace(
-                release, layouts=list(map(modelslim.with_model_floats, release.layouts))
-            )
-        return with_recipe(release, recipe)
+            preset = PRESETS[self.preset](release.config)
+            return with_recipe(release if preset.settings else _as_modelslim_saves(release), preset)
+        if self.description is not None:
+            recipe = modelslim.read_description(self.description, self._beside(modelslim.DESCRIPTION))
+            return with_recipe(_as_modelslim_saves(release), recipe)
+        if self.modelopt_settings is not None:
+            fields = Fields(self.modelopt_settings, self._beside(modelopt.SETTINGS_FILE))
+            return with_recipe(release, modelopt.read(fields.section("quantization", required=True)))
+        return release
+
+    def _beside(self, name: str) -> str:
+        return str(Path(self.file).with_name(name))
+
+
+def _as_modelslim_saves(release: Release) -> Release:
+    return dataclasses.replace(release, layouts=list(map(modelslim.with_model_floats, release.layouts)))
 
 
 def read_declaration(file: Path, quantization: str | None = None) -> Declaration:
@@ -61,9 +64,7 @@ def read_declaration(file: Path, quantization: str | None = None) -> Declaration
             f"{folder} has ModelSlim's weights, but not {description.name}, which labels them"
         )
     if config == unquantised(config) and os.path.lexists(older := folder / modelopt.SETTINGS_FILE):
-        if not isinstance(settings := read_json(older).get("quantization"), dict):
-            raise CheckpointError(f"{older} needs an object named quantization")
-        config[SECTION] = settings | {"quant_method": "modelopt"}
+        return Declaration(str(file), config, modelopt_settings=read_json(older))
     return Declaration(str(file), config)
 
 

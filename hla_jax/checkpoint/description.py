@@ -84,8 +84,12 @@ def tensors_of(stored: StoredPiece, found: Found | None = None) -> list[Tensor]:
 
 def expected_tensors(release: Release, found: Found | None = None) -> dict[str, Tensor]:
     """Returns every tensor that the model uses, as the config declares it or as the files store it."""
-    matrices = expected_matrices(release, found).values()
-    return {tensor.name: tensor for each in matrices for tensor in tensors_of(each, found)}
+    expected = {}
+    for _, _, pieces in describe_storage(release, describe_model(release, found=found), found):
+        # A stack's codes come before its scales. Random checkpoints draw their values in this order.
+        for tensors in itertools.zip_longest(*(tensors_of(each, found) for each in pieces)):
+            expected.update({tensor.name: tensor for tensor in tensors if tensor})
+    return expected
 
 
 def min_weight_bytes(model: Model) -> int:

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ from hla_jax.layers.weights import format_of
 
 SHARD_BYTES = 2 << 30
 _STEP_VALUES = 1 << 18  # rounded at once, so that they stay in the CPU's cache
+_OTHER_SETTINGS = modelslim.DESCRIPTION, modelopt.SETTINGS_FILE
 _log = logging.getLogger("hla_jax")
 
 
@@ -106,9 +107,13 @@ def _divide(
     plan_weights(release, model := describe_model(release, found=found), found, folder)
     jobs, floats, as_floats = dict[str, _Job](), dict[str, StoredTensor](), tensor_reader(found)
     for path, weight, pieces in describe_storage(release, model, found):
+        experts = functools.cache(functools.partial(_experts, release, path, format_of(weight).shape))
         for stored in pieces:
-            source = as_floats(stored)
-            matrices = list(_as_matrices(release, path, format_of(weight).shape, stored.piece))
+            source, tensor = as_floats(stored), stored.piece.tensor
+            if len(tensor.shape) == 3 and ".feed_forward." in path:
+                matrices = _unstacked(stored.piece, experts(tensor.name.partition("layers.")[0]))
+            else:
+                matrices = [(tensor, 0)]
             if matrices and (scheme := preset.announced(path, matrices[0][0])):
                 jobs |= {matrix.name: _Job(matrix, scheme, source, row) for matrix, row in matrices}
             else:
@@ -116,22 +121,21 @@ def _divide(
     return list(jobs.values()), [*floats.values(), *_unused_floats(release, found)]
 
 
-def _as_matrices(release: Release, path: str, shape: Shape, piece: Piece) -> Iterator[tuple[Tensor, int]]:
-    """Yields a piece's linear layers with their first rows. Other programs want a tensor for each expert."""
-    if len(piece.tensor.shape) == 2:
-        yield piece.tensor, 0
-    elif len(shape) == 3 and ".feed_forward." in path:
-        prefix = piece.tensor.name.partition("layers.")[0]
-        for layout in (
-            each for each in release.layouts if each.layer_prefix.partition("layers.")[0] == prefix
-        ):
-            if len(next(layout.pieces(release.config, path, shape)).tensor.shape) == 2:
-                experts = enumerate(each.tensor for each in layout.pieces(release.config, path, shape))
-                if piece.start is None:
-                    yield from ((tensor, nth * shape[1]) for nth, tensor in experts)
-                else:
-                    yield next(x for nth, x in experts if (nth,) == piece.place), piece.start // shape[2]
-                return
+def _experts(release: Release, path: str, shape: Shape, prefix: str) -> list[Tensor]:
+    """Returns a stack's matrices as separate tensors, as other programs want them, if a layout names any."""
+    for layout in release.layouts:
+        if layout.layer_prefix.partition("layers.")[0] == prefix:
+            tensors = [piece.tensor for piece in layout.pieces(release.config, path, shape)]
+            if len(tensors[0].shape) == 2:
+                return tensors
+    return []
+
+
+def _unstacked(piece: Piece, experts: list[Tensor]) -> list[tuple[Tensor, int]]:
+    """Returns the experts in a piece of a stacked tensor, which is one or all, each with its first row."""
+    if experts and piece.start is not None and isinstance(expert := piece.place[0], int):
+        return [(experts[expert], piece.start // piece.tensor.shape[-1])]
+    return [(matrix, nth * matrix.shape[0]) for nth, matrix in enumerate(experts)]
 
 
 def _unused_floats(release: Release, found: Mapping[str, StoredTensor]) -> list[StoredTensor]:
@@ -177,9 +181,6 @@ def _new_checkpoint(
     Declaration(source.file, config, description).release()  # refuses sizes that the format cannot take
     files["config.json"] = json.dumps(config, indent=2).encode()
     return _in_shards(groups, USUAL_NAMES if description is None else MODELSLIM_NAMES), files
-
-
-_OTHER_SETTINGS = modelslim.DESCRIPTION, modelopt.SETTINGS_FILE
 
 
 def _in_shards(groups: list[list[StoredTensor]], names: FileNames) -> Contents:

@@ -20,6 +20,8 @@ LONG_SUITES = [
 # Beside these, a source file has the tests in the folder of the same name under tests/.
 SUITES_OF = {
     "hla_jax/layers/*": ["hla_jax/test_golden.py", "hla_jax/test_model.py", "hla_jax/test_transformers.py"],
+    "hla_jax/families/quantised/*": ["hla_jax/checkpoint/quantised/*"],
+    "hla_jax/layers/quantised.py": ["hla_jax/checkpoint/quantised/*"],
     "hla_jax/layers/vision.py": ["hla_jax/images/*"],
     "hla_jax/layers/mesh_*": ["hla_jax/mesh/*"],
     "hla_jax/engine/images.py": ["hla_jax/images/*"],

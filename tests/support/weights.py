@@ -4,17 +4,28 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from hla_jax.checkpoint.declaration import read_declaration
 from hla_jax.checkpoint.description import describe_model
 from hla_jax.checkpoint.formats import read_contents
 from hla_jax.checkpoint.planning import plan_weights
 from hla_jax.checkpoint.reading import read_weights
-from hla_jax.families import read_release
-from hla_jax.files import read_json
+from hla_jax.checkpoint.saving import origin_of
 
 
 def plan_of(folder):
-    release, found = read_release(read_json(folder / "config.json")), read_contents(folder).tensors
+    release, found = read_declaration(folder / "config.json").release(), read_contents(folder).tensors
     return plan_weights(release, describe_model(release, found=found), found, folder)
+
+
+def loaded(folder, place=None):
+    """A model with its origin, and no engine."""
+    release, contents = read_declaration(folder / "config.json").release(), read_contents(folder)
+    model = describe_model(release, found=contents.tensors)
+    plan = plan_weights(release, model, contents.tensors, folder)
+    for weight in plan:
+        weight.variable.set_metadata(unpadded_shape=weight.variable.get_value().shape)
+    read_weights(plan, False, place)
+    return origin_of(release, folder, contents, release.config, False, plan=plan), model
 
 
 def weights_of(folder, place=None):

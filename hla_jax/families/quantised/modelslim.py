@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from hla_jax.errors import CheckpointError, ConfigError, is_integer
+from hla_jax.errors import CheckpointError, ConfigError
+from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout, Tensor
 from hla_jax.families.quantised.modelslim_schemes import LABELS, scheme_for
 from hla_jax.families.quantised.recipe import Recipe
@@ -17,7 +18,7 @@ from hla_jax.families.quantised.scheme import Found, Scheme
 DESCRIPTION, FLOAT = "quant_model_description.json", "FLOAT"
 _CACHE_LABELS = "C8", "FAQUANT"  # scales for a quantised KV cache, which a cache of floats does not need
 _CACHE_SCALES = r".*\.(kv_cache_(scale|offset)|(fa_[qkv]|indexer_[qk])\.(scale|offset))$"
-_SETTINGS = "version", "model_quant_type", "group_size", "metadata", "optional", "is_rot_used"
+_SETTINGS = "version", "model_quant_type", "group_size", "metadata", "optional", "is_rot_used", "quant_method"
 _CACHE_SETTINGS = "fa_quant_type", "kv_cache_type", "kv_quant_type", "indexer_quant_type"
 _ONLINE = re.compile(r"\.(heads_rotation|kronecker_rotation_\w+|(left|right)_trans)$")
 
@@ -56,8 +57,10 @@ def read_description(description: Mapping[str, Any], file: str) -> Description:
 
     labels, cache_scales = {}, []
     for name, value in description.items():
-        if _is_setting(name) or value is None:
+        if _is_setting(name) or value is None or value is False:
             continue
+        if "." not in name and not isinstance(value, str):
+            refuse(name, "hla-jax does not implement that setting")
         label = _label(value) if isinstance(value, str) else ""
         if label in _CACHE_LABELS:
             cache_scales += [] if re.match(_CACHE_SCALES, name) else [f"{re.escape(name)}$"]
@@ -70,8 +73,7 @@ def read_description(description: Mapping[str, Any], file: str) -> Description:
         raise CheckpointError(f"{file} labels no tensor; it must have an entry for each")
     if description.get("metadata"):
         refuse("metadata", "hla-jax does not implement what it declares, such as online rotations")
-    if not is_integer(group := description.get("group_size") or 0) or not -1 <= group < 2**31:
-        refuse("group_size", "it must be a whole number, or 0 without groups")
+    group = Fields({"group_size": description.get("group_size")}, file).integer("group_size", 0, least=-1)
     return Description(labels, group if group > 0 else None, (_CACHE_SCALES, *cache_scales))
 
 

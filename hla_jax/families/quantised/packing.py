@@ -7,6 +7,8 @@ from typing import ClassVar, NoReturn, Protocol
 import numpy as np
 
 from hla_jax.families.layout import Shape
+from hla_jax.families.quantised.values import pack_int4
+from pallas_kernels.matmul.integer_formats import INT4_OFFSET
 
 MODEL_FLOAT = ""
 """As a dtype, it stands for the float type of the model's other weights."""
@@ -45,6 +47,10 @@ class Plain:
         if self.transposed:
             return tensors.read(self.name, columns, rows).T
         return tensors.read(self.name, rows, columns)
+
+    def read_int4(self, tensors: Tensors, rows: range, columns: range) -> np.ndarray:
+        """Reads codes from an even column on, as the bytes of `pk.Int4`."""
+        return pack_int4(self.read(tensors, rows, columns))
 
     def pack(self, values: np.ndarray, tensors: Tensors) -> np.ndarray:
         """Returns the stored tensor for a whole grid. It reverses `read`."""
@@ -88,6 +94,16 @@ class Words(Plain):
         spare = 8 - self.bits  # shifting up drops the next field, and shifting down extends the sign
         values = (fields - np.uint8(self.bias) << spare).view(np.int8) >> spare
         return values[self._at(slice(wanted.start % count, wanted.start % count + len(wanted)))]
+
+    def read_int4(self, tensors: Tensors, rows: range, columns: range) -> np.ndarray:
+        count = len(self._lanes)
+        if (self.along, self.bias, self.lanes) != (INPUTS, INT4_OFFSET, ()):
+            return super().read_int4(tensors, rows, columns)
+        # Such words, being little-endian, already are those bytes.
+        words = Plain.read(self, tensors, rows, range(columns.start // count, -(-columns.stop // count)))
+        return np.ascontiguousarray(words).view(np.uint8)[:, columns.start % count // 2 :][
+            :, : -(-len(columns) // 2)
+        ]
 
     def pack(self, values: np.ndarray, tensors: Tensors) -> np.ndarray:
         count, size = len(self._lanes), int(self.dtype[1:]) // 8

@@ -33,7 +33,9 @@ class Preset(Recipe):
 
     def announced(self, path: str, matrix: Tensor) -> Scheme | None:
         scheme = self.choose(path, matrix) if _LARGE.fullmatch(path) and is_linear(path, matrix) else None
-        return scheme if scheme and scheme.encoding.holds(matrix.shape[-1]) else None
+        # Other programs need an expert's three matrices in one format, and `down` has the sides swapped.
+        lengths = matrix.shape if _EXPERT.search(matrix.name) else matrix.shape[-1:]
+        return scheme if scheme and all(map(scheme.encoding.holds, lengths)) else None
 
     def quantization_config(self, matrices: Iterable[Tensor], floats: Iterable[Any]) -> dict[str, Any]:
         """Returns compressed-tensors' section of a config, for a checkpoint with these tensors.
@@ -66,7 +68,7 @@ def _w4a8(config: ModelConfig) -> Preset:
 
     def choose(path: str, matrix: Tensor) -> Scheme:
         is_narrow = _EXPERT.search(matrix.name) if has_experts else ".feed_forward." in path
-        packs = not (matrix.shape[0] % 2 or matrix.shape[1] % ROW_PARALLEL_RUNS)
+        packs = not any(size % ROW_PARALLEL_RUNS for size in matrix.shape)
         return scheme_for("W4A8_DYNAMIC" if is_narrow and packs else "W8A8_DYNAMIC", matrix.name)
 
     return Preset(choose)

@@ -82,7 +82,7 @@ class Scheme:
             return packing.read(tensors, rows, columns)
         inputs = range(2 * columns.start, min(2 * columns.stop, shape[-1]))
         if not self.encoding.reordered:
-            return pack_int4(packing.read(tensors, rows, inputs))
+            return packing.read_int4(tensors, rows, inputs)
         order = self.packings["order"].read(tensors, range(1), inputs)[0]
         return pack_int4(packing.read(tensors, rows, range(shape[-1])).take(order, axis=1))
 

@@ -18,6 +18,7 @@ from huggingface_hub import constants, errors
 import hla_jax
 from hla_jax.checkpoint import bucket
 from hla_jax.checkpoint.conversion import convert
+from hla_jax.checkpoint.quantising import quantize
 
 from support.checkpoints import load_small
 from support.conversions import files_of, write_tiny
@@ -178,3 +179,12 @@ def test_urls_that_name_no_checkpoint(objects, source):
     ):
         with pytest.raises(hla_jax.CheckpointError, match=phrase):
             call()
+
+
+def test_modelslims_files_go_through_a_bucket_with_their_rotation(objects, source, tmp_path):
+    quantised = quantize(source, tmp_path / "quantised", "w4a8").destination
+    (quantised / "optional").mkdir()
+    safetensors.numpy.save_file({"global_rotation": np.eye(16)}, quantised / "optional/quarot.safetensors")
+    convert(quantised, URL, "safetensors")
+    same_weights(loaded(URL), loaded(quantised))
+    assert files_of(convert(URL, tmp_path / "back", "safetensors").destination) == files_of(quantised)

@@ -10,31 +10,14 @@ import pytest
 import hla_jax
 from hla_jax.checkpoint import gathering
 from hla_jax.checkpoint.conversion import convert
-from hla_jax.checkpoint.description import describe_model
-from hla_jax.checkpoint.formats import read_contents
-from hla_jax.checkpoint.planning import plan_weights
-from hla_jax.checkpoint.reading import read_weights
-from hla_jax.checkpoint.saving import origin_of, save_model
-from hla_jax.families import read_release
-from hla_jax.files import read_json
+from hla_jax.checkpoint.saving import save_model
 from hla_jax.layers.weights import named_weights
 
 from support.checkpoints import copy_of, editing_json, editing_tensors, golden, load_small, read_tensors
 from support.conversions import cut_into, files_of, names_in, no_file_larger_than, write_tiny
 from support.family_cases import committed
 from support.meshes import needs_devices
-from support.weights import same_weights, split, weights_of
-
-
-def loaded(folder, place=None):
-    """A model with its origin, and no engine."""
-    release, contents = read_release(read_json(folder / "config.json")), read_contents(folder)
-    model = describe_model(release, found=contents.tensors)
-    plan = plan_weights(release, model, contents.tensors, folder)
-    for weight in plan:
-        weight.variable.set_metadata(unpadded_shape=weight.variable.get_value().shape)
-    read_weights(plan, False, place)
-    return origin_of(release, folder, contents, release.config, False), model
+from support.weights import loaded, same_weights, split, weights_of
 
 
 def values_of(model):
