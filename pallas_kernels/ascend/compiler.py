@@ -44,6 +44,7 @@ _ATTEMPTS = (
 _MATH = {f"__nv_{name}f": name for name in ("exp", "exp2", "log", "log1p", "sqrt", "rsqrt", "tanh")}
 _MATH["__nv_fabsf"] = "absf"
 _OVERFLOW = re.compile(r"(\w+) overflow, requires (\d+) bits while (\d+) bits available")
+_OUT_OF_FLAGS = "eventIds expected to not be empty"  # double buffers also take flags between a unit's pipes
 
 
 class CompileError(BackendError):
@@ -132,7 +133,7 @@ def _to_hivm(linalg: str, chip: str) -> cache.Entry:
         places = f"--save-temps={folder}", "-o", folder / "kernel"
         for attempt in _ATTEMPTS:
             done = tools.run(tools.COMPILER, source, f"--target={chip}", *_OPTIONS, *attempt, *places)
-            if not _overflow(done.stderr):
+            if not _overflow(done.stderr) and _OUT_OF_FLAGS not in done.stderr:
                 break
         # Without `hivmc` the compiler always reports failure, so check for its output file.
         if not (result := folder / "module.hivm.opt.mlir").exists():

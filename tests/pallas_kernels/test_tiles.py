@@ -28,7 +28,7 @@ from support.operators import (
     small_integers,
     visible_rows,
 )
-from support.quantised import fitting, weight
+from support.quantised import draw_experts, fitting, weight
 
 
 def kernels_of(function, *arguments):
@@ -130,6 +130,18 @@ def test_stacks_of_two_to_four_gibibytes_are_read_in_pairs_of_bytes(backend, sto
     left_to_xla = (chip, stored) == ("ascend", "nvfp4")
     assert [pairs in call.inputs for call in calls] == ([] if left_to_xla else [True])
     close(product(backend=backend), product(backend="reference"))
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_a_step_of_eight_products_compiles_although_double_buffers_run_out_of_flags(monkeypatch):
+    rng = np.random.default_rng(6)
+    stacks, _ = draw_experts(rng, "int4-128-zero", 1, 1024, 128)
+    readers = importlib.import_module("pallas_kernels.matmul.tile_weights")
+    monkeypatch.setattr(readers, "BEYOND_BYTE_OFFSETS", [stacks[0].packed.size])
+    arrays = normal(rng, 20, 1024), *(stack[0] for stack in stacks)
+    mlp = functools.partial(pk.gated_mlp, *arrays, activation=pk.Activation())
+    close(mlp(backend="ascend:simulate"), mlp(backend="reference"))
 
 
 @every_tiled
