@@ -33,7 +33,7 @@ from support.quantised import (
 BYTES = np.arange(256, dtype=np.uint8)
 
 
-@every_backend
+@every_backend_native_first
 @pytest.mark.parametrize("stored", [*PACKED_BY_ROWS, "int8-odd", "int4-odd"])
 def test_bfloat16_inputs_meet_unrounded_weights(backend, stored):
     """Weights rounded to BF16 would be off by 100 times the tolerance. The last tiles are partial."""
