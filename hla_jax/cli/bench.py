@@ -180,10 +180,10 @@ def _shape_settings(
         raise ConfigError(f"{option} does not apply to {others[0]}; name some of {', '.join(SHAPES)}")
     if commands and not peers:
         raise ConfigError("--llama-bench has no effect with --no-peers")
-    if commands and not importlib.util.find_spec("gguf"):
-        raise ConfigError("--llama-bench needs the package gguf, which comes with the `bench` extra")
     for command in commands:
         LlamaBench(command)
+    if commands and not importlib.util.find_spec("gguf"):
+        raise ConfigError("--llama-bench needs the package gguf, which comes with the `bench` extra")
     return (
         dtype if dtype == "auto" else arithmetic_dtype(dtype, on_cpu=True),
         "int8" if rounds_activations(activations) else None,

@@ -27,6 +27,9 @@ every_tiled = pytest.mark.parametrize("backend", TILED)
 needs_compiler = pytest.mark.skipif(bool(tools.problem()), reason=tools.problem())
 needs_native = pytest.mark.skipif(bool(pk.backend_problem("native")), reason="no native kernels")
 every_native = pytest.mark.parametrize("backend", NATIVE)
+every_instruction_set = pytest.mark.parametrize(
+    "backend", [name for name in pk.BACKENDS if name.startswith("native:") and not pk.backend_problem(name)]
+)
 main_backends = pytest.mark.parametrize("backend", ["reference", "xla", _backend("native")])
 
 # In plain JAX, each shape of a whole model takes ten seconds or more to compile.
@@ -34,7 +37,7 @@ _XLA, _REFERENCE = (_backend(name, pytest.mark.slow) for name in ("xla", "refere
 every_backend_native_first = pytest.mark.parametrize("backend", [*NATIVE, _XLA, _REFERENCE, *TILED, *TPU])
 engine_backends = pytest.mark.parametrize("backend", [_backend("native"), *ON_DEVICE, _XLA, _REFERENCE])
 fast_engine_backends = pytest.mark.parametrize("backend", [_backend("native"), *ON_DEVICE, _XLA])
-_INSTRUCTION_SETS = [name for name in pk.BACKENDS if name.startswith("native:")]
+_INSTRUCTION_SETS = [each.values[0] for each in NATIVE]
 _FASTEST = [name for name in _INSTRUCTION_SETS if not pk.backend_problem(name)][-1:]
 _NATIVE_ENGINES = [_backend(name, *[pytest.mark.slow] * (name not in _FASTEST)) for name in _INSTRUCTION_SETS]
 every_engine_backend = pytest.mark.parametrize("backend", [*_NATIVE_ENGINES, *ON_DEVICE, _XLA, _REFERENCE])

@@ -36,7 +36,7 @@ def hollow(demo_folder, monkeypatch):
     llm = load_small(demo_folder, step_tokens=512, page_size=256, device_tokens=2048)
     core = llm.engine._core
 
-    def finish(chunks, output):
+    def finish(chunks, output, may_run_ahead):
         for chunk in chunks:
             chunk.request.done = chunk.stop == len(chunk.request.tokens)
             core._scheduler.publish(chunk)

@@ -2,14 +2,18 @@
 
 import json
 import shutil
+import sys
 import types
 
 import pytest
 
+from hla_jax.checkpoint.description import describe_model
 from hla_jax.errors import CapacityError, HlaError
 from hla_jax.families import presets, read_release
 from hla_jax.families.layout import Tensor
+from hla_jax.layers.quantised import round_activations
 from hla_jax.tools.bench import conversion, plots, speed, startup, towers, weights, work
+from hla_jax.tools.bench.llama_bench import LlamaBench
 from hla_jax.tools.bench.settings import Settings
 
 from support.checkpoints import changed
@@ -22,11 +26,70 @@ def test_work_per_token_of_kimi_linear_cut():
     attention = width * (32 * 192 + 576 + wide) + 512 * 32 * 256
     layers = 3 * kda + attention + 3 * width * 9216 + 3 * (9 * 3 * width * 1024 + 32 * width)
     states, latents = 3 * wide * 128, 576
-    release = read_release(presets.kimi_linear_cut())
-    expected = 2 * (layers + 16384 * width) + 4 * (states + 1000 * latents)
-    assert work.decode_bytes(release, 1000) == pytest.approx(expected, rel=2e-3)
+    model = describe_model(read_release(presets.kimi_linear_cut()), dtype="bfloat16")
+    expected = 4 * (layers + 16384 * width + states) + 2 * 1000 * latents  # described weights are float32
+    assert work.decode_bytes(model, 1000) == pytest.approx(expected, rel=1e-3)
     expected = 2 * (1000 * (layers + 3 * states) + 500_500 * 32 * (576 + 512) + 16384 * width)
-    assert work.prefill_operations(release, 1000) == pytest.approx(expected, rel=2e-3)
+    assert work.prefill_operations(model, 1000) == pytest.approx({"bfloat16": expected}, rel=2e-3)
+
+    packed = describe_model(read_release(presets.kimi_linear_cut(mxfp4=True)), dtype="bfloat16")
+    round_activations(packed)
+    experts = 3 * 8 * 3 * width * 1024
+    assert work.prefill_operations(packed, 1000)["int8"] == 2 * 1000 * experts
+    assert work.decode_bytes(model, 1) - work.decode_bytes(packed, 1) == (4 - 17 / 32) * experts
+
+
+def llama_bench_program(folder, usage):
+    """Answers as the real ones do, with a speed that is the sum of the numbers that it was given."""
+    (program := folder / "llama bench").write_text(
+        f"""#!{sys.executable}
+import json, re, sys
+if "--help" in sys.argv:
+    sys.exit(print("--n-prompt {usage}"))
+if "missing" in sys.argv:
+    sys.exit("error: failed to load model")
+tests = " ".join(sys.argv[sys.argv.index("-p") :])
+print(json.dumps([{{"build_commit": tests, "avg_ts": sum(map(int, re.findall("[0-9]+", tests)))}}]))
+"""
+    )
+    program.chmod(0o755)
+    return str(program)
+
+
+@pytest.mark.parametrize(("usage", "decode"), [("--n-depth", "-n 4 -d 30"), ("-gp", "-n 0 -gp 30,4")])
+def test_each_kind_of_llama_bench_decodes_after_the_prompt(tmp_path, usage, decode):
+    path = llama_bench_program(tmp_path, usage)
+    for program in LlamaBench(path), LlamaBench(f"'{path}' -rtr 1"):
+        assert program.speed("model", 30, 4) == {"prefill": 30, "decode": 34}
+        assert program.version == f"-p 0 {decode}"
+    with pytest.raises(HlaError, match="failed to load model"):
+        program.speed("missing", 30, 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("depth", "--dtype", "bfloat16"), "--dtype does not apply to depth"),
+        (("smollm2", "--dtype", "int8"), "dtype"),
+        (("smollm2", "--quantize", "q4"), "--quantize"),
+        (("smollm2", "--activations", "fp8"), "activations must be"),
+        (("smollm2", "--no-peers", "--llama-bench", "true"), "no effect"),
+        (("smollm2", "--llama-bench", "/no/such/program"), "does not start with a program"),
+        (("smollm2", "--llama-bench", "true"), "is not a llama-bench program"),
+    ],
+)
+def test_bad_options_of_the_shapes_are_refused_before_any_work(hla, arguments, message):
+    assert message in hla("bench", *arguments, status=2).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", [None, "w8a8", "int4"])
+def test_llama_cpp_runs_the_qwen_that_we_are_timed_on(tmp_path, quantize):
+    pytest.importorskip("llama_cpp")
+    narrow = {"hidden_size": 128, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    shape = speed.Shape(changed(presets.qwen35_cut(), narrow), (speed.LLAMA_CPP,))
+    report = speed.measure_speed(shape, Settings(32, 2, 1, quantize=quantize), tmp_path, print)
+    assert report["contenders"][speed.LLAMA_CPP]["logit_correlation"] > 0.995
 
 
 @pytest.mark.slow

@@ -158,7 +158,8 @@ def test_every_operator_has_a_case_and_no_two_share_a_name():
     assert len(set(names)) == len(names)
     packages = "kda", "select", "attention", "sparse", "matmul", "residual"
     members = [vars(importlib.import_module(f"pallas_kernels.{name}")).values() for name in packages]
-    operators = {each.name for values in members for each in values if isinstance(each, Operator)}
+    # A `NativeOperator` has no kernel on any device.
+    operators = {each.name for values in members for each in values if type(each) is Operator}
     assert operators - {name.partition(":")[0] for name in names} == {"block_attention"}
     assert "attention: blocks, decode, float32" in names
 

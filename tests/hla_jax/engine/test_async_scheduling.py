@@ -1,0 +1,99 @@
+"""Decode steps that start before the host has read the last one's tokens must change no result."""
+
+import pytest
+
+import hla_jax
+from hla_jax.engine.compile_count import CompilationCounter
+
+from support.checkpoints import load_small, random_ids
+
+PROMPTS = [random_ids(seed, length) for seed, length in enumerate([21, 5, 12])]
+SAMPLED = {"max_new_tokens": 30, "temperature": 1.0, "seed": 1, "logprobs": 5, "ignore_eos": True}
+
+
+@pytest.fixture
+def both(demo_folder):
+    return [load_small(demo_folder, page_size=8, async_scheduling=wanted) for wanted in (True, False)]
+
+
+@pytest.fixture
+def steps_ahead(both, monkeypatch):
+    """The number of sequences in each step that the first model has started ahead."""
+    runner, sizes = both[0].engine._core.runner, []
+    execute = runner.execute
+
+    def counting(chunks, *arguments, sampled=None, **options):
+        sizes.extend([len(chunks)] * (sampled is not None))
+        return execute(chunks, *arguments, sampled=sampled, **options)
+
+    monkeypatch.setattr(runner, "execute", counting)
+    return sizes
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.tokens, ours.cached_tokens) == (theirs.tokens, theirs.cached_tokens)
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_most_steps_run_ahead_and_give_the_same_replies(both, steps_ahead, count):
+    assert_same(*(llm.generate(PROMPTS[:count], **SAMPLED) for llm in both))
+    assert len(steps_ahead) > (20 if count == 1 else 5) and set(steps_ahead) == {count}
+    assert both[0].stats == both[1].stats
+
+
+def test_a_token_computed_past_a_stop_reaches_no_later_request(both, steps_ahead):
+    reply = both[1].generate(PROMPTS[0], **SAMPLED).tokens
+    both[1].clear_prefixes()
+    last = next(n for n in range(12, 30) if reply[n] not in reply[:n] and 0 < (21 + n) % 8 < 7)
+    results = []
+    for llm in both:
+        llm.engine.stop_ids = {reply[last]}
+        stopped = llm.generate(PROMPTS[0], **SAMPLED | {"ignore_eos": False})
+        assert len(llm.engine._core._in_flight) == (llm is both[0])
+        results.append([stopped, llm.generate(PROMPTS[0] + reply[:last] + [7] * 9, **SAMPLED)])
+    assert_same(*results)
+    assert results[0][0].finish_reason == "stop" and results[0][1].cached_tokens >= 32
+
+
+def test_requests_join_and_leave_while_a_step_is_ahead(both):
+    results = []
+    for engine in (llm.engine for llm in both):
+        ids = [engine.submit(prompt, **SAMPLED) for prompt in ([1, 2], [3, 4, 5])]
+        engine.step()
+        assert [len(step.chunks) for step in engine._core._in_flight] == [2] * (engine is both[0].engine)
+        engine.abort(ids[1])
+        ids[1] = engine.submit(PROMPTS[1], **SAMPLED)
+        done = {}
+        while engine.busy:
+            done |= {event.request_id: event.completion for event in engine.step()}
+        results.append([done[each] for each in ids])
+    assert_same(*results)
+    assert both[0].stats.held_pages == 0
+
+
+def test_a_session_and_a_penalty_wait_for_each_token(both, steps_ahead):
+    """A session keeps its state after the last token, and a penalty depends on that token."""
+    results = []
+    for llm in both:
+        session = llm.session()
+        turns = [session.generate(prompt, **SAMPLED) for prompt in PROMPTS[:2]]
+        results.append([*turns, llm.generate(PROMPTS[2], repetition_penalty=1.5, **SAMPLED)])
+    assert_same(*results)
+    assert not steps_ahead
+
+
+@pytest.mark.slow
+def test_warm_up_compiles_the_steps_that_run_ahead(both, steps_ahead):
+    both[0].warm_up()
+    counter, steps_ahead[:] = CompilationCounter(), []
+    for count in (1, 3):
+        both[0].generate(PROMPTS[:count], max_new_tokens=6, ignore_eos=True)
+    assert set(steps_ahead) == {1, 3} and counter.count == 0
+
+
+def test_it_is_off_for_tiny_models_and_takes_only_a_flag(demo):
+    assert not demo.engine._core.runner.can_run_ahead
+    with pytest.raises(hla_jax.ConfigError, match="async_scheduling must be True, False or None"):
+        hla_jax.EngineConfig(async_scheduling="yes")
