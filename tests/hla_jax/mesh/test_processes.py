@@ -8,6 +8,7 @@ import pytest
 from support.checkpoints import golden, within
 from support.family_cases import committed
 from support.process import HEARTBEAT_SECONDS, two_processes
+from support.stored_schemes import write_pair
 from support.weights import same_weights, weights_of
 
 LOAD = """
@@ -85,6 +86,15 @@ def test_the_first_saves_the_parts_of_both_and_both_hear_of_a_refusal(tmp_path):
     with two_processes(program + SAVE_TWICE.format(path=str(tmp_path / "saved"))) as processes:
         assert all("saved exists" in report_of(process)["refusal"] for process in processes)
     same_weights(weights_of(tmp_path / "saved"), weights_of(committed("glm-fp8")[0]))
+
+
+@pytest.mark.slow
+def test_the_first_packs_again_the_codes_that_both_hold(tmp_path):
+    packed, _ = write_pair(tmp_path, "llama", "gptq-v2-desc-act")
+    program = LOAD.format(case=f"({str(packed)!r}, committed('llama')[1])", mesh="pp=2,tp=2")
+    with two_processes(program + SAVE_TWICE.format(path=str(tmp_path / "saved"))) as processes:
+        list(map(report_of, processes))
+    same_weights(weights_of(tmp_path / "saved"), weights_of(packed))
 
 
 SESSION_ON_DISK = """
