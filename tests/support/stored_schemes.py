@@ -32,7 +32,9 @@ MODELS = {
     | {"model_type": "qwen3_5_moe_text", "hidden_size": 64, "linear_value_head_dim": 16}
     | {"num_experts": 3, "num_experts_per_tok": 2}
     | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 96},
-    "kimi-k3.1": changed(tiny_config(4), {"text_config.quantization_config": None, "text_config.q_lora_rank": 64}),
+    "kimi-k3.1": changed(
+        tiny_config(4), {"text_config.quantization_config": None, "text_config.q_lora_rank": 64}
+    ),
     "glm": changed(GLM, {f"text_config.{key}": size for key, size in _GLM_SIZES.items()})
     | {"model_type": "glm5_next"},
 }
@@ -118,7 +120,12 @@ def _nvfp4(modelopt, rng, shape):
     scale, groups = _scales(rng, shape, 16, 3 * whole, FP8)
     values = values * np.float64(scale)[:, groups] * whole
     if modelopt:
-        return {"weight": packed, "weight_scale": scale, "weight_scale_2": whole, "input_scale": F32(3)}, values
+        return {
+            "weight": packed,
+            "weight_scale": scale,
+            "weight_scale_2": whole,
+            "input_scale": F32(3),
+        }, values
     scales = {"weight_global_scale": F32([1 / whole]), "input_global_scale": F32([3])}
     return {"weight_packed": packed, "weight_scale": scale, **scales}, values
 
@@ -154,7 +161,12 @@ def _awq(rng, shape):
 def _gptq(version, group, asymmetric, shuffled, rng, shape):
     codes, scale, zero, groups, values = _integers(rng, shape, 4, group, asymmetric, np.float16, shuffled)
     zeros = _words((zero.T + 8 - (version == 1)) % 16)
-    return {"qweight": _words(codes + 8).T, "qzeros": zeros, "scales": scale.T, "g_idx": np.int32(groups)}, values
+    return {
+        "qweight": _words(codes + 8).T,
+        "qzeros": zeros,
+        "scales": scale.T,
+        "g_idx": np.int32(groups),
+    }, values
 
 
 def _dynamic(group, asymmetric, rng, shape):
@@ -166,7 +178,12 @@ def _static(rng, shape):
     codes, scale, _, _, values = _integers(rng, shape, 8, None)
     inputs = {"input_scale": F32([0.03]), "input_offset": F32([5])}
     product = np.int64((scale[:, 0] * inputs["input_scale"]).view(np.int32))
-    return {"weight": codes, "deq_scale": product, "quant_bias": np.int32(-5 * codes.sum(1)), **inputs}, values
+    return {
+        "weight": codes,
+        "deq_scale": product,
+        "quant_bias": np.int32(-5 * codes.sum(1)),
+        **inputs,
+    }, values
 
 
 def _w4a8(group, packed, rng, shape):
