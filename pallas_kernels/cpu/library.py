@@ -68,12 +68,16 @@ class Library:
             handler = jax.ffi.pycapsule(getattr(self.symbols, f"hla_{kernel}"))
             jax.ffi.register_ffi_target(target, handler, platform="cpu")
             self._registered.add(target)
-        typed = {
-            key: np.float32(value) if isinstance(value, float) else np.array(value, np.int64)[()]
-            for key, value in attributes.items()
-        }
         call = jax.ffi.ffi_call(target, results, vmap_method="sequential", input_output_aliases=aliases)
-        return call(*arguments, **typed)
+        return call(*arguments, **typed_attributes(attributes))
+
+
+def typed_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Gives attributes the types that the kernels take: float32, and otherwise int64."""
+    return {
+        key: np.float32(value) if isinstance(value, float) else np.array(value, np.int64)[()]
+        for key, value in attributes.items()
+    }
 
 
 @functools.cache

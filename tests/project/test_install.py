@@ -1,15 +1,12 @@
 """Ways to install, each used from outside the checkout."""
 
 import os
-import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 import zipfile
-from pathlib import Path
 
-import jax
 import pytest
 
 from support.checkpoints import ROOT, golden
@@ -66,25 +63,3 @@ def test_without_a_compiler_it_installs_and_says_so_once(tmp_path):
     remarks = generate(tmp_path)
     assert "xla backend" in remarks
     assert remarks.count(SLOWER_PATH) == 1
-
-
-def test_the_portable_kernels_and_the_ascend_launcher_build_for_aarch64(tmp_path):
-    if not (compiler := shutil.which("aarch64-linux-gnu-g++")):
-        pytest.skip("no cross compiler")
-    source, library = tmp_path / "all.cc", tmp_path / "kernels.so"
-    source.write_text("".join(f'#include "{file}"\n' for file in sorted(ROOT.glob("pallas_kernels/*/*.cc"))))
-    headers = "-I", ROOT, "-isystem", Path(jax.ffi.include_dir())
-    run(
-        compiler,
-        "-std=c++17",
-        "-O2",
-        "-shared",
-        "-fPIC",
-        "-Wl,--no-undefined",
-        *headers,
-        source,
-        "-o",
-        library,
-        "-ldl",
-    )
-    assert library.read_bytes()[18:20] == (183).to_bytes(2, "little")  # ELF's number for the machine

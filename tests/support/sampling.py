@@ -14,6 +14,7 @@ LONG_SUITES = [
     "hla_jax/planning/test_compiling.py",
     "hla_jax/server/test_programs.py",
     "hla_jax/tools/*",
+    "pallas_kernels/test_aarch64.py",
     "project/test_install.py",
 ]
 
@@ -36,8 +37,8 @@ SUITES_OF = {
     "pallas_kernels/sparse/*": ["pallas_kernels/test_select.py"],
     "pallas_kernels/tiles/*": ["pallas_kernels/*"],
     "pallas_kernels/ascend/*": ["pallas_kernels/*", "hla_jax/test_npu.py"],
-    "pallas_kernels/*/*.cc": ["project/test_install.py"],
-    "pallas_kernels/*/*.h": ["project/test_install.py"],
+    "pallas_kernels/*/*.cc": ["project/test_install.py", "pallas_kernels/test_aarch64.py"],
+    "pallas_kernels/*/*.h": ["project/test_install.py", "pallas_kernels/test_aarch64.py"],
     "CMakeLists.txt": ["project/test_install.py"],
     "pyproject.toml": ["project/test_install.py"],
     "README.md": ["project/test_examples.py"],
