@@ -5,142 +5,17 @@
 // result does not depend on its batch.
 #pragma once
 
-#include "pallas_kernels/matmul/word_panels.h"
+#include "pallas_kernels/matmul/word_tiles.h"
 
 namespace hla::matmul {
 
 // Up to this many rows a product is bound by memory. It then streams kLanes rows of weights at a time.
-constexpr Index kMostStreamedRows = 12;
+constexpr Index kMostStreamedRows = 12, kLongRowBytes = 2048;
 constexpr Index kPanelWords = 256, kStreamedScales = 2048;  // inputs of a panel, and of the scales of a stream
-
-// Vectors from one row of sums to the next. A constant keeps addresses out of registers, and a spare line spreads the
-// rows over the cache's sets.
-constexpr Index kSumStride = (kBlockColumns + 16) / kLanes;
-
-// Prefetches part of each of a run of rows, a few lines at a time.
-class RowPrefetcher {
- public:
-  RowPrefetcher() = default;
-  RowPrefetcher(const uint8_t* first, Index rows, Index row_bytes, Index bytes, Index calls)
-      : row_(first), rows_(rows), row_bytes_(row_bytes), bytes_(bytes) {
-    lines_ = ceil_div(rows * ceil_div(bytes, kLineBytes), calls);
-  }
-
-  HLA_INLINE void some() {
-    for (Index line = 0; line < lines_ && rows_ > 0; ++line) {
-      __builtin_prefetch(row_ + at_, 0, 2);
-      if ((at_ += kLineBytes) >= bytes_) at_ = 0, row_ += row_bytes_, --rows_;
-    }
-  }
-
- private:
-  const uint8_t* row_ = nullptr;
-  Index rows_ = 0, row_bytes_ = 0, bytes_ = 0, at_ = 0, lines_ = 0;
-};
-
-// Packed weights: [words, vectors], and for a quantised format [segments, vectors] of scales and negated zero points.
-struct Panel {
-  const Bits* words;
-  const Vec *scales, *zeros;
-  Index word_count, segment_words;
-};
-
-// The sums of one segment, for a tile of rows and vectors of outputs.
-template <class Dot, int Rows, int Vectors>
-struct SegmentSums {
-  using Chunk = InputChunk<Dot::kValuesPerWord>;
-  static constexpr bool kIsInt8 = Dot::kValuesPerWord == 4;
-  typename Dot::Sum sums[Rows][Vectors];
-
-  // Starts segment `nth` of the rows' chunks `x`.
-  HLA_INLINE void start(const Chunk* x, Index nth) {
-    for_each([&](int r, int v) { sums[r][v] = typename Dot::Sum{} + (kIsInt8 ? x[r].starts[nth] : 0); });
-  }
-
-  // Adds the scaled sums to total(r, v), and moves the panel on to the next segment's scales.
-  template <class Total>
-  HLA_INLINE void finish(const Chunk* x, Index nth, Panel& panel, Total total) const {
-    const auto sum = [&](int r, int v) { return __builtin_convertvector(sums[r][v], Vec); };
-    if (!kIsInt8 && !panel.scales) return for_each([&](int r, int v) { total(r, v) += sum(r, v); });
-    Vec scales[Vectors];
-    std::copy_n(panel.scales, Vectors, scales);
-    const auto add = [&](int r, int v, Vec value) {
-      total(r, v) = fma(value, kIsInt8 ? scales[v] * x[r].scale : scales[v], total(r, v));
-    };
-    if (panel.zeros) {
-      for_each([&](int r, int v) { add(r, v, fma(panel.zeros[v], splat(x[r].sums[nth]), sum(r, v))); });
-      panel.zeros += Vectors;
-    } else {
-      for_each([&](int r, int v) { add(r, v, sum(r, v)); });
-    }
-    panel.scales += Vectors;
-  }
-
-  template <class Body>
-  static HLA_INLINE void for_each(Body body) {
-    for_each_cell<Rows, Vectors>(body);
-  }
-};
-
-// Adds the product of a tile of rows with a panel to `out`, whose rows are kSumStride apart.
-template <class Dot, int Rows, int Vectors>
-void add_tile(const InputChunk<Dot::kValuesPerWord>* __restrict x, Panel panel, Vec* __restrict out,
-              RowPrefetcher& ahead) {
-  constexpr Index kChunkWords = kChunk / Dot::kValuesPerWord;
-  constexpr bool kFitsTwice = 2 * Rows * Vectors <= kRegisters * 3 / 4;
-  Vec totals[Rows * Vectors];
-  const auto total = [&](int r, int v) -> Vec& { return kFitsTwice ? totals[r * Vectors + v] : out[r * kSumStride + v]; };
-  if (kFitsTwice) for_each_cell<Rows, Vectors>([&](int r, int v) { total(r, v) = out[r * kSumStride + v]; });
-  for (Index left = panel.word_count; left > 0; left -= kChunkWords, x += Dot::kTileRows) {
-    if (Vectors > 1) ahead.some();
-    const Index end = std::min(left, kChunkWords);
-    for (Index at = 0, nth = 0; at < end; at += panel.segment_words, ++nth) {
-      SegmentSums<Dot, Rows, Vectors> segment;
-      segment.start(x, nth);
-      const Index words = std::min(panel.segment_words, end - at);
-      accumulate_words<Dot>(segment.sums, x->words + at, sizeof *x, panel.words, words);
-      panel.words += words * Vectors;
-      segment.finish(x, nth, panel, total);
-    }
-  }
-  if (kFitsTwice) for_each_cell<Rows, Vectors>([&](int r, int v) { out[r * kSumStride + v] = total(r, v); });
-}
-
-// Does what pack_rows and add_tile do for one row of activations, but keeps the words in registers. It starts at byte
-// `at` of the weights' rows, and takes only the scales and the counts from `panel`.
-template <class Dot, class Unpacker>
-void add_row(const InputChunk<Dot::kValuesPerWord>* x, const Weights& weights, const Unpacker& given, LaneRows rows,
-             Index at, Panel panel, Vec& out) {
-  constexpr Index kChunkWords = kChunk / Dot::kValuesPerWord, kLeastWords = kLeastSegment / Dot::kValuesPerWord;
-  constexpr int kStepWords = kLanes * Unpacker::kWords;
-  // Only nibbles come with short segments in BF16.
-  constexpr int kWordsPerCheck = std::is_same_v<Unpacker, Bfloat16Words> ? kStepWords : kLeastWords;
-  const Unpacker unpacker = given;
-  const uint8_t* data = weights.data;
-  SegmentSums<Dot, 1, 1> segment;
-  segment.start(x, 0);
-  Vec total = out;
-  Index left = panel.word_count, word = 0, nth = 0, until_end = std::min(left, panel.segment_words);
-  for (const Index row_bytes = weights.row_bytes;; at += kVectorBytes) {
-    Vec stored[kLanes];
-    load_transposed<true>(data, row_bytes, rows, at, stored);
-    _Pragma("GCC unroll 64") for (int i = 0; i < kStepWords; ++i) {
-      const Bits w = unpacker.word((Bits)stored[i / Unpacker::kWords], i % Unpacker::kWords);
-      segment.sums[0][0] = Dot::add(segment.sums[0][0], w, x->words[word + i] + Bits{});
-      if ((i + 1) % kWordsPerCheck || (until_end -= kWordsPerCheck) > 0) continue;
-      segment.finish(x, nth++, panel, [&](int, int) -> Vec& { return total; });
-      if ((left -= panel.segment_words) <= 0) return void(out = total);
-      until_end = std::min(left, panel.segment_words);
-      if (i + 1 == kStepWords && word + kStepWords == kChunkWords) x += Dot::kTileRows, word = -kStepWords, nth = 0;
-      segment.start(x, nth);
-    }
-    word += kStepWords;
-  }
-}
 
 // A thread's working memory, which all formats share.
 struct WordMemory {
-  Scratch inputs, panel;
+  Scratch inputs, panel, long_rows;
   std::array<Index, 4> held_inputs{-1};
 
   static WordMemory& own() {
@@ -170,7 +45,7 @@ class WordProduct {
   // Adds the outputs of `columns` rows of weights, from `first` on, to `out`.
   void add_to(Vec* out, Index first, Index columns) const {
     if (rows_ <= kMostStreamedRows) {
-      for (Index c = 0; c < columns; c += kLanes) stream({first + c, columns - c}, out + c / kLanes);
+      for (Index c = stream_long_rows(out, first, columns); c < columns; c += kLanes) stream({first + c, columns - c}, out + c / kLanes);
       return;
     }
     for (Index begin = 0; begin < weights_.inputs; begin += kPanelInputs) {
@@ -199,6 +74,21 @@ class WordProduct {
   static constexpr Index kPanelInputs = kPanelWords * Dot::kValuesPerWord, kPanelColumns = kVectors * kLanes;
 
   static Index bytes(Index inputs) { return inputs * 4 / (Dot::kValuesPerWord * Unpacker::kWords); }
+
+  // Returns how many of the columns it has done.
+  Index stream_long_rows(Vec* out, Index first, Index columns) const {
+    Index done = 0;
+    if constexpr (Unpacker::kWords == 1) {
+      const bool suits = weights_.inputs % kChunk == 0 && weights_.row_bytes >= kLongRowBytes;
+      if (rows_ > 1 || columns < kLanes || !suits || (scales_ && weights_.groups > 1)) return 0;
+      const LongRows<Dot, Unpacker> rows(x_, chunks_, WordMemory::own().long_rows);
+      for (; done + kLanes <= columns; done += kLanes) {
+        if (scales_) pack_scales(weights_, {first + done, kLanes}, 0, kChunk, kChunk, scales_, zeros_, 1);
+        rows.add(weights_.data + (first + done) * weights_.row_bytes, panel(0, kChunk, 0), out[done / kLanes]);
+      }
+    }
+    return done;
+  }
 
   // Takes a chunk at a time, so that arithmetic and the wait for memory overlap.
   void stream(LaneRows rows, Vec* out) const {

@@ -37,7 +37,7 @@ def assert_right_and_alike_in_any_batch(backend, x, matrix, expected):
 
 
 @every_instruction_set
-@pytest.mark.parametrize(("outputs", "inputs"), [(7, 10), (83, 2150)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(7, 10), (83, 2150), (37, 2304)])
 def test_bfloat16_products(backend, outputs, inputs):
     rng = np.random.default_rng(0)
     for stored in IN_BFLOAT16:
@@ -47,7 +47,7 @@ def test_bfloat16_products(backend, outputs, inputs):
 
 
 @every_instruction_set
-@pytest.mark.parametrize(("outputs", "inputs"), [(7, 10), (83, 2150)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(7, 10), (83, 2150), (37, 2304)])
 def test_int8_products(backend, outputs, inputs):
     rng = np.random.default_rng(1)
     for stored in IN_INT8:
