@@ -12,7 +12,7 @@ from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, format_name, quantized
 from pallas_kernels.matmul.int8_inputs import rounds_inputs
 
-WAVE_VALUES = 1 << 22  # an MLP's hidden activations that are held at once
+WAVE_VALUES = 1 << 21  # an MLP's hidden activations that are held at once
 BLOCK_ROWS = 264  # the most rows in one block of a kernel
 _LEAST_GROUP = 16  # BF16 and INT8 arithmetic need groups that are multiples of this, or whole rows
 # In the order of `Format` in weights.h.

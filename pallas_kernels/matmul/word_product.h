@@ -11,7 +11,8 @@ namespace hla::matmul {
 
 // Up to this many rows a product is bound by memory. It then streams kLanes rows of weights at a time.
 constexpr Index kMostStreamedRows = 12, kLongRowBytes = 2048;
-constexpr Index kPanelWords = 256, kStreamedScales = 2048;  // inputs of a panel, and of the scales of a stream
+constexpr Index kPanelWords = 128;       // of each output; a panel then fits the L1 cache
+constexpr Index kStreamedScales = 2048;  // inputs whose scales are packed at once
 
 // A thread's working memory, which all formats share.
 struct WordMemory {

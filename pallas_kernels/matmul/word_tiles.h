@@ -20,7 +20,7 @@ class RowPrefetcher {
 
   HLA_INLINE void some() {
     for (Index line = 0; line < lines_ && rows_ > 0; ++line) {
-      __builtin_prefetch(row_ + at_, 0, 2);
+      __builtin_prefetch(row_ + at_);
       if ((at_ += kLineBytes) >= bytes_) at_ = 0, row_ += row_bytes_, --rows_;
     }
   }
