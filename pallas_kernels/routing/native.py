@@ -1,6 +1,7 @@
 """Calls into native.cc."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,5 +23,5 @@ def route(
     chosen = len(logits), rule.active
     results = floats(*logits.shape), jax.ShapeDtypeStruct(chosen, jnp.int32), floats(*chosen)
     arguments = logits, *as_stored(bias, ranking), jnp.asarray([] if experts is None else experts, jnp.int32)
-    options = dataclasses.asdict(rule) | {"scale": float(rule.scale)}
+    options: dict[str, Any] = dataclasses.asdict(rule) | {"scale": float(rule.scale)}
     return tuple(library.call("route", results, *arguments, **options))

@@ -1,10 +1,13 @@
 """The whole engine on released, trained weights, from Hugging Face, against `transformers`."""
 
 import json
+from pydoc_data import topics
 
 import pytest
 
 import hla_jax
+from hla_jax import evaluation
+from hla_jax.checkpoint.quantising import quantize
 
 from support.schemas import SCHEMAS, validate
 
@@ -72,3 +75,12 @@ def test_ten_samples_for_each_of_twenty_schemas_are_valid_unless_cut(llm):
         for text in finished[name]:
             validate(json.loads(text), schema)
     assert len(finished) == 20 and all(finished.values()) and sum(map(len, finished.values())) > 100
+
+
+def test_perplexity_in_w8a8_is_within_two_percent(llm, tmp_path):
+    (text := tmp_path / "text.txt").write_text(topics.topics["execmodel"])
+    quantize(NAME, tmp_path / "w8a8", "w8a8", progress=False)
+    engine = hla_jax.EngineConfig(step_tokens=256)
+    rounded = hla_jax.load(tmp_path / "w8a8", "bfloat16", engine=engine, activations="int8", progress=False)
+    exact, found = (evaluation.perplexity(each, text).metrics["perplexity"] for each in (llm, rounded))
+    assert found != exact and found == pytest.approx(exact, rel=0.02)

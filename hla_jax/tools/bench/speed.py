@@ -6,7 +6,7 @@ import importlib.util
 import operator
 import shutil
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -89,8 +89,9 @@ def measure_speed(shape: Shape, settings: Settings, folder: Path, say: Say) -> d
             turns[name] = functools.partial(program.speed, folder / contenders.GGUF_FILE, length, steps)
         roofline = None
         if not pk.backend_problem("native"):
-            work = workers[OURS].call(operator.methodcaller("work", length, length + steps // 2))
-            roofline = Roofline(*work, length, settings.backend)
+            work = operator.methodcaller("work", length, length + steps // 2)
+            operations, step_bytes = workers[OURS].call(work)
+            roofline = Roofline(operations, step_bytes, length, settings.backend)
         results = _take_turns(turns, settings.rounds, roofline, say)
         for name, worker in workers.items():
             results[name]["logit_correlation"] = np.corrcoef(logits[OURS], logits[name])[0, 1].item()
@@ -136,7 +137,7 @@ def _llama_benches(settings: Settings, folder: Path, skipped: dict[str, str]) ->
 
 
 def _take_turns(
-    turns: dict[str, Callable[[], dict[str, float]]], count: int, roofline: Roofline | None, say: Say
+    turns: Mapping[str, Callable[[], dict[str, float]]], count: int, roofline: Roofline | None, say: Say
 ) -> dict[str, dict[str, Any]]:
     """Returns each contender's rounds, and their medians."""
     rounds: dict[str, list[dict[str, float]]] = {name: [] for name in turns}

@@ -7,7 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import hla_jax
+from hla_jax.checkpoint.quantising import quantize
 from hla_jax.checkpoint.synthetic import write_random
+from hla_jax.families.presets import qwen35_cut
 
 from support.caching import assert_same_completions
 from support.checkpoints import golden, load_small, random_ids, within
@@ -133,3 +136,23 @@ def test_threads_and_open_streams_share_one_engine(demo):
         together = list(threads.map(lambda text: demo.generate(text, max_new_tokens=8, **GREEDY), prompts))
     assert_same_completions(together, alone)
     assert first + "".join(stream) == alone[0].text
+
+
+@pytest.mark.slow
+@needs_native
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("family", "format"), [("kimi", "w4a8"), ("kimi", "mxfp4"), ("qwen", "int4")])
+@pytest.mark.optimized
+def test_int8_activations_give_the_same_bits_in_any_batch(demo_folder, tmp_path, family, format, dtype):
+    narrow = {"hidden_size": 160, "moe_intermediate_size": 32, "head_dim": 32, "linear_value_head_dim": 8}
+    source = demo_folder if family == "kimi" else write_random(tmp_path / "floats", qwen35_cut() | narrow)
+    quantize(source, tmp_path / format, format, progress=False)
+
+    def load(step_tokens, activations="int8"):
+        engine = hla_jax.EngineConfig(step_tokens=step_tokens, device_tokens=1024)
+        return hla_jax.load(tmp_path / format, dtype, "native", engine=engine, activations=activations)
+
+    prompts, single = [random_ids(seed, length) for seed, length in enumerate([70, 1, 13, 5])], load(1)
+    for batched, prompt in zip(load(64).logits(prompts), prompts, strict=True):
+        np.testing.assert_array_equal(batched, single.logits(prompt))
+    assert not np.array_equal(batched, load(1, None).logits(prompt))

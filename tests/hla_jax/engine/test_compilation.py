@@ -1,6 +1,7 @@
 """What is compiled, when, and with how much working memory."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.families.presets import glm_cut, k31_cut, tiny_config
 
 from support.checkpoints import changed, load_small, random_ids
+from support.family_cases import LLAMA
 from support.operators import fast_engine_backends, needs_native
 from support.programs import described, step_of
 
@@ -100,3 +102,16 @@ def test_at_released_widths_no_weight_or_cache_is_copied(backend, dtype, tokens,
         for name, step in steps.items()
     }
     assert max(used.values()) < most_mib, used
+
+
+@needs_native
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_llama_layer_decodes_with_no_arithmetic_on_activations_between_kernels(dtype):
+    step = step_of(described(LLAMA | {"model_type": "llama"}, "native", dtype), 1, context=64)
+    program = step.layer(0).lower().compile().as_text().partition("ENTRY")[2]
+    results = re.findall(r"= (\w+)\[\S* (?:fusion|convert|add|multiply)\(", program)
+    assert results and set(results) <= {
+        "s32",
+        "pred",
+    }  # the rows in use, and the first layer that was not finite
+    assert program.count('custom_call_target="hla_') == 10
