@@ -39,8 +39,7 @@ class RowPrefetcher {
 
   HLA_INLINE void some() {
     for (const Index end = std::min(rows_.count, next_ + each_); next_ < end; ++next_)
-      for (Index byte = 0; byte < bytes_; byte += kLineBytes)
-        __builtin_prefetch(pool_.address(rows_.at[next_]) + byte);
+      for (Index byte = 0; byte < bytes_; byte += kLineBytes) __builtin_prefetch(pool_.address(rows_.at[next_]) + byte);
   }
 
  private:

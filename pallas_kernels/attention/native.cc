@@ -5,7 +5,7 @@
 
 namespace hla::attention {
 
-constexpr Index kMostQueries = 192;         // that share one packing of the rows
+constexpr Index kMostQueries = 192;          // that share one packing of the rows
 constexpr Index kMostSplitFloats = 8 << 20;  // of softmaxes that wait to be merged
 
 // A query's rows are cut into parts, each with a softmax of its own, and the parts are merged in order. Threads can
@@ -162,8 +162,8 @@ void attend_all(ffi::ThreadPool& pool, const Call& call, const RealsOut& out, fl
   const Index size = Softmax::floats_needed(shape), queries = sequences.tokens() * call.heads;
   const std::vector<Index> edges = part_edges(call.picks ? call.picks : sequences.most_rows());
   const Index parts = edges.size() - 1;
-  const bool is_split = threads > 1 && parts > 1 && sequences.tokens() < 4 * threads &&
-                        parts * queries * size <= kMostSplitFloats;
+  const bool is_split =
+      threads > 1 && parts > 1 && sequences.tokens() < 4 * threads && parts * queries * size <= kMostSplitFloats;
   const std::vector<Item> items = plan_items(call, threads, is_split ? parts : 1);
   const auto write = [&](const Softmax& softmax, Index query) {
     log_totals[query] = softmax.write(out, query * shape.value_width, shape.value_width);

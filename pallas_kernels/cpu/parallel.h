@@ -53,7 +53,8 @@ class Items {
  public:
   Items(Index count, Index threads, std::function<void(Index)> body)
       : count_(count), body_(std::move(body)), shares_(threads) {
-    for (Index i = 0; i < threads; ++i) shares_[i].next = count * i / threads, shares_[i].end = count * (i + 1) / threads;
+    for (Index i = 0; i < threads; ++i)
+      shares_[i].next = count * i / threads, shares_[i].end = count * (i + 1) / threads;
   }
 
   // Returns the share with which a helper starts. The caller starts with the first.

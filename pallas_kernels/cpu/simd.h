@@ -244,7 +244,8 @@ template <int Count, int Width = kLanes, class Combine>
 HLA_INLINE void reduce_each(Vec* v, Combine combine) {
   if constexpr (Width > 1) {
     HLA_UNROLL
-    for (int i = 0; i < Count; i += 2) v[i / 2] = combine_neighbours<Width>(v[i], v[i + 1 < Count ? i + 1 : i], combine);
+    for (int i = 0; i < Count; i += 2)
+      v[i / 2] = combine_neighbours<Width>(v[i], v[i + 1 < Count ? i + 1 : i], combine);
     reduce_each<(Count + 1) / 2, Width / 2>(v, combine);
   }
 }

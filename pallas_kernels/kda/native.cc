@@ -101,8 +101,8 @@ ffi::Error recurrence(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats
 // The short causal convolution over one head's channels. Rows of the inputs are `inputs_stride`
 // apart, and those of the history and the weights `stride`.
 struct Convolution {
-  Reals inputs;         // from the sequence's first token in this step
-  float* history;       // the taps - 1 inputs before that
+  Reals inputs;    // from the sequence's first token in this step
+  float* history;  // the taps - 1 inputs before that
   const Reals& weights;
   Index weights_at, taps, width, inputs_stride, stride;
 
@@ -141,10 +141,10 @@ void prefetch_row(const Reals row, Index width) {
 }
 
 // Runs a KDA layer between its projections. A lower bound of zero selects the softplus decay.
-ffi::Error gated(ffi::ThreadPool pool, Any q, Any k, Any v, Floats decay, Floats beta, Any gate,
-                 Any taps_buffer, Any log_rate_buffer, Any bias_buffer, Any gain_buffer, Ints edges, Ints past,
-                 Ints slots, Floats, Floats, float lower_bound, int64_t silu_gate, float eps, AnyOut result,
-                 FloatsOut states, FloatsOut histories) {
+ffi::Error gated(ffi::ThreadPool pool, Any q, Any k, Any v, Floats decay, Floats beta, Any gate, Any taps_buffer,
+                 Any log_rate_buffer, Any bias_buffer, Any gain_buffer, Ints edges, Ints past, Ints slots, Floats,
+                 Floats, float lower_bound, int64_t silu_gate, float eps, AnyOut result, FloatsOut states,
+                 FloatsOut histories) {
   const Boundaries sequences(edges);
   HLA_REQUIRE(sequences.fit(dim(q, 0)), kBadBoundaries);
   for (Index s = 0; s < sequences.count(); ++s) {

@@ -31,14 +31,22 @@ void with_reader(const Weights& weights, Index matrix, Body&& body) {
   const Index row = matrix * weights.outputs, inputs = weights.inputs;
   const uint8_t* data = weights.data + row * weights.row_bytes;
   switch (weights.format) {
-    case Format::kFloat32: return body(Float32Reader{reinterpret_cast<const float*>(data), inputs});
-    case Format::kBfloat16: return body(Bfloat16Reader{reinterpret_cast<const uint16_t*>(data), inputs});
-    case Format::kMxfp4: return body(Mxfp4Reader{data, weights.scale_bytes() + row * weights.groups, inputs});
-    case Format::kMxfp8: return body(GroupedReader<Fp8Codes>{&weights, row});
-    case Format::kNvfp4: return body(GroupedReader<E2m1Codes>{&weights, row});
-    case Format::kInt4: return body(GroupedReader<Int4Codes>{&weights, row});
-    case Format::kInt8: return body(GroupedReader<Int8Codes>{&weights, row});
-    case Format::kFp8: break;
+    case Format::kFloat32:
+      return body(Float32Reader{reinterpret_cast<const float*>(data), inputs});
+    case Format::kBfloat16:
+      return body(Bfloat16Reader{reinterpret_cast<const uint16_t*>(data), inputs});
+    case Format::kMxfp4:
+      return body(Mxfp4Reader{data, weights.scale_bytes() + row * weights.groups, inputs});
+    case Format::kMxfp8:
+      return body(GroupedReader<Fp8Codes>{&weights, row});
+    case Format::kNvfp4:
+      return body(GroupedReader<E2m1Codes>{&weights, row});
+    case Format::kInt4:
+      return body(GroupedReader<Int4Codes>{&weights, row});
+    case Format::kInt8:
+      return body(GroupedReader<Int8Codes>{&weights, row});
+    case Format::kFp8:
+      break;
   }
   // A block that covers a whole side may as well be larger.
   const Index rows = weights.block_rows < weights.outputs ? weights.block_rows : Index{1} << 40;

@@ -59,9 +59,8 @@ HLA_INLINE void prepare_chunk(const Reals x, Index count, float factor, bool as_
   HLA_UNROLL
   for (Vec& each : values) each = kIsInt8 ? code_of(each, factor) : (Vec)(round_to_bfloat16(each) & 0xffff0000u);
   if (kIsInt8 || as_nibbles) {
-    with_constant<4>(__builtin_ctzll(kChunk / segment) + 1, [&](auto bits) {
-      sum_segments<1 << (bits - 1)>(values, Dot::kOffset, to);
-    });
+    with_constant<4>(__builtin_ctzll(kChunk / segment) + 1,
+                     [&](auto bits) { sum_segments<1 << (bits - 1)>(values, Dot::kOffset, to); });
   }
   HLA_UNROLL
   for (int i = 0; i < kGroupVectors; i += 2) {

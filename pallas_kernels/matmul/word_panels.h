@@ -43,7 +43,9 @@ struct NibblesAsInt8 {
     for (int i = 0; i < kVectorBytes; ++i) table[i] = nibble_integer(format, i % 16) + Dot::kOffset;
   }
 
-  HLA_INLINE Bits word(Bits stored, int nth) const { return look_up_bytes((Bits)table, stored >> 4 * nth & 0x0f0f0f0fu); }
+  HLA_INLINE Bits word(Bits stored, int nth) const {
+    return look_up_bytes((Bits)table, stored >> 4 * nth & 0x0f0f0f0fu);
+  }
 };
 
 struct NibblesAsBfloat16 {
@@ -118,47 +120,52 @@ void pack_rows(const Weights& weights, const Unpacker& given, LaneRows rows, Ind
   }
 }
 
-// Returns the scales of up to kLanes groups of a row, from group `first` on, for the integers of its codes.
-HLA_INLINE Vec load_scales(const Weights& weights, Index row, Index first, Index count) {
-  const Index at = row * weights.groups + first;
-  if (weights.format == Format::kMxfp4)
-    return decode_e8m0(widen(load_as<QuarterBits>(weights.scale_bytes() + at, count))) * 0.5f;
-  const Vec scales = weights.scales.load(at, count);
-  return weights.row_scales ? scales * (weights.row_scales[row] * 0.5f) : scales;
-}
-
-HLA_INLINE Vec load_negated_zeros(const Weights& weights, Index row, Index first, Index count) {
-  const Bits bytes = widen(load_as<QuarterBits>(weights.zeros + row * weights.groups + first, count));
-  return to_floats(-((SignedBits)(bytes << 24) >> 24));
-}
-
-// Writes a vector for each segment of inputs `begin` to `end`, `stride` apart, with what `load` gives for its group.
+// Writes a vector for each segment of inputs `begin` to `end`, `stride` apart, with a value of each row's group.
+// load(row, index among all groups, count) gives those of up to kLanes groups.
 template <class Load>
-HLA_INLINE void pack_groups(const Weights& weights, LaneRows rows, Index begin, Index end, Index segment, Vec* to,
-                            Index stride, Load load) {
-  const Index size = weights.block_columns, last = ceil_div(end, size);
+void pack_groups(const Weights& weights, LaneRows rows, Index begin, Index end, Index segment, Vec* to, Index stride,
+                 Load load) {
+  const Index size = weights.block_columns, last = ceil_div(end, size), groups = weights.groups;
   for (Index first = begin / size, at = begin; first < last; first += kLanes) {
-    Vec groups[kLanes];
-    const Index count = std::min<Index>(kLanes, last - first);
-    HLA_UNROLL
-    for (int r = 0; r < kLanes; ++r) groups[r] = load(weights, rows[r], first, count);
-    transpose(groups);
-    for (Index g = 0; g < count; ++g)
-      for (; at < std::min(end, (first + g + 1) * size); at += segment, to += stride) *to = groups[g];
+    Vec values[kLanes];
+    const Index count = last - first;
+    if (count >= kLanes && rows.count >= kLanes && size == segment) {  // the usual case, without a test in its loops
+      HLA_UNROLL
+      for (int r = 0; r < kLanes; ++r) values[r] = load(rows.first + r, (rows.first + r) * groups + first, kLanes);
+      transpose(values);
+      HLA_UNROLL
+      for (const Vec& each : values) *to = each, to += stride, at += segment;
+      continue;
+    }
+    for (int r = 0; r < kLanes; ++r) values[r] = load(rows[r], rows[r] * groups + first, count);
+    transpose(values);
+    for (Index g = 0; g < std::min<Index>(kLanes, count); ++g)
+      for (; at < std::min(end, (first + g + 1) * size); at += segment, to += stride) *to = values[g];
   }
 }
 
+// Writes the scales for the integers of the codes, and any negated zero points.
 inline void pack_scales(const Weights& weights, LaneRows rows, Index begin, Index end, Index segment, Vec* scales,
                         Vec* zeros, Index stride) {
-  if (weights.groups == 1 && !weights.zeros && (weights.format == Format::kInt8 || weights.format == Format::kInt4)) {
-    const Vec of_rows = weights.scales.load(rows.first, rows.count);  // they are neighbours already
-    for (; begin < end; begin += segment, scales += stride) *scales = of_rows;
-    return;
+  const auto pack = [&](Vec* to, auto load) { pack_groups(weights, rows, begin, end, segment, to, stride, load); };
+  const uint8_t* bytes = weights.scale_bytes();
+  if (weights.format == Format::kMxfp4) {
+    pack(scales, [=](Index, Index at, Index n) { return decode_e8m0(widen(load_as<QuarterBits>(bytes + at, n))) / 2; });
+  } else if (const float* of_rows = weights.row_scales) {
+    pack(scales, [=](Index row, Index at, Index n) { return load_fp8(bytes + at, n) * (of_rows[row] / 2); });
+  } else if (weights.groups == 1) {  // the rows' scales are neighbours already
+    for (Index at = begin; at < end; at += segment, scales += stride)
+      *scales = weights.scales.load(rows.first, rows.count);
+  } else if (weights.scales.value_bytes() == 2) {
+    pack(scales, [=](Index, Index at, Index n) { return load(reinterpret_cast<const uint16_t*>(bytes) + at, n); });
+  } else {
+    pack(scales, [=](Index, Index at, Index n) { return load(reinterpret_cast<const float*>(bytes) + at, n); });
   }
-  pack_groups(weights, rows, begin, end, segment, scales, stride, [](auto&&... all) { return load_scales(all...); });
-  if (!weights.zeros) return;
-  pack_groups(weights, rows, begin, end, segment, zeros, stride,
-              [](auto&&... all) { return load_negated_zeros(all...); });
+  if (const int8_t* points = weights.zeros) {
+    pack(zeros, [=](Index, Index at, Index n) {
+      return to_floats(-((SignedBits)(widen(load_as<QuarterBits>(points + at, n)) << 24) >> 24));
+    });
+  }
 }
 
 }  // namespace hla::matmul

@@ -46,7 +46,8 @@ class WordProduct {
   // Adds the outputs of `columns` rows of weights, from `first` on, to `out`.
   void add_to(Vec* out, Index first, Index columns) const {
     if (rows_ <= kMostStreamedRows) {
-      for (Index c = stream_long_rows(out, first, columns); c < columns; c += kLanes) stream({first + c, columns - c}, out + c / kLanes);
+      for (Index c = stream_long_rows(out, first, columns); c < columns; c += kLanes)
+        stream({first + c, columns - c}, out + c / kLanes);
       return;
     }
     for (Index begin = 0; begin < weights_.inputs; begin += kPanelInputs) {
@@ -61,7 +62,9 @@ class WordProduct {
         // The next panel has the next columns, or else the next inputs of the first columns.
         const bool wraps = c + kPanelColumns >= columns && end < weights_.inputs;
         const uint8_t* next = weights_.data + (first + (wraps ? 0 : c + kPanelColumns)) * weights_.row_bytes +
-                              bytes(wraps ? end : end < weights_.inputs || c + kPanelColumns < columns ? begin : 0);
+                              bytes(wraps                                                  ? end
+                                    : end < weights_.inputs || c + kPanelColumns < columns ? begin
+                                                                                           : 0);
         const Index calls = ceil_div(rows_, Dot::kTileRows) * ceil_div(end - begin, kChunk);
         RowPrefetcher ahead(next, kPanelColumns, weights_.row_bytes, bytes(end - begin), calls);
         sweep<kVectors>(begin, end, 0, out + c / kLanes, ahead);

@@ -81,7 +81,9 @@ void add_tile(const InputChunk<Dot::kValuesPerWord>* __restrict x, Panel panel, 
   constexpr Index kChunkWords = kChunk / Dot::kValuesPerWord;
   constexpr bool kFitsTwice = 2 * Rows * Vectors <= kRegisters * 3 / 4;
   Vec totals[Rows * Vectors];
-  const auto total = [&](int r, int v) -> Vec& { return kFitsTwice ? totals[r * Vectors + v] : out[r * kSumStride + v]; };
+  const auto total = [&](int r, int v) -> Vec& {
+    return kFitsTwice ? totals[r * Vectors + v] : out[r * kSumStride + v];
+  };
   if (kFitsTwice) for_each_cell<Rows, Vectors>([&](int r, int v) { total(r, v) = out[r * kSumStride + v]; });
   for (Index left = panel.word_count; left > 0; left -= kChunkWords, x += Dot::kTileRows) {
     if (Vectors > 1) ahead.some();

@@ -95,7 +95,8 @@ ffi::Error add_to_sum(ffi::ThreadPool pool, Floats, Ints index, Any x, Ints edge
   parallel_rows(pool, used.tokens(), width, [&](Index row) {
     float* to = sums->typed_data() + (nth * dim(x, 0) + row) * width;
     const Reals from = Reals(x).from(row * width);
-    for (Index i = 0; i < width; i += kLanes) store(to + i, load(to + i, width - i) + from.load(i, width - i), width - i);
+    for (Index i = 0; i < width; i += kLanes)
+      store(to + i, load(to + i, width - i) + from.load(i, width - i), width - i);
   });
   return ffi::Error::Success();
 }

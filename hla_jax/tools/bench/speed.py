@@ -1,13 +1,13 @@
 """Times prefill and decode, against other engines and the machine's roofline."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import operator
 import shutil
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,13 @@ from hla_jax.tools.bench.settings import Say, Settings
 from hla_jax.tools.bench.weights import write_weights
 from hla_jax.tools.bench.workers import Worker
 
-OURS, LLAMA_CPP = "hla-jax", "llama.cpp"
+OURS, OURS_IN_FLOAT32, LLAMA_CPP = "hla-jax", "hla-jax float32", "llama.cpp"
 TRANSFORMERS = ("transformers float32", "transformers bfloat16")
 PHASES = ("prefill", "decode")
 _CHECKED_TOKENS, _TRIAL_STEPS = 32, 3
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Shape:
     model: dict[str, Any] | str
     """A config, which gets random weights, or a Hugging Face id."""
@@ -49,7 +49,7 @@ SHAPES = {
     "kimi-linear-cut": Shape(presets.kimi_linear_cut(), (LLAMA_CPP, *TRANSFORMERS)),
     "kimi-linear-cut-mxfp4": Shape(presets.kimi_linear_cut(mxfp4=True), (LLAMA_CPP,)),
     "qwen3.5-cut": Shape(presets.qwen35_cut(), (LLAMA_CPP,)),
-    "k31-cut": Shape(presets.k31_cut(), ()),
+    "k31-cut": Shape(presets.k31_cut(), (OURS_IN_FLOAT32,)),
     "glm-cut": Shape(presets.glm_cut(), TRANSFORMERS, 4096, "Glm5NextForConditionalGeneration", 512),
     "smollm2": Shape(SMOLLM2, (LLAMA_CPP,)),
 }
@@ -171,6 +171,8 @@ def _ratios(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, float]:
 def skip_reason(peer: str, settings: Settings) -> str:
     if not settings.peers:
         return "--no-peers"
+    if peer == OURS_IN_FLOAT32:
+        return "" if settings.activations or settings.dtype == "bfloat16" else "no other arithmetic is chosen"
     if peer in TRANSFORMERS and (settings.quantize or settings.activations):
         return "on a CPU it has no arithmetic on quantised weights"
     if peer in TRANSFORMERS and settings.dtype not in ("auto", peer.split()[1]):
@@ -192,7 +194,9 @@ def _torch_device() -> str:
 
 def _start(shape: Shape, folder: Path, settings: Settings, length: int, name: str) -> Worker:
     log = folder / "workers.log"
-    if name == OURS:
+    if name == OURS_IN_FLOAT32:
+        settings = dataclasses.replace(settings, dtype="float32", activations=None)
+    if name in (OURS, OURS_IN_FLOAT32):
         return Worker(log, contenders.Ours, folder, settings, _step_tokens(length))
     if name in TRANSFORMERS:
         options = shape.transformers_class, name.split()[1], shape.transformers_step, _torch_device()

@@ -44,7 +44,11 @@ void write_bytes(const std::string& bytes) {
 struct Array {
   XLA_FFI_DataType dtype = XLA_FFI_DataType(read_number());
   std::string dims = read_bytes(), data = read_bytes();
-  XLA_FFI_Buffer buffer{XLA_FFI_Buffer_STRUCT_SIZE, nullptr, dtype, data.data(), int64_t(dims.size() / 8),
+  XLA_FFI_Buffer buffer{XLA_FFI_Buffer_STRUCT_SIZE,
+                        nullptr,
+                        dtype,
+                        data.data(),
+                        int64_t(dims.size() / 8),
                         reinterpret_cast<int64_t*>(dims.data())};
   XLA_FFI_Scalar scalar{dtype, data.data()};
   XLA_FFI_Array list{dtype, data.size() / 8, data.data()};
@@ -93,8 +97,8 @@ void serve_one(void* library, const XLA_FFI_Api& api) {
   frame.struct_size = XLA_FFI_CallFrame_STRUCT_SIZE, frame.api = &api, frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
   frame.args = {XLA_FFI_Args_STRUCT_SIZE, nullptr, int64_t(arguments.size()), argument_kinds.data(), arguments.data()};
   frame.rets = {XLA_FFI_Rets_STRUCT_SIZE, nullptr, int64_t(results.size()), result_kinds.data(), results.data()};
-  frame.attrs = {XLA_FFI_Attrs_STRUCT_SIZE, nullptr,           int64_t(values.size()),
-                 kinds.data(),              name_spans.data(), values.data()};
+  frame.attrs = {XLA_FFI_Attrs_STRUCT_SIZE, nullptr,      int64_t(values.size()), kinds.data(),
+                 name_spans.data(),         values.data()};
   const XLA_FFI_Error* error = reinterpret_cast<XLA_FFI_Handler*>(dlsym(library, kernel.c_str()))(&frame);
   write_bytes(error ? error->message : "");
   for (const Array& output : outputs)
