@@ -38,6 +38,7 @@ kv_cache_scheme kv_cache_quant_algo config_groups backend do_fuse fuse_max_seq_l
 exllama_config use_exllama use_cuda_fp16 damp_percent damp_auto_increment true_sequential batch_size dataset
 tokenizer meta model_name_or_path model_file_base_name block_name_to_quantize cache_block_outputs model_seqlen
 module_name_preceding_first_block modules_in_block_to_quantize max_input_length act_group_aware format
+global_sparsity sparsity_structure registry_requires_subclass targets ignore
 """
 _NOT_REACHED = "not reached"
 

@@ -23,9 +23,9 @@ from hla_jax.checkpoint.source import Source, open_config
 from hla_jax.checkpoint.subset import uses
 from hla_jax.errors import CheckpointError, ConfigError
 from hla_jax.families.layout import Tensor
-from hla_jax.families.quantised import SECTION
 from hla_jax.families.quantised.modelopt import SETTINGS_FILE
 from hla_jax.families.quantised.modelslim import DESCRIPTION
+from hla_jax.families.quantised.scheme import is_spare_bias
 from hla_jax.files import MAX_TEXT_MIB, decode_text, parse_object, read_json
 
 FILES, INDEX_ALONE, CONFIG_ALONE = "the weights' files", "the index", "the config"
@@ -42,7 +42,6 @@ class Expected(NamedTuple):
     """What each tensor of a quantised matrix counts: its codes all the matrix's values, and the rest none."""
     schemes: dict[str, int]
     """The number of matrices in each scheme."""
-    refusal: str = ""
 
 
 @dataclass(frozen=True)
@@ -77,14 +76,14 @@ class Subject:
         return bool(self.tensors) and all(each.dtype for each in self.tensors.values())
 
     def tensor_novelties(self) -> Iterator[Novelty]:
-        if self.expected.refusal:
-            yield Novelty("config", SECTION, "", self.expected.refusal)
-        if self.tensors_from == CONFIG_ALONE or self.expected.refusal:
+        if self.tensors_from == CONFIG_ALONE:
             return
         found, release = self.tensors, self.reading.release
         expected, is_used = self.expected.tensors, uses(release) if release else bool
         groups = {
-            "is new": [n for n in found if n not in expected and is_used(n)],
+            "is new": [
+                n for n in found if n not in expected and is_used(n) and not is_spare_bias(n, expected)
+            ],
             "is missing": [name for name in expected if name not in found],
             "has another shape": [
                 name
@@ -128,10 +127,7 @@ def _reading(declaration: Declaration) -> Reading:
 
 def _expected(reading: Reading, found: Mapping[str, Any] | None) -> Expected:
     tensors, parameters, schemes = {}, {}, collections.Counter[str]()
-    try:
-        matrices = expected_matrices(reading.release, found) if reading.release else {}
-    except ConfigError as error:
-        return Expected({}, {}, {}, str(error))
+    matrices = expected_matrices(reading.release, found) if reading.release else {}
     for stored in matrices.values():
         for nth, tensor in enumerate(tensors_of(stored, found)):
             tensors[tensor.name] = tensor

@@ -1,10 +1,12 @@
 """Reads the files that say what a checkpoint holds: its config, and those that quantisers put beside it."""
 
 import dataclasses
+import logging
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hla_jax.checkpoint.description import IMAGE_ROTATION
 from hla_jax.checkpoint.shards import MODELSLIM_NAMES, file_names
 from hla_jax.errors import CheckpointError
 from hla_jax.families import Fields, Release, read_release
@@ -12,6 +14,8 @@ from hla_jax.families.quantised import SECTION, modelopt, modelslim
 from hla_jax.families.quantised.presets import PRESETS, preset_name
 from hla_jax.families.release import with_recipe
 from hla_jax.files import read_json
+
+_log = logging.getLogger("hla_jax")
 
 
 class Declaration(NamedTuple):
@@ -35,7 +39,7 @@ class Declaration(NamedTuple):
             return with_recipe(release if preset.settings else _as_modelslim_saves(release), preset)
         if self.description is not None:
             recipe = modelslim.read_description(self.description, self._beside(modelslim.DESCRIPTION))
-            return with_recipe(_as_modelslim_saves(release), recipe)
+            return with_recipe(_without_unrotated_images(_as_modelslim_saves(release), recipe), recipe)
         if self.modelopt_settings is not None:
             fields = Fields(self.modelopt_settings, self._beside(modelopt.SETTINGS_FILE))
             return with_recipe(release, modelopt.read(fields.section("quantization", required=True)))
@@ -47,6 +51,15 @@ class Declaration(NamedTuple):
 
 def _as_modelslim_saves(release: Release) -> Release:
     return dataclasses.replace(release, layouts=list(map(modelslim.with_model_floats, release.layouts)))
+
+
+def _without_unrotated_images(release: Release, recipe: modelslim.Description) -> Release:
+    """Kimi's projector ends in a norm, so only an extra matrix can turn images into a rotated stream."""
+    name = release.layouts[0].outer.get(IMAGE_ROTATION)
+    if not (recipe.rotated and release.images and name) or name in recipe.labels:
+        return release
+    _log.warning("The checkpoint is rotated, but lacks %s for images, so it takes text only.", name)
+    return dataclasses.replace(release, images=None)
 
 
 def read_declaration(file: Path, quantization: str | None = None) -> Declaration:

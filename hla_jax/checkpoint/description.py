@@ -11,7 +11,6 @@ from flax import nnx
 
 from hla_jax.checkpoint.shards import StoredTensor, dtype_name
 from hla_jax.config import GeluProjectorConfig, ModelConfig
-from hla_jax.errors import ConfigError
 from hla_jax.families.layout import Piece, Shape, Tensor
 from hla_jax.families.quantised import compressed_tensors
 from hla_jax.families.quantised.scheme import Scheme, first_tensors, stored_name
@@ -24,7 +23,7 @@ from hla_jax.layers.weights import ArrayFormat, format_of, metadata, named_weigh
 _log = logging.getLogger("hla_jax")
 Found = Mapping[str, StoredTensor]
 TABLES = "embedding", "head"
-_ROTATION = "vision.merger.projector.rotation"
+IMAGE_ROTATION = "vision.merger.projector.rotation"
 
 
 class Described(NamedTuple):
@@ -130,9 +129,13 @@ def _stored_pieces(release: Release, path: str, shape: Shape, found: Found | Non
     pieces, recipe = _pieces(release, path, shape, _names(release, found)), release.recipe
     if len(shape) == 3 and _is_mxfp4_stack(release.config, path):
         return (StoredPiece(piece, compressed_tensors.MXFP4) for piece in pieces)
-    if recipe is None or len(shape) < 2:
+    if recipe is None:
         return (StoredPiece(piece, None) for piece in pieces)
-    return (StoredPiece(piece, recipe.scheme_of(path, piece.tensor, found)) for piece in pieces)
+    # The tensor's shape counts, since a vector of the model may be stored as a linear layer with one row.
+    return (
+        StoredPiece(each, recipe.scheme_of(path, each.tensor, found) if len(each.tensor.shape) > 1 else None)
+        for each in pieces
+    )
 
 
 def _is_mxfp4_stack(config: ModelConfig, path: str) -> bool:
@@ -184,8 +187,9 @@ def _config_as_stored(release: Release, found: Found | None) -> ModelConfig:
         if found is not None:
             _log.warning("The checkpoint has none of its vision tower's tensors, so it takes text only.")
         return dataclasses.replace(config, vision=None)
-    may_rotate = isinstance(vision.projector, GeluProjectorConfig) and _ROTATION in release.layouts[0].outer
-    if may_rotate and _has(names, first_tensor(_ROTATION, (config.width, config.width))):
+    is_named = IMAGE_ROTATION in release.layouts[0].outer
+    may_rotate = is_named and isinstance(vision.projector, GeluProjectorConfig)
+    if may_rotate and _has(names, first_tensor(IMAGE_ROTATION, (config.width, config.width))):
         projector: Any = vision.projector
         vision = dataclasses.replace(vision, projector=dataclasses.replace(projector, rotated=True))
     return dataclasses.replace(config, vision=vision)
@@ -201,11 +205,8 @@ def _packed(
     pieces = _stored_pieces(release, path, shape, found)
     if not (first := next(pieces)).scheme or not (encoding := first.scheme.encoding).holds(shape[-1]):
         return None
-    if encoding.reordered and len(shape) > 2 and not first.piece.view:
-        raise ConfigError(
-            f"{first.piece.tensor.name} is an expert whose columns are reordered (desc_act, or actorder), "
-            "which hla-jax implements only for ordinary matrices"
-        )
+    if encoding.reordered and len(shape) > 2:  # each expert would need its input in another order
+        return None
     scale_dtypes = set()
     for piece, scheme in itertools.chain([first], () if found is None else pieces):
         if not scheme or scheme.encoding != encoding or not _is_whole_blocks(piece, shape, encoding):

@@ -37,6 +37,10 @@ class HeldMatrix:
     def dtype(self, name: str) -> str | None:
         return stored.dtype if (stored := self.loaded.get(stored_name(self.matrix.name, name))) else None
 
+    def size(self, name: str) -> int | None:
+        stored = self.loaded.get(stored_name(self.matrix.name, name))
+        return math.prod(stored.shape) if stored else None
+
     def refuse(self, name: str, reason: str) -> NoReturn:
         raise CheckpointError(f"{stored_name(self.matrix.name, name)} cannot be written: {reason}")
 

@@ -1,5 +1,6 @@
 """Matches a model's weights with the tensors in its files."""
 
+import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -9,15 +10,17 @@ import numpy as np
 from flax import nnx
 
 from hla_jax.checkpoint.description import Found, StoredPiece, array_piece, describe_storage
-from hla_jax.checkpoint.quantised import StoredMatrix
+from hla_jax.checkpoint.quantised import StoredMatrix, read_box
 from hla_jax.checkpoint.shards import DTYPES, FLOATS, StoredTensor
 from hla_jax.checkpoint.subset import uses
 from hla_jax.errors import CheckpointError
 from hla_jax.families.layout import Piece, Tensor
-from hla_jax.families.quantised.scheme import Form
+from hla_jax.families.quantised.scheme import Form, is_spare_bias
 from hla_jax.families.release import Release
 from hla_jax.layers.model import Model
 from hla_jax.layers.quantised import QuantisedWeight
+
+_log = logging.getLogger("hla_jax")
 
 
 class Part(NamedTuple):
@@ -40,6 +43,7 @@ class PlannedWeight(NamedTuple):
 def plan_weights(release: Release, model: Model, found: Found, folder: Path) -> list[PlannedWeight]:
     """Matches weights to tensors. A missing, misshapen or unexpected tensor is an error."""
     plan, matcher, is_used = [], _TensorMatcher(found), uses(release)
+    reordered: list[str] = []
     for _, weight, pieces in describe_storage(release, model, found):
         matched = [(each.piece, stored) for each in pieces if (stored := matcher.match(each))]
         if isinstance(weight, QuantisedWeight):
@@ -51,15 +55,25 @@ def plan_weights(release: Release, model: Model, found: Found, folder: Path) -> 
                 ]
                 plan.append(PlannedWeight(variable, np.dtype(variable.get_value().dtype), parts))
             continue
+        if len(weight.get_value().shape) > 2:
+            matrices = (x for piece, x in matched if isinstance(x, StoredMatrix) and not piece.view)
+            reordered += (x.name for x in matrices if x.scheme.encoding.reordered)
         parts = [Part(piece, x.decoded() if isinstance(x, StoredMatrix) else x) for piece, x in matched]
         # Weights stay as stored. Float16, or a stack of mixed types, widens exactly to float32.
         dtype = DTYPES["BF16" if {part.stored.dtype for part in parts} == {"BF16"} else "F32"]
         plan.append(PlannedWeight(weight, dtype, parts))
-    unexpected = [f"{name} is unexpected" for name in found if name not in matcher.claimed and is_used(name)]
+    unclaimed = (found[name] for name in found if name not in matcher.claimed and is_used(name))
+    unexpected = [f"{each.name} is unexpected" for each in unclaimed if not matcher.is_zero_bias(each)]
     if matcher.problems or unexpected:
         listed = _first_few(list(dict.fromkeys(matcher.problems))) + _first_few(unexpected)
         heading = f"the tensors in {folder} do not match its config.json:"
         raise CheckpointError("\n  ".join([heading, *listed]))
+    if reordered:
+        _log.warning(
+            "%s and the other experts with reordered columns (desc_act, or actorder) cannot stay packed. "
+            "In memory they are float32, which is eight times as large.",
+            reordered[0],
+        )
     return plan
 
 
@@ -94,6 +108,10 @@ class _TensorMatcher:
         return (
             StoredMatrix(matrix.name, matrix.shape, scheme, claimed) if len(self.problems) == known else None
         )
+
+    def is_zero_bias(self, stored: StoredTensor) -> bool:
+        is_spare = is_spare_bias(stored.name, self.claimed) and stored.dtype in FLOATS
+        return is_spare and not read_box(stored).any()
 
     def _claim(self, wanted: Tensor, dtypes: tuple[str, ...]) -> StoredTensor | None:
         if (stored := self._found.get(wanted.name)) is None:

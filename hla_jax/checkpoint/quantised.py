@@ -67,6 +67,9 @@ class StoredMatrix:
     def dtype(self, name: str) -> str | None:
         return stored.dtype if (stored := self.tensors.get(name)) else None
 
+    def size(self, name: str) -> int | None:
+        return math.prod(stored.shape) if (stored := self.tensors.get(name)) else None
+
     def refuse(self, name: str, reason: str) -> NoReturn:
         raise CheckpointError(f"{self.tensors[name].name} in {self.tensors[name].file} is invalid: {reason}")
 
@@ -115,9 +118,8 @@ class _Computed(StoredTensor):
         """Returns the smallest box that has all these runs."""
         width = self.shape[-1]
         rows, offsets = range(starts[0] // width, -(-(starts[-1] + length) // width)), starts % width
-        return rows, range(
-            offsets.min(), offsets.max() + length
-        ) if offsets.max() + length <= width else range(width)
+        end = offsets.max() + length
+        return rows, range(offsets.min(), end) if end <= width else range(width)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -49,7 +49,8 @@ def _gptq_of(version: int, settings: Fields, own: Fields) -> Scheme:
     source("bits").expect(bits=4)
     # With static groups, the order only guided the rounding, and `g_idx` is in order.
     reordered = source("desc_act").flag("desc_act", False) and not settings.flag("static_groups", False)
-    return _gptq(version, _group(source("group_size")), source("sym").flag("sym", True), reordered)
+    # Without `sym`, the zero points are read, which is right for either kind.
+    return _gptq(version, _group(source("group_size")), source("sym").flag("sym", False), reordered)
 
 
 @functools.cache

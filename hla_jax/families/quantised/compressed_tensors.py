@@ -34,34 +34,40 @@ NVFP4 = Scheme(
 )
 _FIXED = {MXFP4_FORMAT: MXFP4, "mxfp8-quantized": MXFP8, "nvfp4-pack-quantized": NVFP4}
 _FORMATS = *_FIXED, "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
-_SETTINGS = "quant_method", "format", "config_groups", "ignore", "quantization_status", "version"
+_RECORDS = "quantization_status", "version", "global_compression_ratio"
+_SETTINGS = "quant_method", "format", "config_groups", "ignore", *_RECORDS
 _WEIGHT_SETTINGS = "num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "actorder"
 _CALIBRATION = "observer", "observer_kwargs", "scale_dtype", "zp_dtype"
 
 
 def read(settings: Fields) -> ByModule:
     whole_format = settings.choice("format", *_FORMATS, _MIXED)
-    for key in (transforms := ("sparsity_config", "transform_config")):
-        if not settings.section(key).is_empty:
-            settings.refuse(key, "hla-jax implements neither sparse storage nor transforms of activations")
-    settings.expect_only(*_SETTINGS, *transforms, "global_compression_ratio", "kv_cache_scheme")
+    # With the format "dense", it only reports how many weights are zero.
+    if settings.section("sparsity_config").texts("format", ["dense"]) != ["dense"]:
+        settings.refuse("sparsity_config", "hla-jax does not implement sparse storage")
+    if not settings.section("transform_config").is_empty:
+        settings.refuse("transform_config", "hla-jax does not implement transforms of activations")
+    settings.expect_only(*_SETTINGS, "sparsity_config", "transform_config", "kv_cache_scheme")
     groups = [group for group in settings.section("config_groups").sections() if "weights" in group]
     if not groups and whole_format != MXFP4_FORMAT:
         settings.refuse("format", "config_groups must then say how the weights are quantised")
-    named, by_class = _targets(settings, "ignore", None), []
+    ignored, named, by_class = _targets(settings, "ignore", None), [], []
     for group in groups:
         scheme = _scheme(group, whole_format)
         named += _targets(group, "targets", scheme)
         by_class += [Target(any_module, scheme)] * ("Linear" in group.texts("targets", ["Linear"]))
     if not groups:
         by_class = [Target(any_module, MXFP4)]
-    return ByModule([*named, *by_class])
+    # As in `compressed-tensors`, names come first, and then patterns in the order of their texts.
+    named.sort(key=lambda each: each[0])
+    return ByModule([*(target for _, target in ignored + named), *by_class])
 
 
-def _targets(fields: Fields, key: str, scheme: Scheme | None) -> list[Target]:
+def _targets(fields: Fields, key: str, scheme: Scheme | None) -> list[tuple[str, Target]]:
+    """Returns a target for all the plain names, and one for each pattern, with the pattern's text."""
     names = fields.texts(key, [])
-    patterns = [pattern(fields, key, name.removeprefix("re:")) for name in names if name.startswith("re:")]
-    return [Target(matches, scheme) for matches in (one_of(names), *patterns)]
+    patterns = [(x, pattern(fields, key, x.removeprefix("re:"))) for x in names if x.startswith("re:")]
+    return [(text, Target(matches, scheme)) for text, matches in (("", one_of(names)), *patterns)]
 
 
 def _scheme(group: Fields, whole_format: str) -> Scheme:

@@ -32,7 +32,8 @@ class Extra:
         return tuple(matrix[-2] if size is None else size for size in self.shape)
 
     def fits(self, stored: Shape, encoding: Encoding, matrix: Shape) -> bool:
-        return not self.required or math.prod(stored) == math.prod(self.shape_for(encoding, matrix))
+        size = math.prod(self.shape_for(encoding, matrix))
+        return not self.required or stored in ((size,), (size, 1)) or math.prod(stored) == size == 1
 
     def check(self, tensors: Tensors, encoding: Encoding, rows: range, groups: range) -> None:
         """Refuses values that would change the matrix, in the part that goes with these scales."""

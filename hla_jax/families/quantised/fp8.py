@@ -8,7 +8,7 @@ import pallas_kernels as pk
 from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Tensor
 from hla_jax.families.quantised.packing import Plain
-from hla_jax.families.quantised.recipe import Recipe, is_linear, plain_name
+from hla_jax.families.quantised.recipe import CACHE_SCALES, Recipe, is_linear, plain_name
 from hla_jax.families.quantised.scheme import Scheme
 from hla_jax.layers.quantised import Encoding
 
@@ -19,6 +19,7 @@ class Fp8Storage(Recipe):
 
     block: tuple[int, int]
     left_out: frozenset[str]  # `modules_to_not_convert`: parts of the names of unquantised modules
+    unused = (CACHE_SCALES,)
 
     @property
     def schemes(self) -> Sequence[Scheme]:

@@ -18,6 +18,7 @@ from hla_jax.families.quantised.scheme import Found, Scheme
 DESCRIPTION, FLOAT = "quant_model_description.json", "FLOAT"
 _CACHE_LABELS = "C8", "FAQUANT"  # scales for a quantised KV cache, which a cache of floats does not need
 _CACHE_SCALES = r".*\.(kv_cache_(scale|offset)|(fa_[qkv]|indexer_[qk])\.(scale|offset))$"
+_DRAFT_ROTATION = r"rot\.weight$"  # turns the last state back for GLM's MTP layer, which is not loaded
 _SETTINGS = "version", "model_quant_type", "group_size", "metadata", "optional", "is_rot_used", "quant_method"
 _CACHE_SETTINGS = "fa_quant_type", "kv_cache_type", "kv_quant_type", "indexer_quant_type"
 _ONLINE = re.compile(r"\.(heads_rotation|kronecker_rotation_\w+|(left|right)_trans)$")
@@ -29,6 +30,8 @@ class Description(Recipe):
     group: int | None
     """The size of the groups of those integer matrices that have any."""
     unused: tuple[str, ...] = ()
+    rotated: bool = False
+    """Whether QuaRot has rotated the residual stream."""
 
     @property
     def tensor_names(self) -> Mapping[str, str]:
@@ -73,8 +76,11 @@ def read_description(description: Mapping[str, Any], file: str) -> Description:
         raise CheckpointError(f"{file} labels no tensor; it must have an entry for each")
     if description.get("metadata"):
         refuse("metadata", "hla-jax does not implement what it declares, such as online rotations")
-    group = Fields({"group_size": description.get("group_size")}, file).integer("group_size", 0, least=-1)
-    return Description(labels, group if group > 0 else None, (_CACHE_SCALES, *cache_scales))
+    settings = Fields({key: description.get(key) for key in ("group_size", "optional")}, file)
+    group = settings.integer("group_size", 0, least=-1)
+    rotated = "global_rotation" in settings.section("optional").section("quarot").section("rotation_map")
+    unused = _CACHE_SCALES, _DRAFT_ROTATION, *cache_scales
+    return Description(labels, group if group > 0 else None, unused, rotated)
 
 
 def new_description(labels: Mapping[str, str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The tensors that each of ModelSlim's labels stands for."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,9 +79,14 @@ class _ScaleBias(Extra):
 
     is_copied = False
 
+    def fits(self, stored: Shape, encoding: Encoding, matrix: Shape) -> bool:
+        """ModelSlim chooses the number of runs by words in the module's name, so files have several."""
+        return all(stored) and math.prod(stored) % math.prod(matrix[:-1]) == 0
+
     def make(self, tensors: Tensors, encoding: Encoding, arrays: Arrays, matrix: Shape) -> np.ndarray:
-        values = decode(encoding, arrays, matrix[-1])
-        return 8 * np.stack([run.sum(-1) for run in np.array_split(values, self.shape[1] or 1, -1)], -1)
+        values, size = decode(encoding, arrays, matrix[-1]), tensors.size(self.name)
+        runs = size // math.prod(matrix[:-1]) if size else self.shape_for(encoding, matrix)[-1]
+        return 8 * np.stack([run.sum(-1) for run in np.array_split(values, runs, -1)], -1)
 
 
 def scheme_for(

@@ -24,6 +24,9 @@ class Tensors(Protocol):
     def dtype(self, name: str) -> str | None:
         """Returns a tensor's safetensors dtype, or None if there is no such tensor."""
 
+    def size(self, name: str) -> int | None:
+        """Returns a tensor's number of elements, or None if there is no such tensor."""
+
     def refuse(self, name: str, reason: str) -> NoReturn: ...
 
 

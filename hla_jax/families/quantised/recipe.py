@@ -47,7 +47,11 @@ class Recipe(abc.ABC):
             return stored[0]
         if not stored:
             return None if matrix.name in found else self.announced(path, matrix)
-        stored.sort(key=lambda scheme: scheme is not self.announced(path, matrix))
+        # A matrix that only lacks a tensor, such as its zero points, must not pass for a simpler scheme.
+        announced = self.announced(path, matrix)
+        if announced and announced in stored and announced.accounts_for(matrix, found, stored):
+            return announced
+        stored.sort(key=lambda scheme: scheme is not announced)
         return next((scheme for scheme in stored if scheme.fits(matrix, found)), stored[0])
 
 

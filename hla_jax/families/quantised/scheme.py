@@ -1,7 +1,7 @@
 """How a checkpoint stores one quantised matrix, and how that maps onto the arrays in memory."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,6 +41,11 @@ def first_tensors(matrix: str) -> tuple[str, ...]:
     return matrix, f"{matrix}_packed", stored_name(matrix, "qweight")
 
 
+def is_spare_bias(name: str, used: Container[str]) -> bool:
+    """Whether an unused tensor may be the bias of zeros that AutoGPTQ gives to a matrix without one."""
+    return name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in used
+
+
 @dataclass(frozen=True, eq=False)
 class Scheme:
     title: str
@@ -69,6 +74,16 @@ class Scheme:
         """Whether the files have all this scheme's tensors for a matrix, in the right shapes."""
         pairs = ((tensor, found.get(tensor.name)) for _, tensor in self.tensors(matrix, found))
         return all(stored and (not stored.dtype or ours.has_shape(stored.shape)) for ours, stored in pairs)
+
+    def accounts_for(self, matrix: Tensor, found: Found, others: Iterable["Scheme"]) -> bool:
+        """Whether all that the files have of these schemes' tensors for a matrix fits this one."""
+        ours = {tensor.name: tensor for _, tensor in self.tensors(matrix, found)}
+        names = {tensor.name for other in others for _, tensor in other.tensors(matrix, found)}
+        present = {name: found[name] for name in names if name in found}
+        return all(
+            name in ours and (not stored.dtype or ours[name].has_shape(stored.shape))
+            for name, stored in present.items()
+        )
 
     def is_verbatim(self, attribute: str) -> bool:
         """Whether an array's tensor has the very layout that it has in memory."""

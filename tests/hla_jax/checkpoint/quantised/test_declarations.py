@@ -7,6 +7,7 @@ import pytest
 import hla_jax
 from hla_jax.checkpoint.declaration import read_declaration
 from hla_jax.checkpoint.description import expected_tensors
+from hla_jax.checkpoint.subset import uses
 from hla_jax.families import read_release
 from hla_jax.families.presets import k31_cut, k31_tower
 
@@ -71,6 +72,30 @@ def test_an_entry_of_a_description_that_we_do_not_implement_is_refused_by_name(k
         hla_jax.load(tmp_path)
     found = hla_jax.inspect(tmp_path)
     assert (found.family, found.unsupported[0]["reason"].split()[0]) == (None, key)
+
+
+def test_a_dense_sparsity_config_changes_nothing(tmp_path):
+    sparsity = {"format": "dense", "global_sparsity": 0.14, "targets": ["Linear"], "ignore": ["lm_head"]}
+    settings = SCHEMES["int4"].declared | {"sparsity_config": sparsity}
+    (tmp_path / "config.json").write_text(json.dumps(MODELS["square"] | {"quantization_config": settings}))
+    found = hla_jax.inspect(tmp_path)
+    assert (found.unsupported, list(found.quantization)) == ([], ["INT4 in groups of 32"])
+
+
+def test_fp8_may_have_scales_for_a_quantised_cache():
+    settings = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    is_used = uses(read_release(MODELS["square"] | {"quantization_config": settings}))
+    assert not is_used("model.layers.0.self_attn.k_scale")
+
+
+@pytest.mark.parametrize("has_matrix", [False, True])
+def test_a_rotated_kimi_takes_images_only_with_the_matrix_that_turns_them(has_matrix, tmp_path, caplog):
+    names = ["mm_projector.post_norm.weight", *["mm_projector.rot_proj.weight"] * has_matrix]
+    optional = {"quarot": {"rotation_map": {"global_rotation": "optional/quarot.safetensors"}}}
+    (tmp_path / "config.json").write_text(json.dumps(MODELS["kimi-k3.1"]))
+    (tmp_path / DESCRIPTION).write_text(json.dumps(dict.fromkeys(names, "FLOAT") | {"optional": optional}))
+    assert bool(read_declaration(tmp_path / "config.json").release().images) == has_matrix
+    assert ("lacks mm_projector.rot_proj.weight" in caplog.text) != has_matrix
 
 
 def test_gptqs_exceptions_leave_modules_out_or_give_them_other_groups():

@@ -9,6 +9,7 @@ import pytest
 
 import hla_jax
 from hla_jax.checkpoint.conversion import convert
+from hla_jax.checkpoint.description import describe_model
 from hla_jax.checkpoint.live import live_tensors
 from hla_jax.checkpoint.orbax import pieces
 from hla_jax.checkpoint.quantised import read_box
@@ -18,11 +19,11 @@ from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.layers.weights import operand
 from pallas_kernels.matmul.formats import unpacked
 
-from support.checkpoints import editing_json, read_tensors
+from support.checkpoints import editing_json, editing_tensors, read_tensors
 from support.conversions import cut_into, files_of
 from support.meshes import needs_devices
-from support.stored_schemes import DESCRIPTION, MODELS, SCHEMES, save, write_pair
-from support.weights import loaded, same_weights, split, weights_of
+from support.stored_schemes import DESCRIPTION, MODELS, MODELSLIM_FILE, SCHEMES, save, write_pair
+from support.weights import loaded, plan_of, same_weights, split, weights_of
 
 DOWN = "model.layers.0.mlp.down_proj"
 values_of = jax.jit(unpacked)
@@ -151,6 +152,7 @@ def put(value):
         ("W8A8", "input_scale", None, "is missing"),
         ("W8A8", "input_scale", put(np.nan), "must be finite and not zero"),
         ("W4A8-groups", "weight_scale", put(np.nan), "a scale is not finite"),
+        ("W4A8-groups", "weight_scale", np.transpose, r"has shape \[1, 64\], not \[64, 1\]"),
         ("W4A8_MXFP", "weight_scale", None, "is missing"),
     ],
 )
@@ -161,6 +163,68 @@ def test_damage_is_an_error_that_names_the_tensor(scheme, name, damage, phrase, 
     save(tensors | ({f"{DOWN}.{name}": damage(tensor)} if damage else {}), packed, file.name)
     with pytest.raises(hla_jax.CheckpointError, match=rf"{DOWN}\.{name} .*{phrase}"):
         weights_of(packed)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "simpler", "name"),
+    [
+        ("int4-by-row", {"symmetric": True}, "weight_zero_point"),
+        ("int4-actorder", {"actorder": None}, "weight_g_idx"),
+    ],
+)
+def test_a_matrix_that_lacks_a_tensor_does_not_pass_for_another_groups_scheme(
+    scheme, simpler, name, tmp_path
+):
+    packed, _ = write_pair(tmp_path, "square", scheme, only_down)
+    with editing_json(packed / "config.json") as config:
+        groups = config["quantization_config"]["config_groups"]
+        own = groups["group_0"] | {"targets": [DOWN]}
+        groups |= {"group_0": {"targets": ["re:.*"], "weights": own["weights"] | simpler}, "group_1": own}
+    plan_of(packed)
+    with editing_tensors(packed) as tensors:
+        del tensors[f"{DOWN}.{name}"]
+    with pytest.raises(hla_jax.CheckpointError, match=rf"{DOWN}\.{name} is missing"):
+        plan_of(packed)
+
+
+def test_gptq_may_omit_sym_and_have_biases_of_zeros_that_the_model_lacks(tmp_path):
+    packed, _ = write_pair(tmp_path, "square", "gptq-by-row", only_down)
+    expected = weights_of(packed)
+    with editing_json(packed / "config.json") as config, editing_tensors(packed) as tensors:
+        del config["quantization_config"]["sym"]
+        tensors[f"{DOWN}.bias"] = np.zeros(64, np.float16)
+    same_weights(weights_of(packed), expected)
+    assert hla_jax.inspect(packed).unsupported == []
+    with editing_tensors(packed) as tensors:
+        tensors[f"{DOWN}.bias"] = np.ones(64, np.float16)
+    with pytest.raises(hla_jax.CheckpointError, match=rf"{DOWN}\.bias is unexpected"):
+        plan_of(packed)
+
+
+def test_a_linear_layer_of_one_row_is_decoded_into_its_vector(tmp_path):
+    module = "language_model.model.output_attn_res_proj"
+    packed, exact = write_pair(tmp_path, "kimi-k3.1", "int8", lambda tensors: [module])
+    (part,) = (x for each in plan_of(packed) for x in each.parts if x.stored.name == f"{module}.weight")
+    np.testing.assert_allclose(read_box(part.stored), read_tensors(exact)[f"{module}.weight"], rtol=3e-7)
+
+
+@pytest.mark.parametrize("runs", [1, 16, 64])
+def test_scale_bias_is_saved_in_the_shape_that_it_had(runs, tmp_path):
+    packed, exact = write_pair(tmp_path, "square", "W4A8_DYNAMIC", only_down)
+    sums = 8 * read_tensors(exact)[f"{DOWN}.weight"].reshape(64, runs, -1).sum(axis=-1)
+    save(read_tensors(packed) | {f"{DOWN}.scale_bias": sums}, packed, MODELSLIM_FILE)
+    origin, model = loaded(packed)
+    saved = live_tensors(origin.release, model, tensors_in(packed, origin.headers), origin.calibration)
+    np.testing.assert_allclose(read_box(saved[f"{DOWN}.scale_bias"]), sums, atol=1e-5)
+
+
+def test_the_rotation_for_a_draft_layer_is_left_unused(tmp_path):
+    packed, _ = write_pair(tmp_path, "square", "W8A8_DYNAMIC", only_down)
+    expected, places = weights_of(packed), dict.fromkeys(read_tensors(packed), MODELSLIM_FILE)
+    save({"rot.weight": np.eye(64, dtype=np.float32)}, packed, "rot.safetensors")
+    index = {"weight_map": places | {"rot.weight": "rot.safetensors"}}
+    (packed / f"{MODELSLIM_FILE}.index.json").write_text(json.dumps(index))
+    same_weights(weights_of(packed), expected)
 
 
 def test_scales_for_a_quantised_cache_are_left_unused_and_other_strangers_refused(tmp_path):
@@ -191,8 +255,12 @@ def test_modelopts_settings_may_be_in_their_own_file(tmp_path):
         hla_jax.load(packed)
 
 
-def test_reordered_experts_are_refused(tmp_path):
-    packed, _ = write_pair(tmp_path, "qwen3.5-moe", "gptq-v2-desc-act")
-    with pytest.raises(hla_jax.ConfigError, match=r"experts\.0\.down_proj\.weight is an expert .*desc_act"):
-        hla_jax.load(packed)
-    assert "desc_act" in hla_jax.inspect(packed).unsupported[0]["reason"]
+@pytest.mark.parametrize("experts", [0, 3])
+def test_reordered_experts_are_decoded_with_a_warning(experts, tmp_path, caplog):
+    names = [f"model.layers.0.mlp.experts.{nth}.up_proj" for nth in range(3)]
+    packed, exact = write_pair(tmp_path, "qwen3.5-moe", "gptq-v2-desc-act", lambda tensors: names[:experts])
+    (origin, model), expected = loaded(packed), read_tensors(exact)
+    stack = [expected[f"{name}.weight"] for name in names]
+    np.testing.assert_array_equal(model.layers[0].feed_forward.up[...], stack)
+    assert (f"{names[0]}.weight and the other experts" in caplog.text) == bool(experts)
+    describe_model(origin.release)  # `load` does this first, before it knows the tensors
