@@ -51,8 +51,8 @@ _log = logging.getLogger("hla_jax")
 class _InFlightStep(NamedTuple):
     chunks: list[Chunk]
     stages: Iterator[StepOutput | None]
-    began: float
-    is_ahead: bool = False  # it was dispatched before the host had read its tokens
+    began: float | None
+    """None if it was dispatched before the host had read its tokens. Its time then includes the caller's."""
 
 
 class EngineCore:
@@ -277,7 +277,7 @@ class EngineCore:
 
     @property
     def _is_ahead(self) -> bool:
-        return bool(self._in_flight) and self._in_flight[0].is_ahead
+        return bool(self._in_flight) and self._in_flight[0].began is None
 
     def _advance(self, may_run_ahead: bool = False) -> None:
         outputs = [next(flight.stages) for flight in self._in_flight]
@@ -285,19 +285,17 @@ class EngineCore:
             self._finish(self._in_flight[0].chunks, outputs[0], may_run_ahead)
             self._pace(self._in_flight.popleft())
             self._scheduler.retire()
-            if self._is_ahead:  # the device starts it only now
-                self._in_flight[0] = self._in_flight[0]._replace(began=time.perf_counter())
 
-    def _run_ahead(self, current: Sequence[Chunk], sampled: Array) -> None:
+    def _run_ahead(self, current: Sequence[Chunk], input_ids: Array) -> None:
         """Dispatches the next decode step, so that the host's work overlaps with the device's."""
         if chunks := self._scheduler.schedule_ahead(current):
-            output = next(self.runner.execute(chunks, sampled=sampled))
-            self._in_flight.append(_InFlightStep(chunks, iter([output]), 0.0, is_ahead=True))
+            output = next(self.runner.execute(chunks, input_ids=input_ids))
+            self._in_flight.append(_InFlightStep(chunks, iter([output]), began=None))
 
     def _pace(self, flight: _InFlightStep) -> None:
         shares = {chunk.sequence: chunk.share for chunk in flight.chunks if chunk.share}
         self._sliced_steps += bool(shares)
-        if not self._pacer:
+        if not self._pacer or flight.began is None:
             return
         if not self._scheduler.has_several_callers:
             self._pacer.forget()
@@ -368,12 +366,12 @@ class EngineCore:
         ]
         is_one_each = [row for _, _, row in wanted] == [chunk.rows.stop - 1 for chunk in chunks]
         may_run_ahead &= is_one_each and len(wanted) <= HEAD_ROWS[-1]
-        meanwhile = functools.partial(self._run_ahead, chunks) if may_run_ahead else None
+        on_tokens = functools.partial(self._run_ahead, chunks) if may_run_ahead else None
         for start in range(0, len(wanted), HEAD_ROWS[-1]):
             block = wanted[start : start + HEAD_ROWS[-1]]
             logits = self.runner.logits(hidden, [row for _, _, row in block])
             choices = [request.sampling_metadata(position) for request, position, _ in block]
-            results = sample(logits, choices, meanwhile)
+            results = sample(logits, choices, on_tokens)
             for index, ((request, position, _), sampled) in enumerate(zip(block, results, strict=True)):
                 yield request, position, sampled, np.asarray(logits)[index] if request.needs_logits else None
 

@@ -70,15 +70,15 @@ class ModelRunner:
         chunks: Sequence[Chunk],
         observer: Observer | None = None,
         min_rows: int = 1,
-        sampled: Int[Array, " rows"] | None = None,
+        input_ids: Int[Array, " rows"] | None = None,
     ) -> Iterator[StepOutput | None]:
         """Dispatches one pipeline stage per iteration. It yields None between stages, and then the output.
 
-        `sampled` has the token of each chunk of a decode step, if the host does not know them yet.
+        `input_ids` has the token of each chunk of a decode step, if the host does not know them yet.
         """
-        ids, packed = self._pack(chunks, min_rows, with_ids=sampled is None)
-        if sampled is not None:
-            ids = sampled if len(sampled) == len(ids) else _first(sampled, len(ids))
+        ids, packed = self._pack(chunks, min_rows, with_ids=input_ids is None)
+        if input_ids is not None:
+            ids = input_ids if len(input_ids) == len(ids) else _first(input_ids, len(ids))
         stages, group_size = self._stages_for(len(ids)), self._group_for_one_token if len(ids) == 1 else 1
         carry, sequences = self._embed(ids, packed, self._image_features(chunks, len(ids)), observer)
         dispatch = None
@@ -124,8 +124,8 @@ class ModelRunner:
                 sampling.sample(self.logits(hidden, [0] * bucket), [sampling.SamplingMetadata()], run_ahead)
         self.storage.warm_up(slot=0, page=0)
 
-    def _warm_up_ahead(self, bucket: int, sampled: Array) -> None:
-        next(self.execute([], min_rows=bucket, sampled=sampled))
+    def _warm_up_ahead(self, bucket: int, input_ids: Array) -> None:
+        next(self.execute([], min_rows=bucket, input_ids=input_ids))
 
     def _stages_for(self, rows: int) -> list[StageContext]:
         return self._stages[rows > self._max_unsplit]

@@ -42,11 +42,11 @@ _DTYPES = np.float32, np.int32, np.float32, np.float32, np.uint32, np.int32, np.
 def sample(
     logits: Float[Array, "rows vocab"],
     choices: Sequence[SamplingMetadata],
-    meanwhile: Callable[[Int[Array, " rows"]], None] | None = None,
+    on_tokens: Callable[[Int[Array, " rows"]], None] | None = None,
 ) -> list[SamplerOutput]:
     """Returns one result for each of the `choices`. Further rows of `logits` are padding.
 
-    Unless a row has a processor, `meanwhile` gets the tokens on the device, before they are waited for.
+    Unless a row has a processor, `on_tokens` gets the tokens on the device, before they are waited for.
     """
     results = {}
     for row, choice in enumerate(choices):
@@ -60,8 +60,8 @@ def sample(
         columns = _as_arrays(zip(*padded, strict=True))
         plain = not (columns.temperature.any() or columns.alternatives.any())
         on_device = _sample_rows(logits, columns, np.int32(len(choices)), plain)
-        if meanwhile and not results:
-            meanwhile(on_device.token)
+        if on_tokens and not results:
+            on_tokens(on_device.token)
         batch = list(map(np.asarray, on_device))
     results = results and jax.device_get(results)
     return [results.get(row) or SamplerOutput._make(x[row] for x in batch) for row in range(len(choices))]

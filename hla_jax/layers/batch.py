@@ -138,7 +138,7 @@ class ForwardBatch:
         return pk.mix_norm(sums, count, score_gain, score_weight, gain, **options)
 
     def gated_sum(self, x: Array, gate: Array | None, base: Array | None = None) -> Array:
-        """Computes `base + x * sigmoid(gate)`, in the dtype of `x`."""
+        """Computes `base + x * sigmoid(gate)` in the dtype of `x`. The gate or the base may be left out."""
         return gated_sum(x, gate, base, **self._row_options)
 
     def add_to_sum(self, sums: Array, index: Array | int, x: Array) -> Array:

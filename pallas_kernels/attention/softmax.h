@@ -1,7 +1,7 @@
 // The online softmax of queries that share their keys.
 //
-// A query's sums are formed in the order of the channels and of the rows, and a masked row adds an exact zero. So its
-// result does not depend on the other queries.
+// A query's sums are formed in the order of the channels and of the rows, and a finite masked row adds an exact zero.
+// So its result does not depend on the other queries.
 #pragma once
 
 #include <cmath>

@@ -17,7 +17,7 @@ def round_to_int8(x: Float[Array, "*rows inputs"]) -> Float32[Array, "*rows inpu
     """
     x, inputs = x.astype(jnp.float32), x.shape[-1]
     padded = jnp.pad(lax.stop_gradient(x), [*[(0, 0)] * (x.ndim - 1), (0, -inputs % INPUT_GROUP)])
-    groups = padded.reshape(*x.shape[:-1], -1, INPUT_GROUP)
+    groups = padded.reshape(*x.shape[:-1], padded.shape[-1] // INPUT_GROUP, INPUT_GROUP)
     largest = jnp.abs(groups).max(axis=-1, keepdims=True)
     codes = jnp.round(groups * (LARGEST_CODE / jnp.maximum(largest, 1e-30)))
     rounded = (codes * (largest * (1 / LARGEST_CODE))).reshape(padded.shape)[..., :inputs]

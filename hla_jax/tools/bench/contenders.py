@@ -13,6 +13,8 @@ import psutil
 
 import hla_jax
 from hla_jax.engine.compile_count import CompilationCounter
+from hla_jax.errors import ConfigError
+from hla_jax.layers.quantised import activation_settings
 from hla_jax.tools.bench import work
 from hla_jax.tools.bench.peak_memory import memory_report, peak_memory, reset_peak_memory
 from hla_jax.tools.bench.settings import Settings
@@ -46,6 +48,8 @@ class Ours:
         start, engine = time.perf_counter(), hla_jax.EngineConfig(step_tokens=step_tokens)
         options: dict[str, Any] = {"engine": engine, "activations": settings.activations, "progress": False}
         self._llm = hla_jax.load(folder, settings.dtype, settings.backend, **options)
+        if settings.activations and not activation_settings(self._llm.model):
+            raise ConfigError("--activations has no effect on this shape's weights; add --quantize")
         self._load_stats = {"load_seconds": time.perf_counter() - start, "load_peak_bytes": peak_memory()}
         self._llm.warm_up()
         self._compilations = CompilationCounter()

@@ -74,7 +74,7 @@ def measure_speed(shape: Shape, settings: Settings, folder: Path, say: Say) -> d
         for name in (OURS, *(peer for peer in shape.peers if peer not in skipped)):
             say(f"loading {name}")
             workers[name] = stack.enter_context(start(name))
-        programs = _llama_benches(settings, folder, skipped) if LLAMA_CPP in shape.peers else {}
+        programs = _llama_benches(shape, settings, folder, skipped)
         last_logits = operator.methodcaller("last_logits", prompt[:_CHECKED_TOKENS])
         logits = {name: worker.call(last_logits) for name, worker in workers.items()}
         steps = settings.decode_tokens
@@ -123,12 +123,16 @@ def _write_checkpoint(shape: Shape, settings: Settings, folder: Path) -> tuple[P
     return folder / settings.quantize, release.config.vocab_size
 
 
-def _llama_benches(settings: Settings, folder: Path, skipped: dict[str, str]) -> dict[str, LlamaBench]:
+def _llama_benches(
+    shape: Shape, settings: Settings, folder: Path, skipped: dict[str, str]
+) -> dict[str, LlamaBench]:
     """Returns the `llama-bench` programs that can run the model, and notes the others in `skipped`."""
     programs = {}
     for number, command in enumerate(settings.llama_bench, 1):
         name, program = f"llama-bench {number}", LlamaBench(command)
         try:
+            if LLAMA_CPP not in shape.peers:
+                raise HlaError("this shape has no GGUF form here")
             program.speed(_gguf_file(folder), 2, 1)
             programs[name] = program
         except HlaError as error:

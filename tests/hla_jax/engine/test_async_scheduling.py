@@ -22,9 +22,9 @@ def steps_ahead(both, monkeypatch):
     runner, sizes = both[0].engine._core.runner, []
     execute = runner.execute
 
-    def counting(chunks, *arguments, sampled=None, **options):
-        sizes.extend([len(chunks)] * (sampled is not None))
-        return execute(chunks, *arguments, sampled=sampled, **options)
+    def counting(chunks, *arguments, input_ids=None, **options):
+        sizes.extend([len(chunks)] * (input_ids is not None))
+        return execute(chunks, *arguments, input_ids=input_ids, **options)
 
     monkeypatch.setattr(runner, "execute", counting)
     return sizes
@@ -71,6 +71,17 @@ def test_requests_join_and_leave_while_a_step_is_ahead(both):
         results.append([done[each] for each in ids])
     assert_same(*results)
     assert both[0].stats.held_pages == 0
+
+
+def test_steps_that_run_ahead_are_not_timed_for_the_slices_of_prompts(both, steps_ahead, monkeypatch):
+    """Their time includes whatever the caller does between two steps."""
+    engine, timed = both[0].engine, []
+    monkeypatch.setattr(engine._core._pacer, "learn", lambda shares, seconds: timed.append(seconds))
+    for prompt in [1, 2], [3, 4]:
+        engine.submit(prompt, max_new_tokens=12, ignore_eos=True)
+    while engine.busy:
+        engine.step()
+    assert steps_ahead and 0 < len(timed) <= both[0].stats.steps - len(steps_ahead)
 
 
 def test_a_session_and_a_penalty_wait_for_each_token(both, steps_ahead):

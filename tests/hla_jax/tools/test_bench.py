@@ -8,16 +8,17 @@ import types
 import pytest
 
 from hla_jax.checkpoint.description import describe_model
+from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.errors import CapacityError, HlaError
 from hla_jax.families import presets, read_release
 from hla_jax.families.layout import Tensor
 from hla_jax.layers.quantised import round_activations
-from hla_jax.tools.bench import conversion, plots, speed, startup, towers, weights, work
+from hla_jax.tools.bench import contenders, conversion, plots, speed, startup, towers, weights, work
 from hla_jax.tools.bench.llama_bench import LlamaBench
 from hla_jax.tools.bench.settings import Settings
 
 from support.checkpoints import changed
-from support.family_cases import GLM
+from support.family_cases import GLM, LLAMA
 
 
 def test_work_per_token_of_kimi_linear_cut():
@@ -170,3 +171,9 @@ def test_the_conversion_benchmark_runs_the_command_and_cleans_up(hla, tmp_path, 
     assert row["tensors"] == 4
     assert 50e6 < row["peak_anonymous_bytes"] < 2e9
     assert not any(tmp_path.iterdir())
+
+
+def test_int8_activations_are_not_reported_for_weights_that_ignore_them(tmp_path):
+    write_random(tmp_path, LLAMA | {"model_type": "llama"})
+    with pytest.raises(HlaError, match="add --quantize"):
+        contenders.Ours(tmp_path, Settings(activations="int8"), 16)
