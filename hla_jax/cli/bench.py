@@ -4,6 +4,7 @@ import importlib.util
 import os
 import platform
 import tempfile
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -140,10 +141,11 @@ def bench(
     report: dict[str, Any] = {"machine": machine, "settings": vars(settings)}
     if not as_json:
         for section in report.values():
-            known = {
-                key.replace("_", " "): value for key, value in section.items() if value not in (None, ())
-            }
-            print(", ".join(f"{key} {value}" for key, value in known.items()))
+            known = {key.replace("_", " "): value for key, value in section.items() if value is not None}
+            known.pop("llama bench", None)
+            print(textwrap.fill(", ".join(f"{key} {value}" for key, value in known.items()), 80))
+        for number, command in enumerate(settings.llama_bench, 1):
+            print(f"llama-bench {number} is {command}")
     for name in names:
         measure, show = _BENCHMARKS[name]
         with tempfile.TemporaryDirectory(prefix="hla-bench-", dir=folder) as scratch:

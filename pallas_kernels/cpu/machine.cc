@@ -71,7 +71,7 @@ float multiply_add_in_registers(Bits w, Index count) {
     HLA_UNROLL
     for (auto& chain : chains) {
       Bits x = w;
-#if defined(__AVX2__)
+#if defined(__x86_64__)
       asm volatile("" : "+v"(x), "+v"(chain));  // or the compiler would merge the chains, and multiply once
 #elif defined(__aarch64__)
       asm volatile("" : "+w"(x), "+w"(chain));
