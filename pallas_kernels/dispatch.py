@@ -50,7 +50,7 @@ class Operator:
             return _run(self, backend, tuple(options.items()), *arrays)
 
     def differentiable(self) -> Callable[..., Any]:
-        """Kernels and loops with a dynamic trip count have no reverse-mode derivative."""
+        """Returns the form that gives gradients, which kernels and dynamic loops cannot do."""
         return functools.partial(self.form("xla"), loops.static_loop)
 
 

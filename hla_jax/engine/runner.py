@@ -22,10 +22,11 @@ from hla_jax.layers.executor import Executor, Observer
 from hla_jax.layers.model import Model
 from hla_jax.layers.programs import Carry, ImageFeatures, StepOutput
 from hla_jax.layers.stage import StageContext
+from pallas_kernels.backends import is_native
 
 _SMALL_LAYER_BYTES, _MAX_LAYERS, _FEWEST_GROUPS = 64 << 20, 8, 4
 _LEAST_OVERLAPPED_BYTES = 32 << 20  # a smaller model's step is over before the host has dispatched it
-_first = jax.jit(lambda ids, count: ids[:count], static_argnums=1)
+_first_ids = jax.jit(lambda ids, count: ids[:count], static_argnums=1)
 
 
 def layers_per_dispatch(layers: Sequence[Any]) -> int:
@@ -56,12 +57,10 @@ class ModelRunner:
             devices = model.mesh.parts("experts")
             self.buckets = sorted({n + -n % devices * (n > self._max_unsplit) for n in self.buckets})
         self._stages = {split: model.stage_contexts(split) for split in (False, True)}
-        can_group = not (model.mesh or self._offloader) and model.backend.startswith("native")
+        can_group = not (model.mesh or self._offloader) and is_native(model.backend)
         self._group_for_one_token = layers_per_dispatch(model.layers) if can_group else 1
-        is_large = (
-            sum(x.nbytes for x in jax.tree.leaves(model) if isinstance(x, jax.Array))
-            >= _LEAST_OVERLAPPED_BYTES
-        )
+        weight_bytes = sum(x.nbytes for x in jax.tree.leaves(model) if isinstance(x, jax.Array))
+        is_large = weight_bytes >= _LEAST_OVERLAPPED_BYTES
         wanted = is_large if options.async_scheduling is None else options.async_scheduling
         self.can_run_ahead = wanted and not (model.mesh or self._offloader)
 
@@ -78,7 +77,7 @@ class ModelRunner:
         """
         ids, packed = self._pack(chunks, min_rows, with_ids=input_ids is None)
         if input_ids is not None:
-            ids = input_ids if len(input_ids) == len(ids) else _first(input_ids, len(ids))
+            ids = input_ids if len(input_ids) == len(ids) else _first_ids(input_ids, len(ids))
         stages, group_size = self._stages_for(len(ids)), self._group_for_one_token if len(ids) == 1 else 1
         carry, sequences = self._embed(ids, packed, self._image_features(chunks, len(ids)), observer)
         dispatch = None

@@ -61,7 +61,7 @@ class ForwardBatch:
     ) -> Float[Array, "tokens *heads outputs"]:
         """Multiplies by a matrix. The fused operators below do the same, unless a weight is not `fusable`."""
         if bias is not None:
-            return (self.linear(x, matrix, jnp.float32) + operand(bias)).astype(dtype or x.dtype)
+            return _with_bias(self.linear(x, matrix, jnp.float32), bias, dtype or x.dtype)
         return format_of(matrix).multiply(x, functools.partial(self.matmul, dtype=dtype))
 
     def linears(self, x: Float[Array, "tokens inputs"], *projections: Projection) -> list[Array]:
@@ -71,7 +71,7 @@ class ForwardBatch:
         dtypes = [each.dtype if each.bias is None else jnp.float32 for each in projections]
         products = matmuls(x, [operand(each.matrix) for each in projections], dtypes, **self._row_options)
         return [
-            out if bias is None else (out + operand(bias)).astype(dtype or x.dtype)
+            out if bias is None else _with_bias(out, bias, dtype or x.dtype)
             for out, (_, dtype, bias) in zip(products, projections, strict=True)
         ]
 
@@ -97,6 +97,7 @@ class ForwardBatch:
         return self.linear(hidden.astype(x.dtype), down, jnp.float32)
 
     def route(self, logits: Array, bias: Weight | None, rule: RoutingRule, **given: Array) -> Routing:
+        """Chooses and weights each token's experts. `given` may replace the `ranking` or the `experts`."""
         return route(logits, None if bias is None else operand(bias), rule, backend=self.backend, **given)
 
     def routed_mlp(
@@ -107,7 +108,7 @@ class ForwardBatch:
         weights: Float[Array, "tokens active"],
         activation: pk.Activation,
     ) -> Float[Array, "tokens inner"]:
-        """Sums each token's experts, which are gated MLPs in `stacks` of gate, up and down, in float32."""
+        """Returns the float32 sum of each token's experts: gated MLPs in `stacks` of gate, up and down."""
         gate, up, down = expert_operands(stacks)
         options = {"activation": activation, "dtype": jnp.float32, **self._row_options}
         return pk.routed_mlp(x, gate, up, down, ids, weights, **options)
@@ -142,6 +143,7 @@ class ForwardBatch:
         return gated_sum(x, gate, base, **self._row_options)
 
     def add_to_sum(self, sums: Array, index: Array | int, x: Array) -> Array:
+        """Adds a sublayer's output `x` to `sums[index]` of the residual stream."""
         return add_to_sum(sums, index, x, **self._row_options)
 
     def gated_kda(
@@ -260,6 +262,11 @@ class ForwardBatch:
         return pk.norm(flat, gain, bias, eps=eps, rows=rows, dtype=dtype, backend=self.backend).reshape(
             x.shape
         )
+
+
+def _with_bias(product: Array, bias: Weight, dtype: DTypeLike) -> Array:
+    """Adds a bias to a float32 product, so that the result is rounded to `dtype` only once."""
+    return (product + operand(bias)).astype(dtype)
 
 
 def padded_to_pool(rows: Array, pool: Any) -> Array:

@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from pallas_kernels.backends import is_native
 from pallas_kernels.cpu import limits
 
 
@@ -12,7 +13,7 @@ class Roofline:
     ) -> None:
         """`operations` are those of the whole prompt, by their type."""
         self._operations, self._step_bytes, self._prompt_tokens = operations, step_bytes, prompt_tokens
-        self._backend = backend if backend.startswith("native") else "native"
+        self._backend = backend if is_native(backend) else "native"
         self._rates, self._bandwidths = dict.fromkeys(operations, 0.0), list[float]()
 
     def measure(self) -> None:
