@@ -1,5 +1,7 @@
 // Paged attention, over selected positions or over all visible ones.
+#include "pallas_kernels/attention/packed_block.h"
 #include "pallas_kernels/attention/softmax.h"
+#include "pallas_kernels/attention/streamed_block.h"
 #include "pallas_kernels/cpu/parallel.h"
 #include "pallas_kernels/cpu/sequences.h"
 
@@ -50,13 +52,14 @@ class Attender {
         sequence_(call.sequences.sequence_of(item.token)),
         visible_(call.visible(sequence_, item.token + item.tokens - 1)),
         each_(item.tokens * item.heads),
-        block_(call.shape, block_memory),
-        word_stride_(round_up(block_.key_words(), kLanes)),
+        block_memory_(block_memory),
+        word_stride_(round_up(ceil_div(call.shape.key_width, Dot::kValuesPerWord), kLanes)),
         words_(query_memory.floats(count() * word_stride_)) {
     const Index width = call.shape.key_width;
     for (Index n = 0; n < count(); ++n) {
+      const Reals values = call.queries.from(query(n) * width);
       for (Index word = 0, i = 0; i < width; word += kLanes, i += kLanes * Dot::kValuesPerWord)
-        store(words_ + n * word_stride_ + word, load_words<Dot>(call.queries, query(n) * width + i, width - i));
+        store(words_ + n * word_stride_ + word, load_words<Dot>(values, i, width - i));
     }
     for (Index n = 0; n < each_; ++n) visible_to_[n] = call.visible(sequence_, item.token + n / item.heads);
   }
@@ -79,7 +82,7 @@ class Attender {
     for (Index first = start, turn = 0; lists[turn].count > 0; first += kBlock, turn ^= 1) {
       const bool is_last = next >= end;  // the next part is then most likely this thread's next work
       next = list_rows(next, is_last ? std::min(entries(), end + kBlock) : end, lists[turn ^ 1]);
-      absorb_block(lists[turn], lists[turn ^ 1], first, softmaxes);
+      absorb_block(lists[turn], lists[lists[turn ^ 1].count ? turn ^ 1 : turn], first, softmaxes);
       if (is_last) break;
     }
   }
@@ -87,32 +90,52 @@ class Attender {
  private:
   // Lists the visible rows among entries `entry` to `end`, until the list is full. Returns the next entry.
   Index list_rows(Index entry, Index end, RowList& rows) const {
-    for (rows.count = 0; entry < end && rows.count < kBlock; ++entry) {
+    const Index head_bytes = call_.shape.width * call_.pool.value_bytes(), row_bytes = call_.key_heads * head_bytes;
+    Index count = 0;
+    while (entry < end && count < kBlock) {
       const Index position = call_.picks ? call_.selected[item_.token * call_.picks + entry] : entry;
+      const Index run =
+          call_.picks ? 1 : std::min({end - entry, kBlock - count, call_.sequences.consecutive_rows(position)});
+      entry += run;
       if (position < 0 || position >= visible_) continue;
-      const Index row = call_.sequences.row(sequence_, position) * call_.key_heads + item_.key_head;
-      rows.at[rows.count++] = row * call_.shape.width;
+      const Index first = call_.sequences.row(sequence_, position) * row_bytes + item_.key_head * head_bytes;
+      for (Index n = 0; n < run; ++n) rows.at[count++] = first + n * row_bytes;
     }
+    if (count > 0) std::fill(rows.at + count, rows.at + kBlock, rows.at[count - 1]);
+    rows.count = count;
     return entry;
   }
 
-  // Without a selection, `first` is the position of the block's first row.
+  // Prefetches the `later` rows meanwhile. Without a selection, `first` is the position of the block's first row.
   void absorb_block(const RowList& rows, const RowList& later, Index first, float* softmaxes) const {
-    constexpr int kRows = Dot::kTileRows;
     const RowShape shape = call_.shape;
+    const Index head_bytes = shape.width * call_.pool.value_bytes();
     Index seen[kMostQueries];
     for (Index n = 0; n < each_; ++n) seen[n] = call_.picks ? rows.count : std::min(rows.count, visible_to_[n] - first);
-    const Index calls = item_.key_heads * (block_.kPrefetchCalls + 2 * ceil_div(each_, kRows));
-    RowPrefetcher ahead(call_.pool, later, item_.key_heads * shape.width, calls);
+    RowPrefetcher ahead(call_.pool, later, item_.key_heads * head_bytes);
+    const auto absorb_tile = [&](const auto& block, Index key_head, Index n, auto count) {
+      const Index at = key_head * each_ + n;
+      const QueryTile tile{words_ + at * word_stride_, softmaxes + at * Softmax::floats_needed(shape), word_stride_,
+                           seen + n};
+      absorb<Dot, count>(block, shape, tile, call_.scale * kLog2E);
+    };
+
+    using Streamed = StreamedBlock<Dot>;
+    if (each_ <= Streamed::kMostQueries && Streamed::can_read(call_.pool, shape)) {
+      for (Index key_head = 0; key_head < item_.key_heads; ++key_head) {
+        const Streamed block(call_.pool.from(key_head * shape.width), shape, rows, ahead);
+        with_constant<Streamed::kMostQueries>(each_, [&](auto count) { absorb_tile(block, key_head, 0, count); });
+      }
+      return;
+    }
+    constexpr int kRows = Dot::kTileRows;
+    const Index calls = PackedBlock<Dot>::kPrefetchCalls + 2 * ceil_div(each_, kRows);
+    const PackedBlock<Dot> block(shape, block_memory_, ahead, ceil_div(later.count * head_bytes, calls));
     for (Index key_head = 0; key_head < item_.key_heads; ++key_head) {
-      block_.pack(call_.pool.from(key_head * shape.width), rows, ahead);
+      block.pack(call_.pool.from(key_head * shape.width), rows);
       for (Index n = 0; n < each_; n += kRows) {
         if (seen[std::min(each_, n + kRows) - 1] <= 0) continue;
-        const Index at = key_head * each_ + n;
-        const QueryTile tile{words_ + at * word_stride_, softmaxes + at * Softmax::floats_needed(shape), word_stride_,
-                             seen + n};
-        with_constant<kRows>(each_ - n,
-                             [&](auto count) { absorb<Dot, count>(block_, shape, tile, call_.scale * kLog2E, ahead); });
+        with_constant<kRows>(each_ - n, [&](auto count) { absorb_tile(block, key_head, n, count); });
       }
     }
   }
@@ -120,7 +143,7 @@ class Attender {
   const Call& call_;
   const Item item_;
   const Index sequence_, visible_, each_;
-  const KvBlock<Dot> block_;
+  Scratch& block_memory_;
   const Index word_stride_;
   float* const words_;
   Index visible_to_[kMostQueries];

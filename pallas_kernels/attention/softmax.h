@@ -7,7 +7,7 @@
 #include <cmath>
 #include <limits>
 
-#include "pallas_kernels/attention/kv_block.h"
+#include "pallas_kernels/attention/cached_rows.h"
 #include "pallas_kernels/cpu/functions.h"
 
 namespace hla::attention {
@@ -54,16 +54,6 @@ class Softmax {
   Index values_;
 };
 
-// Up to Dot::kTileRows consecutive queries.
-struct QueryTile {
-  const float* words;  // [queries, word_stride]
-  float* softmaxes;    // [queries, Softmax::floats_needed]
-  Index word_stride;
-  const Index* seen;  // how many of the block's rows each sees; it never falls from one to the next
-};
-
-constexpr int kBlockVectors = kBlock / kLanes;
-
 // Scales a query's scores and masks those that it does not see. Returns their highest in each lane.
 HLA_INLINE Vec scale_and_mask(Vec (&scores)[kBlockVectors], float scale, Index seen, Vec peak) {
   HLA_UNROLL
@@ -94,17 +84,12 @@ HLA_INLINE Vec weigh(Vec (&scores)[kBlockVectors], Vec peak) {
 }
 
 // Adds a block of rows to the softmaxes of Rows queries.
-template <class Dot, int Rows>
-void absorb(const KvBlock<Dot>& block, RowShape shape, QueryTile tile, float scale, RowPrefetcher& ahead) {
+template <class Dot, int Rows, class Block>
+void absorb(const Block& block, RowShape shape, QueryTile tile, float scale) {
   const Index rows = tile.seen[Rows - 1], size = Softmax::floats_needed(shape);
   const auto softmax = [&](int r) { return Softmax(tile.softmaxes + r * size, shape); };
-  Vec scores[Rows][kBlockVectors], sums[Rows][kTileVectors], peaks[Rows];
-  ahead.some();
-  for (Index row = 0; row < rows; row += kPanelLanes) {
-    for_each_cell<Rows, kTileVectors>([&](int r, int v) { sums[r][v] = Vec{}; });
-    accumulate_words<Dot>(sums, tile.words, 4 * tile.word_stride, block.keys(row), block.key_words());
-    for_each_cell<Rows, kTileVectors>([&](int r, int v) { scores[r][row / kLanes + v] = sums[r][v]; });
-  }
+  Vec scores[Rows][kBlockVectors], peaks[Rows];
+  block.score(tile, rows, scores);
 
   // Each phase takes all the queries, so that the processor can overlap their chains of dependent steps.
   HLA_UNROLL
@@ -118,12 +103,13 @@ void absorb(const KvBlock<Dot>& block, RowShape shape, QueryTile tile, float sca
     softmax(r).peak() = peak, softmax(r).total() = fma(softmax(r).total(), shrink[r], weigh<Dot>(scores[r], peak));
   }
 
-  ahead.some();
-  for (Index channel = 0; channel < shape.value_width; channel += kPanelLanes) {
+  constexpr int kVectors = Block::template kValueVectors<Rows>;
+  for (Index channel = 0; channel < shape.value_width; channel += kVectors * kLanes) {
     const auto kept = [&](int r, int v) { return softmax(r).sums() + channel + v * kLanes; };
-    for_each_cell<Rows, kTileVectors>([&](int r, int v) { sums[r][v] = load(kept(r, v)) * shrink[r]; });
-    accumulate_words<Dot>(sums, scores, sizeof scores[0], block.values(channel), block.words_of(rows));
-    for_each_cell<Rows, kTileVectors>([&](int r, int v) { store(kept(r, v), sums[r][v]); });
+    Vec sums[Rows][kVectors];
+    for_each_cell<Rows, kVectors>([&](int r, int v) { sums[r][v] = load(kept(r, v)) * shrink[r]; });
+    block.add_values(scores, rows, channel, sums);
+    for_each_cell<Rows, kVectors>([&](int r, int v) { store(kept(r, v), sums[r][v]); });
   }
 }
 

@@ -44,9 +44,11 @@ class Reals {
   const char* address(Index at) const { return static_cast<const char*>(data_) + at * size_; }
 
   // The same values, numbered from `at`.
-  Reals from(Index at) const {
+  Reals from(Index at) const { return from_byte(at * size_); }
+
+  Reals from_byte(Index byte) const {
     Reals moved = *this;
-    moved.data_ = address(at);
+    moved.data_ = address(0) + byte;
     return moved;
   }
 

@@ -106,6 +106,18 @@ struct SdotDot : Int8Dot<0, 6> {
 };
 #endif
 
+// As Dot::add, with the word at `x` in every lane.
+template <class Dot>
+HLA_INLINE typename Dot::Sum add_broadcast(typename Dot::Sum sum, Bits w, const float* x) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<Dot, Bfloat16Dot>) {
+    asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(w), "m"(*x));  // spares an instruction
+    return sum;
+  }
+#endif
+  return Dot::add(sum, w, load_as<uint32_t>(x) + Bits{});
+}
+
 // Calls body(the BF16 dot product of this library). Only the portable one has the stand-ins.
 template <class Body>
 void with_bfloat16_dot(Body&& body) {

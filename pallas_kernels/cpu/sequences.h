@@ -50,6 +50,9 @@ class PagedSequences : public Boundaries {
     return table_[sequence * table_width_ + last / page_size_] * page_rows_ + (pooled_ > 1 ? offset / pooled_ : offset);
   }
 
+  // Counts rows from the nth on that are sure to lie one after another in the pool.
+  Index consecutive_rows(uint32_t nth) const { return pooled_ > 1 ? 1 : page_size_ - nth % page_size_; }
+
   // An upper bound on the pairs of a token and a row, with at most `most` for each token.
   Index pairs(Index most) const {
     Index total = 0;

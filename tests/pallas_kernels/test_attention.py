@@ -137,7 +137,7 @@ def test_attention_that_is_not_causal_stays_within_its_sequence(backend):
 
 
 @every_native
-@pytest.mark.parametrize(("key_heads", "sharing", "width"), [(2, 3, 8), (3, 1, 16), (3, 2, 80), (5, 4, 48)])
+@pytest.mark.parametrize(("key_heads", "sharing", "width"), [(2, 3, 8), (3, 1, 64), (3, 2, 80), (5, 4, 48)])
 @pytest.mark.optimized
 def test_a_token_has_the_same_bits_whichever_tokens_share_its_tile(backend, key_heads, sharing, width):
     rng, options = np.random.default_rng(5), {"scale": 0.3, "values": (width, 2 * width), "backend": backend}

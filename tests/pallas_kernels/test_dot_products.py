@@ -89,7 +89,8 @@ def test_experts_in_bfloat16_round_their_hidden_activations_only_with_its_instru
 @every_instruction_set
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(
-    ("heads", "row", "key", "values"), [(6, (2, 128), 64, (64, 128)), (7, (1, 45), 45, (0, 21))]
+    ("heads", "row", "key", "values"),
+    [(6, (2, 128), 64, (64, 128)), (8, (1, 224), 96, (96, 224)), (7, (1, 45), 45, (0, 21))],
 )
 def test_attention_is_right_and_has_the_same_bits_when_threads_share_a_context(
     backend, dtype, heads, row, key, values
@@ -108,7 +109,7 @@ def test_attention_is_right_and_has_the_same_bits_when_threads_share_a_context(
         weights = jax.nn.softmax(0.2 * np.einsum("hd,shd->hs", q[token].astype(np.float64), rows[..., :key]))
         expected = np.einsum("hs,shv->hv", weights, rows[..., slice(*values)])
         close(whole[token], expected, 2e-5 if dtype == jnp.float32 else 4e-3)
-    for new, total in (1, 641), (1, 700), (3, 665):
+    for new, total in (1, 641), (1, 700), (2, 657), (3, 665):
         np.testing.assert_array_equal(last(new, total), whole[total - new - 620 : total - 620])
 
 
