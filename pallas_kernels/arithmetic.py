@@ -1,5 +1,9 @@
 """Arithmetic shared by the `reference` and `xla` backends."""
 
+import functools
+import operator
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -26,3 +30,14 @@ def zero_from(rows: Array, x: Array) -> Array:
 def rounded(product: Array) -> Array:
     """Keeps XLA from fusing a product into a later sum, which it does only for some numbers of tokens."""
     return jnp.where(jnp.isnan(product), jnp.nan, product)
+
+
+def narrow_sigmoid(x: Array) -> Array:
+    """Computes a sigmoid on whole SIMD vectors, since XLA's code for a few values rounds differently."""
+    padded = lax.optimization_barrier(jnp.pad(x.ravel(), (0, -x.size % 64)))
+    return lax.optimization_barrier(jax.nn.sigmoid(padded))[: x.size].reshape(x.shape)
+
+
+def ordered_sum(x: Array, axis: int) -> Array:
+    """Sums in a fixed order and keeps the axis. XLA's own order depends on the number of tokens."""
+    return functools.reduce(operator.add, jnp.split(rounded(x), x.shape[axis], axis))

@@ -39,7 +39,7 @@ class Attention(Mixer):
             Projection(self.key, bias=self.key_bias),
             Projection(self.value, bias=self.value_bias),
         )
-        q, gate = jnp.split(q.reshape(tokens, -1, (1 + config.gated) * d), [d], axis=-1)
+        q, gate = batch.split_channels(q.reshape(tokens, -1, (1 + config.gated) * d), d)
         k, v = k.reshape(tokens, -1, d), v.reshape(tokens, -1, d)
         if config.head_norm:
             q = batch.rms_norm(q, self.query_gain, self.eps, config.gain_offset)

@@ -10,11 +10,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
-from hla_jax.config import RotaryConfig
+from hla_jax.config import HyperConnections, RotaryConfig
 from hla_jax.layers.weights import Weight, expert_operands, format_of, operand
 from pallas_kernels.attention import partial_attention
 from pallas_kernels.cache import cache_rows, rotate_and_cache
 from pallas_kernels.cache.reference import rotated_rows
+from pallas_kernels.channels import join_channels, split_channels
+from pallas_kernels.hyper_connections import Mixing, read_streams, write_streams
 from pallas_kernels.matmul import matmuls
 from pallas_kernels.pages import Pool
 from pallas_kernels.residual import add_to_sum, gated_sum
@@ -61,7 +63,7 @@ class ForwardBatch:
     ) -> Float[Array, "tokens *heads outputs"]:
         """Multiplies by a matrix. The fused operators below do the same, unless a weight is not `fusable`."""
         if bias is not None:
-            return _with_bias(self.linear(x, matrix, jnp.float32), bias, dtype or x.dtype)
+            return self.add_bias(self.linear(x, matrix, jnp.float32), bias, dtype or x.dtype)
         return format_of(matrix).multiply(x, functools.partial(self.matmul, dtype=dtype))
 
     def linears(self, x: Float[Array, "tokens inputs"], *projections: Projection) -> list[Array]:
@@ -71,12 +73,22 @@ class ForwardBatch:
         dtypes = [each.dtype if each.bias is None else jnp.float32 for each in projections]
         products = matmuls(x, [operand(each.matrix) for each in projections], dtypes, **self._row_options)
         return [
-            out if bias is None else _with_bias(out, bias, dtype or x.dtype)
+            out if bias is None else self.add_bias(out, bias, dtype or x.dtype)
             for out, (_, dtype, bias) in zip(products, projections, strict=True)
         ]
 
     def matmul(self, x: Array, matrix: Any, dtype: DTypeLike | None = None) -> Array:
         return pk.matmul(x, matrix, dtype=dtype, **self._row_options)
+
+    def add_bias(self, product: Float[Array, "tokens outputs"], bias: Weight, dtype: DTypeLike) -> Array:
+        """Adds a bias to a float32 product, so that the result is rounded to `dtype` only once."""
+        return gated_sum(product, None, operand(bias), dtype=dtype, **self._row_options)
+
+    def split_channels(self, x: Array, at: int) -> tuple[Array, Array]:
+        return split_channels(x, at, backend=self.backend)
+
+    def join_channels(self, first: Array, second: Array) -> Array:
+        return join_channels(first, second, backend=self.backend)
 
     def gated_mlp(
         self,
@@ -127,11 +139,10 @@ class ForwardBatch:
     ) -> Array:
         """Applies RMSNorm over the last axis."""
         factors = jnp.ones(x.shape[-1], jnp.float32) if gain is None else operand(gain)
-        factors = factors.astype(jnp.float32) + gain_offset if gain_offset else factors
-        return self._norm(x, factors, None, eps, dtype)
+        return self._norm(x, factors, None, eps=eps, gain_offset=gain_offset, dtype=dtype)
 
     def layer_norm(self, x: Array, gain: Weight, bias: Weight, eps: float) -> Array:
-        return self._norm(x, operand(gain), operand(bias), eps)
+        return self._norm(x, operand(gain), operand(bias), eps=eps)
 
     def mix_norm(self, sums: Array, count: Array | int, weights: tuple[Weight, ...], eps: float) -> Array:
         score_gain, score_weight, gain = map(operand, weights)
@@ -145,6 +156,15 @@ class ForwardBatch:
     def add_to_sum(self, sums: Array, index: Array | int, x: Array) -> Array:
         """Adds a sublayer's output `x` to `sums[index]` of the residual stream."""
         return add_to_sum(sums, index, x, **self._row_options)
+
+    def read_streams(
+        self, streams: Array, logits: Array, scales: Weight, bias: Weight, config: HyperConnections
+    ) -> tuple[Float[Array, "tokens width"], Mixing]:
+        options: dict[str, Any] = {"eps": config.eps, "iterations": config.iterations}
+        return read_streams(streams, logits, operand(scales), operand(bias), backend=self.backend, **options)
+
+    def write_streams(self, streams: Array, out: Array, mixing: Mixing) -> Array:
+        return write_streams(streams, out, mixing, backend=self.backend)
 
     def gated_kda(
         self, inputs: pk.KdaInputs, weights: pk.KdaWeights, state: pk.KdaState, **options: Any
@@ -256,17 +276,10 @@ class ForwardBatch:
     def _row_options(self) -> dict[str, Any]:
         return {"rows": self.sequences.boundaries[-1], "backend": self.backend}
 
-    def _norm(self, x: Array, gain: Array, bias: Array | None, eps: float, dtype: Any = None) -> Array:
+    def _norm(self, x: Array, gain: Array, bias: Array | None, **options: Any) -> Array:
         flat = x.reshape(-1, x.shape[-1])
         rows = self.sequences.boundaries[-1] * (len(flat) // len(x))
-        return pk.norm(flat, gain, bias, eps=eps, rows=rows, dtype=dtype, backend=self.backend).reshape(
-            x.shape
-        )
-
-
-def _with_bias(product: Array, bias: Weight, dtype: DTypeLike) -> Array:
-    """Adds a bias to a float32 product, so that the result is rounded to `dtype` only once."""
-    return (product + operand(bias)).astype(dtype)
+        return pk.norm(flat, gain, bias, rows=rows, backend=self.backend, **options).reshape(x.shape)
 
 
 def padded_to_pool(rows: Array, pool: Any) -> Array:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 import pallas_kernels as pk
 from hla_jax.config import BlockConfig, IndexerConfig
 from hla_jax.layers.batch import ForwardBatch
-from hla_jax.layers.rounding import ordered_sum, rounded
+from pallas_kernels.arithmetic import ordered_sum, rounded
 from pallas_kernels.pages import in_float32
 
 _TINY = 1e-30

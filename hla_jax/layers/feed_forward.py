@@ -11,7 +11,7 @@ from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.hooks import Hooks, no_hooks
 from hla_jax.layers.quantised import mxfp4_weight
 from hla_jax.layers.registry import implements
-from hla_jax.layers.weights import operand, weight, weight_if
+from hla_jax.layers.weights import weight, weight_if
 from pallas_kernels.routing import RoutingRule
 
 
@@ -31,7 +31,7 @@ class Mlp(nnx.Module):
         # out = down activation(gate x, up x)
         matrices = self.gate, self.up, self.down
         out = batch.gated_mlp(x, matrices, self.config.activation, self.gate_bias, self.up_bias)
-        return out if self.down_bias is None else out + operand(self.down_bias)
+        return out if self.down_bias is None else batch.add_bias(out, self.down_bias, jnp.float32)
 
 
 @implements(MoeConfig)

@@ -1,27 +1,17 @@
 """Hyper-connections: a residual stream of several running sums, float32 `[tokens, streams, width]`."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float
 
 from hla_jax.config import HyperConnections
 from hla_jax.layers.batch import ForwardBatch
-from hla_jax.layers.rounding import narrow_sigmoid, ordered_sum
 from hla_jax.layers.stream import ResidualStream
-from hla_jax.layers.weights import operand, weight
-from pallas_kernels.arithmetic import rounded
+from hla_jax.layers.weights import weight
+from pallas_kernels.arithmetic import ordered_sum
+from pallas_kernels.hyper_connections import Mixing
 
 Streams = Float[Array, "tokens streams width"]
-
-
-class Mixing(NamedTuple):
-    """How a sublayer's output, and the old streams, go into each new stream."""
-
-    output: Float[Array, "tokens streams"]
-    streams: Float[Array, "tokens old new"]
 
 
 class HyperEnds(nnx.Module):
@@ -55,32 +45,17 @@ class HyperPort(nnx.Module):
     def read(
         self, stream: ResidualStream, batch: ForwardBatch
     ) -> tuple[Float[Array, "tokens width"], Mixing]:
-        tokens, count, _ = stream.sums.shape
-        normalised = batch.rms_norm(stream.sums.reshape(tokens, -1), None, self.eps)
-        scales = operand(self.mixing_scales)[jnp.array([0] * count + [1] * count + [2] * count**2)]
-        logits = rounded(batch.linear(normalised, self.mixing) * scales) + operand(self.mixing_bias)
-        reads, writes, mixes = jnp.split(logits, [count, 2 * count], axis=1)
-        x = ordered_sum((narrow_sigmoid(reads) + self.config.eps)[..., None] * stream.sums, 1)[:, 0]
-        mixing = Mixing(2 * narrow_sigmoid(writes), self._doubly_stochastic(mixes.reshape(-1, count, count)))
+        # logits = mixing RMSNorm(all streams);  x = RMSNorm(sum over j of sigmoid(read logit j) stream j)
+        normalised = batch.rms_norm(stream.sums.reshape(len(stream.sums), -1), None, self.eps)
+        logits = batch.linear(normalised, self.mixing)
+        x, mixing = batch.read_streams(stream.sums, logits, self.mixing_scales, self.mixing_bias, self.config)
         return batch.rms_norm(x, self.gain, self.eps, dtype=batch.dtype), mixing
-
-    def _doubly_stochastic(self, logits: Float[Array, "tokens old new"]) -> Float[Array, "tokens old new"]:
-        def balanced(matrix: Array, axis: int) -> Array:
-            return matrix / (ordered_sum(matrix, axis) + self.config.eps)
-
-        shares = jnp.exp(logits - lax.stop_gradient(logits.max(axis=2, keepdims=True)))
-        first = balanced(rounded(shares / ordered_sum(shares, 2)) + self.config.eps, 1)
-        return lax.fori_loop(
-            1, self.config.iterations, lambda _, matrix: balanced(balanced(matrix, 2), 1), first
-        )
 
     def write(
         self, stream: ResidualStream, out: Float[Array, "tokens width"], mixing: Mixing, batch: ForwardBatch
     ) -> ResidualStream:
-        new = rounded(mixing.output[..., None] * out[:, None])
-        for old in range(self.config.streams):
-            new += rounded(mixing.streams[:, old, :, None] * stream.sums[:, old, None])
-        return ResidualStream(new, stream.depth + 1)
+        # new stream = its share of out + the sum over the old streams of each one's share
+        return ResidualStream(batch.write_streams(stream.sums, out, mixing), stream.depth + 1)
 
     def running_sum(self, stream: ResidualStream) -> Streams:
         return stream.sums

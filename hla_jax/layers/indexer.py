@@ -13,8 +13,8 @@ from hla_jax.layers import blocks
 from hla_jax.layers.batch import ForwardBatch, Projection
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.hooks import Hooks, no_hooks
-from hla_jax.layers.rounding import ordered_sum
 from hla_jax.layers.weights import operand, weight
+from pallas_kernels.arithmetic import ordered_sum
 
 
 class IndexCache(NamedTuple):

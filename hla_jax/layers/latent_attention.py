@@ -73,12 +73,12 @@ class LatentAttention(Mixer):
             c_q = batch.rms_norm(q, self.query_gain, config.eps)
             q = batch.linear(c_q, self.query_up)
         q = q.reshape(tokens, -1, config.key_width + config.shared_key_width)
-        q_nope, q_rope = jnp.split(q, [config.key_width], axis=-1)
+        q_nope, q_rope = batch.split_channels(q, config.key_width)
 
         # [a ; r] = kv_a_proj_with_mqa x;  c = RMSNorm(a). Only [c ; r] is cached.
-        a, r = jnp.split(latent, [config.latent_rank], axis=-1)
+        a, r = batch.split_channels(latent, config.latent_rank)
         c = batch.rms_norm(a, self.latent_gain, config.eps)
-        rows = hooks("kv_rows", jnp.concatenate([c, r], axis=-1)[:, None])
+        rows = hooks("kv_rows", batch.join_channels(c, r)[:, None])
 
         selected, block = batch.shared_selection if config.reuses_selection else None, 1
         if config.indexer and index:
@@ -88,7 +88,7 @@ class LatentAttention(Mixer):
                 batch.shared_selection = selected
 
         # score = (qN kN + qR r) * scale, where qN kN = (key_up qN) c, and v = value_up c
-        q = hooks("queries", jnp.concatenate([batch.linear(q_nope, self.key_up), q_rope], axis=-1))
+        q = hooks("queries", batch.join_channels(batch.linear(q_nope, self.key_up), q_rope))
         mixed, latents = batch.paged_attention(
             q,
             rows,

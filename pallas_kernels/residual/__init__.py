@@ -24,14 +24,19 @@ def norm(
     eps: float,
     rows: Int[Array, ""] | int | None = None,
     dtype: DTypeLike | None = None,
+    gain_offset: float = 0.0,
     backend: str = "auto",
 ) -> Float[Array, "tokens width"]:
-    """Applies RMSNorm, or with a `bias` LayerNorm, which also subtracts the mean."""
+    """Applies RMSNorm, or with a `bias` LayerNorm, which also subtracts the mean.
+
+    The result is multiplied by `gain + gain_offset`.
+    """
     require_shape("x", x, (None, None))
     require_shape("gain", gain, x.shape[1:])
     if bias is not None:
         require_shape("bias", bias, x.shape[1:])
-    return _NORM(backend, x, gain, bias, row_count(rows, x), eps=eps, dtype=jnp.dtype(dtype or x.dtype))
+    options = {"eps": eps, "gain_offset": gain_offset, "dtype": jnp.dtype(dtype or x.dtype)}
+    return _NORM(backend, x, gain, bias, row_count(rows, x), **options)
 
 
 def mix_norm(
@@ -62,18 +67,21 @@ def mix_norm(
 def gated_sum(
     x: Float[Array, "tokens width"],
     gate: Float[Array, "tokens #width"] | None,
-    base: Float[Array, "tokens width"] | None = None,
+    base: Float[Array, "*tokens width"] | None = None,
     *,
     rows: Int[Array, ""] | int | None = None,
     dtype: DTypeLike | None = None,
     backend: str = "auto",
 ) -> Float[Array, "tokens width"]:
-    """Computes `base + x * sigmoid(gate)` in float32. Either the base or the gate may be left out."""
+    """Computes `base + x * sigmoid(gate)` in float32.
+
+    Either the base or the gate may be left out. The base may be one row for all tokens, such as a bias.
+    """
     require_shape("x", x, (None, None))
     if gate is not None and gate.shape != (len(x), 1):
         require_shape("gate", gate, x.shape)
     if base is not None:
-        require_shape("base", base, x.shape)
+        require_shape("base", base, x.shape[1:] if base.ndim == 1 else x.shape)
     return _GATED_SUM(backend, base, x, gate, row_count(rows, x), dtype=jnp.dtype(dtype or x.dtype))
 
 

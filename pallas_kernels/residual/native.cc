@@ -9,10 +9,11 @@ namespace hla::residual {
 
 float inverse_rms(const float* x, Index width, float eps) { return 1 / std::sqrt(dot(x, x, width) / width + eps); }
 
-void rms_norm(const float* x, const Reals gain, Index width, float eps, const RealsOut out, Index at) {
+void rms_norm(const float* x, const Reals gain, float gain_offset, Index width, float eps, const RealsOut out,
+              Index at) {
   const float factor = inverse_rms(x, width, eps);
   for (Index i = 0; i < width; i += kLanes)
-    out.store(at + i, load(x + i, width - i) * factor * gain.load(i, width - i), width - i);
+    out.store(at + i, load(x + i, width - i) * factor * (gain.load(i, width - i) + gain_offset), width - i);
 }
 
 // Calls body(row, the result, room for one row) for the rows in use, and zeroes the others.
@@ -30,18 +31,19 @@ ffi::Error for_each_row(ffi::ThreadPool& pool, const Ints& edges, Index reads, A
 }
 
 // With an empty bias this is RMSNorm, and otherwise LayerNorm.
-ffi::Error norm(ffi::ThreadPool pool, Any x, Any gain_buffer, Any bias_buffer, Ints edges, float eps, AnyOut result) {
+ffi::Error norm(ffi::ThreadPool pool, Any x, Any gain_buffer, Any bias_buffer, Ints edges, float eps, float gain_offset,
+                AnyOut result) {
   const Index width = dim(x, 1);
   const Reals gain(gain_buffer), bias(bias_buffer);
   const bool centred = bias_buffer.element_count() > 0;
   return for_each_row(pool, edges, 1, result, [&](Index row, const RealsOut& out, float* spare) {
     const float* from = Reals(x).floats(row * width, width, spare);
-    if (!centred) return rms_norm(from, gain, width, eps, out, row * width);
+    if (!centred) return rms_norm(from, gain, gain_offset, width, eps, out, row * width);
     Vec total{};
     for (Index i = 0; i < width; i += kLanes) total += load(from + i, width - i);
     const float mean = sum(total) / width;
     for (Index i = 0; i < width; ++i) spare[i] = from[i] - mean;
-    rms_norm(spare, gain, width, eps, RealsOut(spare), 0);
+    rms_norm(spare, gain, gain_offset, width, eps, RealsOut(spare), 0);
     for (Index i = 0; i < width; i += kLanes)
       out.store(row * width + i, load(spare + i, width - i) + bias.load(i, width - i), width - i);
   });
@@ -70,18 +72,20 @@ ffi::Error mix_norm(ffi::ThreadPool pool, Floats sources, Ints count_buffer, Any
       for (Index s = 0; s < count; ++s) mixed = fma(splat(shares[s]), load(first + s * stride + i, width - i), mixed);
       store(spare + i, mixed, width - i);
     }
-    rms_norm(spare, gain, width, eps, out, row * width);
+    rms_norm(spare, gain, 0, width, eps, out, row * width);
   });
 }
 
-// base + x * sigmoid(gate). The base and the gate are empty where there are none, and a gate may have one column.
+// base + x * sigmoid(gate). The base and the gate are empty where there are none. A gate may have one column, and a
+// base one row.
 ffi::Error gated_sum(ffi::ThreadPool pool, Any base, Any x, Any gate, Ints edges, AnyOut result) {
   const Index width = dim(x, 1), gates = gate.element_count() ? dim(gate, 1) : 0;
   return for_each_row(pool, edges, 4, result, [&](Index row, const RealsOut& out, float*) {
+    const Reals added = Reals(base).from(base.dimensions().size() > 1 ? row * width : 0);
     for (Index i = 0, at = row * width; i < width; i += kLanes, at += kLanes) {
       Vec value = Reals(x).load(at, width - i);
       if (gates) value *= sigmoid(gates == 1 ? splat(Reals(gate).load(row, 1)[0]) : Reals(gate).load(at, width - i));
-      out.store(at, base.element_count() ? Reals(base).load(at, width - i) + value : value, width - i);
+      out.store(at, base.element_count() ? added.load(i, width - i) + value : value, width - i);
     }
   });
 }
@@ -114,7 +118,8 @@ ffi::Error finite_rows(ffi::ThreadPool pool, Any x, ffi::ResultBuffer<ffi::PRED>
 }
 
 HLA_HANDLER(hla_finite_rows, finite_rows, .Arg<Any>().Ret<ffi::Buffer<ffi::PRED>>());
-HLA_HANDLER(hla_norm, norm, .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Ints>().Attr<float>("eps").Ret<Any>());
+HLA_HANDLER(hla_norm, norm,
+            .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Ints>().Attr<float>("eps").Attr<float>("gain_offset").Ret<Any>());
 HLA_HANDLER(hla_mix_norm, mix_norm,
             .Arg<Floats>().Arg<Ints>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Ints>().Attr<float>("eps").Ret<Any>());
 HLA_HANDLER(hla_gated_sum, gated_sum, .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Ints>().Ret<Any>());

@@ -16,10 +16,11 @@ def norm(
     rows: Array,
     *,
     eps: float,
+    gain_offset: float = 0.0,
     dtype: DTypeLike = jnp.float32,
 ) -> Array:
-    arguments = *as_stored(x, gain, bias), used_rows(rows)
-    return library.call("norm", stored_like(dtype, *x.shape), *arguments, eps=float(eps))
+    result, arguments = stored_like(dtype, *x.shape), (*as_stored(x, gain, bias), used_rows(rows))
+    return library.call("norm", result, *arguments, eps=float(eps), gain_offset=float(gain_offset))
 
 
 def mix_norm(

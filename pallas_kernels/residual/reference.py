@@ -7,8 +7,11 @@ from jaxtyping import Array
 from pallas_kernels.arithmetic import rms_normalise, zero_from
 
 
-def norm(x: Array, gain: Array, bias: Array | None, rows: Array, *, eps: float) -> Array:
+def norm(
+    x: Array, gain: Array, bias: Array | None, rows: Array, *, eps: float, gain_offset: float = 0.0
+) -> Array:
     x = x.astype(jnp.float32)
+    gain = gain.astype(jnp.float32) + gain_offset if gain_offset else gain
     if bias is None:
         return zero_from(rows, rms_normalise(x, gain, eps))
     return zero_from(rows, rms_normalise(x - x.mean(axis=-1, keepdims=True), gain, eps) + bias)

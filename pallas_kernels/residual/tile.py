@@ -23,7 +23,16 @@ from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.targets import Target, side
 
 
-def norm(target: Target, x: Array, gain: Array, bias: Array | None, rows: Array, *, eps: float) -> Array:
+def norm(
+    target: Target,
+    x: Array,
+    gain: Array,
+    bias: Array | None,
+    rows: Array,
+    *,
+    eps: float,
+    gain_offset: float = 0.0,
+) -> Array:
     tokens, width = x.shape
     across = side(width, target.vector_values // 2)  # Huawei's tools cannot mask a tile of one row
     down, steps = side(target.vector_values // across, 16, least=2), -(-width // across)
@@ -44,7 +53,8 @@ def norm(target: Target, x: Array, gain: Array, bias: Array | None, rows: Array,
         @pl.loop(0, steps)
         def write(step: Index) -> None:
             columns = Span.nth(step, across, width)
-            piece = (load_floats(x, used, columns) - centre) * scale * load_floats(gain, columns)
+            piece, factors = (load_floats(x, used, columns) - centre) * scale, load_floats(gain, columns)
+            piece *= factors + gain_offset if gain_offset else factors
             piece += 0.0 if bias is None else load_floats(bias, columns)
             store(out, zero_masked(piece, used, 0), owned, columns)
 

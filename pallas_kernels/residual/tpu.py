@@ -8,8 +8,8 @@ from pallas_kernels.loops import dynamic_loop
 from pallas_kernels.residual import xla
 
 
-def norm(interpret: bool, *arrays: Any, eps: float) -> Array:
-    return xla.norm(dynamic_loop, *arrays, eps=eps)
+def norm(interpret: bool, *arrays: Any, **options: float) -> Array:
+    return xla.norm(dynamic_loop, *arrays, **options)
 
 
 def mix_norm(interpret: bool, *arrays: Any, eps: float) -> Array:

@@ -9,8 +9,8 @@ from pallas_kernels.loops import Loop
 from pallas_kernels.residual import reference
 
 
-def norm(loop: Loop, x: Array, gain: Array, bias: Array | None, rows: Array, *, eps: float) -> Array:
-    return reference.norm(x, gain, bias, rows, eps=eps)  # XLA fuses the definition as it stands
+def norm(loop: Loop, x: Array, gain: Array, bias: Array | None, rows: Array, **options: float) -> Array:
+    return reference.norm(x, gain, bias, rows, **options)  # XLA fuses the definition as it stands
 
 
 def mix_norm(

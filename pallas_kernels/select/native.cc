@@ -165,8 +165,8 @@ void scan_by_token(const float* queries, const float* weights, Index heads, Inde
 }
 
 // `scores` has no columns if they are not wanted.
-ffi::Error top_positions(ffi::ThreadPool pool, Floats queries, Floats weights, Any keys, Ints edges, Ints past,
-                         Ints table, int64_t pooled, int64_t page_size, IntsOut result, FloatsOut scores) {
+ffi::Error top_positions(ffi::ThreadPool pool, Any queries, Floats weights, Any keys, Ints edges, Ints past, Ints table,
+                         int64_t pooled, int64_t page_size, IntsOut result, FloatsOut scores) {
   const PagedSequences sequences(edges, past, table, keys, pooled, page_size);
   HLA_REQUIRE(sequences.fit(dim(queries, 0)), kBadBoundaries);
   HLA_REQUIRE(sequences.pages_exist(), kBadPages);
@@ -201,7 +201,9 @@ ffi::Error top_positions(ffi::ThreadPool pool, Floats queries, Floats weights, A
         std::iota(out + token * k, out + token * k + sequences.visible(run.sequence, token), 0);
       return;
     }
-    const float* own_queries = queries.typed_data() + run.first * heads * width;
+    static thread_local Scratch widened;
+    const Index values = run.count * heads * width;
+    const float* own_queries = Reals(queries).floats(run.first * heads * width, values, widened.floats(values));
     const float* own_weights = weights.typed_data() + run.first * heads;
     const Index begin = visible * part / parts, end = visible * (part + 1) / parts;
     std::vector<Best> best(run.count, Best(k));
@@ -226,7 +228,7 @@ ffi::Error top_positions(ffi::ThreadPool pool, Floats queries, Floats weights, A
 }
 
 HLA_HANDLER(hla_select, top_positions,
-            .Arg<Floats>().Arg<Floats>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+            .Arg<Any>().Arg<Floats>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
                 .Attr<int64_t>("tokens").Attr<int64_t>("page_size").Ret<Ints>().Ret<Floats>());
 
 }  // namespace hla::select

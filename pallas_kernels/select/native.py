@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pallas_kernels.cpu.library import Library, as_float32, floats
+from pallas_kernels.cpu.library import Library, as_float32, as_stored, floats
 from pallas_kernels.pages import Pooling
 from pallas_kernels.select.reference import without_scores
 from pallas_kernels.sequences import Sequences
@@ -26,7 +26,8 @@ def scored_select(
     """Returns positions and scores. Unless `scored`, tokens that see at most `top_k` keys skip scoring."""
     result = jax.ShapeDtypeStruct((len(q), top_k), jnp.int32), floats(len(q), top_k if scored else 0)
     layout = sequences.boundaries, sequences.past, sequences.page_table
-    return library.call("select", result, *as_float32(q, weights), keys, *layout, **pooling._asdict())
+    arguments = *as_stored(q), *as_float32(weights), keys, *layout
+    return library.call("select", result, *arguments, **pooling._asdict())
 
 
 select = without_scores(functools.partial(scored_select, scored=False))

@@ -33,6 +33,7 @@ def test_rms_and_layer_norm(backend, width):
     rng = np.random.default_rng(1)
     x, gain, bias = normal(rng, 11, width) + 5, normal(rng, width), normal(rng, width)
     close(pk.norm(x, gain, eps=0.1, backend=backend), rms(x, gain, 0.1))
+    close(pk.norm(x, gain, eps=0.1, gain_offset=1, backend=backend), rms(x, gain + 1, 0.1))
     close(
         pk.norm(x, gain, bias, eps=0.1, backend=backend), rms(x - x.mean(1, keepdims=True), gain, 0.1) + bias
     )

@@ -1,4 +1,4 @@
-"""Fused projections, RoPE, cache writes, the router, gates and residual sums."""
+"""Fused projections, RoPE, cache writes, the router, gates, residual sums and hyper-connections."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,8 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.cache import cache_rows, rotate_and_cache
+from pallas_kernels.channels import join_channels, split_channels
+from pallas_kernels.hyper_connections import read_streams, write_streams
 from pallas_kernels.matmul import matmuls
 from pallas_kernels.pages import in_float32
 from pallas_kernels.residual import add_to_sum, finite_rows, gated_sum
@@ -138,9 +140,41 @@ def test_gates_and_residual_sums(backend, gates):
         (base + gated) * np.c_[[1, 1, 1, 0]],
     )
     close(gated_sum(x, gate, rows=3, backend=backend), gated, 4e-3)
+    close(gated_sum(base, None, base[2], rows=3, backend=backend), (base + base[2]) * np.c_[[1, 1, 1, 0]])
     added = add_to_sum(sums, 1, x, rows=3, backend=backend)
     sums[1, :3] += x[:3].astype(np.float32)
     np.testing.assert_array_equal(added, sums)
+
+
+@every_form
+@pytest.mark.parametrize(("dtype", "at"), [(jnp.bfloat16, 5), (np.float32, 0), (np.float32, 37)])
+def test_channels_are_split_and_joined(backend, dtype, at):
+    x = normal(np.random.default_rng(6), 20, 3, 37).astype(dtype)
+    first, second = split_channels(x, at, backend=backend)
+    np.testing.assert_array_equal(first, x[..., :at], strict=True)
+    np.testing.assert_array_equal(second, x[..., at:], strict=True)
+    swapped = join_channels(second, first, backend=backend)
+    np.testing.assert_array_equal(swapped, np.roll(x, -at, axis=-1), strict=True)
+
+
+@every_form
+@pytest.mark.parametrize(("count", "iterations"), [(4, 20), (5, 1)])
+def test_hyper_connections(backend, count, iterations):
+    rng, eps, shares = np.random.default_rng(7), 1e-2, (2 + count) * count
+    streams, out = normal(rng, 9, count, 37), normal(rng, 9, 37).astype(jnp.bfloat16)
+    logits, scales, bias = normal(rng, 9, shares), np.float32([0.5, -2, 3]), normal(rng, shares)
+    x, mixing = read_streams(streams, logits, scales, bias, eps=eps, iterations=iterations, backend=backend)
+
+    scaled = logits.astype(np.float64) * np.repeat(scales, [count, count, count**2]) + bias
+    reads, writes, mixes = np.split(scaled, [count, 2 * count], axis=1)
+    matrix = np.exp(mixes).reshape(9, count, count)
+    matrix = matrix / matrix.sum(axis=2, keepdims=True) + eps
+    for axis in [1, *[2, 1] * (iterations - 1)]:
+        matrix /= matrix.sum(axis=axis, keepdims=True) + eps
+    close(x, np.einsum("ts,tsw->tw", sigmoid(reads) + eps, streams), 2e-6)
+    added = 2 * sigmoid(writes)[..., None] * out[:, None].astype(np.float64)
+    written = write_streams(streams, out, mixing, backend=backend)
+    close(written, added + np.einsum("ton,tow->tnw", matrix, streams), 2e-6)
 
 
 @every_form
@@ -161,7 +195,11 @@ def test_gradients_pass_through_the_kernels():
         q, pool = rotate_and_cache(
             *[heads] * 3, jnp.ones(2), jnp.zeros((1, 3, 2, 8)), sequences, backend=backend
         )
-        sums = add_to_sum(x[None], 0, gated_sum(q.reshape(3, 8), gate, backend=backend), backend=backend)
+        gate = join_channels(*split_channels(gate, 3, backend=backend)[::-1], backend=backend)
+        q, mixing = read_streams(q, gate, x[0, :3], x[1], eps=1e-3, iterations=2, backend=backend)
+        q = write_streams(heads, q, mixing, backend=backend).reshape(3, 8)
+        q = pk.norm(q, x[2], eps=1e-3, gain_offset=1, backend=backend)
+        sums = add_to_sum(x[None], 0, gated_sum(q, gate, backend=backend), backend=backend)
         return jnp.sum(route(sums[0], None, RoutingRule(2), backend=backend).weights ** 2) + jnp.sum(pool**3)
 
     gradient, x = jax.jit(jax.grad(loss), static_argnums=1), normal(rng, 3, 8)

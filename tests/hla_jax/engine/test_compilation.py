@@ -11,7 +11,7 @@ import pytest
 import pallas_kernels as pk
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine.compile_count import CompilationCounter
-from hla_jax.families.presets import glm_cut, k31_cut, tiny_config
+from hla_jax.families.presets import glm_cut, k31_cut, kimi_linear_cut, qwen35_cut, tiny_config
 
 from support.checkpoints import changed, load_small, random_ids
 from support.family_cases import LLAMA
@@ -19,6 +19,15 @@ from support.operators import fast_engine_backends, needs_native
 from support.programs import described, step_of
 
 MIB = 1 << 20
+NO_ARITHMETIC = {
+    "parameter",
+    "constant",
+    "broadcast",
+    "bitcast",
+    "get-tuple-element",
+    "dynamic-slice",
+    "fusion",
+}
 
 
 @pytest.mark.slow
@@ -105,13 +114,21 @@ def test_at_released_widths_no_weight_or_cache_is_copied(backend, dtype, tokens,
 
 
 @needs_native
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_llama_layer_decodes_with_no_arithmetic_on_activations_between_kernels(dtype):
-    step = step_of(described(LLAMA | {"model_type": "llama"}, "native", dtype), 1, context=64)
-    program = step.layer(0).lower().compile().as_text().partition("ENTRY")[2]
-    results = re.findall(r"= (\w+)\[\S* (?:fusion|convert|add|multiply)\(", program)
-    assert results and set(results) <= {
-        "s32",
-        "pred",
-    }  # the rows in use, and the first layer that was not finite
-    assert program.count('custom_call_target="hla_') == 10
+@pytest.mark.parametrize(
+    ("config", "dtype", "layers"),
+    [
+        (LLAMA | {"model_type": "llama", "attention_bias": True}, "float32", [0]),
+        (qwen35_cut(), "bfloat16", [1, 3]),
+        (kimi_linear_cut(), "bfloat16", [1, 3]),
+        (k31_cut(), "bfloat16", [1, 3]),
+        (glm_cut(), "bfloat16", [1]),  # its attention layer pools index keys in XLA
+    ],
+    ids=["llama", "qwen3.5", "kimi-linear", "k3.1", "glm"],
+)
+def test_a_layer_decodes_with_no_arithmetic_between_kernels(config, dtype, layers):
+    """XLA only counts rows and layers, fills a constant, and picks out a running sum to check it."""
+    step = step_of(described(config, "native", dtype), 1, context=64)
+    for layer in layers:
+        program = step.layer(layer).lower().compile().as_text()
+        on_floats = set(re.findall(r"= (?:f32|bf16)\[\S* ([\w-]+)\(", program))
+        assert on_floats - NO_ARITHMETIC == {"custom-call"}
