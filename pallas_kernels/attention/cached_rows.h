@@ -10,8 +10,6 @@ constexpr Index kBlock = 64;  // rows between two updates of the softmax
 constexpr int kBlockVectors = kBlock / kLanes;
 constexpr Index kPanelLanes = kTileVectors * kLanes;
 
-using Halves = uint16_t __attribute__((vector_size(kVectorBytes)));
-
 struct RowShape {
   Index width, key_width, value_start, value_width;
 

@@ -34,6 +34,7 @@ using Index = int64_t;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using SignedBits = int32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));  // two to a lane
 using HalfBits = uint16_t __attribute__((vector_size(2 * kLanes)));
 using QuarterBits = uint8_t __attribute__((vector_size(kLanes)));
 constexpr int kVectorBytes = 4 * kLanes, kLineBytes = 64;

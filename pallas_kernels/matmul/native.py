@@ -25,7 +25,7 @@ def _dot(library: Library, weight: Any, x_dtype: DTypeLike) -> Dot:
         return Dot.FLOAT32
     if rounds_inputs(weight):
         return library.instructions.int8
-    has_bfloat16_codes = held.name in ("mxfp4", "nvfp4", "int4") if held else weight.dtype == jnp.bfloat16
+    has_bfloat16_codes = bool(held) or weight.dtype == jnp.bfloat16  # every format's codes are exact in BF16
     return library.instructions.bfloat16 if has_bfloat16_codes and x_dtype == jnp.bfloat16 else Dot.FLOAT32
 
 

@@ -45,6 +45,7 @@ struct Weights : Description {
 
   bool is_dense() const { return format == Format::kFloat32 || format == Format::kBfloat16; }
   bool has_nibbles() const { return format == Format::kMxfp4 || format == Format::kNvfp4 || format == Format::kInt4; }
+  Index codes_per_word() const { return has_nibbles() ? 8 : format == Format::kBfloat16 ? 2 : 4; }
   const uint8_t* scale_bytes() const { return reinterpret_cast<const uint8_t*>(scales.address(0)); }
 };
 

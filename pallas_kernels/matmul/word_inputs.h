@@ -25,12 +25,13 @@ struct InputChunk {
   int32_t starts[kMostSegments];  // cancel the offset of the weights' bytes in each segment's sum
 };
 
-// Puts each 8 values in the order in which a word of nibbles unpacks: 0 2 4 6 1 3 5 7 as bytes, and
-// 0 4 1 5 2 6 3 7 as BF16.
-template <int ValuesPerWord>
-HLA_INLINE void order_as_nibbles(Vec& first, Vec& second) {
-  static constexpr int kWords = 8 / ValuesPerWord;
-  static constexpr auto source = [](int i) { return i / 8 * 8 + i % ValuesPerWord * kWords + i % 8 / ValuesPerWord; };
+// Puts values in the order in which a stored word of Codes codes unpacks. For nibbles that is 0 2 4 6 1 3 5 7 as bytes,
+// and 0 4 1 5 2 6 3 7 as BF16. For bytes as BF16 it is 0 2 1 3.
+template <int Codes, int ValuesPerWord>
+HLA_INLINE void order_as_codes(Vec& first, Vec& second) {
+  static constexpr auto source = [](int i) {
+    return i / Codes * Codes + i % ValuesPerWord * (Codes / ValuesPerWord) + i % Codes / ValuesPerWord;
+  };
   const Vec a = first, b = second;
   first = pick_by(a, b, source), second = pick_by(a, b, [](int i) { return source(i + kLanes); });
 }
@@ -51,21 +52,22 @@ HLA_INLINE void sum_segments(const Vec (&values)[kGroupVectors], int offset, Chu
 
 // `factor` turns values into INT8 codes.
 template <class Dot>
-HLA_INLINE void prepare_chunk(const Reals x, Index count, float factor, bool as_nibbles, Index segment,
+HLA_INLINE void prepare_chunk(const Reals x, Index count, float factor, Index codes_per_word, Index segment,
                               InputChunk<Dot::kValuesPerWord>& to) {
   constexpr bool kIsInt8 = Dot::kValuesPerWord == 4;
   Vec values[kGroupVectors];
   load_group(x, count, values);
   HLA_UNROLL
   for (Vec& each : values) each = kIsInt8 ? code_of(each, factor) : (Vec)(round_to_bfloat16(each) & 0xffff0000u);
-  if (kIsInt8 || as_nibbles) {
+  if (codes_per_word > 2) {
     with_constant<4>(__builtin_ctzll(kChunk / segment) + 1,
                      [&](auto bits) { sum_segments<1 << (bits - 1)>(values, Dot::kOffset, to); });
   }
   HLA_UNROLL
   for (int i = 0; i < kGroupVectors; i += 2) {
     Vec first = values[i], second = values[i + 1];
-    if (as_nibbles) order_as_nibbles<Dot::kValuesPerWord>(first, second);
+    if (codes_per_word == 8) order_as_codes<8, Dot::kValuesPerWord>(first, second);
+    if (codes_per_word == 4 && !kIsInt8) order_as_codes<4, 2>(first, second);
     uint32_t* words = to.words + i * kLanes / Dot::kValuesPerWord;
     if constexpr (kIsInt8) {
       store_as(words, low_bytes((Bits)(first + kRounder)));
@@ -78,18 +80,19 @@ HLA_INLINE void prepare_chunk(const Reals x, Index count, float factor, bool as_
 
 // Writes a row's chunks, Dot::kTileRows apart.
 template <class Dot>
-void prepare_row(const Reals x, Index inputs, bool as_nibbles, Index segment, InputChunk<Dot::kValuesPerWord>* to) {
+void prepare_row(const Reals x, Index inputs, Index codes_per_word, Index segment,
+                 InputChunk<Dot::kValuesPerWord>* to) {
   if constexpr (Dot::kValuesPerWord == 4) {
     for_each_group(x, inputs, [&](Index at, float factor, float scale) {
-      prepare_chunk<Dot>(x.from(at), inputs - at, factor, as_nibbles, segment, *to);
+      prepare_chunk<Dot>(x.from(at), inputs - at, factor, codes_per_word, segment, *to);
       to->scale = scale, to += Dot::kTileRows;
     });
   } else {
     for (Index at = 0; at < inputs; at += kChunk, to += Dot::kTileRows) {
-      if (!as_nibbles && x.value_bytes() == 2 && inputs - at >= kChunk) {
+      if (codes_per_word == 2 && x.value_bytes() == 2 && inputs - at >= kChunk) {
         std::memcpy(to->words, x.address(at), sizeof to->words);
       } else {
-        prepare_chunk<Dot>(x.from(at), inputs - at, 1, as_nibbles, segment, *to);
+        prepare_chunk<Dot>(x.from(at), inputs - at, 1, codes_per_word, segment, *to);
       }
     }
   }
@@ -103,12 +106,12 @@ const InputChunk<Dot::kValuesPerWord>* prepared_inputs(const Block& block, const
   constexpr int kRows = Dot::kTileRows;
   const Index chunks = ceil_div(weights.inputs, kChunk), segment = segment_size(weights);
   auto* all = memory.room_for<InputChunk<Dot::kValuesPerWord>>(round_up(block.rows, kRows) * chunks);
-  const std::array<Index, 4> wanted{block.serial, Index(weights.dot), weights.has_nibbles(), segment};
+  const std::array<Index, 4> wanted{block.serial, Index(weights.dot), weights.codes_per_word(), segment};
   if (std::exchange(held, wanted) == wanted) return all;
   for (Index r = 0; r < block.rows; ++r) {
     if (r + 1 < block.rows) block.row(r + 1).prefetch(0, std::min<Index>(weights.inputs, 4 * kChunk));
     auto* to = all + r / kRows * kRows * chunks + r % kRows;
-    prepare_row<Dot>(block.row(r), weights.inputs, weights.has_nibbles(), segment, to);
+    prepare_row<Dot>(block.row(r), weights.inputs, weights.codes_per_word(), segment, to);
   }
   return all;
 }

@@ -17,6 +17,36 @@ struct Int8Words {
   HLA_INLINE Bits word(Bits stored, int) const { return stored ^ Dot::kOffset * 0x01010101u; }
 };
 
+struct Int8AsBfloat16 {
+  static constexpr int kWords = 2;
+  HLA_INLINE Bits word(Bits stored, int nth) const {
+    const auto exact = [&](int byte) { return (Bits)to_floats((SignedBits)(stored << (24 - 8 * byte)) >> 24); };
+    return exact(nth) >> 16 | exact(nth + 2);
+  }
+};
+
+// As in fp8.h, the two codes for NaN are read as numbers.
+struct Fp8AsBfloat16 {
+  static constexpr int kWords = 2;
+  Halves subnormals{};
+
+  Fp8AsBfloat16() {
+    for (int code = 0; code < 8; ++code) subnormals[code] = ((Bits)decode_fp8(code + Bits{}))[0] >> 16;
+  }
+
+  HLA_INLINE Bits word(Bits stored, int nth) const {
+    const Halves both = (Halves)stored, size = both >> 8 * nth & 127, sign = both << (8 - 8 * nth) & 0x8000;
+    Halves value = (size << 4) + (120 << 7);
+#if defined(__AVX512F__)
+    const __mmask32 is_subnormal = _mm512_cmplt_epu16_mask((__m512i)size, _mm512_set1_epi16(8));
+    value = (Halves)_mm512_mask_permutexvar_epi16((__m512i)value, is_subnormal, (__m512i)size, (__m512i)subnormals);
+#else
+    for (int i = 0; i < 2 * kLanes; ++i) value[i] = size[i] < 8 ? subnormals[size[i]] : value[i];
+#endif
+    return (Bits)(value | sign);
+  }
+};
+
 // The integer that a nibble stands for. For E2M1 it is twice the value, and the scale is halved.
 inline int nibble_integer(Format format, int code) { return format == Format::kInt4 ? code - 8 : 2 * kE2m1[code]; }
 
@@ -144,13 +174,33 @@ void pack_groups(const Weights& weights, LaneRows rows, Index begin, Index end, 
   }
 }
 
+// Writes FP8's scales, each of which covers several rows.
+inline void pack_block_scales(const Weights& weights, LaneRows rows, Index begin, Index end, Index segment, Vec* to,
+                              Index stride) {
+  const auto scales_of = [&](Index row) {
+    const Index above = row / weights.outputs * ceil_div(weights.outputs, weights.block_rows);
+    const Index block_row = above + row % weights.outputs / weights.block_rows;
+    return reinterpret_cast<const float*>(weights.scale_bytes()) + block_row * weights.groups;
+  };
+  if (const float* shared = scales_of(rows.first); shared == scales_of(rows[kLanes - 1])) {
+    for (Index at = begin; at < end; at += segment, to += stride) *to = splat(shared[at / weights.block_columns]);
+    return;
+  }
+  pack_groups(weights, rows, begin, end, segment, to, stride,
+              [&](Index row, Index at, Index n) { return load(scales_of(row) + at % weights.groups, n); });
+}
+
 // Writes the scales for the integers of the codes, and any negated zero points.
 inline void pack_scales(const Weights& weights, LaneRows rows, Index begin, Index end, Index segment, Vec* scales,
                         Vec* zeros, Index stride) {
   const auto pack = [&](Vec* to, auto load) { pack_groups(weights, rows, begin, end, segment, to, stride, load); };
   const uint8_t* bytes = weights.scale_bytes();
-  if (weights.format == Format::kMxfp4) {
-    pack(scales, [=](Index, Index at, Index n) { return decode_e8m0(widen(load_as<QuarterBits>(bytes + at, n))) / 2; });
+  if (weights.format == Format::kMxfp4 || weights.format == Format::kMxfp8) {
+    const float factor = weights.has_nibbles() ? 0.5f : 1;
+    pack(scales,
+         [=](Index, Index at, Index n) { return decode_e8m0(widen(load_as<QuarterBits>(bytes + at, n))) * factor; });
+  } else if (weights.block_rows > 1) {
+    pack_block_scales(weights, rows, begin, end, segment, scales, stride);
   } else if (const float* of_rows = weights.row_scales) {
     pack(scales, [=](Index row, Index at, Index n) { return load_fp8(bytes + at, n) * (of_rows[row] / 2); });
   } else if (weights.groups == 1) {  // the rows' scales are neighbours already

@@ -100,7 +100,7 @@ class WordProduct {
     for (Index first = 0; first < weights_.inputs; first += kStreamedScales) {
       const Index last = std::min(weights_.inputs, first + kStreamedScales);
       if (scales_) pack_scales(weights_, rows, first, last, segment_, scales_, zeros_, 1);
-      if (scales_ && first == 0)
+      if (scales_ && first == 0 && weights_.block_rows == 1)
         weights_.scales.prefetch((rows.first + kLanes) * weights_.groups, kLanes * weights_.groups);
       if (rows_ == 1) {
         add_row<Dot>(inputs_from(first), weights_, unpacker_, rows, bytes(first), panel(first, last, 0), *out);
@@ -152,7 +152,10 @@ inline void add_word_product(const Block& block, const Weights& weights, Index f
   };
   if (is_bfloat16(weights.dot)) {
     with_bfloat16_dot([&](auto dot) {
-      weights.is_dense() ? run(dot, Bfloat16Words{}) : run(dot, nibble_unpacker<NibblesAsBfloat16>(weights.format));
+      if (weights.is_dense()) return run(dot, Bfloat16Words{});
+      if (weights.has_nibbles()) return run(dot, nibble_unpacker<NibblesAsBfloat16>(weights.format));
+      static const Fp8AsBfloat16 fp8;
+      weights.format == Format::kInt8 ? run(dot, Int8AsBfloat16{}) : run(dot, fp8);
     });
   } else if (weights.has_nibbles()) {
     with_int8_dot<true>(weights.dot,

@@ -107,7 +107,7 @@ void add_row(const InputChunk<Dot::kValuesPerWord>* x, const Weights& weights, c
              Index at, Panel panel, Vec& out) {
   constexpr Index kChunkWords = kChunk / Dot::kValuesPerWord, kLeastWords = kLeastSegment / Dot::kValuesPerWord;
   constexpr int kStepWords = kLanes * Unpacker::kWords;
-  // Only nibbles come with short segments in BF16.
+  // Only quantised weights come with short segments in BF16.
   constexpr int kWordsPerCheck = std::is_same_v<Unpacker, Bfloat16Words> ? kStepWords : kLeastWords;
   const Unpacker unpacker = given;
   const uint8_t* data = weights.data;

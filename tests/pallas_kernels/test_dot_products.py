@@ -22,6 +22,7 @@ from support.quantised import (
 )
 
 IN_BFLOAT16 = ["bfloat16", "mxfp4", "nvfp4", "int4-row", "int4-16-zero", "int4-128-zero"]
+IN_BFLOAT16 += ["int8-row", "int8-32-zero", "fp8", "fp8-24x48", "fp8-row", "mxfp8"]
 IN_INT8 = ["int8-row", "int8-32-zero", "int8-odd", "int4-row", "int4-16-zero", "int4-64", "mxfp4", "nvfp4"]
 ROW_COUNTS = (1, 2, 5, 6, 7, 12, 13, 29)  # each kernel, and each height of a tile
 
@@ -69,11 +70,12 @@ def test_the_largest_integers_do_not_saturate(backend):
 
 
 @every_instruction_set
-def test_experts_in_bfloat16_round_their_hidden_activations_only_with_its_instruction(backend):
+@pytest.mark.parametrize("stored", ["bfloat16", "fp8-24x48", "int8-32-zero"])
+def test_experts_in_bfloat16_round_their_hidden_activations_only_with_its_instruction(backend, stored):
     """So the result shows which arithmetic ran. One expert has more rows than a block, and one has one."""
     rng = np.random.default_rng(2)
-    stacks, values = draw_experts(rng, "bfloat16", 3, 40, 70)
-    x, experts = normal(rng, 280, 40).astype(jnp.bfloat16), np.zeros((280, 1), int)
+    stacks, values = draw_experts(rng, stored, 3, fitting(stored, 40), fitting(stored, 70))
+    x, experts = normal(rng, 280, fitting(stored, 40)).astype(jnp.bfloat16), np.zeros((280, 1), int)
     experts[5] = 2
     options = {"activation": pk.Activation(), "dtype": jnp.float32, "backend": backend}
     out = np.asarray(pk.routed_mlp(x, *stacks, experts, np.ones((280, 1)), **options))

@@ -98,6 +98,7 @@ FORMATS = {
     "mxfp8": Format(mxfp8_weight, 32),
     "fp8": Format(functools.partial(fp8_weight, block=(128, 128))),
     "fp8-odd": Format(functools.partial(fp8_weight, block=(5, 12))),
+    "fp8-24x48": Format(functools.partial(fp8_weight, block=(24, 48))),
     "fp8-row": Format(fp8_weight),
     "int8-row": _integers(8),
     "int8-row-zero": _integers(8, zero=True, scale_dtype=jnp.bfloat16),
