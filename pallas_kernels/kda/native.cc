@@ -110,14 +110,23 @@ struct Convolution {
     return token < 0 ? Reals(history + (token + taps - 1) * stride) : inputs.from(token * inputs_stride);
   }
 
-  void apply(Index token, float* to) const {
-    for (Index i = 0; i < width; i += kLanes) {
-      Vec total{};
-      for (Index tap = 0; tap < taps; ++tap) {
-        const Vec weight = weights.load(weights_at + tap * stride + i, width - i);
-        total = fma(weight, input(token + tap + 1 - taps).load(i, width - i), total);
+  // Writes the results of `tokens` tokens from `first` on, `to_stride` apart.
+  void apply(Index first, Index tokens, float* to, Index to_stride) const {
+    static thread_local Scratch memory;
+    const Index vectors = ceil_div(width, kLanes), count = taps;
+    Vec *own_weights = memory.room_for<Vec>((2 * taps - 1 + tokens) * vectors), *window = own_weights + taps * vectors;
+    const auto widen = [vectors, width = width](const Reals row, Vec* floats) {
+      for (Index i = 0; i < vectors; ++i) floats[i] = row.load(i * kLanes, width - i * kLanes);
+    };
+    for (Index tap = 0; tap < taps; ++tap) widen(weights.from(weights_at + tap * stride), own_weights + tap * vectors);
+    for (Index t = 0; t < taps - 1 + tokens; ++t) widen(input(first + t + 1 - taps), window + t * vectors);
+    for (Index t = 0; t < tokens; ++t, window += vectors, to += to_stride) {
+      for (Index i = 0; i < vectors; ++i) {
+        Vec total{};
+        for (Index tap = 0; tap < count; ++tap)
+          total = fma(own_weights[tap * vectors + i], window[tap * vectors + i], total);
+        store(to + i * kLanes, silu(total));
       }
-      store(to + i, silu(total));
     }
   }
 
@@ -180,9 +189,7 @@ ffi::Error gated(ffi::ThreadPool pool, Any q, Any k, Any v, Floats decay, Floats
     Chunk chunk(keys, values);
 
     const auto prepare_keys = [&](Index token, Index t) {
-      for (const Convolution& each : all) prefetch_row(each.input(token + 4), each.width);
-      all[0].apply(token, chunk.q + t * chunk.stride);
-      all[1].apply(token, chunk.k + t * chunk.stride);
+      for (const Convolution& each : all) prefetch_row(each.input(token + kChunk), each.width);
       normalise(chunk.q + t * chunk.stride, keys, 1 / std::sqrt(float(keys)));
       normalise(chunk.k + t * chunk.stride, keys, 1);
     };
@@ -209,15 +216,14 @@ ffi::Error gated(ffi::ThreadPool pool, Any q, Any k, Any v, Floats decay, Floats
     };
     for (Index done = 0; done < length; done += kChunk) {
       const Index tokens = std::min(kChunk, length - done);
+      all[0].apply(done, tokens, chunk.q, chunk.stride);
+      all[1].apply(done, tokens, chunk.k, chunk.stride);
       for (Index t = 0; t < tokens; ++t) prepare_keys(done + t, t);
       for (Index nth = 0; nth < sharing; ++nth) {
         const Index head = first_head + nth, first = (start + done) * heads + head;
-        const Convolution own_values = convolution(v, head, 2 * keys + nth * values, values);
+        convolution(v, head, 2 * keys + nth * values, values).apply(done, tokens, chunk.v, chunk.stride);
         const float rate = exp(log_rates.load(head, 1))[0];
-        for (Index t = 0; t < tokens; ++t) {
-          own_values.apply(done + t, chunk.v + t * chunk.stride);
-          prepare_gates(head, rate, first + t * heads, t);
-        }
+        for (Index t = 0; t < tokens; ++t) prepare_gates(head, rate, first + t * heads, t);
         chunk.advance(first_state + nth * keys * values, tokens);
         for (Index t = 0; t < tokens; ++t) finish(first + t * heads, t);
       }
