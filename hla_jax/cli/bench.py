@@ -27,6 +27,7 @@ from hla_jax.tools.bench.contenders import threads
 from hla_jax.tools.bench.context import measure_context, require_longest
 from hla_jax.tools.bench.conversion import measure_conversion
 from hla_jax.tools.bench.depth import measure_depth
+from hla_jax.tools.bench.gqa import measure_gqa
 from hla_jax.tools.bench.harness import measure_harness
 from hla_jax.tools.bench.kernels import measure_kernels, require_timeable
 from hla_jax.tools.bench.llama_bench import LlamaBench
@@ -64,6 +65,7 @@ _BENCHMARKS = {
     "towers": _Benchmark(measure_towers, speed.show_towers),
     "startup": _Benchmark(measure_startup, speed.show_startup),
     "kernels": _Benchmark(measure_kernels, kernels.show_kernels),
+    "gqa": _Benchmark(measure_gqa, kernels.show_gqa),
     "convert": _Benchmark(measure_conversion, speed.show_conversion),
     "harness": _Benchmark(measure_harness, speed.show_harness),
     "constraints": _Benchmark(measure_constraints, speed.show_constraints),
@@ -122,7 +124,7 @@ def bench(
         require_plottable(plot)
     if "serve" in names:
         require_serve_extra()
-    if "kernels" in names:
+    if {"kernels", "gqa"} & set(names):
         require_timeable(backend)
     # Read when JAX starts, which otherwise takes three quarters of a GPU before a contender asks for any.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

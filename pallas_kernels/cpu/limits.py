@@ -21,7 +21,7 @@ def memory_bandwidth(size: int = 1 << 30) -> float:
     memory = np.ones(size // 4 + 16, np.float32)
     data = jax.device_put(memory[-memory.ctypes.data % 64 // 4 :][: size // 4])
     read = functools.partial(native_library("native").call, "read_memory", floats(_ITEMS))
-    return size / min(_best_seconds(functools.partial(read, streams=n), data) for n in (1, 2, 4, 8))
+    return size / min(best_seconds(functools.partial(read, streams=n), data) for n in (1, 2, 4, 8))
 
 
 def arithmetic_rate(
@@ -34,10 +34,11 @@ def arithmetic_rate(
     count, library = multiply_adds // _ITEMS, native_library(backend)
     dot = Dot.FLOAT32 if operands == "float32" else getattr(library.instructions, operands)
     run = functools.partial(library.call, "multiply_add", floats(_ITEMS), count=count, dot=dot)
-    return 2 * count * _ITEMS / _best_seconds(run, jnp.float32(0.5))
+    return 2 * count * _ITEMS / best_seconds(run, jnp.float32(0.5))
 
 
-def _best_seconds(function: Callable[[jax.Array], jax.Array], argument: jax.Array) -> float:
+def best_seconds(function: Callable[[jax.Array], jax.Array], argument: jax.Array) -> float:
+    """Jits a function, and returns its shortest time in a second of calls."""
     compiled = jax.jit(function)
     seconds: list[float] = []
     while len(seconds) < 8 or sum(seconds) < 1:  # a shared machine has slow spells

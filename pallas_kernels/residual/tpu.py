@@ -8,7 +8,7 @@ from pallas_kernels.loops import dynamic_loop
 from pallas_kernels.residual import xla
 
 
-def norm(interpret: bool, *arrays: Any, **options: float) -> Array:
+def norm(interpret: bool, *arrays: Any, **options: Any) -> Array:
     return xla.norm(dynamic_loop, *arrays, **options)
 
 

@@ -118,5 +118,5 @@ def test_attention_is_right_and_has_the_same_bits_when_threads_share_a_context(
 @every_instruction_set
 @pytest.mark.parametrize("operands", ["bfloat16", "int8"])
 def test_the_probe_of_each_instruction_runs(backend, operands, monkeypatch):
-    monkeypatch.setattr(limits, "_best_seconds", lambda run, factor: float(np.isfinite(run(factor)).all()))
+    monkeypatch.setattr(limits, "best_seconds", lambda run, factor: float(np.isfinite(run(factor)).all()))
     assert limits.arithmetic_rate(1 << 20, operands, backend) == pytest.approx(2 << 20, rel=1e-3)

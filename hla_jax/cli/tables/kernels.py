@@ -1,9 +1,10 @@
-"""The tables of `hla bench kernels`."""
+"""The tables of `hla bench kernels` and `hla bench gqa`."""
 
 import itertools
 from typing import Any
 
 from hla_jax.cli.terminal import console, figures_table
+from hla_jax.display import Table
 
 
 def show_kernels(name: str, report: dict[str, Any]) -> None:
@@ -41,3 +42,11 @@ def _cells(figures: dict[str, Any]) -> list[str]:
         f"{figures['ours_to_it']:.2f}x" if "ours_to_it" in figures else "",
         "" if "error" not in figures else "inf" if error is None else f"{error:.0e}",
     ]
+
+
+def show_gqa(name: str, report: dict[str, Any]) -> None:
+    rows = []
+    for row in report["rows"]:
+        ours, read = row["bytes_per_second"] / 1e9, row["read_bytes_per_second"] / 1e9
+        rows.append((row["heads"], f"{row['context']:,}", f"{ours:.1f}", f"{read:.1f}", f"{ours / read:.0%}"))
+    print(f"\n{Table((name, 'Context', 'GB/s', 'A plain read', 'Share'), rows).as_text()}")

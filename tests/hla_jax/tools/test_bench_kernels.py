@@ -1,4 +1,4 @@
-"""`hla bench kernels`, on a few small calls. No test depends on how long they take."""
+"""`hla bench kernels` and `gqa`, on a few small calls. No test depends on how long they take."""
 
 import dataclasses
 import json
@@ -15,7 +15,7 @@ from hla_jax.analysis.operator_suite import operators
 from hla_jax.analysis.operator_suite.operators import Batch
 from hla_jax.errors import CapacityError, ConfigError
 from hla_jax.families import presets
-from hla_jax.tools.bench import fla, kernels, timing
+from hla_jax.tools.bench import fla, gqa, kernels, timing
 from hla_jax.tools.bench.settings import Settings
 
 from support.checkpoints import changed
@@ -130,3 +130,16 @@ def test_a_stand_in_for_flash_linear_attention_is_asked_for_the_same_function(be
     assert set(events) == {("chunk", 1, 3), ("chunk", 1, 3, "safe_gate"), ("recurrent", 2, 1), "wait"}
     for figures in prefill["fla"], prefill["fla, safe_gate"], decode["fla"]:
         assert figures["error"] < (1e-4 if dtype == np.float32 else 2e-2)
+
+
+def test_grouped_query_attention_counts_the_bytes_of_the_rows_that_it_reads(hla, monkeypatch):
+    def one_microsecond(attend, pool):
+        assert pool.shape == (6, 64, 2, 32) and jnp.isfinite(attend(pool)).all()
+        return 1e-6
+
+    monkeypatch.setattr(gqa, "HEADS", {"tiny": (4, 2, 16)})
+    monkeypatch.setattr(gqa, "POOL_BYTES", 50_000)
+    monkeypatch.setattr(gqa, "memory_bandwidth", lambda backend: 76.8e9)
+    monkeypatch.setattr(gqa.limits, "best_seconds", one_microsecond)
+    last = hla("bench", "gqa", "--prompt-tokens", 100, "--rounds", 1).out.splitlines()[-1]
+    assert last.split() == ["tiny", "100", "38.4", "76.8", "50%"]  # 3 layers of 100 rows of 128 bytes
