@@ -201,6 +201,22 @@ HLA_INLINE Vec odds(Vec a, Vec b) {
   return pick_by(a, b, [](int i) { return 2 * i + 1; });
 }
 
+// Transposes quads, which are four lanes. The Count vectors are kLanes / 4 runs, and quad i of each vector of run r
+// swaps with quad r of the same vector of run i.
+template <int Count>
+HLA_INLINE void transpose_quads(Vec* v) {
+  HLA_UNROLL
+  for (int apart = 4 * Count / kLanes; apart < Count; apart *= 2) {
+    HLA_UNROLL
+    for (int pair = 0; pair < Count / 2; ++pair) {
+      const int r = pair / apart * 2 * apart + pair % apart;
+      const Vec a = v[r], b = v[r + apart];
+      v[r] = pick_by(a, b, [](int i) { return (i / 4 * 8 + i % 4) % (2 * kLanes); });
+      v[r + apart] = pick_by(a, b, [](int i) { return (i / 4 * 8 + i % 4 + 4) % (2 * kLanes); });
+    }
+  }
+}
+
 // Swaps lane i of v[r] with lane r of v[i]. Only bits move, so they need not be floats.
 HLA_INLINE void transpose(Vec (&v)[kLanes]) {
   // First within each 128 bits, where every instruction set has its fastest shuffles.
@@ -215,16 +231,7 @@ HLA_INLINE void transpose(Vec (&v)[kLanes]) {
     v[r] = pick_by(a, b, first), v[r + 1] = pick_by(a, b, second);
     v[r + 2] = pick_by(c, d, first), v[r + 3] = pick_by(c, d, second);
   }
-  HLA_UNROLL
-  for (int apart = 4; apart < kLanes; apart *= 2) {
-    HLA_UNROLL
-    for (int pair = 0; pair < kLanes / 2; ++pair) {
-      const int r = pair / apart * 2 * apart + pair % apart;
-      const Vec a = v[r], b = v[r + apart];
-      v[r] = pick_by(a, b, [](int i) { return (i / 4 * 8 + i % 4) % (2 * kLanes); });
-      v[r + apart] = pick_by(a, b, [](int i) { return (i / 4 * 8 + i % 4 + 4) % (2 * kLanes); });
-    }
-  }
+  transpose_quads<kLanes>(v);
 }
 
 // One level of reduce_each, at which each vector's result is still spread over Width lanes.

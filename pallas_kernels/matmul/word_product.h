@@ -5,7 +5,7 @@
 // result does not depend on its batch.
 #pragma once
 
-#include "pallas_kernels/matmul/word_tiles.h"
+#include "pallas_kernels/matmul/nibble_row.h"
 
 namespace hla::matmul {
 
@@ -103,7 +103,7 @@ class WordProduct {
       if (scales_ && first == 0 && weights_.block_rows == 1)
         weights_.scales.prefetch((rows.first + kLanes) * weights_.groups, kLanes * weights_.groups);
       if (rows_ == 1) {
-        add_row<Dot>(inputs_from(first), weights_, unpacker_, rows, bytes(first), panel(first, last, 0), *out);
+        add_one_row(rows, first, last, *out);
         continue;
       }
       const Index per_chunk = kChunk / segment_;
@@ -113,6 +113,16 @@ class WordProduct {
         sweep<1>(begin, end, segment, out, none);
       }
     }
+  }
+
+  void add_one_row(LaneRows rows, Index first, Index last, Vec& out) const {
+    const Panel scales = panel(first, last, 0);
+    if constexpr (std::is_same_v<Unpacker, NibblesAsInt8<Dot>>) {
+      const uint8_t* data = weights_.data + rows.first * weights_.row_bytes;
+      if (rows.count >= kLanes && segment_ >= kQuadInputs)
+        return add_nibble_row(inputs_from(first), data, weights_.row_bytes, bytes(first), unpacker_, scales, out);
+    }
+    add_row<Dot>(inputs_from(first), weights_, unpacker_, rows, bytes(first), scales, out);
   }
 
   const InputChunk<Dot::kValuesPerWord>* inputs_from(Index input) const { return x_ + input / kChunk * Dot::kTileRows; }

@@ -24,6 +24,7 @@ from support.quantised import (
 IN_BFLOAT16 = ["bfloat16", "mxfp4", "nvfp4", "int4-row", "int4-16-zero", "int4-128-zero"]
 IN_BFLOAT16 += ["int8-row", "int8-32-zero", "fp8", "fp8-24x48", "fp8-row", "mxfp8"]
 IN_INT8 = ["int8-row", "int8-32-zero", "int8-odd", "int4-row", "int4-16-zero", "int4-64", "mxfp4", "nvfp4"]
+IN_INT8 += ["int4-128-zero"]
 ROW_COUNTS = (1, 2, 5, 6, 7, 12, 13, 29)  # each kernel, and each height of a tile
 
 
