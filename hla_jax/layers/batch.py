@@ -80,9 +80,13 @@ class ForwardBatch:
     def matmul(self, x: Array, matrix: Any, dtype: DTypeLike | None = None) -> Array:
         return pk.matmul(x, matrix, dtype=dtype, **self._row_options)
 
-    def add_bias(self, product: Float[Array, "tokens outputs"], bias: Weight, dtype: DTypeLike) -> Array:
+    def add_bias(self, product: Array, bias: Weight, dtype: DTypeLike) -> Array:
         """Adds a bias to a float32 product, so that the result is rounded to `dtype` only once."""
-        return gated_sum(product, None, operand(bias), dtype=dtype, **self._row_options)
+        flat, row = (
+            product.reshape(len(product), -1),
+            jnp.broadcast_to(operand(bias), product.shape[1:]).ravel(),
+        )
+        return gated_sum(flat, None, row, dtype=dtype, **self._row_options).reshape(product.shape)
 
     def split_channels(self, x: Array, at: int) -> tuple[Array, Array]:
         return split_channels(x, at, backend=self.backend)

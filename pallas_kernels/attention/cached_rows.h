@@ -32,7 +32,7 @@ HLA_INLINE Vec load_words(const Reals& values, Index at, Index count) {
 }
 
 // Loads a vector of words from the same place in each of kLanes rows, and gives each row a lane.
-HLA_INLINE void load_transposed(const char* place, const Index* rows, Vec (&words)[kLanes]) {
+HLA_INLINE void load_keys(const char* place, const Index* rows, Vec (&words)[kLanes]) {
   HLA_UNROLL
   for (int r = 0; r < kLanes; ++r) words[r] = load_as<Vec>(place + rows[r]);
   transpose(words);
@@ -81,9 +81,9 @@ struct ValueWords {
 };
 
 // Prefetches the first `bytes` of each row of a list, in the order of their addresses.
-class RowPrefetcher {
+class RowListPrefetcher {
  public:
-  RowPrefetcher(const Reals& pool, const RowList& rows, Index bytes)
+  RowListPrefetcher(const Reals& pool, const RowList& rows, Index bytes)
       : pool_(pool.address(0)),
         row_(rows.at),
         last_(rows.at + rows.count - 1),

@@ -112,7 +112,7 @@ class Attender {
     const Index head_bytes = shape.width * call_.pool.value_bytes();
     Index seen[kMostQueries];
     for (Index n = 0; n < each_; ++n) seen[n] = call_.picks ? rows.count : std::min(rows.count, visible_to_[n] - first);
-    RowPrefetcher ahead(call_.pool, later, item_.key_heads * head_bytes);
+    RowListPrefetcher ahead(call_.pool, later, item_.key_heads * head_bytes);
     const auto absorb_tile = [&](const auto& block, Index key_head, Index n, auto count) {
       const Index at = key_head * each_ + n;
       const QueryTile tile{words_ + at * word_stride_, softmaxes + at * Softmax::floats_needed(shape), word_stride_,

@@ -13,7 +13,7 @@ class PackedBlock {
   static constexpr Index kPrefetchCalls = kBlockVectors + 1;  // while packing; each tile of queries makes two more
 
   // Each call to `ahead` takes `bytes_ahead`.
-  PackedBlock(RowShape shape, Scratch& memory, RowPrefetcher& ahead, Index bytes_ahead)
+  PackedBlock(RowShape shape, Scratch& memory, RowListPrefetcher& ahead, Index bytes_ahead)
       : shape_(shape), key_words_(round_up(key_words(), kLanes)), ahead_(ahead), bytes_ahead_(bytes_ahead) {
     const Index key_vectors = key_words_ * kBlockVectors;
     keys_ = memory.room_for<Bits>(key_vectors + kRowWords * shape.padded_values() / kLanes);
@@ -68,7 +68,7 @@ class PackedBlock {
     for (Index i = 0; i < width; i += kLanes * kPerWord) {
       Vec words[kLanes];
       if (width - i >= kLanes * kPerWord && pool.value_bytes() * kPerWord == 4) {
-        load_transposed(pool.address(i), at, words);
+        load_keys(pool.address(i), at, words);
       } else {
         for (Index r = 0; r < kLanes; ++r) words[r] = load_words<Dot>(pool.from_byte(at[r]), i, width - i);
         transpose(words);
@@ -102,7 +102,7 @@ class PackedBlock {
 
   const RowShape shape_;
   const Index key_words_;
-  RowPrefetcher& ahead_;
+  RowListPrefetcher& ahead_;
   const Index bytes_ahead_;
   Bits *keys_, *values_;
 };

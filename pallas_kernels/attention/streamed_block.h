@@ -20,17 +20,17 @@ class StreamedBlock {
            shape.value_width % kPanelLanes == 0;
   }
 
-  StreamedBlock(const Reals& pool, RowShape shape, const RowList& rows, RowPrefetcher& ahead)
+  StreamedBlock(const Reals& pool, RowShape shape, const RowList& rows, RowListPrefetcher& ahead)
       : pool_(pool), shape_(shape), rows_(rows), ahead_(ahead) {}
 
   template <int Rows>
   HLA_INLINE void score(const QueryTile& tile, Index rows, Vec (&scores)[Rows][kBlockVectors]) const {
-    RowPrefetcher ahead = ahead_;  // a copy stays in registers
+    RowListPrefetcher ahead = ahead_;  // a copy stays in registers
     for (Index row = 0; row < rows; row += kLanes) {
       Vec sums[Rows] = {};
       for (Index word = 0; word < shape_.key_width / kPerWord; word += kLanes) {
         Vec keys[kLanes];
-        load_transposed(pool_.address(0) + 4 * word, rows_.at + row, keys);
+        load_keys(pool_.address(0) + 4 * word, rows_.at + row, keys);
         HLA_UNROLL
         for (int n = 0; n < kLanes; ++n) {
           if (n % 4 == 0) ahead.advance<4 * kVectorBytes>();
@@ -48,7 +48,7 @@ class StreamedBlock {
   template <int Rows, int Vectors>
   HLA_INLINE void add_values(const Vec (&weights)[Rows][kBlockVectors], Index rows, Index channel,
                              Vec (&sums)[Rows][Vectors]) const {
-    RowPrefetcher ahead = ahead_;
+    RowListPrefetcher ahead = ahead_;
     const char* place = pool_.address(shape_.value_start + channel);
     for (Index word = 0, words = ValueWords<Dot>::count(rows); word < words; ++word) {
       Bits values[Vectors];
@@ -72,7 +72,7 @@ class StreamedBlock {
   const Reals pool_;
   const RowShape shape_;
   const RowList& rows_;
-  RowPrefetcher& ahead_;
+  RowListPrefetcher& ahead_;
 };
 
 }  // namespace hla::attention

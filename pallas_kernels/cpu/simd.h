@@ -201,8 +201,8 @@ HLA_INLINE Vec odds(Vec a, Vec b) {
   return pick_by(a, b, [](int i) { return 2 * i + 1; });
 }
 
-// Transposes quads, which are four lanes. The Count vectors are kLanes / 4 runs, and quad i of each vector of run r
-// swaps with quad r of the same vector of run i.
+// Transposes quads, which are groups of four lanes. With Count = kLanes / 4, quad i of v[r] swaps with quad r of v[i].
+// With n times as many vectors, it does so for each set of vectors that are n apart.
 template <int Count>
 HLA_INLINE void transpose_quads(Vec* v) {
   HLA_UNROLL

@@ -1,5 +1,6 @@
 """Hyper-connections: how a sublayer reads a residual stream of several running sums, and writes to it."""
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.dispatch import NativeOperator
@@ -25,11 +26,12 @@ def read_streams(
     The `logits` have three parts, each with one of the `scales`: a read weight for each stream, a write
     weight for each, and a matrix, which `iterations` of Sinkhorn's method make doubly stochastic.
     """
-    require_shape("streams", streams, (None, None, None))
+    _require_streams(streams)
     tokens, count, _ = streams.shape
     require_shape("logits", logits, (tokens, (2 + count) * count))
     require_shape("scales", scales, (3,))
     require_shape("bias", bias, logits.shape[1:])
+    logits = logits.astype(jnp.float32)
     return _READ_STREAMS(backend, streams, logits, scales, bias, eps=float(eps), iterations=iterations)
 
 
@@ -41,9 +43,17 @@ def write_streams(
     backend: str = "auto",
 ) -> Float32[Array, "tokens streams width"]:
     """Mixes the streams, and adds a share of a sublayer's output to each."""
-    require_shape("streams", streams, (None, None, None))
+    _require_streams(streams)
     tokens, count, width = streams.shape
     require_shape("out", out, (tokens, width))
     require_shape("mixing.output", mixing.output, (tokens, count))
     require_shape("mixing.streams", mixing.streams, (tokens, count, count))
     return _WRITE_STREAMS(backend, streams, out, mixing)
+
+
+def _require_streams(streams: Array) -> None:
+    require_shape("streams", streams, (None, None, None))
+    if streams.dtype != jnp.float32 or not streams.shape[1]:
+        raise ValueError(
+            f"there must be one or more streams in float32, not {streams.shape[1]} in {streams.dtype}"
+        )

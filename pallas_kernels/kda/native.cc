@@ -113,7 +113,7 @@ struct Convolution {
   // Writes the results of `tokens` tokens from `first` on, `to_stride` apart.
   void apply(Index first, Index tokens, float* to, Index to_stride) const {
     static thread_local Scratch memory;
-    const Index vectors = ceil_div(width, kLanes), count = taps;
+    const Index vectors = ceil_div(width, kLanes);
     Vec *own_weights = memory.room_for<Vec>((2 * taps - 1 + tokens) * vectors), *window = own_weights + taps * vectors;
     const auto widen = [vectors, width = width](const Reals row, Vec* floats) {
       for (Index i = 0; i < vectors; ++i) floats[i] = row.load(i * kLanes, width - i * kLanes);
@@ -123,7 +123,7 @@ struct Convolution {
     for (Index t = 0; t < tokens; ++t, window += vectors, to += to_stride) {
       for (Index i = 0; i < vectors; ++i) {
         Vec total{};
-        for (Index tap = 0; tap < count; ++tap)
+        for (Index tap = 0; tap < taps; ++tap)
           total = fma(own_weights[tap * vectors + i], window[tap * vectors + i], total);
         store(to + i * kLanes, silu(total));
       }

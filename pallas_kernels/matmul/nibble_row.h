@@ -11,7 +11,7 @@ namespace hla::matmul {
 constexpr Index kQuadInputs = 32;   // a quad is four lanes of stored words
 constexpr int kQuads = kLanes / 4;  // in a vector
 
-// Adds the four lanes of each quad. Lane r of a quad of the result has the sum from that quad of rows[r].
+// Adds up each four lanes: result[4 * q + r] is the sum of rows[r][4 * q] to rows[r][4 * q + 3].
 HLA_INLINE SignedBits sum_quads(const SignedBits (&rows)[4]) {
   const auto add_pairs = [](SignedBits a, SignedBits b) {
     const auto even = [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * kLanes; };

@@ -59,7 +59,7 @@ HLA_INLINE void prepare_chunk(const Reals x, Index count, float factor, Index co
   load_group(x, count, values);
   HLA_UNROLL
   for (Vec& each : values) each = kIsInt8 ? code_of(each, factor) : (Vec)(round_to_bfloat16(each) & 0xffff0000u);
-  if (codes_per_word > 2) {
+  if (const bool is_quantised = codes_per_word > 2; is_quantised) {
     with_constant<4>(__builtin_ctzll(kChunk / segment) + 1,
                      [&](auto bits) { sum_segments<1 << (bits - 1)>(values, Dot::kOffset, to); });
   }

@@ -129,7 +129,7 @@ class WordProduct {
 
   // Describes the packed inputs `begin` to `end`, whose scales start at number `segment`.
   Panel panel(Index begin, Index end, Index segment) const {
-    // Nibbles are unpacked 8 at a time, so the last inputs may be anywhere among as many.
+    // Codes are unpacked up to 8 at a time, so the last inputs may be anywhere among as many.
     const Index words = round_up(end - begin, 8) / Dot::kValuesPerWord;
     return {words_, scales_ ? scales_ + segment : nullptr, zeros_ ? zeros_ + segment : nullptr, words,
             segment_ / Dot::kValuesPerWord};

@@ -175,6 +175,9 @@ def test_hyper_connections(backend, count, iterations):
     added = 2 * sigmoid(writes)[..., None] * out[:, None].astype(np.float64)
     written = write_streams(streams, out, mixing, backend=backend)
     close(written, added + np.einsum("ton,tow->tnw", matrix, streams), 2e-6)
+    for bad in streams[:, :0], streams.astype(jnp.bfloat16):
+        with pytest.raises(ValueError, match="one or more streams in float32"):
+            write_streams(bad, out, mixing, backend=backend)
 
 
 @every_form
@@ -198,8 +201,8 @@ def test_gradients_pass_through_the_kernels():
         gate = join_channels(*split_channels(gate, 3, backend=backend)[::-1], backend=backend)
         q, mixing = read_streams(q, gate, x[0, :3], x[1], eps=1e-3, iterations=2, backend=backend)
         q = write_streams(heads, q, mixing, backend=backend).reshape(3, 8)
-        q = pk.norm(q, x[2], eps=1e-3, gain_offset=1, backend=backend)
-        sums = add_to_sum(x[None], 0, gated_sum(q, gate, backend=backend), backend=backend)
+        q = pk.norm(q, x[2], x[0], eps=1e-3, gain_offset=1, backend=backend)
+        sums = add_to_sum(x[None], 0, gated_sum(q, gate, x[1], backend=backend), backend=backend)
         return jnp.sum(route(sums[0], None, RoutingRule(2), backend=backend).weights ** 2) + jnp.sum(pool**3)
 
     gradient, x = jax.jit(jax.grad(loss), static_argnums=1), normal(rng, 3, 8)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
+from hla_jax.cache.pools import pool_dtype
 from hla_jax.checkpoint.reading import aligned_empty
 from hla_jax.engine.options import EngineConfig
 from hla_jax.tools.bench.settings import Say, Settings
@@ -41,7 +42,8 @@ def _speeds(heads: int, key_heads: int, width: int, context: int, settings: Sett
     q = jnp.asarray(rng.standard_normal((1, heads, width)), jnp.bfloat16)
     tables = jnp.arange(layers * pages, dtype=jnp.int32).reshape(layers, 1, pages)
     attend = functools.partial(_through_layers, q, tables, context, settings.backend)
-    on_device, ours, reads = jax.device_put(pool), [], []
+    held_as = pool_dtype("bfloat16", pk.resolve_backend(settings.backend))
+    on_device, ours, reads = jax.device_put(pool.view(held_as)), [], []
     for _ in range(settings.rounds):
         ours.append(layers * context * row_bytes / limits.best_seconds(attend, on_device))
         reads.append(memory_bandwidth(settings.backend))
