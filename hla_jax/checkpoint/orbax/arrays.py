@@ -9,6 +9,7 @@ import contextlib
 import logging
 import os
 import re
+import time
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,11 +24,12 @@ from hla_jax.families.layout import Shape
 
 CHUNK_BYTES = 1 << 20
 _READS_AHEAD = 16
+_QUIET_SECONDS = 0.25
 
 
 def save_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Saves one Orbax checkpoint from this process alone. No chunk spans the first axis."""
-    with _without_logs(), _as_os_errors():
+    with _without_logs(), _quiet_after_failure(folder.parent), _as_os_errors():
         import orbax.checkpoint as ocp
 
         process = jax.process_index()
@@ -117,6 +119,23 @@ def _as_os_errors() -> Iterator[None]:
             code = int(number[1] or number[2])
             raise OSError(code, os.strerror(code)) from cause
         raise OSError(None, re.split(r" \[\w+=|\n", str(cause))[0][-300:]) from cause
+
+
+@contextlib.contextmanager
+def _quiet_after_failure(folder: Path) -> Iterator[None]:
+    """Holds back an error until no new files appear in the folder.
+
+    TensorStore reports a failed chunk while it still writes others, and has no way to wait for those. They
+    would create the folder again after the caller has removed it.
+    """
+    try:
+        yield
+    except OSError:
+        before = None
+        while before != (now := list(os.walk(folder))):
+            before = now
+            time.sleep(_QUIET_SECONDS)
+        raise
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`llm.save`: from the live weights, wherever they lie, back to the released tensors."""
 
 import shutil
+import types
 
 import jax
 import ml_dtypes
@@ -10,6 +11,7 @@ import pytest
 import hla_jax
 from hla_jax.checkpoint import gathering
 from hla_jax.checkpoint.conversion import convert
+from hla_jax.checkpoint.orbax import arrays
 from hla_jax.checkpoint.saving import save_model
 from hla_jax.layers.weights import named_weights
 
@@ -112,3 +114,16 @@ def test_what_save_refuses_leaves_no_trace(tmp_path):
     llm.model.embedding.set_value(embedding)
     llm.save(target, force=True)
     same_weights(weights_of(target), jax.tree.leaves(llm.model))
+
+
+def test_a_failed_write_is_reported_only_once_no_more_files_appear(tmp_path, monkeypatch):
+    late = ["one", "two"]
+
+    def write_a_late_chunk(seconds):
+        if late:
+            (tmp_path / late.pop()).touch()
+
+    monkeypatch.setattr(arrays, "time", types.SimpleNamespace(sleep=write_a_late_chunk))
+    with pytest.raises(OSError, match="File too large"), no_file_larger_than(2500):
+        arrays.save_arrays(tmp_path / "piece", {"stack": np.random.default_rng(0).random((2, 2000))})
+    assert not late
