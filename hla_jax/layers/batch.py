@@ -82,10 +82,8 @@ class ForwardBatch:
 
     def add_bias(self, product: Array, bias: Weight, dtype: DTypeLike) -> Array:
         """Adds a bias to a float32 product, so that the result is rounded to `dtype` only once."""
-        flat, row = (
-            product.reshape(len(product), -1),
-            jnp.broadcast_to(operand(bias), product.shape[1:]).ravel(),
-        )
+        flat = product.reshape(len(product), -1)
+        row = jnp.broadcast_to(operand(bias), product.shape[1:]).ravel()
         return gated_sum(flat, None, row, dtype=dtype, **self._row_options).reshape(product.shape)
 
     def split_channels(self, x: Array, at: int) -> tuple[Array, Array]:

@@ -21,6 +21,12 @@ struct RowList {
   Index at[kBlock], count = 0;
 };
 
+// Whether the pool holds the type that the dot product multiplies, so that its words need no conversion.
+template <class Dot>
+bool holds_operands(const Reals& pool) {
+  return pool.value_bytes() * Dot::kValuesPerWord == 4;
+}
+
 // Loads kLanes words from `count` values, with zeros after those. BF16 words hold neighbouring values, which must be
 // exact in BF16.
 template <class Dot>
@@ -91,12 +97,12 @@ class RowListPrefetcher {
         at_(pool_ + *row_),
         end_(at_ + bytes) {}
 
-  // Takes the next Bytes. Memory is busy all the time only if these calls are spread evenly over the arithmetic.
-  template <int Bytes>
+  // Takes the next Count bytes. Memory is busy all the time only if these calls are spread evenly over the arithmetic.
+  template <int Count>
   HLA_INLINE void advance() {
     HLA_UNROLL
-    for (int byte = 0; byte < Bytes; byte += kLineBytes) __builtin_prefetch(at_ + byte);
-    if ((at_ += Bytes) < end_) return;
+    for (int byte = 0; byte < Count; byte += kLineBytes) __builtin_prefetch(at_ + byte);
+    if ((at_ += Count) < end_) return;
     row_ += row_ < last_;
     at_ = pool_ + *row_, end_ = at_ + bytes_;
   }

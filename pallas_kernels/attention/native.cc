@@ -30,6 +30,7 @@ struct Call {
   float scale;
 
   Index sharing() const { return heads / key_heads; }
+  Index head_bytes() const { return shape.width * pool.value_bytes(); }
 
   // Counts the rows that a token may see.
   Index visible(Index sequence, Index token) const {
@@ -90,7 +91,7 @@ class Attender {
  private:
   // Lists the visible rows among entries `entry` to `end`, until the list is full. Returns the next entry.
   Index list_rows(Index entry, Index end, RowList& rows) const {
-    const Index head_bytes = call_.shape.width * call_.pool.value_bytes(), row_bytes = call_.key_heads * head_bytes;
+    const Index head_bytes = call_.head_bytes(), row_bytes = call_.key_heads * head_bytes;
     Index count = 0;
     while (entry < end && count < kBlock) {
       const Index position = call_.picks ? call_.selected[item_.token * call_.picks + entry] : entry;
@@ -109,7 +110,7 @@ class Attender {
   // Prefetches the `later` rows meanwhile. Without a selection, `first` is the position of the block's first row.
   void absorb_block(const RowList& rows, const RowList& later, Index first, float* softmaxes) const {
     const RowShape shape = call_.shape;
-    const Index head_bytes = shape.width * call_.pool.value_bytes();
+    const Index head_bytes = call_.head_bytes();
     Index seen[kMostQueries];
     for (Index n = 0; n < each_; ++n) seen[n] = call_.picks ? rows.count : std::min(rows.count, visible_to_[n] - first);
     RowListPrefetcher ahead(call_.pool, later, item_.key_heads * head_bytes);

@@ -67,7 +67,7 @@ class PackedBlock {
     const Index width = shape_.key_width;
     for (Index i = 0; i < width; i += kLanes * kPerWord) {
       Vec words[kLanes];
-      if (width - i >= kLanes * kPerWord && pool.value_bytes() * kPerWord == 4) {
+      if (width - i >= kLanes * kPerWord && holds_operands<Dot>(pool)) {
         load_keys(pool.address(i), at, words);
       } else {
         for (Index r = 0; r < kLanes; ++r) words[r] = load_words<Dot>(pool.from_byte(at[r]), i, width - i);
@@ -83,7 +83,7 @@ class PackedBlock {
     for (Index channel = 0; channel < width; channel += kPanelLanes) {
       Bits* to = values(channel);
       // Whole panels of the dot product's own type need no tests for each vector.
-      if (width - channel >= kPanelLanes && pool.value_bytes() * kPerWord == 4) {
+      if (width - channel >= kPanelLanes && holds_operands<Dot>(pool)) {
         for (Index word = 0; word < words; ++word, to += kTileVectors)
           Words::template load<kTileVectors>(pool.address(channel), rows, word, to);
         continue;

@@ -16,7 +16,7 @@ class StreamedBlock {
 
   // Whether the pool has the dot product's own type, in rows of whole vectors.
   static bool can_read(const Reals& pool, RowShape shape) {
-    return pool.value_bytes() * kPerWord == 4 && shape.key_width % (kLanes * kPerWord) == 0 &&
+    return holds_operands<Dot>(pool) && shape.key_width % (kLanes * kPerWord) == 0 &&
            shape.value_width % kPanelLanes == 0;
   }
 
@@ -56,7 +56,7 @@ class StreamedBlock {
       ahead.advance<Vectors * kVectorBytes>();
       HLA_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Bits weight = broadcast(reinterpret_cast<const float*>(weights[r]) + word);
+        const Bits weight = broadcast_word(reinterpret_cast<const float*>(weights[r]) + word);
         HLA_UNROLL
         for (int v = 0; v < Vectors; ++v) sums[r][v] = Dot::add(sums[r][v], values[v], weight);
       }
@@ -66,8 +66,6 @@ class StreamedBlock {
 
  private:
   static constexpr Index kPerWord = Dot::kValuesPerWord;
-
-  static HLA_INLINE Bits broadcast(const float* word) { return load_as<uint32_t>(word) + Bits{}; }
 
   const Reals pool_;
   const RowShape shape_;

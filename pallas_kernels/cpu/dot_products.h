@@ -106,6 +106,8 @@ struct SdotDot : Int8Dot<0, 6> {
 };
 #endif
 
+HLA_INLINE Bits broadcast_word(const void* word) { return load_as<uint32_t>(word) + Bits{}; }
+
 // As Dot::add, with the word at `x` in every lane.
 template <class Dot>
 HLA_INLINE typename Dot::Sum add_broadcast(typename Dot::Sum sum, Bits w, const float* x) {
@@ -115,7 +117,7 @@ HLA_INLINE typename Dot::Sum add_broadcast(typename Dot::Sum sum, Bits w, const 
     return sum;
   }
 #endif
-  return Dot::add(sum, w, load_as<uint32_t>(x) + Bits{});
+  return Dot::add(sum, w, broadcast_word(x));
 }
 
 // Calls body(the BF16 dot product of this library). Only the portable one has the stand-ins.
@@ -164,7 +166,7 @@ HLA_INLINE void accumulate_words(typename Dot::Sum (&sums)[Rows][Vectors], const
     for (int v = 0; v < Vectors; ++v) w[v] = panel[v];
     HLA_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Bits inputs = load_as<uint32_t>(word + r * row_bytes) + Bits{};
+      const Bits inputs = broadcast_word(word + r * row_bytes);
       HLA_UNROLL
       for (int v = 0; v < Vectors; ++v) own[r * Vectors + v] = Dot::add(own[r * Vectors + v], w[v], inputs);
     }

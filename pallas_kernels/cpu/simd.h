@@ -35,6 +35,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using SignedBits = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));  // two to a lane
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));    // four to a lane
 using HalfBits = uint16_t __attribute__((vector_size(2 * kLanes)));
 using QuarterBits = uint8_t __attribute__((vector_size(kLanes)));
 constexpr int kVectorBytes = 4 * kLanes, kLineBytes = 64;

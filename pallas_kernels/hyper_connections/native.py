@@ -11,11 +11,11 @@ def read_streams(
 ) -> tuple[Array, Mixing]:
     tokens, count, width = streams.shape
     results = floats(tokens, width), floats(tokens, count), floats(tokens, count, count)
-    arguments = *as_float32(streams, logits), *as_stored(scales, bias)
+    arguments = streams, logits, *as_stored(scales, bias)
     x, *mixing = library.call("read_streams", results, *arguments, aliases=None, **options)
     return x, Mixing(*mixing)
 
 
 def write_streams(library: Library, streams: Array, out: Array, mixing: Mixing) -> Array:
-    arguments = *as_float32(streams, *mixing), *as_stored(out)
+    arguments = streams, *as_float32(*mixing), *as_stored(out)
     return library.call("write_streams", floats(*streams.shape), *arguments, aliases={0: 0})

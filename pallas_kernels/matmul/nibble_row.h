@@ -26,7 +26,6 @@ template <class Dot>
 void add_nibble_row(const InputChunk<4>* x, const uint8_t* data, Index row_bytes, Index at,
                     const NibblesAsInt8<Dot>& given, Panel panel, Vec& out) {
   constexpr Index kChunkWords = kChunk / 4, kQuadWords = kQuadInputs / 4;
-  using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
   const NibblesAsInt8<Dot> unpacker = given;
   const uint8_t* ahead = data + kLanes * row_bytes + at * kLanes;
   SegmentSums<Dot, 1, 1> segment;

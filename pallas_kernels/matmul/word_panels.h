@@ -65,9 +65,8 @@ HLA_INLINE Bits look_up_bytes(Bits table, Bits codes) {
 
 template <class Dot>
 struct NibblesAsInt8 {
-  using Table = uint8_t __attribute__((vector_size(kVectorBytes)));
   static constexpr int kWords = 2;
-  Table table;
+  Bytes table;
 
   explicit NibblesAsInt8(Format format) {
     for (int i = 0; i < kVectorBytes; ++i) table[i] = nibble_integer(format, i % 16) + Dot::kOffset;
@@ -114,7 +113,6 @@ struct LaneRows {
 // bytes of the next rows, in the order of their addresses, which memory serves fastest.
 template <bool Stream>
 HLA_INLINE void load_transposed(const uint8_t* data, Index row_bytes, LaneRows rows, Index at, Vec (&stored)[kLanes]) {
-  using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
   const uint8_t* row = data + rows.first * row_bytes + at;
   const uint8_t* ahead = data + (rows.first + kLanes) * row_bytes + at * kLanes;
   const auto next = [&](int r, Index step) {
