@@ -121,14 +121,20 @@ class Attender {
       absorb<Dot, count>(block, shape, tile, call_.scale * kLog2E);
     };
 
-    using Streamed = StreamedBlock<Dot>;
-    if (each_ <= Streamed::kMostQueries && Streamed::can_read(call_.pool, shape)) {
+    const auto streams = [&](auto widens) {
+      using Streamed = StreamedBlock<Dot, widens>;
+      if (each_ > Streamed::kMostQueries || !Streamed::can_read(call_.pool, shape)) return false;
       for (Index key_head = 0; key_head < item_.key_heads; ++key_head) {
         const Streamed block(call_.pool.from(key_head * shape.width), shape, rows, ahead);
         with_constant<Streamed::kMostQueries>(each_, [&](auto count) { absorb_tile(block, key_head, 0, count); });
       }
-      return;
+      return true;
+    };
+    if (streams(std::false_type{})) return;
+    if constexpr (Dot::kValuesPerWord == 1) {
+      if (streams(std::true_type{})) return;
     }
+
     constexpr int kRows = Dot::kTileRows;
     const Index calls = PackedBlock<Dot>::kPrefetchCalls + 2 * ceil_div(each_, kRows);
     const PackedBlock<Dot> block(shape, block_memory_, ahead, ceil_div(later.count * head_bytes, calls));
