@@ -115,20 +115,22 @@ def test_at_released_widths_no_weight_or_cache_is_copied(backend, dtype, tokens,
 
 @needs_native
 @pytest.mark.parametrize(
-    ("config", "dtype", "layers"),
+    ("config", "dtype", "kernels_by_layer"),
     [
-        (LLAMA | {"model_type": "llama", "attention_bias": True}, "float32", [0]),
-        (qwen35_cut(), "bfloat16", [1, 3]),
-        (kimi_linear_cut(), "bfloat16", [1, 3]),
-        (k31_cut(), "bfloat16", [1, 3]),
-        (glm_cut(), "bfloat16", [1]),  # its attention layer pools index keys in XLA
+        (LLAMA | {"model_type": "llama"}, "bfloat16", {0: 10}),
+        (LLAMA | {"model_type": "llama", "attention_bias": True}, "float32", {0: 14}),
+        (qwen35_cut(), "bfloat16", {1: 15, 3: 20}),
+        (kimi_linear_cut(), "bfloat16", {1: 16, 3: 22}),
+        (k31_cut(), "bfloat16", {1: 18, 3: 36}),
+        (glm_cut(), "bfloat16", {1: 22}),  # its attention layer pools index keys in XLA
     ],
-    ids=["llama", "qwen3.5", "kimi-linear", "k3.1", "glm"],
+    ids=["llama", "llama with biases", "qwen3.5", "kimi-linear", "k3.1", "glm"],
 )
-def test_a_layer_decodes_with_no_arithmetic_between_kernels(config, dtype, layers):
+def test_a_layer_decodes_with_no_arithmetic_between_kernels(config, dtype, kernels_by_layer):
     """XLA only counts rows and layers, fills a constant, and picks out a running sum to check it."""
     step = step_of(described(config, "native", dtype), 1, context=64)
-    for layer in layers:
+    for layer, kernels in kernels_by_layer.items():
         program = step.layer(layer).lower().compile().as_text()
         on_floats = set(re.findall(r"= (?:f32|bf16)\[\S* ([\w-]+)\(", program))
         assert on_floats - NO_ARITHMETIC == {"custom-call"}
+        assert program.count('custom_call_target="hla_') == kernels  # unfused projections would add some
