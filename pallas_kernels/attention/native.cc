@@ -121,7 +121,7 @@ class Attender {
       absorb<Dot, count>(block, shape, tile, call_.scale * kLog2E);
     };
 
-    const auto streams = [&](auto widens) {
+    const auto try_streaming = [&](auto widens) {
       using Streamed = StreamedBlock<Dot, widens>;
       if (each_ > Streamed::kMostQueries || !Streamed::can_read(call_.pool, shape)) return false;
       for (Index key_head = 0; key_head < item_.key_heads; ++key_head) {
@@ -130,9 +130,9 @@ class Attender {
       }
       return true;
     };
-    if (streams(std::false_type{})) return;
+    if (try_streaming(std::false_type{})) return;
     if constexpr (Dot::kValuesPerWord == 1) {
-      if (streams(std::true_type{})) return;
+      if (try_streaming(std::true_type{})) return;
     }
 
     constexpr int kRows = Dot::kTileRows;

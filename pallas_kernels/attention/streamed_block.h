@@ -78,7 +78,9 @@ class StreamedBlock {
   static constexpr Index kPerWord = Dot::kValuesPerWord * kParts;
 
   static HLA_INLINE Bits operand(Bits stored, int part) {
-    return !Widens ? stored : part == 0 ? stored << 16 : stored & 0xffff0000u;
+    if constexpr (!Widens) return stored;
+    const Pair values = split_bfloat16(stored);
+    return (Bits)(part == 0 ? values.even : values.odd);
   }
 
   static void separate_lanes(Vec& a, Vec& b) {

@@ -118,6 +118,13 @@ HLA_INLINE Vec load(const uint16_t* bfloat16, Index count) {
   return (Vec)(widen(load_as<HalfBits>(bfloat16, count)) << 16);
 }
 
+struct Pair {
+  Vec even, odd;
+};
+
+// Widens the two BF16 values in each lane.
+HLA_INLINE Pair split_bfloat16(Bits both) { return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)}; }
+
 // Rounds to the nearest BF16, which is then in the high half of each lane. The low half is arbitrary.
 HLA_INLINE Bits round_to_bfloat16(Vec v) {
   const Bits bits = (Bits)v;

@@ -9,16 +9,10 @@ namespace hla::matmul {
 constexpr int kStep = 2 * kLanes;
 constexpr int kGroup = 32;  // MXFP4 values that share a scale
 
-struct Pair {
-  Vec even, odd;
-};
-
 // The usual order: the even-numbered values, then the odd-numbered.
 struct EvenOdd {
   static HLA_INLINE Pair split(Vec first, Vec second) { return {evens(first, second), odds(first, second)}; }
 };
-
-HLA_INLINE Pair split_bfloat16(Bits both) { return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)}; }
 
 // The last step of a row, of which only `count` values exist.
 template <class Value>
