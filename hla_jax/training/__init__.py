@@ -1,0 +1,1 @@
+"""Fine-tuning, and the parts from which a training loop is made."""
