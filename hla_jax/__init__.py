@@ -9,6 +9,7 @@ from hla_jax.analysis.recording import save_trace
 from hla_jax.analysis.verdict import Verification
 from hla_jax.analysis.verification import verify
 from hla_jax.cache.tiers.counts import TierStats
+from hla_jax.creating import create
 from hla_jax.engine.completion import Completion, Stream
 from hla_jax.engine.engine import Event
 from hla_jax.engine.options import EngineConfig
@@ -63,6 +64,7 @@ __all__ = [
     "Tokenizer",
     "Trace",
     "Verification",
+    "create",
     "diff",
     "evaluation",
     "inspect",

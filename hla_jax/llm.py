@@ -12,9 +12,12 @@ from jaxtyping import Float
 
 from hla_jax import memory
 from hla_jax.checkpoint.saving import Origin, save_model
+from hla_jax.config import ModelConfig
 from hla_jax.display import as_html
+from hla_jax.engine.capturing import Captured, Positions, capture
 from hla_jax.engine.completion import Completion, Stream
 from hla_jax.engine.engine import Engine
+from hla_jax.engine.logit_lens import logit_lens
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.engine.requests import Generation, Logits, Scoring
 from hla_jax.engine.sampling_params import (
@@ -31,10 +34,13 @@ from hla_jax.engine.tracing import Trace, TraceRequest, trace_bytes
 from hla_jax.errors import CheckpointError, PromptError
 from hla_jax.files import decode_text, parse_object
 from hla_jax.forks import require_unforked
+from hla_jax.layers.hook_points import listed_points
 from hla_jax.layers.model import Model
+from hla_jax.layers.user_hooks import HookFunction
 from hla_jax.outline import schedule, schedule_table
 from hla_jax.prompts.inputs import Prompt, Prompts, Tokens, images_by_prompt, is_batch
 from hla_jax.prompts.messages import is_list
+from hla_jax.prompts.model_inputs import model_inputs
 from hla_jax.prompts.replies import CallDelta, Delta
 from hla_jax.prompts.tokenizer import Messages, Thinking, Tokenizer, Tools
 from hla_jax.sessions.identity import Fingerprint
@@ -43,6 +49,7 @@ from hla_jax.sessions.session import Session, resume
 Piece = TypeVar("Piece")
 Images = Sequence[Any]
 LogitsArray = Float[np.ndarray, "tokens vocab"]
+Lens = Float[np.ndarray, "layers tokens vocab"]
 Scores = Float[np.ndarray, " tokens"]
 
 
@@ -71,6 +78,11 @@ class LLM:
     def model(self) -> Model:
         """The NNX module. New values in its weights also take effect here."""
         return self._engine.model
+
+    @property
+    def config(self) -> ModelConfig:
+        """The architecture. `dataclasses.replace` makes a variant of it, which `hla_jax.create` takes."""
+        return self.model.config
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -183,6 +195,48 @@ class LLM:
         memory.require_room("the trace", needed, memory.host_bytes())
         requests = self._engine.run([TraceRequest(each, config) for each in prompts])
         return _unbatch(prompt, [request.result() for request in requests])
+
+    @property
+    def hook_points(self) -> list[str]:
+        """The names that `hooks` and `capture` take, in the order in which a token reaches them."""
+        return listed_points(self.model.config)
+
+    def hooks(self, functions: Mapping[str, HookFunction]) -> contextlib.AbstractContextManager[None]:
+        """Reads or replaces values at hook points, in the calls that this thread makes in a `with` block.
+
+        A name may have `*`. Its function gets the value, with a row for each token, and a `HookContext`.
+        It returns an array of the same shape, or None to change nothing.
+        """
+        return self.model.hooks(functions)
+
+    @overload
+    def capture(
+        self, prompt: Prompt, names: str | Sequence[str], images: Images = (), *, positions: Positions = None
+    ) -> Captured: ...
+    @overload
+    def capture(
+        self, prompt: Prompts, names: str | Sequence[str], images: Images = (), *, positions: Positions = None
+    ) -> list[Captured]: ...
+    def capture(
+        self, prompt: Any, names: str | Sequence[str], images: Images = (), *, positions: Positions = None
+    ) -> Captured | list[Captured]:
+        """Returns the values at these hook points, with a row for each of `positions`, by default all.
+
+        A name may have `*`. `positions` is a list or a slice, in which negative ones count from the end.
+        """
+        return _unbatch(prompt, capture(self._engine, self._read(prompt, images), names, positions))
+
+    @overload
+    def logit_lens(self, prompt: Prompt, images: Images = (), *, positions: Positions = None) -> Lens: ...
+    @overload
+    def logit_lens(self, prompt: Prompts, images: Images = (), *, positions: Positions = None) -> list[Lens]: ...
+    def logit_lens(self, prompt: Any, images: Images = (), *, positions: Positions = None) -> Lens | list[Lens]:
+        """Returns the logits that the model would give if it ended after each layer."""
+        return _unbatch(prompt, [logit_lens(self._engine, each, positions) for each in self._read(prompt, images)])
+
+    def model_inputs(self, prompt: Prompt | Prompts, images: Images = ()) -> dict[str, Any]:
+        """Returns the `ids` and `images` for `llm.model(**inputs)`. Shorter prompts are padded at the end."""
+        return model_inputs(self._read(prompt, images))
 
     @overload
     def generate(

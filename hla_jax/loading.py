@@ -29,11 +29,12 @@ from hla_jax.engine.core import EngineCore
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.engine.options import EngineConfig, arithmetic_dtype
-from hla_jax.engine.sizing import plan_cache
+from hla_jax.engine.sizing import CachePlan, plan_cache
 from hla_jax.errors import CheckpointError, ConfigError, brief
 from hla_jax.families import Fields, Release
 from hla_jax.files import read_json, read_optional_json
 from hla_jax.forks import require_unforked
+from hla_jax.layers.model import Model
 from hla_jax.layers.placement import mesh_problem, place
 from hla_jax.layers.quantised import round_activations
 from hla_jax.llm import LLM
@@ -72,8 +73,6 @@ def load(
     progress: whether to show a progress bar. By default, for 256 MiB of weights or more.
     activations: "int8" rounds the inputs of INT8, INT4, MXFP4 and NVFP4 matrices, which changes results.
     """
-    if not isinstance(engine := EngineConfig() if engine is None else engine, EngineConfig):
-        raise ConfigError(f"engine must be an EngineConfig, not {brief(engine)}")
     settings = dtype, backend, mesh, engine, progress, layers, stream, activations
     return load_for(lambda prompts: None, source, *settings)
 
@@ -84,17 +83,15 @@ def load_for(
     dtype: Any,
     backend: str,
     mesh: Any,
-    engine: EngineConfig,
+    engine: EngineConfig | None,
     progress: bool | None = None,
     layers: str | range | None = None,
     stream: bool = False,
     activations: str | None = None,
 ) -> LLM:
     """Loads as `load` does, but lets `check` refuse the job before weights are fetched or read."""
-    require_unforked()
-    mend_compile_cache()
-    dtype, backend = arithmetic_dtype(dtype, on_cpu=jax.default_backend() == "cpu"), _backend(backend)
-    engine, int8_inputs = engine.for_backend(backend), rounds_activations(activations)
+    dtype, backend, engine = checked_settings(dtype, backend, engine)
+    int8_inputs = rounds_activations(activations)
     if stream and mesh is not None:
         raise ConfigError("streamed weights go to one device; leave out either stream or mesh")
     with open_source(source) as opened, mesh_scope(mesh is not None):
@@ -106,17 +103,13 @@ def load_for(
         release = whole if layers is None else with_layers(whole, layers)
         wanted = None if release is whole else uses(release)
         release = dataclasses.replace(release, config=engine.applied_to(release.config))
-        if isinstance(mesh, str) and mesh.strip().lower() == "auto":
-            free = min_over_processes(memory.device_bytes(jax.local_devices()))
-            mesh = auto_mesh(release, backend, dtype, engine, free)
-        devices = None if mesh is None else _mesh(mesh, release.config)
+        devices = device_mesh(mesh, release, backend, dtype, engine)
         room = free_bytes(devices) * (devices.degrees.devices if devices else 1)
         if not stream:
             least, advice = min_weight_bytes(describe_model(release)), "stream, or load only some layers"
             memory.require_room(f"the weights of {source}", least, room, advice)
         check(prompts := prompt_reader(release, folder))
-        stop_ids = {*release.stop_ids, *_generation_stop_ids(folder)}
-        stop_ids.update(prompts.tokenizer.stop_ids if prompts.tokenizer else ())
+        stop_ids = stop_ids_of(release, folder, prompts)
         opened.fetch_weights(wanted)
         contents = read_model_contents(folder, release, lora, wanted)
         found = contents.tensors
@@ -131,17 +124,12 @@ def load_for(
             plan = streamed.resident
         weights = [*map(as_placed, plan), *(streamed.peak_buffers if streamed else ())]
         cache = plan_cache(model, engine, weights)
-        as_loaded = dataclasses.replace(
-            prompts,
-            image_format=prompts.image_format if model.config.vision else None,
-            context_limit=min(prompts.context_limit, sum(cache.tokens_by_tier)),
-            tokens_by_tier=cache.tokens_by_tier,
-        )
-        if (as_loaded.image_format, as_loaded.context_limit) != (prompts.image_format, prompts.context_limit):
-            check(as_loaded)
+        limited = as_loaded(prompts, model, cache)
+        if (limited.image_format, limited.context_limit) != (prompts.image_format, prompts.context_limit):
+            check(limited)
         read_weights(plan, progress, as_placed if devices else None)
         enable_compile_cache()
-        llm = LLM(Engine(EngineCore(model, cache, engine, streamed), as_loaded, stop_ids), origin)
+        llm = LLM(Engine(EngineCore(model, cache, engine, streamed), limited, stop_ids), origin)
     _log.info("Loaded %s in %s on the %s backend.", release.family, dtype, backend)
     return llm
 
@@ -150,6 +138,35 @@ def load_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer:
     """Loads the tokenizer of any source that `load` takes. It needs no weights."""
     with open_source(folder) as opened:
         return Tokenizer(opened.folder)
+
+
+def checked_settings(dtype: Any, backend: str, engine: Any) -> tuple[str, str, EngineConfig]:
+    """Resolves the settings that every model has, and readies the process to hold one."""
+    if not isinstance(engine := EngineConfig() if engine is None else engine, EngineConfig):
+        raise ConfigError(f"engine must be an EngineConfig, not {brief(engine)}")
+    require_unforked()
+    mend_compile_cache()
+    dtype, backend = arithmetic_dtype(dtype, on_cpu=jax.default_backend() == "cpu"), _backend(backend)
+    return dtype, backend, engine.for_backend(backend)
+
+
+def as_loaded(prompts: PromptReader, model: Model, cache: CachePlan) -> PromptReader:
+    """Limits prompts to what the model and its cache can take."""
+    return dataclasses.replace(
+        prompts,
+        image_format=prompts.image_format if model.config.vision else None,
+        context_limit=min(prompts.context_limit, sum(cache.tokens_by_tier)),
+        tokens_by_tier=cache.tokens_by_tier,
+    )
+
+
+def device_mesh(
+    mesh: Any, release: Release, backend: str, dtype: str, engine: EngineConfig
+) -> DeviceMesh | None:
+    if isinstance(mesh, str) and mesh.strip().lower() == "auto":
+        free = min_over_processes(memory.device_bytes(jax.local_devices()))
+        mesh = auto_mesh(release, backend, dtype, engine, free)
+    return None if mesh is None else _mesh(mesh, release.config)
 
 
 def _mesh(wanted: Any, config: ModelConfig) -> DeviceMesh:
@@ -186,9 +203,10 @@ def rounds_activations(activations: Any) -> bool:
     return activations is not None
 
 
-def _generation_stop_ids(folder: Path) -> list[int]:
+def stop_ids_of(release: Release, folder: Path, prompts: PromptReader) -> set[int]:
     path = folder / "generation_config.json"
-    return Fields(read_optional_json(path), str(path)).integers("eos_token_id", [])
+    published = Fields(read_optional_json(path), str(path)).integers("eos_token_id", [])
+    return {*release.stop_ids, *published, *(prompts.tokenizer.stop_ids if prompts.tokenizer else ())}
 
 
 def prompt_reader(release: Release, folder: Path) -> PromptReader:

@@ -18,6 +18,7 @@ from hla_jax.errors import CheckpointError, brief
 from hla_jax.families.quantised.modelopt import SETTINGS_FILE
 from hla_jax.families.quantised.modelslim import DESCRIPTION
 from hla_jax.files import expanded
+from hla_jax.prompts.tokenizer import TOKENIZER_FILES
 
 DEMO, BUNDLED = "demo", Path(__file__).parents[1] / "demo"
 _CONFIGS = "config.json", ADAPTER_CONFIG
@@ -31,13 +32,7 @@ _SMALL_FILES = [
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tiktoken.model",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
+    *TOKENIZER_FILES,
 ]
 # We read none of these, but a converted checkpoint keeps them for other programs.
 _ALSO_KEPT = [

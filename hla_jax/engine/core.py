@@ -18,6 +18,7 @@ from jaxtyping import Array
 
 from hla_jax.cache.session_cache import SessionCache
 from hla_jax.cache.tiers.disk_pages import LostPages
+from hla_jax.engine import hooking
 from hla_jax.engine.abstract_step import AbstractStep
 from hla_jax.engine.buckets import HEAD_ROWS
 from hla_jax.engine.mesh_scope import mesh_scope
@@ -40,6 +41,7 @@ from hla_jax.forks import require_unforked
 from hla_jax.layers import program_cache
 from hla_jax.layers.model import Model
 from hla_jax.layers.programs import ALL_FINITE, BAD_EMBEDDING, BAD_IMAGE, StepOutput
+from hla_jax.layers.user_hooks import active_hooks
 from hla_jax.memory import format_bytes
 from hla_jax.prompts.pictures import Picture
 from sharding.transfers import min_over_processes
@@ -125,6 +127,7 @@ class EngineCore:
         """Queues the requests of one call, or raises `BusyError` if too many are waiting."""
         with self.lock:
             self.notice_new_weights()
+            hooking.bind(requests, active_hooks(self.runner.model))
             if (most := self.options.max_waiting) is not None:
                 count = len(self._scheduler.unfinished)
                 if count >= self.options.max_sequences + most and not all(each.done for each in requests):
@@ -160,6 +163,11 @@ class EngineCore:
         self.notice_new_weights()
         with self.lock, mesh_scope(self.runner.model.mesh is not None):
             return self.runner.images.features(picture).copy()
+
+    def head(self, hidden: np.ndarray) -> np.ndarray:
+        self.notice_new_weights()
+        with self.exclusive():
+            return self.runner.head(hidden)
 
     def backends(self) -> dict[str, str]:
         self.notice_new_weights()
@@ -221,6 +229,20 @@ class EngineCore:
                     self.weight_changes += 1
                     self._weights.accept(changes)
 
+    @contextlib.contextmanager
+    def restructuring(self) -> Iterator[Model]:
+        with self.lock:
+            self.notice_new_weights()  # refuses what was changed outside this block
+            try:
+                with mesh_scope(self.runner.model.mesh is not None):
+                    yield self.runner.model
+            finally:
+                with self.exclusive():
+                    self._scheduler.forget()
+                    self.runner.notice_new_structure()
+                    self._weights = WeightWatch(self.runner.model)
+                    self.weight_changes += 1
+
     def forget_prefixes(self) -> None:
         with self.exclusive():
             self._scheduler.block_manager.forget_prefixes()
@@ -253,6 +275,7 @@ class EngineCore:
         """Locks the engine. Ctrl-C can interrupt even a clean-up, so the next caller resets all state."""
         with self.lock, mesh_scope(self.runner.model.mesh is not None):
             if self._interrupted:
+                hooking.require_outside_hook()
                 self._in_flight.clear()
                 self._encoding_for = None
                 self._scheduler.restart()
@@ -266,7 +289,8 @@ class EngineCore:
         if self._is_ahead and all(chunk.request.done for chunk in self._in_flight[0].chunks):
             self._in_flight.clear()
         if not self._is_ahead and (chunks := self._scheduler.schedule()):
-            stages = self.runner.execute(chunks, Tracer.of(self.runner, chunks))
+            hooks = hooking.runner_for(chunks)
+            stages = self.runner.execute(chunks, Tracer.of(self.runner, chunks), hooks=hooks)
             self._in_flight.append(_InFlightStep(chunks, stages, time.perf_counter()))
         self._max_in_flight = max(self._max_in_flight, len(self._in_flight))
         self._advance(self.runner.can_run_ahead)
@@ -353,7 +377,8 @@ class EngineCore:
         block_manager, storage = self._scheduler.block_manager, self.runner.storage
         block_manager.hold(pages := chunk.allocation.pages[: block_manager.pages_for(chunk.stop)])
         state = storage.snapshot(chunk.allocation.slot, range(len(storage.parts)))
-        chunk.request.end_cache = self._scheduler.session_caches.keep(chunk.stop, pages, state)
+        request = chunk.request
+        request.end_cache = self._scheduler.session_caches.keep(chunk.stop, pages, state, request.hook_set)
 
     def _sample(
         self, chunks: Sequence[Chunk], hidden: Array, may_run_ahead: bool
@@ -369,7 +394,7 @@ class EngineCore:
         on_tokens = functools.partial(self._run_ahead, chunks) if may_run_ahead else None
         for start in range(0, len(wanted), HEAD_ROWS[-1]):
             block = wanted[start : start + HEAD_ROWS[-1]]
-            logits = self.runner.logits(hidden, [row for _, _, row in block])
+            logits = hooking.hooked_logits(self.runner.logits(hidden, [row for _, _, row in block]), block)
             choices = [request.sampling_metadata(position) for request, position, _ in block]
             results = sample(logits, choices, on_tokens)
             for index, ((request, position, _), sampled) in enumerate(zip(block, results, strict=True)):

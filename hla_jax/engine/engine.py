@@ -10,7 +10,7 @@ import numpy as np
 
 from hla_jax.cache.session_cache import SessionCache
 from hla_jax.cache.tiers.disk_pages import LostPages
-from hla_jax.engine import cache_transfer
+from hla_jax.engine import cache_transfer, hooking
 from hla_jax.engine.completion import Completion
 from hla_jax.engine.core import EngineCore
 from hla_jax.engine.images import require_room_for
@@ -20,6 +20,7 @@ from hla_jax.engine.sampling_params import CHAT_OPTIONS, SingleOptions, checked_
 from hla_jax.engine.stats import Stats
 from hla_jax.errors import ConfigError, PromptError
 from hla_jax.layers.model import Model
+from hla_jax.layers.user_hooks import HookSet, active_hooks
 from hla_jax.prompts.inputs import PreparedPrompt, Prompt, PromptReader, Tokens, is_batch
 from hla_jax.prompts.messages import is_list
 from hla_jax.prompts.pictures import Picture
@@ -176,6 +177,10 @@ class Engine:
         self._core.notice_new_weights()
         return self._core.weight_changes
 
+    def restructuring(self) -> contextlib.AbstractContextManager[Model]:
+        """Lets the caller change the formats of weights, as for LoRA, and then drops what is cached."""
+        return self._core.restructuring()
+
     def stats(self) -> Stats:
         return self._core.stats()
 
@@ -192,6 +197,15 @@ class Engine:
     def image_features(self, picture: Picture) -> np.ndarray:
         require_room_for(picture)
         return self._core.image_features(picture)
+
+    def head(self, hidden: np.ndarray) -> np.ndarray:
+        """Returns the logits of at most `HEAD_ROWS[-1]` rows, with padding after them."""
+        return self._core.head(hidden)
+
+    @property
+    def hooks(self) -> HookSet:
+        """The hooks that the calling thread has set."""
+        return active_hooks(self.model)
 
     def continuations(self, prompts: Sequence[Tokens], options: Mapping[str, Any]) -> list[Generation]:
         """Builds the requests that continue these prompts as plain text."""
@@ -236,6 +250,7 @@ class Engine:
                 seed = self._core.shared_seed()
             for params in shared.samples(seed):
                 requests.append(kind(prompt, params, self.stop_ids, self.prompts.context_limit))
+        hooking.bind(requests, self.hooks)  # now, since a stream submits its request only when it is read
         return requests
 
     @contextlib.contextmanager

@@ -83,7 +83,7 @@ def read(fields: Fields) -> Release:
         for layer in (_LAYER, _LAYER | _RENAMED)
     ]
     stop_ids = settings.stop_ids(fields, text)
-    return Release("glm5_next", config, layouts, stop_ids, unused, images=images)
+    return Release("glm5_next", config, layouts, stop_ids, unused, images=images, modules=layouts[1])
 
 
 def _feed_forwards(text: Fields, count: int) -> list[MlpConfig | MoeConfig]:

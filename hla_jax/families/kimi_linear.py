@@ -11,4 +11,4 @@ from hla_jax.families.settings import stop_ids, stored_dtype
 def read(fields: Fields) -> Release:
     config = read_text_config(fields, fields, latent_eps=1e-6)
     layouts = kimi_layouts("", {}, stored_dtype(fields), ("A_log", "dt_bias"), pads_log_rate=False)
-    return Release("kimi_linear", config, layouts, stop_ids(fields), LEFT_BY_TRAINING)
+    return Release("kimi_linear", config, layouts, stop_ids(fields), LEFT_BY_TRAINING, modules=layouts[-1])

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from hla_jax.errors import ConfigError, brief
-from hla_jax.families import glm5_next, kimi_k3, kimi_k31, kimi_linear, llama, qwen3_5
+from hla_jax.families import glm5_next, kimi_k3, kimi_k31, kimi_linear, llama, own, qwen3_5
 from hla_jax.families.fields import Fields
 from hla_jax.families.quantised import read_recipe
 from hla_jax.families.quantised.recipe import ByModule
@@ -22,6 +22,7 @@ FAMILIES: dict[str, Reader] = {
     "glm5_next": glm5_next.read,
     **dict.fromkeys(qwen3_5.MODEL_TYPES, qwen3_5.read),
     **dict.fromkeys(llama.MODEL_TYPES, llama.read),
+    own.MODEL_TYPE: own.read,
 }
 
 
@@ -44,7 +45,10 @@ def _read_as(model_type: str, read: Reader, fields: Fields) -> Release:
 
 
 def read_release(config: Mapping[str, Any], file: str = "config.json") -> Release:
-    fields = Fields(config, file)
+    return read_fields(Fields(config, file), file)
+
+
+def read_fields(fields: Fields, file: str) -> Release:
     return read_with(_reader(fields), fields, file)
 
 

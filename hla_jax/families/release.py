@@ -26,6 +26,8 @@ class Release:
     """Builds the image preprocessor from the image processor's config."""
     recipe: Recipe | None = field(default=None, kw_only=True, compare=False)
     """Which matrices are quantised, and how. The library sets it from what the checkpoint declares."""
+    modules: Layout | None = field(default=None, kw_only=True, compare=False)
+    """The layout with the names of `transformers`' modules, which PEFT uses, if it is not the first."""
 
     def __post_init__(self) -> None:
         for name, kind in (("layouts", Layout), ("stop_ids", int), ("unused", str)):

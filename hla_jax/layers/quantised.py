@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 import pallas_kernels as pk
+from hla_jax.layers.lora import base_of
 from hla_jax.layers.weights import ArrayFormat, Axis, Packed, WeightFormat, metadata, named_weights
 from pallas_kernels.matmul.formats import Quantized
 from sharding import LOGICAL_AXES, collectives
@@ -123,4 +124,5 @@ def activation_settings(model: nnx.Module) -> dict[str, str]:
 
 
 def _quantised_weights(model: nnx.Module) -> list[QuantisedWeight]:
-    return [weight for _, weight in named_weights(model, whole=True) if isinstance(weight, QuantisedWeight)]
+    weights = (base_of(weight) for _, weight in named_weights(model, whole=True))
+    return [weight for weight in weights if isinstance(weight, QuantisedWeight)]

@@ -24,3 +24,7 @@ def module_for(config: Any) -> Any:
         name = type(config).__name__
         raise ConfigError(f"no module implements {name}; mark its class with @implements({name})")
     return _MODULES[type(config)]
+
+
+def registered_configs() -> list[type]:
+    return list(_MODULES)

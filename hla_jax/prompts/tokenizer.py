@@ -21,6 +21,10 @@ Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 Thinking = bool | str | None
 FILES = f"{JSON_FILE} or {RANKS_FILE}"
+TOKENIZER_FILES = (
+    *(CONFIG_FILE, "special_tokens_map.json", JSON_FILE, RANKS_FILE),
+    *(TEMPLATE_FILE, "chat_template.json", "additional_chat_templates/tool_use.jinja"),
+)
 
 
 class Tokenizer:
@@ -31,6 +35,9 @@ class Tokenizer:
             raise CheckpointError(f"{folder} has no {FILES}")
         kind = TiktokenVocabulary if os.path.lexists(folder / RANKS_FILE) else JsonVocabulary
         self.vocabulary: Vocabulary = kind(folder)
+        paths = {name: folder / name for name in TOKENIZER_FILES}
+        self.files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+        """What it was read from, which a model from `create` saves. It may change between releases."""
         config = read_optional_json(folder / "config.json")
         self._id_limit = max(self.vocab_size, _model_vocab_size(config))
         self.chat: ChatFormat | None = None

@@ -12,6 +12,7 @@ from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.errors import CheckpointError
 from hla_jax.files import decode_text, parse_object
+from hla_jax.layers.lora import lora_weights
 from hla_jax.layers.model import Model
 from hla_jax.layers.quantised import activation_settings
 from hla_jax.layers.weights import metadata, named_weights
@@ -30,7 +31,7 @@ class Fingerprint:
             with mesh_scope(model.mesh is not None):
                 self._digest = version, weights_digest(model, self._origin)
         settings = {"weights": self._digest[1], "dtype": model.dtype, **self._engine.config.approximations}
-        settings |= activation_settings(model)
+        settings |= activation_settings(model) | adapter_settings(model)
         return {"family": self._origin.release.family, **architecture(self._origin), **settings}
 
 
@@ -52,6 +53,13 @@ def weights_digest(model: Model, origin: Origin) -> str:
     if streamed:  # streamed weights are identified by their files' sizes and times
         digest.update(repr(origin.stamps).encode())
     return digest.hexdigest()[:32]
+
+
+def adapter_settings(model: Model) -> dict[str, str]:
+    """Returns a hash of where LoRA adapters are and of their scales, if there are any."""
+    scales = {path: weight.scale for path, weight in lora_weights(model).items()}
+    digest = hashlib.sha256(json.dumps(scales, sort_keys=True).encode()).hexdigest()[:16]
+    return {"adapter": digest} if scales else {}
 
 
 def architecture(origin: Origin) -> dict[str, Any]:
