@@ -16,7 +16,7 @@ import jax
 from hla_jax import loading
 from hla_jax.checkpoint.declaration import read_declaration, unquantised
 from hla_jax.checkpoint.description import describe_model, expected_tensors
-from hla_jax.checkpoint.saving import Origin
+from hla_jax.checkpoint.origin import Origin
 from hla_jax.checkpoint.shards import header_for, index_for, tensor_bytes
 from hla_jax.checkpoint.source import open_config, read_small_files, write_small_files
 from hla_jax.config import ModelConfig, MoeConfig

@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Float
 
 from hla_jax import memory
-from hla_jax.checkpoint.saving import Origin, save_model
+from hla_jax.checkpoint.origin import Origin
+from hla_jax.checkpoint.saving import save_model
 from hla_jax.config import ModelConfig
 from hla_jax.display import as_html
 from hla_jax.engine.capturing import Captured, Positions, capture
@@ -130,14 +131,16 @@ class LLM:
         """Compiles every step size and image size, so that no later call but `trace` has to compile."""
         self._engine.warm_up()
 
-    def save(self, path: str | os.PathLike[str], force: bool = False) -> None:
-        """Writes the present weights, with the config and tokenizer, as an Orbax checkpoint for `load`.
+    def save(self, path: str | os.PathLike[str], force: bool = False, *, format: str = "orbax") -> None:
+        """Writes the present weights, with the config and tokenizer. Every process must call this.
 
-        `force` replaces what is at `path`, once the new checkpoint is whole. Every process must call this.
+        force: replaces what is at `path`, once the new checkpoint is whole.
+        format: "orbax" keeps the model as it is, for `load`. "safetensors" has the released layout, with
+            any LoRA adapter merged. "peft" has that adapter alone.
         """
         require_unforked()
         with mesh_scope(self.model.mesh is not None):
-            save_model(self.origin, self.model, path, force)
+            save_model(self.origin, self.model, path, force, format)
 
     def image_features(self, image: Any) -> Float[np.ndarray, "tokens width"]:
         """Returns the features that replace the token embeddings for one image or clip."""
@@ -229,10 +232,16 @@ class LLM:
     @overload
     def logit_lens(self, prompt: Prompt, images: Images = (), *, positions: Positions = None) -> Lens: ...
     @overload
-    def logit_lens(self, prompt: Prompts, images: Images = (), *, positions: Positions = None) -> list[Lens]: ...
-    def logit_lens(self, prompt: Any, images: Images = (), *, positions: Positions = None) -> Lens | list[Lens]:
+    def logit_lens(
+        self, prompt: Prompts, images: Images = (), *, positions: Positions = None
+    ) -> list[Lens]: ...
+    def logit_lens(
+        self, prompt: Any, images: Images = (), *, positions: Positions = None
+    ) -> Lens | list[Lens]:
         """Returns the logits that the model would give if it ended after each layer."""
-        return _unbatch(prompt, [logit_lens(self._engine, each, positions) for each in self._read(prompt, images)])
+        return _unbatch(
+            prompt, [logit_lens(self._engine, each, positions) for each in self._read(prompt, images)]
+        )
 
     def model_inputs(self, prompt: Prompt | Prompts, images: Images = ()) -> dict[str, Any]:
         """Returns the `ids` and `images` for `llm.model(**inputs)`. Shorter prompts are padded at the end."""

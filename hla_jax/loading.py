@@ -4,22 +4,26 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
 
 import pallas_kernels as pk
 from hla_jax import memory
 from hla_jax.cache.pools import free_bytes
 from hla_jax.checkpoint.adapter_config import read_adapter_config
-from hla_jax.checkpoint.declaration import read_declaration
 from hla_jax.checkpoint.description import describe_model, min_weight_bytes
-from hla_jax.checkpoint.formats import read_model_contents
+from hla_jax.checkpoint.formats import open_adapter, read_adapted_contents
+from hla_jax.checkpoint.lora_modules import attach
+from hla_jax.checkpoint.origin import origin_of, stamps_of
+from hla_jax.checkpoint.overriding import OverriddenConfig
 from hla_jax.checkpoint.planning import PlannedWeight, plan_weights
 from hla_jax.checkpoint.reading import read_weights
-from hla_jax.checkpoint.saving import origin_of
 from hla_jax.checkpoint.source import open_source
 from hla_jax.checkpoint.streamed import StreamedWeights
 from hla_jax.checkpoint.subset import uses, with_layers
@@ -59,6 +63,9 @@ def load(
     stream: bool = False,
     progress: bool | None = None,
     activations: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    param_dtype: Any = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> LLM:
     """Loads a checkpoint in its released layout or in Orbax. Weights stay as stored.
 
@@ -72,9 +79,12 @@ def load(
     stream: whether the layers' weights stay on the disk, and are read in each step.
     progress: whether to show a progress bar. By default, for 256 MiB of weights or more.
     activations: "int8" rounds the inputs of INT8, INT4, MXFP4 and NVFP4 matrices, which changes results.
+    overrides: new values for keys of config.json, at any depth, such as {"index_topk": 8}.
+    param_dtype: "float32" widens the weights that are not packed, as training them needs.
+    adapter: the folder or Hugging Face id of a PEFT LoRA adapter, which stays apart from the weights.
     """
     settings = dtype, backend, mesh, engine, progress, layers, stream, activations
-    return load_for(lambda prompts: None, source, *settings)
+    return load_for(lambda prompts: None, source, *settings, overrides, param_dtype, adapter)
 
 
 def load_for(
@@ -88,16 +98,18 @@ def load_for(
     layers: str | range | None = None,
     stream: bool = False,
     activations: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    param_dtype: Any = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> LLM:
     """Loads as `load` does, but lets `check` refuse the job before weights are fetched or read."""
     dtype, backend, engine = checked_settings(dtype, backend, engine)
-    int8_inputs = rounds_activations(activations)
+    int8_inputs, widens = rounds_activations(activations), _widens_parameters(param_dtype)
     if stream and mesh is not None:
         raise ConfigError("streamed weights go to one device; leave out either stream or mesh")
-    with open_source(source) as opened, mesh_scope(mesh is not None):
-        folder = opened.folder
-        whole = read_declaration(opened.config_path()).release()
-        lora = read_adapter_config(folder)
+    with open_source(source) as opened, open_adapter(adapter) as named, mesh_scope(mesh is not None):
+        folder, declared = opened.folder, OverriddenConfig(opened.config_path(), overrides)
+        whole, lora = declared.release(), read_adapter_config(folder)
         if stream and opened.url:
             raise ConfigError(f"streamed weights are read from a disk; copy or mount {opened.url} first")
         release = whole if layers is None else with_layers(whole, layers)
@@ -111,12 +123,20 @@ def load_for(
         check(prompts := prompt_reader(release, folder))
         stop_ids = stop_ids_of(release, folder, prompts)
         opened.fetch_weights(wanted)
-        contents = read_model_contents(folder, release, lora, wanted)
+        contents, apart, merged = read_adapted_contents(opened, release, lora, named, wanted, not stream)
         found = contents.tensors
         model = describe_model(release, backend, dtype, found)
-        plan = plan_weights(release, model, found, folder)
+        with declared.matching_weights():
+            plan = plan_weights(release, model, found, folder)
+        plan = [_as_float32(weight) for weight in plan] if widens else plan
         partial = bool(wanted or stream)
         origin = origin_of(release, folder, contents, whole.config, partial, opened.place, plan)
+        origin = origin._replace(
+            files=origin.files | declared.files(),
+            stamps=origin.stamps + (stamps_of(named.source.folder) if named else []),
+            name=opened.hub_id or str(opened.place),
+            merged=merged,
+        )
         if int8_inputs and not round_activations(model):
             _log.warning('activations="int8" has no effect: %s has no INT8, INT4 or FP4 matrix.', source)
         as_placed = functools.partial(_as_placed, place(model, devices) if devices else {})
@@ -128,6 +148,8 @@ def load_for(
         if (limited.image_format, limited.context_limit) != (prompts.image_format, prompts.context_limit):
             check(limited)
         read_weights(plan, progress, as_placed if devices else None)
+        for module, factors in apart:
+            attach(model, module, factors)
         enable_compile_cache()
         llm = LLM(Engine(EngineCore(model, cache, engine, streamed), limited, stop_ids), origin)
     _log.info("Loaded %s in %s on the %s backend.", release.family, dtype, backend)
@@ -185,6 +207,19 @@ def _mesh(wanted: Any, config: ModelConfig) -> DeviceMesh:
 def _as_placed(placed: dict[int, jax.ShapeDtypeStruct], weight: PlannedWeight) -> jax.ShapeDtypeStruct:
     described = placed.get(id(weight.variable), weight.variable.get_value())
     return jax.ShapeDtypeStruct(described.shape, weight.dtype, sharding=described.sharding)
+
+
+def _widens_parameters(param_dtype: Any) -> bool:
+    name = param_dtype.strip().lower() if isinstance(param_dtype, str) else param_dtype
+    if name is None or (isinstance(name, str) and name == "auto"):
+        return False
+    if not any(name is kind for kind in (np.float32, jnp.float32)) and str(name) != "float32":
+        raise ConfigError(f'param_dtype must be "float32", or None for as stored, not {brief(param_dtype)}')
+    return True
+
+
+def _as_float32(weight: PlannedWeight) -> PlannedWeight:
+    return weight._replace(dtype=np.dtype(np.float32)) if isinstance(weight.variable, nnx.Param) else weight
 
 
 def _backend(name: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hla_jax.analysis.novelty import Novelty, Reading, nearest_reading
-from hla_jax.checkpoint.adapter import merge_adapter
+from hla_jax.checkpoint.adapter import apply_adapter
 from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from hla_jax.checkpoint.declaration import Declaration, read_declaration
 from hla_jax.checkpoint.description import expected_matrices, tensors_of
@@ -159,7 +159,7 @@ def _with_adapter(subject: Subject, source: Source, contents: Contents | None) -
         is_unfetched = source.hub_id and not (folder / file).exists()
         if not (contents and release and subject.reading.loads) or is_unfetched:
             return replace(subject, adapter=UNCHECKED)
-        merged = merge_adapter(contents, folder, release, lora).tensors
+        merged = apply_adapter(contents, folder, release, lora).contents.tensors
         return replace(subject, tensors=merged, expected=_expected(subject.reading, merged), adapter=MERGED)
     except (CheckpointError, ConfigError) as error:
         return replace(

@@ -1,17 +1,25 @@
-"""Presents a checkpoint with a PEFT LoRA adapter beside it as one checkpoint of merged tensors."""
+"""Applies a PEFT LoRA adapter to a checkpoint: merged into its tensors, or as factors that stay apart."""
 
 import dataclasses
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from hla_jax.checkpoint.adapter_config import ADAPTER_PICKLE, ADAPTER_WEIGHTS, MERGE_ADVICE, LoraConfig
+from hla_jax.checkpoint.adapter_config import (
+    ADAPTER_PICKLE,
+    ADAPTER_WEIGHTS,
+    MERGE_ADVICE,
+    PEFT_PREFIX,
+    LoraConfig,
+)
 from hla_jax.checkpoint.description import TABLES, Found, is_tied, spellings
+from hla_jax.checkpoint.lora_modules import Factors, LinearModule, modules_by_name
+from hla_jax.checkpoint.quantised import read_box
 from hla_jax.checkpoint.regions import Runs
 from hla_jax.checkpoint.shards import (
     DTYPES,
@@ -32,6 +40,7 @@ from hla_jax.layers.weights import format_of, named_weights
 
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _WRAPPER = re.compile(r"\.(?:base_layer|modules_to_save)\.")
+_NUMBER = re.compile(r"\d+")
 _BLOCK_VALUES = 1 << 20
 
 
@@ -40,16 +49,15 @@ class _MergedTensor(StoredTensor):
     """`base + scale * B A`, computed in float64 and held in float32."""
 
     base: StoredTensor
-    a: StoredTensor
-    b: StoredTensor
-    scale: float
+    factors: Callable[[], Factors]
     transposed: bool  # an embedding's update is stored as that of its transpose
 
     def read_into(self, target: np.ndarray, runs: Runs | None = None) -> None:
         starts, length = runs or Runs(np.array([0]), target.size)
         self.base.read_into(base := np.empty(target.shape, DTYPES[self.base.dtype]), runs)
         target[...] = base
-        a, b = _as_float64(self.a), self.scale * _as_float64(self.b)
+        a, b, scale = self.factors()
+        a, b = a.astype(np.float64), scale * b.astype(np.float64)
         left, right = (a.T, b.T) if self.transposed else (b, a)
         # Every slice is cut from the same blocks of rows, so that a weight has the same bits on any mesh.
         rows, by_run = max(1, _BLOCK_VALUES // self.shape[1]), target.reshape(-1, length)
@@ -61,12 +69,34 @@ class _MergedTensor(StoredTensor):
                 by_run[nth, max(-offset, 0) : size - offset] += update[max(offset, 0) : offset + length]
 
 
-def merge_adapter(contents: Contents, folder: Path, release: Release, lora: LoraConfig) -> Contents:
-    """Returns the contents with the adapter applied. Merged values are computed as they are read."""
+class Applied(NamedTuple):
+    contents: Contents
+    """Merged values are computed as they are read."""
+    apart: Sequence[tuple[LinearModule, Factors]] = ()
+    """The factors that the loaded model has yet to be given."""
+    merged: Sequence[str] = ()
+    """The names of the tensors that have changed."""
+
+
+def merged_tensor(base: StoredTensor, factors: Factors) -> StoredTensor:
+    return _merged_tensor(base, lambda: factors, transposed=False)
+
+
+def _merged_tensor(base: StoredTensor, factors: Callable[[], Factors], transposed: bool) -> StoredTensor:
+    size = 4 * math.prod(base.shape)
+    return _MergedTensor(base.name, base.shape, "F32", base.file, 0, size, base, factors, transposed)
+
+
+def apply_adapter(
+    contents: Contents, folder: Path, release: Release, lora: LoraConfig, keep_apart: bool = False
+) -> Applied:
+    """Merges the adapter in `folder`. With `keep_apart`, it merges only what no `LoraWeight` can hold."""
     if not (file := folder / ADAPTER_WEIGHTS).is_file():
         advice = f"{ADAPTER_PICKLE} is not read; save such an adapter again as safetensors"
         raise CheckpointError(f"the adapter's weights, {file}, are absent. {advice}")
-    changed = _Merger(file, release, contents.tensors, lora).changed_tensors()
+    merger = _Merger(file, release, contents.tensors, lora, modules_by_name(release) if keep_apart else {})
+    if not (changed := merger.changed_tensors()):
+        return Applied(contents, list(merger.apart.values()))
     tensors = {**contents.tensors, **changed}
     shards = {
         shard: [tensors[each.name] for each in parse_header(folder / shard, header)]
@@ -74,11 +104,21 @@ def merge_adapter(contents: Contents, folder: Path, release: Release, lora: Lora
     }
     shards[max(shards)] += [tensor for name, tensor in changed.items() if name not in contents.tensors]
     index = None if contents.index_file is None else index_for(shards)
-    return Contents({shard: header_for(held) for shard, held in shards.items()}, index, tensors)
+    headers = {shard: header_for(held) for shard, held in shards.items()}
+    return Applied(Contents(headers, index, tensors), list(merger.apart.values()), sorted(changed))
 
 
 class _Merger:
-    def __init__(self, file: Path, release: Release, found: Found, lora: LoraConfig) -> None:
+    def __init__(
+        self,
+        file: Path,
+        release: Release,
+        found: Found,
+        lora: LoraConfig,
+        modules: Mapping[str, LinearModule],
+    ) -> None:
+        """The adapters of `modules` go to `apart`, and the others are merged."""
+        self._modules, self.apart = modules, dict[str, tuple[LinearModule, Factors]]()
         self._file, self._release, self._lora, self._is_used = file, release, lora, uses(release)
         self._tied = _tied_pair(release, found)
         self._bases = {**found, **self._tied}
@@ -89,7 +129,7 @@ class _Merger:
         if not (tensors := read_header(self._file)[1]):
             self._refuse("it has no tensors")
         for tensor in tensors:
-            name = tensor.name.removeprefix("base_model.model.")
+            name = tensor.name.removeprefix(PEFT_PREFIX)
             if not self._is_used(name) or ".original_module." in name:  # not loaded, or replaced
                 continue
             if tensor.dtype not in FLOATS:
@@ -104,9 +144,28 @@ class _Merger:
             if base.name in self._tied and ".base_layer." in name:
                 changed = {twin: dataclasses.replace(tensor, name=twin) for twin in self._tied} | changed
         for module, pair in factors.items():
-            base = self._base(f"{module}.weight", next(iter(pair.values())))
-            changed[base.name] = self._merged(changed.get(base.name, base), module, pair)
+            if linear := self._modules.get(module):
+                if linear.name in self.apart:
+                    self._refuse(f"it has {linear.name} twice, under two names")
+                self.apart[linear.name] = linear, self._factors(module, pair, linear.shape, False)()
+                continue
+            base = self._base(f"{module}.weight", first := next(iter(pair.values())))
+            transposed = ".lora_embedding_" in first.name
+            read = self._factors(module, pair, base.shape, transposed)
+            changed[base.name] = _merged_tensor(changed.get(base.name, base), read, transposed)
+        self._require_every_layer()
         return self._with_untied_head(changed)
+
+    def _require_every_layer(self) -> None:
+        """Refuses the adapter of a model that has the same widths, and fewer layers."""
+        kinds = {_NUMBER.sub("", name) for name in self.apart}
+        for module in self._modules.values():
+            is_absent = module.name not in self.apart and _NUMBER.sub("", module.name) in kinds
+            if is_absent and any(map(module.is_named, self._lora.targets)):
+                raise CheckpointError(
+                    f"the adapter {self._file} does not fit this model: its target_modules include "
+                    f"{module.name}, which has no tensors. If that is meant, set layers_to_transform"
+                )
 
     def _with_untied_head(self, changed: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """As in PEFT, a change to one of two tied tensors leaves the other as it was."""
@@ -116,18 +175,19 @@ class _Merger:
             self._refuse(f"ensure_weight_tying is true, but of the tied tensors it has only {min(touched)}")
         return self._tied | changed
 
-    def _merged(self, base: StoredTensor, module: str, pair: Mapping[str, StoredTensor]) -> StoredTensor:
+    def _factors(
+        self, module: str, pair: Mapping[str, StoredTensor], shape: tuple[int, ...], transposed: bool
+    ) -> Callable[[], Factors]:
+        """Checks a module's factors against the shape of its matrix, and returns their reader."""
         if len(pair) != 2:
             self._refuse(f"{module} has only one of lora_A and lora_B")
-        if len(base.shape) != 2:
+        if len(shape) != 2:
             self._refuse(f"{module} is not a linear layer or an embedding")
         a, b, rank = pair["A"], pair["B"], self._lora.rank_of(module)
-        transposed = a.name.endswith("lora_embedding_A")
-        outputs, inputs = base.shape[:: -1 if transposed else 1]
+        outputs, inputs = shape[:: -1 if transposed else 1]
         self._require_shape(a, (rank, inputs))
         self._require_shape(b, (outputs, rank))
-        size, scale = 4 * math.prod(base.shape), self._lora.scale_of(module)
-        return _MergedTensor(base.name, base.shape, "F32", base.file, 0, size, base, a, b, scale, transposed)
+        return functools.partial(_read_factors, a, b, self._lora.scale_of(module))
 
     def _base(self, name: str, adapting: StoredTensor) -> StoredTensor:
         stored = (self._bases[each] for each in first_tensors(name) if each in self._bases)
@@ -135,7 +195,8 @@ class _Merger:
         if base is None:
             self._refuse(f"{adapting.name} matches no tensor of the model")
         if base.dtype not in FLOATS:
-            self._refuse(f"{base.name} is quantised, so its sum with the adapter would be rounded")
+            advice = "" if self._modules else ". Without stream, `load` keeps an adapter= apart, exactly"
+            self._refuse(f"{base.name} is quantised, so its sum with the adapter would be rounded{advice}")
         return base
 
     @functools.cached_property
@@ -171,6 +232,5 @@ def _tied_pair(release: Release, found: Found) -> dict[str, StoredTensor]:
     return {name: dataclasses.replace(stored[0], name=name) for name in pair} if len(stored) == 1 else {}
 
 
-def _as_float64(tensor: StoredTensor) -> np.ndarray:
-    tensor.read_into(values := np.empty(tensor.shape, DTYPES[tensor.dtype]))
-    return values.astype(np.float64)
+def _read_factors(a: StoredTensor, b: StoredTensor, scale: float) -> Factors:
+    return Factors(read_box(a).reshape(a.shape), read_box(b).reshape(b.shape), scale)

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +17,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
+PEFT_PREFIX = "base_model.model."
 MERGE_ADVICE = "Merge the adapter with PEFT's merge_and_unload, and load the saved result"
 _READ = "peft_type r lora_alpha use_rslora rank_pattern alpha_pattern init_lora_weights ensure_weight_tying"
 # These concern training, or only say which tensors the adapter's file has.
@@ -40,6 +41,8 @@ class LoraConfig:
     alpha_pattern: Mapping[str, float]
     stays_tied: bool
     """Whether a tied head follows the adapted embedding: PEFT's `ensure_weight_tying`."""
+    targets: Sequence[str] = ()
+    """The entries of `target_modules`, if they are names that hold for every layer."""
 
     def rank_of(self, module: str) -> float:
         return _first_match(self.rank_pattern, module, self.rank)
@@ -72,14 +75,21 @@ def read_adapter_config(folder: Path) -> LoraConfig | None:
         rank_pattern=_patterns(fields, config, "rank_pattern"),
         alpha_pattern=_patterns(fields, config, "alpha_pattern"),
         stays_tied=fields.flag("ensure_weight_tying", False),
+        targets=_targets(config),
     )
+
+
+def _targets(config: Mapping[str, Any]) -> list[str]:
+    names = config.get("target_modules")
+    is_limited = config.get("layers_to_transform") is not None or config.get("exclude_modules")
+    return [str(name) for name in names] if isinstance(names, list) and not is_limited else []
 
 
 def refuse_lone_adapter(folder: Path) -> NoReturn:
     base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
     raise CheckpointError(
-        f"{folder} has a PEFT adapter, but not its base model{f' {brief(base)}' if base else ''}. Copy "
-        f"{ADAPTER_CONFIG} and {ADAPTER_WEIGHTS} into a folder with the base model's files, and load that"
+        f"{folder} has a PEFT adapter, but not its base model{f' {brief(base)}' if base else ''}. Load "
+        "the base model, with this folder as its adapter= (or --adapter)"
     ) from None
 
 

@@ -134,18 +134,18 @@ def _write_safetensors(folder: Path, contents: Contents, files: Mapping[str, byt
         path = folder / name
         tensors = [contents.tensors[each.name] for each in parse_header(path, header)]
         size = sum(tensor.size for tensor in tensors)
-        if _file_matches(path, 8 + len(header) + size, _shard_bytes(header, tensors, lambda _: None)):
+        if _file_matches(path, 8 + len(header) + size, shard_bytes(header, tensors, lambda _: None)):
             resumed += size
             advance(size)
         else:
-            disk.write_file(path, _shard_bytes(header, tensors, advance))
+            disk.write_file(path, shard_bytes(header, tensors, advance))
     if contents.index_file is not None:
         disk.write_file(folder / contents.index_name, contents.index_file)
     write_small_files(folder, files)
     return resumed
 
 
-def _shard_bytes(header: bytes, tensors: list[StoredTensor], advance: Advance) -> Iterator[memoryview]:
+def shard_bytes(header: bytes, tensors: list[StoredTensor], advance: Advance) -> Iterator[memoryview]:
     yield memoryview(len(header).to_bytes(8, "little") + header)
     for cut in (cut for tensor in tensors for cut in split_rows(tensor)):
         yield cut.read().reshape(-1).view(np.uint8).data

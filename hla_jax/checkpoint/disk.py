@@ -26,11 +26,22 @@ def write_file(path: Path, data: bytes | Iterable[bytes | memoryview]) -> int:
         for part in [data] if isinstance(data, bytes) else data:
             file.write(part)
             crc = zlib.crc32(part, crc)
+    verify(path, crc)
+    return crc
+
+
+def append(path: Path, data: bytes | memoryview) -> None:
+    """Adds to a file, which is durable only after `verify`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(data)
+
+
+def verify(path: Path, crc: int) -> None:
     flush(path)
     flush(path.parent)
     if file_checksum(path) != crc:
         raise CheckpointError(f"{path} does not read back as it was written")
-    return crc
 
 
 def crc32(parts: Iterable[bytes | memoryview]) -> int:

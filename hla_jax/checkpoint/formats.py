@@ -1,17 +1,26 @@
-"""Opens a checkpoint in either format."""
+"""Opens a checkpoint in either format, with any adapter."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from hla_jax.checkpoint.adapter import merge_adapter
-from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG, LoraConfig, refuse_lone_adapter
+from hla_jax.checkpoint.adapter import Applied, apply_adapter
+from hla_jax.checkpoint.adapter_config import (
+    ADAPTER_CONFIG,
+    LoraConfig,
+    read_adapter_config,
+    refuse_lone_adapter,
+)
 from hla_jax.checkpoint.listing import NameTest, NoWeightsError, read_shards
-from hla_jax.checkpoint.orbax.manifest import MANIFEST, PIECES
+from hla_jax.checkpoint.orbax.manifest import MANIFEST, PIECES, has_saved_adapter
 from hla_jax.checkpoint.orbax.reader import read_orbax
 from hla_jax.checkpoint.shards import Contents
+from hla_jax.checkpoint.source import Source, open_source
 from hla_jax.checkpoint.subset import uses
-from hla_jax.errors import CheckpointError
+from hla_jax.errors import CheckpointError, ConfigError, brief
 from hla_jax.families import Release
 
 _log = logging.getLogger("hla_jax")
@@ -40,4 +49,44 @@ def read_model_contents(
     if lora is None:
         return contents
     _log.info("Merging the LoRA adapter in %s into the weights.", folder)
-    return merge_adapter(contents, folder, release, lora)
+    return apply_adapter(contents, folder, release, lora).contents
+
+
+class Adapter(NamedTuple):
+    """The PEFT adapter that a caller has named."""
+
+    source: Source
+    config: LoraConfig
+
+
+@contextlib.contextmanager
+def open_adapter(adapter: str | os.PathLike[str] | None) -> Iterator[Adapter | None]:
+    if adapter is None:
+        yield None
+        return
+    if not isinstance(adapter, str | os.PathLike) or not str(adapter).strip():
+        raise ConfigError(f"adapter must be a folder or a Hugging Face id, not {brief(adapter)}")
+    with open_source(adapter) as source:
+        if not os.path.lexists(source.folder / ADAPTER_CONFIG) or not (
+            lora := read_adapter_config(source.folder)
+        ):
+            raise CheckpointError(f"{adapter} is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
+        source.fetch_adapter()
+        yield Adapter(source, lora)
+
+
+def read_adapted_contents(
+    source: Source,
+    release: Release,
+    own: LoraConfig | None,
+    named: Adapter | None,
+    wanted: NameTest | None,
+    keep_apart: bool,
+) -> Applied:
+    """Merges the checkpoint's `own` adapter, and applies the `named` one, or the one that `save` wrote."""
+    if own and (named.source.place == source.place if named else has_saved_adapter(source.folder)):
+        own, named = None, Adapter(source, own)
+    contents = read_model_contents(source.folder, release, own, wanted)
+    if not named:
+        return Applied(contents)
+    return apply_adapter(contents, named.source.folder, release, named.config, keep_apart)

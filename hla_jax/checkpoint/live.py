@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from hla_jax.errors import CheckpointError, ConfigError
 from hla_jax.families.layout import Piece, Shape
 from hla_jax.families.quantised.values import decode
 from hla_jax.families.release import Release
+from hla_jax.layers.lora import lora_weights
 from hla_jax.layers.model import Model
 from hla_jax.layers.quantised import Encoding, QuantisedWeight
 from hla_jax.layers.weights import Packed, named_weights
@@ -86,14 +87,21 @@ def live_tensors(
     model: Model,
     loaded: Mapping[str, StoredTensor],
     calibration: Mapping[str, np.ndarray] | None = None,
+    decoded: Collection[str] = (),
 ) -> dict[str, StoredTensor]:
-    """Returns the `loaded` tensors that the model holds, each in a dtype that keeps its values."""
+    """Returns the `loaded` tensors that the model holds, each in a dtype that keeps its values.
+
+    Adapters are left out. The quantised weights at the paths `decoded` come as floats.
+    """
     variables = dict(named_weights(model))
+    for path, adapted in lora_weights(model).items():
+        variables |= {f"{path}.{own}".rstrip("."): variable for own, variable in named_weights(adapted.base)}
 
     def array(path: str, described: Any) -> _Array:
         return _Array(_savable_array(path, variables.get(path), described), described.shape)
 
     sources: dict[str, list[tuple[StoredPiece, _Weight]]] = {}
+    as_floats = set()
     for path, described, pieces in describe_storage(release, describe_model(release, found=loaded), loaded):
         weight: _Weight
         if isinstance(described, QuantisedWeight):
@@ -105,12 +113,14 @@ def live_tensors(
             weight = array(path, described)
         for stored in pieces:
             sources.setdefault(stored.piece.tensor.name, []).append((stored, weight))
+            if path in decoded:
+                as_floats.add(stored.piece.tensor.name)
 
     tensors: list[StoredTensor] = []
     for name, held in sources.items():
         first, parts = held[0][0], [(stored.piece, weight) for stored, weight in held]
         packed = [(piece, weight) for piece, weight in parts if isinstance(weight, _Quantised)]
-        if len(packed) == len(parts):
+        if len(packed) == len(parts) and name not in as_floats:
             tensors += _packed_tensors(first, packed, loaded, calibration or {})
         else:
             shape = first.piece.tensor.shape if first.scheme else loaded[name].shape

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +15,10 @@ from hla_jax.checkpoint.regions import box_of
 from hla_jax.errors import CheckpointError
 from hla_jax.families.layout import Piece, Shape
 from hla_jax.families.release import Release
-from hla_jax.layers.lora import LoraWeight, base_of
+from hla_jax.layers.lora import LoraWeight, lora_weights
 from hla_jax.layers.model import Model
 from hla_jax.layers.weights import Weight, format_of, metadata, named_weights, spec_of
+from sharding.transfers import min_over_processes
 
 
 class Slot(NamedTuple):
@@ -86,15 +87,12 @@ def attach(model: Model, module: LinearModule, factors: Factors) -> None:
         setattr(owner, name, LoraWeight(base, a, b, float(factors.scale), transposed))
 
 
-def adapted_modules(release: Release, model: Model) -> Iterator[tuple[LinearModule, Factors]]:
+def adapted_modules(release: Release, model: Model) -> list[tuple[LinearModule, Factors]]:
     """Reads the present factors back. Every process calls this, but only the first gets all values."""
-    weights = dict(named_weights(model, whole=True))
-    if all(base_of(weight) is weight for weight in weights.values()):
-        return
-    for module in linear_modules(release):
-        held = [weights.get(slot.path) for slot in module.slots]
-        if adapted := [weight for weight in held if isinstance(weight, LoraWeight)]:
-            yield module, _read_factors(module, adapted)
+    if not (weights := lora_weights(model)):
+        return []
+    modules = (each for each in linear_modules(release) if any(slot.path in weights for slot in each.slots))
+    return [(module, _read_factors(module, weights)) for module in modules]
 
 
 def modules_by_name(release: Release) -> Mapping[str, LinearModule]:
@@ -138,10 +136,12 @@ def _factor(model: Model, layer: int, base: Weight, values: np.ndarray, axes: li
     return factor
 
 
-def _read_factors(module: LinearModule, weights: list[LoraWeight]) -> Factors:
-    a, scale = _on_host(weights[0].lora_a), weights[0].scale
-    is_shared = [each.scale == scale and np.array_equal(_on_host(each.lora_a), a, True) for each in weights]
-    if len(weights) < len(module.slots) or (jax.process_index() == 0 and not all(is_shared)):
+def _read_factors(module: LinearModule, adapted: Mapping[str, LoraWeight]) -> Factors:
+    weights = [adapted[slot.path] for slot in module.slots if slot.path in adapted]
+    (a, *copies), scale = [_on_host(each.lora_a) for each in weights], weights[0].scale
+    is_shared = jax.process_index() > 0 or all(np.array_equal(each, a, equal_nan=True) for each in copies)
+    is_whole = [each.scale for each in weights] == [scale] * len(module.slots)
+    if not (is_whole and (not copies or min_over_processes(int(is_shared)))):
         paths = " and ".join(slot.path for slot in module.slots)
         raise CheckpointError(
             f"the adapter cannot be saved: {paths} no longer share the lora_a of {module.name}. "

@@ -85,6 +85,9 @@ class Source:
         elif self.url and not (self.folder / single).exists():
             self._fetch([USUAL_NAMES.any_shard, MODELSLIM_NAMES.any_shard, MANIFEST, HEADERS, PIECES])
 
+    def fetch_adapter(self) -> None:
+        self._fetch([ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+
     def read_rotation(self) -> dict[str, bytes]:
         """Reads the file of a ModelSlim checkpoint's QuaRot matrix, which only other programs need."""
         if not (self.folder / DESCRIPTION).exists():

@@ -38,6 +38,8 @@ def chat(
     stop: options.Stop = None,
     dtype: options.Dtype = "auto",
     activations: options.Activations = None,
+    adapter: options.Adapter = None,
+    override: options.Override = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
     engine: options.Engine = None,
@@ -66,7 +68,17 @@ def chat(
         pictures[:] = prompts.pictures(pictures)
         prompts.read_chat([*opening, _question("", pictures)], thinking=effort)
 
-    llm = options.load_model(source, dtype, backend, mesh, check, settings=engine, activations=activations)
+    llm = options.load_model(
+        source,
+        dtype,
+        backend,
+        mesh,
+        check,
+        settings=engine,
+        activations=activations,
+        adapter=adapter,
+        overrides=override,
+    )
     if sys.stdin and sys.stdin.isatty():
         defaults = {name: value for name, value in llm.sampling_defaults.items() if name not in kwargs}
         kwargs |= defaults

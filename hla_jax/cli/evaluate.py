@@ -52,6 +52,8 @@ def evaluate(
     ] = False,
     dtype: options.Dtype = "auto",
     activations: options.Activations = None,
+    adapter: options.Adapter = None,
+    override: options.Override = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
     layers: options.Layers = None,
@@ -88,7 +90,18 @@ def evaluate(
         question_keys(prompts, questions, chat and bool(file), file)
 
     llm = options.load_model(
-        source, dtype, backend, mesh, check, layers, stream, engine, sequences=16, activations=activations
+        source,
+        dtype,
+        backend,
+        mesh,
+        check,
+        layers,
+        stream,
+        engine,
+        sequences=16,
+        activations=activations,
+        adapter=adapter,
+        overrides=override,
     )
     result = run(llm, output=output)
     show_report(result, as_json)

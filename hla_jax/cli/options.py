@@ -1,6 +1,7 @@
 """Options and helpers shared by the commands that run a model."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -43,6 +44,11 @@ Activations = Annotated[
     str | None,
     typer.Option(help="int8 rounds the inputs of INT8, INT4 and FP4 matrices. It changes results."),
 ]
+Adapter = Annotated[str | None, typer.Option(help="A PEFT LoRA adapter's folder or Hugging Face id.")]
+Override = Annotated[
+    list[str] | None,
+    typer.Option(help="A new value for a key of config.json, such as index_topk=8. May be repeated."),
+]
 Quantization = Annotated[
     str | None, typer.Option(help=f"Assume the model is quantised by this recipe: {', '.join(PRESETS)}.")
 ]
@@ -77,9 +83,12 @@ def load_model(
     settings: list[str] | None = None,
     sequences: int = 1,
     activations: str | None = None,
+    adapter: str | None = None,
+    overrides: list[str] | None = None,
 ) -> hla_jax.LLM:
     engine = engine_config([f"max_sequences={sequences}", *(settings or ())])
-    llm = load_for(check, source, dtype, backend, mesh, engine, None, layers, stream, activations)
+    changes: dict[str, Any] = {"overrides": dict(map(_override, overrides or ())), "adapter": adapter}
+    llm = load_for(check, source, dtype, backend, mesh, engine, None, layers, stream, activations, **changes)
     remark(f"{llm.family}: {len(llm.model.layers)} layers, {llm.model.dtype}, {llm.model.backend} backend")
     return llm
 
@@ -94,13 +103,26 @@ def _setting(text: str) -> tuple[str, Any]:
     if not equals or (name := name.lower().replace("-", "_")) not in ENGINE_SETTINGS:
         known = ", ".join(ENGINE_SETTINGS)
         raise ConfigError(f"--engine takes NAME=VALUE, not {brief(text)}; the names are {known}")
-    if name == "disk_dir":
-        return name, value
+    return name, value if name == "disk_dir" else _plain_value(value)
+
+
+def _override(text: str) -> tuple[str, Any]:
+    """Parses KEY=VALUE. The value is JSON, or else a word."""
+    key, equals, value = map(str.strip, text.lstrip("\ufeff").partition("="))
+    if not (key and equals and value):
+        raise ConfigError(f"--override takes KEY=VALUE, not {brief(text)}")
+    try:
+        return key.replace("-", "_"), json.loads(value)
+    except (ValueError, RecursionError):
+        return key.replace("-", "_"), _plain_value(value)
+
+
+def _plain_value(value: str) -> Any:
     if re.fullmatch(r"-?\d{1,19}", digits := re.sub(r"(?<=\d)[,_](?=\d{3})", "", value)):
-        return name, int(digits)
+        return int(digits)
     if re.fullmatch(r"\d{1,19}\.\d{1,19}", value):
-        return name, float(value)
-    return name, {"true": True, "false": False, "none": None}.get(value.lower(), value.lower())
+        return float(value)
+    return {"true": True, "false": False, "none": None}.get(value.lower(), value.lower())
 
 
 def parse_numbers(option: str, text: str, kind: type) -> list[Any]:

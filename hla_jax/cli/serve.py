@@ -15,7 +15,7 @@ from hla_jax.errors import ConfigError, brief, require_integer, without_surrogat
 from hla_jax.server.settings import CANARY, MAIN, CanarySettings, Settings
 
 _ENGINE = ["max_sequences=16", "max_waiting=256"]
-_CHOICES = ("source", "dtype", "backend", "mesh", "activations")
+_CHOICES = ("source", "dtype", "backend", "mesh", "activations", "adapter")
 # Splits the settings of --canary, but not the axes of a mesh, which also have commas between them.
 _SEPARATOR = re.compile(r"(?i)[,;\s]+(?=(?!(?:sp|ep|tp|pp|attn_tp)\s*=)[a-z][\w-]*\s*=)")
 _canary, _processes = options.panel("Canary"), options.panel("Several processes")
@@ -55,6 +55,8 @@ def serve(
     ] = Settings.stall_seconds,
     dtype: options.Dtype = "auto",
     activations: options.Activations = None,
+    adapter: options.Adapter = None,
+    override: options.Override = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
     engine: options.Engine = None,
@@ -78,7 +80,8 @@ def serve(
     from hla_jax.server import launch
 
     main = {"source": source, "dtype": dtype, "backend": backend, "mesh": mesh, "activations": activations}
-    chosen: dict[str, dict[str, Any]] = {MAIN: main | {"settings": [*_ENGINE, *(engine or ())]}}
+    further = {"adapter": adapter, "overrides": override, "settings": [*_ENGINE, *(engine or ())]}
+    chosen: dict[str, dict[str, Any]] = {MAIN: {**main, **further}}
     trial = CanarySettings(canary_share, canary_max_errors, canary_max_slowdown, canary_max_wait)
     if canary is not None:
         chosen[CANARY] = with_changes(chosen[MAIN], canary)
@@ -123,7 +126,8 @@ def with_changes(choices: dict[str, Any], text: str) -> dict[str, Any]:
     for setting in _SEPARATOR.split(text.rstrip(",;")):
         name, _, value = map(str.strip, setting.partition("="))
         if (name := name.lower()) in _CHOICES:
-            changed[name] = None if name in ("mesh", "activations") and value.lower() == "none" else value
+            is_unset = name in ("mesh", "activations", "adapter") and value.lower() == "none"
+            changed[name] = None if is_unset else value
         elif name.replace("-", "_") in options.ENGINE_SETTINGS:
             changed["settings"].append(setting)
         else:

@@ -37,6 +37,8 @@ def generate(
     ] = None,
     dtype: options.Dtype = "auto",
     activations: options.Activations = None,
+    adapter: options.Adapter = None,
+    override: options.Override = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
     layers: options.Layers = None,
@@ -78,7 +80,17 @@ def generate(
             prompts.require_tokenizer("a stop string")
 
     llm = options.load_model(
-        source, dtype, backend, mesh, check, layers, stream, engine, activations=activations
+        source,
+        dtype,
+        backend,
+        mesh,
+        check,
+        layers,
+        stream,
+        engine,
+        activations=activations,
+        adapter=adapter,
+        overrides=override,
     )
     if as_json:
         show_json(dataclasses.asdict(llm.generate(given, **kwargs)))

@@ -14,6 +14,7 @@ from hla_jax.errors import CheckpointError, ConfigError, brief
 from hla_jax.files import expanded, read_json, replacing
 from hla_jax.layers.quantised import activation_settings
 from hla_jax.llm import LLM
+from hla_jax.sessions.identity import weights_digest
 
 FORMAT, SETTINGS, RESULTS = 1, "settings.json", "results.jsonl"
 Output = str | os.PathLike[str] | None
@@ -35,6 +36,7 @@ def model_settings(llm: LLM) -> dict[str, Any]:
         **{"family": llm.family, "dtype": llm.model.dtype, "backend": llm.model.backend, "mesh": llm.mesh},
         **llm.engine.config.approximations,
         **activation_settings(llm.model),
+        **({"weights": weights_digest(llm.model, origin)} if llm.engine.weights_version() else {}),
     }
 
 

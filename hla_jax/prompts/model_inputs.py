@@ -17,6 +17,9 @@ def model_inputs(prompts: Sequence[Tokens]) -> dict[str, Any]:
     for row, prompt in enumerate(prompts):
         ids[row, : len(prompt.ids)] = prompt.ids
         for span in prompt.images:
-            grid, columns = np.array(span.picture.grid, np.int32), np.arange(span.start, span.stop, dtype=np.int32)
+            grid, columns = (
+                np.array(span.picture.grid, np.int32),
+                np.arange(span.start, span.stop, dtype=np.int32),
+            )
             images.append(ImagePatches(span.picture.patches(), grid, np.int32(row), columns))
     return {"ids": ids, "images": images}

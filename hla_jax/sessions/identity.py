@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hla_jax.checkpoint.saving import Origin
+from hla_jax.checkpoint.origin import Origin
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.errors import CheckpointError
@@ -57,7 +57,7 @@ def weights_digest(model: Model, origin: Origin) -> str:
 
 def adapter_settings(model: Model) -> dict[str, str]:
     """Returns a hash of where LoRA adapters are and of their scales, if there are any."""
-    scales = {path: weight.scale for path, weight in lora_weights(model).items()}
+    scales = {path: float(np.float32(weight.scale)) for path, weight in lora_weights(model).items()}
     digest = hashlib.sha256(json.dumps(scales, sort_keys=True).encode()).hexdigest()[:16]
     return {"adapter": digest} if scales else {}
 

@@ -7,9 +7,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from hla_jax.checkpoint.declaration import read_declaration
 from hla_jax.checkpoint.description import describe_model
 from hla_jax.checkpoint.formats import read_contents
+from hla_jax.checkpoint.origin import origin_of
 from hla_jax.checkpoint.planning import plan_weights
 from hla_jax.checkpoint.reading import read_weights
-from hla_jax.checkpoint.saving import origin_of
 
 
 def plan_of(folder):

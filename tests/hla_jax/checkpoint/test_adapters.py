@@ -272,6 +272,6 @@ def test_an_adapter_that_lacks_a_file_or_its_base(base, tmp_path, caplog):
     assert "adapter_model.bin is not applied" in caplog.text
     for _ in ("without the base's config", "with it"):
         for call in (load_small, lambda source: convert(source, tmp_path / "converted")):
-            with pytest.raises(hla_jax.CheckpointError, match=r"not its base model 'owner/base'\. Copy"):
+            with pytest.raises(hla_jax.CheckpointError, match=r"not its base model 'owner/base'\. Load"):
                 call(alone)
         shutil.copy(base / "config.json", alone)

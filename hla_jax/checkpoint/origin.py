@@ -1,0 +1,57 @@
+"""What a model remembers of its checkpoint, so that it can be saved even if that is deleted."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hla_jax.checkpoint import disk
+from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG
+from hla_jax.checkpoint.orbax.manifest import MANIFEST
+from hla_jax.checkpoint.planning import PlannedWeight
+from hla_jax.checkpoint.quantised import read_calibration
+from hla_jax.checkpoint.shards import Contents
+from hla_jax.checkpoint.source import read_small_files
+from hla_jax.config import ModelConfig
+from hla_jax.families.release import Release
+
+
+class Origin(NamedTuple):
+    release: Release
+    folder: Path
+    files: dict[str, bytes]
+    headers: dict[str, bytes]
+    index_file: bytes | None
+    whole: ModelConfig  # with all layers
+    partial: bool  # some layers were left on the disk
+    stamps: list[tuple[int, int]]  # size and mtime of the shards or manifest, which change with the weights
+    calibration: dict[str, np.ndarray]  # small tensors of quantised matrices, such as their inputs' scales
+    name: str | None = None  # the Hugging Face id or the folder, which a saved adapter names as its base
+    merged: Sequence[str] = ()  # the tensors that `adapter=` has changed in place
+
+
+def origin_of(
+    release: Release,
+    folder: Path,
+    contents: Contents,
+    whole: ModelConfig,
+    partial: bool,
+    place: Path | None = None,
+    plan: Sequence[PlannedWeight] = (),
+) -> Origin:
+    """`place` is the checkpoint's own path, if `folder` is a temporary copy."""
+    headers, index_file, _ = contents
+    files = read_small_files(folder)
+    calibration = {} if partial else read_calibration(part.stored for each in plan for part in each.parts)
+    place = place or folder.resolve()
+    return Origin(release, place, files, headers, index_file, whole, partial, stamps_of(folder), calibration)
+
+
+def stamps_of(folder: Path) -> list[tuple[int, int]]:
+    paths = sorted([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)])
+    stats = (path.stat() for path in paths if path.exists())
+    stamps = [(each.st_size, each.st_mtime_ns) for each in stats]
+    if (adapter := folder / ADAPTER_CONFIG).exists():  # its scales change the merged weights
+        stamps.append((adapter.stat().st_size, disk.file_checksum(adapter)))
+    return stamps

@@ -1,0 +1,115 @@
+"""Lists the tensors and files that a saved model has, in each format."""
+
+import json
+import logging
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hla_jax.checkpoint.adapter import merged_tensor
+from hla_jax.checkpoint.adapter_files import Adapted
+from hla_jax.checkpoint.declaration import unquantised
+from hla_jax.checkpoint.description import StoredPiece, describe_model, describe_storage
+from hla_jax.checkpoint.live import live_tensors
+from hla_jax.checkpoint.origin import Origin
+from hla_jax.checkpoint.shards import Contents, StoredTensor, header_for, index_for, tensors_in
+from hla_jax.errors import CheckpointError
+from hla_jax.families.layout import Tensor
+from hla_jax.families.quantised.modelopt import SETTINGS_FILE
+from hla_jax.families.quantised.modelslim import DESCRIPTION, relabelled
+from hla_jax.families.quantised.scheme import first_tensors
+from hla_jax.files import decode_text, parse_object
+from hla_jax.layers.model import Model
+from hla_jax.layers.quantised import QuantisedWeight
+
+_log = logging.getLogger("hla_jax")
+
+
+class Snapshot(NamedTuple):
+    contents: Contents
+    """Its tensors are read from the devices only as they are written."""
+    files: dict[str, bytes]
+
+
+def as_held(origin: Origin, model: Model) -> Snapshot:
+    """Returns the weights in the formats in which the model holds them, without any adapter."""
+    loaded = tensors_in(Path(), origin.headers)
+    return _snapshot(origin, loaded, live_tensors(origin.release, model, loaded, origin.calibration))
+
+
+def as_released(origin: Origin, model: Model, adapted: Adapted) -> Snapshot:
+    """Returns a checkpoint for other programs, with the adapter merged in float32."""
+    release, loaded = origin.release, tensors_in(Path(), origin.headers)
+    described = describe_storage(release, describe_model(release, found=loaded), loaded)
+    weights = {path: (weight, next(pieces)) for path, weight, pieces in described}
+    merged = {slot.path for module, _ in adapted for slot in module.slots}
+    decoded = _decoded(weights, merged, mixes_formats=DESCRIPTION in origin.files)
+    tensors = live_tensors(release, model, loaded, origin.calibration, decoded)
+    for module, factors in adapted:
+        name = weights[module.slots[0].path][1].piece.tensor.name
+        tensors[name] = merged_tensor(tensors[name], factors)
+    contents, files = _snapshot(origin, loaded, tensors)
+
+    config = before = _json(files, "config.json")
+    if decoded and DESCRIPTION not in files:
+        config, files = unquantised(config), {name: x for name, x in files.items() if name != SETTINGS_FILE}
+    # `transformers` would round the weights to the dtype that the config declares.
+    if any(_needs_float32(tensor, loaded.get(name)) for name, tensor in tensors.items()):
+        config = _declaring_float32(config)
+    changed = {} if config == before else {"config.json": json.dumps(config, indent=2).encode()}
+    return Snapshot(contents, files | changed)
+
+
+def _decoded(
+    weights: Mapping[str, tuple[Any, StoredPiece]], merged: Collection[str], mixes_formats: bool
+) -> set[str]:
+    """Chooses the quantised weights to write as floats.
+
+    Other programs go by the config, so one such weight makes it all of them, unless each tensor is labelled.
+    """
+    quantised = {path for path, (_, stored) in weights.items() if stored.scheme}
+    floats = {
+        path for path in quantised if path in merged or not isinstance(weights[path][0], QuantisedWeight)
+    }
+    if not floats or mixes_formats:
+        return floats
+    name = weights[min(floats)][1].piece.tensor.name
+    _log.warning("%s cannot be written packed, so all quantised matrices are written in float32.", name)
+    return quantised
+
+
+def _needs_float32(tensor: StoredTensor, loaded: StoredTensor | None) -> bool:
+    is_matrix = len(tensor.shape) == 2 and tensor.name.endswith(".weight")
+    is_widened = loaded is None or loaded.dtype != "F32"
+    return (
+        tensor.dtype == "F32" and "scale" not in tensor.name.rpartition(".")[2] and (is_matrix or is_widened)
+    )
+
+
+def _declaring_float32(config: dict[str, Any], is_top: bool = True) -> dict[str, Any]:
+    changed = {
+        key: _declaring_float32(value, False) if key in ("text_config", "vision_config") and value else value
+        for key, value in config.items()
+    }
+    keys = [key for key in config if key.strip().lower() in ("dtype", "torch_dtype")]
+    return changed | dict.fromkeys(keys or ["dtype"] * is_top, "float32")
+
+
+def _snapshot(origin: Origin, loaded: Mapping[str, StoredTensor], live: dict[str, StoredTensor]) -> Snapshot:
+    """Assigns tensors to their original shards. The headers are reused if no dtype has changed."""
+    if all(name in live and live[name].dtype == tensor.dtype for name, tensor in loaded.items()):
+        return Snapshot(Contents(origin.headers, origin.index_file, live), origin.files)
+    shards: dict[str, list[Tensor]] = {}
+    for name, tensor in live.items():
+        file = next(loaded[each] for each in first_tensors(name) if each in loaded).file.as_posix()
+        shards.setdefault(file, []).append(Tensor(name, tensor.shape, tensor.dtype))
+    index = None if origin.index_file is None else index_for(shards)
+    contents = Contents({file: header_for(tensors) for file, tensors in shards.items()}, index, live)
+    if DESCRIPTION not in origin.files:
+        return Snapshot(contents, origin.files)
+    labels = relabelled(_json(origin.files, DESCRIPTION), {name: x.dtype for name, x in live.items()})
+    return Snapshot(contents, origin.files | {DESCRIPTION: json.dumps(labels, indent=2).encode()})
+
+
+def _json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    return parse_object(decode_text(files[name], name, CheckpointError), name)
