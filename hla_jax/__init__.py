@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from hla_jax import evaluation
+from hla_jax import evaluation, nn, plots, training
 from hla_jax.analysis.difference import Difference, diff
 from hla_jax.analysis.inspection import Inspection, inspect
 from hla_jax.analysis.recording import save_trace
@@ -27,6 +27,7 @@ from hla_jax.errors import (
     PromptError,
 )
 from hla_jax.families.registry import register_family
+from hla_jax.layers.user_hooks import HookContext
 from hla_jax.llm import LLM
 from hla_jax.loading import load, load_tokenizer
 from hla_jax.planning.planner import plan
@@ -35,6 +36,7 @@ from hla_jax.prompts.replies import CallDelta, Delta
 from hla_jax.prompts.tokenizer import Tokenizer
 from hla_jax.sessions.session import Session
 from hla_jax.tools.demo.trainer import train
+from hla_jax.training.loop import finetune
 
 __version__ = version("hla-jax")
 __all__ = [
@@ -52,6 +54,7 @@ __all__ = [
     "EngineConfig",
     "Event",
     "HlaError",
+    "HookContext",
     "Inspection",
     "LayerTrace",
     "NonFiniteError",
@@ -67,12 +70,16 @@ __all__ = [
     "create",
     "diff",
     "evaluation",
+    "finetune",
     "inspect",
     "load",
     "load_tokenizer",
+    "nn",
     "plan",
+    "plots",
     "register_family",
     "save_trace",
     "train",
+    "training",
     "verify",
 ]
