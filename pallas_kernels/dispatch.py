@@ -5,16 +5,33 @@ import functools
 import importlib
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
 
 from pallas_kernels import loops
 from pallas_kernels.backends import TILED, TPU, chosen_backend, is_native, native_library
+from pallas_kernels.derivatives import any_wanted, is_float, of_wanted, only, tangents_with_backward
 from pallas_kernels.tiles.targets import target_of
 
 _SCOPE = re.compile(r"(\w+) on ([\w:-]+)")
 _KERNEL_CALLS = ("ffi_call", "pallas_call", "pure_callback")  # the last launches on the Ascend simulator
+
+# The names by which a policy of `jax.checkpoint` can keep the results of operators.
+PRODUCT, MIXED, SELECTION = "product", "mixed_tokens", "selection"
+
+
+class Backward(NamedTuple):
+    """Says that an operator has a backward pass, as `name` in the module `backward`.
+
+    That function takes the backend, the arguments that `tangents_with_backward` lists, and the options.
+    """
+
+    label: str
+    """The `checkpoint_name` of the operator's results."""
+    reads_outputs: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +45,10 @@ class Operator:
 
     package: str
     name: str
+    backward: Backward | None = None
+    """Without one, JAX differentiates the definition, which suits operators that take each token alone."""
+    differentiated_as: Callable[..., Any] | None = None
+    """Takes the operator's place under differentiation. It gets the backend, the arrays and the options."""
 
     def form(self, module: str) -> Callable[..., Any]:
         return getattr(importlib.import_module(f"{self.package}.{module}"), self.name)
@@ -45,12 +66,15 @@ class Operator:
         return self.form("reference")
 
     def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
-        backend = chosen_backend(backend)
+        return self.run(chosen_backend(backend), *arrays, **options)
+
+    def run(self, backend: str, *arrays: Any, **options: Any) -> Any:
+        """Calls the operator on a backend that has been chosen already."""
         with jax.named_scope(f"{self.package.rpartition('.')[2]} on {backend}"):  # profiles show it too
             return _run(self, backend, tuple(options.items()), *arrays)
 
     def differentiable(self) -> Callable[..., Any]:
-        """Returns the form that gives gradients, which kernels and dynamic loops cannot do."""
+        """Returns the form that JAX can differentiate, which kernels and dynamic loops are not."""
         return functools.partial(self.form("xla"), loops.static_loop)
 
 
@@ -61,8 +85,7 @@ class NativeOperator(Operator):
     def on(self, backend: str) -> Callable[..., Any]:
         return super().on(backend if is_native(backend) else "reference")
 
-    def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
-        backend = chosen_backend(backend)
+    def run(self, backend: str, *arrays: Any, **options: Any) -> Any:
         return _run(self, backend if is_native(backend) else "reference", tuple(options.items()), *arrays)
 
     def differentiable(self) -> Callable[..., Any]:
@@ -86,14 +109,35 @@ def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...],
     def forward(*arrays: Any) -> Any:
         return run(*arrays)
 
-    @forward.defjvp
     def derivative(primals: Any, tangents: Any) -> Any:
-        value, change = jax.jvp(
-            functools.partial(call, operator.differentiable(), keywords), primals, tangents
+        wanted = jax.tree.map(lambda x, t: is_float(x) and not isinstance(t, SymbolicZero), primals, tangents)
+        varied = (only(wanted, primals),), (only(wanted, tangents),)
+        if operator.differentiated_as:
+            other = functools.partial(operator.differentiated_as, backend, **keywords)
+            return jax.jvp(of_wanted(other, primals, wanted), *varied)
+        value = forward(*primals)
+        definition = functools.partial(call, operator.differentiable(), keywords)
+        if not any_wanted(wanted):
+            return value, jax.tree.map(_no_tangent, value)
+        if not operator.backward:
+            # Under a checkpoint, nothing of the definition runs beside the kernel, and only inputs are kept.
+            later = jax.checkpoint(of_wanted(definition, primals, wanted), prevent_cse=False)
+            return value, jax.jvp(later, *varied)[1]
+        value = jax.tree.map(lambda x: checkpoint_name(x, operator.backward.label), value)
+        backward = functools.partial(operator.form("backward"), backend, **keywords)
+        found = iter(
+            tangents_with_backward(
+                definition, backward, primals, wanted, *varied[1], value, operator.backward.reads_outputs
+            )
         )
-        return value if backend == "xla" else forward(*primals), change
+        return value, jax.tree.map(lambda x: next(found) if is_float(x) else _no_tangent(x), value)
 
+    forward.defjvp(derivative, symbolic_zeros=True)
     return forward(*arrays)
+
+
+def _no_tangent(x: Any) -> SymbolicZero:
+    return SymbolicZero(jax.typeof(x).to_tangent_aval())
 
 
 def dispatched(jaxpr: Any) -> Iterator[tuple[str, str]]:

@@ -23,6 +23,15 @@ def static_loop(count: Array, bound: int, body: Callable[[Array, Carry], Carry],
     return lax.scan(lambda c, i: (body(i, c), None), carry, jnp.arange(bound, dtype=jnp.int32))[0]
 
 
+def counted_loop(count: Array, bound: int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+    """Is always a loop, and has one body for all tiles. Backward passes use it."""
+    return lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)
+
+
+def reversed_loop(count: Array, bound: int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+    return counted_loop(count, bound, lambda index, carry: body(count - 1 - index, carry), carry)
+
+
 class Tile(NamedTuple):
     """Consecutive rows of one sequence, padded to a fixed size."""
 
@@ -46,7 +55,7 @@ def over_tiles(
     body: Callable[[Tile, Carry], Carry],
     carry: Carry,
 ) -> Carry:
-    """Folds `body` over each sequence's tiles, in order. A lone row, as in decoding, is not padded."""
+    """Folds `body` over each sequence's tiles, in order. `dynamic_loop` does not pad a lone row."""
     lengths = jnp.diff(boundaries)
 
     def run(size: int, counts: Array, bound: int, carry: Carry) -> Carry:
@@ -64,7 +73,7 @@ def over_tiles(
     most, size = min(rows, len(lengths)), min(size, rows)
     if rows == 0:
         return carry
-    if most == 1 or loop is static_loop:
+    if most == 1 or loop is not dynamic_loop:
         return run(size, -(-lengths // size), -(-rows // size) + most - 1, carry)
     carry = run(1, (lengths == 1).astype(jnp.int32), most, carry)
     return run(size, jnp.where(lengths > 1, -(-lengths // size), 0), rows // size + most, carry)

@@ -123,6 +123,20 @@ def read_rows(
     return jnp.where(wanted.reshape(wanted.shape + (1,) * (pool.ndim - 2)), in_float32(rows), 0)
 
 
+def add_to_rows(
+    pool: Pool,
+    rows: Float[Array, "..."],
+    sequences: Sequences,
+    sequence: Int[Array, "*#shape"],
+    positions: Int[Array, "*shape"],
+    wanted: Bool[Array, "*shape"],
+) -> Pool:
+    """Adds `rows` to those at `positions` that are `wanted`. It is the transpose of `read_rows`."""
+    nth, offset = checked_pooling(pool, None).place(positions)
+    page = jnp.where(wanted, sequences.page_table[sequence, nth], len(pool))
+    return pool.at[page, offset].add(rows, mode="drop")
+
+
 def in_float32(rows: AnyArray) -> AnyArray:
     """Decodes a pool, or some of its rows, to float32."""
     return _viewed(rows, value_dtype(rows.dtype)).astype(jnp.float32)

@@ -1,18 +1,26 @@
 """Softmax attention over a paged KV cache."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.attention.reference import positions_of
 from pallas_kernels.backends import is_tiled, is_tpu
-from pallas_kernels.dispatch import Operator
+from pallas_kernels.dispatch import MIXED, Backward, Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.pages import require_pool
 from pallas_kernels.sequences import Sequences
 
-_ATTENTION = Operator(__name__, "attention")
-_BLOCK_ATTENTION = Operator(__name__, "block_attention")
-_PARTIAL_ATTENTION = Operator(__name__, "partial_attention")
+
+def _with_log_sum_exp(backend: str, *arrays: Any, **options: Any) -> Array:
+    """Runs the kernel that also gives the log-sum-exp, which the backward pass needs."""
+    return _PARTIAL_ATTENTION.run(backend, *arrays, every=1, **options)[0]
+
+
+_ATTENTION = Operator(__name__, "attention", differentiated_as=_with_log_sum_exp)
+_BLOCK_ATTENTION = Operator(__name__, "block_attention", Backward(MIXED))
+_PARTIAL_ATTENTION = Operator(__name__, "partial_attention", Backward(MIXED, reads_outputs=True))
 _MIN_BLOCK = 16  # smaller blocks would leave most of a tile empty
 
 

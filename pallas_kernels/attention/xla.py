@@ -30,9 +30,7 @@ def partial_attention(
     every: int,
 ) -> tuple[Array, Array]:
     def one_tile(tile: Tile, outs: tuple[Array, Array]) -> tuple[Array, Array]:
-        own = sequences.past[tile.sequence] + tile.offsets
-        own = jnp.where(tile.real, own if causal else sequences.last_positions()[tile.sequence], -1)[:, None]
-        own = (own + 1) // every - 1
+        own = last_rows_of(tile, sequences, causal, every)
         if selected is None:
             query = tile.take(q).astype(jnp.float32) * scale
             out, lse = _dense(loop, query, own, pool, sequences, tile.sequence, values)
@@ -46,6 +44,13 @@ def partial_attention(
 
     size = DENSE_QUERIES if selected is None else SPARSE_QUERIES
     return over_tiles(loop, sequences.boundaries, len(q), size, one_tile, initial_outputs(q, values))
+
+
+def last_rows_of(tile: Tile, sequences: Sequences, causal: bool, every: int) -> Array:
+    """Returns a column with the last row that each of a tile's tokens sees, or -1 if it sees none."""
+    own = sequences.past[tile.sequence] + tile.offsets
+    own = jnp.where(tile.real, own if causal else sequences.last_positions()[tile.sequence], -1)[:, None]
+    return (own + 1) // every - 1
 
 
 def initial_outputs(q: Array, values: tuple[int, int]) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """KDA in chunks, as matrix products."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,13 +28,27 @@ def kda(
         if len(tile.rows) == 1:
             read, state = reference.step(states[tile.sequence], *(x[0] for x in inputs))
         else:
-            read, state = _chunk(states[tile.sequence], *inputs)
+            read, state = chunk(states[tile.sequence], *inputs)
         return tile.put(out, read), states.at[tile.sequence].set(state)
 
     return over_tiles(loop, boundaries, len(q), CHUNK, advance, (jnp.zeros_like(v), states))
 
 
-def _chunk(state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:
+def _substitute(overlaps: Array, values: Array) -> Array:
+    """Solves by forward substitution, since a power series for the inverse cancels badly when keys repeat."""
+    return lax.linalg.triangular_solve(overlaps, values, left_side=True, lower=True, unit_diagonal=True)
+
+
+def chunk(
+    state: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    log_decay: Array,
+    beta: Array,
+    solve: Callable[[Array, Array], Array] = _substitute,
+) -> tuple[Array, Array]:
+    """Returns a chunk's outputs and last state. `solve(a, b)` divides `b` by I + `a`, a lower triangle."""
     size = len(q)
     i, j, t = np.ogrid[:size, :size, :size]
     log_decay = jnp.maximum(log_decay, MIN_LOG_DECAY)
@@ -48,10 +63,7 @@ def _chunk(state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: A
 
     strength = beta.T[:, :, None]
     delta = v.transpose(1, 0, 2) - einsum("ihk,hkv->hiv", k * since_start, state)
-    # Forward substitution, since a power series for the inverse cancels badly when keys repeat.
-    updates = lax.linalg.triangular_solve(
-        strength * overlap(k, -1), strength * delta, left_side=True, lower=True, unit_diagonal=True
-    )
+    updates = solve(strength * overlap(k, -1), strength * delta)
     out = einsum("ihk,hkv->ihv", q * since_start, state) + einsum("hij,hjv->ihv", overlap(q, 0), updates)
     return out, since_start[-1][:, :, None] * state + einsum("jhk,hjv->hkv", decayed_keys[-1], updates)
 

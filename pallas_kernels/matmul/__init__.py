@@ -11,17 +11,17 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import chosen_backend, is_native
-from pallas_kernels.dispatch import NativeOperator, Operator
+from pallas_kernels.dispatch import PRODUCT, Backward, NativeOperator, Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, require_weight
 from pallas_kernels.sequences import require_boundaries, row_count
 
-_DENSE = Operator(__name__, "matmul")
-_SEVERAL = NativeOperator(__name__, "matmuls")
-_GROUPED = Operator(__name__, "grouped_matmul")
-_MLP = Operator(__name__, "gated_mlp")
-_ROUTED = Operator(__name__, "routed_mlp")
+_DENSE = Operator(__name__, "matmul", Backward(PRODUCT))
+_SEVERAL = NativeOperator(__name__, "matmuls", Backward(PRODUCT))
+_GROUPED = Operator(__name__, "grouped_matmul", Backward(PRODUCT))
+_MLP = Operator(__name__, "gated_mlp", Backward(PRODUCT))
+_ROUTED = Operator(__name__, "routed_mlp", Backward(PRODUCT))
 
 
 def matmul(

@@ -18,24 +18,24 @@ PIECE = 1 << 22  # weights converted at once
 _PRODUCT = "t...i,...oi->t...o"
 
 
-def _product(x: Array, weight: Weight) -> Array:
+def product(x: Array, weight: Weight) -> Array:
     return einsum(_PRODUCT, inputs_for(weight, x), unpacked(weight))
 
 
-def _in_loop(weight: Weight, index: Array) -> Weight:
+def in_loop(weight: Weight, index: Array) -> Weight:
     """Ties a weight to a loop's index. On a CPU, XLA would upcast a whole BF16 weight before the loop."""
     return lax.optimization_barrier((weight, index))[0]
 
 
-def _matrix(stack: Weight, tile: Tile) -> Weight:
-    return _in_loop(stack, tile.sequence)[tile.sequence]
+def matrix_of(stack: Weight, tile: Tile) -> Weight:
+    return in_loop(stack, tile.sequence)[tile.sequence]
 
 
 def matmul(loop: Loop, x: Array, weight: Weight, rows: Array) -> Array:
     x = zero_from(rows, x)
     widens = needs_widening(weight, jnp.float32) if jax.default_backend() == "cpu" else quantized(weight)
     if not widens or math.prod(weight.shape) <= PIECE or loop is not dynamic_loop:
-        return _product(x, weight)
+        return product(x, weight)
     outputs, factors = weight.shape[-2], inputs_for(weight, x)
     size = max(1, PIECE * outputs // math.prod(weight.shape))
     weight = held.by_row() if (held := quantized(weight)) else weight
@@ -43,17 +43,17 @@ def matmul(loop: Loop, x: Array, weight: Weight, rows: Array) -> Array:
     def add_piece(index: Array, out: Array) -> Array:
         # Both slices clamp their start alike, so the last piece overlaps the one before.
         piece = jax.tree.map(
-            lambda part: lax.dynamic_slice_in_dim(part, index * size, size, axis=-2), _in_loop(weight, index)
+            lambda part: lax.dynamic_slice_in_dim(part, index * size, size, axis=-2), in_loop(weight, index)
         )
-        product = einsum(_PRODUCT, factors, unpacked(piece))
-        return lax.dynamic_update_slice_in_dim(out, product, index * size, axis=-1)
+        part = einsum(_PRODUCT, factors, unpacked(piece))
+        return lax.dynamic_update_slice_in_dim(out, part, index * size, axis=-1)
 
     return lax.fori_loop(0, -(-outputs // size), add_piece, jnp.zeros((*x.shape[:-1], outputs), jnp.float32))
 
 
 def grouped_matmul(loop: Loop, x: Array, weights: Weight, boundaries: Array) -> Array:
     def multiply(tile: Tile, out: Array) -> Array:
-        return tile.put(out, _product(tile.take(x), _matrix(weights, tile)))
+        return tile.put(out, product(tile.take(x), matrix_of(weights, tile)))
 
     out = jnp.zeros((len(x), weights.shape[1]), jnp.float32)
     return over_tiles(loop, boundaries, len(x), GROUP_ROWS, multiply, out)
@@ -90,8 +90,8 @@ def routed_mlp(
         pair = tile.take(order)
         of_tokens = tile._replace(rows=jnp.where(tile.real, pair // picks, tokens))
         inputs = of_tokens.take(x)
-        hidden = activation(_product(inputs, _matrix(gate, tile)), _product(inputs, _matrix(up, tile)))
-        results = _product(hidden.astype(x.dtype), _matrix(down, tile))
+        hidden = activation(product(inputs, matrix_of(gate, tile)), product(inputs, matrix_of(up, tile)))
+        results = product(hidden.astype(x.dtype), matrix_of(down, tile))
         return out.at[of_tokens.rows].add(shares.ravel()[pair, None] * results, mode="drop")
 
     out = jnp.zeros((tokens, down.shape[1]), jnp.float32)

@@ -1,4 +1,4 @@
-"""Unfused selection and attention, from which the fused kernel gets its gradient."""
+"""Unfused selection and attention, which define the fused kernel's derivatives."""
 
 from typing import Any
 

@@ -1,0 +1,146 @@
+"""The backward passes of the products. A frozen weight gets no gradient, and is widened a piece at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from pallas_kernels.arithmetic import einsum, zero_from
+from pallas_kernels.derivatives import any_wanted, gradients, only
+from pallas_kernels.loops import Tile, counted_loop, over_tiles
+from pallas_kernels.matmul import xla
+from pallas_kernels.matmul.activation import Activation
+from pallas_kernels.matmul.formats import Weight, needs_widening, quantized, unpacked
+
+FEWEST_ROWS, MOST_ROWS = 16, 1024  # of a tile
+_TRANSPOSED = "t...o,...oi->t...i"
+
+
+def matmul(backend: str, inputs: Any, outputs: None, cotangent: Array, wanted: Any) -> tuple[Any, ...]:
+    x, weight, rows = inputs
+    cotangent = zero_from(rows, cotangent).astype(jnp.float32)
+    of_x = _transposed_product(cotangent, weight, rows) if wanted[0] else None
+    if not any_wanted(wanted[1]):
+        return of_x, None, None
+    return of_x, gradients(xla.product, (zero_from(rows, x), weight), (False, wanted[1]), cotangent)[1], None
+
+
+def matmuls(backend: str, inputs: Any, outputs: None, cotangents: Any, wanted: Any) -> tuple[Any, ...]:
+    x, weights, rows = inputs
+    each = [
+        matmul(backend, (x, weight, rows), None, cotangent, (wanted[0], keep))
+        for weight, cotangent, keep in zip(weights, cotangents, wanted[1], strict=True)
+    ]
+    of_weights = (
+        results[1] if any_wanted(keep) else only(keep, weight)
+        for results, keep, weight in zip(each, wanted[1], weights, strict=True)
+    )
+    return sum(results[0] for results in each) if wanted[0] else None, tuple(of_weights), None
+
+
+def _transposed_product(cotangent: Array, weight: Weight, rows: Array) -> Array:
+    if not needs_widening(weight, jnp.float32):
+        return einsum(_TRANSPOSED, cotangent, unpacked(weight))
+    outputs = weight.shape[-2]
+    count = min(outputs, -(-math.prod(weight.shape) // xla.PIECE))
+    size = -(-outputs // count)
+    weight = held.by_row() if (held := quantized(weight)) else weight
+
+    def piece(index: Array) -> Array:
+        # A slice clamps its start, so the last piece may overlap the one before.
+        start = jnp.minimum(index * size, outputs - size)
+        part = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, start, size, axis=-2), xla.in_loop(weight, index)
+        )
+        factors = lax.dynamic_slice_in_dim(cotangent, start, size, axis=-1)
+        if outputs % size:
+            factors = jnp.where(start + jnp.arange(size) >= index * size, factors, 0)
+        return einsum(_TRANSPOSED, factors, unpacked(part).astype(jnp.float32))
+
+    # XLA cannot move work out of a branch or a loop. Otherwise it may widen all layers' weights at the start.
+    zeros = jnp.zeros_like(cotangent, shape=(*cotangent.shape[:-1], weight.shape[-1]))
+    if count == 1:
+        return lax.cond(rows > 0, lambda: piece(jnp.int32(0)), lambda: jnp.zeros_like(zeros))
+    return lax.fori_loop(0, -(-outputs // size), lambda index, total: total + piece(index), zeros)
+
+
+def grouped_matmul(backend: str, inputs: Any, outputs: None, cotangent: Array, wanted: Any) -> Any:
+    x, weights, boundaries = inputs
+    order, shares = jnp.arange(len(x)), jnp.ones((len(x), 1), jnp.float32)
+    of_x, _, (of_weights,) = _by_groups(
+        xla.product, (x, shares, (weights,)), (wanted[0], False, wanted[1:2]), cotangent, order, boundaries
+    )
+    return of_x, of_weights, None
+
+
+def gated_mlp(
+    backend: str, inputs: Any, outputs: None, cotangent: Array, wanted: Any, *, activation: Activation
+) -> tuple[Any, ...]:
+    x, *matrices, rows = inputs
+    stacks = jax.tree.map(lambda part: part[None], tuple(matrices))
+    order, shares = jnp.arange(len(x)), jnp.ones((len(x), 1), jnp.float32)
+    groups = order, rows * jnp.arange(2, dtype=jnp.int32)
+    of_x, _, of_stacks = _by_groups(
+        _mlp(activation), (x, shares, stacks), (wanted[0], False, wanted[1:4]), cotangent, *groups
+    )
+    return of_x, *jax.tree.map(lambda part: part[0], of_stacks), None
+
+
+def routed_mlp(
+    backend: str, inputs: Any, outputs: None, cotangent: Array, wanted: Any, *, activation: Activation
+) -> tuple[Any, ...]:
+    x, gate, up, down, experts, shares, rows = inputs
+    count, used = gate.shape[0], jnp.arange(len(x))[:, None] < rows
+    pairs = jnp.where(used & (experts >= 0), experts, count).ravel()
+    order = jnp.argsort(pairs)
+    groups = order, jnp.searchsorted(pairs[order], jnp.arange(count + 1)).astype(jnp.int32)
+    arrays, keep = (x, shares, (gate, up, down)), (wanted[0], wanted[5], wanted[1:4])
+    of_x, of_shares, of_stacks = _by_groups(_mlp(activation), arrays, keep, cotangent, *groups)
+    return of_x, *of_stacks, None, of_shares, None
+
+
+def _mlp(activation: Activation) -> Callable[..., Array]:
+    def mlp(x: Array, gate: Weight, up: Weight, down: Weight) -> Array:
+        return xla.product(activation(xla.product(x, gate), xla.product(x, up)).astype(x.dtype), down)
+
+    return mlp
+
+
+def _by_groups(
+    function: Callable[..., Array], inputs: Any, wanted: Any, cotangent: Array, order: Array, boundaries: Array
+) -> tuple[Any, ...]:
+    """Differentiates each token's sum over its picks of `share * function(x, *the group's matrices)`.
+
+    The inputs are `x`, the shares `[tokens, picks]` and the stacks of matrices. `order` sorts the pairs of a
+    token and a pick by group, and `boundaries` cut it into the groups.
+    """
+    x, shares, stacks = inputs
+    (tokens, picks), groups = shares.shape, len(boundaries) - 1
+
+    def weighted(x: Array, share: Array, matrices: tuple[Weight, ...]) -> Array:
+        return share[:, None] * function(x, *matrices)
+
+    def add_tile(tile: Tile, totals: Any) -> Any:
+        pair = tile.take(order)
+        of_pairs = tile._replace(rows=jnp.where(tile.real, pair, shares.size))
+        of_tokens = tile._replace(rows=jnp.where(tile.real, pair // picks, tokens))
+        matrices = tuple(xla.matrix_of(stack, tile) for stack in stacks)
+        own = of_tokens.take(x), of_pairs.take(shares.ravel()), matrices
+        found = gradients(weighted, own, wanted, of_tokens.take(cotangent))
+        places = of_tokens.rows, jnp.divmod(of_pairs.rows, picks), tile.sequence
+        return tuple(map(_added_at, places, totals, found))
+
+    even = -(-shares.size // groups)
+    even = -(-even // -(-even // MOST_ROWS)) if even else 0  # equal tiles, so that the last is not half empty
+    # Groups differ in size, so smaller tiles than their mean hold less padding.
+    size = max(FEWEST_ROWS, even if groups == 1 else even // 2)
+    zeros = jax.tree.map(lambda part: jnp.zeros_like(part, jnp.float32), only(wanted, inputs))
+    return over_tiles(counted_loop, boundaries, shares.size, size, add_tile, zeros)
+
+
+def _added_at(place: Any, totals: Any, parts: Any) -> Any:
+    return jax.tree.map(lambda total, x: total.at[place].add(x.astype(total.dtype), mode="drop"), totals, parts)
