@@ -85,7 +85,7 @@ def read_adapted_contents(
 ) -> Applied:
     """Merges the checkpoint's `own` adapter, and applies the `named` one, or the one that `save` wrote."""
     if own and (named.source.place == source.place if named else has_saved_adapter(source.folder)):
-        own, named = None, Adapter(source, own)
+        named, own = Adapter(source, own), None
     contents = read_model_contents(source.folder, release, own, wanted)
     if not named:
         return Applied(contents)

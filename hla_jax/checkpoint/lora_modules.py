@@ -130,9 +130,9 @@ def _factor(model: Model, layer: int, base: Weight, values: np.ndarray, axes: li
         "placed_shape": shape,
         "kept_whole": metadata(base)["kept_whole"],
     }
-    factor = nnx.LoRAParam(padded, logical_axes=names, **placed)
+    factor: nnx.LoRAParam = nnx.LoRAParam(padded, logical_axes=names, **placed)
     sharding = NamedSharding(model.mesh.stages[model.stages[layer]], spec_of(factor))
-    factor.set_value(jax.make_array_from_callback(shape, sharding, padded.__getitem__))
+    factor.set_value(jax.make_array_from_callback(shape, sharding, padded.__getitem__, padded.dtype))
     return factor
 
 

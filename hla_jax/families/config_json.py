@@ -54,12 +54,12 @@ def from_json(value: Any, hint: Any, where: str) -> Any:
 
 
 def _dataclass(value: Any, options: tuple[Any, ...], where: str) -> Any:
-    known = [each for each in options if dataclasses.is_dataclass(each)]
+    known: list[Any] = [each for each in options if dataclasses.is_dataclass(each)]
     if configs.MixerConfig in options:
         known += [each for each in registered_configs() if issubclass(each, configs.MixerConfig)]
     elif configs.MoeConfig in options:
         known += [each for each in registered_configs() if hasattr(each, "active")]
-    kinds: dict[str, Any] = {each.__name__: each for each in known}  # type: ignore[union-attr]
+    kinds: dict[str, Any] = {each.__name__: each for each in known}
     if (name := str(value.get(_TYPE)) if isinstance(value, dict) else None) not in kinds:
         wanted = f"{' or '.join(kinds)}. A class of your own must be imported first, with its @implements"
         _refuse(where, name or value, wanted)

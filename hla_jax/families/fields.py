@@ -53,9 +53,9 @@ class Fields:
             self.refuse(key, f"it must be {wanted}")
         return self._values[key]
 
-    def value(self, key: str, default: Any = REQUIRED) -> Any:
+    def value(self, key: str) -> Any:
         """Returns a field as it is, for the caller to check."""
-        return self._get(key, default, lambda value: True, "present")
+        return self._get(key, REQUIRED, lambda value: True, "present")
 
     def integer(self, key: str, default: Any = REQUIRED, least: int = 1, most: int = 2**31 - 1) -> Any:
         def fits(value: Any) -> bool:

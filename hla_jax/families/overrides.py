@@ -104,7 +104,7 @@ def _asked_for(config: dict[str, Any]) -> dict[Keys, None]:
 
 def _places(given: Keys, present: Mapping[Keys, None], asked: Mapping[Keys, None]) -> list[Keys]:
     """Returns the settings that a name means. Without a section, the text model's come before the tower's."""
-    named = [keys for keys in present | asked if keys[-1] == given[-1] and _is_within(given, keys)]
+    named = [keys for keys in {**present, **asked} if keys[-1] == given[-1] and _is_within(given, keys)]
     named = [keys for keys in named if keys[0] != "vision_config"] or named
     read = [keys for keys in named if keys in asked]
     stated = [keys for keys in named if keys in present]

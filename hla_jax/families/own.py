@@ -3,7 +3,7 @@
 import typing
 from typing import Any
 
-from hla_jax.config import LayerConfig, ModelConfig, PlainResiduals
+from hla_jax.config import LayerConfig, ModelConfig
 from hla_jax.errors import ConfigError
 from hla_jax.families import names, settings
 from hla_jax.families.config_json import as_json, from_json
@@ -46,7 +46,8 @@ def read(fields: Fields) -> Release:
     if not 1 <= len(layers) <= settings.MAX_LAYERS:
         fields.refuse("layers", f"it must have from 1 to {settings.MAX_LAYERS:,} entries")
     _require_selections(layers)
-    residuals = fields.value("residuals", as_json(PlainResiduals(), ""))
+    section = fields.section("residuals", required=True)
+    residuals = {key: section.value(key) for key in section}
     config = ModelConfig(
         vocab_size=fields.integer("vocab_size"),
         width=fields.integer("width"),

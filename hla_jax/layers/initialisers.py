@@ -94,7 +94,7 @@ def _own_values(part: Any, rng: np.random.Generator) -> Mapping[str, Any]:
 def _kda(kda: Kda, rng: np.random.Generator) -> dict[str, Any]:
     """Starts each log-decay at -A dt, so that the channels remember from one token to a thousand."""
     config, rate = kda.config, rng.uniform(*_RATES, kda.config.heads)
-    step = np.exp(rng.uniform(*np.log(_STEPS), kda.decay_bias.shape))
+    step = np.exp(rng.uniform(math.log(_STEPS[0]), math.log(_STEPS[1]), kda.decay_bias.shape))
     taps = rng.uniform(-1, 1, kda.taps.shape) / math.sqrt(config.taps)
     if config.lower_bound is None:
         return {"taps": taps, "log_rate": np.log(rate), "decay_bias": np.log(np.expm1(step))}
@@ -118,4 +118,4 @@ def _on_devices(values: np.ndarray, placed: jax.ShapeDtypeStruct | None) -> jax.
     if placed is None:
         return jax.device_put(np.ascontiguousarray(values))
     padded = np.pad(values, [(0, size - own) for size, own in zip(placed.shape, values.shape, strict=True)])
-    return jax.make_array_from_callback(placed.shape, placed.sharding, padded.__getitem__)
+    return jax.make_array_from_callback(placed.shape, placed.sharding, padded.__getitem__, padded.dtype)

@@ -19,7 +19,10 @@ def scramble(llm):
     """Fills each `lora_b`, with the same values on any mesh."""
     for path, weight in lora_weights(llm.model).items():
         old = weight.lora_b.get_value()
-        shape, new = weight.lora_b.get_metadata().get("unpadded_shape", old.shape), np.zeros(old.shape, old.dtype)
+        shape, new = (
+            weight.lora_b.get_metadata().get("unpadded_shape", old.shape),
+            np.zeros(old.shape, old.dtype),
+        )
         new[tuple(map(slice, shape))] = generator_for(0, path).normal(0, 0.1, shape)
         weight.lora_b.set_value(jax.device_put(new, old.sharding if llm.mesh else None))
     return llm

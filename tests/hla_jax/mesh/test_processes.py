@@ -5,7 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from support.checkpoints import golden, within
+from hla_jax.training.lora import add_lora
+
+from support.checkpoints import golden, load_small, within
 from support.family_cases import committed
 from support.process import HEARTBEAT_SECONDS, two_processes
 from support.stored_schemes import write_pair
@@ -95,6 +97,26 @@ def test_the_first_packs_again_the_codes_that_both_hold(tmp_path):
     with two_processes(program + SAVE_TWICE.format(path=str(tmp_path / "saved"))) as processes:
         list(map(report_of, processes))
     same_weights(weights_of(tmp_path / "saved"), weights_of(packed))
+
+
+SAVE_ADAPTED = """
+from hla_jax.training.lora import add_lora
+add_lora(llm, 2)
+for name in ("safetensors", "peft"):
+    llm.save({folder!r} + "/" + name, format=name)
+report()
+"""
+
+
+@pytest.mark.slow
+def test_the_first_saves_an_adapter_and_safetensors_from_the_parts_of_both(tmp_path):
+    program = LOAD.format(case="committed('qwen3.5')", mesh="pp=2,tp=2")
+    with two_processes(program + SAVE_ADAPTED.format(folder=str(tmp_path))) as processes:
+        list(map(report_of, processes))
+    add_lora(llm := load_small(committed("qwen3.5")[0]), 2)
+    for name, file in (("safetensors", "model.safetensors"), ("peft", "adapter_model.safetensors")):
+        llm.save(tmp_path / "alone", force=True, format=name)
+        assert (tmp_path / name / file).read_bytes() == (tmp_path / "alone" / file).read_bytes()
 
 
 SESSION_ON_DISK = """

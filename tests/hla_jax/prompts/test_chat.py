@@ -46,6 +46,12 @@ def test_names_are_escaped_and_roles_may_have_any_case(written):
     assert written(messages) == expected + USER_TURN + NEXT_TURN
 
 
+def test_a_finished_conversation_opens_no_turn(written):
+    answer = {"role": "assistant", "content": "Yes"}
+    expected = USER_TURN + NEXT_TURN + "Yes]response|]message|$"
+    assert written([USER, answer], add_generation_prompt=False) == expected
+
+
 def test_earlier_reasoning_is_kept_only_while_thinking(written):
     messages = [{"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}, USER]
     assert "Hm" not in written(messages)

@@ -48,14 +48,16 @@ def test_a_conversation_with_tools_and_reasoning(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("thinking", [None, True, False])
-def test_ids_equal_those_of_transformers(tmp_path, kind, thinking):
+@pytest.mark.parametrize(
+    ("thinking", "opens_turn"), [(None, True), (True, True), (False, True), (None, False)]
+)
+def test_ids_equal_those_of_transformers(tmp_path, kind, thinking, opens_turn):
     ours = tokenizer_with(tmp_path, kind=kind)
     fast = pytest.importorskip("transformers").PreTrainedTokenizerFast
     theirs = fast(tokenizer_file=str(tmp_path / "tokenizer.json"), bos_token="<s>", chat_template=TEMPLATE)
-    options = {"tools": TOOLS, "add_generation_prompt": True, "enable_thinking": thinking}
+    options = {"tools": TOOLS, "add_generation_prompt": opens_turn, "enable_thinking": thinking}
     assert (
-        ours.encode_chat(CONVERSATION, TOOLS, thinking)
+        ours.encode_chat(CONVERSATION, TOOLS, thinking, add_generation_prompt=opens_turn)
         == theirs.apply_chat_template(CONVERSATION, **options)["input_ids"]
     )
 
