@@ -1,6 +1,8 @@
 """Renders reports as text in a terminal and as tables in a notebook, and makes their plots."""
 
+import functools
 import html
+import io
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -65,7 +67,14 @@ def new_figure(width: float = 7, height: float = 4) -> Any:
         from matplotlib.figure import Figure
     except ImportError:
         raise ConfigError("a plot needs matplotlib, which comes with the `viz` extra") from None
-    return Figure(figsize=(width, height), layout="constrained")
+    figure: Any = Figure(figsize=(width, height), layout="constrained")
+    figure._repr_png_ = functools.partial(_as_png, figure)  # without pyplot, a notebook would show only text
+    return figure
+
+
+def _as_png(figure: Any) -> bytes:
+    figure.savefig(file := io.BytesIO(), format="png")
+    return file.getvalue()
 
 
 def save_figure(figure: Any, path: str | os.PathLike[str] | None) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from hla_jax.cache.block_manager import BlockManager
 from hla_jax.cache.snapshots import Snapshot
+from hla_jax.layers.user_hooks import NO_HOOKS, HookSet
 
 
 @dataclass(eq=False)
@@ -18,6 +19,11 @@ class SessionCache:
     pages: "array[int]"
     state: Snapshot
     dropped: bool = False  # whether the engine has evicted it, so that the tokens must be recomputed
+    hooks: HookSet = NO_HOOKS  # those under which it was computed
+
+    def serves(self, hooks: HookSet) -> bool:
+        """Whether a request with these hooks may continue from it."""
+        return self.hooks is hooks and not hooks.needs_all_keys
 
 
 class SessionCacheManager:
@@ -29,8 +35,10 @@ class SessionCacheManager:
         # Released later, by `sweep`: the garbage collector may run in the middle of a step.
         self._unreferenced: deque[weakref.ref[SessionCache]] = deque()
 
-    def keep(self, tokens: int, held: Sequence[int], state: Snapshot) -> SessionCache:
-        cache = SessionCache(tokens, array("i", held), state)
+    def keep(
+        self, tokens: int, held: Sequence[int], state: Snapshot, hooks: HookSet = NO_HOOKS
+    ) -> SessionCache:
+        cache = SessionCache(tokens, array("i", held), state, hooks=hooks)
         self._pages[weakref.ref(cache, self._unreferenced.append)] = cache.pages
         return cache
 

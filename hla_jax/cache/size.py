@@ -21,6 +21,10 @@ class HotRows:
     def shape(self) -> tuple[int, ...]:
         return self.pool.shape
 
+    @property
+    def dtype(self) -> Any:
+        return self.pool.dtype
+
 
 @dataclasses.dataclass(frozen=True)
 class CacheSize(CacheSpec):

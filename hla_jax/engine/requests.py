@@ -13,9 +13,17 @@ from hla_jax.engine.options import SchedulingParams
 from hla_jax.engine.sampling import SamplerOutput, SamplingMetadata
 from hla_jax.engine.sampling_params import SamplingParams
 from hla_jax.errors import ConfigError
+from hla_jax.layers.user_hooks import NO_HOOKS, HookSet
 from hla_jax.prompts.constraints import Constraint
 from hla_jax.prompts.inputs import PreparedPrompt, Tokens
 from hla_jax.prompts.replies import CallDelta, Delta
+
+
+class RequestHooks(NamedTuple):
+    hook_set: HookSet
+    place: int
+    """The request's place among those of its call."""
+    earlier_keys: dict[str, list[Any]]
 
 
 class Request:
@@ -28,6 +36,7 @@ class Request:
         self.scheduling = SchedulingParams()
         self.start_cache: SessionCache | None = None  # a session's cache of the first tokens
         self.end_cache: SessionCache | None = None
+        self.hooks: RequestHooks | None = None  # None until the engine gives it those of its caller
         self.cached_tokens: int | None = None
         self.done = False
         self.error: Exception | None = None
@@ -35,6 +44,10 @@ class Request:
     @property
     def deltas(self) -> list[Delta | CallDelta]:
         return []
+
+    @property
+    def hook_set(self) -> HookSet:
+        return self.hooks.hook_set if self.hooks else NO_HOOKS
 
     def completion(self) -> Completion | None:
         return None

@@ -19,6 +19,7 @@ from hla_jax.engine.scheduler import Chunk
 from hla_jax.engine.storage import Storage
 from hla_jax.engine.streaming import ExpertStreamer, WeightReader
 from hla_jax.layers.executor import Executor, Observer
+from hla_jax.layers.hook_runner import HookRunner
 from hla_jax.layers.model import Model
 from hla_jax.layers.programs import Carry, ImageFeatures, StepOutput
 from hla_jax.layers.stage import StageContext
@@ -70,6 +71,7 @@ class ModelRunner:
         observer: Observer | None = None,
         min_rows: int = 1,
         input_ids: Int[Array, " rows"] | None = None,
+        hooks: HookRunner | None = None,
     ) -> Iterator[StepOutput | None]:
         """Dispatches one pipeline stage per iteration. It yields None between stages, and then the output.
 
@@ -79,7 +81,7 @@ class ModelRunner:
         if input_ids is not None:
             ids = input_ids if len(input_ids) == len(ids) else _first_ids(input_ids, len(ids))
         stages, group_size = self._stages_for(len(ids)), self._group_for_one_token if len(ids) == 1 else 1
-        carry, sequences = self._embed(ids, packed, self._image_features(chunks, len(ids)), observer)
+        carry, sequences = self._embed(ids, packed, self._image_features(chunks, len(ids)), observer, hooks)
         dispatch = None
         if self._offloader:
             metadata = HostBatchMetadata(packed, len(ids), self._size.page_size)
@@ -91,12 +93,18 @@ class ModelRunner:
             layers = self.model.layers_of_stage(stage.index)
             self._restore(chunks, layers)
             carry = self.executor.run_stage(
-                stage, carry, self.storage.caches, sequences, group_size, observer, dispatch
+                stage, carry, self.storage.caches, sequences, group_size, observer, dispatch, hooks
             )
             for chunk in chunks:  # now, since the next step may reach this stage before this one ends
                 if chunk.snapshot is not None:
                     chunk.snapshot.update(self.storage.snapshot(chunk.allocation.slot, layers))
-        yield self.executor.final_norm(stages[-1], carry, sequences)
+        yield self.executor.final_norm(stages[-1], carry, sequences, hooks)
+
+    def notice_new_structure(self) -> None:
+        """Flattens the model anew, after some of its weights have been put into another format."""
+        self.executor = Executor(self.model)
+        if self._group_for_one_token > 1:
+            self._group_for_one_token = layers_per_dispatch(self.model.layers)
 
     def fetch(self, array: Array) -> np.ndarray:
         """Copies an array to the host of every process."""
@@ -108,6 +116,10 @@ class ModelRunner:
         padded[: len(rows)] = rows
         arguments = stage.replicated_args((padded, np.int32(len(rows))))
         return stage.local(self.executor.logits(hidden, *arguments))
+
+    def head(self, hidden: Float[np.ndarray, "rows width"]) -> Float[np.ndarray, "rows vocab"]:
+        """Runs `logits` on all the rows of an array on the host."""
+        return np.asarray(self.logits(self._stages[False][-1].put(hidden), range(len(hidden))))
 
     def warm_up(self) -> None:
         """Compiles every shape of step, by running steps that are all padding."""
@@ -135,10 +147,11 @@ class ModelRunner:
         packed: pk.Sequences,
         features: ImageFeatures | None,
         observer: Observer | None = None,
+        hooks: HookRunner | None = None,
     ) -> tuple[Carry, pk.Sequences]:
         stage = self._stages_for(len(ids))[0]
         ids, packed, features = stage.replicated_args((ids, packed, features))
-        return self.executor.embed(stage, ids, packed, features, observer)
+        return self.executor.embed(stage, ids, packed, features, observer, hooks)
 
     def _restore(self, chunks: Sequence[Chunk], layers: range) -> None:
         """Loads the state, and copies the shared page, of chunks that continue a prefix or a session."""

@@ -131,6 +131,7 @@ class Scheduler:
         def can_continue(chunk: Chunk) -> bool:
             sequence, size = chunk.sequence, self._size.page_size
             is_plain = not sequence.params.keeps_cache and sequence.suspect_until <= chunk.start
+            is_plain &= not chunk.request.hook_set
             is_within_page = 0 < chunk.stop % size < size - 1
             return is_plain and is_within_page and not sequence.remaining and chunk.request.may_run_ahead()
 
@@ -185,7 +186,8 @@ class Scheduler:
 
     def _prefix_of(self, sequence: ScheduledSequence) -> Prefix | None:
         request = sequence.request
-        if request.done or request.needs_logits or self._max_snapshots == 0:  # a trace may replace values
+        # Traces and hooks must see every token, and may replace values.
+        if request.done or request.needs_logits or request.hook_set or self._max_snapshots == 0:
             return None
         return Prefix(request, sequence.params.scope, self._size.page_size, bool(self._max_snapshots))
 

@@ -41,7 +41,7 @@ class ExpertStreamer:
                 padded = np.resize(rows, fitting(token_buckets(len(x)), len(rows)))
                 own = np.resize(weights[rows, picks], (len(padded), 1))
                 out = one_expert(group.program, leaves, np.int32(len(rows)), x[padded], own)
-                total[rows] += np.asarray(out)[: len(rows)]
+                np.add.at(total, rows, np.asarray(out)[: len(rows)])  # a hook may pick an expert twice
                 self.experts_streamed += 1
         return total
 

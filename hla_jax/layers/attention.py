@@ -8,10 +8,12 @@ from hla_jax.config import AttentionConfig
 from hla_jax.layers.batch import ForwardBatch, Projection
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.cost import FLOAT_BYTES, MixerCost, StepShape, Work, attention_bytes_sent
+from hla_jax.layers.derived_points import show_attention
 from hla_jax.layers.hooks import Hooks, no_hooks
 from hla_jax.layers.mixer import Mixer
 from hla_jax.layers.registry import implements
 from hla_jax.layers.weights import weight, weight_if
+from pallas_kernels.cache.reference import rotated_rows
 from pallas_kernels.pages import Pool
 
 
@@ -45,11 +47,16 @@ class Attention(Mixer):
             q = batch.rms_norm(q, self.query_gain, self.eps, config.gain_offset)
             k = batch.rms_norm(k, self.key_gain, self.eps, config.gain_offset)
 
+        if hooks.wants("attention_weights"):
+            frequencies = jnp.array(config.rotary.frequencies, jnp.float32)
+            queries, rows = rotated_rows(q, k, v, frequencies, batch.sequences, scale=config.rotary.scale)
+            show_attention(hooks, batch, queries, batch.all_heads(rows[..., :d]), cache, d**-0.5)
         out, cache = batch.rotary_attention(q, k, v, cache, config.rotary, scale=d**-0.5)
         out = out.reshape(tokens, -1)
         if config.gated:
             out = batch.gated_sum(out, gate.reshape(out.shape))  # out * sigmoid(gate)
-        return batch.linear(out, self.output, jnp.float32, self.output_bias), cache
+        out = hooks.by_head("head_out", out.reshape(tokens, -1, d))
+        return batch.linear(out.reshape(tokens, -1), self.output, jnp.float32, self.output_bias), cache
 
     def describe_cache(self, spec: CacheSpec) -> Pool:
         """Each row of the KV cache is a key followed by its value."""

@@ -17,6 +17,7 @@ from pallas_kernels.cache import cache_rows, rotate_and_cache
 from pallas_kernels.cache.reference import rotated_rows
 from pallas_kernels.channels import join_channels, split_channels
 from pallas_kernels.hyper_connections import Mixing, read_streams, write_streams
+from pallas_kernels.kda.gates import Layout
 from pallas_kernels.matmul import matmuls
 from pallas_kernels.pages import Pool
 from pallas_kernels.residual import add_to_sum, gated_sum
@@ -173,6 +174,11 @@ class ForwardBatch:
     ) -> tuple[Float[Array, "tokens heads value"], pk.KdaState]:
         return pk.gated_kda(inputs, weights, state, self.sequences, backend=self.backend, **options)
 
+    @property
+    def state_layout(self) -> Layout:
+        """Loads and saves recurrent state, for `gates.with_gates`."""
+        return self.sequences
+
     def windows(self, x: Array, history: Array) -> tuple[list[Array], Array]:
         """Returns the inputs of a causal convolution, and its advanced history. See `Sequences.windows`."""
         return self.sequences.windows(x, history)
@@ -238,6 +244,9 @@ class ForwardBatch:
         return x
 
     def all_heads(self, x: Float[Array, "tokens heads width"]) -> Array:
+        return x
+
+    def own_heads(self, x: Float[Array, "tokens heads width"]) -> Array:
         return x
 
     @property

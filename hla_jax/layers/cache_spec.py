@@ -1,5 +1,7 @@
 """The dimensions of the cache, from which each mixer declares its own arrays."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
+from hla_jax.config import IndexerConfig
 from hla_jax.layers.weights import Axis
 from sharding import partition_spec
 
@@ -42,3 +45,9 @@ class CacheSpec:
         shape, names = zip(*(axis if isinstance(axis, tuple) else (axis, None) for axis in axes), strict=True)
         sharding = None if self.stage is None else NamedSharding(self.stage, partition_spec(names))
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def page_multiple(indexers: Sequence[IndexerConfig], on_mesh: bool) -> int:
+    """Returns what a device's part of a page must be a multiple of, to hold whole selection blocks."""
+    groups = [each.blocks.tokens for each in indexers if each.blocks]
+    return math.lcm(*groups, *(each.pool.tokens for each in indexers if each.pool and on_mesh))

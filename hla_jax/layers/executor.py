@@ -1,10 +1,13 @@
 """Dispatches the programs of a forward pass from the host, for the engine and for `Model.__call__`."""
 
+import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
@@ -12,6 +15,7 @@ from jaxtyping import Array, Float
 import pallas_kernels as pk
 from hla_jax.layers import programs
 from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.hook_runner import HookRunner
 from hla_jax.layers.hooks import Patch
 from hla_jax.layers.mixer import Cache
 from hla_jax.layers.programs import (
@@ -63,17 +67,31 @@ class LayerGroup(NamedTuple):
     program: LayersProgram
     jitted: Callable[..., LayerResults]
     first_layer: Any
+    number: int
+    """The value of `first_layer`, on the host."""
+
+    def with_hooks(self, fields: frozenset[str]) -> "LayerGroup":
+        return self._replace(program=dataclasses.replace(self.program, hooked=fields)) if fields else self
+
+    def run(self, arguments: LayerArguments, hooks: HookRunner | None) -> LayerResults:
+        program = self.program
+        if not (hooks and program.hooked):
+            return self.jitted(*arguments)
+        arguments = program.with_scratch(arguments)
+        answer = functools.partial(hooks.answer, program.stage, self.number)
+        carry, caches, recorded = program.cut(arguments)(arguments, answer)
+        return carry, [None] if program.scratch else caches, recorded
 
 
-Dispatch = Callable[[LayerGroup, LayerArguments], LayerResults]
+Dispatch = Callable[[LayerGroup, LayerArguments, HookRunner | None], LayerResults]
 
 
 class Executor:
-    """Runs a `Model`. Its methods only queue work on the devices, unless they are given an observer."""
+    """Runs a `Model`. Its methods only queue work on the devices, unless they get an observer or hooks."""
 
-    def __init__(self, model: Any, scratch: CacheSpec | None = None) -> None:
+    def __init__(self, model: Any, scratch: CacheSpec | None = None, remat: bool = False) -> None:
         """With a `scratch` size, the layers keep no cache, and JAX's transformations can be applied."""
-        self._model, self._scratch = model, scratch
+        self._model, self._scratch, self._remat = model, scratch, remat
         self._programs = model.programs  # the stages refer to it only weakly
         self._layers = [Flattener.of(layer) for layer in model.layers]
         self._port, self._table, self._head = map(
@@ -90,7 +108,12 @@ class Executor:
         sequences: pk.Sequences,
         features: ImageFeatures | None = None,
         observer: Observer | None = None,
+        hooks: HookRunner | None = None,
     ) -> tuple[Carry, pk.Sequences]:
+        if hooks and "embedded" in hooks.fields_in(None):
+            rows = self.embeddings(stage, ids, sequences)
+            rows = jnp.where(features.is_image[:, None], features.rows, rows) if features else rows
+            features = ImageFeatures(hooks.apply(stage, "embedded", rows), ids == ids)
         static = (
             stage,
             self._port.structure,
@@ -104,6 +127,12 @@ class Executor:
         _report(stage, observer, None, recorded)
         return carry, sequences
 
+    def embeddings(
+        self, stage: StageContext, ids: Any, sequences: pk.Sequences
+    ) -> Float[Array, "tokens width"]:
+        lookup, table = programs.jitted(stage, programs.embeddings), self._table.leaves(self._model.embedding)
+        return lookup(stage, self._table.structure, table, ids, sequences)
+
     def run_stage(
         self,
         stage: StageContext,
@@ -113,24 +142,27 @@ class Executor:
         group_size: int = 1,
         observer: Observer | None = None,
         dispatch: Dispatch | None = None,
+        hooks: HookRunner | None = None,
     ) -> Carry:
         """Runs a stage's layers, and replaces their entries of `caches`. `dispatch` may run each group."""
         rows = stage.step_rows(carry.first_bad)
-        for group in self.groups(stage, 1 if observer else group_size, _names(observer)):
+        for group in self.groups(stage, 1 if observer or hooks else group_size, _names(observer)):
+            group = group.with_hooks(hooks.fields_in(group.number)) if hooks else group
             own = slice(group.layers.start, group.layers.stop)
             patch = _patch(stage, observer, group.layers.start, rows)
             weights: list[Leaves] = [self._layers[at].leaves(self._model.layers[at]) for at in group.layers]
             arguments = LayerArguments(weights, caches[own], carry, sequences, group.first_layer, patch)
-            carry, caches[own], recorded = (
-                dispatch(group, arguments) if dispatch else group.jitted(*arguments)
-            )
+            carry, caches[own], recorded = (dispatch or LayerGroup.run)(group, arguments, hooks)
             _report(stage, observer, group.layers.start, recorded)
         return carry
 
-    def final_norm(self, stage: StageContext, carry: Carry, sequences: pk.Sequences) -> StepOutput:
+    def final_norm(
+        self, stage: StageContext, carry: Carry, sequences: pk.Sequences, hooks: HookRunner | None = None
+    ) -> StepOutput:
         port, depth = self._port.leaves(self._model.output_port), self._model.config.depth
         final_norm = programs.jitted(stage, programs.final_norm)
-        return final_norm(stage, self._port.structure, depth, port, carry, sequences)
+        output = final_norm(stage, self._port.structure, depth, port, carry, sequences)
+        return output._replace(hidden=hooks.apply(stage, "final_hidden", output.hidden)) if hooks else output
 
     def logits(
         self, hidden: Float[Array, "tokens width"], rows: Any, used: Any
@@ -148,13 +180,11 @@ class Executor:
     def _new_groups(self, stage: StageContext, size: int, record: frozenset[str]) -> Iterator[LayerGroup]:
         own = self._model.layers_of_stage(stage.index)
         for layers in (own[start : start + size] for start in range(0, len(own), size)):
-            program = LayersProgram(
-                stage, tuple(self._layers[at].structure for at in layers), record, self._scratch
-            )
+            structures = tuple(self._layers[at].structure for at in layers)
+            program = LayersProgram(stage, structures, record, self._scratch, remat=self._remat)
             number = np.int32(self._model.config.first_layer + layers.start)
-            yield LayerGroup(
-                layers, program, program.jitted(), number if self._scratch else stage.put(number)
-            )
+            on_device = number if self._scratch else stage.put(number)
+            yield LayerGroup(layers, program, program.jitted(), on_device, int(number))
 
     def _head_weights(self) -> list[Array]:
         """Returns the head's arrays. One that is tied to the embedding is copied to the last stage."""

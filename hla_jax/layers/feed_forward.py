@@ -79,7 +79,7 @@ class Moe(nnx.Module):
     ) -> tuple[Int[Array, "tokens active"], Float[Array, "tokens active"]]:
         """Returns each token's experts in ascending order, and their weights."""
         # s = sigmoid(router x);  the highest s + router_bias are chosen, with weight = scale * s / sum(s)
-        config, logits = self.config, batch.linear(x, self.router, jnp.float32)
+        config, logits = self.config, hooks("router_logits", batch.linear(x, self.router, jnp.float32))
         rule = RoutingRule(
             config.active,
             config.softmax,
@@ -93,7 +93,7 @@ class Moe(nnx.Module):
         # One operator does all that, so it runs again from a value that a hook has replaced.
         if (ranking := hooks("expert_scores", routing.ranking)) is not routing.ranking:
             routing = route(ranking=ranking)
-        if (ids := hooks("expert_ids", routing.experts)) is not routing.experts:
+        if (ids := hooks.choice("expert_ids", routing.experts, config.experts)) is not routing.experts:
             routing = route(experts=ids)
         return ids, hooks("expert_weights", routing.weights)
 

@@ -5,17 +5,37 @@ JAX traces the layer, so a point that nobody uses adds nothing to the compiled p
 The engine reads some points itself: see `_MUST_BE_FINITE` and `expert_ids` in programs.py.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
-
-Hooks = Callable[[str, Array], Array]
+from jaxtyping import Array, Bool, Int, Shaped
 
 
-def no_hooks(name: str, value: Array) -> Array:
-    return value
+class Hooks:
+    """The hook points of one layer. This base class leaves every value as it is."""
+
+    def __call__(self, name: str, value: Shaped[Array, "tokens *row"]) -> Array:
+        return value
+
+    def by_head(self, name: str, value: Shaped[Array, "tokens heads *row"]) -> Array:
+        """Passes a value of which a device of a mesh has only its own heads."""
+        return self(name, value)
+
+    def choice(self, name: str, ids: Int[Array, "tokens picks"], count: int) -> Array:
+        """Passes ids from 0 to below `count`, so that a replacement can be checked."""
+        return self(name, ids)
+
+    def wants(self, name: str) -> bool:
+        """Whether a user has hooked a point. Layers ask before they compute what a fused operator hides."""
+        return False
+
+    def on_host(self, request: Hashable, results: Sequence[Array], *arrays: Array) -> list[Array]:
+        """Has the host work out a point that `wants`, from whole arrays. See derived_points.py."""
+        raise NotImplementedError
+
+
+no_hooks = Hooks()
 
 
 class Patch(NamedTuple):
@@ -26,7 +46,7 @@ class Patch(NamedTuple):
     """Which rows are replaced. The others belong to other requests."""
 
 
-class Recorder:
+class Recorder(Hooks):
     """Hooks that keep the value at every point, and apply a patch."""
 
     def __init__(self, patch: Patch | None = None) -> None:

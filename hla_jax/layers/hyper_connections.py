@@ -27,6 +27,9 @@ class HyperEnds(nnx.Module):
     def tokens_first(self, sums: Streams) -> Streams:
         return sums
 
+    def with_running_sum(self, stream: ResidualStream, hidden: Streams) -> ResidualStream:
+        return stream._replace(sums=hidden)
+
     def read(self, stream: ResidualStream, batch: ForwardBatch) -> tuple[Float[Array, "tokens width"], None]:
         mean = ordered_sum(stream.sums, 1)[:, 0] / self.streams
         return batch.rms_norm(mean, self.gain, self.eps, dtype=batch.dtype), None

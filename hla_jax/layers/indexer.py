@@ -12,6 +12,7 @@ from hla_jax.config import IndexerConfig, KeyPoolConfig
 from hla_jax.layers import blocks
 from hla_jax.layers.batch import ForwardBatch, Projection
 from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.derived_points import hooked_selection, show_index_scores
 from hla_jax.layers.hooks import Hooks, no_hooks
 from hla_jax.layers.weights import operand, weight
 from pallas_kernels.arithmetic import ordered_sum
@@ -51,6 +52,9 @@ class Indexer(nnx.Module):
         config, (keys, unfinished, summaries) = self.config, cache
         pooling, top_k = pk.Pooling(config.tokens_per_key, page_size), config.top_k // config.tokens_per_key
 
+        if is_distilled := hooks.wants("index_queries"):  # by the indexer's loss, which trains nothing else
+            x, c_q = lax.stop_gradient((x, c_q))
+
         # kI = LayerNorm(wk x);  w = weights_proj x. A constant factor on w cannot change the selection.
         matrices = self.key, self.head_weights, *([self.pool_gate] if config.pool else [])
         k, w, *gate = batch.linears(x, *(Projection(matrix, jnp.float32) for matrix in matrices))
@@ -58,8 +62,8 @@ class Indexer(nnx.Module):
         if config.pool:
             group, unfinished = batch.windows(jnp.concatenate([k, *gate], axis=-1), unfinished)
             k = self._pooled(group)
-        w = hooks("index_weights", w)
-        keys = batch.write_rows(keys, hooks("index_keys", k), pooling)
+        w, k = hooks("index_weights", w), hooks("index_keys", k)
+        keys = batch.write_rows(keys, k, pooling)
 
         # qI = wq_b c_q;  the top-k of I(t, s) = sum over heads of w(t) max(0, qI(t) kI(s))
         if config.blocks:
@@ -67,10 +71,14 @@ class Indexer(nnx.Module):
             ids, summaries = blocks.select(config, q, w, keys, summaries, batch)
         else:
             ids, q = batch.project_and_select(c_q, self.query, w, keys, top_k, pooling)
+        if is_distilled:  # selection has stopped the queries' gradient
+            q = batch.linear(c_q, self.query).reshape(q.shape)
         hooks("index_queries", q)  # read-only, since one kernel may both project and select
+        if hooks.wants("index_scores"):
+            show_index_scores(hooks, batch, q, w, k, keys, config.tokens_per_key)
         if config.pool and not (config.blocks and config.blocks.attended_whole):
             ids = _tokens_of(ids, batch.positions(len(x)), config.pool, config.most_selected)
-        return hooks("index_ids", ids), IndexCache(keys, unfinished, summaries)
+        return hooked_selection(hooks, batch, ids), IndexCache(keys, unfinished, summaries)
 
     def describe_cache(self, spec: CacheSpec) -> IndexCache:
         config, width = self.config, self.config.head_width

@@ -12,6 +12,7 @@ from hla_jax.config import KdaConfig
 from hla_jax.layers.batch import ForwardBatch, Projection
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.cost import FLOAT_BYTES, MixerCost, StepShape, Work, ring_share
+from hla_jax.layers.derived_points import hooked_kda
 from hla_jax.layers.hooks import Hooks, no_hooks
 from hla_jax.layers.mixer import Mixer
 from hla_jax.layers.registry import implements
@@ -62,7 +63,8 @@ class Kda(Mixer):
         if not config.full_rank_gate:
             gate = batch.linear(gate, self.gate_up)
         q, k = q.reshape(tokens, -1, config.key_width), k.reshape(tokens, -1, config.key_width)
-        v, z = v.reshape(tokens, -1, config.value_width), hooks("decay_logits", z.reshape(*beta.shape, -1))
+        v, z = v.reshape(tokens, -1, config.value_width), z.reshape(*beta.shape, -1)
+        z = hooks.by_head("decay_logits", z)
 
         # One operator does the rest, per head. pallas_kernels/kda/gates.py and reference.py spell it out:
         #   q, k, v = SiLU(convolution(q, k, v)), with q and k then normalised
@@ -70,7 +72,7 @@ class Kda(Mixer):
         #       or without a bound, -exp(A_log) * softplus(z + dt_bias)
         #   S = diag(exp(g)) S;  S += sigmoid(beta) k (v - S^T k)^T
         #   out = RMSNorm(S^T q; o_norm) * sigmoid(gate)
-        out, cache = batch.gated_kda(
+        out, cache = hooked_kda(batch, hooks)(
             pk.KdaInputs(q, k, v, z, beta, gate.reshape(v.shape)),
             pk.KdaWeights(*map(operand, (self.taps, self.log_rate, self.decay_bias, self.gain))),
             cache,
@@ -78,6 +80,7 @@ class Kda(Mixer):
             silu_gate=config.silu_gate,
             eps=self.eps,
         )
+        out = hooks.by_head("head_out", out)
         return batch.linear(out.reshape(tokens, -1), self.output, jnp.float32), cache
 
     def describe_cache(self, spec: CacheSpec) -> pk.KdaState:

@@ -10,6 +10,7 @@ from hla_jax.config import LatentAttentionConfig
 from hla_jax.layers.batch import ForwardBatch, Projection
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.cost import FLOAT_BYTES, MixerCost, StepShape, Work, attention_bytes_sent, ring_share
+from hla_jax.layers.derived_points import hooked_selection, show_attention
 from hla_jax.layers.hooks import Hooks, no_hooks
 from hla_jax.layers.indexer import IndexCache, Indexer
 from hla_jax.layers.mixer import Mixer
@@ -81,14 +82,18 @@ class LatentAttention(Mixer):
         rows = hooks("kv_rows", batch.join_channels(c, r)[:, None])
 
         selected, block = batch.shared_selection if config.reuses_selection else None, 1
+        if selected is not None and hooks.wants("index_ids"):
+            selected = hooked_selection(hooks, batch, selected)
         if config.indexer and index:
             selected, index = self.indexer(x, c_q, index, latents.shape[1], batch, hooks)
-            block = config.indexer.attended_block
+            block = 1 if hooks.wants("index_ids") else config.indexer.attended_block
             if config.indexer.shared:
                 batch.shared_selection = selected
 
         # score = (qN kN + qR r) * scale, where qN kN = (key_up qN) c, and v = value_up c
-        q = hooks("queries", batch.join_channels(batch.linear(q_nope, self.key_up), q_rope))
+        q = hooks.by_head("queries", batch.join_channels(batch.linear(q_nope, self.key_up), q_rope))
+        if hooks.wants("attention_weights"):
+            show_attention(hooks, batch, q, rows, latents, config.scale, selected)
         mixed, latents = batch.paged_attention(
             q,
             rows,
@@ -103,7 +108,8 @@ class LatentAttention(Mixer):
         # out = o_proj (out * sigmoid(g_proj x))
         if config.gated:
             out = batch.gated_sum(out, gate[0])
-        return batch.linear(out, self.output, jnp.float32), LatentCache(latents, index)
+        out = hooks.by_head("head_out", out.reshape(tokens, -1, config.value_width))
+        return batch.linear(out.reshape(tokens, -1), self.output, jnp.float32), LatentCache(latents, index)
 
     def describe_cache(self, spec: CacheSpec) -> LatentCache:
         row = self.config.latent_rank + self.config.shared_key_width

@@ -90,6 +90,10 @@ class MeshBatch(ForwardBatch):
     def gated_kda(self, *arrays: Any, **options: Any) -> tuple[Array, pk.KdaState]:
         return recurrence.gated_kda(self.shard, *arrays, backend=self.backend, **options)
 
+    @property
+    def state_layout(self) -> SequenceShard:
+        return self.shard
+
     def windows(self, x: Array, history: Array) -> tuple[list[Array], Array]:
         return self.shard.windows(x, history)
 
@@ -115,6 +119,9 @@ class MeshBatch(ForwardBatch):
 
     def all_heads(self, x: Array) -> Array:
         return collectives.all_gather(x, _HEADS, 1)
+
+    def own_heads(self, x: Array) -> Array:
+        return collectives.local_shard(x, _HEADS, 1)
 
     @property
     def all_sequences(self) -> pk.Sequences:

@@ -1,27 +1,27 @@
 """The whole model, as a Flax NNX module."""
 
 import dataclasses
-import math
 import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-import pallas_kernels as pk
 from hla_jax.config import ModelConfig
-from hla_jax.errors import ConfigError, PromptError
-from hla_jax.forks import require_unforked
 from hla_jax.layers import program_cache
-from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.cache_spec import CacheSpec, page_multiple
 from hla_jax.layers.executor import Executor
+from hla_jax.layers.forward_pass import ForwardPass, ImagePatches
+from hla_jax.layers.hook_points import checked_hooks
 from hla_jax.layers.layer import Layer
 from hla_jax.layers.residuals import output_port
 from hla_jax.layers.stage import StageContext
+from hla_jax.layers.user_hooks import HookFunction, HookScope, with_added_hooks
 from hla_jax.layers.vision import Tower
 from hla_jax.layers.weights import weight
 from pallas_kernels.backends import row_multiple
@@ -36,6 +36,7 @@ class Model(nnx.Module):
         self.config, self.backend, self.dtype = config, backend, jnp.dtype(dtype).name
         self.mesh: DeviceMesh | None = None
         self.programs = program_cache.shared_by(config, backend, self.dtype)
+        self.hook_scope = HookScope.owned_by(self)
         table = (config.vocab_size, "vocab"), (config.width, "embed")
         self.embedding = weight(*table)
         self.layers = nnx.List(Layer(layer, config) for layer in config.layers)
@@ -45,25 +46,54 @@ class Model(nnx.Module):
         if config.vision:
             self.vision = Tower(config.vision, config.width)
 
-    def __call__(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens vocab"]:
-        """Computes the logits of text, without a cache. Under `jit`, an id out of range gives NaN."""
-        require_unforked()
-        if isinstance(self.layers[0].mixer_port.gain.get_value(), jax.ShapeDtypeStruct):
-            raise ConfigError("this model's layers are not in memory; with stream=True, use llm.logits")
-        ids, stages = self._checked(ids), self.stage_contexts(split=True)
-        (batch, tokens), stage = ids.shape, stages[0]
-        sequences = pk.Sequences.whole(batch, tokens)
-        page_size = self.page_tokens(stage.own_rows(tokens - 1) + 1)
-        executor = Executor(self, scratch=CacheSpec(batch, batch, page_size, self.dtype))
-        rows = jnp.pad(ids.ravel(), (0, -ids.size % (self.mesh.parts("experts") if self.mesh else 1)))
+    def __call__(
+        self,
+        ids: Int[Array, "batch tokens"] | None = None,
+        *,
+        embeddings: Float[Array, "batch tokens width"] | None = None,
+        segment_ids: Int[Array, "batch tokens"] | None = None,
+        max_segments: int | None = None,
+        images: Sequence[ImagePatches] = (),
+        remat: bool = False,
+    ) -> Float[Array, "batch tokens vocab"]:
+        """Computes logits without a cache. Under `jit`, an id out of range gives NaN.
 
-        carry, _ = executor.embed(stage, rows, sequences)
-        for previous, stage in zip([stages[0], *stages], stages, strict=False):
-            carry = executor.run_stage(
-                stage, stage.receive(carry, previous), [None] * len(self.layers), sequences
-            )
-        hidden = executor.final_norm(stage, carry, sequences).hidden
-        return executor.logits(hidden, None, np.int32(ids.size))[: ids.size].reshape(batch, tokens, -1)
+        embeddings: the first layer's input, in place of `ids`.
+        segment_ids: packs several sequences into a row. One starts wherever the id changes.
+        max_segments: the most sequences in a row. It is needed if `segment_ids` is traced.
+        images: from `LLM.model_inputs`. Their features replace the embeddings of their tokens.
+        remat: whether a backward pass computes each layer's activations again, so that they are not kept.
+        """
+        forward = ForwardPass(self, ids, embeddings, segment_ids, max_segments, remat)
+        return forward.logits(forward.hidden(images))
+
+    def hidden_states(
+        self,
+        ids: Int[Array, "batch tokens"] | None = None,
+        *,
+        embeddings: Float[Array, "batch tokens width"] | None = None,
+        segment_ids: Int[Array, "batch tokens"] | None = None,
+        max_segments: int | None = None,
+        images: Sequence[ImagePatches] = (),
+        remat: bool = False,
+    ) -> Float[Array, "batch tokens width"]:
+        """Runs the model as a call does, but stops at the head's input."""
+        forward = ForwardPass(self, ids, embeddings, segment_ids, max_segments, remat)
+        return forward.packed.unflatten(forward.hidden(images))
+
+    def embed(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens width"]:
+        """Looks up the float32 embeddings of `ids`."""
+        forward = ForwardPass(self, ids)
+        return forward.packed.unflatten(forward.embeddings())
+
+    def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
+        """Applies the head to `hidden_states`, or to some of them. No hook runs."""
+        rows = hidden.reshape(-1, hidden.shape[-1]).astype(self.dtype)
+        return Executor(self).logits(rows, None, np.int32(len(rows))).reshape(*hidden.shape[:-1], -1)
+
+    def hooks(self, functions: Mapping[str, HookFunction]) -> AbstractContextManager[None]:
+        """Runs functions at hook points, in this thread's calls inside a `with` block. See `LLM.hooks`."""
+        return with_added_hooks(self, checked_hooks(self.config, functions))
 
     @property
     def output_matrix(self) -> nnx.Param:
@@ -97,21 +127,8 @@ class Model(nnx.Module):
         pairs = zip(self.layers, self.stages, strict=True)
         return [layer.mixer.describe_cache(specs[stage]) for layer, stage in pairs]
 
-    def _checked(self, ids: Array) -> Array:
-        try:
-            given = ids if isinstance(ids, jax.core.Tracer) else np.asarray(ids)
-        except ValueError:
-            raise PromptError("ids must be integers [batch, tokens], with rows of one length") from None
-        if given.ndim != 2 or given.size == 0 or given.dtype.kind not in "iu":
-            raise PromptError(f"ids must be integers [batch, tokens], not {given.dtype} {list(given.shape)}")
-        size = self.config.vocab_size
-        if isinstance(given, np.ndarray) and (outside := given[(given < 0) | (given >= size)]).size:
-            raise PromptError(f"token id {outside[0]} is outside the vocabulary of {size}")
-        return jnp.asarray(given, jnp.int32)
-
 
 def page_tokens(config: ModelConfig, on_each_device: int, mesh: Degrees | None) -> int:
     """Counts the tokens in one page, rounded up to whole selection blocks on each device of the mesh."""
-    groups = [each.blocks.tokens for each in config.indexers if each.blocks]
-    groups += [each.pool.tokens for each in config.indexers if each.pool and mesh]
-    return (on_each_device + -on_each_device % math.lcm(*groups)) * (mesh.parts("tokens") if mesh else 1)
+    multiple = page_multiple(config.indexers, on_mesh=mesh is not None)
+    return (on_each_device + -on_each_device % multiple) * (mesh.parts("tokens") if mesh else 1)

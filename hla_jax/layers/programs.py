@@ -5,6 +5,7 @@ in as a static structure and flat leaves, which costs far less on each call than
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +16,13 @@ from jaxtyping import Array, Bool, Float, Int
 import pallas_kernels as pk
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.hook_calls import HostHooks
 from hla_jax.layers.hooks import Patch, Recorder
+from hla_jax.layers.host_calls import CutProgram
 from hla_jax.layers.layer import run_layers
 from hla_jax.layers.mesh_batch import MeshBatch
 from hla_jax.layers.mixer import Cache
+from hla_jax.layers.remat import rematerialised
 from hla_jax.layers.stage import PER_DEVICE, REPLICATED, StageContext
 from hla_jax.layers.stream import ResidualStream
 from pallas_kernels.residual import finite_rows
@@ -97,6 +101,31 @@ def embed(
     return carry, sequences, recorded
 
 
+def embeddings(
+    stage: StageContext, structure: Any, table: Leaves, ids: Int[Array, " tokens"], sequences: pk.Sequences
+) -> Float[Array, "tokens width"]:
+    """Looks up embeddings as `embed` does, but gives all of them to every device."""
+
+    def on_device(table: Leaves, ids: Array, sequences: pk.Sequences) -> Array:
+        batch = stage.batch(sequences, stage.own_rows(len(ids)))
+        return batch.all_tokens(batch.embed(jax.tree.unflatten(structure, table), batch.own_tokens(ids)))
+
+    in_specs = stage.weight_specs(jax.tree.unflatten(structure, table)), REPLICATED, REPLICATED
+    return stage.shard_map(on_device, in_specs, REPLICATED)(table, ids, sequences)
+
+
+def tower(
+    stage: StageContext, structure: Any, weights: Leaves, pixels: Array, grid: Int[Array, "3"]
+) -> Float[Array, "tokens width"]:
+    """Runs the whole vision tower on one image, on every device."""
+
+    def on_device(weights: Leaves, pixels: Array, grid: Array) -> Array:
+        batch = ForwardBatch.of_rows(grid.prod(), stage.backend, stage.dtype)
+        return jax.tree.unflatten(structure, weights)(pixels, grid, batch)
+
+    return stage.shard_map(on_device, REPLICATED, REPLICATED)(weights, pixels, grid)
+
+
 class LayerArguments(NamedTuple):
     weights: list[Leaves]
     caches: list[Cache]
@@ -107,17 +136,22 @@ class LayerArguments(NamedTuple):
 
 
 LayerResults = tuple[Carry, list[Cache], Recorded]
+BatchWrapper = Callable[[ForwardBatch], ForwardBatch]
+_DONATED = LayerArguments._make((False, True, True, False, False, False))  # the caches and the carry
 
 
 @dataclasses.dataclass(frozen=True)
 class LayersProgram:
-    """Runs consecutive layers of these structures. Only a program of one layer can record or patch."""
+    """Runs consecutive layers of these structures. Only a program of one layer can have hooks."""
 
     stage: StageContext
     structures: tuple[Any, ...]
     record: frozenset[str] = frozenset()
     scratch: CacheSpec | None = None
     """If given, the layers start from an empty cache of this size, which is not returned."""
+    hooked: frozenset[str] = frozenset()
+    """The points at which a user's hooks run. A program that has any must be `cut`."""
+    remat: bool = False
 
     def jitted(self) -> Callable[..., LayerResults]:
         return self.stage.programs.get(LayersProgram._jitted, self)
@@ -126,21 +160,37 @@ class LayersProgram:
         """With a cache, it consumes the cache and the carry. Without one, it can be differentiated."""
 
         def layers(*given: Any) -> LayerResults:
-            arguments = LayerArguments(*given)
-            if self.scratch:
-                empty = [
-                    layer.mixer.describe_cache(self.scratch) for layer in self.modules(arguments.weights)
-                ]
-                arguments = arguments._replace(caches=jax.tree.map(jnp.zeros_like, empty))
+            arguments = self.with_scratch(LayerArguments(*given))
             carry, caches, recorded = self.stage.shard_map(self.on_device, *self.specs(arguments))(arguments)
             return carry, [None] * len(caches) if self.scratch else caches, recorded
 
-        return jax.jit(layers, donate_argnums=() if self.scratch else (1, 2))
+        run = rematerialised(layers) if self.remat else layers
+        return jax.jit(run, donate_argnums=() if self.scratch else (1, 2))
 
-    def on_device(self, arguments: LayerArguments, batch: ForwardBatch | None = None) -> LayerResults:
+    def with_scratch(self, arguments: LayerArguments) -> LayerArguments:
+        if not self.scratch:
+            return arguments
+        empty = [layer.mixer.describe_cache(self.scratch) for layer in self.modules(arguments.weights)]
+        return arguments._replace(caches=jax.tree.map(jnp.zeros_like, empty))
+
+    def cut(self, arguments: LayerArguments, wrap: BatchWrapper | None = None) -> CutProgram:
+        """Returns the program in pieces, between which the host answers its hooks and its `wrap`ped batch."""
+        leaves, structure = jax.tree.flatten(arguments)
+        shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        return self.stage.programs.get(LayersProgram._cut, self, structure, shapes, wrap)
+
+    def _cut(self, structure: Any, shapes: tuple[Any, ...], wrap: BatchWrapper | None) -> CutProgram:
+        arguments = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*shape) for shape in shapes])
+        on_device, donated = functools.partial(self.on_device, wrap=wrap), None if self.scratch else _DONATED
+        transform = [rematerialised] * self.remat
+        return CutProgram(self.stage, on_device, self.specs(arguments), arguments, donated, *transform)
+
+    def on_device(self, arguments: LayerArguments, wrap: BatchWrapper | None = None) -> LayerResults:
         weights, caches, carry, sequences, first_layer, patch = arguments
-        layers, batch = self.modules(weights), batch or self.stage.batch(sequences, len(carry.first_bad))
-        batch.shared_selection, recorders = carry.shared_selection, [Recorder(patch) for _ in layers]
+        layers, batch = self.modules(weights), self.stage.batch(sequences, len(carry.first_bad))
+        batch = wrap(batch) if wrap else batch
+        batch.shared_selection = carry.shared_selection
+        recorders = [HostHooks(self.hooked, batch, patch) for _ in layers]
         stream, caches = run_layers(
             layers, ResidualStream(carry.sums, 2 * first_layer), caches, batch, recorders
         )
@@ -212,11 +262,17 @@ def lm_head(
     )
 
 
-_STATIC_ARGUMENTS: dict[Callable[..., Any], int] = {embed: 5, final_norm: 3, lm_head: 2}
+_STATIC_ARGUMENTS: dict[Callable[..., Any], int] = {
+    embed: 5,
+    embeddings: 2,
+    tower: 2,
+    final_norm: 3,
+    lm_head: 2,
+}
 
 
 def jitted(stage: StageContext, program: Callable[..., Any]) -> Any:
-    """Returns the model's jitted `embed`, `final_norm` or `lm_head`."""
+    """Returns the model's jitted form of one of the functions above."""
     return stage.programs.jit(program, _STATIC_ARGUMENTS[program])
 
 

@@ -11,12 +11,14 @@ import jax
 
 from hla_jax.cache.tiers.disk_pages import LostPages
 from hla_jax.checkpoint.saving import raise_everywhere
+from hla_jax.engine import hooking
 from hla_jax.engine.completion import Completion
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.requests import Generation
 from hla_jax.engine.sampling_params import ChatOptions, SingleOptions
 from hla_jax.errors import CheckpointError, ConfigError, HlaError, PromptError, brief
 from hla_jax.forks import require_unforked
+from hla_jax.layers.user_hooks import NO_HOOKS, HookSet
 from hla_jax.prompts.inputs import Prompt, Tokens
 from hla_jax.prompts.tokenizer import Messages, Thinking, Tools
 from hla_jax.sessions import archive, history, transfer
@@ -69,7 +71,7 @@ class Session:
     def append(self, prompt: Prompt, images: Images = ()) -> Self:
         """Adds text or ids, and computes them now. Each piece of text is tokenised by itself."""
         with self._lock:
-            self._compute(self._followed_by(prompt, images))
+            self._compute(self._followed_by(prompt, images), self._engine.hooks)
         return self
 
     @overload
@@ -164,7 +166,7 @@ class Session:
         file = archive.file_at(path)
         with self._lock:
             for is_last_try in (False, True):
-                self._compute(self.state.context)
+                self._compute(self.state.context, NO_HOOKS)  # a file cannot say which hooks made it
                 try:
                     return self._write(file)
                 except LostPages as loss:
@@ -202,9 +204,11 @@ class Session:
             prompts.read_piece(prompt, images, not now.context.ids, now.context.ids), prompts
         )
 
-    def _compute(self, context: Tokens) -> None:
+    def _compute(self, context: Tokens, hooks: HookSet) -> None:
         self._engine.weights_version()  # drops a cache of earlier weights
-        cache = self._engine.run_from(self.state.cache, self.state.prefill(context), keep=True)
+        state = self.state.under(hooks)
+        hooking.bind([request := state.prefill(context)], hooks)
+        cache = self._engine.run_from(state.cache, request, keep=True)
         self.state = self.state._replace(context=context, cache=cache)
 
     def _sample(self, requests: Sequence[Generation]) -> tuple[SessionState, list[Completion]]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from hla_jax.cache.session_cache import SessionCache
 from hla_jax.engine.requests import Prefill, Request
+from hla_jax.layers.user_hooks import HookSet
 from hla_jax.prompts.inputs import PromptReader, Span, Tokens
 from hla_jax.sessions.history import History
 
@@ -21,6 +22,10 @@ class SessionState(NamedTuple):
         ids, spans = self.context
         prompts.require_length(len(ids) + len(piece.ids))
         return Tokens(ids + piece.ids, [*spans, *(Span(len(ids) + at, each) for at, each in piece.images)])
+
+    def under(self, hooks: HookSet) -> "SessionState":
+        """Drops a cache that was computed under other hooks."""
+        return self if self.cache and self.cache.serves(hooks) else self._replace(cache=None)
 
     def cache_for(self, context: Tokens) -> SessionCache | None:
         """Returns the session's cache if `context` extends its tokens, with the same images among them.
