@@ -3,12 +3,14 @@
 import json
 from pydoc_data import topics
 
+import numpy as np
 import pytest
 
 import hla_jax
 from hla_jax import evaluation
 from hla_jax.checkpoint.quantising import quantize
 
+from support.checkpoints import within
 from support.schemas import SCHEMAS, validate
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimized]
@@ -84,3 +86,17 @@ def test_perplexity_in_w8a8_is_within_two_percent(llm, tmp_path):
     rounded = hla_jax.load(tmp_path / "w8a8", "bfloat16", engine=engine, activations="int8", progress=False)
     exact, found = (evaluation.perplexity(each, text).metrics["perplexity"] for each in (llm, rounded))
     assert found != exact and found == pytest.approx(exact, rel=0.02)
+
+
+def test_attention_weights_and_the_logit_lens_equal_those_of_transformers(llm):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        NAME, dtype=torch.float32, attn_implementation="eager"
+    )
+    ids = llm.tokenizer.encode_chat(CONVERSATIONS[-1])
+    with torch.no_grad():
+        theirs = model(torch.tensor([ids]), output_attentions=True, output_hidden_states=True)
+        lens = model.lm_head(model.model.norm(torch.cat(theirs.hidden_states[1:-1])[:, -1:]))
+    ours = llm.capture(ids, "layers.*.attention_weights")
+    within(np.stack(list(ours.values())), torch.cat(theirs.attentions).transpose(1, 2).numpy(), 1e-4)
+    within(llm.logit_lens(ids, positions=-1)[:-1], lens.numpy(), 1e-3)

@@ -46,11 +46,12 @@ class Equations:
             for name, values in _dequantised(read_tensors(folder))
         }
 
-    def __call__(self, ids):
-        """Results under the names of the golden files."""
-        self.results = {}
-        running, bank = self.tensors["embed_tokens"][ids], []
+    def __call__(self, ids, edits=None):
+        """Results under the names of the golden files and of hook points. `edits` change the latter."""
+        self.results, self.edits = {}, edits or {}
+        running, bank = self.at("embedded", self.tensors["embed_tokens"][ids]), []
         block = self.config.get("attn_res_block_size")
+        head = "embed_tokens" if self.config.get("tie_word_embeddings") else "lm_head"
         for index in range(self.config["num_hidden_layers"]):
             at = f"layers.{index}."
             x = self.rms(self.mix([*bank, running], at + "self_attention_res"), at + "input_layernorm")
@@ -61,10 +62,17 @@ class Equations:
             x = self.rms(self.mix([*bank, running], at + "mlp_res"), at + "post_attention_layernorm")
             is_dense = at + "mlp.up_proj" in self.tensors
             running = running + (self.mlp(x, at + "mlp.") if is_dense else self.moe(x, at))
-            self.results[at + "hidden"] = running
-        hidden = self.rms(self.mix([*bank, running], "output_attn_res"), "norm")
-        head = "embed_tokens" if self.config.get("tie_word_embeddings") else "lm_head"
-        return self.results | {"final_hidden": hidden, "logits": self.linear(hidden, head)}
+            running = self.at(at + "hidden", running)
+            self.at(at + "lens", self.linear(self.final_norm([*bank, running]), head))
+        self.at("logits", self.linear(self.at("final_hidden", self.final_norm([*bank, running])), head))
+        return self.results
+
+    def final_norm(self, vectors):
+        return self.rms(self.mix(vectors, "output_attn_res"), "norm")
+
+    def at(self, name, value):
+        self.results[name] = self.edits[name](value) if name in self.edits else value
+        return self.results[name]
 
     def linear(self, x, *names):
         for name in names:
@@ -95,17 +103,23 @@ class Equations:
         q, k = (a / np.sqrt(np.sum(a * a, axis=-1, keepdims=True) + 1e-6) for a in (q, k))
         z = (self.linear(x, at + "f_a_proj", at + "f_b_proj") + self.tensors[at + "dt_bias"]).reshape(q.shape)
         rate, bound = np.exp(self.tensors[at + "A_log"].ravel()[:heads, None]), linear.get("gate_lower_bound")
-        decay = np.exp(bound * sigmoid(rate * z) if bound else -rate * np.logaddexp(0, z))
-        beta = sigmoid(self.linear(x, at + "b_proj"))
+        layer, states = at.removesuffix("self_attn."), []
+        decay = np.exp(
+            self.at(layer + "log_decay", bound * sigmoid(rate * z) if bound else -rate * np.logaddexp(0, z))
+        )
+        beta = self.at(layer + "beta", sigmoid(self.linear(x, at + "b_proj")))
         state, out = np.zeros((heads, width, width)), np.zeros_like(v)
         for t in range(len(x)):
             state = decay[t][..., None] * state
             error = v[t] - np.einsum("hkv,hk->hv", state, k[t])
             state = state + np.einsum("h,hk,hv->hkv", beta[t], k[t], error)
             out[t] = np.einsum("hkv,hk->hv", state, q[t]) / np.sqrt(width)
+            states.append(state := self.at(f"{layer}kda_state.{t}", state))
+        self.at(layer + "kda_state", np.stack(states))
         gates = ["g_proj"] if linear.get("use_full_rank_gate") else ["g_a_proj", "g_b_proj"]
         gate = sigmoid(self.linear(x, *(at + name for name in gates)))
-        return self.linear(self.rms(out, at + "o_norm").reshape(gate.shape) * gate, at + "o_proj")
+        out = self.at(layer + "head_out", self.rms(out, at + "o_norm") * gate.reshape(out.shape))
+        return self.linear(out.reshape(gate.shape), at + "o_proj")
 
     def mla(self, x, layer):
         at, config = layer + "self_attn.", self.config
@@ -121,13 +135,16 @@ class Equations:
         scores = np.einsum("thd,shd->hts", q[..., :own], k) + np.einsum("thd,sd->hts", q[..., own:], shared)
         visible = np.tri(len(x), dtype=bool)
         if at + "indexer.wk" in self.tensors:
-            ids = self.results[layer + "index_ids"] = self.select(x, query_latent, at + "indexer.")
+            ids = self.at(layer + "index_ids", self.select(x, query_latent, at + "indexer."))
             visible = (ids[..., None] == np.arange(len(x))).any(axis=1)
         shares = softmax(np.where(visible, scores / np.sqrt(q.shape[-1]), -np.inf))
+        self.at(layer + "attention_weights", shares.swapaxes(0, 1))
         out = np.einsum("hts,shd->thd", shares, v).reshape(len(x), -1)
         if config.get("mla_use_output_gate"):
             out = out * sigmoid(self.linear(x, at + "g_proj"))
-        return self.linear(out, at + "o_proj")
+        return self.linear(
+            self.at(layer + "head_out", out.reshape(by_head)).reshape(out.shape), at + "o_proj"
+        )
 
     def select(self, x, query_latent, at):
         key = self.linear(x, at + "wk")
@@ -135,6 +152,8 @@ class Equations:
         key = key + self.tensors[at + "k_norm.bias"]
         q = self.linear(query_latent, at + "wq_b").reshape(len(x), -1, key.shape[1])
         scores = np.einsum("tj,tjs->ts", self.linear(x, at + "weights_proj"), np.maximum(0, q @ key.T))
+        scaled = np.where(np.tri(len(x)), scores / np.sqrt(q[0].size), -np.inf)
+        self.at(at.replace("self_attn.indexer.", "index_scores"), scaled)
         ids = np.full((len(x), self.config["dsa_config"]["index_topk"]), -1)
         for t in range(len(x)):
             best = np.argsort(-scores[t, : t + 1], kind="stable")[: ids.shape[1]]
@@ -152,10 +171,10 @@ class Equations:
 
     def moe(self, x, layer):
         at, config = layer + "block_sparse_moe.", self.config
-        scores = sigmoid(self.linear(x, at + "gate"))
+        scores = sigmoid(self.at(layer + "router_logits", self.linear(x, at + "gate")))
         preference = scores + self.tensors[at + "gate.e_score_correction_bias"]
         ids = np.sort(np.argsort(-preference, axis=1)[:, : config["num_experts_per_token"]], axis=1)
-        self.results[layer + "expert_ids"] = ids
+        ids = self.at(layer + "expert_ids", ids)
         shares = np.take_along_axis(scores, ids, axis=1)
         if config.get("moe_renormalize", True):
             shares = shares / shares.sum(axis=1, keepdims=True)
