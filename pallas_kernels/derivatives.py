@@ -11,6 +11,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
@@ -19,6 +21,10 @@ from jaxtyping import Array, PyTree
 def only(wanted: PyTree[bool], tree: PyTree) -> PyTree:
     """Replaces the leaves that are not `wanted` with None."""
     return jax.tree.map(lambda keep, leaf: leaf if keep else None, wanted, tree)
+
+
+def only_floats(tree: PyTree) -> PyTree:
+    return only(jax.tree.map(_is_float, tree), tree)
 
 
 def any_wanted(wanted: PyTree[bool]) -> bool:
@@ -109,32 +115,31 @@ def tangents_with_backward(
     definition: Callable[..., Any],
     backward: Callable[..., tuple[Any, ...]],
     inputs: tuple[Any, ...],
-    wanted: PyTree[bool],
-    tangents: PyTree,
+    tangents: tuple[Any, ...],
     outputs: PyTree,
-    reads_outputs: bool,
-) -> list[Array]:
-    """Returns the tangents of the floats among `outputs`, such that reverse mode calls `backward`.
+    kept: PyTree,
+) -> PyTree:
+    """Returns the tangents of `outputs` for a `custom_jvp`, such that reverse mode calls `backward`.
 
-    That is `backward(inputs, outputs, cotangents, wanted)`, whose `outputs` are None unless it
-    `reads_outputs`. It returns a gradient for each input, with anything where none is wanted. It need not be
-    differentiable, since forward mode and higher derivatives come from `definition`.
+    That is `backward(inputs, kept, cotangents, wanted)`. It returns a gradient for each input, with anything
+    where none is wanted, and an integer output's cotangent is None. It need not be differentiable, since
+    forward mode and higher derivatives come from `definition`.
     """
-    residuals, residual_tree = jax.tree.flatten((inputs, outputs if reads_outputs else None))
-    floats = jax.tree.map(is_float, outputs)
-    input_tree, output_tree = jax.tree.structure(tangents), jax.tree.structure(only(floats, outputs))
-    avals = [jax.typeof(each).to_tangent_aval() for each in jax.tree.leaves(only(floats, outputs))]
+    wanted = perturbed(inputs, tangents)
+    residuals, residual_tree = jax.tree.flatten((inputs, kept))
+    varied, input_tree = jax.tree.flatten(only(wanted, tangents))
+    avals, output_tree = jax.tree.flatten(jax.tree.map(_tangent_aval, only_floats(outputs)))
 
     def apply(residuals: list[Array], tangents: list[Array]) -> list[Array]:
         inputs = residual_tree.unflatten(residuals)[0]
-        varied = only(wanted, inputs), input_tree.unflatten(tangents)
-        changes = jax.jvp(of_wanted(definition, inputs, wanted), varied[:1], varied[1:])[1]
-        return [x.astype(t.dtype) for x, t in zip(jax.tree.leaves(only(floats, changes)), avals, strict=True)]
+        function = of_wanted(definition, inputs, wanted)
+        changes = jax.jvp(function, (only(wanted, inputs),), (input_tree.unflatten(tangents),))[1]
+        return [x.astype(t.dtype) for x, t in zip(jax.tree.leaves(only_floats(changes)), avals, strict=True)]
 
     @jax.custom_jvp
     def transpose(residuals: list[Array], cotangents: list[Array]) -> list[Array]:
-        inputs, outputs = residual_tree.unflatten(residuals)
-        results = backward(inputs, outputs, output_tree.unflatten(cotangents), wanted)
+        inputs, kept = residual_tree.unflatten(residuals)
+        results = backward(inputs, kept, output_tree.unflatten(cotangents), wanted)
         found = [only(keep, each) for keep, each in zip(wanted, results, strict=True) if any_wanted(keep)]
         pairs = zip(jax.tree.leaves(found), jax.tree.leaves(only(wanted, inputs)), strict=True)
         return [gradient.astype(x.dtype) for gradient, x in pairs]
@@ -144,8 +149,38 @@ def tangents_with_backward(
         return jax.tree.leaves(gradients(definition, inputs, wanted, output_tree.unflatten(cotangents)))
 
     transpose.defjvp(lambda primals, changes: jax.jvp(transposed_definition, primals, changes))
-    return LinearMap(apply, transpose)(residuals, jax.tree.leaves(tangents), avals)
+    found = iter(LinearMap(apply, jax.jit(transpose, inline=True))(residuals, varied, avals))
+    return jax.tree.map(lambda x: next(found) if _is_float(x) else no_tangent(x), outputs)
 
 
-def is_float(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.floating)
+def perturbed(inputs: PyTree, tangents: PyTree) -> PyTree[bool]:
+    """Says which leaves have a tangent, in the rule of a `custom_jvp` with symbolic zeros."""
+    return jax.tree.map(lambda x, t: _is_float(x) and not isinstance(t, SymbolicZero), inputs, tangents)
+
+
+def no_tangent(x: Array) -> SymbolicZero:
+    return SymbolicZero(_tangent_aval(x))
+
+
+def fenced(function: Callable[..., Any], *operands: PyTree) -> PyTree:
+    """Calls `function` so that none of its work starts before all the operands are ready.
+
+    On a CPU, XLA drops optimisation barriers and then starts everything as early as it can. All layers would
+    compute their activations again, or widen their weights, at once. Work cannot leave a branch, though.
+    """
+    if jax.default_backend() != "cpu":
+        return function(*lax.optimization_barrier(operands))
+    traced_once = jax.jit(function, inline=True)
+
+    def never(*operands: PyTree) -> PyTree:
+        return jax.tree.map(jnp.zeros_like, traced_once(*operands))
+
+    return lax.cond(lax.optimization_barrier(jnp.bool_(True)), traced_once, never, *operands)
+
+
+def _tangent_aval(x: Array) -> Any:
+    return jax.typeof(x).to_tangent_aval()
+
+
+def _is_float(x: Array) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jnp.floating)

@@ -9,11 +9,18 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero
 
 from pallas_kernels import loops
 from pallas_kernels.backends import TILED, TPU, chosen_backend, is_native, native_library
-from pallas_kernels.derivatives import any_wanted, is_float, of_wanted, only, tangents_with_backward
+from pallas_kernels.derivatives import (
+    any_wanted,
+    fenced,
+    no_tangent,
+    of_wanted,
+    only,
+    perturbed,
+    tangents_with_backward,
+)
 from pallas_kernels.tiles.targets import target_of
 
 _SCOPE = re.compile(r"(\w+) on ([\w:-]+)")
@@ -21,6 +28,7 @@ _KERNEL_CALLS = ("ffi_call", "pallas_call", "pure_callback")  # the last launche
 
 # The names by which a policy of `jax.checkpoint` can keep the results of operators.
 PRODUCT, MIXED, SELECTION = "product", "mixed_tokens", "selection"
+_LEAST_COSTLY_INPUTS = 256  # more than LoRA's usual ranks
 
 
 class Backward(NamedTuple):
@@ -30,8 +38,9 @@ class Backward(NamedTuple):
     """
 
     label: str
-    """The `checkpoint_name` of the operator's results."""
+    """The `checkpoint_name` of the operator's results. A product of few inputs is too cheap to get it."""
     reads_outputs: bool = False
+    """Whether the results are kept for the backward pass. Otherwise it gets None for them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,34 +119,28 @@ def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...],
         return run(*arrays)
 
     def derivative(primals: Any, tangents: Any) -> Any:
-        wanted = jax.tree.map(lambda x, t: is_float(x) and not isinstance(t, SymbolicZero), primals, tangents)
+        wanted = perturbed(primals, tangents)
         varied = (only(wanted, primals),), (only(wanted, tangents),)
         if operator.differentiated_as:
             other = functools.partial(operator.differentiated_as, backend, **keywords)
             return jax.jvp(of_wanted(other, primals, wanted), *varied)
-        value = forward(*primals)
+        # On `xla`, a product widens its weights, which must wait for its input.
+        value = fenced(forward, *primals) if backend == "xla" and operator.backward else forward(*primals)
         definition = functools.partial(call, operator.differentiable(), keywords)
         if not any_wanted(wanted):
-            return value, jax.tree.map(_no_tangent, value)
+            return value, jax.tree.map(no_tangent, value)
         if not operator.backward:
             # Under a checkpoint, nothing of the definition runs beside the kernel, and only inputs are kept.
             later = jax.checkpoint(of_wanted(definition, primals, wanted), prevent_cse=False)
             return value, jax.jvp(later, *varied)[1]
-        value = jax.tree.map(lambda x: checkpoint_name(x, operator.backward.label), value)
+        if operator.backward.label != PRODUCT or primals[0].shape[-1] >= _LEAST_COSTLY_INPUTS:
+            value = jax.tree.map(functools.partial(checkpoint_name, name=operator.backward.label), value)
         backward = functools.partial(operator.form("backward"), backend, **keywords)
-        found = iter(
-            tangents_with_backward(
-                definition, backward, primals, wanted, *varied[1], value, operator.backward.reads_outputs
-            )
-        )
-        return value, jax.tree.map(lambda x: next(found) if is_float(x) else _no_tangent(x), value)
+        kept = value if operator.backward.reads_outputs else None
+        return value, tangents_with_backward(definition, backward, primals, tangents, value, kept)
 
     forward.defjvp(derivative, symbolic_zeros=True)
     return forward(*arrays)
-
-
-def _no_tangent(x: Any) -> SymbolicZero:
-    return SymbolicZero(jax.typeof(x).to_tangent_aval())
 
 
 def dispatched(jaxpr: Any) -> Iterator[tuple[str, str]]:

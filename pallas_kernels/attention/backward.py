@@ -30,7 +30,9 @@ def partial_attention(
     (out, lse), (of_out, of_lse) = outputs, cotangents
     # A score's gradient is its weight times (the weight's gradient - baseline), as in FlashAttention.
     baseline = jnp.sum(of_out.astype(jnp.float32) * out, axis=-1) - of_lse
-    dense = _dense
+    dense: Any = _dense
+    if is_native(backend):
+        dense = functools.partial(native.dense_gradients, native_library(backend))
     return *dense(q, pool, sequences, lse, baseline, of_out, **options), None, None
 
 
@@ -62,7 +64,9 @@ def sparse(
         visible = (picks >= 0) & (picks <= last_rows_of(tile, sequences, causal, every))
         place = sequences, tile.sequence, picks, visible
         own = tile.take(q).astype(jnp.float32), read_rows(pool, *place), visible
-        of_q, of_rows, _ = gradients(each_token, own, (True, True, False), jax.tree.map(tile.take, cotangents))
+        of_q, of_rows, _ = gradients(
+            each_token, own, (True, True, False), jax.tree.map(tile.take, cotangents)
+        )
         return tile.put(totals[0], of_q), add_to_rows(totals[1], of_rows, *place)
 
     size = min(QUERIES, max(1, GATHERED_VALUES // (selected.shape[1] * pool.shape[2] * pool.shape[3])))

@@ -1,10 +1,10 @@
-"""Calls into native.cc."""
+"""Calls into native.cc and backward.cc."""
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from pallas_kernels.attention.reference import from_partial
-from pallas_kernels.cpu.library import Dot, Library, as_stored, floats, stored_like
+from pallas_kernels.cpu.library import Dot, Library, as_float32, as_stored, floats, stored_like
 from pallas_kernels.sequences import Sequences
 
 
@@ -40,3 +40,33 @@ def partial_attention(
 
 
 attention = from_partial(partial_attention)
+
+
+def dense_gradients(
+    library: Library,
+    q: Array,
+    pool: Array,
+    sequences: Sequences,
+    lse: Array,
+    baseline: Array,
+    of_out: Array,
+    *,
+    scale: float,
+    values: tuple[int, int],
+    causal: bool,
+    every: int,
+) -> tuple[Array, Array]:
+    layout = sequences.boundaries, sequences.past, sequences.page_table
+    return library.call(
+        "attention_backward",
+        (floats(*q.shape), floats(*pool.shape)),
+        *as_stored(q),
+        pool,
+        *layout,
+        *as_float32(lse, baseline),
+        *as_stored(of_out),
+        scale=float(scale),
+        value_start=values[0],
+        causal=causal,
+        every=every,
+    )

@@ -7,13 +7,19 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import einsum
+from pallas_kernels.backends import is_native, native_library
 from pallas_kernels.derivatives import gradients
-from pallas_kernels.kda import BARE, gates, xla
+from pallas_kernels.kda import BARE, gates, native, xla
 from pallas_kernels.loops import Tile, counted_loop, over_tiles, reversed_loop
 
 
 def kda(backend: str, inputs: Any, outputs: None, cotangents: Any, wanted: Any) -> tuple[Any, ...]:
     *by_token, boundaries, states = inputs
+    if is_native(backend):
+        *found, of_states = native.kda_gradients(
+            native_library(backend), by_token, boundaries, states, cotangents
+        )
+        return *found, None, of_states
     (of_out, of_states), tokens = cotangents, len(by_token[0])
     chunk = functools.partial(xla.chunk, solve=_solve_by_products)
 
@@ -26,7 +32,9 @@ def kda(backend: str, inputs: Any, outputs: None, cotangents: Any, wanted: Any) 
     def advance(tile: Tile, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         states, starts = carry
         state = states[tile.sequence]
-        return states.at[tile.sequence].set(chunk(state, *of_tile(tile))[1]), starts.at[number(tile)].set(state)
+        return states.at[tile.sequence].set(chunk(state, *of_tile(tile))[1]), starts.at[number(tile)].set(
+            state
+        )
 
     starts = jnp.zeros_like(states, shape=(tokens // xla.CHUNK + len(states), *states.shape[1:]))
     _, starts = over_tiles(counted_loop, boundaries, tokens, xla.CHUNK, advance, (states, starts))

@@ -1,4 +1,4 @@
-"""Calls into native.cc."""
+"""Calls into native.cc and backward.cc."""
 
 from jaxtyping import Array
 
@@ -47,3 +47,12 @@ def gated_kda(
         eps=float(eps),
     )
     return out.astype(v.dtype), KdaState(*advanced)
+
+
+def kda_gradients(
+    library: Library, by_token: list[Array], boundaries: Array, states: Array, cotangents: tuple[Array, Array]
+) -> list[Array]:
+    """Returns the gradients of q, k, v, the log-decay and beta, and then that of the states."""
+    results = [floats(*x.shape) for x in (*by_token, states)]
+    arguments = *as_float32(*by_token), boundaries, states, *as_float32(*cotangents)
+    return library.call("kda_backward", results, *arguments)

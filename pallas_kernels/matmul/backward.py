@@ -10,20 +10,19 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import einsum, zero_from
-from pallas_kernels.derivatives import any_wanted, gradients, only
+from pallas_kernels.derivatives import any_wanted, fenced, gradients, only
 from pallas_kernels.loops import Tile, counted_loop, over_tiles
 from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, needs_widening, quantized, unpacked
 
 FEWEST_ROWS, MOST_ROWS = 16, 1024  # of a tile
-_TRANSPOSED = "t...o,...oi->t...i"
 
 
 def matmul(backend: str, inputs: Any, outputs: None, cotangent: Array, wanted: Any) -> tuple[Any, ...]:
     x, weight, rows = inputs
-    cotangent = zero_from(rows, cotangent).astype(jnp.float32)
-    of_x = _transposed_product(cotangent, weight, rows) if wanted[0] else None
+    cotangent = cotangent.astype(jnp.float32)
+    of_x = zero_from(rows, _transposed_product(cotangent, weight)) if wanted[0] else None
     if not any_wanted(wanted[1]):
         return of_x, None, None
     return of_x, gradients(xla.product, (zero_from(rows, x), weight), (False, wanted[1]), cotangent)[1], None
@@ -42,30 +41,27 @@ def matmuls(backend: str, inputs: Any, outputs: None, cotangents: Any, wanted: A
     return sum(results[0] for results in each) if wanted[0] else None, tuple(of_weights), None
 
 
-def _transposed_product(cotangent: Array, weight: Weight, rows: Array) -> Array:
+def _transposed_product(cotangent: Array, weight: Weight) -> Array:
+    def product(cotangent: Array, weight: Weight) -> Array:
+        return einsum("t...o,...oi->t...i", cotangent, unpacked(weight).astype(jnp.float32))
+
     if not needs_widening(weight, jnp.float32):
-        return einsum(_TRANSPOSED, cotangent, unpacked(weight))
-    outputs = weight.shape[-2]
-    count = min(outputs, -(-math.prod(weight.shape) // xla.PIECE))
-    size = -(-outputs // count)
+        return product(cotangent, weight)
+    outputs, pieces = weight.shape[-2], -(-math.prod(weight.shape) // xla.PIECE)
+    if (size := -(-outputs // pieces)) == outputs:
+        return fenced(product, cotangent, weight)
     weight = held.by_row() if (held := quantized(weight)) else weight
 
-    def piece(index: Array) -> Array:
-        # A slice clamps its start, so the last piece may overlap the one before.
-        start = jnp.minimum(index * size, outputs - size)
-        part = jax.tree.map(
-            lambda x: lax.dynamic_slice_in_dim(x, start, size, axis=-2), xla.in_loop(weight, index)
+    def add_piece(index: Array, total: Array) -> Array:
+        start = jnp.minimum(index * size, outputs - size)  # so the last piece may overlap the one before
+        piece = jax.tree.map(
+            lambda part: lax.dynamic_slice_in_dim(part, start, size, axis=-2), xla.in_loop(weight, index)
         )
         factors = lax.dynamic_slice_in_dim(cotangent, start, size, axis=-1)
-        if outputs % size:
-            factors = jnp.where(start + jnp.arange(size) >= index * size, factors, 0)
-        return einsum(_TRANSPOSED, factors, unpacked(part).astype(jnp.float32))
+        return total + product(jnp.where(start + jnp.arange(size) >= index * size, factors, 0), piece)
 
-    # XLA cannot move work out of a branch or a loop. Otherwise it may widen all layers' weights at the start.
     zeros = jnp.zeros_like(cotangent, shape=(*cotangent.shape[:-1], weight.shape[-1]))
-    if count == 1:
-        return lax.cond(rows > 0, lambda: piece(jnp.int32(0)), lambda: jnp.zeros_like(zeros))
-    return lax.fori_loop(0, -(-outputs // size), lambda index, total: total + piece(index), zeros)
+    return lax.fori_loop(0, -(-outputs // size), add_piece, zeros)
 
 
 def grouped_matmul(backend: str, inputs: Any, outputs: None, cotangent: Array, wanted: Any) -> Any:
@@ -94,10 +90,7 @@ def routed_mlp(
     backend: str, inputs: Any, outputs: None, cotangent: Array, wanted: Any, *, activation: Activation
 ) -> tuple[Any, ...]:
     x, gate, up, down, experts, shares, rows = inputs
-    count, used = gate.shape[0], jnp.arange(len(x))[:, None] < rows
-    pairs = jnp.where(used & (experts >= 0), experts, count).ravel()
-    order = jnp.argsort(pairs)
-    groups = order, jnp.searchsorted(pairs[order], jnp.arange(count + 1)).astype(jnp.int32)
+    groups = xla.by_expert(experts, rows, gate.shape[0], most_compared=0)
     arrays, keep = (x, shares, (gate, up, down)), (wanted[0], wanted[5], wanted[1:4])
     of_x, of_shares, of_stacks = _by_groups(_mlp(activation), arrays, keep, cotangent, *groups)
     return of_x, *of_stacks, None, of_shares, None
@@ -111,7 +104,12 @@ def _mlp(activation: Activation) -> Callable[..., Array]:
 
 
 def _by_groups(
-    function: Callable[..., Array], inputs: Any, wanted: Any, cotangent: Array, order: Array, boundaries: Array
+    function: Callable[..., Array],
+    inputs: Any,
+    wanted: Any,
+    cotangent: Array,
+    order: Array,
+    boundaries: Array,
 ) -> tuple[Any, ...]:
     """Differentiates each token's sum over its picks of `share * function(x, *the group's matrices)`.
 
@@ -143,4 +141,6 @@ def _by_groups(
 
 
 def _added_at(place: Any, totals: Any, parts: Any) -> Any:
-    return jax.tree.map(lambda total, x: total.at[place].add(x.astype(total.dtype), mode="drop"), totals, parts)
+    return jax.tree.map(
+        lambda total, x: total.at[place].add(x.astype(total.dtype), mode="drop"), totals, parts
+    )

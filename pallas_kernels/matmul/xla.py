@@ -66,10 +66,15 @@ def gated_mlp(
     return matmul(loop, hidden.astype(x.dtype), down, rows)
 
 
-def by_expert(experts: Array, rows: Array, count: int) -> tuple[Array, Array]:
+def by_expert(experts: Array, rows: Array, count: int, most_compared: int = 1 << 26) -> tuple[Array, Array]:
     """Sorts (token, pick) pairs by expert. Returns the order, and the boundaries of the `count` experts."""
     pairs = jnp.where((jnp.arange(len(experts))[:, None] < rows) & (experts >= 0), experts, count).ravel()
-    return jnp.argsort(pairs), jnp.sum(pairs < jnp.arange(count + 1)[:, None], axis=1, dtype=jnp.int32)
+    order = jnp.argsort(pairs)
+    if (
+        pairs.size * (count + 1) > most_compared
+    ):  # comparing each pair with each expert needs no loop, but memory
+        return order, jnp.searchsorted(pairs[order], jnp.arange(count + 1)).astype(jnp.int32)
+    return order, jnp.sum(pairs < jnp.arange(count + 1)[:, None], axis=1, dtype=jnp.int32)
 
 
 def routed_mlp(

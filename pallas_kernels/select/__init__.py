@@ -2,10 +2,11 @@
 
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.backends import is_tiled
-from pallas_kernels.dispatch import Operator
+from pallas_kernels.dispatch import SELECTION, Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.matmul import matmul
 from pallas_kernels.matmul.formats import Weight, require_weight
@@ -39,7 +40,8 @@ def select(
     require_shape("q", q, (None, None, None))
     require_selection(q.shape, weights, keys, top_k)
     arrays = *lax.stop_gradient((q, weights, keys)), sequences.checked(len(weights))
-    return _SELECT(backend, *arrays, top_k=top_k, pooling=checked_pooling(keys, pooling))
+    ids = _SELECT(backend, *arrays, top_k=top_k, pooling=checked_pooling(keys, pooling))
+    return checkpoint_name(ids, SELECTION)
 
 
 def scored_select(
@@ -59,6 +61,7 @@ def scored_select(
     require_selection(q.shape, weights, keys, top_k)
     arrays = *lax.stop_gradient((q, weights, keys)), sequences.checked(len(weights))
     ids, scores = _SCORED(backend, *arrays, top_k=top_k, pooling=checked_pooling(keys, pooling))
+    ids, scores = checkpoint_name(ids, SELECTION), checkpoint_name(scores, SELECTION)
     return ids, jnp.where(ids < 0, -jnp.inf, jnp.where(jnp.isnan(scores), jnp.inf, scores))
 
 
@@ -86,7 +89,8 @@ def project_and_select(
     x, projection, weights, keys = lax.stop_gradient((x, projection, weights, keys))
     pooling = checked_pooling(keys, pooling)
     if is_tiled(backend):
-        return _PROJECTED(backend, x, projection, weights, keys, sequences, top_k=top_k, pooling=pooling)
+        ids, q = _PROJECTED(backend, x, projection, weights, keys, sequences, top_k=top_k, pooling=pooling)
+        return checkpoint_name(ids, SELECTION), q
     q = matmul(x, projection, rows=sequences.boundaries[-1], backend=backend).reshape(shape)
     return select(q, weights, keys, sequences, top_k=top_k, pooling=pooling, backend=backend), q
 
