@@ -12,6 +12,7 @@ from hla_jax.cli import (
     demo,
     doctor,
     evaluate,
+    finetune,
     plan,
     quantize,
     serve,
@@ -33,7 +34,7 @@ app = typer.Typer(
 for command in (
     *(demo.demo, text.generate, chat.chat, convert.convert, quantize.quantize, analyse.inspect, analyse.diff),
     *(plan.plan, analyse.trace, analyse.verify, evaluate.evaluate, sparsity.sparsity, train.train),
-    *(bench.bench, serve.serve, stress.stress, doctor.doctor),
+    *(finetune.finetune, bench.bench, serve.serve, stress.stress, doctor.doctor),
 ):
     app.command(_NAMES.get(command.__name__))(command)
 

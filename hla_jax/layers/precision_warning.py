@@ -35,8 +35,8 @@ def _warn(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     if paths := [path for path, change in tangents[0].items() if not isinstance(change, SymbolicZero)]:
         warnings.warn(
             f"A gradient is taken with respect to {primals[0][paths[0]].dtype} parameters, such as "
-            f"{paths[0]}. Most of an optimiser's updates are too small to change them, and are lost. To train, "
-            'load with param_dtype="float32", or use hla_jax.finetune.',
+            f"{paths[0]}. Most of an optimiser's updates are too small to change them, and are lost. "
+            'To train, load with param_dtype="float32", or use hla_jax.finetune.',
             stacklevel=1,
         )
     return jnp.zeros(()), jnp.zeros(())

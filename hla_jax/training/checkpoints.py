@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from hla_jax.checkpoint.orbax.arrays import _without_logs as without_logs
 from hla_jax.errors import CheckpointError, ConfigError, brief, failure_text
 from hla_jax.files import expanded, make_folder, read_json, writing_error
 from hla_jax.training.learner import Learner
@@ -17,18 +18,20 @@ FORMAT = 1
 _STEP_FOLDER = re.compile(r"\d+(\.orbax-checkpoint-tmp.*)?")
 
 
-def checkpoint_manager(folder: Path) -> Any:
-    """Returns a manager that keeps the last step. It deletes what a kill has left half written."""
+@contextlib.contextmanager
+def checkpoint_manager(folder: Path) -> Iterator[Any]:
+    """Opens a manager that keeps the last step. It deletes what a kill has left half written."""
     import orbax.checkpoint as ocp  # it is slow to import
 
     options = ocp.CheckpointManagerOptions(
         max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
     )
-    return ocp.CheckpointManager(folder.absolute(), options=options)
+    with without_logs(), ocp.CheckpointManager(folder.absolute(), options=options) as manager:
+        yield manager
 
 
 class Checkpoints:
-    """Each step has the items `params` and `optimizer`, without a mesh's padding, and `run`, which is JSON."""
+    """A step has the items `params` and `optimizer`, without a mesh's padding, and `run`, in JSON."""
 
     def __init__(self, folder: Path, manager: Any, settings: Mapping[str, Any]) -> None:
         self._folder, self._manager, self._settings = folder, manager, dict(settings)
@@ -63,11 +66,12 @@ class Checkpoints:
 
         shapes = learner.parameters.unpadded_shapes()
 
-        def unpadded(path: Any, array: jax.Array) -> jax.Array:
+        def unpadded(path: Any, array: Any) -> Any:
+            """An optimiser's array belongs to the parameter whose path ends its own."""
             keys = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
             names = (".".join(keys[at:]) for at in range(len(keys)))
-            shape = next((shapes[name] for name in names if name in shapes), array.shape)
-            is_padded = len(shape) == array.ndim and shape != array.shape
+            shape = next((shapes[name] for name in names if name in shapes), ())
+            is_padded = shape and len(shape) == array.ndim and shape != array.shape
             return array[tuple(map(slice, shape))] if is_padded else array
 
         trees = jax.tree.map_with_path(unpadded, _items(learner))
@@ -83,7 +87,9 @@ class Checkpoints:
     def _require_same(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
         if changed := [key for key in {**old, **new} if old.get(key) != new.get(key)]:
             changes = (f"{key} was {brief(old.get(key))}, not {brief(new.get(key))}" for key in changed)
-            raise ConfigError(f"{self._folder} holds another run: {'; '.join(changes)}. Name a new folder")
+            raise ConfigError(
+                f"{self._folder} holds another run: {'; '.join(changes)}. Name a new folder, or delete it"
+            )
 
 
 @contextlib.contextmanager

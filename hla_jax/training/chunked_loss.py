@@ -7,6 +7,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int
@@ -19,13 +20,13 @@ _LOGITS_HELD, _LEAST_ROWS, _MOST_ROWS = 1 << 24, 128, 512
 def cross_entropy(
     model: Model,
     hidden: Float[Array, "*tokens width"],
-    targets: Int[Array, " *tokens"],
-    weights: Float[Array, " *tokens"],
+    targets: Int[Array | np.ndarray, " *tokens"],
+    weights: Float[Array | np.ndarray, " *tokens"],
 ) -> Float[Array, ""]:
     """Sums `weights` times the cross-entropy of `model.logits(hidden)` with `targets`.
 
     Rows of weight 0 cost nothing. Gradients are made while each chunk's logits are at hand, so the
-    backward pass does not compute them again. `weights` gets no gradient.
+    backward pass does not compute them again. A target out of range gives NaN.
     """
     chex.assert_shape([targets, weights], hidden.shape[:-1])
     leaves, structure = jax.tree.flatten(model)
@@ -36,7 +37,7 @@ def cross_entropy(
 
     order = jnp.argsort(weights.ravel() == 0)
 
-    def chunked(x: Array) -> Array:
+    def chunked(x: Any) -> Array:
         flat = jnp.asarray(x).reshape(targets.size, -1)[order]
         return jnp.pad(flat, [(0, -len(flat) % rows), (0, 0)]).reshape(-1, rows, flat.shape[1])
 
@@ -68,7 +69,9 @@ def _chunks(
         peak = logits.max(axis=1, keepdims=True)
         shares = jnp.exp(logits - peak)
         total = shares.sum(axis=1, keepdims=True)
-        wanted = jnp.take_along_axis(logits, targets[at], axis=1, wrap_negative_indices=False)
+        wanted = logits.at[np.arange(len(logits))[:, None], targets[at]].get(
+            mode="fill", wrap_negative_indices=False
+        )
         loss += jnp.where(weights[at] != 0, weights[at] * (jnp.log(total) + (peak - wanted)), 0).sum()
         if trained is None:
             return loss, for_head, for_hidden

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from hla_jax.config import IndexerConfig
+from hla_jax.errors import ConfigError
 from hla_jax.layers.model import Model
 from hla_jax.layers.user_hooks import HookContext, point_name
 
@@ -71,16 +72,19 @@ def indexer_loss(model: Model) -> Iterator[Callable[[Any], Float[Array, ""]]]:
         values[context.name] = value
         contexts.append(context)
 
+    def attention(at: int) -> Attention:
+        mixer: Any = config.layers[at].mixer
+        queries, kv_rows = (lax.stop_gradient(values[name]) for name in names(at, _OF_ATTENTION))
+        return Attention(queries, kv_rows, mixer.scale)
+
     def loss(token_weights: Any) -> Array:
+        if readers and not contexts:
+            raise ConfigError("the model was not called inside `with indexer_loss(model)`")
         total, weights = jnp.float32(0), jnp.ravel(token_weights)
         for at, layers in readers.items():
-            mixers: list[Any] = [config.layers[each].mixer for each in layers]
-            attentions = [
-                Attention(*(lax.stop_gradient(values[x]) for x in names(each, _OF_ATTENTION)), mixer.scale)  # type: ignore[call-arg]
-                for each, mixer in zip(layers, mixers, strict=True)
-            ]
             own = (values[name] for name in names(at, _OF_INDEXER))
-            total += weights @ _by_token(mixers[0].indexer, attentions, contexts[0].positions, *own)
+            attentions, positions = list(map(attention, layers)), contexts[0].positions
+            total += weights @ _by_token(config.selection_of(at), attentions, positions, *own)
         return total / max(len(readers), 1)
 
     wanted = [name for at in readers for name in names(at, _OF_INDEXER)]

@@ -74,7 +74,7 @@ class _Reader:
         if len(kinds) != 1:
             hint = "; a chat is a list of messages" if "role" in fields else ""
             raise PromptError(
-                f"a row needs exactly one of messages, text and input_ids, and has {brief(list(fields))}{hint}"
+                f"a row needs one of messages, text and input_ids, and has {brief(list(fields))}{hint}"
             )
         if "labels" in fields and kinds != ["input_ids"]:
             raise PromptError(f"labels go with input_ids, not with {kinds[0]}")

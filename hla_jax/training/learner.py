@@ -44,7 +44,7 @@ class Learner:
                 lambda x: x.sharding if isinstance(x.sharding, NamedSharding) else whole,
                 (trained, self.state),
             )
-        # An optimiser may start from the weights themselves, or use one array twice, and its state is donated.
+        # The state is donated, and an optimiser may start from the weights or use one array twice.
         self.state = jax.jit(lambda x: jax.tree.map(jnp.copy, x), out_shardings=of_state)(self.state)
         self._gradients = jax.jit(self._gradients_of, out_shardings=(None, of_trained))
         self._update = jax.jit(

@@ -25,7 +25,6 @@ from hla_jax.training.packing import Batches, examples_digest
 from hla_jax.training.parameters import Parameters, to_float32
 from hla_jax.training.run import Run, showing_progress
 
-_DEFAULT_RATE, _DEFAULT_LORA_RATE = 2e-5, 2e-4
 _log = logging.getLogger("hla_jax")
 # What each model was before its last run with checkpoints, so that the same call can follow a Ctrl-C.
 _starts = weakref.WeakKeyDictionary[LLM, tuple[str, dict[str, Any]]]()
@@ -80,7 +79,7 @@ def finetune(
     if report is not None and not callable(report):
         raise ConfigError(f"report must be a function of the run, not {brief(report)}")
     lora = LoraOptions.checked(llm, lora_rank, lora_alpha, lora_targets)
-    rate = (_DEFAULT_LORA_RATE if lora else _DEFAULT_RATE) if learning_rate is None else learning_rate
+    rate = optimizers.default_rate(lora is not None) if learning_rate is None else learning_rate
     if optimizer is not None:
         optimizers.require_optimizer(optimizer)
         if (learning_rate, weight_decay, max_grad_norm) != (None, 0, 1):

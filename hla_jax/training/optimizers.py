@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from hla_jax.errors import ConfigError, brief, is_number, require_above
 
@@ -13,12 +14,14 @@ LearningRate = float | Callable[[Any], Any]
 _PROBE_STEPS, _PROBE_SIZE = 8, 2
 
 
+def default_rate(has_lora: bool) -> float:
+    return 2e-4 if has_lora else 2e-5
+
+
 def adamw(
     learning_rate: LearningRate, weight_decay: float = 0.0, max_grad_norm: float | None = 1.0, **options: Any
 ) -> Any:
     """Returns optax's AdamW after clipping by the global norm. By default, only matrices decay."""
-    import optax  # it is slow to import
-
     if not callable(learning_rate):
         _require_not_negative("learning_rate", learning_rate)
     _require_not_negative("weight_decay", weight_decay)

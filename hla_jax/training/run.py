@@ -33,9 +33,8 @@ class Run(Displayable):
 
     def _blocks(self) -> Iterable[Block]:
         losses = f", loss {self.losses[0]:.4g} to {self.losses[-1]:.4g}" if self.losses else ""
-        return [
-            f"Run({len(self.losses):,} steps, {sum(self.tokens):,} tokens, {sum(self.seconds):,.1f} s{losses})"
-        ]
+        work = f"{len(self.losses):,} steps, {sum(self.tokens):,} tokens, {sum(self.seconds):,.1f} s"
+        return [f"Run({work}{losses})"]
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 import pallas_kernels as pk
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.weights import Weight, expert_operands
+from hla_jax.training import distillation
 from pallas_kernels.kda import gates
 
 _CHUNK = 16  # at a log-decay of -5, the decay over a chunk still fits float32
@@ -43,8 +44,7 @@ class TextBatch(_EinsumBatch):
     sparse: bool
 
     def index_scores(self, q: Array, weights: Array, keys: Array) -> Float[Array, "answers tokens"]:
-        by_head = weights[self.rows, :, None] * jax.nn.relu(q[self.rows] @ keys.T)
-        scores = by_head.sum(axis=1) * q[0].size ** -0.5
+        scores = distillation.index_scores(q[self.rows], weights[self.rows], keys)
         return jnp.where(self._causal_mask(len(q)), scores, _MASKED)
 
     def attention_scores(

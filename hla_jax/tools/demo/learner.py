@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jaxtyping import Array
 
 from hla_jax.layers.model import Model
@@ -14,6 +13,8 @@ from hla_jax.tools.demo import losses
 from hla_jax.tools.demo.examples import Images, Text
 from hla_jax.tools.demo.recipe import Stage
 from hla_jax.tools.demo.weights import Weights, with_rounded_experts, with_weights
+from hla_jax.training.accumulation import accumulate
+from hla_jax.training.optimizers import adamw
 
 State = tuple[Weights, Any]
 _IMAGE_MICROBATCH = 16
@@ -25,9 +26,7 @@ class Learner:
         warmup_steps = stage.steps // 40
         rate = optax.warmup_cosine_decay_schedule(0, stage.rate, warmup_steps, stage.steps, stage.rate / 50)
         matrices = functools.partial(jax.tree.map, lambda x: x.ndim > 1 and x.size > 64)
-        self._optimiser = optax.chain(
-            optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.98, weight_decay=0.02, mask=matrices)
-        )
+        self._optimiser = adamw(rate, weight_decay=0.02, b2=0.98, mask=matrices)
         self.update = jax.jit(self._update)
 
     def start(self, weights: Weights) -> State:
@@ -52,13 +51,10 @@ class Learner:
                 return losses.tower_loss(model, trained["probe"], microbatch)
             return losses.text_loss(model, self._stage, features, microbatch)
 
-        def add(sums: Weights, microbatch: Any) -> tuple[Weights, Any]:
-            metrics, gradients = jax.value_and_grad(loss, has_aux=True)(self._trainable(used), microbatch)
-            return jax.tree.map(jnp.add, sums, gradients), metrics
-
         params = self._trainable(weights)
         # Gradient accumulation keeps the activations in the CPU's cache.
-        sums, (values, right) = lax.scan(add, jax.tree.map(jnp.zeros_like, params), microbatches)
+        gradient_of = functools.partial(jax.value_and_grad(loss, has_aux=True), self._trainable(used))
+        (values, right), sums = accumulate(gradient_of, microbatches)
         gradients = jax.tree.map(lambda x: x / len(values), sums)
         updates, opt_state = self._optimiser.update(gradients, opt_state, params)
         weights = weights | optax.apply_updates(params, updates)

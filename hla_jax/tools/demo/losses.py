@@ -20,6 +20,7 @@ from hla_jax.tools.demo.batch import TextBatch, TowerBatch
 from hla_jax.tools.demo.drawings import COLOURS
 from hla_jax.tools.demo.examples import IMAGE, Images, Text
 from hla_jax.tools.demo.recipe import BLOCK_TOKENS, Stage
+from hla_jax.training import distillation
 
 # A log-decay of -0.1. With a slower one, the state after a long text would be unlike any in training.
 _SLOWEST_DECAY_LOGIT = -3.9
@@ -109,7 +110,7 @@ def text_loss(
     if stage.last:
         guided = jax.lax.stop_gradient(jnp.exp(seen.log_attention[:, :_GUIDED_HEADS]).mean(axis=1))
         attended = jnp.where(origins[:, 0] == -1, attended, guided)
-    divergence = (weights * optax.kl_divergence(jax.nn.log_softmax(seen.index_scores), attended)).sum()
+    divergence = weights @ distillation.divergence(attended, seen.index_scores)
     if stage.blocks:
         divergence += weights @ _block_loss(seen, text)
     return divergence if stage.name.startswith("indexer") else loss + _DISTILLATION * divergence, right

@@ -19,6 +19,7 @@ from hla_jax.families import read_release
 from hla_jax.loading import prompt_reader
 from hla_jax.tools.demo import recipe
 from hla_jax.tools.demo.recipe import Stage
+from hla_jax.training.checkpoints import checkpoint_manager
 
 FORMAT = 1
 _STATE, _SAVED_EVERY, _DISK_BYTES = "training-state", 250, 16 << 20
@@ -80,10 +81,7 @@ def _run(folder: Path, stages: list[Stage], seed: int) -> Iterator[TrainingProgr
     examples = Examples(prompt_reader(release, folder), seed)
     model = describe_model(read_release(recipe.demo_config(quantised=False)))
     weights = init_weights(model, seed)
-    options = ocp.CheckpointManagerOptions(
-        max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
-    )
-    with ocp.CheckpointManager(folder / _STATE, options=options) as saved:
+    with checkpoint_manager(folder / _STATE) as saved:
         done, before = saved.latest_step() or 0, 0
         for stage in stages:
             first, before = done - before, before + stage.steps
