@@ -63,7 +63,7 @@ class ShiftedAttention(Mixer):
         k, v = (batch.linear(u, matrix).reshape(q.shape) for matrix in (self.key, self.value))
         rows = jnp.concatenate([k, v], axis=-1)
         out, pool = batch.paged_attention(q, rows, cache.keys_and_values, scale=d**-0.5, values=(d, 2 * d))
-        out = batch.linear(out.reshape(tokens, -1), self.output, jnp.float32)
+        out = batch.linear(hooks.by_head("head_out", out).reshape(tokens, -1), self.output, jnp.float32)
         return out, ShiftedCache(last_input, pool)
 
     def describe_cache(self, spec: CacheSpec) -> ShiftedCache:

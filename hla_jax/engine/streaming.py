@@ -37,11 +37,12 @@ class ExpertStreamer:
             for expert in experts:
                 assert coming
                 leaves, coming = coming.result(), next(reads, None)
-                rows, picks = np.nonzero(ids[:tokens] == expert)
+                is_picked = ids[:tokens] == expert  # a hook may pick an expert twice
+                rows = np.flatnonzero(is_picked.any(axis=1))
                 padded = np.resize(rows, fitting(token_buckets(len(x)), len(rows)))
-                own = np.resize(weights[rows, picks], (len(padded), 1))
+                own = weights[padded].sum(axis=1, keepdims=True, where=is_picked[padded])
                 out = one_expert(group.program, leaves, np.int32(len(rows)), x[padded], own)
-                np.add.at(total, rows, np.asarray(out)[: len(rows)])  # a hook may pick an expert twice
+                total[rows] += np.asarray(out)[: len(rows)]
                 self.experts_streamed += 1
         return total
 

@@ -37,6 +37,7 @@ def model_settings(llm: LLM) -> dict[str, Any]:
         **llm.engine.config.approximations,
         **activation_settings(llm.model),
         **({"weights": weights_digest(llm.model, origin)} if llm.engine.weights_version() else {}),
+        **({"hooks": [hooks.unique_id, *hooks.functions]} if (hooks := llm.engine.hooks) else {}),
     }
 
 

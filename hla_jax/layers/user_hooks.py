@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -43,6 +44,8 @@ class HookSet:
     """The functions at each hook point, in the order in which they run. Two sets are never equal."""
 
     functions: Mapping[str, tuple[HookFunction, ...]] = dataclasses.field(default_factory=dict)
+    unique_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    """Marks saved results, since nothing can tell whether a later block's functions do the same."""
 
     def __bool__(self) -> bool:
         return bool(self.functions)

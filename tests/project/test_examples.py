@@ -1,7 +1,12 @@
 """The notebooks and the documented examples run: today's, and those of each release."""
 
+import re
+
 import pytest
 
+import hla_jax
+
+from support.checkpoints import ROOT
 from support.examples import first_example, notebook_cells, versions
 
 
@@ -20,3 +25,12 @@ def test_a_notebook_runs(cells, tmp_path):
 def test_the_readmes_example_runs(example, capsys):
     exec(example, {})
     assert "48213" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["interpretability", "own-models"])
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    assert len(examples) > 1
+    exec("".join(examples), {"hla_jax": hla_jax})

@@ -169,6 +169,29 @@ def test_a_session_keeps_its_cache_only_under_the_same_hooks(demo, tmp_path):
     assert_same_completions([entering, staying, leaving, resumed], [steered, steered, plain, plain])
 
 
+def test_an_evaluation_is_not_resumed_across_hooks(demo, tmp_path):
+    (text := tmp_path / "text.txt").write_text("The river rose in the night.")
+    plain = hla_jax.evaluation.perplexity(demo, text, output=tmp_path / "plain")
+    with demo.hooks({"logits": scale}):
+        assert hla_jax.evaluation.perplexity(demo, text, output=tmp_path / "hooked").metrics != plain.metrics
+    for folder in ("plain", "hooked"):
+        with pytest.raises(hla_jax.ConfigError, match="hooks was"), demo.hooks({"logits": scale}):
+            hla_jax.evaluation.perplexity(demo, text, output=tmp_path / folder)
+
+
+@pytest.mark.slow
+def test_a_preempted_request_shows_the_same_attention_weights(demo_folder):
+    llm, name, seen = load_small(demo_folder, device_tokens=64), "layers.3.attention_weights", {}
+
+    def look(value, context):
+        seen[context.sequences[-1], context.positions[-1]] = value[-1]
+
+    with llm.hooks({name: look}):
+        reply = llm.generate([IDS[:20], IDS[20:]], max_new_tokens=16, ignore_eos=True)[1]
+    assert llm.stats.preemptions
+    within(seen[1, 34], Equations(demo_folder)(IDS[20:] + reply.tokens[:-1])[name][-1])
+
+
 def test_a_request_keeps_the_hooks_of_its_call_and_shares_steps_with_others(demo):
     plain, stream_outside = demo.generate(IDS[:20], **REPLY), demo.stream(IDS[:20], **REPLY)
     with demo.hooks({"layers.1.hidden": steer}):

@@ -8,6 +8,7 @@ import pytest
 from hla_jax.training.lora import add_lora
 
 from support.checkpoints import golden, load_small, within
+from support.equations import Equations
 from support.family_cases import committed
 from support.process import HEARTBEAT_SECONDS, two_processes
 from support.stored_schemes import write_pair
@@ -24,12 +25,15 @@ llm = load_small(folder, mesh={mesh!r}, step_tokens=20, max_sequences=1)
 """
 GENERATE = """
 shards = [shard for weight in jax.tree.leaves(llm.model.layers) for shard in weight.addressable_shards]
+with llm.hooks(dict.fromkeys(["embedded", "layers.3.head_out"], lambda value, context: value / 2)):
+    hooked = llm.logit_lens(ids[:20], positions=-1)[-2, 0]
 report(
     own_devices=sorted({shard.device.id for shard in shards}),
     greedy=llm.generate(ids, max_new_tokens=12, ignore_eos=True).tokens,
     sampled=llm.generate(ids[:20], max_new_tokens=12, temperature=5.0, ignore_eos=True).tokens,
     logits=llm.logits(ids[:40]).tolist(),
     load=llm.stats.expert_load,
+    hooked=hooked.tolist(),
 )
 """
 SAVE_TWICE = """
@@ -67,6 +71,11 @@ def test_both_load_their_parts_and_generate_the_same_tokens(mesh):
     assert first == second
     assert first["greedy"] == expected["greedy_ids"].tolist() != first["sampled"]
     within(np.array(first["logits"]), expected["logits"][:40])
+    halved = dict.fromkeys(["embedded", "layers.3.head_out"], lambda value: value / 2)
+    lens = [
+        x for name, x in Equations(golden()[0])(expected["input_ids"][:20], halved).items() if "lens" in name
+    ]
+    within(first["hooked"], lens[-2][-1])
     assert len(first["load"]) == 4 and all(first["load"])
 
 
