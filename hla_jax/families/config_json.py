@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from hla_jax import config as configs
-from hla_jax.errors import ConfigError, brief, is_integer, is_number
+from hla_jax.errors import ConfigError, brief, is_number
 from hla_jax.layers.registry import registered_configs
 
 _TYPE = "type"
@@ -43,14 +43,18 @@ def from_json(value: Any, hint: Any, where: str) -> Any:
         return tuple(from_json(each, item, f"{where}[{nth}]") for nth, each in enumerate(value))
     for kinds, fits, wanted in (
         ({bool}, isinstance(value, bool), "true or false"),
-        ({int}, is_integer(value) and abs(value) < 2**31, "a whole number below 2**31"),
+        (
+            {int},
+            is_number(value) and value == int(value) and abs(value) < 2**31,
+            "a whole number below 2**31",
+        ),
         ({float}, is_number(value), "a number"),
     ):
         if set(options) - {type(None)} == kinds and not fits:
             _refuse(where, value, wanted)
     if isinstance(value, list | dict) or typing.get_origin(options[0]) is tuple:
         _refuse(where, value, f"a {getattr(hint, '__name__', hint)}")
-    return value
+    return int(value) if set(options) - {type(None)} == {int} else value
 
 
 def _dataclass(value: Any, options: tuple[Any, ...], where: str) -> Any:
@@ -59,16 +63,17 @@ def _dataclass(value: Any, options: tuple[Any, ...], where: str) -> Any:
         known += [each for each in registered_configs() if issubclass(each, configs.MixerConfig)]
     elif configs.MoeConfig in options:
         known += [each for each in registered_configs() if hasattr(each, "active")]
-    kinds: dict[str, Any] = {each.__name__: each for each in known}
-    if (name := str(value.get(_TYPE)) if isinstance(value, dict) else None) not in kinds:
-        wanted = f"{' or '.join(kinds)}. A class of your own must be imported first, with its @implements"
-        _refuse(where, name or value, wanted)
-    hints = _hints(kind := kinds[name])
-    given = {key: each for key, each in value.items() if key != _TYPE}
+    kinds = {each.__name__.lower(): each for each in known}
+    given = {key.strip().lower(): each for key, each in value.items()} if isinstance(value, dict) else {}
+    if (kind := kinds.get(str(name := given.pop(_TYPE, None)).strip().lower())) is None:
+        wanted = " or ".join(each.__name__ for each in kinds.values())
+        _refuse(where, name or value, f"{wanted}. A class of your own must be imported, with its @implements")
+    hints, spelled = _hints(kind), {field.name.lower(): field.name for field in dataclasses.fields(kind)}
+    given = {spelled.get(key, key): each for key, each in given.items()}
     try:
         built = kind(**{key: from_json(x, hints.get(key, Any), f"{where}.{key}") for key, x in given.items()})
     except TypeError as cause:
-        raise ConfigError(f"{where} is not a valid {name}: {cause}") from None
+        raise ConfigError(f"{where} is not a valid {kind.__name__}: {cause}") from None
     if kind.__module__.startswith(("hla_jax.", "pallas_kernels.")):
         _require_consistent(built, where)
     return built

@@ -71,6 +71,10 @@ def test_a_config_of_no_family_chats_and_is_saved_with_its_tokenizer(tmp_path):
     assert len(jax.tree.leaves(nnx.state(llm.model, nnx.LoRAParam))) == 6
 
     with editing_json(tmp_path / "orbax/config.json") as config:
+        config["layers"][0]["mixer"] |= {"type": " KDACONFIG", "heads": 4.0}
+        config["layers"][0]["mixer"]["Taps"] = config["layers"][0]["mixer"].pop("taps")
+    assert repr(load_with(tmp_path / "orbax").config) == repr(HYBRID)
+    with editing_json(tmp_path / "orbax/config.json") as config:
         config["format"] = 2
     with pytest.raises(hla_jax.ConfigError, match="in format 2"):
         load_with(tmp_path / "orbax")
