@@ -17,6 +17,7 @@ from hla_jax import loading
 from hla_jax.checkpoint.declaration import read_declaration, unquantised
 from hla_jax.checkpoint.description import describe_model, expected_tensors
 from hla_jax.checkpoint.origin import Origin
+from hla_jax.checkpoint.prompt_files import prompt_reader, stop_ids_of
 from hla_jax.checkpoint.shards import header_for, index_for, tensor_bytes
 from hla_jax.checkpoint.source import open_config, read_small_files, write_small_files
 from hla_jax.config import ModelConfig, MoeConfig
@@ -70,8 +71,8 @@ def create(
     files["config.json"] = json.dumps(declared, indent=2).encode()
     with tempfile.TemporaryDirectory(prefix="hla-create-") as folder:
         write_small_files(Path(folder), files)  # so that they are read just as after `save`
-        prompts = loading.prompt_reader(whole, Path(folder))
-        stop_ids = loading.stop_ids_of(whole, Path(folder), prompts)
+        prompts = prompt_reader(whole, Path(folder))
+        stop_ids = stop_ids_of(whole, Path(folder), prompts)
     if tokenizer is not None and prompts.tokenizer:
         _require_room_for(prompts.tokenizer, whole.config.vocab_size)
     with mesh_scope(mesh is not None):

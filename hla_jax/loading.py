@@ -5,7 +5,6 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,6 +22,7 @@ from hla_jax.checkpoint.lora_modules import attach
 from hla_jax.checkpoint.origin import origin_of, stamps_of
 from hla_jax.checkpoint.overriding import OverriddenConfig
 from hla_jax.checkpoint.planning import PlannedWeight, plan_weights
+from hla_jax.checkpoint.prompt_files import prompt_reader, stop_ids_of
 from hla_jax.checkpoint.reading import read_weights
 from hla_jax.checkpoint.source import open_source
 from hla_jax.checkpoint.streamed import StreamedWeights
@@ -34,9 +34,8 @@ from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.engine.options import EngineConfig, arithmetic_dtype
 from hla_jax.engine.sizing import CachePlan, plan_cache
-from hla_jax.errors import CheckpointError, ConfigError, brief
-from hla_jax.families import Fields, Release
-from hla_jax.files import read_json, read_optional_json
+from hla_jax.errors import ConfigError, brief
+from hla_jax.families import Release
 from hla_jax.forks import require_unforked
 from hla_jax.layers.model import Model
 from hla_jax.layers.placement import mesh_problem, place
@@ -236,34 +235,3 @@ def rounds_activations(activations: Any) -> bool:
     ):
         raise ConfigError(f'activations must be "int8" or None, not {brief(activations)}')
     return activations is not None
-
-
-def stop_ids_of(release: Release, folder: Path, prompts: PromptReader) -> set[int]:
-    path = folder / "generation_config.json"
-    published = Fields(read_optional_json(path), str(path)).integers("eos_token_id", [])
-    return {*release.stop_ids, *published, *(prompts.tokenizer.stop_ids if prompts.tokenizer else ())}
-
-
-def prompt_reader(release: Release, folder: Path) -> PromptReader:
-    config = release.config
-    tokenizer = Tokenizer(folder) if Tokenizer.exists_in(folder) else None
-    images = release.images(_image_settings(folder)) if release.images else None
-    if images and tokenizer:
-        known = tokenizer.special_ids.get(images.placeholder, images.placeholder_id)
-        if known != images.placeholder_id:
-            raise CheckpointError(
-                f"in {folder}, config.json says that images take token id {images.placeholder_id}, "
-                f"but the tokenizer has {images.placeholder} at id {known}"
-            )
-    limit = config.max_positions
-    return PromptReader(release.family, tokenizer, images, config.vocab_size, limit, limit)
-
-
-def _image_settings(folder: Path) -> Fields:
-    """Reads the image processor's config. As in `transformers`, processor_config.json comes first."""
-    if (path := folder / "processor_config.json").exists():
-        processor = Fields(read_json(path), str(path))
-        if "image_processor" in processor:
-            return processor.section("image_processor")
-    path = folder / "preprocessor_config.json"
-    return Fields(read_optional_json(path), str(path))

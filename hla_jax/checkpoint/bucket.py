@@ -13,6 +13,7 @@ from typing import Any
 
 from etils import epath
 
+from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG
 from hla_jax.checkpoint.shards import escapes_folder
 from hla_jax.errors import CapacityError, CheckpointError, HlaError, failure_text
 from hla_jax.memory import format_bytes
@@ -90,8 +91,9 @@ def upload(folder: Path, url: Any) -> None:
         if (url / name).stat().length != (folder / name).stat().st_size:
             raise CheckpointError(f"{url / name} does not have the size that was written")
 
-    _in_parallel(put, [name for name in names if name != "config.json"])
-    put("config.json")
+    last = "config.json" if "config.json" in names else ADAPTER_CONFIG
+    _in_parallel(put, [name for name in names if name != last])
+    put(last)
 
 
 def is_empty(url: Any) -> bool:

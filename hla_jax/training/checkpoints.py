@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from hla_jax.checkpoint.orbax.arrays import _without_logs as without_logs
+from hla_jax.checkpoint.orbax.arrays import without_logs as without_logs
 from hla_jax.errors import CheckpointError, ConfigError, brief, failure_text
 from hla_jax.files import expanded, make_folder, read_json, writing_error
 from hla_jax.training.learner import Learner

@@ -29,7 +29,7 @@ _QUIET_SECONDS = 0.25
 
 def save_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Saves one Orbax checkpoint from this process alone. No chunk spans the first axis."""
-    with _without_logs(), _quiet_after_failure(folder.parent), _as_os_errors():
+    with without_logs(), _quiet_after_failure(folder.parent), _as_os_errors():
         import orbax.checkpoint as ocp
 
         process = jax.process_index()
@@ -139,7 +139,7 @@ def _quiet_after_failure(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_logs() -> Iterator[None]:
+def without_logs() -> Iterator[None]:
     """Orbax logs through absl, which would set up the root logger if that has no handler."""
     logging.root.addHandler(handler := logging.NullHandler())
     try:

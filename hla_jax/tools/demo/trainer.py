@@ -12,11 +12,11 @@ import numpy as np
 from hla_jax.checkpoint import disk
 from hla_jax.checkpoint.description import describe_model
 from hla_jax.checkpoint.destination import Destination
+from hla_jax.checkpoint.prompt_files import prompt_reader
 from hla_jax.checkpoint.source import BUNDLED
 from hla_jax.checkpoint.synthetic import write_byte_vocabulary
 from hla_jax.errors import CheckpointError, ConfigError, NonFiniteError, brief, is_number, require_integer
 from hla_jax.families import read_release
-from hla_jax.loading import prompt_reader
 from hla_jax.tools.demo import recipe
 from hla_jax.tools.demo.recipe import Stage
 from hla_jax.training.checkpoints import checkpoint_manager

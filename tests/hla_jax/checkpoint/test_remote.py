@@ -19,7 +19,9 @@ import hla_jax
 from hla_jax.checkpoint import bucket
 from hla_jax.checkpoint.conversion import convert
 from hla_jax.checkpoint.quantising import quantize
+from hla_jax.training.lora import add_lora
 
+from support.adapters import load_with
 from support.checkpoints import load_small
 from support.conversions import files_of, write_tiny
 from support.weights import same_weights
@@ -143,6 +145,22 @@ def test_orbax_is_saved_to_a_bucket_and_loaded_from_it(objects, source, tmp_path
     del objects[min(name for name in objects if name.endswith(".ocdbt"))]
     with pytest.raises(hla_jax.CheckpointError, match=f"the piece {URL}/pieces/00000 is cut short"):
         load_small(URL)
+
+
+def test_a_separate_adapter_comes_from_a_bucket_or_the_hub(objects, source, tmp_path, monkeypatch):
+    add_lora(llm := load_small(source), 2)
+    for place, name in ((URL, "orbax"), (f"{URL}-adapter", "peft"), (tmp_path / "adapter", "peft")):
+        llm.save(place, format=name)
+    (snapshot := tmp_path / COMMIT).mkdir()
+
+    def download(name, revision, allow_patterns):
+        for file in (file for pattern in allow_patterns for file in (tmp_path / "adapter").glob(pattern)):
+            shutil.copy(file, snapshot)
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    for base, adapter in ((URL, None), (source, f"{URL}-adapter"), (source, "owner/adapter")):
+        same_weights(jax.tree.leaves(load_with(base, adapter=adapter).model), jax.tree.leaves(llm.model))
 
 
 def test_what_is_in_a_bucket_is_replaced_only_by_force(objects, source, tmp_path):
