@@ -239,9 +239,8 @@ class LLM:
         self, prompt: Any, images: Images = (), *, positions: Positions = None
     ) -> Lens | list[Lens]:
         """Returns the logits that the model would give if it ended after each layer."""
-        return _unbatch(
-            prompt, [logit_lens(self._engine, each, positions) for each in self._read(prompt, images)]
-        )
+        prompts = enumerate(self._read(prompt, images))
+        return _unbatch(prompt, [logit_lens(self._engine, each, positions, place) for place, each in prompts])
 
     def model_inputs(self, prompt: Prompt | Prompts, images: Images = ()) -> dict[str, Any]:
         """Returns the `ids` and `images` for `llm.model(**inputs)`. Shorter prompts are padded at the end."""

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 import pallas_kernels as pk
 from hla_jax.config import LayerConfig, MixerConfig, ModelConfig
 from hla_jax.engine.options import arithmetic_dtype
-from hla_jax.errors import ConfigError, brief, require_integer
+from hla_jax.errors import ConfigError, brief, require_above, require_integer
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.cache_spec import CacheSpec, page_multiple
 from hla_jax.layers.forward_pass import checked_activations
@@ -28,12 +28,13 @@ Activations = Float[Array, "batch tokens width"]
 
 
 class _Standalone(nnx.Module):
-    def __init__(self, config: MixerConfig, width: int, backend: str, dtype: DTypeLike) -> None:
+    def __init__(self, config: MixerConfig, width: int, eps: float, backend: str, dtype: DTypeLike) -> None:
         if not isinstance(config, MixerConfig):
             raise ConfigError(f"a mixer's config is a class such as KdaConfig, not {brief(config)}")
         if config.reuses_selection:
             raise ConfigError("a mixer that reuses another's selection works only inside a whole model")
         require_integer("width", width, 1)
+        require_above("eps", eps, 0)
         self.width, self.backend = width, pk.resolve_backend(backend)
         self.dtype = arithmetic_dtype(dtype, on_cpu=jax.default_backend() == "cpu")
         self._page_multiple = page_multiple([config.indexer] if config.indexer else [], on_mesh=False)
@@ -62,7 +63,7 @@ class Mixer(_Standalone):
         backend: str = "auto",
         dtype: DTypeLike = "float32",
     ) -> None:
-        super().__init__(config, width, backend, dtype)
+        super().__init__(config, width, eps, backend, dtype)
         self.mixer = module_for(config)(config, width, eps)
         initialise(self.mixer, _seed_from(rngs))
 
@@ -91,7 +92,7 @@ class DecoderLayer(_Standalone):
     ) -> None:
         if not isinstance(config, LayerConfig):
             raise ConfigError(f"config must be a LayerConfig, not {brief(config)}")
-        super().__init__(config.mixer, width, backend, dtype)
+        super().__init__(config.mixer, width, eps, backend, dtype)
         self.layer = Layer(
             config, ModelConfig(vocab_size=0, width=width, eps=eps, layers=(), max_positions=0)
         )

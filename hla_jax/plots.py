@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from hla_jax.display import new_figure
-from hla_jax.errors import ConfigError, brief
+from hla_jax.errors import ConfigError, brief, is_integer
 
 __all__ = ["attention", "memory_span", "routing", "selection"]
 Labels = Sequence[str] | None
@@ -21,8 +21,9 @@ def attention(
 ) -> Any:
     """Draws each head's `attention_weights`. `labels` name the rows, for example with their tokens' text."""
     weights = _checked(weights, "attention_weights", "tokens heads positions")
-    heads = range(weights.shape[1]) if heads is None else heads
-    if not 0 < len(heads) <= _MAX_HEADS or not all(head in range(weights.shape[1]) for head in heads):
+    known = range(weights.shape[1])
+    heads = known if heads is None else np.ravel(heads).tolist()
+    if not 0 < len(heads) <= _MAX_HEADS or not all(is_integer(head) and head in known for head in heads):
         raise ConfigError(
             f"heads must list 1 to {_MAX_HEADS} of the {weights.shape[1]} heads, not {brief(heads)}"
         )
@@ -51,6 +52,8 @@ def selection(ids: Int[np.ndarray, "tokens top_k"], labels: Labels = None) -> An
 def routing(ids: Int[np.ndarray, "tokens active"], labels: Labels = None) -> Any:
     """Draws each token's `expert_ids`, below the share of the tokens that each expert takes."""
     ids = _checked(ids, "expert_ids", "tokens active", is_ids=True)
+    if ids.min() < 0:
+        raise ConfigError("expert_ids has no negative ids; for index_ids, use plots.selection")
     figure = new_figure(8, 5)
     load, by_token = figure.subplots(2, sharex=True, height_ratios=[1, 3])
     load.bar(np.arange(ids.max() + 1), np.bincount(ids.ravel()) / len(ids))

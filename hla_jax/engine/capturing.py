@@ -49,7 +49,9 @@ class _Capture(Request):
         return self._first_logits
 
 
-def capture(engine: Engine, prompts: Sequence[Tokens], names: Any, positions: Positions) -> list[Captured]:
+def capture(
+    engine: Engine, prompts: Sequence[Tokens], names: Any, positions: Positions, first_place: int = 0
+) -> list[Captured]:
     config = engine.model.config
     patterns = names if isinstance(names, list | tuple | set | frozenset) else [names]
     points = dict.fromkeys(name for pattern in patterns for name in matching_points(config, pattern))
@@ -64,7 +66,7 @@ def capture(engine: Engine, prompts: Sequence[Tokens], names: Any, positions: Po
     memory.require_room("the capture", needed, memory.host_bytes(), "ask for fewer points or positions")
 
     results, requests = [{name: _unwritten(name, x) for name, x in each.items()} for each in shapes], []
-    for place, (prompt, own, arrays) in enumerate(zip(prompts, kept, results, strict=True)):
+    for place, (prompt, own, arrays) in enumerate(zip(prompts, kept, results, strict=True), first_place):
         keeper, last = _Keeper(own, arrays), len(prompt.ids) - 1
         requests.append(_Capture(prompt, int(own.min()) if "logits" in points else last))
         hooking.bind(requests[-1:], engine.hooks.followed_by([(name, keeper) for name in points]), place)

@@ -39,9 +39,10 @@ from hla_jax.engine.weight_watch import WeightWatch
 from hla_jax.errors import BusyError, ConfigError, DeadlineError, NonFiniteError
 from hla_jax.forks import require_unforked
 from hla_jax.layers import program_cache
+from hla_jax.layers.hook_blocks import active_hooks
+from hla_jax.layers.hook_runner import require_outside_hook
 from hla_jax.layers.model import Model
 from hla_jax.layers.programs import ALL_FINITE, BAD_EMBEDDING, BAD_IMAGE, StepOutput
-from hla_jax.layers.user_hooks import active_hooks
 from hla_jax.memory import format_bytes
 from hla_jax.prompts.pictures import Picture
 from sharding.transfers import min_over_processes
@@ -275,7 +276,7 @@ class EngineCore:
         """Locks the engine. Ctrl-C can interrupt even a clean-up, so the next caller resets all state."""
         with self.lock, mesh_scope(self.runner.model.mesh is not None):
             if self._interrupted:
-                hooking.require_outside_hook()
+                require_outside_hook()  # whose call would start a step in the middle of another
                 self._in_flight.clear()
                 self._encoding_for = None
                 self._scheduler.restart()

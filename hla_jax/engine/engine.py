@@ -19,8 +19,9 @@ from hla_jax.engine.requests import Generation, Request
 from hla_jax.engine.sampling_params import CHAT_OPTIONS, SingleOptions, checked_params, require_one_sample
 from hla_jax.engine.stats import Stats
 from hla_jax.errors import ConfigError, PromptError
+from hla_jax.layers.hook_blocks import active_hooks
 from hla_jax.layers.model import Model
-from hla_jax.layers.user_hooks import HookSet, active_hooks
+from hla_jax.layers.user_hooks import HookSet
 from hla_jax.prompts.inputs import PreparedPrompt, Prompt, PromptReader, Tokens, is_batch
 from hla_jax.prompts.messages import is_list
 from hla_jax.prompts.pictures import Picture

@@ -1,7 +1,6 @@
 """Gives each request its caller's hooks, and runs them on that request's rows alone."""
 
 import itertools
-import traceback
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ from jaxtyping import Array, Float
 
 from hla_jax.engine.requests import Request, RequestHooks
 from hla_jax.engine.scheduler import Chunk
-from hla_jax.errors import ConfigError
 from hla_jax.layers.hook_runner import HookedRows, HookRunner, Point
 from hla_jax.layers.user_hooks import HookSet
 
@@ -44,12 +42,6 @@ def hooked_logits(
     if not hooked:
         return logits
     return jnp.asarray(*Point("logits").answer(HookRunner(hooked, hooked), "logits", np.asarray(logits)))
-
-
-def require_outside_hook() -> None:
-    """Refuses a call from inside a hook, which would start a step in the middle of another."""
-    if any(frame.f_code is HookedRows.call.__code__ for frame, _ in traceback.walk_stack(None)):
-        raise ConfigError("a hook cannot call the LLM that runs it; compute what it needs beforehand")
 
 
 def _rows_of(request: Request, rows: slice, start: int) -> HookedRows:

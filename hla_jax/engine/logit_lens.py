@@ -23,15 +23,16 @@ from hla_jax.prompts.inputs import Tokens
 
 
 def logit_lens(
-    engine: Engine, prompt: Tokens, positions: Positions
+    engine: Engine, prompt: Tokens, positions: Positions, place: int
 ) -> Float[np.ndarray, "layers tokens vocab"]:
+    """`place` is the prompt's index in its call, which hooks are told."""
     model, config, size = engine.model, engine.model.config, HEAD_ROWS[-1]
     shape = len(config.layers), len(checked_positions(positions, len(prompt.ids))), config.vocab_size
     memory.require_room(
         "the logit lens", 4 * int(np.prod(shape)), memory.host_bytes(), "ask for fewer positions"
     )
     names = [point_name(number, "hidden") for number in config.numbers]
-    (values,) = capture(engine, [prompt], ["embedded", *names[:-1], "logits"], positions)
+    (values,) = capture(engine, [prompt], ["embedded", *names[:-1], "logits"], positions, place)
     lens, read = np.empty(shape, np.float32), model.programs.jit(_read_stream, static=2)
     lens[-1] = values.pop("logits")  # with any hooks after the last layer
     with mesh_scope(model.mesh is not None):

@@ -71,7 +71,7 @@ def _outline(part: Any, path: str, on_mesh: bool) -> Any:
         return _Weight(path.removeprefix("."), part.get_raw_value(), on_mesh)
     if not isinstance(part, nnx.Module):
         return part
-    names = [name for name in vars(part) if not name.startswith("_pytree") and name != "hook_scope"]
+    names = [name for name in vars(part) if not name.startswith("_pytree") and name != "hook_blocks"]
     return _Outline(
         type(part), {name: _outline(vars(part)[name], f"{path}.{name}", on_mesh) for name in names}
     )

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from hla_jax.config import MlpConfig, MoeConfig
 from hla_jax.layers.batch import ForwardBatch
-from hla_jax.layers.hooks import Hooks, no_hooks
+from hla_jax.layers.hooks import RULED_OUT, Hooks, no_hooks
 from hla_jax.layers.quantised import mxfp4_weight
 from hla_jax.layers.registry import implements
 from hla_jax.layers.weights import weight, weight_if
@@ -91,10 +91,14 @@ class Moe(nnx.Module):
         route = functools.partial(batch.route, logits, None if config.softmax else self.router_bias, rule)
         routing = route()
         # One operator does all that, so it runs again from a value that a hook has replaced.
+        if hooks.wants("router_logits"):  # the bias must not bring back an expert that a hook has ruled out
+            routing = route(ranking=jnp.where(logits <= RULED_OUT, RULED_OUT, routing.ranking))
         if (ranking := hooks("expert_scores", routing.ranking)) is not routing.ranking:
             routing = route(ranking=ranking)
         if (ids := hooks.choice("expert_ids", routing.experts, config.experts)) is not routing.experts:
-            routing = route(experts=ids)
+            known = (ids >= 0) & (ids < config.experts)  # under jit, nothing could refuse the others
+            routing = route(experts=(ids := jnp.where(known, ids, 0)))
+            routing = routing._replace(weights=jnp.where(known, routing.weights, jnp.nan))
         return ids, hooks("expert_weights", routing.weights)
 
     def experts(

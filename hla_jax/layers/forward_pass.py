@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from hla_jax.errors import ConfigError, PromptError, brief
 from hla_jax.forks import require_unforked
 from hla_jax.layers import programs
 from hla_jax.layers.executor import Executor, Flattener
-from hla_jax.layers.hook_runner import HookedRows, HookRunner
+from hla_jax.layers.hook_blocks import active_hooks
+from hla_jax.layers.hook_runner import HookedRows, HookRunner, require_outside_hook
 from hla_jax.layers.packing import PackedBatch, integer_array
 from hla_jax.layers.precision_warning import warn_of_narrow_gradients
 from hla_jax.layers.programs import ImageFeatures
-from hla_jax.layers.user_hooks import active_hooks
 
 
 class ImagePatches(NamedTuple):
@@ -102,13 +102,26 @@ class ForwardPass:
                 weights = stage.put(jax.tree.map(lambda x: x.addressable_data(0), weights))
             arguments = stage, tower.structure, weights, image.pixels, image.grid
             features = programs.jitted(stage, programs.tower)(*arguments)[: len(image.columns)]
-            places = image.row * self.packed.positions.shape[1] + image.columns
+            places, fits = self._places(image)
             rows, given = rows.at[places].set(features.astype(jnp.float32)), given.at[places].set(True)
+            rows, given = jnp.where(fits, rows, jnp.nan), given | ~fits
         return ImageFeatures(rows, given)
+
+    def _places(self, image: ImagePatches) -> tuple[Int[Array, " tokens"], Bool[Array, ""]]:
+        """Returns the rows of an image's tokens, and whether the batch has them all."""
+        batch, tokens = self.packed.positions.shape
+        fits = (image.row < batch) & (image.columns.max() < tokens)
+        if not isinstance(fits, jax.core.Tracer) and not fits:
+            raise PromptError(
+                f"an image reaches token {image.columns.max()} of row {image.row}, outside the ids' "
+                f"{[batch, tokens]}; shorten or split the prompts before llm.model_inputs"
+            )
+        return image.row * tokens + image.columns, fits
 
     def _hook_runner(self) -> HookRunner | None:
         if not (hooks := active_hooks(self._model)):
             return None
+        require_outside_hook(hooks)
         (batch, tokens), positions = self.packed.positions.shape, self.packed.positions
         whole = HookedRows(
             hooks, slice(0, batch * tokens), positions.ravel(), np.arange(batch).repeat(tokens)

@@ -1,6 +1,7 @@
 """Runs a user's hooks on the host, between the pieces of a layer's program."""
 
 import dataclasses
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from hla_jax.errors import ConfigError, NonFiniteError, brief
+from hla_jax.layers.hooks import RULED_OUT
 from hla_jax.layers.stage import StageContext
 from hla_jax.layers.user_hooks import HookContext, HookSet, point_name
 
-READ_ONLY = "attention_weights", "index_scores", "index_queries"
-# Minus infinity is the usual way to rule out a token or an expert, or to erase a state.
-_FLOORED, _FLOOR = ("logits", "router_logits", "expert_scores", "log_decay"), -1e30
+_READ_ONLY = "attention_weights", "index_scores", "index_queries"
+_FLOORED = "logits", "router_logits", "expert_scores", "log_decay"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,11 +111,18 @@ class HookRunner:
         return whole
 
 
+def require_outside_hook(hooks: HookSet | None = None) -> None:
+    """Refuses a call from inside one of these hooks, or with None from inside any."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is HookedRows.call.__code__)
+    if any(hooks in (None, frame.f_locals["self"].hooks) for frame in frames):
+        raise ConfigError("a hook cannot call the model that runs it; compute what it needs beforehand")
+
+
 def _checked(name: str, given: Array, result: Any, count: int | None) -> Any:
     hook, field = f"the hook at {name}", name.rpartition(".")[2]
     if not isinstance(result, jax.Array | np.ndarray):
         raise ConfigError(f"{hook} must return an array or None, not {brief(result)}")
-    if field in READ_ONLY:
+    if field in _READ_ONLY:
         raise ConfigError(f"{name} is read-only, so its hook must return None; index_ids can be replaced")
     if result.shape != given.shape:
         raise ConfigError(
@@ -125,7 +133,7 @@ def _checked(name: str, given: Array, result: Any, count: int | None) -> Any:
         raise ConfigError(f"{hook} must return integer ids, not {result.dtype}")
     is_traced = isinstance(result, jax.core.Tracer) or isinstance(given, jax.core.Tracer)
     xp = jnp if is_traced else np
-    result = xp.maximum(xp.asarray(result), _FLOOR) if field in _FLOORED else xp.asarray(result)
+    result = xp.maximum(xp.asarray(result), RULED_OUT) if field in _FLOORED else xp.asarray(result)
     result = result.astype(given.dtype)
     if is_traced:
         return result

@@ -11,6 +11,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
+RULED_OUT = -1e30
+"""What a hook's minus infinity becomes, where it rules out a token or an expert, or erases a state."""
+
 
 class Hooks:
     """The hook points of one layer. This base class leaves every value as it is."""

@@ -13,15 +13,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from hla_jax.config import ModelConfig
+from hla_jax.errors import PromptError, brief
 from hla_jax.layers import program_cache
 from hla_jax.layers.cache_spec import CacheSpec, page_multiple
 from hla_jax.layers.executor import Executor
 from hla_jax.layers.forward_pass import ForwardPass, ImagePatches
+from hla_jax.layers.hook_blocks import HookBlock, OpenBlocks
 from hla_jax.layers.hook_points import checked_hooks
 from hla_jax.layers.layer import Layer
 from hla_jax.layers.residuals import output_port
 from hla_jax.layers.stage import StageContext
-from hla_jax.layers.user_hooks import HookFunction, HookScope, with_added_hooks
+from hla_jax.layers.user_hooks import HookFunction
 from hla_jax.layers.vision import Tower
 from hla_jax.layers.weights import weight
 from pallas_kernels.backends import row_multiple
@@ -36,7 +38,7 @@ class Model(nnx.Module):
         self.config, self.backend, self.dtype = config, backend, jnp.dtype(dtype).name
         self.mesh: DeviceMesh | None = None
         self.programs = program_cache.shared_by(config, backend, self.dtype)
-        self.hook_scope = HookScope.owned_by(self)
+        self.hook_blocks = OpenBlocks()
         table = (config.vocab_size, "vocab"), (config.width, "embed")
         self.embedding = weight(*table)
         self.layers = nnx.List(Layer(layer, config) for layer in config.layers)
@@ -88,12 +90,16 @@ class Model(nnx.Module):
 
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
         """Applies the head to `hidden_states`, or to some of them. No hook runs."""
+        if getattr(hidden, "shape", ())[-1:] != (width := self.config.width,):
+            raise PromptError(
+                f"hidden must be an array [..., {width}], not {brief(getattr(hidden, 'shape', hidden))}"
+            )
         rows = hidden.reshape(-1, hidden.shape[-1]).astype(self.dtype)
         return Executor(self).logits(rows, None, np.int32(len(rows))).reshape(*hidden.shape[:-1], -1)
 
     def hooks(self, functions: Mapping[str, HookFunction]) -> AbstractContextManager[None]:
         """Runs functions at hook points, in this thread's calls inside a `with` block. See `LLM.hooks`."""
-        return with_added_hooks(self, checked_hooks(self.config, functions))
+        return HookBlock(self, checked_hooks(self.config, functions))
 
     @property
     def output_matrix(self) -> nnx.Param:

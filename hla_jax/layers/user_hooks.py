@@ -1,12 +1,9 @@
-"""The functions that a user has set on hook points, and the `with` blocks in which they hold."""
+"""The functions that a user has set on hook points."""
 
-import contextlib
 import dataclasses
 import functools
-import threading
 import uuid
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +19,7 @@ class HookContext:
     positions: Int[Any, " rows"]
     """Each row's position in its sequence."""
     sequences: Int[Any, " rows"]
-    """For each row, the index of its prompt in the call, or of its row of `ids` in `llm.model(ids)`."""
+    """For each row, the index of its prompt or sample in the call, or of its row of `ids` in `llm.model`."""
 
 
 HookFunction = Callable[[Array, HookContext], Any]
@@ -85,55 +82,3 @@ NO_HOOKS = HookSet()
 
 def point_name(layer: int | None, field: str) -> str:
     return field if layer is None else f"layers.{layer}.{field}"
-
-
-class HookScope:
-    """Holds a model's hooks for each thread. The copies of the model that NNX's transforms make share it.
-
-    It is a static attribute of the model, and changes with the hooks, so that `nnx.jit` traces again.
-    """
-
-    def __init__(self, threads: threading.local | None = None, key: HookSet = NO_HOOKS) -> None:
-        self.threads, self.key = threads or threading.local(), key
-
-    @classmethod
-    def owned_by(cls, model: Any) -> "HookScope":
-        _own_scopes[model] = scope = cls()
-        return scope
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, HookScope) and other.key is self.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return HookScope, ()
-
-    def __repr__(self) -> str:
-        return f"HookScope({list(self.key.functions)})"
-
-
-# `nnx.jit` gives its argument the static attributes of the first equal model that it saw.
-_own_scopes = weakref.WeakKeyDictionary[Any, HookScope]()
-
-
-def active_hooks(model: Any) -> HookSet:
-    """Returns the hooks that the calling thread has set on a model."""
-    return getattr(_own_scopes.get(model, model.hook_scope).threads, "hooks", NO_HOOKS)
-
-
-@contextlib.contextmanager
-def with_added_hooks(model: Any, added: list[tuple[str, HookFunction]]) -> Iterator[None]:
-    threads, before = _own_scopes.get(model, model.hook_scope).threads, active_hooks(model)
-
-    def activate(hooks: HookSet) -> None:
-        threads.hooks = hooks
-        # Not by `setattr`, which NNX refuses inside `jax.grad` of a function that closes over the model.
-        vars(model)["hook_scope"] = HookScope(threads, hooks)
-
-    try:
-        activate(before.followed_by(added))
-        yield
-    finally:
-        activate(before)

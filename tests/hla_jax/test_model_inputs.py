@@ -58,6 +58,9 @@ def test_images_give_the_golden_logits(mesh):
     llm, images = load_small(folder, mesh=mesh), [expected["image_0"], expected["image_1"]]
     inputs = llm.model_inputs([[1, 2, 3], expected["input_ids"]], [[], images])
     within(llm.model(**inputs)[1], expected["logits"])
+    for cut in (inputs["ids"][1:], inputs["ids"][:, :8]):
+        with pytest.raises(hla_jax.PromptError, match="outside the ids"):
+            llm.model(cut, images=inputs["images"])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Hooks that replace values, in every kind of call, and what is cached under them."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -244,12 +245,10 @@ def test_a_bad_hook_is_named_and_fails_only_its_call(demo, point, hook, error, m
     assert session.generate(max_new_tokens=1).cached_tokens == 39
 
 
-def test_a_hook_cannot_call_its_own_engine(demo):
-    with (
-        pytest.raises(hla_jax.ConfigError, match="cannot call"),
-        demo.hooks({"logits": lambda *_: demo.logits([1])}),
-    ):
-        demo.logits(IDS)
+def test_a_hook_cannot_call_its_own_model(demo):
+    for hook in (lambda *_: demo.logits([1]), lambda *_: demo.model([[1]])):
+        with pytest.raises(hla_jax.ConfigError, match="cannot call"), demo.hooks({"logits": hook}):
+            demo.logits(IDS)
 
 
 @pytest.mark.slow
@@ -279,19 +278,55 @@ def test_gradients_at_hook_points_equal_finite_differences(demo_folder, mesh, re
 
 
 @pytest.mark.slow
-def test_a_jitted_call_follows_its_own_models_hooks(demo_folder):
+def test_a_jitted_call_follows_its_own_models_hooks(demo_folder, caplog):
     first, second, ids = load_small(demo_folder), load_small(demo_folder), np.array([IDS])
+    others = [second.model, copy.deepcopy(first.model), nnx.clone(first.model)]
     call = nnx.jit(lambda model: model(ids))
     plain = call(first.model)
-    within(call(second.model), plain)
+    list(map(call, others))  # which writes the first model's static attributes into them
     with first.hooks({"logits": scale}):
         within(call(first.model), plain / 2)
-        within(second.model(ids), plain)
+        made_inside = nnx.clone(first.model)
+        for other in others:
+            within(call(other), plain)
+            within(other(ids), plain)
         within(second.logits(IDS), plain[0])
     within(call(first.model), plain)
+    within(made_inside(ids), plain)
+    assert "No call used" not in caplog.text
 
-    def hooked_inside(model):
-        with first.hooks({"logits": scale}):
+    def hooked_inside(model, owner=None):
+        with (owner or model).hooks({"logits": scale}):
             return model(ids)
 
     within(nnx.jit(hooked_inside)(first.model), plain / 2)
+    nnx.jit(lambda model: hooked_inside(model, first))(first.model)
+    assert "No call used the hooks at logits" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_traced_expert_id_out_of_range_gives_nan(demo):
+    with demo.hooks({"layers.1.expert_ids": lambda ids, context: ids.at[-1, 0].set(99)}):
+        logits = nnx.jit(lambda model: model(np.array([IDS])))(demo.model)[0]
+    assert np.isfinite(logits[:-1]).all() and np.isnan(logits[-1]).all()
+
+
+def test_blocks_may_end_in_any_order_and_be_entered_again(demo):
+    plain, first, second = demo.logits(IDS), demo.hooks({"logits": scale}), demo.hooks({"logits": scale})
+    first.__enter__()
+    with second:
+        within(demo.logits(IDS), plain / 4)
+        first.__exit__(None, None, None)
+        within(demo.logits(IDS), plain / 2)
+    within(demo.logits(IDS), plain)
+    with first:
+        within(demo.logits(IDS), plain / 2)
+
+
+def test_a_banned_expert_is_not_chosen_for_its_bias(demo_folder):
+    llm = load_small(demo_folder)
+    llm.model.layers[1].feed_forward.router_bias[1] = 5
+    names = ["layers.1.router_logits", "layers.1.expert_ids"]
+    assert (llm.capture(IDS, names)[names[1]] == 1).any(axis=1).all()
+    with llm.hooks({names[0]: ban_expert}):
+        assert 1 not in llm.capture(IDS, names)[names[1]]
