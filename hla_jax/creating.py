@@ -14,9 +14,9 @@ from typing import Any
 import jax
 
 from hla_jax import loading
-from hla_jax.checkpoint.declaration import read_declaration, unquantised
+from hla_jax.checkpoint.declaration import declaring_float32, read_declaration, unquantised
 from hla_jax.checkpoint.description import describe_model, expected_tensors
-from hla_jax.checkpoint.origin import Origin
+from hla_jax.checkpoint.origin import Origin, vectors_checksum
 from hla_jax.checkpoint.prompt_files import prompt_reader, stop_ids_of
 from hla_jax.checkpoint.shards import header_for, index_for, tensor_bytes
 from hla_jax.checkpoint.source import open_config, read_small_files, write_small_files
@@ -63,7 +63,7 @@ def create(
     require_integer("seed", seed, 0, 2**63 - 1)
     dtype, backend, engine = loading.checked_settings(dtype, backend, engine)
     declared, files = _declared(config)
-    declared = overridden(declared, resolve_overrides(declared, overrides))
+    declared = declaring_float32(overridden(declared, resolve_overrides(declared, overrides)))
     whole = read_release(declared, "the config")
     if tokenizer is not None:
         files = {name: data for name, data in files.items() if name not in TOKENIZER_FILES}
@@ -85,7 +85,7 @@ def create(
         initialise(model, seed, placed=placed)
         enable_compile_cache()
         core = EngineCore(jax.block_until_ready(model), cache, engine)
-        origin = _origin(release, whole.config, files, seed)
+        origin = _origin(release, whole.config, files, seed)._replace(vectors_crc32=vectors_checksum(model))
         return LLM(Engine(core, loading.as_loaded(prompts, model, cache), stop_ids), origin)
 
 

@@ -19,7 +19,7 @@ from hla_jax.checkpoint.adapter_config import read_adapter_config
 from hla_jax.checkpoint.description import describe_model, min_weight_bytes
 from hla_jax.checkpoint.formats import open_adapter, read_adapted_contents
 from hla_jax.checkpoint.lora_modules import attach
-from hla_jax.checkpoint.origin import origin_of, stamps_of
+from hla_jax.checkpoint.origin import origin_of, stamps_of, vectors_checksum
 from hla_jax.checkpoint.overriding import OverriddenConfig
 from hla_jax.checkpoint.planning import PlannedWeight, plan_weights
 from hla_jax.checkpoint.prompt_files import prompt_reader, stop_ids_of
@@ -127,6 +127,7 @@ def load_for(
         model = describe_model(release, backend, dtype, found)
         with declared.matching_weights():
             plan = plan_weights(release, model, found, folder)
+        declared.warn_if_untied(model)
         plan = [_as_float32(weight) for weight in plan] if widens else plan
         partial = bool(wanted or stream)
         origin = origin_of(release, folder, contents, whole.config, partial, opened.place, plan)
@@ -149,6 +150,7 @@ def load_for(
         read_weights(plan, progress, as_placed if devices else None)
         for module, factors in apart:
             attach(model, module, factors)
+        origin = origin._replace(vectors_crc32=vectors_checksum(model))
         enable_compile_cache()
         llm = LLM(Engine(EngineCore(model, cache, engine, streamed), limited, stop_ids), origin)
     _log.info("Loaded %s in %s on the %s backend.", release.family, dtype, backend)

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import logging
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -42,6 +43,8 @@ _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _WRAPPER = re.compile(r"\.(?:base_layer|modules_to_save)\.")
 _NUMBER = re.compile(r"\d+")
 _BLOCK_VALUES = 1 << 20
+_OTHER_MODEL_ADVICE = "It may be for another model: see base_model_name_or_path in its adapter_config.json"
+_log = logging.getLogger("hla_jax")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -88,13 +91,23 @@ def _merged_tensor(base: StoredTensor, factors: Callable[[], Factors], transpose
 
 
 def apply_adapter(
-    contents: Contents, folder: Path, release: Release, lora: LoraConfig, keep_apart: bool = False
+    contents: Contents,
+    folder: Path,
+    release: Release,
+    lora: LoraConfig,
+    named: bool = False,
+    keep_apart: bool = False,
 ) -> Applied:
-    """Merges the adapter in `folder`. With `keep_apart`, it merges only what no `LoraWeight` can hold."""
+    """Merges the adapter in `folder`. With `keep_apart`, it merges only what no `LoraWeight` can hold.
+
+    named: whether the caller chose it, so that it may be another model's.
+    """
     if not (file := folder / ADAPTER_WEIGHTS).is_file():
         advice = f"{ADAPTER_PICKLE} is not read; save such an adapter again as safetensors"
         raise CheckpointError(f"the adapter's weights, {file}, are absent. {advice}")
-    merger = _Merger(file, release, contents.tensors, lora, modules_by_name(release) if keep_apart else {})
+    merger = _Merger(
+        file, release, contents.tensors, lora, keep_apart, modules_by_name(release) if named else {}
+    )
     if not (changed := merger.changed_tensors()):
         return Applied(contents, list(merger.apart.values()))
     tensors = {**contents.tensors, **changed}
@@ -115,9 +128,11 @@ class _Merger:
         release: Release,
         found: Found,
         lora: LoraConfig,
+        keep_apart: bool,
         modules: Mapping[str, LinearModule],
     ) -> None:
-        """The adapters of `modules` go to `apart`, and the others are merged."""
+        """With `keep_apart`, the adapters of `modules` go to `apart`. The others are merged."""
+        self._keep_apart = keep_apart
         self._modules, self.apart = modules, dict[str, tuple[LinearModule, Factors]]()
         self._file, self._release, self._lora, self._is_used = file, release, lora, uses(release)
         self._tied = _tied_pair(release, found)
@@ -144,7 +159,7 @@ class _Merger:
             if base.name in self._tied and ".base_layer." in name:
                 changed = {twin: dataclasses.replace(tensor, name=twin) for twin in self._tied} | changed
         for module, pair in factors.items():
-            if linear := self._modules.get(module):
+            if self._keep_apart and (linear := self._modules.get(module)):
                 if linear.name in self.apart:
                     self._refuse(f"it has {linear.name} twice, under two names")
                 self.apart[linear.name] = linear, self._factors(module, pair, linear.shape, False)()
@@ -153,15 +168,19 @@ class _Merger:
             transposed = ".lora_embedding_" in first.name
             read = self._factors(module, pair, base.shape, transposed)
             changed[base.name] = _merged_tensor(changed.get(base.name, base), read, transposed)
-        self._require_every_layer()
+        self._require_every_layer(factors)
+        if not changed and not factors:
+            _log.warning("The adapter %s changes nothing: it is for parts that are not loaded.", self._file)
         return self._with_untied_head(changed)
 
-    def _require_every_layer(self) -> None:
+    def _require_every_layer(self, adapted: Collection[str]) -> None:
         """Refuses the adapter of a model that has the same widths, and fewer layers."""
-        kinds = {_NUMBER.sub("", name) for name in self.apart}
+        present = {self._modules[name].name for name in adapted if name in self._modules}
+        kinds, pattern = {_NUMBER.sub("", name) for name in present}, self._lora.target_pattern
         for module in self._modules.values():
-            is_absent = module.name not in self.apart and _NUMBER.sub("", module.name) in kinds
-            if is_absent and any(map(module.is_named, self._lora.targets)):
+            if module.name in present or _NUMBER.sub("", module.name) not in kinds:
+                continue
+            if any(map(module.is_named, self._lora.targets)) or (pattern and pattern.fullmatch(module.name)):
                 raise CheckpointError(
                     f"the adapter {self._file} does not fit this model: its target_modules include "
                     f"{module.name}, which has no tensors. If that is meant, set layers_to_transform"
@@ -193,9 +212,9 @@ class _Merger:
         stored = (self._bases[each] for each in first_tensors(name) if each in self._bases)
         base = next(stored, None) or self._renamed.get(name)
         if base is None:
-            self._refuse(f"{adapting.name} matches no tensor of the model")
+            self._refuse(f"{adapting.name} matches no tensor of the model", _OTHER_MODEL_ADVICE)
         if base.dtype not in FLOATS:
-            advice = "" if self._modules else ". Without stream, `load` keeps an adapter= apart, exactly"
+            advice = "" if self._keep_apart else ". Without stream, `load` keeps an adapter= apart, exactly"
             self._refuse(f"{base.name} is quantised, so its sum with the adapter would be rounded{advice}")
         return base
 
@@ -217,8 +236,8 @@ class _Merger:
                 f"{tensor.name} has shape {list(tensor.shape)}, not {list(shape)}"
             )
 
-    def _refuse(self, reason: str) -> NoReturn:
-        raise CheckpointError(f"the adapter {self._file} cannot be applied: {reason}. {MERGE_ADVICE}")
+    def _refuse(self, reason: str, advice: str = MERGE_ADVICE) -> NoReturn:
+        raise CheckpointError(f"the adapter {self._file} cannot be applied: {reason}. {advice}")
 
 
 def _tied_pair(release: Release, found: Found) -> dict[str, StoredTensor]:

@@ -1,5 +1,6 @@
 """Reads a PEFT adapter's config, and refuses an adapter that cannot be merged exactly."""
 
+import contextlib
 import logging
 import os
 import re
@@ -43,6 +44,8 @@ class LoraConfig:
     """Whether a tied head follows the adapted embedding: PEFT's `ensure_weight_tying`."""
     targets: Sequence[str] = ()
     """The entries of `target_modules`, if they are names that hold for every layer."""
+    target_pattern: re.Pattern[str] | None = None
+    """`target_modules`, if it is a regular expression for modules' whole names."""
 
     def rank_of(self, module: str) -> float:
         return _first_match(self.rank_pattern, module, self.rank)
@@ -76,6 +79,7 @@ def read_adapter_config(folder: Path) -> LoraConfig | None:
         alpha_pattern=_patterns(fields, config, "alpha_pattern"),
         stays_tied=fields.flag("ensure_weight_tying", False),
         targets=_targets(config),
+        target_pattern=_target_pattern(config),
     )
 
 
@@ -83,6 +87,13 @@ def _targets(config: Mapping[str, Any]) -> list[str]:
     names = config.get("target_modules")
     is_limited = config.get("layers_to_transform") is not None or config.get("exclude_modules")
     return [str(name) for name in names] if isinstance(names, list) and not is_limited else []
+
+
+def _target_pattern(config: Mapping[str, Any]) -> re.Pattern[str] | None:
+    if isinstance(pattern := config.get("target_modules"), str) and not config.get("exclude_modules"):
+        with contextlib.suppress(re.error):  # the file's tensors say what is adapted
+            return re.compile(pattern)
+    return None
 
 
 def refuse_lone_adapter(folder: Path) -> NoReturn:

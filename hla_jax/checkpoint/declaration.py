@@ -81,6 +81,18 @@ def read_declaration(file: Path, quantization: str | None = None) -> Declaration
     return Declaration(str(file), config)
 
 
+def declaring_float32(config: dict[str, Any], is_top: bool = True) -> dict[str, Any]:
+    """Returns a config whose `dtype` is float32, in its sections too."""
+    changed = {
+        key: declaring_float32(value, False)
+        if key in ("text_config", "vision_config") and isinstance(value, dict)
+        else value
+        for key, value in config.items()
+    }
+    keys = [key for key in config if key.strip().lower() in ("dtype", "torch_dtype")]
+    return changed | dict.fromkeys(keys or ["dtype"] * is_top, "float32")
+
+
 def unquantised(config: dict[str, Any]) -> dict[str, Any]:
     """Returns a config without its `quantization_config`, or that of its `text_config`."""
     return {

@@ -86,7 +86,13 @@ def read_adapted_contents(
     """Merges the checkpoint's `own` adapter, and applies the `named` one, or the one that `save` wrote."""
     if own and (named.source.place == source.place if named else has_saved_adapter(source.folder)):
         named, own = Adapter(source, own), None
+    elif own and named and has_saved_adapter(source.folder):
+        # An adapter that was saved from this model is `own`, or `own` trained further, and would count twice.
+        _log.warning("adapter= takes the place of the adapter that %s was saved with.", source.place)
+        own = None
+    elif own and named:
+        _log.warning("%s has an adapter of its own, and adapter= is applied on top of it.", source.place)
     contents = read_model_contents(source.folder, release, own, wanted)
     if not named:
         return Applied(contents)
-    return apply_adapter(contents, named.source.folder, release, named.config, keep_apart)
+    return apply_adapter(contents, named.source.folder, release, named.config, True, keep_apart)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from hla_jax.families.release import Release
 from hla_jax.files import read_json
 from hla_jax.layers.model import Model
 from hla_jax.layers.weights import named_weights
+
+_log = logging.getLogger("hla_jax")
 
 
 class OverriddenConfig:
@@ -50,6 +53,12 @@ class OverriddenConfig:
                 f"the override {_listed(blamed)} contradicts the weights; hla_jax.create makes new ones. "
                 f"With it, {error}"
             ) from None
+
+    def warn_if_untied(self, model: Model) -> None:
+        """Warns of an override that ties the head, if the checkpoint stores a head of its own."""
+        tying = [each for each in self._overrides if each.keys[-1] == "tie_word_embeddings" and each.value]
+        if tying and not model.config.tied_head:
+            _log.warning("The override %s changes nothing: the stored head is used.", _listed(tying))
 
     def _release(self, overrides: Sequence[Override]) -> Release:
         declaration = self._declaration

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import zlib
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ from hla_jax.checkpoint.lora_modules import adapted_modules
 from hla_jax.checkpoint.orbax.manifest import write_manifest
 from hla_jax.checkpoint.orbax.pieces import plan_pieces
 from hla_jax.checkpoint.orbax.writer import write_piece
-from hla_jax.checkpoint.origin import Origin
+from hla_jax.checkpoint.origin import Origin, vectors_checksum
 from hla_jax.checkpoint.progress import Advance, progress_bar
 from hla_jax.checkpoint.shards import Contents, parse_header
 from hla_jax.checkpoint.snapshot import Snapshot, as_held, as_released
@@ -30,6 +31,7 @@ from hla_jax.layers.model import Model
 FORMATS = "orbax", "safetensors", "peft"
 _ERRORS = CheckpointError, CapacityError, ConfigError
 _MESSAGE_BYTES = 16384
+_log = logging.getLogger("hla_jax")
 
 OnFirst = Callable[..., Any]
 """Calls a function with the further arguments, in the first process only."""
@@ -84,6 +86,11 @@ def _snapshot(origin: Origin, model: Model, adapted: Adapted, format: str) -> Sn
         raise ConfigError(f'the adapter cannot be saved alone: {reason}. Use "orbax" or "safetensors"')
     if not adapted:
         raise ConfigError('the model has no LoRA adapter to save; use format="orbax" or "safetensors"')
+    if origin.vectors_crc32 not in (None, vectors_checksum(model)):
+        _log.warning(
+            'Weights outside the adapter have changed, and format="peft" leaves them out. '
+            'To keep them, save as "orbax" or "safetensors" too.'
+        )
     return Snapshot(Contents({}, None, {}), {})
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hla_jax.checkpoint.adapter import merged_tensor
 from hla_jax.checkpoint.adapter_files import Adapted
-from hla_jax.checkpoint.declaration import unquantised
+from hla_jax.checkpoint.declaration import declaring_float32, unquantised
 from hla_jax.checkpoint.description import StoredPiece, describe_model, describe_storage
 from hla_jax.checkpoint.live import live_tensors
 from hla_jax.checkpoint.origin import Origin
@@ -55,7 +55,7 @@ def as_released(origin: Origin, model: Model, adapted: Adapted) -> Snapshot:
         config, files = unquantised(config), {name: x for name, x in files.items() if name != SETTINGS_FILE}
     # `transformers` would round the weights to the dtype that the config declares.
     if any(_needs_float32(tensor, loaded.get(name)) for name, tensor in tensors.items()):
-        config = _declaring_float32(config)
+        config = declaring_float32(config)
     changed = {} if config == before else {"config.json": json.dumps(config, indent=2).encode()}
     return Snapshot(contents, files | changed)
 
@@ -84,15 +84,6 @@ def _needs_float32(tensor: StoredTensor, loaded: StoredTensor | None) -> bool:
     return (
         tensor.dtype == "F32" and "scale" not in tensor.name.rpartition(".")[2] and (is_matrix or is_widened)
     )
-
-
-def _declaring_float32(config: dict[str, Any], is_top: bool = True) -> dict[str, Any]:
-    changed = {
-        key: _declaring_float32(value, False) if key in ("text_config", "vision_config") and value else value
-        for key, value in config.items()
-    }
-    keys = [key for key in config if key.strip().lower() in ("dtype", "torch_dtype")]
-    return changed | dict.fromkeys(keys or ["dtype"] * is_top, "float32")
 
 
 def _snapshot(origin: Origin, loaded: Mapping[str, StoredTensor], live: dict[str, StoredTensor]) -> Snapshot:

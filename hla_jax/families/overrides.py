@@ -50,10 +50,14 @@ def resolve_overrides(config: dict[str, Any], overrides: Any) -> list[Override]:
         places = _places(given, present, asked) or [(*_section(given[:-1], present, asked), given[-1])]
         resolved += [Override(name, keys, value) for keys in places]
     # What a family reads depends on the values: `factor` matters only once `rope_type` has changed.
-    asked_now = _asked_for(overridden(config, resolved))
-    for name, keys, _ in resolved:
-        if keys not in present | asked | asked_now:
-            _refuse_unknown(name, [*present, *asked, *asked_now])
+    asked_now, firsts = _asked_for(overridden(config, resolved)), dict[Keys, Override]()
+    known = present | asked | {keys: None for keys in asked_now if not _is_listed(keys)}
+    for override in resolved:
+        name, keys, value = override
+        if (first := firsts.setdefault(keys, override)).value != value and first is not override:
+            raise ConfigError(f"the overrides {first.name} and {name} give one setting two values")
+        if keys not in known:
+            _refuse_unknown(name, list(known))
     if idle := {each.name for each in resolved} - {each.name for each in resolved if each.keys in asked_now}:
         _log.warning("Overriding %s changes nothing in this model but its saved config.", min(idle))
     return resolved
@@ -64,9 +68,11 @@ def overridden(config: dict[str, Any], overrides: Sequence[Override]) -> dict[st
     for _, keys, value in overrides:
         section = changed
         for key in keys[:-1]:
-            if not isinstance(section.get(key := _spelled(section, key)), dict):
+            if not isinstance(section.get(key := _spelled(section, key)), dict) and not _entries(
+                section.get(key)
+            ):
                 section[key] = {}
-            section = section[key]
+            section = _entries(section[key]) or section[key]
         section[_spelled(section, keys[-1])] = value
     return changed
 
@@ -93,19 +99,35 @@ def _all_keys(config: Mapping[str, Any], section: Keys = ()) -> Iterator[Keys]:
         yield (keys := (*section, key.strip().lower()))
         if isinstance(value, dict):
             yield from _all_keys(value, keys)
+        for number, entry in _entries(value).items():
+            yield from _all_keys(entry, (*keys, number))
+
+
+def _entries(value: Any) -> dict[str, dict[str, Any]]:
+    """Returns a list of sections, such as the `layers` of a `ModelConfig`, by their numbers."""
+    is_sections = isinstance(value, list) and all(isinstance(each, dict) for each in value)
+    return {str(number): each for number, each in enumerate(value)} if is_sections else {}
 
 
 def _asked_for(config: dict[str, Any]) -> dict[Keys, None]:
     (fields := _Recording(config, "config.json")).asked = {}
     with contextlib.suppress(ConfigError):  # an override may mend it, or else loading reports it
         read_fields(fields, "config.json")
-    return fields.asked
+    listed = (keys for keys in _all_keys(config) if _is_listed(keys) and keys[:1] in fields.asked)
+    return fields.asked | dict.fromkeys(listed)
+
+
+def _is_listed(keys: Keys) -> bool:
+    return len(keys) > 2 and keys[1].isdecimal()
 
 
 def _places(given: Keys, present: Mapping[Keys, None], asked: Mapping[Keys, None]) -> list[Keys]:
     """Returns the settings that a name means. Without a section, the text model's come before the tower's."""
     named = [keys for keys in {**present, **asked} if keys[-1] == given[-1] and _is_within(given, keys)]
     named = [keys for keys in named if keys[0] != "vision_config"] or named
+    # A model's `width` is not that of its layers' MLPs, nor are a mixer's `heads` those of its indexer.
+    depth = min(map(len, named), default=0)
+    named = [keys for keys in named if len(keys) == depth or not _is_listed(keys)]
     read = [keys for keys in named if keys in asked]
     stated = [keys for keys in named if keys in present]
     return stated if set(stated) & set(read) or not read else [*stated, read[0]]

@@ -15,6 +15,7 @@ from hla_jax.families import registry
 from hla_jax.layers.initialisers import initialise
 from hla_jax.layers.kda import Kda
 from hla_jax.layers.weights import named_weights
+from hla_jax.sessions.identity import architecture
 from hla_jax.training.lora import add_lora
 
 from support.adapters import ENGINE, load_with
@@ -88,6 +89,23 @@ def test_every_architecture_is_all_float32_parameters_and_is_saved_from_its_mode
     again = load_with(tmp_path / "saved")
     assert again.config == dataclasses.replace(llm.config, vision=None)
     same_weights(leaves(again), leaves(bare))
+
+
+def test_overrides_reach_the_layers_of_a_model_config():
+    config = create(HYBRID, overrides={"width": 16, "key_heads": 1, "layers.1.heads": 2}).config
+    assert (config.width, config.layers[0].feed_forward.width) == (16, 45)
+    assert [(layer.mixer.heads, layer.mixer.key_heads) for layer in config.layers] == [(4, 1), (2, 1)]
+    with pytest.raises(hla_jax.ConfigError, match="the nearest are taps"):
+        create(HYBRID, overrides={"layers.0.mixer.tap": 2})
+
+
+@pytest.mark.parametrize("config", [HYBRID, "demo"], ids=["own", "demo"])
+def test_each_format_has_the_config_that_sessions_know_and_it_declares_float32(config, tmp_path):
+    llm = create(config)
+    for name in ("orbax", "safetensors"):
+        llm.save(tmp_path / name, format=name)
+        assert architecture(load_with(tmp_path / name).origin) == architecture(llm.origin)
+        assert json.loads((tmp_path / name / "config.json").read_text())["dtype"] == "float32"
 
 
 def test_norms_start_at_one_and_outputs_shrink_with_depth():

@@ -1,6 +1,7 @@
 """LoRA adapters that stay apart from the weights: added, loaded, run and saved."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from hla_jax.evaluation.journal import model_settings
 from hla_jax.layers.lora import lora_weights
 from hla_jax.layers.quantised import QuantisedWeight
 from hla_jax.training.lora import add_lora
+from hla_jax.training.parameters import to_float32
 
 from support.adapters import load_with, scramble
 from support.checkpoints import copy_of, editing_json, editing_tensors, random_ids, read_tensors, within
@@ -86,6 +88,25 @@ def test_the_logits_are_those_of_the_merged_weights_in_every_format(llm, adapter
         load_with(tmp_path / "orbax")
 
 
+def test_an_adapter_takes_the_place_of_the_one_that_was_saved_with_the_model(llm, adapter, tmp_path, caplog):
+    llm.save(tmp_path / "orbax")
+    again = load_with(tmp_path / "orbax", adapter=adapter)
+    same_weights(jax.tree.leaves(again.model), jax.tree.leaves(llm.model))
+    assert "takes the place of" in caplog.text
+    shutil.copytree(adapter, both := copy_of(LLAMA, tmp_path), dirs_exist_ok=True)
+    load_with(both, adapter=adapter)
+    assert "applied on top" in caplog.text
+
+
+def test_saving_only_the_adapter_of_a_trained_base_gives_a_warning(tmp_path, caplog):
+    to_float32((llm := adapted(LLAMA)).model)
+    llm.save(tmp_path / "widened", format="peft")
+    assert not caplog.text
+    llm.model.output_port.gain[...] += 1e-3
+    llm.save(tmp_path / "trained", format="peft")
+    assert "outside the adapter have changed" in caplog.text
+
+
 def test_a_session_belongs_to_its_adapter_and_its_scale(llm, adapter, tmp_path):
     llm.session().append(IDS).save(tmp_path / "session")
     assert load_with(LLAMA, adapter=adapter).resume(tmp_path / "session").tokens == IDS
@@ -128,7 +149,7 @@ def test_bad_settings_of_a_new_adapter(llm, arguments, phrase):
         (lambda x: x | {n.replace("layers.1", "layers.2"): v for n, v in x.items()}, "matches no tensor"),
         (lambda x: {n: v for n, v in x.items() if "layers.1" not in n}, "layers.1.* has no tensors"),
         (lambda x: {n: v[:, :-1].copy() if "_A" in n else v for n, v in x.items()}, "does not fit"),
-        (lambda x: x | {"base_model.model.score.weight": np.zeros(3, np.float32)}, "score.weight matches no"),
+        (lambda x: x | {"base_model.model.score.weight": np.zeros(3, np.float32)}, "score.* another model"),
         (lambda x: {n: v for n, v in x.items() if "v_proj.lora_B" not in n}, "only one of"),
     ],
     ids=["deeper", "shallower", "narrower", "left over", "half"],
@@ -138,6 +159,28 @@ def test_the_adapter_of_another_model_is_refused(adapter, change, phrase):
     safetensors.numpy.save_file(change(safetensors.numpy.load_file(file)), file)
     with pytest.raises(hla_jax.CheckpointError, match=phrase):
         load_with(LLAMA, adapter=adapter)
+
+
+@pytest.mark.parametrize(("targets", "stream"), [(r".*\.[qv]_proj", False), (["q_proj"], True)])
+def test_a_shallower_models_adapter_is_refused_by_a_pattern_and_when_streamed(adapter, targets, stream):
+    tensors = safetensors.numpy.load_file(file := adapter / "adapter_model.safetensors")
+    safetensors.numpy.save_file({name: x for name, x in tensors.items() if "layers.0" in name}, file)
+    with editing_json(adapter / "adapter_config.json") as config:
+        config["target_modules"] = targets
+    with pytest.raises(hla_jax.CheckpointError, match=r"layers\.1.* has no tensors"):
+        load_with(LLAMA, adapter=adapter, stream=stream)
+    with editing_json(adapter / "adapter_config.json") as config:
+        config["target_modules"] = r".*\.0\..*_proj"
+    load_with(LLAMA, adapter=adapter, stream=stream)
+
+
+def test_an_adapter_for_parts_that_are_not_loaded_gives_a_warning(adapter, caplog):
+    tensors = safetensors.numpy.load_file(file := adapter / "adapter_model.safetensors")
+    safetensors.numpy.save_file(
+        {n.replace(".layers.", ".visual.blocks."): x for n, x in tensors.items()}, file
+    )
+    load_with(committed("qwen3.5")[0], adapter=adapter)
+    assert "changes nothing" in caplog.text
 
 
 def test_what_cannot_be_loaded_or_saved_as_an_adapter(llm, adapter, tmp_path):

@@ -58,6 +58,7 @@ def test_a_key_is_found_at_any_depth(config, overrides, changes):
             {"overrides": {"index_topk": 8, "kv_lora_rank": 8}},
             "override kv_lora_rank=8 contradicts the weights",
         ),
+        ({"overrides": {"index_topk": 8, "text_config": {"index_topk": 4}}}, "one setting two values"),
         ({"overrides": ["index_topk=8"]}, "overrides must be a dict"),
         ({"param_dtype": "float16"}, "param_dtype must be"),
     ],
@@ -70,6 +71,8 @@ def test_a_bad_override_is_named(options, phrase):
 def test_an_override_that_nothing_reads_gives_a_warning(caplog):
     load_with(LLAMA, overrides={"use_cache": False})
     assert "use_cache changes nothing" in caplog.text
+    load_with(LLAMA, overrides={"tie_word_embeddings": True})
+    assert "the stored head is used" in caplog.text
 
 
 def test_an_override_acts_as_the_edited_file_and_is_saved(tmp_path):
