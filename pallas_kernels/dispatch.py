@@ -41,6 +41,8 @@ class Backward(NamedTuple):
     """The `checkpoint_name` of the operator's results. A product of few inputs is too cheap to get it."""
     reads_outputs: bool = False
     """Whether the results are kept for the backward pass. Otherwise it gets None for them."""
+    has_training_kernel: bool = False
+    """Whether `native` gets `training=True` under differentiation, and may then sum in another order."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +106,7 @@ class NativeOperator(Operator):
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...], *arrays: Any) -> Any:
     keywords = dict(options)
-    dtype = keywords.pop("dtype", None)
+    dtype, _ = keywords.pop("dtype", None), keywords.pop("training", None)
 
     def call(form: Callable[..., Any], given: dict[str, Any], *arrays: Any) -> Any:
         out = form(*arrays, **given)
@@ -124,8 +126,12 @@ def _run(operator: Operator, backend: str, options: tuple[tuple[str, Any], ...],
         if operator.differentiated_as:
             other = functools.partial(operator.differentiated_as, backend, **keywords)
             return jax.jvp(of_wanted(other, primals, wanted), *varied)
-        # On `xla`, a product widens its weights, which must wait for its input.
-        value = fenced(forward, *primals) if backend == "xla" and operator.backward else forward(*primals)
+        if operator.backward and operator.backward.has_training_kernel and is_native(backend):
+            value = _run(operator, backend, tuple((dict(options) | {"training": True}).items()), *primals)
+        elif operator.backward and backend == "xla":  # it widens weights, which must wait for the input
+            value = fenced(forward, *primals)
+        else:
+            value = forward(*primals)
         definition = functools.partial(call, operator.differentiable(), keywords)
         if not any_wanted(wanted):
             return value, jax.tree.map(no_tangent, value)

@@ -15,7 +15,7 @@ import typer
 import pallas_kernels as pk
 from hla_jax.cli.options import require_plottable
 from hla_jax.cli.serve import require_serve_extra
-from hla_jax.cli.tables import cache, kernels, serving, speed
+from hla_jax.cli.tables import cache, kernels, serving, speed, training
 from hla_jax.cli.terminal import AsJson, remark, show_json
 from hla_jax.display import save_figure
 from hla_jax.engine.options import arithmetic_dtype
@@ -27,6 +27,7 @@ from hla_jax.tools.bench.contenders import threads
 from hla_jax.tools.bench.context import measure_context, require_longest
 from hla_jax.tools.bench.conversion import measure_conversion
 from hla_jax.tools.bench.depth import measure_depth
+from hla_jax.tools.bench.finetuning import measure_backward, measure_lora
 from hla_jax.tools.bench.gqa import measure_gqa
 from hla_jax.tools.bench.harness import measure_harness
 from hla_jax.tools.bench.kernels import measure_kernels, require_timeable
@@ -73,6 +74,8 @@ _BENCHMARKS = {
     "tiers": _Benchmark(measure_tiers, cache.show_tiers),
     "prefixes": _Benchmark(measure_prefixes, cache.show_prefixes),
     "turns": _Benchmark(measure_turns, cache.show_turns),
+    "lora": _Benchmark(measure_lora, training.show_lora),
+    "backward": _Benchmark(measure_backward, training.show_backward),
     "serve": _Benchmark(_serving, serving.show_serving),
 }
 NAMES = tuple(_BENCHMARKS)
@@ -83,7 +86,8 @@ def bench(
         list[str] | None, typer.Argument(help=f"Any of {', '.join(NAMES)}. By default, all.")
     ] = None,
     prompt_tokens: Annotated[
-        int | None, typer.Option(help="By default, each benchmark's own. For context, the longest.")
+        int | None,
+        typer.Option(help="By default, each benchmark's own. For context and backward, the longest."),
     ] = None,
     decode_tokens: int = 64,
     rounds: Annotated[int, typer.Option(help="Each figure is the median of this many.")] = 3,

@@ -1,68 +1,21 @@
 // The backward pass of dense paged attention, as in FlashAttention: a block of weights is computed again from the
 // log-sum-exp, used for all three gradients, and dropped.
 #include "pallas_kernels/attention/softmax.h"
+#include "pallas_kernels/cpu/outer_products.h"
 #include "pallas_kernels/cpu/parallel.h"
 #include "pallas_kernels/cpu/sequences.h"
 
 namespace hla::attention::backward {
 
-constexpr int kRows = 6, kVectors = kRegisters == 32 ? 4 : 2;  // of a tile of sums, which fills the registers
-constexpr Index kColumns = kVectors * kLanes;
-constexpr Index kTokens = 128, kKeys = 128;  // of a work item
+using outer::Matrix, outer::multiply, outer::read_padded;
+
+constexpr Index kTokens = 256, kKeys = 256;  // of a work item
 constexpr Index kQueries = 96;               // whose weights are held at once
-
-// Rows of floats. They are a vector longer than whole tiles, so that a column does not fall into few cache sets.
-struct Matrix {
-  float* data;
-  Index stride;
-
-  static Index stride_for(Index columns) { return round_up(columns, kColumns) + kLanes; }
-  float* operator[](Index row) const { return data + row * stride; }
-};
-
-// Computes out = a b, or with Adds out += a b. With Transposed, `a` is stored as [depth, rows].
-template <bool Adds, bool Transposed = false>
-void multiply(Matrix out, Matrix a, Matrix b, Index rows, Index depth, Index columns) {
-  const Index down = Transposed ? 1 : a.stride, across = Transposed ? a.stride : 1;
-  for (Index column = 0; column < columns; column += kColumns) {
-    for (Index row = 0; row < rows; row += kRows) {
-      with_constant<kRows>(rows - row, [&](auto count) {
-        constexpr int kCount = decltype(count)::value;
-        Vec sums[kCount][kVectors];
-        const auto cell = [&](int r, int v) { return out[row + r] + column + v * kLanes; };
-        for_each_cell<kCount, kVectors>([&](int r, int v) { sums[r][v] = Vec{}; });
-        const float *left = a.data + row * down, *right = b.data + column;
-        for (Index i = 0; i < depth; ++i, left += across, right += b.stride) {
-          for_each_cell<kCount, kVectors>(
-              [&](int r, int v) { sums[r][v] = fma(splat(left[r * down]), load(right + v * kLanes), sums[r][v]); });
-        }
-        for_each_cell<kCount, kVectors>(
-            [&](int r, int v) { store(cell(r, v), Adds ? load(cell(r, v)) + sums[r][v] : sums[r][v]); });
-      });
-    }
-  }
-}
-
-// Copies `width` values, and fills the rest of the last tile with zeros.
-inline void read_padded(const Reals from, Index width, float* to) {
-  for (Index i = 0; i < round_up(width, kColumns); i += kLanes)
-    store(to + i, i < width ? from.load(i, width - i) : Vec{});
-}
+constexpr Index kDepth = 128;                // keys that stay in the L1 cache
+constexpr Index kAhead = 8;                  // queries that are prefetched
 
 inline void add_to(float* to, const float* from, Index width) {
   for (Index i = 0; i < width; i += kLanes) store(to + i, load(to + i, width - i) + load(from + i), width - i);
-}
-
-// Transposes the first `width` channels of kKeys rows.
-inline void transpose_keys(Matrix from, Index width, Matrix to) {
-  for (Index key = 0; key < kKeys; key += kLanes) {
-    for (Index i = 0; i < width; i += kLanes) {
-      Vec square[kLanes];
-      for (int r = 0; r < kLanes; ++r) square[r] = load(from[key + r] + i);
-      transpose(square);
-      for (int r = 0; r < kLanes; ++r) store(to[i + r] + key, square[r]);
-    }
-  }
 }
 
 struct Call {
@@ -87,13 +40,15 @@ struct Item {
 
 // Turns one query's scores into its weights, and the weights' gradients into those of the scores.
 inline void differentiate_softmax(const Call& call, Index query, Index seen, Index keys, float* scores, float* changes) {
-  const Vec log_total = splat(call.log_totals[query]), baseline = splat(call.baselines[query]);
-  for (Index i = 0; i < keys; i += kLanes) {
-    const auto is_seen = lane_numbers() < int32_t(std::clamp<Index>(seen - i, 0, kLanes));
-    const Vec weights = exp2(at_most(fma(load(scores + i), splat(call.scale), -log_total) * kLog2E, Vec{}));
-    store(scores + i, is_seen ? weights : Vec{});
-    store(changes + i, is_seen ? weights * (load(changes + i) - baseline) * call.scale : Vec{});
-  }
+  const Vec log_total = splat(call.log_totals[query]), baseline = splat(call.baselines[query]), scale = splat(call.scale);
+  const auto convert = [&](Index i, auto mask) {
+    const Vec weights = exp2(at_most(fma(load(scores + i), scale, -log_total) * kLog2E, Vec{}));
+    store(scores + i, mask(weights)), store(changes + i, mask(weights * (load(changes + i) - baseline) * scale));
+  };
+  Index i = 0;
+  for (; i + kLanes <= seen; i += kLanes) convert(i, [](Vec v) { return v; });
+  for (; i < keys; i += kLanes)
+    convert(i, [&](Vec v) { return lane_numbers() < int32_t(std::max<Index>(seen - i, 0)) ? v : Vec{}; });
 }
 
 inline void add_gradients(const Call& call, const Item& item) {
@@ -113,34 +68,46 @@ inline void add_gradients(const Call& call, const Item& item) {
   const Matrix weights = matrix(kQueries, kKeys), of_scores = matrix(kQueries, kKeys);
 
   Index places[kKeys];
-  for (Index n = 0; n < kKeys; ++n) {
-    const Index row = call.sequences.row(item.sequence, item.key + std::min(n, item.keys - 1));
+  for (Index n = 0; n < item.keys; ++n) {
+    const Index row = call.sequences.row(item.sequence, item.key + n);
     places[n] = (row * call.key_heads + item.key_head) * call.shape.width;
     read_padded(call.pool.from(places[n]), key_width, keys[n]);
     read_padded(call.pool.from(places[n] + call.shape.value_start), value_width, values[n]);
   }
-  transpose_keys(keys, key_width, key_columns), transpose_keys(values, value_width, value_columns);
+  outer::read_transposed(Reals(keys.data), keys.stride, item.keys, key_width, key_columns);
+  outer::read_transposed(Reals(values.data), values.stride, item.keys, value_width, value_columns);
   std::fill(of_keys[0], of_keys[item.keys], 0.f), std::fill(of_values[0], of_values[item.keys], 0.f);
 
   const Index sharing = call.heads / call.key_heads, all = item.tokens * sharing;
   for (Index first = 0; first < all; first += kQueries) {
     const Index count = std::min(kQueries, all - first);
-    const auto token = [&](Index n) { return item.token + (first + n) / sharing; };
-    const auto query = [&](Index n) { return token(n) * call.heads + item.key_head * sharing + (first + n) % sharing; };
-    const auto seen = [&](Index n) { return std::min(item.keys, call.visible(item.sequence, token(n)) - item.key); };
-    const Index most = seen(count - 1);
+    Index query[kQueries], seen[kQueries];
+    for (Index n = 0, token = item.token + first / sharing, head = first % sharing; n < count; ++n) {
+      query[n] = token * call.heads + item.key_head * sharing + head;
+      seen[n] = n > 0 && head > 0 ? seen[n - 1] : std::min(item.keys, call.visible(item.sequence, token) - item.key);
+      if (++head == sharing) head = 0, ++token;
+    }
+    const Index most = seen[count - 1];
     if (most <= 0) continue;
     for (Index n = 0; n < count; ++n) {
-      read_padded(call.queries.from(query(n) * key_width), key_width, queries[n]);
-      read_padded(call.of_out.from(query(n) * value_width), value_width, of_out[n]);
+      const Index ahead = query[std::min(n + kAhead, count - 1)];
+      call.queries.prefetch(ahead * key_width, key_width), call.of_out.prefetch(ahead * value_width, value_width);
+      read_padded(call.queries.from(query[n] * key_width), key_width, queries[n]);
+      read_padded(call.of_out.from(query[n] * value_width), value_width, of_out[n]);
     }
-    multiply<false>(weights, queries, key_columns, count, key_width, most);
-    multiply<false>(of_scores, of_out, value_columns, count, value_width, most);
-    for (Index n = 0; n < count; ++n) differentiate_softmax(call, query(n), seen(n), most, weights[n], of_scores[n]);
-    multiply<true, true>(of_values, weights, of_out, most, count, value_width);
-    multiply<true, true>(of_keys, of_scores, queries, most, count, key_width);
-    multiply<false>(of_queries, of_scores, keys, count, most, key_width);
-    for (Index n = 0; n < count; ++n) add_to(call.of_queries + query(n) * key_width, of_queries[n], key_width);
+    multiply(weights, queries, key_columns, count, key_width, most);
+    multiply(of_scores, of_out, value_columns, count, value_width, most);
+    for (Index n = 0; n < count; ++n) {
+      Reals(call.of_queries).prefetch(query[n] * key_width, key_width);
+      differentiate_softmax(call, query[n], seen[n], most, weights[n], of_scores[n]);
+    }
+    multiply<true>(of_values, weights, of_out, most, count, value_width, true);
+    multiply<true>(of_keys, of_scores, queries, most, count, key_width, true);
+    for (Index key = 0; key < most; key += kDepth) {
+      const Matrix some{keys[key], keys.stride};
+      multiply(of_queries, of_scores.from_column(key), some, count, std::min(kDepth, most - key), key_width, key > 0);
+    }
+    for (Index n = 0; n < count; ++n) add_to(call.of_queries + query[n] * key_width, of_queries[n], key_width);
   }
   for (Index n = 0; n < item.keys; ++n) {
     add_to(call.of_pool + places[n], of_keys[n], key_width);

@@ -1,5 +1,6 @@
 """The backward passes of the products. A frozen weight gets no gradient, and is widened a piece at a time."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,17 +11,22 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.arithmetic import einsum, zero_from
+from pallas_kernels.backends import is_native, native_library
+from pallas_kernels.cpu.library import Library
 from pallas_kernels.derivatives import any_wanted, fenced, gradients, only
 from pallas_kernels.loops import Tile, counted_loop, over_tiles
-from pallas_kernels.matmul import xla
+from pallas_kernels.matmul import native, xla
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, needs_widening, quantized, unpacked
 
 FEWEST_ROWS, MOST_ROWS = 16, 1024  # of a tile
+_FEWEST_COLUMNS = 64
 
 
 def matmul(backend: str, inputs: Any, outputs: None, cotangent: Array, wanted: Any) -> tuple[Any, ...]:
     x, weight, rows = inputs
+    if is_native(backend) and native.suits_bulk(x, weight):
+        return *_in_bulk(native_library(backend), x, weight, rows, cotangent, wanted), None
     cotangent = cotangent.astype(jnp.float32)
     of_x = zero_from(rows, _transposed_product(cotangent, weight)) if wanted[0] else None
     if not any_wanted(wanted[1]):
@@ -39,6 +45,17 @@ def matmuls(backend: str, inputs: Any, outputs: None, cotangents: Any, wanted: A
         for results, keep, weight in zip(each, wanted[1], weights, strict=True)
     )
     return sum(results[0] for results in each) if wanted[0] else None, tuple(of_weights), None
+
+
+def _in_bulk(library: Library, x: Array, weight: Array, rows: Array, cotangent: Array, wanted: Any) -> Any:
+    """The kernel reads BF16 weights as they are stored."""
+    multiply = functools.partial(native.bulk_product, library)
+    of_x = multiply(cotangent, weight, rows) if wanted[0] else None
+    if not wanted[1]:
+        return of_x, None
+    if weight.shape[1] < _FEWEST_COLUMNS:  # as in LoRA, whose rank would not fill a vector
+        return of_x, multiply(x, cotangent, rows, (True, False)).T
+    return of_x, multiply(cotangent, x, rows, (True, False))
 
 
 def _transposed_product(cotangent: Array, weight: Weight) -> Array:

@@ -1,4 +1,4 @@
-"""Calls into native.cc."""
+"""Calls into native.cc and bulk.cc."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +15,7 @@ from pallas_kernels.matmul.int8_inputs import rounds_inputs
 WAVE_VALUES = 1 << 21  # an MLP's hidden activations that are held at once
 BLOCK_ROWS = 264  # the most rows in one block of a kernel
 _LEAST_GROUP = 16  # BF16 and INT8 arithmetic need groups that are multiples of this, or whole rows
+LEAST_BULK_ROWS = 256
 # In the order of `Format` in weights.h.
 _FORMATS = "float32", "bfloat16", "mxfp4", "fp8", "mxfp8", "nvfp4", "int4", "int8"
 
@@ -63,7 +64,30 @@ def grouped_matmul(library: Library, x: Array, weights: Weight, boundaries: Arra
     return _products(library, x, [weights], boundaries, [jnp.float32])[0]
 
 
-def matmul(library: Library, x: Array, weight: Weight, rows: Array, dtype: Any = jnp.float32) -> Array:
+def suits_bulk(x: Array, weight: Weight) -> bool:
+    """Whether `bulk_product` takes a product and its derivatives."""
+    return x.ndim == 2 and len(x) >= LEAST_BULK_ROWS and not quantized(weight)
+
+
+def bulk_product(
+    library: Library,
+    left: Array,
+    right: Array,
+    rows: Array,
+    transposed: tuple[bool, bool] = (False, False),
+    dtype: Any = jnp.float32,
+) -> Array:
+    """Multiplies two matrices in float32. Only `rows` rows of `left` are in use, before it is transposed."""
+    result = stored_like(dtype, left.shape[transposed[0]], right.shape[not transposed[1]])
+    sides = {"left_transposed": transposed[0], "right_transposed": transposed[1]}
+    return library.call("bulk_product", result, *as_stored(left, right), rows[None], **sides)
+
+
+def matmul(
+    library: Library, x: Array, weight: Any, rows: Array, dtype: Any = jnp.float32, training: bool = False
+) -> Array:
+    if training and suits_bulk(x, weight) and _dot(library, weight, x.dtype) == Dot.FLOAT32:
+        return bulk_product(library, x, weight, rows, (False, True), dtype)
     return _products(library, x, [weight], used_rows(rows), [dtype])[0]
 
 

@@ -9,30 +9,11 @@ from hla_jax.families.presets import kimi_linear_cut
 from hla_jax.files import read_json
 
 from support.checkpoints import changed, load_small, random_ids, released, within
+from support.family_cases import TINY_KIMI_LINEAR
 from support.operators import every_engine_backend
 
 pytestmark = pytest.mark.slow
 
-TINY = {
-    "dtype": "float32",
-    "vocab_size": 300,
-    "bos_token_id": 296,
-    "eos_token_id": 298,
-    "pad_token_id": 299,
-    "hidden_size": 72,
-    "intermediate_size": 100,
-    "moe_intermediate_size": 24,
-    "num_experts": 12,
-    "num_experts_per_token": 3,
-    "num_attention_heads": 3,
-    "num_key_value_heads": 3,
-    "kv_lora_rank": 20,
-    "qk_nope_head_dim": 16,
-    "qk_rope_head_dim": 8,
-    "v_head_dim": 12,
-    "linear_attn_config.num_heads": 3,
-    "linear_attn_config.head_dim": 16,
-}
 PROMPT = random_ids(0, 70)
 
 
@@ -40,7 +21,8 @@ PROMPT = random_ids(0, 70)
 def peer(request, tmp_path_factory):
     """A checkpoint, the same as `transformers` saves it again, and the results of `transformers`."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    folder = write_random(tmp_path_factory.mktemp("linear"), changed(kimi_linear_cut(), TINY | request.param))
+    config = changed(kimi_linear_cut(), TINY_KIMI_LINEAR | request.param)
+    folder = write_random(tmp_path_factory.mktemp("linear"), config)
     model = transformers.KimiLinearForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
     model.save_pretrained(resaved := tmp_path_factory.mktemp("resaved"))
     experts = []

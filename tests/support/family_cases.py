@@ -88,6 +88,26 @@ _EXPERTS = {
 }
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 32}
 LLAMA = _SMALL | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 16}
+TINY_KIMI_LINEAR = {  # changes to `kimi_linear_cut`
+    "dtype": "float32",
+    "vocab_size": 300,
+    "bos_token_id": 296,
+    "eos_token_id": 298,
+    "pad_token_id": 299,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "moe_intermediate_size": 24,
+    "num_experts": 12,
+    "num_experts_per_token": 3,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "linear_attn_config.num_heads": 3,
+    "linear_attn_config.head_dim": 16,
+}
 _TRAINED = {"rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
 _GLM, _QWEN = "Glm5NextForConditionalGeneration", "Qwen3_5ForCausalLM"
 

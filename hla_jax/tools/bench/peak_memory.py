@@ -1,6 +1,7 @@
 """Measures this process's peak memory."""
 
 import contextlib
+import ctypes
 import re
 import sys
 from pathlib import Path
@@ -9,6 +10,12 @@ from pathlib import Path
 def reset_peak_memory() -> None:
     with contextlib.suppress(OSError):  # not every system allows it
         Path("/proc/self/clear_refs").write_text("5")
+
+
+def release_freed_memory() -> None:
+    """Has glibc give back what is free, which could otherwise be used again without raising the peak."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):  # other C libraries
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def memory_report(weight_bytes: int) -> dict[str, int]:
