@@ -12,6 +12,7 @@ import jax
 from hla_jax.checkpoint.orbax.arrays import without_logs as without_logs
 from hla_jax.errors import CheckpointError, ConfigError, brief, failure_text
 from hla_jax.files import expanded, make_folder, read_json, writing_error
+from hla_jax.training.interrupts import deferring_interrupt
 from hla_jax.training.learner import Learner
 
 FORMAT = 1
@@ -78,7 +79,8 @@ class Checkpoints:
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         run = {"format": FORMAT, "settings": self._settings, "optimizer": self._optimizer, "history": history}
         try:
-            self._manager.save(step, args=ocp.args.Composite(**items, run=ocp.args.JsonSave(run)))
+            with deferring_interrupt():  # Orbax's threads would go on writing
+                self._manager.save(step, args=ocp.args.Composite(**items, run=ocp.args.JsonSave(run)))
         except OSError as cause:
             raise writing_error(self._folder, cause) from None
         except ValueError as cause:  # how TensorStore reports a full disk

@@ -60,11 +60,7 @@ class Learner:
         trained, self.state, is_finite = self._update(trained, gradients, self.state)
         if not is_finite:
             raise NonFiniteError("the optimiser's update is not finite")
-        try:
-            self.parameters.assign(trained)
-        except KeyboardInterrupt:  # or the model would be partly of one step and partly of the next
-            self.parameters.assign(trained)
-            raise
+        self.parameters.assign(trained)
         return metrics
 
     def _gradients_of(self, trained: Tree, frozen: dict[str, Array], microbatches: Batch) -> tuple[Any, Tree]:

@@ -22,7 +22,7 @@ from hla_jax.training.checkpoints import Checkpoints, open_checkpoints
 from hla_jax.training.examples import read_examples
 from hla_jax.training.learner import Learner
 from hla_jax.training.packing import Batches, examples_digest
-from hla_jax.training.parameters import Parameters, to_float32
+from hla_jax.training.parameters import Parameters, require_room_to_train_all, to_float32
 from hla_jax.training.run import Run, showing_progress
 
 _log = logging.getLogger("hla_jax")
@@ -111,7 +111,7 @@ def finetune(
             saved = stack.enter_context(open_checkpoints(checkpoint_dir, settings))
             if saved.step > steps:
                 raise ConfigError(f"{checkpoint_dir} is at step {saved.step:,}, past steps={steps:,}")
-        parameters = _prepared(llm, lora, seed)
+        parameters = _prepared(llm, lora, seed, uses_adamw=optimizer is None)
         learner, run = Learner(llm.model, parameters, transformation, indexer_loss_weight, remat), Run()
         if saved:
             saved.restore(
@@ -145,14 +145,16 @@ def _take_step(learner: Learner, microbatches: Any, run: Run) -> None:
     run.seconds.append(time.perf_counter() - start)
 
 
-def _prepared(llm: LLM, lora: LoraOptions | None, seed: int) -> Parameters:
+def _prepared(llm: LLM, lora: LoraOptions | None, seed: int, uses_adamw: bool) -> Parameters:
     model = llm.model
+    llm.engine.weights_version()  # so the engine checks the model, and puts NumPy weights on its devices
     if lora:
         lora.add_unless_present(llm, seed)
-    elif any(isinstance(variable, Packed) for _, variable in named_weights(model)):
-        _log.warning("Quantised weights stay packed, and are not trained.")
+    else:
+        require_room_to_train_all(model, copies=4 if uses_adamw else 2)  # with gradients, and AdamW's moments
+        if any(isinstance(variable, Packed) for _, variable in named_weights(model)):
+            _log.warning("Quantised weights stay packed, and are not trained.")
     to_float32(model, kind := nnx.LoRAParam if lora else nnx.Param)
-    llm.engine.weights_version()  # so the engine checks the model, and puts NumPy weights on its devices
     return Parameters(model, kind)
 
 

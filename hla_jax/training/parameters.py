@@ -1,6 +1,7 @@
 """Splits a model's weights into an ordinary tree of those to train, and the frozen rest."""
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -10,8 +11,11 @@ from flax import nnx, traverse_util
 from jax import lax
 from jaxtyping import Array
 
+from hla_jax import memory
+from hla_jax.cache.pools import free_bytes
 from hla_jax.layers.model import Model
 from hla_jax.layers.weights import metadata, named_weights
+from hla_jax.training.interrupts import deferring_interrupt
 
 Tree = dict[str, Any]
 """Arrays in nested dicts, such as `tree["layers"]["0"]["mixer"]["query"]`."""
@@ -22,6 +26,15 @@ def to_float32(model: Model, kind: type[nnx.Variable] = nnx.Param) -> None:
     for _, variable in named_weights(model):
         if isinstance(variable, kind) and variable.get_value().dtype != jnp.float32:
             variable.set_value(variable.get_value().astype(jnp.float32))
+
+
+def require_room_to_train_all(model: Model, copies: int) -> None:
+    """Checks that each device can hold so many float32 copies of its parameters, in place of its own."""
+    values = (each.get_value() for _, each in named_weights(model) if isinstance(each, nnx.Param))
+    shards = [(math.prod(x.sharding.shard_shape(x.shape)), x.dtype.itemsize) for x in values]
+    needed = sum(size * (4 * copies - held) for size, held in shards)
+    advice = "give a lora_rank, or a larger mesh"
+    memory.require_room("training all parameters", needed, free_bytes(model.mesh), advice)
 
 
 class Parameters:
@@ -54,8 +67,9 @@ class Parameters:
         return jax.tree.unflatten(self._structure, [values[path] for path in self._paths])
 
     def assign(self, trained: Tree) -> None:
-        for path, value in flattened(trained).items():
-            self._trained[path].set_value(value)
+        with deferring_interrupt():  # or the model would be partly of one step and partly of another
+            for path, value in flattened(trained).items():
+                self._trained[path].set_value(value)
 
     def updated(self, trained: Tree, updates: Tree, gradients: Tree) -> Tree:
         """Adds the updates, except to a mesh's padding and to arrays without a gradient.

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import hla_jax
-from hla_jax import training
+from hla_jax import memory, training
 from hla_jax.layers.weights import named_weights
 
 from support.checkpoints import load_small, within
@@ -142,6 +142,14 @@ def test_a_mesh_gives_one_devices_losses_and_keeps_its_padding_zero(lora_rank):
     real, padded = weights_of(spread), weights_of(spread, padded=True)
     assert any(real[path].size < padded[path].size for path in real)
     assert all(np.count_nonzero(real[path]) == np.count_nonzero(padded[path]) for path in real)
+
+
+def test_a_model_too_large_to_train_whole_is_refused(monkeypatch):
+    llm = plain()
+    size = sum(each.nbytes for each in weights_of(llm).values())
+    monkeypatch.setattr(memory, "host_bytes", lambda: 3 * size - 1)
+    with pytest.raises(hla_jax.CapacityError, match=f"{memory.format_bytes(3 * size)} needed.*lora_rank"):
+        finetune(llm)
 
 
 @needs_devices

@@ -50,14 +50,20 @@ hla_jax.finetune(plain(), ROWS, checkpoint_dir={str(tmp_path)!r}, report=kill, *
     assert [path.name for path in tmp_path.iterdir()] == ["7"]
 
 
-def test_the_same_call_goes_on_after_ctrl_c(tmp_path):
-    def interrupt(run):
-        if len(run.losses) == 3:
-            raise KeyboardInterrupt
+def test_ctrl_c_lets_a_save_finish_and_the_same_call_goes_on(tmp_path, monkeypatch, request):
+    from orbax.checkpoint import CheckpointManager
 
+    def interrupted(*arguments, **options):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        CheckpointManager.save(*arguments, **options)
+
+    monkeypatch.setattr(CheckpointManager, "save", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     llm, options = plain(), {"lora_rank": 2, "learning_rate": None, "optimizer": optax.sgd(0.5)}
     with pytest.raises(KeyboardInterrupt):
-        finetune(llm, tmp_path, report=interrupt, **options)
+        finetune(llm, tmp_path, **options)
     assert np.isfinite(mean_loss(llm, ROWS))
     with pytest.raises(hla_jax.ConfigError, match="optimizer was"):
         finetune(llm, tmp_path, **options | {"optimizer": optax.sgd(0.4)})
