@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from hla_jax.checkpoint.lora_modules import linear_modules
+from hla_jax.checkpoint.lora_modules import expert_modules, linear_modules
 from hla_jax.errors import ConfigError, brief, require_above, require_integer
 from hla_jax.layers.lora import lora_weights
 from hla_jax.llm import LLM
-from hla_jax.training.lora import add_lora
+from hla_jax.training.lora import add_lora, targeted_modules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +47,15 @@ class LoraOptions:
 
     def _require_fitting(self, llm: LLM) -> None:
         present, start = lora_weights(llm.model), "the model already has an adapter"
-        if self.rank not in (ranks := {len(each.lora_a.get_value()) for each in present.values()}):
+        if self.rank not in (ranks := {each.rank for each in present.values()}):
             raise ConfigError(f"{start} of rank {max(ranks)}, so lora_rank cannot be {self.rank}")
         scales = {each.scale for each in present.values()}
         if self.alpha is not None and self.alpha / self.rank not in scales:
             raise ConfigError(f"{start} with an alpha of {max(scales) * self.rank:g}, not {self.alpha:g}")
         if self.targets is None:
             return
-        for module in linear_modules(llm.origin.release):
-            is_wanted = self.targets == ["all-linear"] or any(map(module.is_named, self.targets))
-            if is_wanted != (module.slots[0].path in present):
+        release = llm.origin.release
+        wanted = {module.name for module in targeted_modules(release, self.targets)}
+        for module in linear_modules(release) + expert_modules(release):
+            if (module.name in wanted) != module.is_adapted(present):
                 raise ConfigError(f"{start}, which differs from lora_targets in {module.name}")
