@@ -52,6 +52,13 @@ def gradients(
     return jax.vjp(of_wanted(in_given_dtypes, inputs, wanted), only(wanted, inputs))[1](cotangents)[0]
 
 
+def recomputed_gradients(
+    function: Callable[..., Any], inputs: tuple[Any, ...], wanted: PyTree[bool], cotangents: PyTree
+) -> tuple[Any, ...]:
+    """Does what `gradients` does, but runs nothing of `function` before the cotangents are ready."""
+    return fenced(lambda inputs, given: gradients(function, inputs, wanted, given), inputs, cotangents)
+
+
 def _cast_like(cotangent: Array | None, result: Array) -> Array | None:
     return None if cotangent is None else result.astype(cotangent.dtype)
 
@@ -131,22 +138,24 @@ def tangents_with_backward(
     avals, output_tree = jax.tree.flatten(jax.tree.map(_tangent_aval, only_floats(outputs)))
 
     def apply(residuals: list[Array], tangents: list[Array]) -> list[Array]:
-        inputs = residual_tree.unflatten(residuals)[0]
+        inputs = jax.tree.unflatten(residual_tree, residuals)[0]
         function = of_wanted(definition, inputs, wanted)
-        changes = jax.jvp(function, (only(wanted, inputs),), (input_tree.unflatten(tangents),))[1]
+        changes = jax.jvp(function, (only(wanted, inputs),), (jax.tree.unflatten(input_tree, tangents),))[1]
         return [x.astype(t.dtype) for x, t in zip(jax.tree.leaves(only_floats(changes)), avals, strict=True)]
 
     @jax.custom_jvp
     def transpose(residuals: list[Array], cotangents: list[Array]) -> list[Array]:
-        inputs, kept = residual_tree.unflatten(residuals)
-        results = backward(inputs, kept, output_tree.unflatten(cotangents), wanted)
+        inputs, kept = jax.tree.unflatten(residual_tree, residuals)
+        results = backward(inputs, kept, jax.tree.unflatten(output_tree, cotangents), wanted)
         found = [only(keep, each) for keep, each in zip(wanted, results, strict=True) if any_wanted(keep)]
         pairs = zip(jax.tree.leaves(found), jax.tree.leaves(only(wanted, inputs)), strict=True)
         return [gradient.astype(x.dtype) for gradient, x in pairs]
 
     def transposed_definition(residuals: list[Array], cotangents: list[Array]) -> list[Array]:
-        inputs = residual_tree.unflatten(residuals)[0]
-        return jax.tree.leaves(gradients(definition, inputs, wanted, output_tree.unflatten(cotangents)))
+        inputs = jax.tree.unflatten(residual_tree, residuals)[0]
+        return jax.tree.leaves(
+            gradients(definition, inputs, wanted, jax.tree.unflatten(output_tree, cotangents))
+        )
 
     transpose.defjvp(lambda primals, changes: jax.jvp(transposed_definition, primals, changes))
     found = iter(LinearMap(apply, jax.jit(transpose, inline=True))(residuals, varied, avals))
@@ -165,7 +174,7 @@ def no_tangent(x: Array) -> SymbolicZero:
 def fenced(function: Callable[..., Any], *operands: PyTree) -> PyTree:
     """Calls `function` so that none of its work starts before all the operands are ready.
 
-    On a CPU, XLA drops optimisation barriers and then starts everything as early as it can. All layers would
+    On a CPU, XLA may drop optimisation barriers and start everything as early as it can. All layers would
     compute their activations again, or widen their weights, at once. Work cannot leave a branch, though.
     """
     if jax.default_backend() != "cpu":

@@ -1,4 +1,4 @@
-"""KDA's backward pass. It finds the state at the start of each chunk, and then takes the chunks in reverse."""
+"""KDA's backward pass. It finds the state at the start of each chunk, then takes the chunks in reverse."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from pallas_kernels.arithmetic import einsum
 from pallas_kernels.backends import is_native, native_library
-from pallas_kernels.derivatives import gradients
+from pallas_kernels.derivatives import gradients, recomputed_gradients
 from pallas_kernels.kda import BARE, gates, native, xla
 from pallas_kernels.loops import Tile, counted_loop, over_tiles, reversed_loop
 
@@ -63,4 +63,4 @@ def _solve_by_products(overlaps: Array, values: Array) -> Array:
 def gated_kda(backend: str, inputs: Any, outputs: None, cotangents: Any, wanted: Any, **options: Any) -> Any:
     """The fused kernel keeps nothing from between its stages, so they are computed again around `kda`."""
     unfused = functools.partial(gates.with_gates, functools.partial(BARE.run, backend), **options)
-    return gradients(unfused, inputs, wanted, cotangents)
+    return recomputed_gradients(unfused, inputs, wanted, cotangents)

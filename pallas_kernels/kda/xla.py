@@ -46,6 +46,7 @@ def chunk(
     v: Array,
     log_decay: Array,
     beta: Array,
+    *,
     solve: Callable[[Array, Array], Array] = _substitute,
 ) -> tuple[Array, Array]:
     """Returns a chunk's outputs and last state. `solve(a, b)` divides `b` by I + `a`, a lower triangle."""

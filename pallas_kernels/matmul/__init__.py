@@ -17,7 +17,7 @@ from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, require_weight
 from pallas_kernels.sequences import require_boundaries, row_count
 
-_DENSE = Operator(__name__, "matmul", Backward(PRODUCT, has_training_kernel=True))
+DENSE = Operator(__name__, "matmul", Backward(PRODUCT, has_training_kernel=True))
 _SEVERAL = NativeOperator(__name__, "matmuls", Backward(PRODUCT))
 _GROUPED = Operator(__name__, "grouped_matmul", Backward(PRODUCT))
 _MLP = Operator(__name__, "gated_mlp", Backward(PRODUCT))
@@ -38,7 +38,7 @@ def matmul(
     """
     require_shape("x", x, (None,) * (3 if x.ndim == 3 else 2))
     require_weight("weight", weight, (*x.shape[1:-1], None, x.shape[-1]))
-    return _DENSE(backend, x, weight, row_count(rows, x), dtype=jnp.dtype(dtype or x.dtype))
+    return DENSE(backend, x, weight, row_count(rows, x), dtype=jnp.dtype(dtype or x.dtype))
 
 
 def matmuls(

@@ -13,13 +13,13 @@ from jaxtyping import Array
 from pallas_kernels.arithmetic import einsum, zero_from
 from pallas_kernels.backends import is_native, native_library
 from pallas_kernels.cpu.library import Library
-from pallas_kernels.derivatives import any_wanted, fenced, gradients, only
+from pallas_kernels.derivatives import any_wanted, fenced, gradients, only, recomputed_gradients
 from pallas_kernels.loops import Tile, counted_loop, over_tiles
-from pallas_kernels.matmul import native, xla
+from pallas_kernels.matmul import DENSE, native, xla
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.formats import Weight, needs_widening, quantized, unpacked
 
-FEWEST_ROWS, MOST_ROWS = 16, 1024  # of a tile
+FEWEST_ROWS, MOST_ROWS = 16, 512  # of a tile
 _FEWEST_COLUMNS = 64
 
 
@@ -93,31 +93,26 @@ def grouped_matmul(backend: str, inputs: Any, outputs: None, cotangent: Array, w
 def gated_mlp(
     backend: str, inputs: Any, outputs: None, cotangent: Array, wanted: Any, *, activation: Activation
 ) -> tuple[Any, ...]:
-    x, *matrices, rows = inputs
-    stacks = jax.tree.map(lambda part: part[None], tuple(matrices))
-    order, shares = jnp.arange(len(x)), jnp.ones((len(x), 1), jnp.float32)
-    groups = order, rows * jnp.arange(2, dtype=jnp.int32)
-    of_x, _, of_stacks = _by_groups(
-        _mlp(activation), (x, shares, stacks), (wanted[0], False, wanted[1:4]), cotangent, *groups
-    )
-    return of_x, *jax.tree.map(lambda part: part[0], of_stacks), None
+    def unfused(x: Array, gate: Weight, up: Weight, down: Weight, rows: Array) -> Array:
+        multiply = functools.partial(DENSE.run, backend, dtype=jnp.dtype(jnp.float32))
+        hidden = activation(multiply(x, gate, rows), multiply(x, up, rows))
+        return multiply(hidden.astype(x.dtype), down, rows)
+
+    return recomputed_gradients(unfused, inputs, wanted, cotangent)
 
 
 def routed_mlp(
     backend: str, inputs: Any, outputs: None, cotangent: Array, wanted: Any, *, activation: Activation
 ) -> tuple[Any, ...]:
     x, gate, up, down, experts, shares, rows = inputs
-    groups = xla.by_expert(experts, rows, gate.shape[0], most_compared=0)
-    arrays, keep = (x, shares, (gate, up, down)), (wanted[0], wanted[5], wanted[1:4])
-    of_x, of_shares, of_stacks = _by_groups(_mlp(activation), arrays, keep, cotangent, *groups)
-    return of_x, *of_stacks, None, of_shares, None
 
-
-def _mlp(activation: Activation) -> Callable[..., Array]:
     def mlp(x: Array, gate: Weight, up: Weight, down: Weight) -> Array:
         return xla.product(activation(xla.product(x, gate), xla.product(x, up)).astype(x.dtype), down)
 
-    return mlp
+    groups = xla.by_expert(experts, rows, gate.shape[0], most_compared=0)
+    arrays, keep = (x, shares, (gate, up, down)), (wanted[0], wanted[5], wanted[1:4])
+    of_x, of_shares, of_stacks = _by_groups(mlp, arrays, keep, cotangent, *groups)
+    return of_x, *of_stacks, None, of_shares, None
 
 
 def _by_groups(
@@ -149,10 +144,8 @@ def _by_groups(
         places = of_tokens.rows, jnp.divmod(of_pairs.rows, picks), tile.sequence
         return tuple(map(_added_at, places, totals, found))
 
-    even = -(-shares.size // groups)
-    even = -(-even // -(-even // MOST_ROWS)) if even else 0  # equal tiles, so that the last is not half empty
-    # Groups differ in size, so smaller tiles than their mean hold less padding.
-    size = max(FEWEST_ROWS, even if groups == 1 else even // 2)
+    # Groups differ in size, so tiles that are smaller than their mean hold less padding.
+    size = min(max(FEWEST_ROWS, shares.size // groups // 2), MOST_ROWS)
     zeros = jax.tree.map(lambda part: jnp.zeros_like(part, jnp.float32), only(wanted, inputs))
     return over_tiles(counted_loop, boundaries, shares.size, size, add_tile, zeros)
 

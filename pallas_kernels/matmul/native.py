@@ -79,7 +79,7 @@ def bulk_product(
 ) -> Array:
     """Multiplies two matrices in float32. Only `rows` rows of `left` are in use, before it is transposed."""
     result = stored_like(dtype, left.shape[transposed[0]], right.shape[not transposed[1]])
-    sides = {"left_transposed": transposed[0], "right_transposed": transposed[1]}
+    sides: dict[str, Any] = {"left_transposed": transposed[0], "right_transposed": transposed[1]}
     return library.call("bulk_product", result, *as_stored(left, right), rows[None], **sides)
 
 

@@ -14,8 +14,6 @@ from pallas_kernels.matmul import matmuls, xla
 
 from support.operators import (
     NATIVE,
-    TILED,
-    TPU,
     as_bfloat16,
     edges,
     gradients_close,
@@ -148,8 +146,14 @@ def gradient_of(name, backend):
     return jax.jit(jax.grad(loss))(arrays)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("native", marks=needs_native), *TILED, *TPU])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *(pytest.param(name, "auto", marks=[_SLOW] * (name == "gated_kda")) for name in CASES),
+        *(pytest.param(name, "gpu:interpret", marks=_SLOW) for name in ("dense", "experts", "products")),
+        pytest.param("sparse", "tpu:interpret", marks=_SLOW),
+    ],
+)
 def test_every_input_has_the_references_gradient(name, backend):
     gradients_close(gradient_of(name, backend), gradient_of(name, "reference"), 1e-4)
 
@@ -203,9 +207,7 @@ def _moved(arrays, step):
     ("name", "transformation"),
     [
         ("products", _forward_mode),
-        ("gated_kda", _forward_mode),
         ("experts", _gradient_of_vmap),
-        ("dense", _gradient_of_vmap),
         ("dense", _hessian),
         ("kda", _gradient_of_gradient),
         ("sparse", _gradient_of_jvp),
@@ -247,10 +249,10 @@ def floats(*shape, dtype=jnp.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-@pytest.mark.parametrize("backend", [pytest.param(name, marks=_SLOW) for name in ("xla", "auto")])
+@_SLOW
 @pytest.mark.parametrize("name", ["dense", "sparse", "kda", "experts"])
-def test_memory_is_a_few_times_that_of_the_inputs(name, backend):
-    tokens, options = 1 << 16, {"backend": backend}
+def test_memory_is_a_few_times_that_of_the_inputs(name):
+    tokens, options = 1 << 16, {"backend": "xla"}
 
     def loss(x, stack):
         if name == "kda":

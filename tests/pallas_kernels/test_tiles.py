@@ -145,7 +145,7 @@ def test_a_step_of_eight_products_compiles_although_double_buffers_run_out_of_fl
 
 
 @every_tiled
-def test_values_come_from_the_kernels_and_gradients_from_the_xla_form(backend):
+def test_values_come_from_the_kernels_and_gradients_are_the_references(backend):
     rng = np.random.default_rng(4)
     q, pool, sequences = normal(rng, 20, 2, 6), normal(rng, 1, 20, 1, 6), pk.Sequences.whole(1, 20)
 

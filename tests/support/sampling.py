@@ -43,7 +43,7 @@ SUITES_OF = {
     "hla_jax/l*.py": ["hla_jax/test_smollm2.py"],
     "sharding/*": ["hla_jax/mesh/*"],
     "pallas_kernels/*": ["pallas_kernels/test_backends.py", "pallas_kernels/test_released_sizes.py"],
-    "pallas_kernels/*backward.*": ["pallas_kernels/test_derivatives.py", "hla_jax/test_gradients.py"],
+    "pallas_kernels/*/backward.*": ["pallas_kernels/test_derivatives.py", "hla_jax/test_gradients.py"],
     "pallas_kernels/d*.py": ["pallas_kernels/test_derivatives.py"],
     "pallas_kernels/attention/*": ["pallas_kernels/test_fp8_pools.py"],
     "pallas_kernels/sparse/*": ["pallas_kernels/test_select.py"],

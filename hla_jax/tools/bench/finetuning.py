@@ -1,4 +1,4 @@
-"""Times LoRA on SmolLM2 beside `transformers` with PEFT, and measures how a step's memory grows with tokens."""
+"""Times LoRA on SmolLM2 beside `transformers` with PEFT, and measures a step's memory by its tokens."""
 
 import importlib.util
 import statistics
@@ -22,11 +22,11 @@ PEER, CHECKPOINTING_PEER = "PEFT", "PEFT, checkpointing"
 TOKENS, RANK, LEARNING_RATE = 2048, 8, 2e-4
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LONGEST, SHORTEST = 65536, 16
-_ORDINARY_IDS = 256  # every vocabulary here has this many
+_IDS = 90  # the work does not depend on them
 
 
 def example(tokens: int) -> list[int]:
-    return np.random.default_rng(0).integers(_ORDINARY_IDS, size=tokens).tolist()
+    return np.random.default_rng(0).integers(_IDS, size=tokens).tolist()
 
 
 def our_steps(source: str, backend: str, tokens: int, steps: int) -> dict[str, Any]:
