@@ -18,7 +18,7 @@ from hla_jax.cache.pools import free_bytes
 from hla_jax.checkpoint.adapter_config import read_adapter_config
 from hla_jax.checkpoint.description import describe_model, min_weight_bytes
 from hla_jax.checkpoint.formats import open_adapter, read_adapted_contents
-from hla_jax.checkpoint.lora_modules import attach
+from hla_jax.checkpoint.lora_factors import attach
 from hla_jax.checkpoint.origin import origin_of, stamps_of, vectors_checksum
 from hla_jax.checkpoint.overriding import OverriddenConfig
 from hla_jax.checkpoint.planning import PlannedWeight, plan_weights
@@ -148,8 +148,7 @@ def load_for(
         if (limited.image_format, limited.context_limit) != (prompts.image_format, prompts.context_limit):
             check(limited)
         read_weights(plan, progress, as_placed if devices else None)
-        for module, factors in apart:
-            attach(model, module, factors)
+        attach(model, apart)
         origin = origin._replace(vectors_crc32=vectors_checksum(model))
         enable_compile_cache()
         llm = LLM(Engine(EngineCore(model, cache, engine, streamed), limited, stop_ids), origin)

@@ -3,13 +3,10 @@
 import dataclasses
 import functools
 import logging
-import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
-
-import numpy as np
 
 from hla_jax.checkpoint.adapter_config import (
     ADAPTER_PICKLE,
@@ -19,11 +16,10 @@ from hla_jax.checkpoint.adapter_config import (
     LoraConfig,
 )
 from hla_jax.checkpoint.description import TABLES, Found, is_tied, spellings
-from hla_jax.checkpoint.lora_modules import Factors, LinearModule, modules_by_name
+from hla_jax.checkpoint.lora_modules import Adapted, Factors, LinearModule, expert_modules, linear_modules
+from hla_jax.checkpoint.merging import Update, merged_tensor
 from hla_jax.checkpoint.quantised import read_box
-from hla_jax.checkpoint.regions import Runs
 from hla_jax.checkpoint.shards import (
-    DTYPES,
     FLOATS,
     Contents,
     StoredTensor,
@@ -42,52 +38,17 @@ from hla_jax.layers.weights import format_of, named_weights
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _WRAPPER = re.compile(r"\.(?:base_layer|modules_to_save)\.")
 _NUMBER = re.compile(r"\d+")
-_BLOCK_VALUES = 1 << 20
 _OTHER_MODEL_ADVICE = "It may be for another model: see base_model_name_or_path in its adapter_config.json"
 _log = logging.getLogger("hla_jax")
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class _MergedTensor(StoredTensor):
-    """`base + scale * B A`, computed in float64 and held in float32."""
-
-    base: StoredTensor
-    factors: Callable[[], Factors]
-    transposed: bool  # an embedding's update is stored as that of its transpose
-
-    def read_into(self, target: np.ndarray, runs: Runs | None = None) -> None:
-        starts, length = runs or Runs(np.array([0]), target.size)
-        self.base.read_into(base := np.empty(target.shape, DTYPES[self.base.dtype]), runs)
-        target[...] = base
-        a, b, scale = self.factors()
-        a, b = a.astype(np.float64), scale * b.astype(np.float64)
-        left, right = (a.T, b.T) if self.transposed else (b, a)
-        # Every slice is cut from the same blocks of rows, so that a weight has the same bits on any mesh.
-        rows, by_run = max(1, _BLOCK_VALUES // self.shape[1]), target.reshape(-1, length)
-        size = rows * self.shape[1]
-        for block in range(starts[0] // size, -(-(starts[-1] + length) // size)):
-            update, low = (left[block * rows :][:rows] @ right).reshape(-1), block * size
-            for nth in range(*np.searchsorted(starts, [low - length + 1, low + size])):
-                offset = starts[nth] - low
-                by_run[nth, max(-offset, 0) : size - offset] += update[max(offset, 0) : offset + length]
 
 
 class Applied(NamedTuple):
     contents: Contents
     """Merged values are computed as they are read."""
-    apart: Sequence[tuple[LinearModule, Factors]] = ()
+    apart: Adapted = ()
     """The factors that the loaded model has yet to be given."""
     merged: Sequence[str] = ()
     """The names of the tensors that have changed."""
-
-
-def merged_tensor(base: StoredTensor, factors: Factors) -> StoredTensor:
-    return _merged_tensor(base, lambda: factors, transposed=False)
-
-
-def _merged_tensor(base: StoredTensor, factors: Callable[[], Factors], transposed: bool) -> StoredTensor:
-    size = 4 * math.prod(base.shape)
-    return _MergedTensor(base.name, base.shape, "F32", base.file, 0, size, base, factors, transposed)
 
 
 def apply_adapter(
@@ -105,9 +66,7 @@ def apply_adapter(
     if not (file := folder / ADAPTER_WEIGHTS).is_file():
         advice = f"{ADAPTER_PICKLE} is not read; save such an adapter again as safetensors"
         raise CheckpointError(f"the adapter's weights, {file}, are absent. {advice}")
-    merger = _Merger(
-        file, release, contents.tensors, lora, keep_apart, modules_by_name(release) if named else {}
-    )
+    merger = _Merger(file, release, contents.tensors, lora, keep_apart, named)
     if not (changed := merger.changed_tensors()):
         return Applied(contents, list(merger.apart.values()))
     tensors = {**contents.tensors, **changed}
@@ -129,11 +88,11 @@ class _Merger:
         found: Found,
         lora: LoraConfig,
         keep_apart: bool,
-        modules: Mapping[str, LinearModule],
+        named: bool,
     ) -> None:
-        """With `keep_apart`, the adapters of `modules` go to `apart`. The others are merged."""
-        self._keep_apart = keep_apart
-        self._modules, self.apart = modules, dict[str, tuple[LinearModule, Factors]]()
+        """With `keep_apart`, a `named` adapter's modules go to `apart`. The others are merged."""
+        self._keep_apart, self._named = keep_apart, named
+        self.apart: dict[str, tuple[LinearModule, Factors]] = {}
         self._file, self._release, self._lora, self._is_used = file, release, lora, uses(release)
         self._tied = _tied_pair(release, found)
         self._bases = {**found, **self._tied}
@@ -158,33 +117,53 @@ class _Merger:
             changed[base.name] = dataclasses.replace(tensor, name=base.name)
             if base.name in self._tied and ".base_layer." in name:
                 changed = {twin: dataclasses.replace(tensor, name=twin) for twin in self._tied} | changed
+        modules = self._modules_for(factors)
         for module, pair in factors.items():
-            if self._keep_apart and (linear := self._modules.get(module)):
+            if self._keep_apart and (linear := modules.get(module)):
                 if linear.name in self.apart:
                     self._refuse(f"it has {linear.name} twice, under two names")
                 self.apart[linear.name] = linear, self._factors(module, pair, linear.shape, False)()
                 continue
-            base = self._base(f"{module}.weight", first := next(iter(pair.values())))
+            base = self._base(f"{module}.weight", first := next(iter(pair.values())), module in modules)
             transposed = ".lora_embedding_" in first.name
             read = self._factors(module, pair, base.shape, transposed)
-            changed[base.name] = _merged_tensor(changed.get(base.name, base), read, transposed)
-        self._require_every_layer(factors)
+            changed[base.name] = merged_tensor(changed.get(base.name, base), [Update(read, transposed)])
+        self._require_every_layer(modules, factors)
         if not changed and not factors:
             _log.warning("The adapter %s changes nothing: it is for parts that are not loaded.", self._file)
         return self._with_untied_head(changed)
 
-    def _require_every_layer(self, adapted: Collection[str]) -> None:
+    def _modules_for(self, adapted: Collection[str]) -> dict[str, LinearModule]:
+        """Returns the modules by all their names. The experts are many, so they are listed only if needed."""
+        if not self._named:
+            return {}
+        modules = {name: module for module in linear_modules(self._release) for name in module.names}
+        experts = expert_modules(self._release) if set(adapted) - modules.keys() else ()
+        return modules | {name: module for module in experts for name in module.names}
+
+    def _require_every_layer(self, modules: Mapping[str, LinearModule], adapted: Collection[str]) -> None:
         """Refuses the adapter of a model that has the same widths, and fewer layers."""
-        present = {self._modules[name].name for name in adapted if name in self._modules}
+        present = {modules[name].name: modules[name].slots[0].path for name in adapted if name in modules}
         kinds, pattern = {_NUMBER.sub("", name) for name in present}, self._lora.target_pattern
-        for module in self._modules.values():
-            if module.name in present or _NUMBER.sub("", module.name) not in kinds:
-                continue
-            if any(map(module.is_named, self._lora.targets)) or (pattern and pattern.fullmatch(module.name)):
-                raise CheckpointError(
-                    f"the adapter {self._file} does not fit this model: its target_modules include "
-                    f"{module.name}, which has no tensors. If that is meant, set layers_to_transform"
-                )
+        targets, paths = {target.lower() for target in self._lora.targets}, set(present.values())
+        absent = [
+            module
+            for module in modules.values()
+            if module.name not in present
+            and _NUMBER.sub("", module.name) in kinds
+            and (module.targets & targets or (pattern and pattern.fullmatch(module.name)))
+        ]
+        if lacking := next((module for module in absent if module.slots[0].path not in paths), None):
+            raise CheckpointError(
+                f"the adapter {self._file} does not fit this model: its target_modules include "
+                f"{lacking.name}, which has no tensors. If that is meant, set layers_to_transform"
+            )
+        if absent:
+            _log.warning(
+                "The adapter %s leaves out some experts that it targets, such as %s.",
+                self._file,
+                absent[0].name,
+            )
 
     def _with_untied_head(self, changed: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """As in PEFT, a change to one of two tied tensors leaves the other as it was."""
@@ -208,9 +187,11 @@ class _Merger:
         self._require_shape(b, (outputs, rank))
         return functools.partial(_read_factors, a, b, self._lora.scale_of(module))
 
-    def _base(self, name: str, adapting: StoredTensor) -> StoredTensor:
+    def _base(self, name: str, adapting: StoredTensor, is_module: bool = False) -> StoredTensor:
         stored = (self._bases[each] for each in first_tensors(name) if each in self._bases)
         base = next(stored, None) or self._renamed.get(name)
+        if base is None and is_module:
+            self._refuse(f"{name} is stored in a stack of experts", "Load it without stream")
         if base is None:
             self._refuse(f"{adapting.name} matches no tensor of the model", _OTHER_MODEL_ADVICE)
         if base.dtype not in FLOATS:

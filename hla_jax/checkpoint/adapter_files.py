@@ -3,16 +3,14 @@
 import json
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
-from hla_jax.checkpoint.lora_modules import Factors, LinearModule, linear_modules
+from hla_jax.checkpoint.lora_modules import Adapted, linear_modules
 from hla_jax.checkpoint.shards import header_for
 from hla_jax.families.layout import Tensor
 from hla_jax.families.release import Release
-
-Adapted = Sequence[tuple[LinearModule, Factors]]
 
 
 def adapter_files(release: Release, adapted: Adapted, base_name: str | None) -> dict[str, bytes]:

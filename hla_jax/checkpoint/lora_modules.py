@@ -1,24 +1,19 @@
-"""Maps the linear modules that PEFT names onto a model's weights, and moves LoRA factors between the two."""
+"""Maps the linear modules that PEFT names onto a model's weights."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
-from flax import nnx
-from jax.sharding import NamedSharding
 
-from hla_jax.checkpoint.gathering import gather
-from hla_jax.checkpoint.regions import box_of
-from hla_jax.errors import CheckpointError
-from hla_jax.families.layout import Piece, Shape
+from hla_jax.families.layout import Layout, Piece, Shape
+from hla_jax.families.names import SEPARATE_EXPERTS
 from hla_jax.families.release import Release
-from hla_jax.layers.lora import LoraWeight, lora_weights
+from hla_jax.layers.lora import LoraWeight
 from hla_jax.layers.model import Model
-from hla_jax.layers.weights import Weight, format_of, metadata, named_weights, spec_of
-from sharding.transfers import min_over_processes
+from hla_jax.layers.weights import format_of, metadata, named_weights
 
 
 class Slot(NamedTuple):
@@ -28,6 +23,8 @@ class Slot(NamedTuple):
     rows: np.ndarray
     """Those rows' numbers: `[outputs]`, or `[heads, outputs]` if each head has a matrix."""
     transposed: bool = False
+    expert: int | None = None
+    """The matrix's place in the weight, if that is a stack of routed experts."""
 
 
 class LinearModule(NamedTuple):
@@ -42,9 +39,17 @@ class LinearModule(NamedTuple):
     def name(self) -> str:
         return self.names[0]
 
+    @property
+    def targets(self) -> set[str]:
+        """The entries of PEFT's `target_modules` that mean this module, in lower case."""
+        return endings(self.names)
+
     def is_named(self, target: str) -> bool:
-        """Whether an entry of PEFT's `target_modules` means this module."""
-        return any(f".{name}".lower().endswith(f".{target}".lower()) for name in self.names)
+        return target.lower() in self.targets
+
+    def is_adapted(self, weights: Mapping[str, LoraWeight]) -> bool:
+        held = ((weights[slot.path], slot.expert) for slot in self.slots if slot.path in weights)
+        return any(expert is None or weight.expert_ranks[expert] for weight, expert in held)
 
 
 class Factors(NamedTuple):
@@ -55,8 +60,16 @@ class Factors(NamedTuple):
     scale: float
 
 
+Adapted = Sequence[tuple[LinearModule, Factors]]
+
+
+def endings(names: Iterable[str]) -> set[str]:
+    """Returns the dotted names in lower case, each without any number of its first parts."""
+    return {name.lower().split(".", cuts)[-1] for name in names for cuts in range(name.count(".") + 1)}
+
+
 def linear_modules(release: Release) -> list[LinearModule]:
-    """Lists the modules that can take a `LoraWeight`. Routers and routed experts are not among them."""
+    """Lists the modules that can take a `LoraWeight`, but for routed experts. Routers take none."""
     layouts = [release.modules or release.layouts[0], *release.layouts]
     modules: dict[str, LinearModule] = {}
     for path, weight in named_weights(Model(release.config).layers, "layers.", whole=True):
@@ -73,30 +86,21 @@ def linear_modules(release: Release) -> list[LinearModule]:
     return list(modules.values())
 
 
-def attach(model: Model, module: LinearModule, factors: Factors) -> None:
-    """Wraps the module's weights, whose arrays must be loaded, in `LoraWeight`s."""
-    a = None
-    for path, rows, transposed in module.slots:
-        *owners, name = path.split(".")
-        base = getattr(owner := functools.reduce(getattr, owners, model), name)
-        axes = list(zip(format_of(base).shape, metadata(base)["logical_axes"], strict=True))
-        *outputs, inputs = [*axes[:-2], axes[-1], axes[-2]] if transposed else axes
-        rank, layer = (len(factors.a), None), int(owners[1])
-        a = _factor(model, layer, base, factors.a, [rank, inputs]) if a is None else a
-        b = _factor(model, layer, base, factors.b[rows], [*outputs, rank])
-        setattr(owner, name, LoraWeight(base, a, b, float(factors.scale), transposed))
-
-
-def adapted_modules(release: Release, model: Model) -> list[tuple[LinearModule, Factors]]:
-    """Reads the present factors back. Every process calls this, but only the first gets all values."""
-    if not (weights := lora_weights(model)):
-        return []
-    modules = (each for each in linear_modules(release) if any(slot.path in weights for slot in each.slots))
-    return [(module, _read_factors(module, weights)) for module in modules]
-
-
-def modules_by_name(release: Release) -> Mapping[str, LinearModule]:
-    return {name: module for module in linear_modules(release) for name in module.names}
+def expert_modules(release: Release) -> list[LinearModule]:
+    """Lists each routed expert's matrices as modules, even where a checkpoint stores them stacked."""
+    usual = dataclasses.replace(release.layouts[0], layer=SEPARATE_EXPERTS)
+    modules = []
+    for path, weight in named_weights(Model(release.config).layers, "layers.", whole=True):
+        shape = format_of(weight).shape
+        if len(shape) != 3 or metadata(weight)["logical_axes"][0] != "experts":
+            continue
+        pieces = functools.partial(Layout.pieces, config=release.config, path=path, shape=shape)
+        separate = [each for each in release.layouts if next(pieces(each)).tensor.shape == shape[1:]]
+        rows = np.arange(shape[1])
+        for expert, spellings in enumerate(zip(*map(pieces, separate or [usual]), strict=True)):
+            names = dict.fromkeys(piece.tensor.name.removesuffix(".weight") for piece in spellings)
+            modules.append(LinearModule(tuple(names), shape[1:], [Slot(path, rows, expert=expert)]))
+    return modules
 
 
 def _slot(path: str, shape: Shape, piece: Piece) -> Slot | None:
@@ -116,44 +120,3 @@ def _slot(path: str, shape: Shape, piece: Piece) -> Slot | None:
         if column.shape[-1] == inputs and (column == np.arange(inputs)).all() and (row == row[..., :1]).all():
             return Slot(path, row[..., 0].copy(), transposed)
     return None
-
-
-def _factor(model: Model, layer: int, base: Weight, values: np.ndarray, axes: list[Any]) -> nnx.LoRAParam:
-    """Makes a factor that a mesh splits and pads as it does the base. Each axis is its size and its name."""
-    shape, names = zip(*axes, strict=True)
-    padded = np.zeros(shape, np.float32)
-    padded[tuple(map(slice, values.shape))] = values
-    if not model.mesh:
-        return nnx.LoRAParam(jax.device_put(padded), logical_axes=names)
-    placed = {
-        "unpadded_shape": values.shape,
-        "placed_shape": shape,
-        "kept_whole": metadata(base)["kept_whole"],
-    }
-    factor: nnx.LoRAParam = nnx.LoRAParam(padded, logical_axes=names, **placed)
-    sharding = NamedSharding(model.mesh.stages[model.stages[layer]], spec_of(factor))
-    factor.set_value(jax.make_array_from_callback(shape, sharding, padded.__getitem__, padded.dtype))
-    return factor
-
-
-def _read_factors(module: LinearModule, adapted: Mapping[str, LoraWeight]) -> Factors:
-    weights = [adapted[slot.path] for slot in module.slots if slot.path in adapted]
-    (a, *copies), scale = [_on_host(each.lora_a) for each in weights], weights[0].scale
-    is_shared = jax.process_index() > 0 or all(np.array_equal(each, a, equal_nan=True) for each in copies)
-    is_whole = [each.scale for each in weights] == [scale] * len(module.slots)
-    if not (is_whole and (not copies or min_over_processes(int(is_shared)))):
-        paths = " and ".join(slot.path for slot in module.slots)
-        raise CheckpointError(
-            f"the adapter cannot be saved: {paths} no longer share the lora_a of {module.name}. "
-            "nnx.split and nnx.grad keep a shared variable whole, and jax.tree.map makes copies of it"
-        )
-    b = np.zeros((module.shape[0], len(a)), np.float32)
-    for slot, weight in zip(module.slots, weights, strict=True):
-        b[slot.rows] = _on_host(weight.lora_b)
-    return Factors(a, b, scale)
-
-
-def _on_host(factor: nnx.Variable) -> np.ndarray:
-    shape = metadata(factor).get("unpadded_shape", factor.get_value().shape)
-    gather(values := np.empty(shape, np.float32), factor.get_value(), box_of((), shape))
-    return values

@@ -13,10 +13,11 @@ import jax
 import numpy as np
 
 from hla_jax.checkpoint import disk
-from hla_jax.checkpoint.adapter_files import Adapted, adapter_files
+from hla_jax.checkpoint.adapter_files import adapter_files
 from hla_jax.checkpoint.conversion import shard_bytes
 from hla_jax.checkpoint.destination import destination_at
-from hla_jax.checkpoint.lora_modules import adapted_modules
+from hla_jax.checkpoint.lora_factors import adapted_modules
+from hla_jax.checkpoint.lora_modules import Adapted
 from hla_jax.checkpoint.orbax.manifest import write_manifest
 from hla_jax.checkpoint.orbax.pieces import plan_pieces
 from hla_jax.checkpoint.orbax.writer import write_piece
@@ -26,6 +27,7 @@ from hla_jax.checkpoint.shards import Contents, parse_header
 from hla_jax.checkpoint.snapshot import Snapshot, as_held, as_released
 from hla_jax.checkpoint.source import write_small_files
 from hla_jax.errors import CapacityError, CheckpointError, ConfigError, brief
+from hla_jax.families.names import STACKED_EXPERTS
 from hla_jax.layers.model import Model
 
 FORMATS = "orbax", "safetensors", "peft"
@@ -90,6 +92,13 @@ def _snapshot(origin: Origin, model: Model, adapted: Adapted, format: str) -> Sn
         _log.warning(
             'Weights outside the adapter have changed, and format="peft" leaves them out. '
             'To keep them, save as "orbax" or "safetensors" too.'
+        )
+    layout = origin.release.modules or origin.release.layouts[0]
+    has_experts = any(module.slots[0].expert is not None for module, _ in adapted)
+    if has_experts and STACKED_EXPERTS.items() <= layout.layer.items():
+        _log.warning(
+            "`transformers` stacks this model's routed experts, so PEFT will leave out their factors. "
+            '`load` reads them; for other programs, save as "safetensors".'
         )
     return Snapshot(Contents({}, None, {}), {})
 

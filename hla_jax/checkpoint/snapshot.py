@@ -1,16 +1,18 @@
 """Lists the tensors and files that a saved model has, in each format."""
 
+import functools
 import json
 import logging
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hla_jax.checkpoint.adapter import merged_tensor
-from hla_jax.checkpoint.adapter_files import Adapted
 from hla_jax.checkpoint.declaration import declaring_float32, unquantised
 from hla_jax.checkpoint.description import StoredPiece, describe_model, describe_storage
 from hla_jax.checkpoint.live import live_tensors
+from hla_jax.checkpoint.lora_modules import Adapted, Factors
+from hla_jax.checkpoint.merging import Update, merged_tensor
 from hla_jax.checkpoint.origin import Origin
 from hla_jax.checkpoint.shards import Contents, StoredTensor, header_for, index_for, tensors_in
 from hla_jax.errors import CheckpointError
@@ -22,6 +24,7 @@ from hla_jax.files import decode_text, parse_object
 from hla_jax.layers.model import Model
 from hla_jax.layers.quantised import QuantisedWeight
 
+_Stored = Mapping[str, tuple[Any, list[StoredPiece]]]  # each weight and its pieces, by path
 _log = logging.getLogger("hla_jax")
 
 
@@ -41,13 +44,12 @@ def as_released(origin: Origin, model: Model, adapted: Adapted) -> Snapshot:
     """Returns a checkpoint for other programs, with the adapter merged in float32."""
     release, loaded = origin.release, tensors_in(Path(), origin.headers)
     described = describe_storage(release, describe_model(release, found=loaded), loaded)
-    weights = {path: (weight, next(pieces)) for path, weight, pieces in described}
+    weights = {path: (weight, list(pieces)) for path, weight, pieces in described}
     merged = {slot.path for module, _ in adapted for slot in module.slots}
     decoded = _decoded(weights, merged, mixes_formats=DESCRIPTION in origin.files)
     tensors = live_tensors(release, model, loaded, origin.calibration, decoded)
-    for module, factors in adapted:
-        name = weights[module.slots[0].path][1].piece.tensor.name
-        tensors[name] = merged_tensor(tensors[name], factors)
+    for name, updates in _updates(weights, adapted).items():
+        tensors[name] = merged_tensor(tensors[name], updates)
     contents, files = _snapshot(origin, loaded, tensors)
 
     config = before = _json(files, "config.json")
@@ -60,20 +62,35 @@ def as_released(origin: Origin, model: Model, adapted: Adapted) -> Snapshot:
     return Snapshot(contents, files | changed)
 
 
-def _decoded(
-    weights: Mapping[str, tuple[Any, StoredPiece]], merged: Collection[str], mixes_formats: bool
-) -> set[str]:
+def _updates(weights: _Stored, adapted: Adapted) -> dict[str, list[Update]]:
+    """Returns the adapter's updates by the name of the tensor that they change."""
+    updates: dict[str, list[Update]] = {}
+    for module, factors in adapted:
+        (path, _, _, expert), start = module.slots[0], 0
+        piece = (pieces := weights[path][1])[0].piece
+        if expert is not None:  # the stack has a piece for each expert, or is one piece
+            piece = pieces[expert].piece if piece.place else piece
+            start = (piece.start or 0) + (0 if piece.place else expert * math.prod(module.shape))
+            if piece.view:
+                raise CheckpointError(f'{piece.tensor.name} cannot take its adapter; use format="orbax"')
+        updates.setdefault(piece.tensor.name, []).append(
+            Update(functools.partial(Factors, *factors), start=start)
+        )
+    return updates
+
+
+def _decoded(weights: _Stored, merged: Collection[str], mixes_formats: bool) -> set[str]:
     """Chooses the quantised weights to write as floats.
 
     Other programs go by the config, so one such weight makes it all of them, unless each tensor is labelled.
     """
-    quantised = {path for path, (_, stored) in weights.items() if stored.scheme}
+    quantised = {path for path, (_, stored) in weights.items() if stored[0].scheme}
     floats = {
         path for path in quantised if path in merged or not isinstance(weights[path][0], QuantisedWeight)
     }
     if not floats or mixes_formats:
         return floats
-    name = weights[min(floats)][1].piece.tensor.name
+    name = weights[min(floats)][1][0].piece.tensor.name
     _log.warning("%s cannot be written packed, so all quantised matrices are written in float32.", name)
     return quantised
 

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.config import HyperConnections, RotaryConfig
-from hla_jax.layers.weights import Weight, expert_operands, format_of, operand
+from hla_jax.layers.experts import sum_of_experts
+from hla_jax.layers.weights import Weight, format_of, operand
 from pallas_kernels.attention import partial_attention
 from pallas_kernels.cache import cache_rows, rotate_and_cache
 from pallas_kernels.cache.reference import rotated_rows
@@ -124,9 +125,8 @@ class ForwardBatch:
         activation: pk.Activation,
     ) -> Float[Array, "tokens inner"]:
         """Returns the float32 sum of each token's experts: gated MLPs in `stacks` of gate, up and down."""
-        gate, up, down = expert_operands(stacks)
         options = {"activation": activation, "dtype": jnp.float32, **self._row_options}
-        return pk.routed_mlp(x, gate, up, down, ids, weights, **options)
+        return sum_of_experts(x, stacks, ids, weights, **options)
 
     def embed(self, table: Weight, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
         """Looks up embeddings. An id out of range gives NaN."""

@@ -18,15 +18,28 @@ class LoraWeight(WeightFormat, nnx.Module):
 
     Weights that are parts of one stored matrix share one `lora_a`, as they do in PEFT. If `transposed`, the
     base holds each head's rows of the stored matrix as columns, as MLA's `key_up` does.
+
+    Over a stack of experts, the factors are stacks too. `expert_ranks` has each expert's own rank, which is 0
+    if it has no adapter. Beyond that rank both factors are zero, so neither gets a gradient there.
     """
 
     fusable = False
 
     def __init__(
-        self, base: Weight, a: nnx.LoRAParam, b: nnx.LoRAParam, scale: float, transposed: bool = False
+        self,
+        base: Weight,
+        a: nnx.LoRAParam,
+        b: nnx.LoRAParam,
+        scale: float,
+        transposed: bool = False,
+        expert_ranks: tuple[int, ...] = (),
     ) -> None:
         self.base, self.lora_a, self.lora_b = base, a, b
-        self.scale, self.transposed = scale, transposed
+        self.scale, self.transposed, self.expert_ranks = scale, transposed, expert_ranks
+
+    @property
+    def rank(self) -> int:
+        return self.lora_a.get_value().shape[-2]
 
     @property
     def variables(self) -> list[nnx.Variable]:
@@ -37,11 +50,11 @@ class LoraWeight(WeightFormat, nnx.Module):
         return format_of(self.base).shape
 
     def operand(self) -> Any:
-        raise ConfigError("a matrix with a LoRA adapter can only be multiplied by the batch's `linear`")
+        raise ConfigError("a matrix with a LoRA adapter can only be multiplied through `multiply`")
 
     def multiply(self, x: Array, matmul: Callable[[Array, Any], Array]) -> Array:
         down, up = self._own_columns(x.shape[-1]), self.lora_b.get_value()
-        down = jnp.broadcast_to(down, (*up.shape[:-2], *down.shape))
+        down = jnp.broadcast_to(down, (*up.shape[:-2], *down.shape[-2:]))
         if self.transposed:
             down, up = up.mT, down.mT
         # The scale goes before the last product, where XLA cannot fuse it into the sum for some shapes only.

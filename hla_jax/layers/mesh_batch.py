@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.layers.batch import ForwardBatch
-from hla_jax.layers.weights import Weight, expert_operands, metadata, operand
+from hla_jax.layers.experts import sum_of_experts
+from hla_jax.layers.weights import Weight, format_of, metadata, operand
 from pallas_kernels.pages import Pool
 from sharding import LOGICAL_AXES, collectives, experts, recurrence
 from sharding.pages import ShardedPages
@@ -56,12 +57,11 @@ class MeshBatch(ForwardBatch):
         weights: Array,
         activation: pk.Activation,
     ) -> Array:
-        gate, up, down = expert_operands(stacks)
-        each = gate.shape[0]
+        each = format_of(stacks[0]).shape[0]
 
         def own(x: Array, ids: Array, weights: Array, rows: Array | None = None) -> Array:
             options: Any = {"activation": activation, "rows": rows, "backend": self.backend}
-            return pk.routed_mlp(x, gate, up, down, ids, weights, **options)
+            return sum_of_experts(x, stacks, ids, weights, **options)
 
         if not self.shard.axes or collectives.size(_EXPERTS) == 1:
             out = own(x, experts.local_experts(ids, each, collectives.index(_EXPERTS)), weights, self._used)

@@ -104,7 +104,7 @@ def operand(weight: Weight) -> Any:
 
 
 def expert_operands(stacks: Sequence[Weight]) -> list[Any]:
-    """Returns stacks of experts as `routed_mlp` takes them. It has no unfused form."""
+    """Returns stacks of experts for a batch that has no unfused form of `routed_mlp`."""
     if not all(format_of(stack).fusable for stack in stacks):
         raise ConfigError("a stack of experts must be in a format that is `fusable`")
     return list(map(operand, stacks))

@@ -68,14 +68,12 @@ def test_an_adapter_attaches_to_every_matrix_through_one_method(demo_folder, dem
         llm.logits(IDS[0])  # its engine was built before
 
 
-def test_training_multiplies_through_the_adapter_and_experts_refuse_one():
+def test_training_multiplies_through_the_adapter():
     rng = np.random.default_rng(0)
     x, matrix, bias = (jnp.float32(rng.standard_normal(shape)) for shape in [(3, 8), (5, 8), 5])
     adapter, batch = LowRank(nnx.Param(matrix), rng), TowerBatch.of_rows(3, "reference", "float32")
     expected = x @ (matrix + adapter.up[...] @ adapter.down[...]).T + bias
     within(batch.linear(x, adapter, bias=nnx.Param(bias)), expected)
-    with pytest.raises(hla_jax.ConfigError, match="fusable"):
-        batch.routed_mlp(x, (adapter,) * 3, None, None, pk.Activation())
 
 
 def test_a_layer_can_be_called_and_an_unused_hook_point_adds_nothing(demo):

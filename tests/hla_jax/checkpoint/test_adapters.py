@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import hla_jax
-from hla_jax.checkpoint import adapter
+from hla_jax.checkpoint import merging
 from hla_jax.checkpoint.adapter_config import read_adapter_config
 from hla_jax.checkpoint.conversion import convert
 from hla_jax.checkpoint.description import describe_model
@@ -167,7 +167,7 @@ def test_fused_tensors_under_the_names_of_their_modules(tmp_path, name, module, 
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_slices_have_the_bits_of_the_whole(base, monkeypatch, axis):
-    monkeypatch.setattr(adapter, "_BLOCK_VALUES", 5 * 16)
+    monkeypatch.setattr(merging, "_BLOCK_VALUES", 5 * 16)
     add_adapter(base, factors(UP) | factors(HEAD, 96))
     same_weights(adapted_weights(base, split(axis, 3)), adapted_weights(base))
 

@@ -11,7 +11,7 @@ from flax import nnx
 
 import hla_jax
 from hla_jax.checkpoint.conversion import convert
-from hla_jax.checkpoint.lora_modules import adapted_modules
+from hla_jax.checkpoint.lora_factors import adapted_modules
 from hla_jax.evaluation.journal import model_settings
 from hla_jax.layers.lora import lora_weights
 from hla_jax.layers.quantised import QuantisedWeight

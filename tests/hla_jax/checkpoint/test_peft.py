@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 
+import hla_jax
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.families.presets import kimi_linear_cut, tiny_config
 from hla_jax.training.lora import add_lora
@@ -66,3 +67,19 @@ def test_what_peft_saves_gives_its_logits_here(case, tmp_path):
     (model := peft.get_peft_model(base, settings)).save_pretrained(tmp_path / "adapter")
     assert np.abs(logits_of(model) - plain).max() > 0.1
     within(load_with(folder, adapter=tmp_path / "adapter").logits(IDS), logits_of(model))
+
+
+@pytest.mark.parametrize(("case", "stacked"), [("qwen3.5-moe", True), ("glm-fp8", False)], indirect=["case"])
+def test_adapted_experts_are_merged_for_transformers(case, stacked, tmp_path, caplog):
+    folder, model_class = case
+    if stacked:
+        opened(folder, model_class).save_pretrained(folder := tmp_path / "base", save_original_format=False)
+    add_lora(llm := load_with(folder), 2, 3, "experts")
+    plain, ours = llm.logits(IDS), scramble(llm).logits(IDS)
+    assert np.abs(ours - plain).max() > 0.1
+    for name in ("peft", "safetensors"):
+        llm.save(tmp_path / name, format=name)
+    assert "PEFT will leave out" in caplog.text
+    within(logits_of(opened(tmp_path / "safetensors", model_class)), ours)
+    with pytest.raises(hla_jax.CheckpointError, match=r"experts\.0\..* is (stored in a stack|quantised)"):
+        load_with(folder, adapter=tmp_path / "peft", stream=True)
