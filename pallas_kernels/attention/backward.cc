@@ -39,8 +39,10 @@ struct Item {
 };
 
 // Turns one query's scores into its weights, and the weights' gradients into those of the scores.
-inline void differentiate_softmax(const Call& call, Index query, Index seen, Index keys, float* scores, float* changes) {
-  const Vec log_total = splat(call.log_totals[query]), baseline = splat(call.baselines[query]), scale = splat(call.scale);
+inline void differentiate_softmax(const Call& call, Index query, Index seen, Index keys, float* scores,
+                                  float* changes) {
+  const Vec log_total = splat(call.log_totals[query]), baseline = splat(call.baselines[query]),
+            scale = splat(call.scale);
   const auto convert = [&](Index i, auto mask) {
     const Vec weights = exp2(at_most(fma(load(scores + i), scale, -log_total) * kLog2E, Vec{}));
     store(scores + i, mask(weights)), store(changes + i, mask(weights * (load(changes + i) - baseline) * scale));

@@ -23,14 +23,16 @@ class Head {
   Head(Inputs<const float> in, Inputs<float> of, const float* of_out, Index keys, Index values)
       : in_(in), of_(of), of_out_(of_out), keys_(keys), values_(values), stride_(round_up(values, kLanes)) {}
 
-  // The head's tokens are `apart` places apart. `of_state` starts as the final state's gradient, and ends as the first's.
+  // The head's tokens are `apart` places apart. `of_state` starts as the final state's gradient, and ends as the
+  // first's.
   void run(Index first, Index apart, Index tokens, const float* initial, float* of_state) {
     const Index chunk = std::max<Index>(8, std::sqrt(tokens) / 4), chunks = ceil_div(tokens, chunk);
     const Index size = keys_ * stride_, step = size + stride_;
     static thread_local Scratch memory;
     float* starts = memory.floats((chunks + 2) * size + chunk * step + 3 * stride_ + round_up(keys_, kLanes));
     float *state = starts + chunks * size, *change = state + size, *steps = change + size;
-    given_ = steps + chunk * step, update_ = given_ + stride_, of_error_ = update_ + stride_, decay_ = of_error_ + stride_;
+    given_ = steps + chunk * step, update_ = given_ + stride_, of_error_ = update_ + stride_,
+    decay_ = of_error_ + stride_;
 
     for (Index i = 0; i < keys_; ++i)
       pad(initial + i * values_, state + i * stride_), pad(of_state + i * values_, change + i * stride_);
@@ -43,7 +45,8 @@ class Head {
       const Index count = std::min(chunk, tokens - c * chunk), start = first + c * chunk * apart;
       for (Index t = 0; t < count; ++t)
         advance(start + t * apart, starts + c * size, steps + t * step, steps + t * step + size);
-      for (Index t = count - 1; t >= 0; --t) retreat(start + t * apart, steps + t * step, steps + t * step + size, change);
+      for (Index t = count - 1; t >= 0; --t)
+        retreat(start + t * apart, steps + t * step, steps + t * step + size, change);
     }
     for (Index i = 0; i < keys_; ++i) std::copy_n(change + i * stride_, values_, of_state + i * values_);
   }
@@ -141,7 +144,8 @@ ffi::Error differentiate(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Flo
   const Index rows = dim(q, 0), heads = dim(q, 1), keys = dim(q, 2), values = dim(v, 2), size = keys * values;
   HLA_REQUIRE(sequences.fit(rows), kBadBoundaries);
   const auto result = [&](FloatsOut& out) { return writable(out, sequences.tokens(), rows); };
-  const Inputs<const float> in{q.typed_data(), k.typed_data(), v.typed_data(), log_decay.typed_data(), beta.typed_data()};
+  const Inputs<const float> in{q.typed_data(), k.typed_data(), v.typed_data(), log_decay.typed_data(),
+                               beta.typed_data()};
   const Inputs<float> of{result(of_q), result(of_k), result(of_v), result(of_log_decay), result(of_beta)};
   float* of_state = writable(of_states);
   std::copy_n(of_finals.typed_data(), of_finals.element_count(), of_state);

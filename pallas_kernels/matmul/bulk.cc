@@ -47,7 +47,8 @@ inline void multiply_block(const Side& a, const Side& b, Index depth, Block bloc
   const Index step = depth ? round_up(ceil_div(depth, ceil_div(depth, kDepth)), kLanes) : 1;
   for (Index i = 0; i < depth; i += step) {
     const Index count = std::min(step, depth - i);
-    read_rows(a.from(block.row, i), a.stride, a.transposed ? count : block.rows, a.transposed ? block.rows : count, slice);
+    read_rows(a.from(block.row, i), a.stride, a.transposed ? count : block.rows, a.transposed ? block.rows : count,
+              slice);
     for (Index c = 0; c < block.columns; c += outer::kColumns) {
       const Index columns = std::min(outer::kColumns, block.columns - c);
       const Reals right = b.from(i, block.column + c);

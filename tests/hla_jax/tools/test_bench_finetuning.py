@@ -1,5 +1,9 @@
 """That the benchmarks of fine-tuning compare equal work."""
 
+import contextlib
+import types
+
+import jax
 import pytest
 
 from hla_jax.cli.tables.training import show_backward, show_lora
@@ -11,8 +15,19 @@ from support.family_cases import committed
 pytestmark = pytest.mark.slow
 
 
-def test_all_contenders_train_as_many_weights_from_the_same_loss(tmp_path, capsys):
+class InThisProcess(contextlib.nullcontext):
+    """Stands in for a `Worker`, since each new process would import torch again."""
+
+    def __init__(self, log, build, *arguments):
+        held = build(*arguments)
+        super().__init__(types.SimpleNamespace(call=lambda function: function(held)))
+
+
+def test_all_contenders_train_as_many_weights_from_the_same_loss(tmp_path, capsys, monkeypatch, request):
     pytest.importorskip("peft")
+    monkeypatch.setattr(finetuning, "Worker", InThisProcess)
+    cached = jax.config.jax_enable_compilation_cache
+    request.addfinalizer(lambda: jax.config.update("jax_enable_compilation_cache", cached))
     settings = Settings(prompt_tokens=24, rounds=1)
     report = finetuning.measure_lora(settings, tmp_path, print, str(committed("llama")[0]))
     ours, *peers = report["contenders"].values()
