@@ -1,6 +1,7 @@
 """`hla finetune`."""
 
 import dataclasses
+import os
 import re
 import shutil
 from pathlib import Path
@@ -17,6 +18,7 @@ from hla_jax.cli.options import Adapter, Backend, Dtype, Mesh, Override, Source,
 from hla_jax.cli.terminal import AsJson, remark, show_json, show_text
 from hla_jax.errors import ConfigError, brief, require_above, require_integer
 from hla_jax.files import expanded
+from hla_jax.training.checkpoints import has_checkpoint
 from hla_jax.training.optimizers import default_rate
 from hla_jax.training.rows import rows_of
 
@@ -65,7 +67,12 @@ def finetune(
     require_integer("--warmup-steps", warmup_steps, 0)
     rate = default_rate(lora_rank is not None) if learning_rate is None else learning_rate
     require_above("--learning-rate", rate, 0)
-    rows_of(data)  # so that a wrong file is found before the model is loaded
+    if not os.path.exists(file := expanded(data)) or file.is_file():  # noqa: PTH110 (a pipe can be read once)
+        rows_of(data)  # so that a wrong file is found before the model is loaded
+    if Path(os.path.realpath(file)).is_relative_to(os.path.realpath(expanded(destination))):
+        raise ConfigError(
+            f"saving to {destination} would delete the data, {data}; name a folder apart from it"
+        )
     llm = load_model(
         source, dtype, backend, mesh, settings=[_SMALL_CACHE], adapter=adapter, overrides=override
     )
@@ -94,7 +101,10 @@ def finetune(
             checkpoint_steps=checkpoint_steps,
         )
     except KeyboardInterrupt:
-        remark(f"Stopped. The same command goes on from the last checkpoint in {checkpoints}.")
+        if has_checkpoint(checkpoints):
+            remark(f"Stopped. The same command goes on from the last checkpoint in {checkpoints}.")
+        else:
+            remark("Stopped before the first checkpoint, so nothing is saved. See --checkpoint-steps.")
         raise
     llm.save(destination, force, format=format)
     if jax.process_index() == 0:

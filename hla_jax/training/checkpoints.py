@@ -97,9 +97,7 @@ class Checkpoints:
 @contextlib.contextmanager
 def open_checkpoints(path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Iterator[Checkpoints]:
     """Opens a new folder, or that of an earlier run with the same settings. Any other is left as it is."""
-    if not isinstance(path, str | os.PathLike) or "://" in str(path) or not str(path):
-        raise ConfigError(f"checkpoint_dir must be a folder on a disk, not {brief(path)}")
-    make_folder(folder := expanded(path))
+    make_folder(folder := checkpoint_folder(path))
     for entry in folder.iterdir():
         if not entry.name.startswith(".") and not (_STEP_FOLDER.fullmatch(entry.name) and entry.is_dir()):
             raise ConfigError(f"{folder} has other files in it, such as {entry.name}; name a new folder")
@@ -107,6 +105,16 @@ def open_checkpoints(path: str | os.PathLike[str], settings: Mapping[str, Any]) 
         _read_run(folder, max(steps))  # before Orbax cleans up anything
     with _locked(folder), checkpoint_manager(folder) as manager:
         yield Checkpoints(folder, manager, settings)
+
+
+def checkpoint_folder(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or "://" in str(path) or not str(path):
+        raise ConfigError(f"checkpoint_dir must be a folder on a disk, not {brief(path)}")
+    return expanded(path)
+
+
+def has_checkpoint(folder: Path) -> bool:
+    return any(entry.name.isdecimal() for entry in folder.glob("*"))
 
 
 def _items(learner: Learner) -> dict[str, Any]:

@@ -23,6 +23,10 @@ _FIELDS = {
     "text": ("images",),
     "input_ids": ("labels", "attention_mask", "images"),
 }
+_MESSAGE_FIELDS = {
+    *("role", "content", "name", "reasoning", "reasoning_content"),
+    *("tool", "tools", "tool_calls", "tool_call_id", "id"),
+}
 _MAX_PROBLEMS = 10
 _log = logging.getLogger("hla_jax")
 
@@ -103,7 +107,10 @@ class _Reader:
                 raise PromptError(
                     f"labels[{at}] is {label}, but must be the token there, {token}, or {IGNORED_LABEL}"
                 )
-        real = np.array(_aligned(fields, "attention_mask", [1] * len(ids)), bool)
+        attended = _aligned(fields, "attention_mask", [1] * len(ids))
+        if odd := set(attended) - {0, 1}:  # some tools number packed examples in it
+            raise PromptError(f"attention_mask has {min(odd)}, not 0 or 1; give each example its own row")
+        real = np.array(attended, bool)
         tokens = self._prompts.read(np.array(ids, int)[real], images)
         return _example(tokens, np.array(labels)[real] != IGNORED_LABEL)
 
@@ -114,8 +121,10 @@ class _Reader:
             lambda source, where: self._prompts.picture(_beside(folder, source), where),
             template_kwargs=fields.get("template_kwargs"),
         )
-        weights = [1 if each.get("weight") is None else each["weight"] for each in messages]
-        if odd := [at for at, weight in enumerate(weights) if weight not in (0, 1)]:
+        names = {str(name) for each in messages for name, value in each.items() if value is not None}
+        self.unused |= {f"a message's {x}" for x in names - _MESSAGE_FIELDS if x.strip().lower() != "weight"}
+        weights = [_fields(each).get("weight", 1) for each in messages]
+        if odd := [at for at, x in enumerate(weights) if getattr(x, "ndim", 0) or x not in (0, 1)]:
             raise PromptError(f"messages[{odd[0]}].weight must be 0 or 1, not {brief(weights[odd[0]])}")
         for at, message in enumerate(conversation.messages):
             is_silent = not (any(message.parts) or message.calls or message.reasoning)
@@ -146,6 +155,8 @@ def _fields(content: Any) -> dict[str, Any]:
         return fields
     if isinstance(content, str):
         return {"text": content}
+    if isinstance(content, range):
+        return {"input_ids": list(content)}
     if not is_list(content) and getattr(content, "ndim", None) != 1:
         raise PromptError(f"a row is a chat, a text, a list of token ids or a dict, not {brief(content)}")
     if len(content) and isinstance(content[0], Mapping):

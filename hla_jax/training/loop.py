@@ -5,8 +5,8 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -18,7 +18,7 @@ from hla_jax.llm import LLM
 from hla_jax.sessions.identity import Fingerprint
 from hla_jax.training import optimizers
 from hla_jax.training.adapters import LoraOptions
-from hla_jax.training.checkpoints import Checkpoints, open_checkpoints
+from hla_jax.training.checkpoints import Checkpoints, checkpoint_folder, has_checkpoint, open_checkpoints
 from hla_jax.training.examples import read_examples
 from hla_jax.training.learner import Learner
 from hla_jax.training.packing import Batches, examples_digest
@@ -26,8 +26,17 @@ from hla_jax.training.parameters import Parameters, require_room_to_train_all, t
 from hla_jax.training.run import Run, showing_progress
 
 _log = logging.getLogger("hla_jax")
-# What each model was before its last run with checkpoints, so that the same call can follow a Ctrl-C.
-_starts = weakref.WeakKeyDictionary[LLM, tuple[str, dict[str, Any]]]()
+
+
+class _Start(NamedTuple):
+    """What a model was before its last run with checkpoints, so that the same call can follow a Ctrl-C."""
+
+    folder: str
+    model: dict[str, Any]
+    version_at_end: int
+
+
+_starts = weakref.WeakKeyDictionary[LLM, _Start]()
 
 
 def finetune(
@@ -92,11 +101,9 @@ def finetune(
     with contextlib.ExitStack() as stack:
         stack.enter_context(mesh_scope(llm.model.mesh is not None))
         saved: Checkpoints | None = None
-        if checkpoint_dir is None:
-            _starts.pop(llm, None)
-        else:
+        if checkpoint_dir is not None:
             settings = {
-                **_model_at_start(llm, checkpoint_dir),
+                **stack.enter_context(_model_at_start(llm, checkpoint_dir)),
                 **(lora.settings if lora else {}),
                 "data": examples_digest(read),
                 "sequence_length": sequence_length and int(sequence_length),
@@ -167,8 +174,17 @@ def _require_trainable(llm: Any) -> None:
         raise ConfigError(f"training has no pipeline stages, and the mesh is {llm.mesh}; use sp, ep and tp")
 
 
-def _model_at_start(llm: LLM, folder: Any) -> dict[str, Any]:
-    if llm not in _starts or _starts[llm][0] != str(folder):
-        described = Fingerprint(llm.engine, llm.origin)()
-        _starts[llm] = str(folder), {f"the model's {name}": value for name, value in described.items()}
-    return _starts[llm][1]
+@contextlib.contextmanager
+def _model_at_start(llm: LLM, path: Any) -> Iterator[dict[str, Any]]:
+    """Describes the model as it is, or as it was if only the run that is saved in `path` has changed it."""
+    folder, last = checkpoint_folder(path), _starts.get(llm)
+    now = os.path.realpath(folder), llm.engine.weights_version()
+    if last and (last.folder, last.version_at_end) == now and has_checkpoint(folder):
+        model = last.model
+    else:
+        model = {f"the model's {name}": x for name, x in Fingerprint(llm.engine, llm.origin)().items()}
+    try:
+        yield model
+    finally:
+        if (version := llm.engine.weights_version()) != now[1]:
+            _starts[llm] = _Start(now[0], model, version)

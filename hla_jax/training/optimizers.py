@@ -24,6 +24,8 @@ def adamw(
     """Returns optax's AdamW after clipping by the global norm. By default, only matrices decay."""
     if not callable(learning_rate):
         _require_not_negative("learning_rate", learning_rate)
+    else:
+        _require_schedule(learning_rate)
     _require_not_negative("weight_decay", weight_decay)
     if max_grad_norm is not None:
         require_above("max_grad_norm", max_grad_norm, 0)
@@ -64,6 +66,16 @@ def _digest(values: Any) -> str:
 def _matrices(trained: Any) -> Any:
     """Gains and biases do not decay, though some have an axis of heads."""
     return jax.tree.map_with_path(lambda path, x: x.ndim > 1 and not path[-1].key.endswith("bias"), trained)
+
+
+def _require_schedule(schedule: Callable[[Any], Any]) -> None:
+    try:
+        jax.eval_shape(schedule, np.int32(0))
+    except TypeError as cause:  # also what JAX raises for Python's `if` or `math` on a tracer
+        raise ConfigError(
+            "learning_rate must be a function of the step that JAX can trace, such as "
+            f"optax.cosine_decay_schedule(1e-3, 100): {str(cause).splitlines()[0]}"
+        ) from cause
 
 
 def _require_not_negative(name: str, value: Any) -> None:

@@ -1,5 +1,6 @@
 """Rows of training data, from lists and files, and their packing."""
 
+import itertools
 import json
 
 import numpy as np
@@ -50,6 +51,7 @@ BAD = {
     "is empty": [],
     "labels[0] is 2, but must be the token there": {"input_ids": [1, 2], "labels": [2, -100]},
     "labels must be 2 integers": {"input_ids": [1, 2], "labels": [2]},
+    "attention_mask has 2, not 0 or 1": {"input_ids": [1, 2, 3, 4], "attention_mask": [1, 1, 2, 2]},
     "has 900 tokens, and sequence_length is 800": [1] * 900,
     "absent.png": {"messages": CHAT, "images": ["absent.png"]},
     "not None": None,
@@ -70,13 +72,47 @@ def test_broken_json_is_named_with_the_other_problems(demo, tmp_path):
     (file := tmp_path / "data.jsonl").write_text('{"text": "a"}\n{"text": \n' + "{}\n" * 12)
     with pytest.raises(hla_jax.PromptError, match=r"(?s)line 2: it is not valid JSON.*line 11.*and 3 more"):
         read_examples(demo, file)
-    for indent in (None, 2):
-        file.write_text(json.dumps(GOOD, indent=indent))
+    file.write_text('{"text": "a", "text": "b"}')
+    with pytest.raises(hla_jax.PromptError, match="line 1: 'text' is given twice"):
+        read_examples(demo, file)
+    file.write_text(json.dumps(GOOD[0], indent=2))
+    with pytest.raises(hla_jax.PromptError, match="has indented JSON"):
+        read_examples(demo, file)
+    for rows, indent in itertools.product((GOOD, [{"id": 1} | GOOD[0]], [CHAT], ["ab"]), (None, 2)):
+        file.write_text(json.dumps(rows, indent=indent))
         with pytest.raises(hla_jax.PromptError, match="is a JSON list"):
             read_examples(demo, file)
     for examples in ("one text", GOOD[0], None, []):
         with pytest.raises(hla_jax.PromptError, match=r"examples (must be a list|has no rows)"):
             read_examples(demo, examples)
+
+
+def test_a_line_may_be_a_bare_chat_and_a_row_a_range(demo, tmp_path):
+    chat = [{"role": "user", "content": [{"type": "text", "text": "a"}]}, CHAT[1]]
+    (file := tmp_path / "data.jsonl").write_text(f"{json.dumps(chat)}\n[5, 6, 7]")
+    assert listed(read_examples(demo, file)) == listed(read_examples(demo, [chat, range(5, 8)]))
+
+
+def test_a_tables_column_names_and_unparsed_lines_are_not_learnt_unnoticed(demo, caplog):
+    class Frame:
+        columns = ("text",)
+
+        def __iter__(self):
+            return iter(self.columns)
+
+    with pytest.raises(hla_jax.PromptError, match="examples is a table"):
+        read_examples(demo, Frame())
+    read_examples(demo, ["{a}", json.dumps(GOOD[0])])
+    assert "examples[1] is a string that looks like JSON" in caplog.text
+
+
+def test_a_messages_weight_has_any_case_and_its_unknown_fields_are_named(demo, caplog):
+    def chat(**fields):
+        return listed(read_examples(demo, [[CHAT[0], CHAT[1] | fields, *CHAT]]))
+
+    assert chat(Weight=0) == chat(weight=0) != chat() and not caplog.text
+    chat(train=False)
+    assert "a message's train" in caplog.text
 
 
 def test_an_image_is_found_beside_its_file_and_is_not_predicted(demo, tmp_path):

@@ -1,6 +1,7 @@
 """`finetune` on tiny models."""
 
 import json
+import os
 
 import jax.numpy as jnp
 import numpy as np
@@ -111,6 +112,7 @@ def test_a_gradient_or_an_update_that_is_not_finite_stops_too():
     [
         ({"steps": 0}, "steps must be"),
         ({"learning_rate": float("nan")}, "learning_rate must be"),
+        ({"lora_rank": 2, "learning_rate": lambda step: 0.1 if step else 0.0}, "that JAX can trace"),
         ({"lora_rank": 0}, "lora_rank must be"),
         ({"lora_alpha": 4}, "need a lora_rank"),
         ({"lora_rank": 2, "lora_targets": ["q_prj"]}, "no target 'q_prj'"),
@@ -200,3 +202,16 @@ def test_the_command_names_a_bad_line_before_it_trains(hla, demo_folder, tmp_pat
     (data := tmp_path / "data.jsonl").write_text('{"text": "a"}\n\n{"txt": "b"}\n')
     assert f"{data}, line 3: " in hla("finetune", demo_folder, data, tmp_path / "out", status=2).err
     assert list(tmp_path.iterdir()) == [data]
+
+
+def test_the_command_reads_a_pipe_once(hla, demo_folder, tmp_path):
+    reading, writing = os.pipe()
+    os.write(writing, b'{"txt": "b"}\n')
+    os.close(writing)
+    assert "line 1: " in hla("finetune", demo_folder, f"/dev/fd/{reading}", tmp_path / "out", status=2).err
+    os.close(reading)
+
+
+def test_the_command_never_replaces_the_folder_of_its_data(hla, demo_folder, tmp_path):
+    (data := tmp_path / "data.jsonl").write_text('{"text": "a"}')
+    assert "would delete the data" in hla("finetune", demo_folder, data, tmp_path, "--force", status=2).err

@@ -71,6 +71,18 @@ def test_ctrl_c_lets_a_save_finish_and_the_same_call_goes_on(tmp_path, monkeypat
     assert run.resumed_steps == 2 and run.losses == finetune(plain(), None, **options).losses
 
 
+def test_a_run_belongs_to_the_weights_that_it_started_from(tmp_path):
+    finetune(llm := plain(), folder := tmp_path / "run", steps=1)
+    shutil.rmtree(folder)
+    finetune(llm, folder, steps=1, lora_rank=2)
+    with pytest.raises(hla_jax.ConfigError, match="the model's weights was"):
+        finetune(plain(), folder, lora_rank=2)
+    assert finetune(llm, f"{folder}/", steps=1, lora_rank=2).resumed_steps == 1
+    llm.model.head.set_value(2 * llm.model.head.get_value())
+    with pytest.raises(hla_jax.ConfigError, match="the model's weights was"):
+        finetune(llm, folder, lora_rank=2)
+
+
 def test_plain_orbax_reads_the_parameters(finished):
     import orbax.checkpoint as ocp
 
