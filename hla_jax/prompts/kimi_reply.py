@@ -21,6 +21,9 @@ from hla_jax.prompts.scanner import (
 from hla_jax.prompts.vocabulary import Vocabulary
 
 _OPEN, _CLOSE, _SEP = (re.escape(as_marker(name)) for name in (OPEN, CLOSE, SEP))
+_NAMES = "think", "response", "message", "tools"
+_NAME_STARTS = (name[:n] for name in _NAMES for n in range(1, len(name) + 1))
+_CUT_TAG = f"(?:{_OPEN}|{_CLOSE})(?:{'|'.join(_NAME_STARTS)})"  # as when max_new_tokens ends a reply in one
 _ATTRIBUTE = re.compile(r'(\w+)="([^"]*)"')
 
 
@@ -45,7 +48,8 @@ class KimiReply(ChatReply):
         self._in_tools = False
 
     def _parse(self) -> Parser[None]:
-        while (tag := (yield from self._scanner.until(f"{_tag()}|{END}", self._content)))[0] != END:
+        tag_or_end = f"{_tag()}|(?:{_CUT_TAG})?{END}"
+        while not (tag := (yield from self._scanner.until(tag_or_end, self._content)))[0].endswith(END):
             opened, closed = tag["opened"], tag["closed"]
             if opened in ("think", "response", "tools", "call") or closed == "think":
                 self._kind = "reasoning" if opened == "think" else "text"

@@ -168,6 +168,13 @@ def test_stop_strings_spare_the_reasoning_and_a_cut_call_is_no_call(tokenizer):
     assert (reply.joined("text"), reply.tool_calls) == ("ok", [])
 
 
+def test_a_reply_that_is_cut_inside_a_tag_shows_none_of_it(tokenizer):
+    text = "a<|close|>think<|sep|><|open|>response<|sep|>b<|close|>response<|sep|><|close|>message<|sep|>"
+    ids = tokenizer.encode(text, allow_special=True)
+    replies = [read_reply(tokenizer, ids[:length], cut=True) for length in range(1, len(ids))]
+    assert {(each.joined("reasoning"), each.joined("text")) for each in replies} == {("a", ""), ("a", "b")}
+
+
 def test_any_tokens_can_be_read(tokenizer):
     words = [*SHORT, "think", "response", "tools", 'call tool="f"', 'argument key="k" type="array"', "é"]
     rng = random.Random(0)
