@@ -27,7 +27,7 @@ def test_packed_sequences_from_embeddings_do_not_see_each_other(demo_folder, mes
     model, equations = load_small(demo_folder, mesh=mesh).model, Equations(demo_folder)
     logits = model(embeddings=model.embed(IDS), segment_ids=SEGMENTS)
     for row, own in PARTS:
-        within(logits[row, own], equations(IDS[row, own])["logits"])
+        within(logits[row, own], equations.points(IDS[row, own])["logits"])
 
 
 @pytest.mark.slow
@@ -47,7 +47,7 @@ def test_attention_weights_of_packed_sequences_count_their_own_positions(demo, d
     with demo.hooks({"layers.3.attention_weights": lambda value, context: seen.append(value)}):
         demo.model(IDS, segment_ids=SEGMENTS)
     for row, own in PARTS:
-        expected = Equations(demo_folder)(IDS[row, own])["layers.3.attention_weights"]
+        expected = Equations(demo_folder).points(IDS[row, own])["layers.3.attention_weights"]
         within(seen[row][own], np.pad(expected, [(0, 0), (0, 0), (0, 70 - len(expected))]))
 
 
@@ -88,7 +88,7 @@ def test_traced_segments_need_a_bound(demo):
 def test_a_mixer_alone_equals_the_equations(demo, demo_folder, layer):
     module = hla_jax.nn.Mixer(demo.config.layers[layer].mixer, 96, rngs=nnx.Rngs(0))
     module.mixer, equations = demo.model.layers[layer].mixer, Equations(demo_folder)
-    equations([0])
+    equations.points([0])
     x = np.random.default_rng(0).standard_normal((2, 70, 96), np.float32)
     out, at = module(x, SEGMENTS), f"layers.{layer}."
     for row, own in PARTS:

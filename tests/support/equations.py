@@ -46,8 +46,13 @@ class Equations:
             for name, values in _dequantised(read_tensors(folder))
         }
 
-    def __call__(self, ids, edits=None):
-        """Results under the names of the golden files and of hook points. `edits` change the latter."""
+    def __call__(self, ids):
+        """Results under the names of the golden files."""
+        fields = "hidden", "index_ids", "expert_ids", "final_hidden", "logits"
+        return {name: x for name, x in self.points(ids).items() if name.rpartition(".")[2] in fields}
+
+    def points(self, ids, edits=None):
+        """The values at hook points, after the functions in `edits`, and each layer's logit `lens`."""
         self.results, self.edits = {}, edits or {}
         running, bank = self.at("embedded", self.tensors["embed_tokens"][ids]), []
         block = self.config.get("attn_res_block_size")

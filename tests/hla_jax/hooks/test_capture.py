@@ -20,7 +20,7 @@ INNER = ["log_decay", "beta", "kda_state", "head_out", "router_logits", "index_s
 
 @pytest.fixture(scope="module")
 def expected(demo_folder):
-    return Equations(demo_folder)(IDS)
+    return Equations(demo_folder).points(IDS)
 
 
 def assert_as_expected(captured, expected, rows=slice(None)):
@@ -60,7 +60,9 @@ def test_every_inner_point_equals_the_equations(demo_folder, expected, options):
 def test_attention_weights_of_the_golden_k31():
     folder, outputs = golden()
     ids = outputs["input_ids"]
-    assert_as_expected(load_small(folder).capture(ids, "layers.*.attention_weights"), Equations(folder)(ids))
+    assert_as_expected(
+        load_small(folder).capture(ids, "layers.*.attention_weights"), Equations(folder).points(ids)
+    )
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def test_every_call_is_steered_as_the_equations_are(demo, demo_folder):
         reply = demo.generate(IDS, **REPLY)
         logits, scores, traced = demo.logits(IDS), demo.score(IDS[:20], IDS[20:]), demo.trace(IDS).logits
         in_session = demo.session().append(IDS[:20]).generate(IDS[20:], **REPLY)
-    expected = Equations(demo_folder)(IDS + reply.tokens, {"layers.1.hidden": steer})["logits"]
+    expected = Equations(demo_folder).points(IDS + reply.tokens, {"layers.1.hidden": steer})["logits"]
     assert np.abs(expected[:40] - demo.logits(IDS)).max() > 0.1
     within(logits, expected[:40])
     within(traced, expected[:40])
@@ -118,7 +118,7 @@ def test_each_kind_of_replacement_equals_the_equations(demo_folder, options):
     with llm.hooks(HOOKS):
         reply = llm.generate(ids, **REPLY)
         called = llm.model(np.array([ids[::-1], ids]))[1] if options.keys() <= {"mesh"} else None
-    expected = Equations(demo_folder)(ids + reply.tokens, EDITS)["logits"]
+    expected = Equations(demo_folder).points(ids + reply.tokens, EDITS)["logits"]
     within(reply.logprobs, log_softmax(expected)[89:-1].max(axis=1))
     if called is not None:
         within(called, expected[:90])
@@ -190,7 +190,7 @@ def test_a_preempted_request_shows_the_same_attention_weights(demo_folder):
     with llm.hooks({name: look}):
         reply = llm.generate([IDS[:20], IDS[20:]], max_new_tokens=16, ignore_eos=True)[1]
     assert llm.stats.preemptions
-    within(seen[1, 34], Equations(demo_folder)(IDS[20:] + reply.tokens[:-1])[name][-1])
+    within(seen[1, 34], Equations(demo_folder).points(IDS[20:] + reply.tokens[:-1])[name][-1])
 
 
 def test_a_request_keeps_the_hooks_of_its_call_and_shares_steps_with_others(demo):
@@ -264,7 +264,7 @@ def test_gradients_at_hook_points_equal_finite_differences(demo_folder, mesh, re
         "layers.2.head_out",
         "layers.3.hidden",
     ]
-    shapes = {name: equations(IDS)[name].shape for name in points}
+    shapes = {name: equations.points(IDS)[name].shape for name in points}
 
     def logit(offsets):
         with llm.hooks(dict.fromkeys(points, lambda value, context: value + offsets[context.name])):
@@ -273,7 +273,7 @@ def test_gradients_at_hook_points_equal_finite_differences(demo_folder, mesh, re
     gradients = jax.jit(jax.grad(logit))({name: jnp.zeros(shape) for name, shape in shapes.items()})
     for name, shape in shapes.items():
         step = 1e-7 * rng.standard_normal(shape)
-        up, down = (equations(IDS, {name: (sign * step).__add__})["logits"][-1, 7] for sign in (1, -1))
+        up, down = (equations.points(IDS, {name: (sign * step).__add__})["logits"][-1, 7] for sign in (1, -1))
         assert np.vdot(gradients[name], step) == pytest.approx((up - down) / 2, rel=2e-3), name
 
 

@@ -73,7 +73,9 @@ def test_both_load_their_parts_and_generate_the_same_tokens(mesh):
     within(np.array(first["logits"]), expected["logits"][:40])
     halved = dict.fromkeys(["embedded", "layers.3.head_out"], lambda value: value / 2)
     lens = [
-        x for name, x in Equations(golden()[0])(expected["input_ids"][:20], halved).items() if "lens" in name
+        x
+        for name, x in Equations(golden()[0]).points(expected["input_ids"][:20], halved).items()
+        if "lens" in name
     ]
     within(first["hooked"], lens[-2][-1])
     assert len(first["load"]) == 4 and all(first["load"])
