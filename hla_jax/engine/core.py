@@ -290,8 +290,7 @@ class EngineCore:
         if self._is_ahead and all(chunk.request.done for chunk in self._in_flight[0].chunks):
             self._in_flight.clear()
         if not self._is_ahead and (chunks := self._scheduler.schedule()):
-            hooks = hooking.runner_for(chunks)
-            stages = self.runner.execute(chunks, Tracer.of(self.runner, chunks), hooks=hooks)
+            stages = self.runner.execute(chunks, Tracer.of(self.runner, chunks))
             self._in_flight.append(_InFlightStep(chunks, stages, time.perf_counter()))
         self._max_in_flight = max(self._max_in_flight, len(self._in_flight))
         self._advance(self.runner.can_run_ahead)

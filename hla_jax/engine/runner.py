@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
-from hla_jax.engine import sampling
+from hla_jax.engine import hooking, sampling
 from hla_jax.engine.buckets import HEAD_ROWS, fitting, max_unsplit, token_buckets
 from hla_jax.engine.images import ImageEncoder
 from hla_jax.engine.offloading import Offloader
@@ -71,7 +71,6 @@ class ModelRunner:
         observer: Observer | None = None,
         min_rows: int = 1,
         input_ids: Int[Array, " rows"] | None = None,
-        hooks: HookRunner | None = None,
     ) -> Iterator[StepOutput | None]:
         """Dispatches one pipeline stage per iteration. It yields None between stages, and then the output.
 
@@ -80,6 +79,7 @@ class ModelRunner:
         ids, packed = self._pack(chunks, min_rows, with_ids=input_ids is None)
         if input_ids is not None:
             ids = input_ids if len(input_ids) == len(ids) else _first_ids(input_ids, len(ids))
+        hooks = hooking.runner_for(chunks)
         stages, group_size = self._stages_for(len(ids)), self._group_for_one_token if len(ids) == 1 else 1
         carry, sequences = self._embed(ids, packed, self._image_features(chunks, len(ids)), observer, hooks)
         dispatch = None
