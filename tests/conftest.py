@@ -27,7 +27,7 @@ def _is_optimized(item):
 
 def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="run a share of each test's cases, by commit")
-    parser.addoption("--keep-touched", action="store_true", help="with --sample, run touched suites whole")
+    parser.addoption("--keep-touched", action="store_true", help="with --sample, run more of touched suites")
 
 
 @pytest.hookimpl(trylast=True)

@@ -12,13 +12,14 @@ KDA = [f"tests/pallas_kernels/test_kda.py::test_scan[{case}]" for case in range(
 MESH = [f"tests/hla_jax/mesh/test_engine.py::test_logits[{case}]" for case in range(9)]
 ALONE = "tests/hla_jax/test_cli.py::test_chat"
 LONG = "tests/project/test_install.py::test_wheel"
-CASES = [*KDA, *MESH, ALONE, LONG]
+SERVER = [f"tests/hla_jax/server/test_chat.py::test_reply[{case}]" for case in range(12)]
+CASES = [*KDA, *MESH, *SERVER, ALONE, LONG]
 
 
 def test_the_samples_of_four_turns_make_up_every_case():
     samples = [sampling.sample(CASES, set(), turn) for turn in range(7, 7 + sampling.ONE_IN)]
     assert set().union(*samples) == set(CASES)
-    assert all(ALONE in sample and len(sample - {LONG}) <= 7 for sample in samples)
+    assert all(ALONE in sample and len(sample - {LONG}) <= 10 for sample in samples)
     assert sum(LONG in sample for sample in samples) == 1
 
 
@@ -34,6 +35,13 @@ def test_the_samples_of_four_turns_make_up_every_case():
 def test_a_touched_suite_runs_whole(file, whole, sampled):
     kept = sampling.sample(CASES, sampling.touched_suites([file]), turn=0)
     assert set(whole) <= kept and not set(sampled) <= kept
+
+
+def test_a_wide_change_runs_half_of_the_cases_that_it_touches():
+    suites = sampling.touched_suites(["pallas_kernels/kda/native.cc", "hla_jax/server/chat.py"])
+    first, second = (sampling.sample(CASES, suites, turn) for turn in (7, 8))
+    assert [len(first & set(each)) for each in (KDA, SERVER)] == [5, 6]
+    assert {*KDA, *SERVER, LONG} <= first ^ second
 
 
 def test_every_pattern_of_the_table_matches_a_file():

@@ -7,6 +7,8 @@ from collections import defaultdict
 from fnmatch import fnmatch
 
 ONE_IN = 4
+# A change that touches a larger share of all cases runs half of them, since all would take 45 minutes.
+WIDE_CHANGE = 1 / 3
 RECENT_HOURS = 4
 
 # Their tests take about a minute each and have few cases, so they do not keep a case on every turn.
@@ -96,15 +98,13 @@ def sample(node_ids, suites, turn):
     cases = defaultdict(list)
     for node_id in sorted(node_ids, key=lambda node_id: zlib.crc32(node_id.encode())):
         cases[node_id.partition("[")[0]].append(node_id)
+    touched = {test for test in cases if _is_in(test, suites)}
+    is_wide = sum(len(cases[test]) for test in touched) > WIDE_CHANGE * len(node_ids)
     kept = set()
     for test, own in cases.items():
-        if _is_in(test, suites):
-            kept.update(own)
-        elif _is_in(test, LONG_SUITES):
-            kept.update(own[(turn + zlib.crc32(test.encode())) % ONE_IN :: ONE_IN])
-        else:
-            step = min(ONE_IN, len(own))
-            kept.update(own[turn % step :: step])
+        one_in = ONE_IN if test not in touched else 2 if is_wide else 1
+        step = one_in if _is_in(test, LONG_SUITES) else min(one_in, len(own))
+        kept.update(own[(turn + zlib.crc32(test.encode())) % step :: step])
     return kept
 
 
