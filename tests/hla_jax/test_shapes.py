@@ -85,6 +85,7 @@ def test_a_variant_computes_the_equations(variant, backend, tmp_path):
     within(llm.logits(ids), Equations(folder)(ids)["logits"])
 
 
+@pytest.mark.slow
 def test_the_released_schedule_of_93_layers(tmp_path):
     """Every expert and every token is chosen: among so many choices, some would be ties."""
     full = [*range(4, 93, 4), 93]

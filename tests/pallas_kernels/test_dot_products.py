@@ -26,6 +26,9 @@ IN_BFLOAT16 += ["int8-row", "int8-32-zero", "fp8", "fp8-24x48", "fp8-row", "mxfp
 IN_INT8 = ["int8-row", "int8-32-zero", "int8-odd", "int4-row", "int4-16-zero", "int4-64", "mxfp4", "nvfp4"]
 IN_INT8 += ["int4-128-zero"]
 ROW_COUNTS = (1, 2, 5, 6, 7, 12, 13, 29)  # each kernel, and each height of a tile
+every_shape = pytest.mark.parametrize(
+    ("outputs", "inputs"), [(7, 10), (83, 2150), pytest.param(37, 2304, marks=pytest.mark.slow)]
+)
 
 
 def assert_right_and_alike_in_any_batch(backend, x, matrix, expected):
@@ -39,7 +42,7 @@ def assert_right_and_alike_in_any_batch(backend, x, matrix, expected):
 
 
 @every_instruction_set
-@pytest.mark.parametrize(("outputs", "inputs"), [(7, 10), (83, 2150), (37, 2304)])
+@every_shape
 def test_bfloat16_products(backend, outputs, inputs):
     rng = np.random.default_rng(0)
     for stored in IN_BFLOAT16:
@@ -49,7 +52,7 @@ def test_bfloat16_products(backend, outputs, inputs):
 
 
 @every_instruction_set
-@pytest.mark.parametrize(("outputs", "inputs"), [(7, 10), (83, 2150), (37, 2304)])
+@every_shape
 def test_int8_products(backend, outputs, inputs):
     rng = np.random.default_rng(1)
     for stored in IN_INT8:

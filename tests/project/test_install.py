@@ -42,7 +42,9 @@ def generate(tmp_path):
 
 def test_a_wheel_from_a_git_url_with_only_its_declared_dependencies(tmp_path):
     source = f"git+{ROOT.as_uri()}" if (ROOT / ".git").exists() else ROOT
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source)
+    # All other tests use the optimised kernels, which take three times as long to build.
+    unoptimised = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", unoptimised, "-w", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")
     tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     assert tops == {"hla_jax", "pallas_kernels", "sharding"}
