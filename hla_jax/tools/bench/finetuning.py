@@ -54,7 +54,7 @@ def their_steps(source: str, checkpointing: bool, tokens: int, steps: int) -> di
     torch.set_grad_enabled(True)
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     model = peft.get_peft_model(
         model, peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=TARGETS)
     ).train()

@@ -75,6 +75,7 @@ def test_the_same_bits_in_any_batch_and_after_a_preemption(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["glm-fp8", "qwen3.5-moe", "llama"])
+@pytest.mark.filterwarnings("ignore:A gradient is taken with respect to bfloat16")
 def test_the_module_gives_the_same_logits_and_has_gradients(name):
     folder, expected = committed(name)
     model, ids = load_small(folder).model, expected["input_ids"][None]

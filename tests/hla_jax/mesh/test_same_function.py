@@ -131,6 +131,7 @@ def test_every_backends_kernels_inside(backend, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:A gradient is taken with respect to bfloat16")
 def test_the_module_under_jit_and_its_gradients():
     folder, expected = committed("qwen3.5-moe")
     ids = expected["input_ids"][:22].reshape(2, 11)
