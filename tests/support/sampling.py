@@ -7,7 +7,7 @@ from collections import defaultdict
 from fnmatch import fnmatch
 
 ONE_IN = 4
-# A change that touches a larger share of all cases runs half of them, since all would take 45 minutes.
+# A change that touches a larger share of all cases runs half of them, which keeps CI under 35 minutes.
 WIDE_CHANGE = 1 / 3
 RECENT_HOURS = 4
 
