@@ -22,7 +22,7 @@ from hla_jax.families.release import Release
 from hla_jax.layers.lora import lora_weights
 from hla_jax.layers.model import Model
 from hla_jax.layers.quantised import Encoding, QuantisedWeight
-from hla_jax.layers.weights import Packed, named_weights
+from hla_jax.layers.weights import Packed, named_weights, unpadded_shape
 
 _FLOATS = [DTYPES[name] for name in FLOATS]
 
@@ -176,8 +176,7 @@ def _savable_array(path: str, variable: Any, described: Any) -> Any:
     refusal = "the model cannot be saved:"
     if variable is None:
         raise CheckpointError(f"{refusal} it no longer has the weight {path}")
-    array = variable.get_value()
-    shape = tuple(variable.get_metadata().get("unpadded_shape", array.shape))
+    array, shape = variable.get_value(), unpadded_shape(variable)
     if shape != described.shape or len(array.shape) != len(shape) or np.less(array.shape, shape).any():
         raise CheckpointError(f"{refusal} {path} has shape {list(array.shape)}, not {list(described.shape)}")
     allowed = [np.dtype(described.dtype)] if isinstance(described, Packed) else _FLOATS

@@ -17,7 +17,7 @@ from hla_jax.errors import CheckpointError
 from hla_jax.families.release import Release
 from hla_jax.layers.lora import LoraWeight, lora_weights
 from hla_jax.layers.model import Model
-from hla_jax.layers.weights import Axis, Weight, format_of, metadata, spec_of
+from hla_jax.layers.weights import Axis, Weight, format_of, metadata, spec_of, unpadded_shape
 from sharding.transfers import min_over_processes
 
 
@@ -129,6 +129,6 @@ def _read_stack(path: str, weight: LoraWeight) -> Iterator[Factors]:
 
 
 def _on_host(factor: nnx.Variable) -> np.ndarray:
-    shape = metadata(factor).get("unpadded_shape", factor.get_value().shape)
+    shape = unpadded_shape(factor)
     gather(values := np.empty(shape, np.float32), factor.get_value(), box_of((), shape))
     return values

@@ -115,6 +115,11 @@ def metadata(weight: Weight) -> Mapping[str, Any]:
     return format_of(weight).variables[0].get_metadata()
 
 
+def unpadded_shape(variable: nnx.Variable) -> tuple[int, ...]:
+    """Returns the shape of a variable's array without the padding that a mesh has added."""
+    return tuple(variable.get_metadata().get("unpadded_shape", variable.get_value().shape))
+
+
 def spec_of(weight: Weight) -> PartitionSpec:
     known = metadata(weight)
     return PartitionSpec() if known.get("kept_whole") else partition_spec(known["logical_axes"])

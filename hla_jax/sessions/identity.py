@@ -15,7 +15,7 @@ from hla_jax.files import decode_text, parse_object
 from hla_jax.layers.lora import lora_weights
 from hla_jax.layers.model import Model
 from hla_jax.layers.quantised import activation_settings
-from hla_jax.layers.weights import metadata, named_weights
+from hla_jax.layers.weights import named_weights, unpadded_shape
 
 
 class Fingerprint:
@@ -42,7 +42,7 @@ def weights_digest(model: Model, origin: Origin) -> str:
         if isinstance(value := weight.get_value(), jax.ShapeDtypeStruct):
             streamed = True
         else:
-            sums[name] = _checksum(value, metadata(weight).get("unpadded_shape", value.shape))
+            sums[name] = _checksum(value, unpadded_shape(weight))
     totals = np.array([sums[name] for name in sorted(sums)], np.uint64)
     if model.mesh and jax.process_count() > 1:
         from jax.experimental import multihost_utils

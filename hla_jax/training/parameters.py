@@ -14,7 +14,7 @@ from jaxtyping import Array
 from hla_jax import memory
 from hla_jax.cache.pools import free_bytes
 from hla_jax.layers.model import Model
-from hla_jax.layers.weights import metadata, named_weights
+from hla_jax.layers.weights import named_weights, unpadded_shape
 from hla_jax.training.interrupts import deferring_interrupt
 
 Tree = dict[str, Any]
@@ -59,8 +59,7 @@ class Parameters:
 
     def unpadded_shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns each trained array's shape without what a mesh has added."""
-        trained = self._trained.items()
-        return {path: metadata(x).get("unpadded_shape", x.get_value().shape) for path, x in trained}
+        return {path: unpadded_shape(variable) for path, variable in self._trained.items()}
 
     def model_with(self, trained: Tree, frozen: dict[str, Array]) -> Model:
         values = frozen | flattened(trained)
