@@ -27,7 +27,7 @@ _SCOPE = re.compile(r"(\w+) on ([\w:-]+)")
 _KERNEL_CALLS = ("ffi_call", "pallas_call", "pure_callback")  # the last launches on the Ascend simulator
 
 # The names by which a policy of `jax.checkpoint` can keep the results of operators.
-PRODUCT, MIXED, SELECTION = "product", "mixed_tokens", "selection"
+PRODUCT, MIXER_OUTPUT, SELECTION = "product", "mixer_output", "selection"
 _LEAST_COSTLY_INPUTS = 256  # more than LoRA's usual ranks
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 
 from pallas_kernels.derivatives import fenced, of_wanted, only, only_floats, perturbed, tangents_with_backward
-from pallas_kernels.dispatch import MIXED, PRODUCT, SELECTION
+from pallas_kernels.dispatch import MIXER_OUTPUT, PRODUCT, SELECTION
 
 LARGEST_KEPT_PRODUCT = 16 << 20  # bytes
 
-_is_costly = jax.checkpoint_policies.save_only_these_names(MIXED, SELECTION)
+_is_costly = jax.checkpoint_policies.save_only_these_names(MIXER_OUTPUT, SELECTION)
 _is_product = jax.checkpoint_policies.save_only_these_names(PRODUCT)
 
 

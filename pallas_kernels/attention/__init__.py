@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.attention.reference import positions_of
 from pallas_kernels.backends import is_tiled, is_tpu
-from pallas_kernels.dispatch import MIXED, Backward, Operator
+from pallas_kernels.dispatch import MIXER_OUTPUT, Backward, Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.pages import require_pool
 from pallas_kernels.sequences import Sequences
@@ -19,8 +19,8 @@ def _with_log_sum_exp(backend: str, *arrays: Any, **options: Any) -> Array:
 
 
 _ATTENTION = Operator(__name__, "attention", differentiated_as=_with_log_sum_exp)
-_BLOCK_ATTENTION = Operator(__name__, "block_attention", Backward(MIXED))
-_PARTIAL_ATTENTION = Operator(__name__, "partial_attention", Backward(MIXED, reads_outputs=True))
+_BLOCK_ATTENTION = Operator(__name__, "block_attention", Backward(MIXER_OUTPUT))
+_PARTIAL_ATTENTION = Operator(__name__, "partial_attention", Backward(MIXER_OUTPUT, reads_outputs=True))
 _MIN_BLOCK = 16  # smaller blocks would leave most of a tile empty
 
 

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from pallas_kernels.dispatch import MIXED, Backward, Operator
+from pallas_kernels.dispatch import MIXER_OUTPUT, Backward, Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.kda.gates import KdaInputs, KdaState, KdaWeights
 from pallas_kernels.sequences import Sequences, require_boundaries
 
-BARE = Operator(__name__, "kda", Backward(MIXED))
-_GATED = Operator(__name__, "gated_kda", Backward(MIXED))
+RECURRENCE = Operator(__name__, "kda", Backward(MIXER_OUTPUT))
+_GATED = Operator(__name__, "gated_kda", Backward(MIXER_OUTPUT))
 
 
 def kda(
@@ -37,7 +37,7 @@ def kda(
     edges, state = validate_args(q, k, v, log_decay, beta, boundaries, initial_state)
     if len(q) == 0:
         return jnp.asarray(v), state
-    return BARE(backend, q, k, v, log_decay, beta, edges, state)
+    return RECURRENCE(backend, q, k, v, log_decay, beta, edges, state)
 
 
 def validate_args(

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from pallas_kernels.arithmetic import einsum
 from pallas_kernels.backends import is_native, native_library
 from pallas_kernels.derivatives import gradients, recomputed_gradients
-from pallas_kernels.kda import BARE, gates, native, xla
+from pallas_kernels.kda import RECURRENCE, gates, native, xla
 from pallas_kernels.loops import Tile, counted_loop, over_tiles, reversed_loop
 
 
@@ -62,5 +62,5 @@ def _solve_by_products(overlaps: Array, values: Array) -> Array:
 
 def gated_kda(backend: str, inputs: Any, outputs: None, cotangents: Any, wanted: Any, **options: Any) -> Any:
     """The fused kernel keeps nothing from between its stages, so they are computed again around `kda`."""
-    unfused = functools.partial(gates.with_gates, functools.partial(BARE.run, backend), **options)
+    unfused = functools.partial(gates.with_gates, functools.partial(RECURRENCE.run, backend), **options)
     return recomputed_gradients(unfused, inputs, wanted, cotangents)

@@ -5,12 +5,12 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.attention import attention, require_attention
 from pallas_kernels.backends import is_tiled
-from pallas_kernels.dispatch import MIXED, Backward, Operator
+from pallas_kernels.dispatch import MIXER_OUTPUT, Backward, Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.select import require_selection, select
 from pallas_kernels.sequences import Sequences
 
-_FUSED = Operator(__name__, "select_and_attend", Backward(MIXED, reads_outputs=True))
+_FUSED = Operator(__name__, "select_and_attend", Backward(MIXER_OUTPUT, reads_outputs=True))
 
 
 def select_and_attend(
