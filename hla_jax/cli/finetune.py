@@ -113,7 +113,8 @@ def finetune(
         show_json({"destination": destination, "format": format, **dataclasses.asdict(run)})
     else:
         resumed = f", of which an earlier run had taken {run.resumed_steps:,}" * bool(run.resumed_steps)
+        taken = f"{len(run.losses):,} step" + "s" * (len(run.losses) > 1)
         show_text(
-            f"Wrote {destination} as {format} after {len(run.losses):,} steps{resumed}. "
+            f"Wrote {destination} as {format} after {taken}{resumed}. "
             f"The loss went from {run.losses[0]:.4f} to {run.losses[-1]:.4f}.\n"
         )
