@@ -1,5 +1,6 @@
 """Runs layers whose KV cache or weights are not all on the device. The layers' own code is unchanged."""
 
+import functools
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from hla_jax.engine.paging import AttendOverTiers, HostBatchMetadata, Pager
 from hla_jax.engine.storage import Storage
 from hla_jax.engine.streaming import SUM_EXPERTS, ExpertStreamer
 from hla_jax.layers.batch import ForwardBatch, padded_to_pool
-from hla_jax.layers.executor import LayerGroup
+from hla_jax.layers.executor import Dispatch, LayerGroup
 from hla_jax.layers.hook_runner import HookRunner
 from hla_jax.layers.host_calls import host_call
 from hla_jax.layers.mesh_batch import MeshBatch
@@ -54,6 +55,12 @@ class _OffloadingMeshBatch(_OffloadingBatch, MeshBatch):
 class Offloader:
     def __init__(self, storage: Storage, streamer: ExpertStreamer | None) -> None:
         self._storage, self._pager, self._streamer = storage, Pager(storage), streamer
+
+    def dispatcher(self, sequences: pk.Sequences, rows: int) -> Dispatch:
+        """Returns what runs the layers of a step. Its `sequences` and `rows` are those of all ranks."""
+        return functools.partial(
+            self.dispatch, HostBatchMetadata(sequences, rows, self._storage.size.page_size)
+        )
 
     def dispatch(
         self, step: HostBatchMetadata, group: LayerGroup, arguments: LayerArguments, hooks: HookRunner | None
