@@ -7,9 +7,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from hla_jax.cache.pools import pool_dtype
 from hla_jax.config import BlockConfig, LayerConfig, ModelConfig
 from hla_jax.errors import ConfigError, brief, is_integer, is_number, require_integer
+from pallas_kernels.scaled_rows import CODE_DTYPES
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,9 @@ class EngineConfig:
     block_attention: bool = False
     """Whether attention reads those blocks whole, so that the indexer selects nothing inside them."""
     cache_bits: int | None = None
-    """8 keeps the KV cache and index keys in FP8."""
+    """8 keeps the KV cache and index keys in 8 bits, with scales for each row."""
+    cache_dtype: str | None = None
+    """The form of those 8 bits: "fp8" (E4M3) or "int8". None is INT8 on Ascend, and FP8 elsewhere."""
     cold_rank: int | None = None
     """The rank to which full pages in the host and disk tiers are compressed."""
 
@@ -81,6 +86,7 @@ class EngineConfig:
         for name, idle, needs in (
             ("disk_tokens", self.disk_tokens and self.disk_dir is None, "disk_dir"),
             ("cold_rank", self.cold_rank and not self.has_tiers, "host_tokens or disk_dir"),
+            ("cache_dtype", self.cache_dtype and not self.cache_bits, "cache_bits=8"),
             ("block_attention", self.block_attention and not self.top_k_blocks, "top_k_blocks"),
         ):
             if idle:
@@ -98,6 +104,8 @@ class EngineConfig:
             raise ConfigError(f'eviction must be "importance" or "lru", not {brief(self.eviction)}')
         if self.cache_bits is not None and not (is_integer(self.cache_bits) and self.cache_bits == 8):
             raise ConfigError(f"cache_bits must be 8 or None, not {brief(self.cache_bits)}")
+        if not isinstance(self.cache_dtype, str | None) or self.cache_dtype not in (None, *CODE_DTYPES):
+            raise ConfigError(f'cache_dtype must be "fp8", "int8" or None, not {brief(self.cache_dtype)}')
         if self.max_slowdown is not None and not (is_number(self.max_slowdown) and self.max_slowdown > 1):
             raise ConfigError(f"max_slowdown must be above 1, or None, not {brief(self.max_slowdown)}")
         folder = self.disk_dir
@@ -112,7 +120,8 @@ class EngineConfig:
     def approximations(self) -> dict[str, Any]:
         """The settings in force that change results."""
         names = "top_k_blocks", *["block_tokens"] * bool(self.top_k_blocks), "block_attention"
-        return {name: value for name in (*names, "cache_bits", "cold_rank") if (value := getattr(self, name))}
+        names += "cache_bits", "cache_dtype", "cold_rank"
+        return {name: value for name in names if (value := getattr(self, name))}
 
     def applied_to(self, config: ModelConfig) -> ModelConfig:
         """Returns `config` with block-first selection in every indexer, if `top_k_blocks` is set."""
@@ -137,9 +146,16 @@ class EngineConfig:
 
     def for_backend(self, backend: str) -> "EngineConfig":
         """Returns these settings, or raises if the backend cannot honour them."""
-        if self.cache_bits and backend.startswith("ascend"):
-            raise ConfigError(f"cache_bits=8 needs FP8, which the {backend} backend does not have")
+        if self.cache_dtype == "fp8" and backend.startswith("ascend"):
+            raise ConfigError(f'the {backend} backend has no FP8; use cache_dtype="int8", or leave it out')
         return self
+
+
+def pool_dtype_for(options: EngineConfig, dtype: str, backend: str) -> DTypeLike:
+    """Returns `CacheSpec.dtype` for a model that computes in `dtype` on `backend`."""
+    if not options.for_backend(backend).cache_bits:
+        return pool_dtype(dtype, backend)
+    return CODE_DTYPES[options.cache_dtype or ("int8" if backend.startswith("ascend") else "fp8")]
 
 
 @dataclass(frozen=True)
