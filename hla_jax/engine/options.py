@@ -48,6 +48,10 @@ class EngineConfig:
     """The most that other calls' prefill may slow decoding, as a factor. None does not slice prompts."""
     async_scheduling: bool | None = None
     """Whether a decode step starts before the last one's tokens are read. None: from 32 MiB of weights."""
+    redundant_experts: int = 0
+    """Places for copies of hot experts, on each device of a mesh and in each MoE layer (vLLM's EPLB)."""
+    rebalance_steps: int = 1000
+    """Steps between two placements of the redundant experts, from the load that was measured."""
 
     # The settings below change results.
     top_k_blocks: int | None = None
@@ -69,6 +73,8 @@ class EngineConfig:
         require_integer("image_cache_bytes", self.image_cache_bytes, 0, 2**62)
         require_integer("host_tokens", self.host_tokens, 0)
         require_integer("block_tokens", self.block_tokens, 1, 2**16)
+        require_integer("redundant_experts", self.redundant_experts, 0, 2**10)
+        require_integer("rebalance_steps", self.rebalance_steps, 1)
         for name, least, most in (
             ("device_tokens", 1, 2**31 - int(self.page_size)),
             ("snapshot_bytes", 0, 2**62),
