@@ -52,3 +52,11 @@ class Stats:
     """The most steps that ran at once, on different pipeline stages."""
     experts_streamed: int
     """How often a routed expert was read from the disk."""
+    handovers: int = 0
+    """Caches that were copied between the prefill mesh and the decode mesh."""
+    handover_bytes: int = 0
+    """Bytes of KV cache and recurrent state in those hand-overs."""
+    failed_handovers: int = 0
+    """Hand-overs that were given up, so that their prompts were computed again."""
+    experts_copied: int = 0
+    """How often a routed expert was copied to a spare place. See `redundant_experts`."""

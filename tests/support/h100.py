@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -17,8 +19,13 @@ from hla_jax.planning.chips import CHIPS
 from hla_jax.planning.topologies import topology_devices
 from pallas_kernels.tiles.launch import launch
 from pallas_kernels.tiles.targets import target_of
+from sharding import experts
+from sharding.expert_copies import copy_experts
+from sharding.mesh import plain_mesh
+from sharding.ragged import has_ragged_all_to_all
 
 from support.checkpoints import ROOT
+from support.meshes import on
 from support.released_kernels import BATCHES, distinct_calls, packed_experts
 
 CUDA_PLUGIN = Path(sys.prefix) / "cuda-plugin"
@@ -72,6 +79,42 @@ def report_on_format(stored, int8_inputs):
         .memory_analysis()
         .temp_size_in_bytes
         for phase in BATCHES
+    }
+
+
+def report_on_dispatch(tokens):
+    """Experts' traffic at K3.1 Pro's sizes on 64 devices, with `tokens` on each. An expert only scales."""
+    mesh, rows = plain_mesh(np.array(topology_devices(CHIPS["h100"], 64)), ("ep",)), PartitionSpec("ep")
+
+    def forward(x, shares, ids):
+        def own(x, ids, shares, rows):
+            return x * jnp.where(ids < 0, 0, shares).sum(axis=1, keepdims=True).astype(x.dtype)
+
+        ragged = has_ragged_all_to_all(mesh)
+        return experts.dispatch(own, x, ids, shares, tokens, 14, ("ep",), ragged=ragged)[0]
+
+    def compiled(function, *arrays):
+        shapes = (jax.ShapeDtypeStruct(*each, sharding=NamedSharding(mesh, rows)) for each in arrays)
+        return on(mesh, function, rows, rows).lower(*shapes).compile()
+
+    def copy(stack, spares, wanted):
+        return copy_experts([stack], [spares], jax.lax.all_gather(wanted, "ep", tiled=True), ("ep",))
+
+    widths = (3584, jnp.bfloat16), (16, jnp.float32), (16, jnp.int32)
+    arrays = [((64 * tokens, width), dtype) for width, dtype in widths]
+    backward = jax.grad(lambda *arrays: jnp.sum(forward(*arrays) ** 2), argnums=(0, 1))
+    stacks = [((64 * count, 3072, 1792), jnp.uint8) for count in (14, 2)]
+    programs = {
+        "forward": compiled(forward, *arrays),
+        "backward": compiled(backward, *arrays),
+        "copy": compiled(copy, *stacks, ((64, 2), jnp.int32)),
+    }
+    return {
+        name: {
+            "ragged": len(re.findall(r" ragged-all-to-all(?:-start)?\(", program.as_text())),
+            "working_bytes": program.memory_analysis().temp_size_in_bytes,
+        }
+        for name, program in programs.items()
     }
 
 
