@@ -11,6 +11,8 @@ class MixerConfig:
 
     kind: ClassVar[str]
     """The mixer's name in a `Layout`."""
+    caches_latents: ClassVar[bool] = False
+    """Whether all heads read the same cached rows, so that a mesh splits rows in place of heads."""
     heads: int
     indexer: "IndexerConfig | None" = None
     reuses_selection: bool = False
@@ -125,6 +127,7 @@ class LatentAttentionConfig(MixerConfig):
     """Multi-head latent attention (MLA)."""
 
     kind: ClassVar[str] = "latent_attention"
+    caches_latents: ClassVar[bool] = True
     heads: int
     query_rank: int | None
     latent_rank: int

@@ -22,6 +22,10 @@ def index(axes: Axes) -> Any:
     return lax.axis_index(axes) if size(axes) > 1 else 0
 
 
+def without(axes: Axes, others: Axes) -> Axes:
+    return tuple(axis for axis in axes if axis not in others)
+
+
 def psum(x: Any, axes: Axes) -> Any:
     return lax.psum(x, axes) if size(axes) > 1 else x
 
@@ -36,14 +40,19 @@ def local_shard(x: Array, axes: Axes, axis: int = 0) -> Array:
     return lax.dynamic_slice_in_dim(x, index(axes) * length, length, axis) if size(axes) > 1 else x
 
 
-def psum_scatter(x: Array, axes: Axes) -> Array:
-    """Reduce-scatter: returns this device's rows of the sum."""
-    return lax.psum_scatter(x, axes, tiled=True) if size(axes) > 1 else x
+def padded(x: Array, multiple: int, axis: int = 0) -> Array:
+    """Pads an axis with zeros to a multiple, so that devices can split it."""
+    return jnp.pad(x, [(0, -length % multiple * (at == axis)) for at, length in enumerate(x.shape)])
 
 
-def all_to_all(x: Array, axes: Axes, concat_axis: int = 0) -> Array:
-    """Sends the nth block of rows to the nth device."""
-    return lax.all_to_all(x, axes, 0, concat_axis, tiled=True) if size(axes) > 1 else x
+def psum_scatter(x: Array, axes: Axes, axis: int = 0) -> Array:
+    """Reduce-scatter: returns this device's slice of the sum."""
+    return lax.psum_scatter(x, axes, scatter_dimension=axis, tiled=True) if size(axes) > 1 else x
+
+
+def all_to_all(x: Array, axes: Axes, concat_axis: int = 0, split_axis: int = 0) -> Array:
+    """Sends the nth block along `split_axis` to the nth device."""
+    return lax.all_to_all(x, axes, split_axis, concat_axis, tiled=True) if size(axes) > 1 else x
 
 
 def from_earlier(x: Any, axes: Axes, distance: int = 1) -> Any:

@@ -1,4 +1,4 @@
-"""The degrees of pipeline, sequence, expert and tensor parallelism, as users write them."""
+"""The degrees of pipeline, data, sequence, expert and tensor parallelism, as users write them."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ from typing import Self
 from sharding.errors import MeshError
 from sharding.rules import LOGICAL_AXES, STAGE_AXES
 
-AXES = ("pp", "sp", "ep", "tp")
+AXES = ("pp", "dp", "sp", "ep", "tp")
 _ENTRY = re.compile(r"([a-z_]\w*)=(\d{1,9})", re.ASCII)
 _MAX_LENGTH = 200
 
@@ -18,6 +18,7 @@ _MAX_LENGTH = 200
 @dataclasses.dataclass(frozen=True)
 class Degrees:
     pp: int = 1
+    dp: int = 1
     sp: int = 1
     ep: int = 1
     tp: int = 1
@@ -46,7 +47,12 @@ class Degrees:
 
     @property
     def devices(self) -> int:
-        return self.pp * self.sp * self.ep * self.tp
+        return self.pp * self.dp * self.rank_devices
+
+    @property
+    def rank_devices(self) -> int:
+        """The devices that one data-parallel rank has in one pipeline stage."""
+        return self.sp * self.ep * self.tp
 
     @property
     def problem(self) -> str:
@@ -56,7 +62,8 @@ class Degrees:
     @property
     def stage(self) -> dict[str, int]:
         """The sizes of a pipeline stage's axes."""
-        return dict(zip(STAGE_AXES, (self.sp, self.ep, self.tp // self.attn_tp, self.attn_tp), strict=True))
+        sizes = self.dp, self.sp, self.ep, self.tp // self.attn_tp, self.attn_tp
+        return dict(zip(STAGE_AXES, sizes, strict=True))
 
     def parts(self, axis: str) -> int:
         """The number of shards of a logical axis."""
@@ -70,8 +77,8 @@ class Degrees:
 
     @classmethod
     def candidates(cls, devices: int) -> Iterator[Self]:
-        for pp, sp, ep, tp in _factors(devices, 4):
-            yield from (cls(pp, sp, ep, tp, part) for part in _divisors(tp))
+        for pp, dp, sp, ep, tp in _factors(devices, len(AXES)):
+            yield from (cls(pp, dp, sp, ep, tp, part) for part in _divisors(tp))
 
     def nearest(self, fits: Callable[["Degrees"], bool], max_devices: int, count: int = 3) -> list["Degrees"]:
         """Returns the closest meshes that fit: by number of devices, then axis by axis."""

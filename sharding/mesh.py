@@ -32,6 +32,11 @@ class DeviceMesh:
     def stages(self) -> tuple[Mesh, ...]:
         return tuple(plain_mesh(devices, STAGE_AXES) for devices in self.whole.devices)
 
+    @functools.cached_property
+    def ranks(self) -> tuple[tuple[Mesh, ...], ...]:
+        """For each stage, the mesh of each data-parallel rank. It has a stage's axes, with a `dp` of 1."""
+        return tuple(tuple(plain_mesh(rank[None], STAGE_AXES) for rank in s.devices) for s in self.stages)
+
     def parts(self, axis: str) -> int:
         return self.degrees.parts(axis)
 

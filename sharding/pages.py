@@ -24,12 +24,14 @@ class ShardedPages:
     """A striped KV cache in `shard_map`: device `d` of `n` along `axes` has a sequence's rows `d::n`.
 
     So all devices have the same page table, and an equal share of any context. Per-token arrays cover
-    `shard`, which is either split along the same axes or the whole step.
+    `shard`, which is either split along the first of those axes or the whole step.
     """
 
     shard: SequenceShard
     axes: Axes
     backend: str
+    heads: Axes = ()
+    """The axes that split attention's heads. If they are the last of `axes`, all heads share the rows."""
 
     def write_rows(self, pool: Pool, rows: Float[Array, "tokens *row"], tokens_per_row: int = 1) -> Pool:
         return pk.write_rows(pool, self._gather(rows), *self._own_rows(self.shard.step, pool, tokens_per_row))
@@ -42,13 +44,10 @@ class ShardedPages:
         *,
         top_k: int,
         tokens_per_row: int = 1,
-        copies: Axes = (),
     ) -> Int[Array, "tokens top_k"]:
-        """Sharded `pallas_kernels.select`: merges each device's top k into the global top k.
-
-        Devices along `copies` have the same keys, so in a split step they share out the queries.
-        """
-        copies = copies if self.shard.axes else ()
+        """Sharded `pallas_kernels.select`: merges each device's top k into the global top k."""
+        # Devices that have the same keys share out the queries of a split step.
+        copies = collectives.without(self.heads, self.axes) if self.shard.axes else ()
         q, weights = (collectives.local_shard(self._gather(x), copies) for x in (q, weights))
         share = SequenceShard(self.shard.step, len(q), copies)
         sequences, pooling = self._own_rows(share.sequences, keys, tokens_per_row)
@@ -56,11 +55,15 @@ class ShardedPages:
             q, weights, keys, sequences, top_k=top_k, pooling=pooling, backend=self.backend
         )
         ids = jnp.where(rows < 0, _NO_ROW, rows * collectives.size(self.axes) + collectives.index(self.axes))
-        collect: Any = collectives.all_to_all if self.shard.axes else collectives.all_gather
+        # If the tokens divide, each device merges the candidates of only some.
+        merging = () if len(q) % collectives.size(self.axes) else self.axes
+        collect: Any = collectives.all_to_all if merging else collectives.all_gather
         _, best = lax.sort((collect(-scores, self.axes, 1), collect(ids, self.axes, 1)), num_keys=2)
         best = jnp.sort(best[:, :top_k], axis=1)
-        if collectives.size(copies) > 1:
-            best = collectives.all_gather(self._gather(best), copies)
+        if merging and collectives.size(copies) == 1:
+            best = collectives.all_gather(best, collectives.without(merging, self.shard.axes))
+        else:
+            best = collectives.all_gather(collectives.all_gather(best, merging), copies)
             best = collectives.local_shard(best, self.shard.axes)
         return jnp.where(best == _NO_ROW, -1, best)
 
@@ -81,20 +84,44 @@ class ShardedPages:
         """Returns attention and its log-sum-exp, merged from each device's attention to its own rows."""
         sequences, pooling = self._own_rows(self.shard.step, pool, 1)
         out, log_total = partial_attention(
-            self._gather(q),
+            self.gathered_queries(q),
             pool,
             sequences,
             scale=scale,
             values=values,
             every=pooling.tokens,
-            selected=None if selected is None else self._own_picks(self._gather(selected)),
+            selected=None if selected is None else self.own_picks(selected),
             backend=self.backend,
         )
-        log_totals = collectives.all_gather(log_total[None], self.axes)
+        out, log_total = self.merged(out, log_total)
+        return out.astype(q.dtype), log_total
+
+    def gathered_queries(self, q: Float[Array, "tokens heads key"]) -> Float[Array, "all_tokens readers key"]:
+        """Gathers the queries of every token and head that may read this device's rows."""
+        return collectives.all_gather(self._gather(q), self._shared_heads, 1)
+
+    def own_picks(self, selected: Int[Array, "tokens picks"]) -> Int[Array, "all_tokens picks"]:
+        """Maps all tokens' selections to local rows, packed first since a kernel reads up to the last one."""
+        rows, owner = jnp.divmod(selected := self._gather(selected), collectives.size(self.axes))
+        own = (selected >= 0) & (owner == collectives.index(self.axes))
+        places = jnp.where(own, jnp.cumsum(own, axis=1) - 1, selected.shape[1])
+        return jnp.full_like(rows, -1).at[jnp.arange(len(rows))[:, None], places].set(rows, mode="drop")
+
+    def merged(
+        self, out: Float[Array, "all_tokens readers value"], log_total: Float[Array, "all_tokens readers"]
+    ) -> tuple[Float[Array, "tokens heads value"], Float[Array, "tokens heads"]]:
+        """Merges each device's attention to its own rows, and returns this device's tokens and heads."""
+        heads, log_totals = self._shared_heads, collectives.all_gather(log_total[None], self.axes)
         out = jax.nn.softmax(log_totals, axis=0)[collectives.index(self.axes)][..., None] * out
         add = collectives.psum_scatter if self.shard.axes else collectives.psum
-        merged = collectives.local_shard(jax.nn.logsumexp(log_totals, axis=0), self.shard.axes)
-        return add(out, self.axes).astype(q.dtype), merged
+        out = add(collectives.psum_scatter(out, heads, 1), collectives.without(self.axes, heads))
+        log_total = collectives.local_shard(jax.nn.logsumexp(log_totals, axis=0), self.shard.axes)
+        return out, collectives.local_shard(log_total, heads, 1)
+
+    @property
+    def _shared_heads(self) -> Axes:
+        """The axes that split both heads and rows, along which queries must be gathered."""
+        return tuple(axis for axis in self.heads if axis in self.axes)
 
     def _gather(self, x: Array) -> Array:
         return collectives.all_gather(x, self.shard.axes)
@@ -106,10 +133,3 @@ class ShardedPages:
         count = collectives.size(self.axes)
         shift, tokens = (count - 1 - collectives.index(self.axes)) * tokens_per_row, count * tokens_per_row
         return sequences._replace(past=sequences.past + shift), pk.Pooling(tokens, tokens * pool.shape[1])
-
-    def _own_picks(self, selected: Int[Array, "tokens picks"]) -> Int[Array, "tokens picks"]:
-        """Maps selected rows to local ones, packed first because a kernel reads up to the last valid one."""
-        rows, owner = jnp.divmod(selected, collectives.size(self.axes))
-        own = (selected >= 0) & (owner == collectives.index(self.axes))
-        places = jnp.where(own, jnp.cumsum(own, axis=1) - 1, selected.shape[1])
-        return jnp.full_like(rows, -1).at[jnp.arange(len(rows))[:, None], places].set(rows, mode="drop")

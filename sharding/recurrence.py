@@ -1,6 +1,8 @@
-"""Sequence-parallel KDA. Each device reduces its shard to a map S -> M S + B, and the maps are composed."""
+"""KDA across devices. In its scan, each reduces its tokens to a map S -> M S + B, and maps are composed."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from pallas_kernels.arithmetic import einsum
 from pallas_kernels.kda import gates, validate_args
 from sharding import collectives
 from sharding.errors import MeshError
+from sharding.head_shard import HeadShard
 from sharding.rules import Axes
 from sharding.sequence_shard import SequenceShard
 
@@ -68,6 +71,7 @@ def _reshard(arrays: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
 
 def gated_kda(
     shard: SequenceShard,
+    heads: HeadShard,
     inputs: pk.KdaInputs,
     weights: pk.KdaWeights,
     state: pk.KdaState,
@@ -75,15 +79,44 @@ def gated_kda(
     backend: str,
     **options: Any,
 ) -> tuple[Float[Array, "rows heads value"], pk.KdaState]:
-    """Runs `pallas_kernels.gated_kda` on this device's shard, inside `shard_map`."""
-    if shard.is_whole:
-        return pk.gated_kda(inputs, weights, state, shard.step, backend=backend, **options)
+    """Runs `pallas_kernels.gated_kda` inside `shard_map`, for the tokens of `shard` and the state of `heads`.
 
-    def recurrence(q: Array, k: Array, v: Array, decay: Array, beta: Array, _: Array, states: Array) -> Any:
+    Activations go to the state, which stays where it is. Only a lone sequence that crosses the devices takes
+    the scan, whose traffic does not grow with its tokens.
+    """
+
+    def scan(q: Array, k: Array, v: Array, decay: Array, beta: Array, _: Array, states: Array) -> Any:
         q, k, v = (x.astype(inputs.v.dtype) for x in (q, k, v))
         return _recurrence(shard, backend, (q, k, v, decay, beta), states)
 
-    return gates.with_gates(recurrence, inputs, weights, state, shard, **options)
+    if shard.splits_one_sequence:
+        return with_gates(scan, shard, heads, inputs, weights, state, **options)
+    taps, log_rate, decay_bias, gain = weights
+    own = pk.KdaWeights(heads.own(taps, 1), heads.own(log_rate, 0), heads.own(decay_bias, 0), gain)
+    inputs = pk.KdaInputs._make(
+        heads.own(x, 1) if shard.is_whole else heads.from_token_shards(x) for x in inputs
+    )
+    out, state = pk.gated_kda(inputs, own, state, shard.step, backend=backend, **options)
+    return heads.gathered(out, 1) if shard.is_whole else heads.to_token_shards(out), state
+
+
+def with_gates(
+    recurrence: Callable[..., tuple[Array, Array]],
+    shard: SequenceShard,
+    heads: HeadShard,
+    inputs: pk.KdaInputs,
+    weights: pk.KdaWeights,
+    state: pk.KdaState,
+    **options: Any,
+) -> tuple[Float[Array, "rows heads value"], pk.KdaState]:
+    """Runs `gates.with_gates` on this device's tokens, with all heads of the step's states gathered."""
+    step, head_axes = shard.step, (1, 2)
+    whole = pk.KdaState._make(
+        heads.gathered(step.load(x), axis) for x, axis in zip(state, head_axes, strict=True)
+    )
+    in_order = dataclasses.replace(shard, step=step._replace(slots=jnp.arange(len(step.slots))))
+    out, whole = gates.with_gates(recurrence, inputs, weights, whole, in_order, **options)
+    return out, pk.KdaState._make(map(step.save, state, map(heads.own, whole, head_axes)))
 
 
 def _recurrence(

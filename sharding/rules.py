@@ -8,17 +8,25 @@ from jax.sharding import PartitionSpec
 
 Axes = tuple[str, ...]
 
-# The axes of one pipeline stage. A mesh's `tp` is `rest_tp` times `attn_tp`.
-STAGE_AXES = ("sp", "ep", "rest_tp", "attn_tp")
+# The axes of one data-parallel rank. A mesh's `tp` is `rest_tp` times `attn_tp`.
+RANK_AXES = ("sp", "ep", "rest_tp", "attn_tp")
+# The axes of one pipeline stage.
+STAGE_AXES = ("dp", *RANK_AXES)
 
-# Each entry keeps the order above, which is the order in which `ppermute` counts devices.
+# Entries that a ring may use keep the order above, which is the order in which `ppermute` counts devices.
 LOGICAL_AXES: Mapping[str, Axes] = MappingProxyType(
     {
         "embed": (),
         "rank": (),
-        # A step's tokens, and the rows of each page, take every axis that heads do not.
+        # Sequences, with their slots and pages.
+        "batch": ("dp",),
+        # A rank's tokens take every axis that heads do not. So do the rows of a page that has heads.
         "tokens": ("sp", "ep", "rest_tp"),
         "heads": ("attn_tp",),
+        # The rows of a page that all heads share: latents and index keys.
+        "page_rows": RANK_AXES,
+        # The heads of recurrent state: those of `attn_tp`, split again over the devices that split tokens.
+        "state_heads": ("attn_tp", "sp", "ep", "rest_tp"),
         # Outputs that are computed in shards, and then all-gathered.
         "joined": ("attn_tp",),
         "mlp": ("rest_tp", "attn_tp"),
@@ -29,7 +37,7 @@ LOGICAL_AXES: Mapping[str, Axes] = MappingProxyType(
 )
 
 
-def partition_spec(axes: Sequence[str | None], mesh_axes: Collection[str] = STAGE_AXES) -> PartitionSpec:
+def partition_spec(axes: Sequence[str | None], mesh_axes: Collection[str] = RANK_AXES) -> PartitionSpec:
     """Maps an array's logical axes to a `PartitionSpec`. A mesh axis goes to the first that claims it."""
     free, parts = set(mesh_axes), []
     for axis in axes:
@@ -43,5 +51,5 @@ def partition_spec(axes: Sequence[str | None], mesh_axes: Collection[str] = STAG
 
 def part_counts(axes: Sequence[str | None], stage: Mapping[str, int]) -> tuple[int, ...]:
     """The number of shards of each logical axis, given the sizes of a stage's mesh axes."""
-    names = ((part,) if isinstance(part, str) else part or () for part in partition_spec(axes))
+    names = ((part,) if isinstance(part, str) else part or () for part in partition_spec(axes, STAGE_AXES))
     return tuple(math.prod(stage[name] for name in each) for each in names)

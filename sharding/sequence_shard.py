@@ -15,7 +15,7 @@ from sharding.rules import Axes
 class SequenceShard:
     """The nth device along `axes` has a step's nth block of `rows` tokens. With no axes, each has them all.
 
-    Every device has the state of every sequence.
+    The states that its methods take are the same on all those devices.
     """
 
     step: pk.Sequences
@@ -29,6 +29,10 @@ class SequenceShard:
     @property
     def is_whole(self) -> bool:
         return collectives.size(self.axes) == 1
+
+    @property
+    def splits_one_sequence(self) -> bool:
+        return not self.is_whole and len(self.step.past) == 1
 
     @property
     def boundaries(self) -> Int[Array, " sequences+1"]:

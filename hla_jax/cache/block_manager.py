@@ -17,19 +17,22 @@ class Allocation:
     """One sequence's slot and pages, which are allocated and freed as a unit."""
 
     slot: int
+    rank: int = field(default=0, kw_only=True)  # the data-parallel rank within which the numbers count
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     state: Snapshot | None = None  # recurrent state that the first step must load into the slot
     copy_from: int | None = None  # a shared page that the first step must copy before writing to it
 
 
 class BlockManager:
-    """Allocates the KV cache's pages and the state slots. Neither is cleared on reuse.
+    """Allocates one data-parallel rank's KV cache pages and state slots. Neither is cleared on reuse.
 
     A page of the prefix tree that nobody holds is idle. It counts as free, and is evicted as a last resort.
     """
 
-    def __init__(self, slots: int, pages: int, page_size: int, max_snapshots: int | None = None) -> None:
-        self.total_pages, self._page_size = pages, page_size
+    def __init__(
+        self, slots: int, pages: int, page_size: int, max_snapshots: int | None = None, rank: int = 0
+    ) -> None:
+        self.total_pages, self._page_size, self._rank = pages, page_size, rank
         self.tree = PrefixTree(max_snapshots)
         self.evicted_pages = 0
         self._slots = list(reversed(range(slots)))
@@ -64,7 +67,7 @@ class BlockManager:
         """Allocates a slot and pages for `tokens`, or neither. The first `shared_tokens` lie in `shared`."""
         if not self._slots or self.pages_for(tokens) - len(shared) > self.free_pages:
             return None
-        allocation = Allocation(self._slots.pop(), array("i", shared))
+        allocation = Allocation(self._slots.pop(), array("i", shared), rank=self._rank)
         ends_mid_page = shared_tokens % self._page_size > 0
         must_copy = ends_mid_page and (self._ref_counts[shared[-1]] > 1 or shared[-1] in self.tree)
         self.hold(shared)

@@ -17,6 +17,7 @@ class Part:
     shape: tuple[int, ...]  # of a row, or of a sequence's state, without a backend's padding
     tokens_per_row: int = 0  # 0 for recurrent state
     hot: bool = False  # whether the device holds only a buffer of the rows
+    head_axis: int | None = None  # the axis of a state that a mesh may pad; see `CacheSpec.kda_state`
 
     @property
     def is_paged_on_device(self) -> bool:
@@ -30,6 +31,13 @@ class Part:
         offset, each = within // self.tokens_per_row, -(-page_size // self.tokens_per_row) // holders
         return page, offset % holders * each + offset // holders
 
+    def heads(self, stored: tuple[int, ...], shares: int) -> tuple[Any, ...]:
+        """Indexes the real heads in a state of the `stored` shape, whose `shares` are each padded."""
+        if (axis := self.head_axis) is None:
+            return (...,)
+        places = np.arange(stored[axis]).reshape(shares, -1)[:, : self.shape[axis] // shares]
+        return *[slice(None)] * axis, places.ravel()
+
 
 class _Parts(CacheSize):
     def pool(self, *row: int | Axis, tokens_per_row: int = 1) -> Any:
@@ -40,6 +48,9 @@ class _Parts(CacheSize):
 
     def state(self, *shape: int | Axis) -> Any:
         return Part(_sizes(shape))
+
+    def kda_state(self, *shape: int | Axis, key_heads: int) -> Any:
+        return Part(_sizes(shape), head_axis=[isinstance(axis, tuple) for axis in shape].index(True))
 
 
 def _sizes(axes: tuple[int | Axis, ...]) -> tuple[int, ...]:

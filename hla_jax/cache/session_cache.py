@@ -20,6 +20,7 @@ class SessionCache:
     state: Snapshot
     dropped: bool = False  # whether the engine has evicted it, so that the tokens must be recomputed
     hooks: HookSet = NO_HOOKS  # those under which it was computed
+    rank: int = 0  # the data-parallel rank that holds it
 
     def serves(self, hooks: HookSet) -> bool:
         """Whether a request with these hooks may continue from it."""
@@ -29,8 +30,8 @@ class SessionCache:
 class SessionCacheManager:
     """Holds the pages of each `SessionCache` for as long as someone refers to it."""
 
-    def __init__(self) -> None:
-        self.dropped = 0
+    def __init__(self, rank: int = 0) -> None:
+        self.dropped, self._rank = 0, rank
         self._pages: dict[weakref.ref[SessionCache], array[int]] = {}  # the least recently used first
         # Released later, by `sweep`: the garbage collector may run in the middle of a step.
         self._unreferenced: deque[weakref.ref[SessionCache]] = deque()
@@ -38,7 +39,7 @@ class SessionCacheManager:
     def keep(
         self, tokens: int, held: Sequence[int], state: Snapshot, hooks: HookSet = NO_HOOKS
     ) -> SessionCache:
-        cache = SessionCache(tokens, array("i", held), state, hooks=hooks)
+        cache = SessionCache(tokens, array("i", held), state, hooks=hooks, rank=self._rank)
         self._pages[weakref.ref(cache, self._unreferenced.append)] = cache.pages
         return cache
 

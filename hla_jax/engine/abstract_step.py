@@ -13,12 +13,12 @@ from hla_jax.layers import programs
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.executor import Flattener
 from hla_jax.layers.model import Model
-from hla_jax.layers.stage import PER_DEVICE, StageContext
+from hla_jax.layers.stage import BY_RANK, PER_DEVICE, StageContext
 from pallas_kernels.dispatch import dispatched
 
 
 class AbstractStep:
-    """Traces a step of `tokens` tokens in `sequences` sequences, each of which can reach `context`."""
+    """Traces a step in which each rank has `tokens` tokens of `sequences` sequences, of up to `context`."""
 
     def __init__(
         self, model: Model, size: CacheSpec, tokens: int, sequences: int, context: int, split: bool
@@ -31,7 +31,7 @@ class AbstractStep:
 
     def embedding(self) -> Traced:
         stage, table = self.stages[0], Flattener.of(self.model.embedding)
-        arrays = table.leaves(self.model.embedding), _ints(stage, self._tokens), self.sequences(stage)
+        arrays = table.leaves(self.model.embedding), _by_rank(stage, self._tokens), self.sequences(stage)
         structures = self._port.structure, table.structure
         return programs.jitted(stage, programs.embed).trace(
             stage, *structures, self._depth, frozenset(), *arrays
@@ -61,7 +61,7 @@ class AbstractStep:
             _shape(stage, leaf.shape, leaf.dtype, getattr(getattr(leaf, "sharding", None), "spec", None))
             for leaf in matrix.leaves(self.model.output_matrix)
         ]
-        hidden = _shape(stage, (self._tokens, self.model.config.width), self.model.dtype)
+        hidden = _by_rank(stage, self._tokens, self.model.config.width, dtype=self.model.dtype)
         arrays = weights, hidden, _ints(stage, rows), _ints(stage)
         return programs.jitted(stage, programs.lm_head).trace(stage, matrix.structure, *arrays)
 
@@ -80,12 +80,16 @@ class AbstractStep:
         return jax.tree.map(lambda x: _shape(stage, x.shape, x.dtype, PER_DEVICE), carry)
 
     def sequences(self, stage: StageContext) -> pk.Sequences:
-        return pk.Sequences._make(_ints(stage, *shape) for shape in self._fields)
+        return pk.Sequences._make(_by_rank(stage, *shape) for shape in self._fields)
 
 
 def _shape(stage: StageContext, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec | None = None) -> Any:
     sharding = NamedSharding(stage.devices, spec or PartitionSpec()) if stage.devices else None
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def _by_rank(stage: StageContext, count: int, *row: int, dtype: Any = jnp.int32) -> Any:
+    return _shape(stage, (stage.ranks * count, *row), dtype, BY_RANK)
 
 
 def _ints(stage: StageContext, *shape: int) -> Any:

@@ -34,9 +34,9 @@ def export_cache(core: EngineCore, cache: SessionCache) -> Iterator[tuple[str, n
             with core.exclusive():
                 if not (dropped := cache.dropped):
                     if piece:
-                        values = storage.read_rows(layer, nth, cache.pages, piece)
+                        values = storage.read_rows(cache.rank, layer, nth, cache.pages, piece)
                     else:
-                        values = storage.read_state(layer, nth, cache.state)
+                        values = storage.read_state(cache.rank, layer, nth, cache.state)
                     storage.require_intact()
             if dropped:
                 message = "other requests took the session's cache while it was being saved"
@@ -54,14 +54,16 @@ def import_cache(core: EngineCore, tokens: int, saved: SavedArrays) -> SessionCa
             if not part.tokens_per_row:
                 state = saved.array(name, part.shape, "<f4")
                 with core.exclusive():
-                    cache.state.setdefault(layer, []).append(storage.state_from_host(layer, nth, state))
+                    cache.state.setdefault(layer, []).append(
+                        storage.state_from_host(cache.rank, layer, nth, state)
+                    )
                 continue
             pieces = list(storage.pieces(layer, nth, tokens))
             arrays = saved.pieces(name, list(map(len, pieces)), part.shape, storage.size.dtype)
             for piece, rows in zip(pieces, arrays, strict=True):
                 with core.exclusive():
                     if not cache.dropped:
-                        storage.write_rows(layer, nth, cache.pages, piece, rows)
+                        storage.write_rows(cache.rank, layer, nth, cache.pages, piece, rows)
                         storage.require_intact()
     except BaseException:
         del cache  # or the traceback would keep its pages held

@@ -68,17 +68,24 @@ class EngineCore:
         model.programs = program_cache.shared_by(*shapes, reader is None)
         self.options, storage = options, Storage(model, plan.size, plan.tiers)
         self.runner = ModelRunner(model, storage, options, reader)
-        max_snapshots = plan.snapshot_bytes // storage.snapshot_bytes if storage.snapshot_bytes else None
+        stages, ranks = (model.mesh.degrees.pp, model.mesh.degrees.dp) if model.mesh else (1, 1)
+        max_snapshots = (
+            plan.snapshot_bytes // ranks // storage.snapshot_bytes if storage.snapshot_bytes else None
+        )
         if options.prefix_cache and max_snapshots == 0:
             size = format_bytes(storage.snapshot_bytes)
             _log.warning("No prefixes are shared: snapshot_bytes has no room for one snapshot of %s.", size)
-        stages = model.mesh.degrees.pp if model.mesh else 1
         self._pacer = None
         if options.max_slowdown:
             is_encoded = self.runner.images.is_encoded if self.runner.images else lambda picture, scope: True
             self._pacer = Pacer(float(options.max_slowdown), options.step_tokens, is_encoded)
         self._scheduler = Scheduler(
-            plan.size, options.step_tokens, stages, max_snapshots if options.prefix_cache else 0, self._pacer
+            plan.size,
+            options.step_tokens,
+            stages,
+            max_snapshots if options.prefix_cache else 0,
+            self._pacer,
+            ranks,
         )
         self._encoding_for: ScheduledSequence | None = None
         self._start_time = time.monotonic()
@@ -105,7 +112,9 @@ class EngineCore:
     @property
     def has_unfinished(self) -> bool:
         with self.lock:
-            sequences = itertools.chain(self._scheduler.running, self._scheduler.waiting)
+            sequences = itertools.chain(
+                *(own for rank in self._scheduler.ranks for own in (rank.running, rank.waiting))
+            )
             return not all(each.done for each in sequences)
 
     def steps(self, requests: Sequence[Request]) -> Generator[None, None, None]:
@@ -192,7 +201,7 @@ class EngineCore:
         with self.exclusive():
             scheduler, images, counts = self._scheduler, self.runner.images, self.runner.storage.counts
             scheduler.retire()
-            block_manager = scheduler.block_manager
+            ranks, managers = scheduler.ranks, [rank.block_manager for rank in scheduler.ranks]
             return Stats(
                 steps=self._steps,
                 mixed_steps=self._mixed_steps,
@@ -200,17 +209,17 @@ class EngineCore:
                 running=len(scheduler.running),
                 waiting=sum(not request.done for request in scheduler.waiting),
                 tokens=self._tokens,
-                preemptions=scheduler.preemptions,
-                free_pages=block_manager.free_pages,
-                held_pages=block_manager.held_pages,
-                idle_pages=block_manager.idle_pages,
-                total_pages=block_manager.total_pages,
-                prefix_hits=scheduler.prefix_hits,
-                cached_tokens=scheduler.cached_tokens,
-                evicted_pages=block_manager.evicted_pages,
+                preemptions=sum(rank.preemptions for rank in ranks),
+                free_pages=sum(each.free_pages for each in managers),
+                held_pages=sum(each.held_pages for each in managers),
+                idle_pages=sum(each.idle_pages for each in managers),
+                total_pages=sum(each.total_pages for each in managers),
+                prefix_hits=sum(rank.prefix_hits for rank in ranks),
+                cached_tokens=sum(rank.cached_tokens for rank in ranks),
+                evicted_pages=sum(each.evicted_pages for each in managers),
                 copied_pages=scheduler.copied_pages,
-                snapshots=len(block_manager.tree.snapshots),
-                sessions_dropped=scheduler.session_caches.dropped,
+                snapshots=sum(len(each.tree.snapshots) for each in managers),
+                sessions_dropped=sum(rank.session_caches.dropped for rank in ranks),
                 tiers={name: copy.copy(getattr(counts, name)) for name in ("device", "host", "disk")},
                 prefetched_rows=counts.prefetched_rows,
                 cache_losses=self._losses,
@@ -246,7 +255,7 @@ class EngineCore:
 
     def forget_prefixes(self) -> None:
         with self.exclusive():
-            self._scheduler.block_manager.forget_prefixes()
+            self._scheduler.forget_prefixes()
 
     def allocate_session(self, tokens: int) -> SessionCache | None:
         """Allocates pages for the caller to fill. Returns None if running requests hold too many."""
@@ -254,12 +263,7 @@ class EngineCore:
         with self.exclusive():
             while self._in_flight:  # such a step may still write to pages that are free
                 self._advance()
-            self._scheduler.retire()
-            block_manager, session_caches = self._scheduler.block_manager, self._scheduler.session_caches
-            while (pages := block_manager.take(block_manager.pages_for(tokens))) is None:
-                if self._scheduler.running or not session_caches.drop_oldest(block_manager):
-                    return None
-            return session_caches.keep(tokens, pages, {})
+            return self._scheduler.allocate_session(tokens)
 
     def note_loss(self, loss: LostPages) -> None:
         """Records a disk tier failure, which empties the cache. A request fails if it meets a second."""
@@ -289,7 +293,7 @@ class EngineCore:
         """Starts a step, and moves each step in flight to its next pipeline stage, the oldest first."""
         if self._is_ahead and all(chunk.request.done for chunk in self._in_flight[0].chunks):
             self._in_flight.clear()
-        if not self._is_ahead and (chunks := self._scheduler.schedule()):
+        if not self._is_ahead and (chunks := self.runner.laid_out(self._scheduler.schedule())):
             stages = self.runner.execute(chunks, Tracer.of(self.runner, chunks))
             self._in_flight.append(_InFlightStep(chunks, stages, time.perf_counter()))
         self._max_in_flight = max(self._max_in_flight, len(self._in_flight))
@@ -312,7 +316,7 @@ class EngineCore:
 
     def _run_ahead(self, current: Sequence[Chunk], input_ids: Array) -> None:
         """Dispatches the next decode step, so that the host's work overlaps with the device's."""
-        if chunks := self._scheduler.schedule_ahead(current):
+        if chunks := self.runner.laid_out(self._scheduler.schedule_ahead(current)):
             output = next(self.runner.execute(chunks, input_ids=input_ids))
             self._in_flight.append(_InFlightStep(chunks, iter([output]), began=None))
 
@@ -323,7 +327,7 @@ class EngineCore:
             return
         if not self._scheduler.has_several_callers:
             self._pacer.forget()
-        elif shares or flight.chunks[-1].rows.stop == len(flight.chunks):
+        elif shares or all(chunk.stop - chunk.start == 1 for chunk in flight.chunks):
             self._pacer.learn(shares, self._synchronised(time.perf_counter() - flight.began))
 
     def _expire(self) -> None:
@@ -367,18 +371,16 @@ class EngineCore:
             is_last = sequence.done and chunk.stop == sequence.computed
             if is_last and sequence.params.keeps_cache and not sequence.is_stale:
                 self._keep_for_session(chunk)
-        tokens, load = chunks[-1].rows.stop, output.expert_load
+        tokens, load = sum(chunk.stop - chunk.start for chunk in chunks), output.expert_load
         self._steps += 1
         self._mixed_steps += len({chunk.stop - chunk.start == 1 for chunk in chunks}) > 1
         self._tokens += tokens
         self._expert_load += tokens * self._experts_per_token if load is None else self.runner.fetch(load)
 
     def _keep_for_session(self, chunk: Chunk) -> None:
-        block_manager, storage = self._scheduler.block_manager, self.runner.storage
-        block_manager.hold(pages := chunk.allocation.pages[: block_manager.pages_for(chunk.stop)])
-        state = storage.snapshot(chunk.allocation.slot, range(len(storage.parts)))
-        request = chunk.request
-        request.end_cache = self._scheduler.session_caches.keep(chunk.stop, pages, state, request.hook_set)
+        storage = self.runner.storage
+        state = storage.snapshot(chunk.rank, chunk.allocation.slot, range(len(storage.parts)))
+        chunk.request.end_cache = self._scheduler.keep_for_session(chunk, state)
 
     def _sample(
         self, chunks: Sequence[Chunk], hidden: Array, may_run_ahead: bool

@@ -9,12 +9,12 @@ AGEING_STEPS = 100  # steps of waiting that count as one level of priority
 LONG_TOKENS = 8192
 
 
-def rank(priority: int, step: int, serial: int) -> tuple[int, int]:
+def queue_order(priority: int, step: int, serial: int) -> tuple[int, int]:
     """Returns the waiting queue's sort key. All requests age alike, so their order never changes."""
     return step - priority * AGEING_STEPS, serial
 
 
-def prefill_rank(sequence: ScheduledSequence, step: int) -> tuple[int, int]:
+def prefill_order(sequence: ScheduledSequence, step: int) -> tuple[int, int]:
     """Returns the sort key of a running prefill: aged priority, then the fewest remaining tokens."""
     return -sequence.params.priority - (step - sequence.last_step) // AGEING_STEPS, sequence.remaining
 

@@ -10,22 +10,32 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
-from hla_jax.layers.stage import StageContext
+from hla_jax.layers.stage import BY_RANK, StageContext
 from sharding import LOGICAL_AXES, collectives
 
 Index = Int[np.ndarray, " count"]
 
 
-def take(stage: StageContext, arrays: Sequence[Array], index: Index) -> list[Array]:
+def take(stage: StageContext, rank: int, arrays: Sequence[Array], index: Index) -> list[Array]:
+    """Gathers slots or pages of a data-parallel rank. The results are on that rank's devices alone."""
     gather = stage.programs.get(_compiled, _take, stage, _specs(stage, arrays))
-    return gather(list(arrays), stage.replicated_args(np.int32(index)), None)
+    return [_of_rank(stage, rank, each) for each in gather(list(arrays), _index(stage, rank, index), None)]
 
 
-def put(stage: StageContext, arrays: Sequence[Array], index: Index, values: Sequence[Array]) -> list[Array]:
-    """Scatters `values` into the arrays, which are donated. An index past their end is skipped."""
+def put(
+    stage: StageContext, rank: int, arrays: Sequence[Array], index: Index, values: Sequence[Array]
+) -> list[Array]:
+    """Reverses `take`. The arrays are donated. An index past the end of a rank's share is skipped."""
     specs = _specs(stage, arrays)
     scatter = stage.programs.get(_compiled, _put, stage, specs, specs)
-    return scatter(list(arrays), stage.replicated_args(np.int32(index)), list(values))
+    return scatter(list(arrays), _index(stage, rank, index), [_on_all_ranks(stage, each) for each in values])
+
+
+def fetch(stage: StageContext, rank: int, values: Array) -> np.ndarray:
+    """Copies a result of `take` to the host of every process."""
+    if jax.process_count() == 1:
+        return np.asarray(values)
+    return np.split(stage.fetch(_on_all_ranks(stage, values)), stage.ranks)[rank]
 
 
 def put_rows(stage: StageContext, pool: Array, places: Index, rows: np.ndarray) -> Array:
@@ -37,14 +47,54 @@ def put_rows(stage: StageContext, pool: Array, places: Index, rows: np.ndarray) 
     return scatter([pool], stage.replicated_args(np.int32(places)), [values])[0]
 
 
-def sharded_like(stage: StageContext, array: Array, values: np.ndarray) -> Array:
-    return from_host(stage, values, _specs(stage, [array])[0]) if stage.mesh else jnp.asarray(values)
+def sharded_like(stage: StageContext, rank: int, array: Array, values: np.ndarray) -> Array:
+    """Copies slots or pages of `array` from the host, laid out as `take` gives them."""
+    if not stage.mesh:
+        return jnp.asarray(values)
+    sharding = NamedSharding(stage.mesh.ranks[stage.index][rank], *_specs(stage, [array]))
+    return jax.make_array_from_callback(values.shape, sharding, values.__getitem__, dtype=values.dtype)
 
 
 def from_host(stage: StageContext, values: np.ndarray, spec: PartitionSpec) -> Array:
     assert stage.devices
     sharding = NamedSharding(stage.devices, spec)
     return jax.make_array_from_callback(values.shape, sharding, values.__getitem__, dtype=values.dtype)
+
+
+def _index(stage: StageContext, rank: int, index: Index) -> Any:
+    """Gives the other ranks an index past their end."""
+    by_rank = np.full((stage.ranks, len(index)), np.iinfo(np.int32).max, np.int32)
+    by_rank[rank] = index
+    return stage.put_by_rank(by_rank.ravel()) if stage.mesh else by_rank[0]
+
+
+def _of_rank(stage: StageContext, rank: int, array: Any) -> Array:
+    if not stage.mesh or stage.ranks == 1:
+        return array
+    sharding = NamedSharding(stage.mesh.ranks[stage.index][rank], array.sharding.spec)
+    shards = [shard.data for shard in array.addressable_shards if shard.device in sharding.device_set]
+    shape = len(array) // stage.ranks, *array.shape[1:]
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=array.dtype)
+
+
+def _on_all_ranks(stage: StageContext, array: Any) -> Array:
+    """Reverses `_of_rank`, with zeros on the other ranks."""
+    if not stage.devices or stage.ranks == 1:
+        return array
+    own, like = {s.device: s.data for s in array.addressable_shards}, array.sharding.shard_shape(array.shape)
+    shards = [
+        own[device] if device in own else stage.programs.get(_zeros, like, array.dtype, device)
+        for device in stage.devices.local_devices
+    ]
+    shape, sharding = (
+        (len(array) * stage.ranks, *array.shape[1:]),
+        NamedSharding(stage.devices, array.sharding.spec),
+    )
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=array.dtype)
+
+
+def _zeros(shape: tuple[int, ...], dtype: Any, device: Any) -> Array:
+    return jax.device_put(np.zeros(shape, dtype), device)
 
 
 def _take(stage: StageContext, arrays: list[Array], index: Array, _: None) -> list[Array]:
@@ -72,7 +122,7 @@ def _compiled(
     own, donated = functools.partial(move, stage), () if move is _take else (0,)
     if not stage.devices:
         return jax.jit(own, donate_argnums=donated)
-    given = list(specs), PartitionSpec(), list(values) or None
+    given = list(specs), PartitionSpec() if move is _put_rows else BY_RANK, list(values) or None
     on_each = jax.shard_map(own, mesh=stage.devices, in_specs=given, out_specs=list(specs), check_vma=False)
     shardings = [NamedSharding(stage.devices, spec) for spec in specs]
     return jax.jit(on_each, donate_argnums=donated, out_shardings=shardings)

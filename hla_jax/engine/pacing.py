@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from hla_jax.engine.sequence import ScheduledSequence
@@ -32,8 +32,11 @@ class Pacer:
         self._since_sample += 1
         if len(self._decoding_seconds) < _SAMPLES or self._since_sample > _STEPS_BETWEEN_SAMPLES:
             return
-        left, wanted, reads_picture = 1.0, None, False
+        # Data-parallel ranks work at the same time, so each has the whole budget.
+        budgets, wanted, reads_picture = defaultdict[int | None, float](lambda: 1.0), None, False
         for sequence in prompts:
+            if (left := budgets[sequence.rank]) < 1e-6:
+                continue
             size = sequence.slice or FIRST_SLICE
             start = sequence.computed
             stop = start + min(sequence.remaining, math.ceil(left * size))
@@ -45,9 +48,7 @@ class Pacer:
                         stop, wanted = max(start, span.start), wanted or (sequence, span.picture)
             if stop > start:
                 yield sequence, stop - start, (stop - start) / size
-                left -= (stop - start) / size
-            if left < 1e-6:
-                break
+                budgets[sequence.rank] -= (stop - start) / size
         self._to_encode = None if reads_picture else wanted  # new features could evict those in use
 
     def take_picture(self) -> tuple[ScheduledSequence, Picture] | None:
@@ -62,7 +63,8 @@ class Pacer:
             self._since_sample = 0
         elif self._decoding_seconds:
             decoding = statistics.median(self._decoding_seconds)
-            allowed = sum(shares.values()) * (self._slowdown - 1) * decoding
+            fullest = max(sum(x for each, x in shares.items() if each.rank == one.rank) for one in shares)
+            allowed = fullest * (self._slowdown - 1) * decoding
             factor = min(max(allowed / max(seconds - decoding, 1e-9), 1 / 4), 2)
             for sequence in shares:
                 size = (sequence.slice or FIRST_SLICE) * factor

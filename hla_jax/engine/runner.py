@@ -1,6 +1,8 @@
 """Computes steps. Prefill, chunked prefill, decode and any mix of them are the same call."""
 
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +16,6 @@ from hla_jax.engine.buckets import HEAD_ROWS, fitting, max_unsplit, token_bucket
 from hla_jax.engine.images import ImageEncoder
 from hla_jax.engine.offloading import Offloader
 from hla_jax.engine.options import EngineConfig
-from hla_jax.engine.paging import HostBatchMetadata
 from hla_jax.engine.scheduler import Chunk
 from hla_jax.engine.storage import Storage
 from hla_jax.engine.streaming import ExpertStreamer, WeightReader
@@ -27,6 +28,7 @@ from pallas_kernels.backends import is_native
 
 _SMALL_LAYER_BYTES, _MAX_LAYERS, _FEWEST_GROUPS = 64 << 20, 8, 4
 _LEAST_OVERLAPPED_BYTES = 32 << 20  # a smaller model's step is over before the host has dispatched it
+_LEAST_SCANNED = 2048  # fewer tokens' activations are less to send than the scan's states
 _first_ids = jax.jit(lambda ids, count: ids[:count], static_argnums=1)
 
 
@@ -54,9 +56,13 @@ class ModelRunner:
         self.images = ImageEncoder(model, options.image_cache_bytes) if model.config.vision else None
         self.buckets = token_buckets(options.step_tokens)
         self._max_unsplit = max_unsplit(options.step_tokens, self._size.slots)
+        self._ranks, self._lone_bucket = 1, 0
         if model.mesh:
-            devices = model.mesh.parts("experts")
+            self._ranks, devices = model.mesh.degrees.dp, model.mesh.degrees.rank_devices
             self.buckets = sorted({n + -n % devices * (n > self._max_unsplit) for n in self.buckets})
+            # A full step of one prompt on each rank has programs of its own, in which KDA takes the scan.
+            has_scan = model.mesh.parts("tokens") > 1 and storage.snapshot_bytes and self._size.slots > 1
+            self._lone_bucket = self.buckets[-1] if has_scan and self.buckets[-1] >= _LEAST_SCANNED else 0
         self._stages = {split: model.stage_contexts(split) for split in (False, True)}
         can_group = not (model.mesh or self._offloader) and is_native(model.backend)
         self._group_for_one_token = layers_per_dispatch(model.layers) if can_group else 1
@@ -65,31 +71,37 @@ class ModelRunner:
         wanted = is_large if options.async_scheduling is None else options.async_scheduling
         self.can_run_ahead = wanted and not (model.mesh or self._offloader)
 
+    def laid_out(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Counts the rows of the scheduler's chunks across the ranks, as `execute` needs them."""
+        if self._ranks == 1:
+            return chunks
+        bucket = self._bucket(chunks)
+        return [chunk._replace(row=chunk.rank * bucket + chunk.row) for chunk in chunks]
+
     def execute(
         self,
         chunks: Sequence[Chunk],
         observer: Observer | None = None,
         min_rows: int = 1,
         input_ids: Int[Array, " rows"] | None = None,
+        lone: bool = True,
     ) -> Iterator[StepOutput | None]:
         """Dispatches one pipeline stage per iteration. It yields None between stages, and then the output.
 
         `input_ids` has the token of each chunk of a decode step, if the host does not know them yet.
+        `lone` allows the programs for one sequence on each rank.
         """
-        ids, packed = self._pack(chunks, min_rows, with_ids=input_ids is None)
+        ids, packed = self._pack(chunks, min_rows, with_ids=input_ids is None, lone=lone)
         if input_ids is not None:
             ids = input_ids if len(input_ids) == len(ids) else _first_ids(input_ids, len(ids))
         hooks = hooking.runner_for(chunks)
         stages, group_size = self._stages_for(len(ids)), self._group_for_one_token if len(ids) == 1 else 1
         carry, sequences = self._embed(ids, packed, self._image_features(chunks, len(ids)), observer, hooks)
-        dispatch = None
-        if self._offloader:
-            metadata = HostBatchMetadata(packed, len(ids), self._size.page_size)
-            dispatch = functools.partial(self._offloader.dispatch, metadata)
+        dispatch = self._offloader.dispatcher(packed, len(ids)) if self._offloader else None
         for stage in stages:
             if stage.index:
                 yield None
-                carry, sequences = stage.receive(carry, stages[stage.index - 1]), stage.put(packed)
+                carry, sequences = stage.receive(carry, stages[stage.index - 1]), stage.put_by_rank(packed)
             layers = self.model.layers_of_stage(stage.index)
             self._restore(chunks, layers)
             carry = self.executor.run_stage(
@@ -97,7 +109,7 @@ class ModelRunner:
             )
             for chunk in chunks:  # now, since the next step may reach this stage before this one ends
                 if chunk.snapshot is not None:
-                    chunk.snapshot.update(self.storage.snapshot(chunk.allocation.slot, layers))
+                    chunk.snapshot.update(self.storage.snapshot(chunk.rank, chunk.allocation.slot, layers))
         yield self.executor.final_norm(stages[-1], carry, sequences, hooks)
 
     def notice_new_structure(self) -> None:
@@ -123,12 +135,16 @@ class ModelRunner:
 
     def warm_up(self) -> None:
         """Compiles every shape of step, by running steps that are all padding."""
-        for bucket in self.buckets:
-            hidden, first_bad, load = next(filter(None, self.execute([], min_rows=bucket)))
+        for bucket, lone in [(n, False) for n in self.buckets] + [(self._lone_bucket, True)] * bool(
+            self._lone_bucket
+        ):
+            hidden, first_bad, load = next(filter(None, self.execute([], min_rows=bucket, lone=lone)))
             jax.tree.map(self.fetch, (first_bad, load))
             if self.images:
-                self._embed(*self._pack([], bucket), self._no_features(bucket))
-            for count in HEAD_ROWS[: HEAD_ROWS.index(fitting(HEAD_ROWS, min(bucket, HEAD_ROWS[-1]))) + 1]:
+                self._embed(*self._pack([], bucket, lone=lone), self._no_features(self._ranks * bucket))
+            for count in HEAD_ROWS[
+                : HEAD_ROWS.index(fitting(HEAD_ROWS, min(self._ranks * bucket, HEAD_ROWS[-1]))) + 1
+            ]:
                 sampling.warm_up(self.logits(hidden, [0] * count))
             if self.can_run_ahead and bucket <= HEAD_ROWS[-1]:
                 run_ahead = functools.partial(self._warm_up_ahead, bucket)
@@ -139,7 +155,7 @@ class ModelRunner:
         next(self.execute([], min_rows=bucket, input_ids=input_ids))
 
     def _stages_for(self, rows: int) -> list[StageContext]:
-        return self._stages[rows > self._max_unsplit]
+        return self._stages[rows // self._ranks > self._max_unsplit]
 
     def _embed(
         self,
@@ -150,17 +166,18 @@ class ModelRunner:
         hooks: HookRunner | None = None,
     ) -> tuple[Carry, pk.Sequences]:
         stage = self._stages_for(len(ids))[0]
-        ids, packed, features = stage.replicated_args((ids, packed, features))
+        if stage.mesh:  # one device takes them from the host as they are, which is quicker
+            ids, packed, features = stage.put_by_rank((ids, packed, features))
         return self.executor.embed(stage, ids, packed, features, observer, hooks)
 
     def _restore(self, chunks: Sequence[Chunk], layers: range) -> None:
         """Loads the state, and copies the shared page, of chunks that continue a prefix or a session."""
         for chunk in chunks:
             if chunk.state:
-                self.storage.restore(chunk.allocation.slot, chunk.state, layers)
+                self.storage.restore(chunk.rank, chunk.allocation.slot, chunk.state, layers)
             if chunk.copy_from is not None:
                 nth, rows = divmod(chunk.start, self._size.page_size)
-                self.storage.copy_page(chunk.copy_from, chunk.allocation.pages[nth], rows, layers)
+                self.storage.copy_page(chunk.rank, chunk.copy_from, chunk.allocation.pages[nth], rows, layers)
 
     def _no_features(self, rows: int) -> Any:
         width = self.model.config.width
@@ -181,21 +198,33 @@ class ModelRunner:
                     features.is_image[place] = True
         return features
 
+    def _bucket(self, chunks: Sequence[Chunk], min_rows: int = 1) -> int:
+        """Returns the rows of each rank, which are padded alike."""
+        tokens = Counter[int]()
+        for chunk in chunks:
+            tokens[chunk.rank] += chunk.stop - chunk.start
+        return fitting(self.buckets, max([min_rows, *tokens.values()]))
+
     def _pack(
-        self, chunks: Sequence[Chunk], min_rows: int, with_ids: bool = True
+        self, chunks: Sequence[Chunk], min_rows: int, with_ids: bool = True, lone: bool = True
     ) -> tuple[Any, pk.Sequences]:
-        used = chunks[-1].rows.stop if chunks else 0
-        bucket = fitting(self.buckets, max(used, min_rows))
-        count = min(bucket, self._size.slots)
-        ids, boundaries = np.zeros(bucket, np.int32), np.full(count + 1, used, np.int32)
-        past, slots = np.zeros(count, np.int32), np.zeros(count, np.int32)
-        table = np.zeros((count, self._table_width(chunks)), np.int32)
-        for index, chunk in enumerate(chunks):
-            if with_ids:
-                ids[chunk.rows] = chunk.request.tokens[chunk.start : chunk.stop]
-            boundaries[index], past[index], slots[index] = chunk.row, chunk.start, chunk.allocation.slot
-            table[index, : len(chunk.allocation.pages)] = chunk.allocation.pages
-        return ids, pk.Sequences._make((boundaries, past, slots, table))
+        """Returns the ids and the sequences of each rank, one rank after another."""
+        ranks, bucket = self._ranks, self._bucket(chunks, min_rows)
+        is_lone = (
+            lone and bucket == self._lone_bucket and len({chunk.rank for chunk in chunks}) == len(chunks)
+        )
+        count = 1 if is_lone else min(bucket, self._size.slots)
+        ids, boundaries = np.zeros(ranks * bucket, np.int32), np.zeros((ranks, count + 1), np.int32)
+        past, slots = np.zeros(ranks * count, np.int32), np.zeros(ranks * count, np.int32)
+        table = np.zeros((ranks * count, self._table_width(chunks)), np.int32)
+        for rank, own in itertools.groupby(chunks, key=lambda chunk: chunk.rank):
+            for nth, chunk in enumerate(own):
+                if with_ids:
+                    ids[chunk.rows] = chunk.request.tokens[chunk.start : chunk.stop]
+                boundaries[rank, nth + 1 :], index = chunk.rows.stop - rank * bucket, rank * count + nth
+                past[index], slots[index] = chunk.start, chunk.allocation.slot
+                table[index, : len(chunk.allocation.pages)] = chunk.allocation.pages
+        return ids, pk.Sequences._make((boundaries.ravel(), past, slots, table))
 
     def _table_width(self, chunks: Sequence[Chunk]) -> int:
         page_size = self._size.page_size

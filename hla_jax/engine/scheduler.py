@@ -1,26 +1,30 @@
 """Decides which tokens each step computes."""
 
-import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hla_jax.cache.block_manager import Allocation, BlockManager
-from hla_jax.cache.session_cache import SessionCacheManager
+from hla_jax.cache.block_manager import Allocation
+from hla_jax.cache.session_cache import SessionCache
 from hla_jax.cache.size import CacheSize
 from hla_jax.cache.snapshots import Retention, Snapshot
-from hla_jax.engine import fairness
+from hla_jax.engine import fairness, routing
 from hla_jax.engine.pacing import Pacer
+from hla_jax.engine.ranks import Rank
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sequence import ScheduledSequence
 from hla_jax.engine.sharing import Mark, Prefix, mark_forks
-from hla_jax.engine.waiting import BY_RANK, Deadlines, WaitingQueue
+from hla_jax.engine.waiting import IN_ORDER, Deadlines
 
-_LOOKAHEAD = 256  # waiting requests whose snapshots are spared from eviction
+# A sequence that is due in a step, its tokens, and its share of the prefill budget if it is sliced.
+_Due = tuple[ScheduledSequence, int, float]
 
 
 class Chunk(NamedTuple):
-    """Positions `start` to `stop` of a request, which begin at `row` of the step."""
+    """Positions `start` to `stop` of a request, which begin at `row` of the step.
+
+    The scheduler counts rows within each rank, and `ModelRunner.laid_out` across all of them.
+    """
 
     sequence: ScheduledSequence
     allocation: Allocation
@@ -38,26 +42,16 @@ class Chunk(NamedTuple):
         return self.sequence.request
 
     @property
+    def rank(self) -> int:
+        return self.allocation.rank
+
+    @property
     def rows(self) -> slice:
         return slice(self.row, self.row + self.stop - self.start)
 
 
-class _Start(NamedTuple):
-    """The cached pages from which a waiting request can start: a session's, or a prefix's."""
-
-    pages: Sequence[int]
-    tokens: int
-    new_pages: int  # pages that it needs and that nobody holds yet
-    known: int  # its pages that are in the prefix tree
-    usable: int  # how many of those it can start from
-
-
 class Scheduler:
-    """Admits requests in order of rank. Each step takes decoding first, and fills up with chunked prefill.
-
-    When pages run out, it evicts idle prefixes, then preempts the last request, which is later recomputed,
-    and last drops sessions' caches. So the first request always advances, and any that fits alone finishes.
-    """
+    """All data-parallel ranks step together. Each takes decoding first, and fills up with chunked prefill."""
 
     def __init__(
         self,
@@ -66,17 +60,16 @@ class Scheduler:
         stages: int = 1,
         max_snapshots: int | None = 0,
         pacer: Pacer | None = None,
+        ranks: int = 1,
     ) -> None:
-        """`max_snapshots` is 0 to turn prefix caching off, and None if the model has no recurrent state."""
+        """The limits are those of one rank.
+
+        `max_snapshots` is 0 to turn prefix caching off, and None if the model has no recurrent state.
+        """
         self._size, self._step_tokens, self._stages = size, step_tokens, stages
         self._max_snapshots, self._pacer = max_snapshots, pacer
-        self._quota = fairness.LongRequestQuota(size)
-        self._steps = self._submitted = 0
-        self.block_manager = BlockManager(size.slots, size.pages, size.page_size, max_snapshots)
-        self.session_caches = SessionCacheManager()
-        self.waiting, self.deadlines = WaitingQueue(), Deadlines()
-        self.running: list[ScheduledSequence] = []
-        self.preemptions = self.prefix_hits = self.cached_tokens = self.copied_pages = 0
+        self.ranks, self.deadlines = [Rank(index, size, max_snapshots) for index in range(ranks)], Deadlines()
+        self._steps = self._submitted = self.copied_pages = 0
 
     def submit(self, requests: Sequence[Request], now: float) -> None:
         """Queues the requests of one call. Their deadlines count from `now`."""
@@ -84,42 +77,48 @@ class Scheduler:
         self._submitted += len(sequences)
         for serial, sequence in enumerate(sequences, call):
             params, sequence.prefix, sequence.call = sequence.params, self._prefix_of(sequence), call
-            sequence.rank = fairness.rank(params.priority, self._steps, serial)
+            sequence.order = fairness.queue_order(params.priority, self._steps, serial)
             if params.timeout:
                 self.deadlines.add(sequence, now + float(params.timeout) - params.waited)
         if self._max_snapshots:
             mark_forks([sequence.prefix for sequence in sequences if sequence.prefix])
-        self.waiting.purge()
+        for rank in self.ranks:
+            rank.waiting.purge()
         for sequence in (sequence for sequence in sequences if not sequence.done):
-            self.waiting.add(sequence)
+            routing.choose_rank(self.ranks, sequence, self._size.page_size).waiting.add(sequence)
+
+    @property
+    def running(self) -> list[ScheduledSequence]:
+        return sorted((each for rank in self.ranks for each in rank.running), key=IN_ORDER)
+
+    @property
+    def waiting(self) -> Iterator[ScheduledSequence]:
+        return itertools.chain.from_iterable(rank.waiting for rank in self.ranks)
 
     @property
     def unfinished(self) -> list[ScheduledSequence]:
-        return [sequence for sequence in dict.fromkeys([*self.running, *self.waiting]) if not sequence.done]
+        return [sequence for rank in self.ranks for sequence in rank.unfinished]
 
     @property
     def has_several_callers(self) -> bool:
-        return any(sequence.call != self.running[0].call for sequence in self.running)
+        return len({sequence.call for rank in self.ranks for sequence in rank.running}) > 1
 
     def schedule(self) -> list[Chunk]:
-        """Returns the next step's chunks. They count as computed, so a pipeline can start another step."""
-        self.retire()
-        self._extend_running()
-        self._admit()
+        """Returns the next step's chunks, rank by rank.
+
+        They count as computed, so a pipeline can start another step.
+        """
+        for rank in self.ranks:
+            rank.retire()
+            rank.extend_running()
+            rank.admit(self._steps)
+        while len(self.ranks) > 1 and (idle := routing.move_to_idle_rank(self.ranks)):
+            idle.admit(self._steps)
+            if idle.waiting:  # it had no room after all, and must not hand the request straight back
+                break
         self._steps += 1
-        chunks: list[Chunk] = []
-        row = snapshots = 0
-        for sequence, count, share in self._token_counts():
-            mark = self._mark_within(sequence, count := min(count, self._step_tokens - row))
-            if mark and snapshots == self._max_snapshots:  # a step's snapshots coexist
-                if mark.retention is Retention.KEPT or count > 1:
-                    continue
-                mark = None  # decoding does not wait for its turn
-            if count:
-                stop = mark.position if mark else sequence.computed + count
-                chunks.append(self._chunk(sequence, stop, row, share, mark))
-                row, snapshots = chunks[-1].rows.stop, snapshots + bool(mark)
-        return chunks
+        due = self._due()
+        return [chunk for rank in self.ranks for chunk in self._chunks(rank, due)]
 
     def schedule_ahead(self, current: Sequence[Chunk]) -> list[Chunk]:
         """Returns a decode step for the tokens that `current` is still sampling, or no chunks.
@@ -135,54 +134,58 @@ class Scheduler:
             is_within_page = 0 < chunk.stop % size < size - 1
             return is_plain and is_within_page and not sequence.remaining and chunk.request.may_run_ahead()
 
-        if self.waiting or len(current) != len(self.running) or not all(map(can_continue, current)):
+        if any(self.waiting) or len(current) != len(self.running) or not all(map(can_continue, current)):
             return []
         self._steps += 1
-        return [
-            self._chunk(chunk.sequence, chunk.stop + 1, row, 0.0, None) for row, chunk in enumerate(current)
-        ]
+        by_rank = itertools.groupby(current, key=lambda chunk: chunk.rank)
+        rows = (each for _, own in by_rank for each in enumerate(own))
+        return [self._chunk(chunk.sequence, chunk.stop + 1, row, 0.0, None) for row, chunk in rows]
 
     def publish(self, chunk: Chunk) -> None:
-        """Adds a finished chunk's full pages and snapshot to the prefix cache."""
+        """Adds a finished chunk's full pages and snapshot to its rank's prefix cache."""
         if prefix := chunk.sequence.prefix:
-            prefix.publish(self.block_manager, chunk.allocation.pages, chunk.stop)
+            rank = self.ranks[chunk.rank]
+            prefix.publish(rank.block_manager, chunk.allocation.pages, chunk.stop)
             if chunk.mark and chunk.snapshot:
-                prefix.add_snapshot(self.block_manager, chunk.mark, chunk.snapshot, self._is_awaited)
+                prefix.add_snapshot(rank.block_manager, chunk.mark, chunk.snapshot, rank.is_awaited)
 
-    def _is_awaited(self, key: bytes, depth: int) -> bool:
-        first = itertools.islice(self.waiting, _LOOKAHEAD)
-        return any(each.prefix and each.prefix.passes(key, depth) for each in first)
+    def keep_for_session(self, chunk: Chunk, state: Snapshot) -> SessionCache:
+        """Holds the pages up to the end of a chunk, with the recurrent state after it."""
+        manager = (rank := self.ranks[chunk.rank]).block_manager
+        manager.hold(pages := chunk.allocation.pages[: manager.pages_for(chunk.stop)])
+        return rank.session_caches.keep(chunk.stop, pages, state, chunk.request.hook_set)
+
+    def allocate_session(self, tokens: int) -> SessionCache | None:
+        """Takes pages on the emptiest rank. Only one that runs no request drops other sessions for them."""
+        self.retire()
+        for rank in sorted(self.ranks, key=lambda rank: -rank.block_manager.free_pages):
+            manager = rank.block_manager
+            while (pages := manager.take(manager.pages_for(tokens))) is None:
+                if rank.running or not rank.session_caches.drop_oldest(manager):
+                    break
+            if pages is not None:
+                return rank.session_caches.keep(tokens, pages, {})
+        return None
 
     def retire(self) -> None:
         """Frees the pages and slots of finished or cancelled requests, and of garbage-collected sessions."""
-        self._drop_done()  # a separate call, since its locals may be the last references to a session cache
-        self.session_caches.sweep(self.block_manager)
+        for rank in self.ranks:
+            rank.retire()
+
+    def forget_prefixes(self) -> None:
+        for rank in self.ranks:
+            rank.block_manager.forget_prefixes()
 
     def forget(self) -> None:
         """Invalidates prefixes and session caches. Running requests keep their state, but cannot share it."""
-        self.block_manager.forget_prefixes()
-        while self.session_caches.drop_oldest(self.block_manager):
-            pass
-        for sequence in self.running:
-            sequence.prefix, sequence.is_stale = None, True
+        for rank in self.ranks:
+            rank.forget()
 
     def restart(self) -> None:
         """Discards all state, even if it is inconsistent. Unfinished requests start again."""
-        sequences = sorted(self.unfinished, key=BY_RANK)
-        waiting = WaitingQueue()
-        for sequence in sequences:
-            sequence.allocation, sequence.computed = None, 0
-            try:
-                sequence.request.recover()
-            except Exception as error:  # the fault that interrupted the step, met again
-                sequence.request.fail(error)
-            waiting.add(sequence)
-        self.waiting = waiting
-        self.running = []
-        self.session_caches.forget()
-        evicted, size = self.block_manager.evicted_pages, self._size
-        self.block_manager = BlockManager(size.slots, size.pages, size.page_size, self._max_snapshots)
-        self.block_manager.evicted_pages = evicted
+        homes = {sequence: rank for rank in self.ranks for sequence in rank.unfinished}  # one may be on two
+        for rank in self.ranks:
+            rank.restart([sequence for sequence, home in homes.items() if home is rank])
 
     def _prefix_of(self, sequence: ScheduledSequence) -> Prefix | None:
         request = sequence.request
@@ -191,24 +194,41 @@ class Scheduler:
             return None
         return Prefix(request, sequence.params.scope, self._size.page_size, bool(self._max_snapshots))
 
-    def _token_counts(self) -> list[tuple[ScheduledSequence, int, float]]:
-        """Returns (sequence, tokens, share of the prefill budget if sliced) for each one due in this step."""
-        near = range(1, 2 * self._step_tokens + 1)
-        suspects = [each for each in self.running if each.suspect_until - each.computed in near]
-        running = suspects[:1] or self.running  # alone, so that a second failure shows whose it is
-        max_decoding = -(-len(running) // self._stages)  # so that every stage has some
-        decoding = [(sequence, 1, 0.0) for sequence in running if sequence.remaining == 1][:max_decoding]
-        prompts = [sequence for sequence in running if sequence.remaining > 1]
-        ranked = sorted(prompts, key=lambda each: fairness.prefill_rank(each, self._steps))
+    def _due(self) -> list[_Due]:
+        """Lists what the running sequences may compute in this step, in the order in which they get room."""
+        running, near = self.running, range(1, 2 * self._step_tokens + 1)
+        suspects = [each for each in running if each.suspect_until - each.computed in near]
+        # A suspect runs alone, so that a second failure shows whose it is.
+        by_rank = [suspects[:1]] if suspects else [rank.running for rank in self.ranks]
+        decoding: list[_Due] = []
+        for own in by_rank:
+            most = -(-len(own) // self._stages)  # so that every stage has some
+            decoding += [(sequence, 1, 0.0) for sequence in own if sequence.remaining == 1][:most]
+        prompts = [sequence for sequence in suspects[:1] or running if sequence.remaining > 1]
+        by_priority = sorted(prompts, key=lambda each: fairness.prefill_order(each, self._steps))
         if self._pacer and decoding and prompts and self.has_several_callers:
-            in_order = prompts if fairness.oldest_goes_first(self._steps) else ranked
+            in_order = prompts if fairness.oldest_goes_first(self._steps) else by_priority
             return [*decoding, *self._pacer.slices(in_order)]
-        return [*decoding, *((sequence, sequence.remaining, 0.0) for sequence in ranked)]
+        return [*decoding, *((sequence, sequence.remaining, 0.0) for sequence in by_priority)]
 
-    def _mark_within(self, sequence: ScheduledSequence, count: int) -> Mark | None:
-        """Returns the sequence's next snapshot, if `count` more tokens reach it."""
-        prefix, start = sequence.prefix, sequence.computed
-        return prefix.next_mark(start, start + count, self.block_manager.tree.snapshots) if prefix else None
+    def _chunks(self, rank: Rank, due: Sequence[_Due]) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        row = snapshots = 0
+        for sequence, wanted, share in (each for each in due if each[0].rank == rank.index):
+            start, prefix, count = sequence.computed, sequence.prefix, min(wanted, self._step_tokens - row)
+            mark = (
+                prefix.next_mark(start, start + count, rank.block_manager.tree.snapshots) if prefix else None
+            )
+            if mark and snapshots == self._max_snapshots:  # a step's snapshots coexist
+                if mark.retention is Retention.KEPT or count > 1:
+                    continue
+                mark = None  # decoding does not wait for its turn
+            if count:
+                chunks.append(
+                    self._chunk(sequence, mark.position if mark else start + count, row, share, mark)
+                )
+                row, snapshots = chunks[-1].rows.stop, snapshots + bool(mark)
+        return chunks
 
     def _chunk(
         self, sequence: ScheduledSequence, stop: int, row: int, share: float, mark: Mark | None
@@ -220,139 +240,6 @@ class Scheduler:
             sequence.slice = None  # the learnt size does not hold at the new position
         begin = allocation.state, allocation.copy_from
         self.copied_pages += allocation.copy_from is not None
-        self.block_manager.started(allocation)
+        self.ranks[allocation.rank].block_manager.started(allocation)
         snapshot: Snapshot | None = {} if mark else None
         return Chunk(sequence, allocation, start, sequence.computed, row, *begin, snapshot, share, mark)
-
-    # A request joins its new list before it leaves the old one, so an interrupt cannot lose it.
-
-    def _drop_done(self) -> None:
-        for sequence in [sequence for sequence in self.running if sequence.done]:
-            self._release(sequence)
-            self.running.remove(sequence)
-        self.waiting.trim()
-
-    def _extend_running(self) -> None:
-        manager = self.block_manager
-        for sequence in list(self.running):
-            tokens = len(sequence.request.tokens)
-            while sequence.allocation and not manager.extend(sequence.allocation, tokens):
-                is_alone = len(self.running) == 1
-                if not (self.session_caches.drop_oldest(manager) if is_alone else self._drop_surplus()):
-                    self._preempt(self.running[-1])
-
-    def _preempt(self, sequence: ScheduledSequence) -> None:
-        self._release(sequence)
-        self.waiting.add(sequence)
-        self.running.remove(sequence)
-        self.preemptions += 1
-
-    def _admit(self) -> None:
-        """Starts waiting requests in order, skipping those held up by a quota or by another's prefix."""
-        self._free_a_slot_for_priority()
-        while self._admit_until_full():
-            pass
-
-    def _admit_until_full(self) -> bool:
-        """Returns whether it has made room for a request that found too few pages, so must start over."""
-        long_must_wait = False
-        for sequence in self.waiting.candidates() if self.waiting and self.block_manager.free_slots else ():
-            if not self.block_manager.free_slots:
-                break
-            if not (start := self._start_of(sequence)):
-                continue
-            is_long = self._quota.is_long(start.new_pages)
-            if (is_long and long_must_wait) or not self._quota.has_room(self.running, start.new_pages):
-                long_must_wait = True
-                continue
-            if not self._allocate(sequence, start):
-                return self._make_room(is_long)
-            bisect.insort(self.running, sequence, key=BY_RANK)
-            self.waiting.remove(sequence)
-        return False
-
-    def _free_a_slot_for_priority(self) -> None:
-        """Preempts the last running request for one of higher priority, if there are pages for that one."""
-        if self.block_manager.free_slots or not self.waiting:
-            return
-        first, last = self.waiting[0], self.running[-1]
-        outranks = first.params.priority > last.params.priority and first.rank < last.rank
-        start = self._start_of(first) if outranks else None
-        if start and self._quota.has_room(self.running, start.new_pages):
-            self._preempt(last)
-
-    def _call_at_quota(self, sequence: ScheduledSequence) -> bool:
-        """Whether the sequence's call holds its quota of slots while another call is last in the queue."""
-        if sequence.call == self.waiting[-1].call:
-            return False
-        return sum(each.call == sequence.call for each in self.running) >= self._quota.max_slots
-
-    def _make_room(self, for_long: bool) -> bool:
-        if not self.running:
-            return self.session_caches.drop_oldest(self.block_manager)
-        if surplus := None if for_long else self._quota.over_quota(self.running):
-            self._preempt(surplus)
-        return surplus is not None or self._drop_surplus()
-
-    def _drop_surplus(self) -> bool:
-        """Drops an idle session's cache if sessions exceed the same page quota as long requests."""
-        in_use = {sequence.request.start_cache for sequence in self.running}
-        return self.session_caches.drop_surplus(self.block_manager, self._quota.max_pages, in_use)
-
-    def _waits_for_prefix(self, prefix: Prefix, usable: int) -> bool:
-        """Whether a running request is about to compute more of `prefix`. If so, it will take a snapshot."""
-        for other in self.running if len(prefix.keys) > usable else ():
-            depth = prefix.common_depth(other.prefix) if other.prefix else 0
-            if other.prefix and depth > max(usable, other.prefix.published):
-                if self._max_snapshots and other.computed < depth * self._size.page_size:
-                    other.prefix.marks.add(depth)
-                if not self._max_snapshots or depth in other.prefix.marks:
-                    return True
-        return False
-
-    def _start_of(self, sequence: ScheduledSequence) -> _Start | None:
-        """Returns where the sequence can start from, or None if it must let others go first."""
-        if self._call_at_quota(sequence):
-            return None
-        needed = self.block_manager.pages_for(len(sequence.request.tokens))
-        if (cache := sequence.request.start_cache) and not cache.dropped:
-            return _Start(cache.pages, cache.tokens, needed - len(cache.pages), 0, 0)
-        if not (prefix := sequence.prefix):
-            return _Start((), 0, needed, 0, 0)
-        known, usable = self.block_manager.tree.match(prefix.keys)
-        if self._waits_for_prefix(prefix, usable):
-            return None
-        new_pages = needed - self.block_manager.held_among(pages := known[:usable])
-        return _Start(pages, usable * self._size.page_size, new_pages, len(known), usable)
-
-    def _allocate(self, sequence: ScheduledSequence, start: _Start) -> bool:
-        prefix, cache, usable = sequence.prefix, sequence.request.start_cache, start.usable
-        snapshots = self.block_manager.tree.snapshots
-        if cache and not cache.dropped:
-            self.session_caches.use(cache)
-            state = cache.state
-        else:
-            state = snapshots.use(prefix.keys[usable - 1]) or {} if prefix and usable else {}
-        allocation = self.block_manager.open(len(sequence.request.tokens), start.pages, start.tokens)
-        if not allocation:
-            return False
-        if prefix:
-            if start.known > usable:
-                prefix.marks.add(start.known)  # it forks here from an earlier prompt
-            prefix.published = usable
-            prefix.begin(start.tokens, snapshots)
-        allocation.state = state
-        sequence.allocation, sequence.computed = allocation, start.tokens
-        sequence.shared_pages, sequence.last_step = len(allocation.pages) - start.new_pages, self._steps
-        if sequence.request.cached_tokens is None:
-            sequence.request.cached_tokens = start.tokens
-        self.prefix_hits += usable > 0
-        self.cached_tokens += start.tokens
-        return True
-
-    def _release(self, sequence: ScheduledSequence) -> None:
-        if sequence.allocation:
-            if sequence.prefix:
-                sequence.prefix.end(self.block_manager, sequence.allocation.pages)
-            self.block_manager.close(sequence.allocation)
-        sequence.allocation, sequence.computed = None, 0

@@ -12,7 +12,7 @@ from hla_jax.engine.sharing import Prefix
 class ScheduledSequence:
     request: Request
     params: SchedulingParams
-    rank: tuple[int, int] = (0, 0)  # the queue's sort key
+    order: tuple[int, int] = (0, 0)  # the queue's sort key
     call: int = 0  # equal for requests that were submitted together
     prefix: Prefix | None = None  # None if it neither reads nor fills the prefix cache
     allocation: Allocation | None = None
@@ -27,6 +27,11 @@ class ScheduledSequence:
     @property
     def done(self) -> bool:
         return self.request.done
+
+    @property
+    def rank(self) -> int | None:
+        """The data-parallel rank on which it is running."""
+        return self.allocation.rank if self.allocation else None
 
     @property
     def remaining(self) -> int:

@@ -42,7 +42,8 @@ class CachePlan(NamedTuple):
 
 def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     """Plans the cache that fits beside `weights`, which are shapes and not yet loaded."""
-    slots, page_size = options.max_sequences, model.page_tokens(options.page_size)
+    ranks = model.mesh.degrees.dp if model.mesh else 1
+    slots, page_size = -(-options.max_sequences // ranks), model.page_tokens(options.page_size)
     dtype = jnp.uint8 if options.cache_bits else pool_dtype(model.dtype, model.backend)
     empty = CacheSize(0, 0, page_size, dtype, hot_pages=0 if options.has_tiers else None)
 
@@ -61,7 +62,7 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     if options.device_tokens is None:
         pages = _pages_within(usable, budget, on_a_device(pages=1, hot_pages=None))
     else:
-        pages = -(-options.device_tokens // page_size)
+        pages = -(-options.device_tokens // (ranks * page_size))
 
     size, tiers = dataclasses.replace(empty, slots=slots, pages=pages), None
     if options.has_tiers:
@@ -70,15 +71,16 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     keys = f", with index keys for {size.pages * page_size:,}" * bool(tiers)
     needed = weight_bytes.astype(object) + on_a_device(size)
     memory.require_room(
-        f"the weights, the state of {slots:,} sequences and a cache of {pages * page_size:,} tokens"
-        f"{keys}{where}",
+        f"the weights, the state of {ranks * slots:,} sequences and a cache of "
+        f"{ranks * pages * page_size:,} tokens{keys}{where}",
         int(needed.max()),
         free,
         "lower max_sequences or device_tokens" + ", host_tokens or disk_tokens" * bool(tiers),
     )
-    # Devices that shard the tokens each hold the whole recurrent state.
-    spare = int(free - needed.max()) // 8 * (model.mesh.parts("heads") * len(needed) if model.mesh else 1)
-    snapshots = min(_MAX_SNAPSHOT_BYTES, spare) if options.snapshot_bytes is None else options.snapshot_bytes
+    spare = int(free - needed.max()) // 8 * (model.mesh.degrees.devices if model.mesh else 1)
+    snapshots = (
+        min(ranks * _MAX_SNAPSHOT_BYTES, spare) if options.snapshot_bytes is None else options.snapshot_bytes
+    )
     return CachePlan(size, tiers, snapshots)
 
 

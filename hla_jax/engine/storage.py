@@ -31,7 +31,8 @@ class Storage:
         self.parts, self.counts = parts_of(model, size), TierCounts()
         stages = model.stage_contexts(split=False)
         self._stages = [stages[stage] for stage in model.stages]
-        self._holders = model.mesh.parts("tokens") if model.mesh else 1
+        self._holders = model.mesh.parts(stages[0].page_axis) if model.mesh else 1
+        self._head_shares = model.mesh.parts("heads") if model.mesh else 1
         self._states, self._pools, self._hot = (
             [[nth for nth, part in enumerate(parts) if is_of_kind(part)] for parts in self.parts]
             for is_of_kind in (
@@ -68,24 +69,28 @@ class Storage:
         if failure:
             raise LostPages(failure)
 
-    def snapshot(self, slot: int, layers: Iterable[int]) -> Snapshot:
+    def snapshot(self, rank: int, slot: int, layers: Iterable[int]) -> Snapshot:
         return {
-            layer: moves.take(self._stages[layer], self._arrays(layer, self._states[layer]), np.array([slot]))
+            layer: moves.take(
+                self._stages[layer], rank, self._arrays(layer, self._states[layer]), np.array([slot])
+            )
             for layer in layers
             if self._states[layer]
         }
 
-    def restore(self, slot: int, snapshot: Snapshot, layers: Iterable[int]) -> None:
+    def restore(self, rank: int, slot: int, snapshot: Snapshot, layers: Iterable[int]) -> None:
         for layer in layers:
             if layer in snapshot:
-                self._put(layer, self._states[layer], np.array([slot]), snapshot[layer])
+                self._put(rank, layer, self._states[layer], np.array([slot]), snapshot[layer])
 
-    def copy_page(self, original: int, copy: int, rows: int, layers: Iterable[int]) -> None:
+    def copy_page(self, rank: int, original: int, copy: int, rows: int, layers: Iterable[int]) -> None:
         """Copies page `original`, whose first `rows` rows are written, to page `copy`."""
         for layer in layers:
             if pools := self._pools[layer]:
-                content = moves.take(self._stages[layer], self._arrays(layer, pools), np.array([original]))
-                self._put(layer, pools, np.array([copy]), content)
+                content = moves.take(
+                    self._stages[layer], rank, self._arrays(layer, pools), np.array([original])
+                )
+                self._put(rank, layer, pools, np.array([copy]), content)
             if rows and (tiered := self.tiered.get(layer)):
                 source, target = (page * self.size.page_size + np.arange(rows) for page in (original, copy))
                 tiered.write(target, tiered.cold.read(source))
@@ -112,8 +117,8 @@ class Storage:
     def warm_up(self, slot: int, page: int) -> None:
         """Compiles the copies, by copying a slot and a page onto themselves."""
         layers = range(len(self.parts))
-        self.restore(slot, self.snapshot(slot, layers), layers)
-        self.copy_page(page, page, 0, layers)
+        self.restore(0, slot, self.snapshot(0, slot, layers), layers)
+        self.copy_page(0, page, page, 0, layers)
         for layer in self.tiered:
             for count in UPLOAD_ROWS:
                 self._put_rows(layer, count, (), ())
@@ -125,15 +130,17 @@ class Storage:
         runs = (range(start // each, min(start + step, tokens) // each) for start in range(0, tokens, step))
         return filter(None, runs)
 
-    def read_rows(self, layer: int, nth: int, pages: Sequence[int], piece: range) -> Rows:
+    def read_rows(self, rank: int, layer: int, nth: int, pages: Sequence[int], piece: range) -> Rows:
         part, width = self.parts[layer][nth], self.parts[layer][nth].shape[-1]
         if part.hot:
             return self.tiered[layer].cold.read(self._cache_rows(pages, piece))[..., :width]
         index, places = self._places(layer, nth, pages, piece)
-        (content,) = moves.take(self._stages[layer], self._arrays(layer, [nth]), index)
-        return self._stages[layer].fetch(content)[places][..., :width]
+        (content,) = moves.take(self._stages[layer], rank, self._arrays(layer, [nth]), index)
+        return moves.fetch(self._stages[layer], rank, content)[places][..., :width]
 
-    def write_rows(self, layer: int, nth: int, pages: Sequence[int], piece: range, rows: Rows) -> None:
+    def write_rows(
+        self, rank: int, layer: int, nth: int, pages: Sequence[int], piece: range, rows: Rows
+    ) -> None:
         (pool,) = self._arrays(layer, [nth])
         rows = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, pool.shape[-1] - rows.shape[-1])])
         if self.parts[layer][nth].hot:
@@ -142,13 +149,17 @@ class Storage:
         index, places = self._places(layer, nth, pages, piece)
         content = np.zeros((len(index), *pool.shape[1:]), pool.dtype)
         content[places] = rows
-        self._put(layer, [nth], index, [moves.sharded_like(self._stages[layer], pool, content)])
+        self._put(rank, layer, [nth], index, [moves.sharded_like(self._stages[layer], rank, pool, content)])
 
-    def read_state(self, layer: int, nth: int, snapshot: Snapshot) -> np.ndarray:
-        return self._stages[layer].fetch(snapshot[layer][self._states[layer].index(nth)])[0]
+    def read_state(self, rank: int, layer: int, nth: int, snapshot: Snapshot) -> np.ndarray:
+        (state,) = moves.fetch(self._stages[layer], rank, snapshot[layer][self._states[layer].index(nth)])
+        return state[self.parts[layer][nth].heads(state.shape, self._head_shares)]
 
-    def state_from_host(self, layer: int, nth: int, state: np.ndarray) -> Array:
-        return moves.sharded_like(self._stages[layer], self._arrays(layer, [nth])[0], state[None])
+    def state_from_host(self, rank: int, layer: int, nth: int, state: np.ndarray) -> Array:
+        (pool,) = self._arrays(layer, [nth])
+        padded = np.zeros(pool.shape[1:], pool.dtype)
+        padded[self.parts[layer][nth].heads(padded.shape, self._head_shares)] = state
+        return moves.sharded_like(self._stages[layer], rank, pool, padded[None])
 
     def _piece_pages(self, layer: int, nth: int) -> int:
         part = self.parts[layer][nth]
@@ -174,9 +185,11 @@ class Storage:
             index[:used], values[:used] = places[:used], rows[:used]
         self._replace(layer, self._hot[layer], [moves.put_rows(self._stages[layer], pool, index, values)])
 
-    def _put(self, layer: int, numbers: list[int], index: np.ndarray, values: Sequence[Array]) -> None:
+    def _put(
+        self, rank: int, layer: int, numbers: list[int], index: np.ndarray, values: Sequence[Array]
+    ) -> None:
         arrays = self._arrays(layer, numbers)
-        self._replace(layer, numbers, moves.put(self._stages[layer], arrays, index, values))
+        self._replace(layer, numbers, moves.put(self._stages[layer], rank, arrays, index, values))
 
     def _arrays(self, layer: int, numbers: list[int]) -> list[Array]:
         leaves = jax.tree.leaves(self.caches[layer])

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -138,10 +139,13 @@ class Tracer:
             for name in request.recorded & values.keys():
                 request.record(prefix + name, values[name][chunk.rows], chunk.start)
             if layer is not None and chunk.stop == len(request.tokens) and "kda_state" in request.recorded:
-                states = runner.model.layers[layer].mixer.recurrent_state(runner.storage.caches[layer])
-                if states is not None:
-                    slots = runner.fetch(states) if runner.model.mesh else states
-                    request.arrays[prefix + "kda_state"] = np.array(slots[chunk.allocation.slot])
+                storage, structure = runner.storage, jax.tree.structure(runner.storage.caches[layer])
+                numbered = jax.tree.unflatten(structure, range(structure.num_leaves))
+                if (nth := cast(Any, runner.model.layers[layer].mixer.recurrent_state(numbered))) is not None:
+                    state = storage.snapshot(chunk.rank, chunk.allocation.slot, [layer])
+                    request.arrays[prefix + "kda_state"] = np.array(
+                        storage.read_state(chunk.rank, layer, nth, state)
+                    )
 
     def _number(self, layer: int | None) -> int | None:
         return None if layer is None else self.runner.model.config.first_layer + layer

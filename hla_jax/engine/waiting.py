@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 from hla_jax.engine.sequence import ScheduledSequence
 
-BY_RANK = operator.attrgetter("rank")
+IN_ORDER = operator.attrgetter("order")
 _WINDOW = 8
 
 
 class WaitingQueue:
-    """Holds sequences in order of rank. Cancelled ones leave when they are met, or when it has doubled."""
+    """Holds sequences in their order. Cancelled ones leave when they are met, or when it has doubled."""
 
     def __init__(self) -> None:
         self._sequences: list[ScheduledSequence] = []
@@ -30,8 +30,8 @@ class WaitingQueue:
         return self._sequences[place]
 
     def add(self, sequence: ScheduledSequence) -> None:
-        bisect.insort(self._sequences, sequence, key=BY_RANK)
-        bisect.insort(self._unseen, sequence, key=BY_RANK)
+        bisect.insort(self._sequences, sequence, key=IN_ORDER)
+        bisect.insort(self._unseen, sequence, key=IN_ORDER)
 
     def remove(self, sequence: ScheduledSequence) -> None:
         _discard(self._unseen, sequence)
@@ -51,7 +51,7 @@ class WaitingQueue:
                 self.remove(self._sequences[end])
 
     def candidates(self) -> Iterator[ScheduledSequence]:
-        """Yields sequences in order of rank, for the caller to `remove` or to pass over.
+        """Yields sequences in their order, for the caller to `remove` or to pass over.
 
         Few are offered again once passed over: the first, the last, and a window that moves along the rest.
         """
@@ -59,7 +59,7 @@ class WaitingQueue:
         self._cursor = self._cursor + _WINDOW if self._cursor + _WINDOW < last else 0
         places = sorted({start + nth for start in (0, self._cursor, last) for nth in range(_WINDOW)})
         for sequence in [self[place] for place in places if 0 <= place < len(self)]:
-            while self._unseen and self._unseen[0].rank < sequence.rank:
+            while self._unseen and self._unseen[0].order < sequence.order:
                 yield from self._offer(self._unseen[0])
             yield from self._offer(sequence)
 
@@ -72,7 +72,7 @@ class WaitingQueue:
 
 
 def _discard(sequences: list[ScheduledSequence], sequence: ScheduledSequence) -> None:
-    place = bisect.bisect_left(sequences, sequence.rank, key=BY_RANK)
+    place = bisect.bisect_left(sequences, sequence.order, key=IN_ORDER)
     if place < len(sequences) and sequences[place] is sequence:
         del sequences[place]
 
@@ -84,7 +84,7 @@ class Deadlines:
         self._heap: list[tuple[float, tuple[int, int], weakref.ref[ScheduledSequence]]] = []
 
     def add(self, sequence: ScheduledSequence, deadline: float) -> None:
-        heapq.heappush(self._heap, (deadline, sequence.rank, weakref.ref(sequence)))
+        heapq.heappush(self._heap, (deadline, sequence.order, weakref.ref(sequence)))
 
     def first(self) -> tuple[float, ScheduledSequence] | None:
         """Returns the earliest deadline of an unfinished sequence, and that sequence."""

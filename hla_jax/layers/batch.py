@@ -1,6 +1,7 @@
 """The tokens of one step, and the operators that layers apply to them."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -18,7 +19,7 @@ from pallas_kernels.cache import cache_rows, rotate_and_cache
 from pallas_kernels.cache.reference import rotated_rows
 from pallas_kernels.channels import join_channels, split_channels
 from pallas_kernels.hyper_connections import Mixing, read_streams, write_streams
-from pallas_kernels.kda.gates import Layout
+from pallas_kernels.kda.gates import with_gates
 from pallas_kernels.matmul import matmuls
 from pallas_kernels.pages import Pool
 from pallas_kernels.residual import add_to_sum, gated_sum
@@ -174,10 +175,11 @@ class ForwardBatch:
     ) -> tuple[Float[Array, "tokens heads value"], pk.KdaState]:
         return pk.gated_kda(inputs, weights, state, self.sequences, backend=self.backend, **options)
 
-    @property
-    def state_layout(self) -> Layout:
-        """Loads and saves recurrent state, for `gates.with_gates`."""
-        return self.sequences
+    def unfused_kda(
+        self, recurrence: Callable[..., tuple[Array, Array]], *arrays: Any, **options: Any
+    ) -> tuple[Float[Array, "tokens heads value"], pk.KdaState]:
+        """Runs `gated_kda` around another implementation of the recurrence. See `gates.with_gates`."""
+        return with_gates(recurrence, *arrays, self.sequences, **options)  # type: ignore[call-arg]
 
     def windows(self, x: Array, history: Array) -> tuple[list[Array], Array]:
         """Returns the inputs of a causal convolution, and its advanced history. See `Sequences.windows`."""

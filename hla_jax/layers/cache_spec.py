@@ -11,14 +11,18 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
-from hla_jax.config import IndexerConfig
+from hla_jax.config import IndexerConfig, ModelConfig
 from hla_jax.layers.weights import Axis
-from sharding import partition_spec
+from sharding.degrees import Degrees
+from sharding.rules import STAGE_AXES, part_counts, partition_spec
 
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """In its methods, an axis is a size, or a size and the logical name by which a mesh splits it."""
+    """The slots and pages of one data-parallel rank. The arrays hold those of all ranks, one after another.
+
+    In its methods, an axis is a size, or a size and the logical name by which a mesh splits it.
+    """
 
     slots: int
     pages: int
@@ -27,6 +31,8 @@ class CacheSpec:
     stage: Mesh | None = None
     lanes: int = 1
     """A latent's row is padded to a multiple of this, or a TPU would lay the pool out anew for each call."""
+    page_axis: str = "tokens"
+    """The logical axis that splits the rows of a page. See `page_axis`."""
 
     def kv_pool(self, *row: int | Axis) -> Any:
         """Declares the KV cache that `ForwardBatch.paged_attention` takes: a row for each token."""
@@ -35,16 +41,46 @@ class CacheSpec:
     def pool(self, *row: int | Axis, tokens_per_row: int = 1) -> Any:
         """Declares pages of rows that always stay on the device."""
         rows = pk.Pooling(tokens_per_row, self.page_size).rows_per_page
-        return self._described((self.pages, (rows, "tokens"), *row), self.dtype)
+        return self._described(self.pages, ((rows, self.page_axis), *row), self.dtype)
 
     def state(self, *shape: int | Axis) -> Any:
         """Declares float32 recurrent state of this shape for each sequence."""
-        return self._described((self.slots, *shape), jnp.float32)
+        return self._described(self.slots, shape, jnp.float32)
 
-    def _described(self, axes: tuple[int | Axis, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    def kda_state(self, *shape: int | Axis, key_heads: int) -> Any:
+        """Declares state for `ForwardBatch.gated_kda`, whose one named axis is split over a whole rank.
+
+        Each share of `attn_tp` is padded so that every device has as many key heads. See `HeadShard`.
+        """
+        shares = self._parts("heads")
+        own = key_heads // shares
+        padded = (own + -own % self._parts("tokens")) * shares
+        axes = ((a[0] // key_heads * padded, "state_heads") if isinstance(a, tuple) else a for a in shape)
+        return self.state(*axes)
+
+    def _parts(self, axis: str) -> int:
+        return 1 if self.stage is None else part_counts([axis], self.stage.shape)[0]
+
+    def _described(self, count: int, axes: tuple[int | Axis, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        axes = (count * self._parts("batch"), "batch"), *axes
         shape, names = zip(*(axis if isinstance(axis, tuple) else (axis, None) for axis in axes), strict=True)
-        sharding = None if self.stage is None else NamedSharding(self.stage, partition_spec(names))
+        sharding = (
+            None if self.stage is None else NamedSharding(self.stage, partition_spec(names, STAGE_AXES))
+        )
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def page_axis(config: ModelConfig, mesh: Degrees | None) -> str:
+    """Returns the logical axis that splits the rows of this model's pages.
+
+    Latents and index keys are split over all of a rank's devices. A cache with heads leaves `attn_tp` to
+    those, and so does block-first selection if a block has too few keys for every device to get as many.
+    """
+    paged = [layer.mixer for layer in config.layers if "attention" in layer.mixer.operators]
+    if not (mesh and paged and all(mixer.caches_latents for mixer in paged)):
+        return "tokens"
+    keys_in_block = [each.blocks.tokens // each.tokens_per_key for each in config.indexers if each.blocks]
+    return "tokens" if any(keys % mesh.rank_devices for keys in keys_in_block) else "page_rows"
 
 
 def page_multiple(indexers: Sequence[IndexerConfig], on_mesh: bool) -> int:

@@ -17,7 +17,7 @@ import pallas_kernels as pk
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.hook_runner import HookedRows, HookRunner
 from hla_jax.layers.hooks import Hooks
-from pallas_kernels.kda import gates, reference
+from pallas_kernels.kda import reference
 from pallas_kernels.pages import Pool, as_stored, in_float32
 from pallas_kernels.select.reference import sort_positions
 from pallas_kernels.sequences import sequence_of_rows
@@ -76,7 +76,7 @@ def hooked_kda(batch: ForwardBatch, hooks: Hooks) -> Callable[..., tuple[Array, 
         out, states = results
         return batch.own_tokens(out), states
 
-    return functools.partial(gates.with_gates, recurrence, sequences=batch.state_layout)
+    return functools.partial(batch.unfused_kda, recurrence)
 
 
 class _AttentionWeights(NamedTuple):
@@ -162,7 +162,10 @@ class _KdaStates(NamedTuple):
 
     def answer(self, runner: HookRunner, name: str, *arrays: Any) -> Sequence[Any]:
         boundaries, out, finals, *rest = arrays
-        sequence_of, (initial, *inputs) = sequence_of_rows(boundaries, len(out)), map(jnp.asarray, rest)
+        sequence_of, (initial, *inputs) = (
+            _sequence_of_rows(boundaries, len(finals), len(out)),
+            map(jnp.asarray, rest),
+        )
         for prompt in runner.prompts:
             if not (wanted := prompt.hooks.wanted(name, prompt.positions)).any():
                 continue
@@ -174,6 +177,15 @@ class _KdaStates(NamedTuple):
             out = runner.replace(out, prompt.rows, runner.xp.stack(outs))
             finals = runner.replace(finals, runner.xp.asarray(sequence_of)[row], state[0])
         return out, finals
+
+
+def _sequence_of_rows(boundaries: Array, sequences: int, rows: int) -> Int[Array, " rows"]:
+    """Returns each row's sequence, from the boundaries of all data-parallel ranks, one after another."""
+    ranks = len(boundaries) - sequences
+    by_rank = enumerate(boundaries.reshape(ranks, -1))
+    return jnp.concatenate(
+        [n * sequences // ranks + sequence_of_rows(own, rows // ranks) for n, own in by_rank]
+    )
 
 
 @jax.jit

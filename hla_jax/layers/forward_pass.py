@@ -1,5 +1,6 @@
 """One call of `Model`: a pass over `[batch, tokens]` that keeps no cache, and that JAX can transform."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from jaxtyping import Array, Bool, Float, Int
 from hla_jax.errors import ConfigError, PromptError, brief
 from hla_jax.forks import require_unforked
 from hla_jax.layers import programs
+from hla_jax.layers.cache_spec import page_multiple
 from hla_jax.layers.executor import Executor, Flattener
 from hla_jax.layers.hook_blocks import active_hooks
 from hla_jax.layers.hook_runner import HookedRows, HookRunner, require_outside_hook
 from hla_jax.layers.packing import PackedBatch, integer_array
 from hla_jax.layers.precision_warning import warn_of_narrow_gradients
 from hla_jax.layers.programs import ImageFeatures
+from sharding.degrees import Degrees
 
 
 class ImagePatches(NamedTuple):
@@ -47,7 +50,11 @@ class ForwardPass:
         if (ids is None) == (embeddings is None):
             raise PromptError("give either ids or embeddings")
         warn_of_narrow_gradients(model)
-        self._model, self._stages = model, model.stage_contexts(split=True)
+        # Copies of a scratch cache along `attn_tp` take less memory than the queries of all heads would.
+        self._stages = [
+            dataclasses.replace(each, page_axis="tokens") for each in model.stage_contexts(split=True)
+        ]
+        self._model, degrees = model, model.mesh.degrees if model.mesh else Degrees()
         if embeddings is None:
             ids = _checked_ids(ids, model.config.vocab_size)
         else:
@@ -55,10 +62,12 @@ class ForwardPass:
             ids = jnp.zeros(embeddings.shape[:2], jnp.int32)
 
         def page_tokens(tokens: int) -> int:
-            return model.page_tokens(self._stages[0].own_rows(tokens - 1) + 1)
+            multiple = page_multiple(model.config.indexers, bool(model.mesh)) * degrees.parts("tokens")
+            return tokens + -tokens % multiple
 
-        self.packed = PackedBatch.of(ids.shape, segment_ids, max_segments, page_tokens, model.dtype)
-        self._ids, self._embeddings = self._flat(ids), None if embeddings is None else self._flat(embeddings)
+        sizes = page_tokens, model.dtype, degrees.dp, degrees.rank_devices
+        self.packed = PackedBatch.of(ids.shape, segment_ids, max_segments, *sizes)
+        self._ids, self._embeddings = jax.tree.map(self.packed.flatten, (ids, embeddings))
         self._executor, self._hooks = Executor(model, self.packed.scratch, remat), self._hook_runner()
 
     def embeddings(self) -> Float[Array, "rows width"]:
@@ -73,16 +82,9 @@ class ForwardPass:
         return executor.final_norm(stages[-1], carry, sequences, hooks).hidden
 
     def logits(self, hidden: Float[Array, "rows width"]) -> Float[Array, "batch tokens vocab"]:
-        logits = self._executor.logits(hidden, None, np.int32(self.packed.positions.size))
+        logits = self._executor.logits(hidden, None, np.int32(self.packed.used_rows))
         logits = self._hooks.apply(self._stages[-1], "logits", logits) if self._hooks else logits
         return self.packed.unflatten(logits)
-
-    def _flat(self, x: Array) -> Array:
-        """Joins the rows of the batch, and pads them so that every device of a mesh has as many tokens."""
-        rows, mesh = x.reshape(-1, *x.shape[2:]), self._model.mesh
-        return jnp.pad(
-            rows, [(0, -len(rows) % (mesh.parts("experts") if mesh else 1))] + [(0, 0)] * (x.ndim - 2)
-        )
 
     def _features(self, images: Sequence[ImagePatches]) -> ImageFeatures | None:
         """Returns the rows that do not come from the embedding table."""
@@ -116,19 +118,19 @@ class ForwardPass:
                 f"an image reaches token {image.columns.max()} of row {image.row}, outside the ids' "
                 f"{[batch, tokens]}; shorten or split the prompts before llm.model_inputs"
             )
-        return image.row * tokens + image.columns, fits
+        return self.packed.first_row(image.row) + image.columns, fits
 
     def _hook_runner(self) -> HookRunner | None:
         if not (hooks := active_hooks(self._model)):
             return None
         require_outside_hook(hooks)
         (batch, tokens), positions = self.packed.positions.shape, self.packed.positions
-        whole = HookedRows(
-            hooks, slice(0, batch * tokens), positions.ravel(), np.arange(batch).repeat(tokens)
-        )
+        starts, has_gaps = self.packed.first_row(np.arange(batch)), self.packed.used_rows > batch * tokens
+        used = (starts[:, None] + np.arange(tokens)).ravel() if has_gaps else slice(0, batch * tokens)
+        whole = HookedRows(hooks, used, positions.ravel(), np.arange(batch).repeat(tokens))
         rows = [
-            HookedRows(hooks, slice(row * tokens, (row + 1) * tokens), positions[row], np.full(tokens, row))
-            for row in range(batch)
+            HookedRows(hooks, slice(start, start + tokens), positions[row], np.full(tokens, row))
+            for row, start in enumerate(starts.tolist())
         ]
         return HookRunner([whole], rows, jnp)
 

@@ -8,7 +8,7 @@ from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.hook_runner import Point
 from hla_jax.layers.hooks import Patch, Recorder
 from hla_jax.layers.host_calls import host_call
-from hla_jax.layers.stage import REPLICATED
+from hla_jax.layers.stage import BY_RANK
 
 
 class HostHooks(Recorder):
@@ -33,7 +33,7 @@ class HostHooks(Recorder):
         return name in self._hooked
 
     def on_host(self, request: Hashable, results: Sequence[Array], *arrays: Array) -> list[Array]:
-        return host_call(request, results, *arrays, spec=REPLICATED)
+        return host_call(request, results, *arrays, spec=BY_RANK)
 
     def _passed(self, point: Point, value: Array) -> Array:
         if self.wants(point.field):

@@ -21,10 +21,11 @@ _FLOORED = "logits", "router_logits", "expert_scores", "log_decay"
 
 @dataclasses.dataclass(frozen=True)
 class HookedRows:
-    """Consecutive rows of a step, which one call of a hook gets."""
+    """The rows of a step that one call of a hook gets."""
 
     hooks: HookSet
-    rows: slice
+    rows: Any
+    """A slice. Those of a whole batch, with padding between its ranks, are an array of indices."""
     positions: Int[Any, " rows"]
     sequences: Int[Any, " rows"]
     earlier_keys: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
@@ -101,7 +102,7 @@ class HookRunner:
         name = point_name(layer, request.field)
         if self.xp is jnp:
             return request.answer(self, name, *arrays)
-        return stage.put(request.answer(self, name, *map(stage.fetch, arrays)))
+        return stage.put_by_rank(request.answer(self, name, *map(stage.fetch, arrays)))
 
     def replace(self, whole: Any, index: Any, part: Any) -> Any:
         if self.xp is jnp:

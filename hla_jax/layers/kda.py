@@ -1,5 +1,6 @@
 """KDA: linear attention by a delta rule, with a decay for each channel. Gated DeltaNet is a case of it."""
 
+import functools
 import math
 from typing import Any
 
@@ -85,9 +86,10 @@ class Kda(Mixer):
 
     def describe_cache(self, spec: CacheSpec) -> pk.KdaState:
         config = self.config
-        recurrent = spec.state((config.heads, "heads"), config.key_width, config.value_width)
+        state = functools.partial(spec.kda_state, key_heads=config.key_heads)
         return pk.KdaState(
-            recurrent, spec.state(config.taps - 1, (config.key_heads, "heads"), self._channels)
+            state((config.heads, "heads"), config.key_width, config.value_width),
+            state(config.taps - 1, (config.key_heads, "heads"), self._channels),
         )
 
     def recurrent_state(self, cache: pk.KdaState) -> Float[Array, "slots heads key value"]:

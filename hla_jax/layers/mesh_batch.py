@@ -11,22 +11,25 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
+from hla_jax.layers import mesh_experts
 from hla_jax.layers.batch import ForwardBatch
-from hla_jax.layers.experts import sum_of_experts
-from hla_jax.layers.weights import Weight, format_of, metadata, operand
+from hla_jax.layers.weights import Weight, metadata, operand
 from pallas_kernels.pages import Pool
-from sharding import LOGICAL_AXES, collectives, experts, recurrence
+from sharding import LOGICAL_AXES, collectives, recurrence
+from sharding.head_shard import HeadShard
 from sharding.pages import ShardedPages
 from sharding.rules import Axes
 from sharding.sequence_shard import SequenceShard
 
-_TOKENS, _HEADS, _EXPERTS = (LOGICAL_AXES[name] for name in ("tokens", "heads", "experts"))
+_TOKENS, _HEADS = LOGICAL_AXES["tokens"], LOGICAL_AXES["heads"]
 
 
 @dataclasses.dataclass
 class MeshBatch(ForwardBatch):
     shard: SequenceShard
-    """This device's tokens. It has no axes if the step is not split, and every device has them all."""
+    """This device's tokens. It has no axes if the step is not split, and every device has its rank's."""
+    page_axes: Axes = _TOKENS
+    """The axes over which the rows of each page are spread."""
 
     def linear(
         self, x: Array, matrix: Weight, dtype: DTypeLike | None = None, bias: Weight | None = None
@@ -57,25 +60,7 @@ class MeshBatch(ForwardBatch):
         weights: Array,
         activation: pk.Activation,
     ) -> Array:
-        each = format_of(stacks[0]).shape[0]
-
-        def own(x: Array, ids: Array, weights: Array, rows: Array | None = None) -> Array:
-            options: Any = {"activation": activation, "rows": rows, "backend": self.backend}
-            return sum_of_experts(x, stacks, ids, weights, **options)
-
-        if not self.shard.axes or collectives.size(_EXPERTS) == 1:
-            out = own(x, experts.local_experts(ids, each, collectives.index(_EXPERTS)), weights, self._used)
-            return collectives.all_reduce(out.astype(jnp.float32), *_apart(_EXPERTS, _TOKENS))
-        # Devices that split heads have the same tokens, so each sends a share of them.
-        x, ids, weights = (collectives.local_shard(part, _HEADS) for part in (x, ids, weights))
-        used = self._used - collectives.index(_HEADS) * len(x)
-        out = experts.dispatch_and_combine(own, x, ids, weights, used, each, _EXPERTS)
-        return collectives.all_gather(out.astype(x.dtype), _HEADS).astype(jnp.float32)
-
-    def expert_load(self, ids: Int[Array, "tokens picks"], total_experts: int) -> Int[Array, " devices"]:
-        """Counts the pairs of a token and an expert that this device's tokens give each device."""
-        devices = collectives.size(_EXPERTS)
-        return experts.device_loads(ids, self._used, -(-total_experts // devices), devices)
+        return mesh_experts.routed_mlp(self.shard, x, stacks, ids, weights, activation, self.backend)
 
     def embed(self, table: Weight, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
         first = collectives.index(LOGICAL_AXES["vocab"]) * len(operand(table))
@@ -87,29 +72,34 @@ class MeshBatch(ForwardBatch):
         known = (ids >= 0) & (ids < metadata(table)["unpadded_shape"][0])
         return jnp.where(known[:, None], self._summed("vocab", own_rows, ids), jnp.nan)
 
-    def gated_kda(self, *arrays: Any, **options: Any) -> tuple[Array, pk.KdaState]:
-        return recurrence.gated_kda(self.shard, *arrays, backend=self.backend, **options)
+    def gated_kda(self, inputs: pk.KdaInputs, *arrays: Any, **options: Any) -> tuple[Array, pk.KdaState]:
+        shards = self.shard, HeadShard(inputs.q.shape[1], _TOKENS)
+        return recurrence.gated_kda(*shards, inputs, *arrays, backend=self.backend, **options)
 
-    @property
-    def state_layout(self) -> SequenceShard:
-        return self.shard
+    def unfused_kda(self, own: Callable[..., Any], *arrays: Any, **options: Any) -> tuple[Array, pk.KdaState]:
+        heads = HeadShard(arrays[0].q.shape[1], _TOKENS)
+        return recurrence.with_gates(own, self.shard, heads, *arrays, **options)
 
     def windows(self, x: Array, history: Array) -> tuple[list[Array], Array]:
-        return self.shard.windows(x, history)
+        if self.shard.splits_one_sequence:
+            return self.shard.windows(x, history)
+        # Every device advances every history, so that none is sent.
+        windows, history = self.all_sequences.windows(self.all_tokens(x), history)
+        return list(map(self.own_tokens, windows)), history
 
     def attention(self, q: Array, pool: Pool, block: int = 1, **options: Any) -> Array:
         if self.page_shards == 1:
             return super().attention(q, pool, block, **options)
-        return self._pages.attention(q, pool, **options)  # a block is spread over the devices
+        return self.pages.attention(q, pool, **options)  # a block is spread over the devices
 
     def partial_attention(self, q: Array, pool: Pool, **options: Any) -> tuple[Array, Array]:
-        return self._pages.partial_attention(q, pool, **options)
+        return self.pages.partial_attention(q, pool, **options)
 
     def write_rows(self, pool: Pool, rows: Array, pooling: pk.Pooling | None = None) -> Pool:
-        return self._pages.write_rows(pool, rows, pooling.tokens if pooling else 1)
+        return self.pages.write_rows(pool, rows, pooling.tokens if pooling else 1)
 
     def select(self, q: Array, weights: Array, keys: Pool, top_k: int, pooling: pk.Pooling) -> Array:
-        return self._pages.select(q, weights, keys, top_k=top_k, tokens_per_row=pooling.tokens, copies=_HEADS)
+        return self.pages.select(q, weights, keys, top_k=top_k, tokens_per_row=pooling.tokens)
 
     def own_tokens(self, x: Array) -> Array:
         return collectives.local_shard(x, self.shard.axes)
@@ -132,17 +122,21 @@ class MeshBatch(ForwardBatch):
         return collectives.size(self.shard.axes)
 
     @property
+    def pages(self) -> ShardedPages:
+        return ShardedPages(self.shard, self.page_axes, self.backend, _HEADS)
+
+    @property
     def page_shards(self) -> int:
-        return collectives.size(_TOKENS)
+        return collectives.size(self.page_axes)
 
     def max_over_page_shards(self, x: Array) -> Array:
-        return collectives.all_gather(x[None], _TOKENS).max(axis=0)
+        return collectives.all_gather(x[None], self.page_axes).max(axis=0)
 
     def with_sequences(self, sequences: pk.Sequences, rows: int | None = None) -> ForwardBatch:
         shard = (
             SequenceShard(sequences, rows, ()) if rows else dataclasses.replace(self.shard, step=sequences)
         )
-        return MeshBatch(shard.sequences, self.backend, self.dtype, shard)
+        return MeshBatch(shard.sequences, self.backend, self.dtype, shard, self.page_axes)
 
     @property
     def _fuses_projections(self) -> bool:
@@ -155,10 +149,6 @@ class MeshBatch(ForwardBatch):
     @property
     def _used(self) -> Array:
         return self.sequences.boundaries[-1]
-
-    @property
-    def _pages(self) -> ShardedPages:
-        return ShardedPages(self.shard, _TOKENS, self.backend)
 
     def _summed(self, axis: str, part: Callable[[Array, ForwardBatch], Array], x: Array) -> Array:
         """Sums `part`, which works row by row on one device, over the devices that split a logical axis."""

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from hla_jax.config import ModelConfig
 from hla_jax.errors import PromptError, brief
 from hla_jax.layers import program_cache
-from hla_jax.layers.cache_spec import CacheSpec, page_multiple
+from hla_jax.layers.cache_spec import CacheSpec, page_axis, page_multiple
 from hla_jax.layers.executor import Executor
 from hla_jax.layers.forward_pass import ForwardPass, ImagePatches
 from hla_jax.layers.hook_blocks import HookBlock, OpenBlocks
@@ -115,21 +115,20 @@ class Model(nnx.Module):
         return self.mesh.degrees.runs(len(self.layers))[stage] if self.mesh else range(len(self.layers))
 
     def stage_contexts(self, split: bool) -> list[StageContext]:
-        """Returns each pipeline stage's context. With `split`, a stage's devices share out the tokens."""
+        """Returns each pipeline stage's context. With `split`, a rank's devices share out its tokens."""
         shared = weakref.proxy(self.programs), self.backend, self.dtype
         if not self.mesh:
             return [StageContext(*shared)]
-        return [StageContext(*shared, self.mesh, n, split) for n in range(self.mesh.degrees.pp)]
+        rows = page_axis(self.config, self.mesh.degrees)
+        return [StageContext(*shared, self.mesh, n, split, rows) for n in range(self.mesh.degrees.pp)]
 
     def page_tokens(self, on_each_device: int) -> int:
         return page_tokens(self.config, on_each_device, self.mesh.degrees if self.mesh else None)
 
     def describe_cache(self, spec: CacheSpec) -> list[Any]:
         """Returns the shapes of each layer's cache."""
-        specs = [
-            dataclasses.replace(spec, stage=stage.devices, lanes=row_multiple(self.backend))
-            for stage in self.stage_contexts(split=False)
-        ]
+        spec = dataclasses.replace(spec, lanes=row_multiple(self.backend))
+        specs = [stage.cache_spec(spec) for stage in self.stage_contexts(split=False)]
         pairs = zip(self.layers, self.stages, strict=True)
         return [layer.mixer.describe_cache(specs[stage]) for layer, stage in pairs]
 
@@ -137,4 +136,6 @@ class Model(nnx.Module):
 def page_tokens(config: ModelConfig, on_each_device: int, mesh: Degrees | None) -> int:
     """Counts the tokens in one page, rounded up to whole selection blocks on each device of the mesh."""
     multiple = page_multiple(config.indexers, on_mesh=mesh is not None)
-    return (on_each_device + -on_each_device % multiple) * (mesh.parts("tokens") if mesh else 1)
+    return (on_each_device + -on_each_device % multiple) * (
+        mesh.parts(page_axis(config, mesh)) if mesh else 1
+    )

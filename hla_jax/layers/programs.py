@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 import pallas_kernels as pk
+from hla_jax.layers import mesh_experts
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.hook_calls import HostHooks
@@ -23,10 +24,10 @@ from hla_jax.layers.layer import run_layers
 from hla_jax.layers.mesh_batch import MeshBatch
 from hla_jax.layers.mixer import Cache
 from hla_jax.layers.remat import rematerialised
-from hla_jax.layers.stage import PER_DEVICE, REPLICATED, StageContext
+from hla_jax.layers.stage import BY_RANK, PER_DEVICE, REPLICATED, StageContext
 from hla_jax.layers.stream import ResidualStream
 from pallas_kernels.residual import finite_rows
-from sharding import collectives
+from sharding import LOGICAL_AXES, collectives
 
 Leaves = Sequence[Any]
 Recorded = dict[str, Array]
@@ -78,8 +79,8 @@ def embed(
     """Starts the residual stream. Returning `sequences` puts them on the device once for all layers."""
     port = jax.tree.unflatten(port_structure, [None] * port_structure.num_leaves)
 
-    def on_device(table: Leaves, replicated_args: Any, patch: Patch | None) -> tuple[Carry, Recorded]:
-        (ids, sequences, features), hooks = replicated_args, Recorder(patch)
+    def on_device(table: Leaves, inputs: Any, patch: Patch | None) -> tuple[Carry, Recorded]:
+        (ids, sequences, features), hooks = inputs, Recorder(patch)
         batch = stage.batch(sequences, stage.own_rows(len(ids)))
         rows = batch.embed(jax.tree.unflatten(table_structure, table), batch.own_tokens(ids))
         source = jnp.full(len(rows), BAD_EMBEDDING)
@@ -94,7 +95,7 @@ def embed(
         load = jnp.zeros((mesh.degrees.pp, mesh.parts("experts")), jnp.int32) if mesh else None
         return Carry(sums, first_bad, expert_load=load), _wanted(hooks, record)
 
-    in_specs = stage.weight_specs(jax.tree.unflatten(table_structure, table)), REPLICATED, PER_DEVICE
+    in_specs = stage.weight_specs(jax.tree.unflatten(table_structure, table)), BY_RANK, PER_DEVICE
     carry, recorded = stage.shard_map(on_device, in_specs, PER_DEVICE)(
         table, (ids, sequences, features), patch
     )
@@ -104,14 +105,14 @@ def embed(
 def embeddings(
     stage: StageContext, structure: Any, table: Leaves, ids: Int[Array, " tokens"], sequences: pk.Sequences
 ) -> Float[Array, "tokens width"]:
-    """Looks up embeddings as `embed` does, but gives all of them to every device."""
+    """Looks up embeddings as `embed` does, but gives all of a rank's to each of its devices."""
 
     def on_device(table: Leaves, ids: Array, sequences: pk.Sequences) -> Array:
         batch = stage.batch(sequences, stage.own_rows(len(ids)))
         return batch.all_tokens(batch.embed(jax.tree.unflatten(structure, table), batch.own_tokens(ids)))
 
-    in_specs = stage.weight_specs(jax.tree.unflatten(structure, table)), REPLICATED, REPLICATED
-    return stage.shard_map(on_device, in_specs, REPLICATED)(table, ids, sequences)
+    in_specs = stage.weight_specs(jax.tree.unflatten(structure, table)), BY_RANK, BY_RANK
+    return stage.shard_map(on_device, in_specs, BY_RANK)(table, ids, sequences)
 
 
 def tower(
@@ -170,8 +171,9 @@ class LayersProgram:
     def with_scratch(self, arguments: LayerArguments) -> LayerArguments:
         if not self.scratch:
             return arguments
-        empty = [layer.mixer.describe_cache(self.scratch) for layer in self.modules(arguments.weights)]
-        return arguments._replace(caches=jax.tree.map(jnp.zeros_like, empty))
+        spec = self.stage.cache_spec(self.scratch)
+        empty = [layer.mixer.describe_cache(spec) for layer in self.modules(arguments.weights)]
+        return arguments._replace(caches=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), empty))
 
     def cut(self, arguments: LayerArguments, wrap: BatchWrapper | None = None) -> CutProgram:
         """Returns the program in pieces, between which the host answers its hooks and its `wrap`ped batch."""
@@ -202,7 +204,8 @@ class LayersProgram:
             )
             first_bad = jnp.where(finite, first_bad, jnp.minimum(first_bad, first_layer + offset))
             if isinstance(batch, MeshBatch) and load is not None and layer.feed_forward.config.active:
-                counts = batch.expert_load(recorder.used["expert_ids"], layer.feed_forward.config.experts)
+                ids, experts = recorder.used["expert_ids"], layer.feed_forward.config.experts
+                counts = mesh_experts.device_loads(batch.shard, ids, experts)
                 load = load.at[self.stage.index].add(counts)
         return (
             Carry(stream.sums, first_bad, batch.shared_selection, load),
@@ -218,13 +221,13 @@ class LayersProgram:
         if not self.stage.mesh:
             return (REPLICATED,), REPLICATED
         layers = self.modules(arguments.weights)
-        spec = CacheSpec(1, 1, 1, self.stage.dtype, self.stage.devices)
+        spec = self.stage.cache_spec(CacheSpec(1, 1, 1, self.stage.dtype))
         splits = [
             x.sharding.spec for layer in layers for x in jax.tree.leaves(layer.mixer.describe_cache(spec))
         ]
         caches = jax.tree.unflatten(jax.tree.structure(arguments.caches), splits)
         weights = list(map(self.stage.weight_specs, layers))
-        others = (PER_DEVICE, REPLICATED, REPLICATED, PER_DEVICE)
+        others = (PER_DEVICE, BY_RANK, REPLICATED, PER_DEVICE)
         return (LayerArguments._make((weights, caches, *others)),), (PER_DEVICE, caches, PER_DEVICE)
 
 
@@ -235,11 +238,12 @@ def final_norm(
         batch, load = stage.batch(sequences, len(carry.first_bad)), None
         hidden, _ = jax.tree.unflatten(structure, port).read(ResidualStream(carry.sums, depth), batch)
         if isinstance(batch, MeshBatch):
-            load = collectives.psum(carry.expert_load, batch.shard.axes).ravel()
+            load = collectives.psum(carry.expert_load, LOGICAL_AXES["batch"] + batch.shard.axes).ravel()
         return StepOutput(batch.all_tokens(hidden), batch.all_tokens(carry.first_bad), load)
 
-    in_specs = stage.weight_specs(jax.tree.unflatten(structure, port)), PER_DEVICE, REPLICATED
-    return stage.shard_map(on_device, in_specs, REPLICATED)(port, carry, sequences)
+    in_specs = stage.weight_specs(jax.tree.unflatten(structure, port)), PER_DEVICE, BY_RANK
+    out_specs = StepOutput._make((BY_RANK, BY_RANK, REPLICATED))
+    return stage.shard_map(on_device, in_specs, out_specs)(port, carry, sequences)
 
 
 def lm_head(
@@ -251,15 +255,17 @@ def lm_head(
     used: Array,
 ) -> Float[Array, "rows vocab"]:
     """Computes the logits of these `rows` of `hidden`, or of all. The stage must not split tokens."""
+    by_rank = rows is None and len(hidden) % stage.ranks == 0
+    spec = BY_RANK if by_rank else REPLICATED
 
     def on_device(matrix: Leaves, hidden: Array, used: Array) -> Array:
+        if by_rank and stage.ranks > 1:
+            used = jnp.clip(used - collectives.index(LOGICAL_AXES["batch"]) * len(hidden), 0, len(hidden))
         batch = stage.batch(ForwardBatch.of_rows(used, stage.backend, stage.dtype).sequences, len(hidden))
         return batch.linear(hidden, jax.tree.unflatten(structure, matrix), jnp.float32)
 
-    in_specs = stage.weight_specs(jax.tree.unflatten(structure, matrix)), REPLICATED, REPLICATED
-    return stage.shard_map(on_device, in_specs, REPLICATED)(
-        matrix, hidden if rows is None else hidden[rows], used
-    )
+    in_specs = stage.weight_specs(jax.tree.unflatten(structure, matrix)), spec, REPLICATED
+    return stage.shard_map(on_device, in_specs, spec)(matrix, hidden if rows is None else hidden[rows], used)
 
 
 _STATIC_ARGUMENTS: dict[Callable[..., Any], int] = {

@@ -12,6 +12,7 @@ from jaxtyping import Array
 import pallas_kernels as pk
 from hla_jax.errors import ConfigError
 from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.mesh_batch import MeshBatch
 from hla_jax.layers.program_cache import ProgramCache
 from hla_jax.layers.weights import metadata, named_weights, spec_of
@@ -22,6 +23,8 @@ from sharding.sequence_shard import SequenceShard
 
 PER_DEVICE = PartitionSpec(STAGE_AXES)
 """Concatenates the devices' local arrays, so that no layer has to say how its activations are split."""
+BY_RANK = PartitionSpec(LOGICAL_AXES["batch"])
+"""Concatenates the arrays of the data-parallel ranks. All of a rank's devices have the same."""
 REPLICATED = PartitionSpec()
 
 
@@ -34,27 +37,36 @@ class StageContext:
     mesh: DeviceMesh | None = None
     index: int = 0
     split: bool = False
-    """Whether the devices share out the step's tokens."""
+    """Whether each rank's devices share out its tokens."""
+    page_axis: str = "tokens"
+    """The logical axis that splits the rows of the cache's pages."""
 
     @property
     def devices(self) -> Mesh | None:
         return self.mesh.stages[self.index] if self.mesh else None
+
+    @property
+    def ranks(self) -> int:
+        """The number of data-parallel ranks."""
+        return self.mesh.degrees.dp if self.mesh else 1
+
+    def cache_spec(self, spec: CacheSpec) -> CacheSpec:
+        """Returns `spec` for the devices of this stage."""
+        return dataclasses.replace(spec, stage=self.devices, page_axis=self.page_axis)
 
     def batch(self, sequences: pk.Sequences, rows: int) -> ForwardBatch:
         """Makes the batch of one device with `rows` tokens, inside `shard_map`."""
         if not self.mesh:
             return ForwardBatch(sequences, self.backend, self.dtype)
         shard = SequenceShard(sequences, rows, LOGICAL_AXES["tokens"] if self.split else ())
-        return MeshBatch(shard.sequences, self.backend, self.dtype, shard)
+        return MeshBatch(shard.sequences, self.backend, self.dtype, shard, LOGICAL_AXES[self.page_axis])
 
     def own_rows(self, rows: int) -> int:
         return rows // self.mesh.parts("tokens") if self.mesh and self.split else rows
 
     def step_rows(self, value: Array) -> int:
-        """Counts the step's rows from a `PER_DEVICE` array that has one for each token."""
-        return (
-            len(value) // self.mesh.parts("heads" if self.split else "experts") if self.mesh else len(value)
-        )
+        """Counts the rows of all ranks from a `PER_DEVICE` array that has one for each token."""
+        return len(value) // self._copies
 
     def shard_map(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         """Makes `function` run on every device of the stage."""
@@ -84,6 +96,12 @@ class StageContext:
             return jax.device_put(arrays)
         return jax.tree.map(lambda array: transfers.put(np.asarray(array), devices), arrays)
 
+    def put_by_rank(self, arrays: Any) -> Any:
+        """Copies arrays from the host, laid out as `BY_RANK`."""
+        if (devices := self.devices) is None:
+            return jax.device_put(arrays)
+        return jax.tree.map(lambda array: _from_host(np.asarray(array), devices, BY_RANK), arrays)
+
     def replicated_args(self, arrays: Any) -> Any:
         """Prepares host arrays for a jitted call. One device takes them as they are, which is quicker."""
         return self.put(arrays) if self.mesh else arrays
@@ -106,16 +124,25 @@ class StageContext:
         """Copies an array with a row for each token from the host, laid out as `PER_DEVICE`."""
         if not self.mesh or not self.devices:
             return jax.device_put(value)
-        shards, heads = self.mesh.parts("tokens"), self.mesh.parts("heads")
-        parts = np.split(value, shards) if self.split else [value] * shards
-        whole = np.concatenate([part for part in parts for _ in range(heads)])
-        return jax.make_array_from_callback(
-            whole.shape, NamedSharding(self.devices, PER_DEVICE), whole.__getitem__
-        )
+        parts = np.split(value, self.devices.size // self._copies)
+        whole = np.concatenate([part for part in parts for _ in range(self._copies)])
+        return _from_host(whole, self.devices, PER_DEVICE)
 
     def fetch_rows(self, value: Array) -> np.ndarray:
         """Reverses `put_rows`. The value must not be split by heads."""
         if not self.mesh:
             return np.asarray(value)
-        shape = self.mesh.parts("tokens"), self.mesh.parts("heads"), -1, *value.shape[1:]
-        return np.concatenate(self.fetch(value).reshape(shape)[: None if self.split else 1, 0])
+        shape = self.mesh.parts("experts") // self._copies, self._copies, -1, *value.shape[1:]
+        return np.concatenate(self.fetch(value).reshape(shape)[:, 0])
+
+    @property
+    def _copies(self) -> int:
+        """The number of consecutive devices that have the same tokens."""
+        if not self.mesh:
+            return 1
+        return self.mesh.parts("heads") if self.split else self.mesh.degrees.rank_devices
+
+
+def _from_host(array: np.ndarray, devices: Mesh, spec: PartitionSpec) -> Array:
+    sharding = NamedSharding(devices, spec)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__, dtype=array.dtype)

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from hla_jax.errors import ConfigError
-from sharding import partition_spec
+from sharding.rules import STAGE_AXES, partition_spec
 
 Axis = tuple[int, str | None]
 
@@ -122,7 +122,7 @@ def unpadded_shape(variable: nnx.Variable) -> tuple[int, ...]:
 
 def spec_of(weight: Weight) -> PartitionSpec:
     known = metadata(weight)
-    return PartitionSpec() if known.get("kept_whole") else partition_spec(known["logical_axes"])
+    return PartitionSpec() if known.get("kept_whole") else partition_spec(known["logical_axes"], STAGE_AXES)
 
 
 def named_weights(module: Any, prefix: str = "", whole: bool = False) -> Iterator[tuple[str, Any]]:

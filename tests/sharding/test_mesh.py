@@ -24,7 +24,7 @@ def test_a_mesh_as_people_type_it(text):
         ("tp=0", "'tp=0' is not an axis with a size from 1 up"),
         ("tp=-1", "'tp=-1' is not"),
         ("tp=2.0", "'tp=2.0' is not"),
-        ("dp=2", "no axis 'dp'; choose from pp, sp, ep, tp and attn_tp"),
+        ("cp=2", "no axis 'cp'; choose from pp, dp, sp, ep, tp and attn_tp"),
         ("tp=2,tp=2", "names tp twice"),
         ("tp=2," * 100, "longer than 200"),
     ],

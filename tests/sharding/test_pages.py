@@ -5,6 +5,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import pallas_kernels as pk
+from sharding.collectives import local_shard
 from sharding.pages import ShardedPages
 from sharding.sequence_shard import SequenceShard
 
@@ -16,22 +17,23 @@ TOKENS, TOP_K = 60, 7
 
 
 @pytest.mark.parametrize("split", [True, False])
-@pytest.mark.parametrize("group", [1, 2])
-def test_the_exact_top_k_with_ties_and_attention_to_it_on_shuffled_pages_of_nan(split, group):
+@pytest.mark.parametrize(("group", "page_axes"), [(1, ("sp",)), (2, ("sp", "tp"))])
+def test_the_exact_top_k_with_ties_and_attention_to_it_on_shuffled_pages_of_nan(split, group, page_axes):
     rng, mesh, axes = np.random.default_rng(group), mesh_of(sp=3, tp=2), ("sp",) if split else ()
     rows, q, weights = (small_integers(rng, TOKENS, *shape) for shape in ((2,), (2, 2), (2,)))
-    tokens, pages = P(axes or None), P(None, "sp")
+    tokens, heads, pages = P(axes or None), P(axes or None, "tp"), P(None, page_axes)
 
     def step(keys, latents, sequences, rows, q, weights):
-        spread = ShardedPages(SequenceShard(sequences, len(q), axes), ("sp",), "auto")
+        spread = ShardedPages(SequenceShard(sequences, len(q), axes), page_axes, "auto", ("tp",))
         keys, latents = spread.write_rows(keys, rows, group), spread.write_rows(latents, rows[:, None])
-        ids = spread.select(q, weights, keys, top_k=TOP_K, tokens_per_row=group, copies=("tp",))
+        ids = spread.select(q, weights, keys, top_k=TOP_K, tokens_per_row=group)
         sparse, dense = (
-            spread.attention(q, latents, scale=0.2, values=(0, 2), selected=s) for s in (ids, None)
+            spread.attention(local_shard(q, ("tp",), 1), latents, scale=0.2, values=(0, 2), selected=s)
+            for s in (ids, None)
         )
         return keys, latents, ids, sparse, dense
 
-    run = on(mesh, step, (pages, pages, P(), tokens, tokens, tokens), (pages, pages, tokens, tokens, tokens))
+    run = on(mesh, step, (pages, pages, P(), tokens, tokens, tokens), (pages, pages, tokens, heads, heads))
     pools = np.full((5, 12 // group, 2), np.nan, np.float32), np.full((5, 12, 1, 2), np.nan, np.float32)
     table, ties = rng.permutation(5)[None], 0
     for start in range(0, TOKENS, 11):

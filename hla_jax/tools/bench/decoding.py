@@ -38,12 +38,14 @@ def random_cache(engine: EngineCore, context: list[int]) -> SessionCache | None:
     for layer, parts in enumerate(storage.parts):
         for nth, part in enumerate(parts):
             if not part.tokens_per_row:
-                state = storage.state_from_host(layer, nth, np.zeros(part.shape, np.float32))
+                state = storage.state_from_host(cache.rank, layer, nth, np.zeros(part.shape, np.float32))
                 cache.state.setdefault(layer, []).append(state)
                 continue
             for piece in storage.pieces(layer, nth, len(context)):
                 rows = rng.standard_normal((len(piece), *part.shape), np.float32)
-                storage.write_rows(layer, nth, cache.pages, piece, rows.astype(storage.size.dtype))
+                storage.write_rows(
+                    cache.rank, layer, nth, cache.pages, piece, rows.astype(storage.size.dtype)
+                )
     return cache
 
 

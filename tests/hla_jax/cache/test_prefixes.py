@@ -106,7 +106,7 @@ def test_snapshots_stay_within_their_budget(demo_folder, cold, snapshots, cached
     for prompt in prompts:
         llm.generate(prompt, **REPLY)
     assert llm.stats.snapshots == int(snapshots)
-    held = llm.engine._core._scheduler.block_manager.tree.snapshots.values()
+    held = llm.engine._core._scheduler.ranks[0].block_manager.tree.snapshots.values()
     assert (
         sum(x.nbytes for each in held for layer in each.values() for x in layer)
         <= llm.engine._core.options.snapshot_bytes

@@ -94,7 +94,7 @@ class Machine:
             )
 
     def check_pages(self):
-        stats, scheduler = self.llm.stats, self.llm.engine._core._scheduler
+        stats, scheduler = self.llm.stats, self.llm.engine._core._scheduler.ranks[0]
         holdings = [request.allocation for request in scheduler.running]
         held = {page for each in holdings for page in [*each.pages, each.copy_from]} - {None}
         held |= {page for pages in scheduler.session_caches._pages.values() for page in pages}

@@ -118,7 +118,7 @@ def test_a_preempted_reply_goes_on_from_its_own_pages_and_is_reused(llm, cold):
         next(steps)
     before = llm.stats.tokens
     llm.engine.run(requests_for(llm, [[1], [2], [3], [4]], priority=1))
-    llm.engine._core._scheduler._preempt(llm.engine._core._scheduler.running[0])
+    llm.engine._core._scheduler.ranks[0]._preempt(llm.engine._core._scheduler.running[0])
     list(steps)
     assert llm.stats.tokens - before < 4 + 30 + PAGE
     assert first.tokens == run(cold, random_ids(0, 20), 70).tokens
@@ -130,7 +130,7 @@ def test_a_reply_that_was_computed_again_is_reused(llm, cold):
     steps = llm.engine.steps(requests)
     while len(requests[0].tokens) < 79:
         next(steps)
-    llm.engine._core._scheduler._preempt(llm.engine._core._scheduler.running[0])
+    llm.engine._core._scheduler.ranks[0]._preempt(llm.engine._core._scheduler.running[0])
     llm.clear_prefixes()
     list(steps)
     for kept in (80, 62):

@@ -50,7 +50,9 @@ def test_selections_do_not_depend_on_where_the_pages_are():
     folder, expected = golden()
     llm = load_small(folder, step_tokens=5, page_size=8, prefix_cache=False)
     llm.generate([[1] * 9, [2] * 30, [3] * 17], max_new_tokens=20, ignore_eos=True)
-    allocation = (block_manager := llm.engine._core._scheduler.block_manager).open(len(expected["input_ids"]))
+    allocation = (block_manager := llm.engine._core._scheduler.ranks[0].block_manager).open(
+        len(expected["input_ids"])
+    )
     assert list(allocation.pages) != sorted(allocation.pages)
     block_manager.close(allocation)
     trace = llm.trace(expected["input_ids"])

@@ -229,4 +229,4 @@ def test_cancelled_requests_do_not_pile_up_behind_one_that_waits(demo_folder):
     for _ in range(5):
         submitted(llm, [1]).done = True
     submitted(llm, [1], max_new_tokens=0)
-    assert len(llm.engine._core._scheduler.waiting) == 1
+    assert len(llm.engine._core._scheduler.ranks[0].waiting) == 1

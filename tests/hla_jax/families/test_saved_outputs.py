@@ -28,7 +28,7 @@ def test_logits_cached_decoding_and_images(name, backend):
 def test_glm_selects_whole_groups_and_the_tail_on_shuffled_pages_full_of_nan(page_size, step_tokens):
     folder, expected = committed("glm")
     llm = load_small(folder, page_size=page_size, step_tokens=step_tokens)
-    block_manager, runner = llm.engine._core._scheduler.block_manager, llm.engine._core.runner
+    block_manager, runner = llm.engine._core._scheduler.ranks[0].block_manager, llm.engine._core.runner
     holdings = [block_manager.open(tokens) for tokens in (9, 30, 17)]
     for allocation in holdings:
         block_manager.close(allocation)

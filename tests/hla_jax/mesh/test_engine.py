@@ -143,7 +143,7 @@ def test_a_refusal_names_meshes_that_load(mesh, message):
     assert len(nearest) == 3 and load_small(folder, mesh=nearest[0]).mesh == nearest[0]
 
 
-@pytest.mark.parametrize("mesh", [2, {"tp": 2}, "", "dp=2"])
+@pytest.mark.parametrize("mesh", [2, {"tp": 2}, "", "cp=2"])
 def test_what_is_no_mesh(mesh, demo_folder):
     with pytest.raises(hla_jax.ConfigError, match="mesh"):
         hla_jax.load(demo_folder, mesh=mesh)
