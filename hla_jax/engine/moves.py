@@ -11,7 +11,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from hla_jax.layers.stage import BY_RANK, StageContext
-from sharding import LOGICAL_AXES, collectives
 
 Index = Int[np.ndarray, " count"]
 
@@ -38,26 +37,11 @@ def fetch(stage: StageContext, rank: int, values: Array) -> np.ndarray:
     return np.split(stage.fetch(_on_all_ranks(stage, values)), stage.ranks)[rank]
 
 
-def put_rows(stage: StageContext, pool: Array, places: Index, rows: np.ndarray) -> Array:
-    """Writes rows into a pool that is one sequence with its pages in order. Place -1 is skipped."""
-    specs = _specs(stage, [pool])
-    by_row = specs and (PartitionSpec(None, *specs[0][2:]),)
-    values = from_host(stage, rows, by_row[0]) if by_row else rows
-    scatter = stage.programs.get(_compiled, _put_rows, stage, specs, by_row)
-    return scatter([pool], stage.replicated_args(np.int32(places)), [values])[0]
-
-
-def sharded_like(stage: StageContext, rank: int, array: Array, values: np.ndarray) -> Array:
+def sharded_like(stage: StageContext, rank: int, array: Any, values: np.ndarray) -> Array:
     """Copies slots or pages of `array` from the host, laid out as `take` gives them."""
     if not stage.mesh:
         return jnp.asarray(values)
     sharding = NamedSharding(stage.mesh.ranks[stage.index][rank], *_specs(stage, [array]))
-    return jax.make_array_from_callback(values.shape, sharding, values.__getitem__, dtype=values.dtype)
-
-
-def from_host(stage: StageContext, values: np.ndarray, spec: PartitionSpec) -> Array:
-    assert stage.devices
-    sharding = NamedSharding(stage.devices, spec)
     return jax.make_array_from_callback(values.shape, sharding, values.__getitem__, dtype=values.dtype)
 
 
@@ -97,19 +81,12 @@ def _zeros(shape: tuple[int, ...], dtype: Any, device: Any) -> Array:
     return jax.device_put(np.zeros(shape, dtype), device)
 
 
-def _take(stage: StageContext, arrays: list[Array], index: Array, _: None) -> list[Array]:
+def _take(arrays: list[Array], index: Array, _: None) -> list[Array]:
     return [array.at[index].get(mode="clip") for array in arrays]
 
 
-def _put(stage: StageContext, arrays: list[Array], index: Array, values: list[Array]) -> list[Array]:
+def _put(arrays: list[Array], index: Array, values: list[Array]) -> list[Array]:
     return [array.at[index].set(new, mode="drop") for array, new in zip(arrays, values, strict=True)]
-
-
-def _put_rows(stage: StageContext, pools: list[Array], places: Array, rows: list[Array]) -> list[Array]:
-    axes, (pool,) = LOGICAL_AXES["tokens"] if stage.mesh else (), pools
-    own, holder = jnp.divmod(places, collectives.size(axes))
-    page = jnp.where((places >= 0) & (holder == collectives.index(axes)), own // pool.shape[1], len(pool))
-    return [pool.at[page, own % pool.shape[1]].set(rows[0], mode="drop")]
 
 
 def _specs(stage: StageContext, arrays: Sequence[Any]) -> tuple[PartitionSpec, ...]:
@@ -119,10 +96,10 @@ def _specs(stage: StageContext, arrays: Sequence[Any]) -> tuple[PartitionSpec, .
 def _compiled(
     move: Callable[..., list[Array]], stage: StageContext, specs: tuple[PartitionSpec, ...], values: Any = ()
 ) -> Callable[..., list[Array]]:
-    own, donated = functools.partial(move, stage), () if move is _take else (0,)
+    own, donated = functools.partial(move), () if move is _take else (0,)  # a copy, freed with the model
     if not stage.devices:
         return jax.jit(own, donate_argnums=donated)
-    given = list(specs), PartitionSpec() if move is _put_rows else BY_RANK, list(values) or None
+    given = list(specs), BY_RANK, list(values) or None
     on_each = jax.shard_map(own, mesh=stage.devices, in_specs=given, out_specs=list(specs), check_vma=False)
     shardings = [NamedSharding(stage.devices, spec) for spec in specs]
     return jax.jit(on_each, donate_argnums=donated, out_shardings=shardings)

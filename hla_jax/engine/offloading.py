@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 import pallas_kernels as pk
@@ -19,7 +20,7 @@ from hla_jax.layers.host_calls import host_call
 from hla_jax.layers.mesh_batch import MeshBatch
 from hla_jax.layers.programs import LayerArguments, LayerResults
 from hla_jax.layers.weights import format_of
-from pallas_kernels.pages import as_stored
+from pallas_kernels.pages import array_of, as_stored
 
 
 class _OffloadingBatch(ForwardBatch):
@@ -31,11 +32,12 @@ class _OffloadingBatch(ForwardBatch):
         if not isinstance(pool, HotRows):
             return super().paged_attention(q, rows, pool, selected=selected, **options)
         request = AttendOverTiers(options["scale"], options["values"])
-        rows = self.all_heads(rows) if pool.split_by_head else rows
-        rows = as_stored(padded_to_pool(rows, pool), pool.pool.dtype)
-        result = jax.ShapeDtypeStruct((*q.shape[:2], request.values[1] - request.values[0]), jnp.float32)
-        (out,) = host_call(request, [result], q, rows, *([] if selected is None else [selected]))
-        return out.astype(q.dtype), pool
+        rows = array_of(as_stored(padded_to_pool(rows, pool), pool.dtype))
+        given = [self.all_tokens(x) for x in (rows, selected) if x is not None]
+        return self._over_tiers(request, q, given).astype(q.dtype), pool
+
+    def _over_tiers(self, request: AttendOverTiers, q: Array, given: list[Array]) -> Array:
+        return host_call(request, request.results(*q.shape[:2]), q, *given)[0]
 
     def routed_mlp(
         self, x: Array, stacks: Any, ids: Array, weights: Array, activation: pk.Activation
@@ -49,21 +51,30 @@ class _OffloadingBatch(ForwardBatch):
 
 
 class _OffloadingMeshBatch(_OffloadingBatch, MeshBatch):
-    pass
+    def _over_tiers(self, request: AttendOverTiers, q: Array, given: list[Array]) -> Array:
+        q = self.pages.gathered_queries(q)
+        return self.pages.merged(*host_call(request, request.results(*q.shape[:2]), q, *given))[0]
 
 
 class Offloader:
     def __init__(self, storage: Storage, streamer: ExpertStreamer | None) -> None:
-        self._storage, self._pager, self._streamer = storage, Pager(storage), streamer
+        self._storage, self._streamer = storage, streamer
+        self._pager = Pager(
+            storage.size.slots, bool(storage.tiers and storage.tiers.prefetch), storage.counts
+        )
 
     def dispatcher(self, sequences: pk.Sequences, rows: int) -> Dispatch:
         """Returns what runs the layers of a step. Its `sequences` and `rows` are those of all ranks."""
-        return functools.partial(
-            self.dispatch, HostBatchMetadata(sequences, rows, self._storage.size.page_size)
-        )
+        count = len(sequences.boundaries) - len(sequences.past)  # each rank has a further boundary
+        ranks = zip(*(np.split(field, count) for field in sequences), strict=True)
+        return functools.partial(self.dispatch, [HostBatchMetadata(pk.Sequences._make(x)) for x in ranks])
 
     def dispatch(
-        self, step: HostBatchMetadata, group: LayerGroup, arguments: LayerArguments, hooks: HookRunner | None
+        self,
+        steps: list[HostBatchMetadata],
+        group: LayerGroup,
+        arguments: LayerArguments,
+        hooks: HookRunner | None,
     ) -> LayerResults:
         """Runs a group of one layer."""
         (layer,), stage, storage = group.layers, group.program.stage, self._storage
@@ -75,14 +86,13 @@ class Offloader:
 
         def answer(request: Any, *arrays: Array) -> Any:
             if isinstance(request, AttendOverTiers):
-                return [self._pager.attend(layer, stage, step, request, *arrays)]
+                return self._pager.attend(layer, storage.tiered[layer], steps, request, *arrays)
             if self._streamer and request == SUM_EXPERTS:
-                return [self._streamer.sum_experts(group, len(step.position), *arrays)]
+                return [self._streamer.sum_experts(group, len(steps[0].position), *arrays)]
             assert hooks
             return hooks.answer(stage, group.number, request, *arrays)
 
-        carry, (cache,), recorded = group.program.cut(arguments, _offloading)(arguments, answer)
-        return carry, [storage.with_hot_pool(layer, cache)], recorded
+        return group.program.cut(arguments, _offloading)(arguments, answer)
 
 
 def _offloading(batch: ForwardBatch) -> ForwardBatch:

@@ -1,18 +1,21 @@
 """Attention over an offloaded KV cache: brings selected rows to the device, in as many passes as needed."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
+from hla_jax.cache.tiers.counts import TierCounts
 from hla_jax.cache.tiers.layer import Picks
-from hla_jax.engine.storage import Storage
-from hla_jax.layers.stage import PER_DEVICE, REPLICATED, StageContext
+from hla_jax.cache.tiers.shares import Share
+from hla_jax.engine.tiered_pool import TieredPool
+from hla_jax.layers.batch import ForwardBatch
+from pallas_kernels.pages import pool_of
 
 _DENSE_PICKS = 1024
 
@@ -23,8 +26,13 @@ class AttendOverTiers(NamedTuple):
     scale: float
     values: tuple[int, int]
 
+    def results(self, tokens: int, heads: int) -> "Partial":
+        """Returns the shapes of one device's answer."""
+        shapes = (tokens, heads, self.values[1] - self.values[0]), (tokens, heads)
+        return Partial._make(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
 
-class _Partial(NamedTuple):
+
+class Partial(NamedTuple):
     """Attention over some of the rows."""
 
     out: Float[Array, "tokens heads value"]
@@ -32,123 +40,163 @@ class _Partial(NamedTuple):
 
 
 class HostBatchMetadata:
-    """The sequence, position and cache row of each of a step's tokens, in NumPy."""
+    """The sequence and position of each token that one data-parallel rank has in a step, in NumPy."""
 
-    def __init__(self, sequences: pk.Sequences, rows: int, page_size: int) -> None:
+    def __init__(self, sequences: pk.Sequences) -> None:
         boundaries, self.past, slots, self._table = map(np.asarray, sequences)
-        lengths, self.rows, self._page_size = boundaries[1:] - boundaries[:-1], rows, page_size
+        lengths = boundaries[1:] - boundaries[:-1]
         self.present = np.flatnonzero(lengths)
         self.slots, self.last_rows = slots[self.present], boundaries[1:][self.present] - 1
         self.sequence = np.repeat(np.arange(len(lengths)), lengths)
         self.position = (self.past - boundaries[:-1])[self.sequence] + np.arange(len(self.sequence))
-        self.new = self.cache_rows(self.sequence, self.position[:, None], self.position)[:, 0]
+        self._new: dict[Share, tuple[np.ndarray, np.ndarray]] = {}
 
     def cache_rows(
-        self, sequence: Int[np.ndarray, " rows"], positions: Picks, last: Int[np.ndarray, " rows"]
+        self,
+        share: Share,
+        sequence: Int[np.ndarray, " rows"],
+        positions: Picks,
+        last: Int[np.ndarray, " rows"],
     ) -> Picks:
-        """Returns the cache rows at these positions, or -1 where a position is negative or past `last`."""
+        """Returns the rows at a share's positions, or -1 where a position is negative or past `last`."""
         real = (positions >= 0) & (positions <= last[:, None])
-        page, offset = np.divmod(positions * real, self._page_size)
-        return np.where(real, self._table[sequence[:, None], page] * self._page_size + offset, -1)
+        page, offset = share.place(positions * real)
+        return np.where(real, self._table[sequence[:, None], page] * share.page_rows + offset, -1)
+
+    def new_rows(self, share: Share) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
+        """Returns which of the step's tokens the share stores, and in which of its rows."""
+        if share not in self._new:
+            own = self.position[tokens := np.flatnonzero(self.position % share.stripes == share.stripe)]
+            self._new[share] = tokens, self.cache_rows(share, self.sequence[tokens], own[:, None], own)[:, 0]
+        return self._new[share]
 
 
 class Pager:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self._latest: dict[int, Picks] = {}  # by layer and slot, what the latest token selected
-        self._buffers: dict[tuple[StageContext, int], pk.Sequences] = {}
+    """Gives each of this process's devices attention over its own rows. The layer merges the results."""
+
+    def __init__(self, slots: int, prefetch: bool, counts: TierCounts) -> None:
+        self._slots, self._prefetches, self._counts = slots, prefetch, counts
+        self._latest: dict[tuple[int, int], Picks] = {}  # by rank, layer and slot: the last token's selection
+        self._buffers: dict[Any, pk.Sequences] = {}
 
     def attend(
         self,
         layer: int,
-        stage: StageContext,
-        step: HostBatchMetadata,
+        pool: TieredPool,
+        steps: list[HostBatchMetadata],
         request: AttendOverTiers,
         q: Array,
         new_rows: Array,
         selection: Array | None = None,
-    ) -> Array:
-        """Stores the step's rows, and returns the layer's attention. `selection` need not be computed yet."""
-        storage, tiered, result = self._storage, self._storage.tiered[layer], None
-        if selection is not None and storage.tiers and storage.tiers.prefetch:
-            self._prefetch(layer, step, selection)
-        tiered.write(step.new, stage.fetch_rows(new_rows)[: len(step.new)], hot=True)
-        one_pass = stage.programs.jit(_one_pass, static=3)
-        for wanted in self._wanted(layer, None if selection is None else stage.fetch_rows(selection), step):
-            for places in tiered.passes(wanted):
-                with storage.counts.timing(storage.counts.device):
-                    storage.upload_pending(layer)
-                picks, pool = np.full((step.rows, places.shape[1]), -1, np.int32), storage.hot_pool(layer)
-                picks[: len(places)] = places
-                static = stage, request, getattr(pool.sharding, "spec", None)
-                selected = stage.put_rows(picks) if stage.mesh else picks
-                arrays = q, pool, selected, self._buffer(stage, step.rows)
-                result = one_pass(*static, *arrays, result)
-        if not len(step.new):  # a warm-up, which must also compile a later pass
-            one_pass(*static, *arrays, result)
-        assert result
-        return result.out
+    ) -> Partial:
+        """Stores the rows of each rank's step, and attends to the cache. Nothing need be computed yet.
 
-    def _wanted(self, layer: int, selection: Picks | None, step: HostBatchMetadata) -> Iterator[Picks]:
-        if selection is None:
-            width = min(_DENSE_PICKS, self._buffer_rows)
-            for start in range(0, step.position.max(initial=0) + 1, width):
-                positions = start + np.arange(width, dtype=np.int32)[None]
-                yield step.cache_rows(step.sequence, positions, step.position)
-            return
-        if layer not in self._latest:
-            self._latest[layer] = np.full((self._storage.size.slots, selection.shape[1]), -1, np.int32)
-        self._latest[layer][step.slots] = selection[step.last_rows]
-        yield step.cache_rows(step.sequence, selection[: len(step.new)], step.position)
-
-    def _prefetch(self, layer: int, step: HostBatchMetadata, selection: Any) -> None:
-        """Fetches likely rows while the device runs earlier layers. A wrong guess costs only time.
-
-        It guesses what the last step selected here, the token after each, and what the last sparse layer did.
+        On a mesh, each device gives all the tokens of its rank, and the heads that read its rows.
         """
-        guesses, counts = [], self._storage.counts
-        if layer in self._latest:
-            guesses += [latest := self._latest[layer][step.slots], np.where(latest < 0, -1, latest + 1)]
-        if earlier := [each for each in self._latest if each < layer]:
-            guesses.append(self._latest[max(earlier)][step.slots])
-        if guesses:
-            counts.in_background = not selection.is_ready()
-            with counts.timing(counts.device):
-                positions = np.concatenate(guesses, axis=1)
-                rows = step.cache_rows(step.present, positions, step.past[step.present] - 1)
-                self._storage.tiered[layer].prefetch(rows.ravel())
-                self._storage.upload_pending(layer)
-            counts.in_background = False
+        like = request.results(*q.sharding.shard_shape(q.shape)[:2])
+        if not pool.shares:
+            return Partial._make(pool.local.on_stage(None, shape) for shape in like)
+        if selection is not None and self._prefetches:
+            self._prefetch(layer, pool, steps, selection)
+        for share, tiered in pool.shares.items():
+            tokens, rows = steps[share.rank].new_rows(share)
+            by_head = [pool.local.fetch(new_rows, device)[tokens] for device in share.devices]
+            tiered.write(rows, np.concatenate(by_head, axis=1), hot=True)
 
-    @property
-    def _buffer_rows(self) -> int:
-        return (self._storage.size.hot_pages or 0) * self._storage.size.page_size
+        local, rows, result = pool.local, like.out.shape[0], None
+        q, sequences = local.view(q), self._as_one_sequence(pool, rows)
+        one_pass = local.jit(_one_pass, local.stage.backend, local.stage.dtype, pool.dtype, request)
+        for picks in self._passes(layer, pool, steps, selection, rows):
+            with self._counts.timing(self._counts.device):
+                pool.upload_pending()
+            result = one_pass(q, pool.buffer, selected := local.put(picks), sequences, result)
+        if not any(len(step.position) for step in steps):  # a warm-up, which must also compile a later pass
+            one_pass(q, pool.buffer, selected, sequences, result)
+        assert result
+        return Partial._make(map(local.on_stage, result, like))
 
-    def _buffer(self, stage: StageContext, rows: int) -> pk.Sequences:
-        """Describes the device's buffer as one sequence, all of which every token may attend to."""
-        if (stage, rows) not in self._buffers:
-            page_size = self._storage.size.page_size
-            pages = np.arange(self._buffer_rows // page_size + rows // page_size + 2)
-            fields = [0, rows], [self._buffer_rows], [0], [pages % (self._buffer_rows // page_size)]
-            self._buffers[stage, rows] = stage.put(pk.Sequences._make(np.array(x, np.int32) for x in fields))
-        return self._buffers[stage, rows]
+    def _passes(
+        self, layer: int, pool: TieredPool, steps: list[HostBatchMetadata], selection: Array | None, rows: int
+    ) -> Iterator[Int[np.ndarray, "devices rows picks"]]:
+        """Yields each device's picks from its buffer, for as long as any has rows left to load."""
+        if selection is None:
+            width = min(_DENSE_PICKS, pool.buffer_rows)
+            wanted = {share: _all_rows(share, steps[share.rank], width) for share in pool.shares}
+        else:
+            width, wanted = selection.shape[1], {}
+            for rank, device in {share.rank: share.devices[0] for share in pool.shares}.items():
+                step, positions = steps[rank], pool.local.fetch(selection, device)
+                if (rank, layer) not in self._latest:
+                    self._latest[rank, layer] = np.full((self._slots, width), -1, np.int32)
+                self._latest[rank, layer][step.slots] = positions[step.last_rows]
+                for share in (each for each in pool.shares if each.rank == rank):
+                    own = share.own_picks(positions[: len(step.position)])
+                    wanted[share] = iter([step.cache_rows(share, step.sequence, own, step.position)])
+        loads = [itertools.chain.from_iterable(map(pool.shares[x].passes, wanted[x])) for x in wanted]
+        for load in itertools.zip_longest(*loads):
+            picks = np.full((pool.local.count, rows, width), -1, np.int32)
+            for share, places in zip(wanted, load, strict=True):
+                for device in () if places is None else share.devices:
+                    picks[device, : len(places), : places.shape[1]] = places
+            yield picks
+
+    def _prefetch(self, layer: int, pool: TieredPool, steps: list[HostBatchMetadata], selection: Any) -> None:
+        """Fetches likely rows while the device runs earlier layers. A wrong guess costs only time."""
+        counts = self._counts
+        counts.in_background = not selection.is_ready()
+        with counts.timing(counts.device):
+            for share, tiered in pool.shares.items():
+                if guesses := self._guesses(layer, share.rank, (step := steps[share.rank]).slots):
+                    own = share.own_picks(np.concatenate(guesses, axis=1))
+                    tiered.prefetch(
+                        step.cache_rows(share, step.present, own, step.past[step.present] - 1).ravel()
+                    )
+            pool.upload_pending()
+        counts.in_background = False
+
+    def _guesses(self, layer: int, rank: int, slots: Int[np.ndarray, " sequences"]) -> list[Picks]:
+        """Returns the last step's selection here, the token after each, and the last sparse layer's."""
+        guesses = []
+        if (rank, layer) in self._latest:
+            guesses += [latest := self._latest[rank, layer][slots], np.where(latest < 0, -1, latest + 1)]
+        if earlier := [each for each in self._latest if (rank, 0) <= each < (rank, layer)]:
+            guesses.append(self._latest[max(earlier)][slots])
+        return guesses
+
+    def _as_one_sequence(self, pool: TieredPool, rows: int) -> pk.Sequences:
+        """Describes a device's buffer as one sequence, all of which every token may attend to."""
+        local, (hot_pages, page_rows, *_) = pool.local, pool.shard.shape
+        if (key := (local.stage.index, page_rows, rows)) not in self._buffers:
+            pages = np.arange(hot_pages + rows // page_rows + 2) % hot_pages
+            fields = [0, rows], [pool.buffer_rows], [0], [pages]
+            each = (local.put(np.array([field] * local.count, np.int32)) for field in fields)
+            self._buffers[key] = pk.Sequences._make(map(jnp.asarray, each))
+        return self._buffers[key]
+
+
+def _all_rows(share: Share, step: HostBatchMetadata, width: int) -> Iterator[Picks]:
+    """Yields the rows that dense attention reads, `width` for each token at a time."""
+    for start in range(0, step.position.max(initial=0) // share.stripes + 1, width):
+        positions = (start + np.arange(width, dtype=np.int32)[None]) * share.stripes + share.stripe
+        yield step.cache_rows(share, step.sequence, positions, step.position)
 
 
 def _one_pass(
-    stage: StageContext, request: AttendOverTiers, pool_spec: PartitionSpec, *arrays: Any
-) -> _Partial:
-    """Attends to the picked rows of the hot pool, and merges that with the earlier passes."""
-
-    def on_device(
-        q: Array, pool: Array, picks: Array, buffer: pk.Sequences, earlier: _Partial | None
-    ) -> _Partial:
-        batch = stage.batch(buffer, len(q))
-        out, log_total = batch.partial_attention(q, pool, selected=picks, **request._asdict())
-        if earlier is None:
-            return _Partial(out.astype(jnp.float32), log_total)
-        gap = log_total - earlier.log_denominator
-        merged = jax.nn.sigmoid(gap)[..., None] * out + jax.nn.sigmoid(-gap)[..., None] * earlier.out
-        return _Partial(merged, jnp.logaddexp(log_total, earlier.log_denominator))
-
-    in_specs = PER_DEVICE, pool_spec, PER_DEVICE, REPLICATED, PER_DEVICE
-    return stage.shard_map(on_device, in_specs, PER_DEVICE)(*arrays)
+    backend: str,
+    dtype: str,
+    pool_dtype: Any,
+    request: AttendOverTiers,
+    q: Array,
+    buffer: Array,
+    picks: Array,
+    sequences: pk.Sequences,
+    earlier: Partial | None,
+) -> Partial:
+    """Attends to the picked rows of a device's buffer, and merges that with the earlier passes."""
+    batch, pool = ForwardBatch(sequences, backend, dtype), pool_of(buffer, pool_dtype)
+    out, log_total = batch.partial_attention(q, pool, selected=picks, **request._asdict())
+    if earlier is None:
+        return Partial(out.astype(jnp.float32), log_total)
+    gap = log_total - earlier.log_denominator
+    merged = jax.nn.sigmoid(gap)[..., None] * out + jax.nn.sigmoid(-gap)[..., None] * earlier.out
+    return Partial(merged, jnp.logaddexp(log_total, earlier.log_denominator))

@@ -1,5 +1,6 @@
 """Compares runs that use the cache's features with runs that do not."""
 
+import jax
 import numpy as np
 
 from support.checkpoints import editing_json, within
@@ -19,6 +20,15 @@ def assert_as_cold(completions, prompts, cold, images=()):
     expected = cold.generate(prompts, images, **REPLY)
     assert not any(each.cached_tokens for each in expected)
     assert_same_completions(completions, expected)
+
+
+def poisoned(llm):
+    """Fills all of the cache that is on the devices with NaN, and returns its `Storage`."""
+    storage = llm.engine._core.runner.storage
+    storage.caches = jax.tree.map(lambda x: x * np.nan if isinstance(x, jax.Array) else x, storage.caches)
+    for pool in storage.tiered.values():
+        pool.buffer = jax.tree.map(lambda x: x * np.nan, pool.buffer)
+    return storage
 
 
 def noise_image(seed):

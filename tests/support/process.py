@@ -1,4 +1,4 @@
-"""One of several processes with two CPU devices each, joined on loopback. Run it as a program."""
+"""One of several processes with CPU devices of its own, joined on loopback. Run it as a program."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ HEARTBEAT_SECONDS = 10
 
 
 @contextlib.contextmanager
-def two_processes(program, joined=True):
+def two_processes(program, joined=True, devices=2):
     """Unless they are `joined`, the program must do that, with `address` and `number`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -28,7 +28,15 @@ def two_processes(program, joined=True):
     }
     processes = [
         subprocess.Popen(
-            [sys.executable, "-m", "support.process", f"127.0.0.1:{port}", str(number), program],
+            [
+                sys.executable,
+                "-m",
+                "support.process",
+                f"127.0.0.1:{port}",
+                str(number),
+                str(devices),
+                program,
+            ],
             text=True,
             **options,
         )
@@ -60,6 +68,6 @@ def report(**facts):
 if __name__ == "__main__":
     # Gloo would otherwise listen on whatever the host's name resolves to.
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", int(sys.argv[3]))
     address, number = sys.argv[1], int(sys.argv[2])
-    exec(sys.argv[3])
+    exec(sys.argv[4])

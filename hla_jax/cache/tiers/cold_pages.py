@@ -12,6 +12,7 @@ from hla_jax.cache.tiers.counts import TierCounts
 from hla_jax.cache.tiers.disk_pages import DiskPages
 from hla_jax.cache.tiers.residency import Items, Residency, distinct
 from hla_jax.errors import HlaError
+from pallas_kernels.scaled_rows import ScaledDtype
 
 Rows = Shaped[np.ndarray, "rows *row"]
 
@@ -25,12 +26,20 @@ class Tiers:
     cold_rank: int | None
 
 
+def stored_layout(shape: tuple[int, ...], dtype: Any) -> tuple[tuple[int, ...], Any]:
+    """Returns the shape and dtype of the array that holds a pool's values, with their scales if any."""
+    if isinstance(dtype, ScaledDtype):
+        return (*shape[:-1], dtype.row_bytes), dtype.codes
+    return shape, dtype
+
+
 class ColdPages:
     """Stores rows by number: the page's number times the page size, plus the offset in the page."""
 
     def __init__(
         self, pages: int, shape: tuple[int, ...], dtype: Any, tiers: Tiers, counts: TierCounts
     ) -> None:
+        shape, dtype = stored_layout(shape, dtype)
         self._frames = np.empty((min(pages, tiers.host_pages), *shape), dtype)
         self._page_size, self._counts = shape[0], counts
         self._disk = DiskPages(tiers.disk_dir, pages) if tiers.disk_dir and pages > tiers.host_pages else None

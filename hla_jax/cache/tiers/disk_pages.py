@@ -23,6 +23,11 @@ class LostPages(Exception):
         self.error = error
 
 
+def file_name(own: str) -> str:
+    """Names a file that `prepared_folder` removes if it is left behind."""
+    return _START + own + _END
+
+
 def prepared_folder(path: str | os.PathLike[str]) -> Path:
     """Creates the folder, checks that it is writable, and removes the files of killed engines."""
     folder = expanded(path).absolute()
@@ -32,7 +37,7 @@ def prepared_folder(path: str | os.PathLike[str]) -> Path:
     except (OSError, ValueError) as cause:
         reason = getattr(cause, "strerror", cause)
         raise ConfigError(f"disk_dir {folder} cannot be written: {reason}") from None
-    for file in folder.glob(f"{_START}*{_END}"):
+    for file in folder.glob(file_name("*")):
         with contextlib.suppress(OSError), file.open("rb") as opened:
             _lock(opened.fileno())
             file.unlink()

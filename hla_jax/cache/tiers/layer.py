@@ -1,4 +1,4 @@
-"""One layer's KV cache across all tiers. It decides which rows move, and `Storage` uploads them."""
+"""One share of a layer's KV cache in all tiers. It decides which rows move, and `TieredPool` uploads them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from hla_jax.cache.size import CacheSize
 from hla_jax.cache.tiers.cold_pages import ColdPages, Rows, Tiers
 from hla_jax.cache.tiers.counts import TierCounts
 from hla_jax.cache.tiers.low_rank import LowRankPages
@@ -17,14 +16,13 @@ Picks = Int[np.ndarray, "tokens picks"]
 
 class TieredLayer:
     def __init__(
-        self, size: CacheSize, row: tuple[int, ...], dtype: Any, tiers: Tiers, counts: TierCounts
+        self, pages: int, hot_pages: int, shape: tuple[int, ...], dtype: Any, tiers: Tiers, counts: TierCounts
     ) -> None:
-        assert size.hot_pages
+        """`shape` is that of the share's part of a page."""
         store = LowRankPages if tiers.cold_rank else ColdPages
-        self.cold = store(size.pages, (size.page_size, *row), dtype, tiers, counts)
-        capacity = size.hot_pages * size.page_size
-        self._hot = Residency(capacity, size.pages, size.page_size, tiers.by_importance)
-        self._page_size, self._counts = size.page_size, counts
+        self.cold = store(pages, shape, dtype, tiers, counts)
+        self._hot = Residency(hot_pages * shape[0], pages, shape[0], tiers.by_importance)
+        self._page_size, self._counts = shape[0], counts
         self._pending: list[tuple[Items, Items, Rows]] = []
 
     def write(self, rows: Items, values: Rows, hot: bool = False) -> None:

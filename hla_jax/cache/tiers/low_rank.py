@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from hla_jax.cache.tiers.cold_pages import ColdPages, Rows, Tiers
+from hla_jax.cache.tiers.cold_pages import ColdPages, Rows, Tiers, stored_layout
 from hla_jax.cache.tiers.counts import TierCounts
 from hla_jax.cache.tiers.residency import Items
-from pallas_kernels.pages import as_stored, in_float32
+from pallas_kernels.pages import array_of, as_stored, in_float32, pool_of
 
 _ROWS_AT_ONCE = 1024
 
@@ -18,8 +18,9 @@ def factor_dtype(pool_dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if pool_dtype == jnp.float32 else jnp.bfloat16)
 
 
-def factor_bytes(page_shape: tuple[int, ...], pool_dtype: Any, rank: int) -> int:
-    return rank * (page_shape[0] + math.prod(page_shape[1:])) * factor_dtype(pool_dtype).itemsize
+def factor_bytes(page_shape: tuple[int, ...], pool_dtype: Any) -> int:
+    """Returns the bytes that each unit of rank takes, for a page with values of this shape."""
+    return (page_shape[0] + math.prod(page_shape[1:])) * factor_dtype(pool_dtype).itemsize
 
 
 class LowRankPages:
@@ -29,7 +30,8 @@ class LowRankPages:
         self, pages: int, shape: tuple[int, ...], dtype: Any, tiers: Tiers, counts: TierCounts
     ) -> None:
         assert tiers.cold_rank
-        self._shape, self._dtype, self._rank = shape, dtype, tiers.cold_rank
+        self._values, self._pool_dtype, self._rank = shape, dtype, tiers.cold_rank
+        self._shape, self._dtype = stored_layout(shape, dtype)
         both = 1, self._rank, shape[0] + math.prod(shape[1:])
         self._factors = ColdPages(pages, both, factor_dtype(dtype), tiers, counts)
         self._unfinished: dict[int, np.ndarray] = {}
@@ -44,7 +46,7 @@ class LowRankPages:
         for some in (others[start : start + _ROWS_AT_ONCE] for start in range(0, len(others), _ROWS_AT_ONCE)):
             factors = self._factors.read(pages[some]).astype(np.float32, copy=False)
             product = factors[np.arange(len(some)), :, offsets[some]][:, None] @ factors[..., size:]
-            out[some] = as_stored(product, self._dtype).reshape(-1, *self._shape[1:])
+            out[some] = array_of(as_stored(product.reshape(-1, *self._values[1:]), self._pool_dtype))
         return out
 
     def write(self, rows: Items, values: Rows) -> None:
@@ -64,7 +66,7 @@ class LowRankPages:
         self._factors.note_selected(rows // self._shape[0])
 
     def _factored(self, page: np.ndarray) -> np.ndarray:
-        matrix = in_float32(page).reshape(len(page), -1)
+        matrix = in_float32(pool_of(page, self._pool_dtype)).reshape(len(page), -1)
         finite = np.nan_to_num(matrix, nan=0, posinf=0, neginf=0).astype(np.float64)
         left = np.linalg.eigh(finite @ finite.T)[1][:, -self._rank :].T
-        return np.concatenate([left, left @ matrix], axis=1).astype(factor_dtype(self._dtype))
+        return np.concatenate([left, left @ matrix], axis=1).astype(factor_dtype(self._pool_dtype))

@@ -85,7 +85,7 @@ class Residency:
             if self._by_importance:
                 staleness /= 1 + self._selections.ravel()[self._items]
                 staleness /= 1 + np.log1p(self._page_selections[self._items // self._per_page])
-            # Stable, so that every process of a mesh chooses alike.
+            # Stable, so that ties leave in the same order on every machine.
             evicted = np.argsort(-staleness, kind="stable")[: count + self.capacity // _RANKED_AHEAD]
             self._ranked = self._now
         self._eviction_queue = evicted[count:]

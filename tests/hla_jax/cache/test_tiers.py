@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 
@@ -12,7 +11,7 @@ import hla_jax
 from hla_jax.cache.tiers.residency import Residency
 from hla_jax.engine.compile_count import CompilationCounter
 
-from support.caching import REPLY, TIERS, assert_as_cold
+from support.caching import REPLY, TIERS, assert_as_cold, poisoned
 from support.checkpoints import load_small, random_ids, within
 
 IDS = random_ids(0, 480)
@@ -26,9 +25,7 @@ def on_disk(demo_folder, tmp_path):
 @pytest.mark.parametrize("settings", [{}, {"eviction": "lru", "prefetch": False}])
 def test_a_tenth_on_the_device_gives_the_resident_logits(demo_folder, cold, settings):
     llm = load_small(demo_folder, **TIERS, **settings)
-    storage = llm.engine._core.runner.storage
-    storage.caches = jax.tree.map(lambda array: array * np.nan, storage.caches)
-    assert storage.caches[3].latents.pool.shape[:2] == (3, 16)
+    assert poisoned(llm).tiered[3].buffer.shape[:2] == (3, 16)
     within(llm.logits(IDS), cold.logits(IDS), 1e-4)
     assert_as_cold([llm.generate(IDS, **REPLY)], [IDS], cold)
     device, host, disk = llm.stats.tiers.values()
