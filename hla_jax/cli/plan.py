@@ -21,8 +21,14 @@ def plan(
     ] = None,
     batch: Annotated[int, typer.Option(help="Sequences at once.")] = 1,
     mesh: Annotated[str | None, typer.Option(help="The mesh to plan. By default, the best few.")] = None,
+    prefill_mesh: Annotated[
+        str | None, typer.Option(help="A mesh of further chips for prefill, or auto. --chips counts both.")
+    ] = None,
     dtype: Dtype = "auto",
     quantization: Quantization = None,
+    cache_bits: Annotated[int | None, typer.Option(help="8 plans an 8-bit KV cache.")] = None,
+    headroom: Annotated[float, typer.Option(help="The share of each chip's memory to keep free.")] = 0.1,
+    redundant_experts: Annotated[int, typer.Option(help="Spare places for hot experts on each device.")] = 0,
     step_tokens: Annotated[
         int, typer.Option(help="The most tokens in a step.")
     ] = hla_jax.EngineConfig.step_tokens,
@@ -43,9 +49,13 @@ def plan(
         step_tokens=step_tokens,
         compile=compile,
         quantization=quantization,
+        prefill_mesh=prefill_mesh,
+        cache_bits=cache_bits,
+        headroom=headroom,
+        redundant_experts=redundant_experts,
     )
     show_report(result, as_json)
     if plot:
         result.plot(plot)
-    if not result.fits or (result.compiled and result.compiled.total_bytes > result.chip.memory):
+    if not result.fits or (result.compiled and result.compiled.total_bytes > result.usable_bytes):
         raise typer.Exit(1)

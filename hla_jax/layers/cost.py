@@ -12,24 +12,36 @@ FLOAT_BYTES = 4
 
 @dataclass(frozen=True)
 class StepShape:
-    """The sizes of one step on a mesh."""
+    """The sizes of one data-parallel rank's step on a mesh."""
 
     degrees: Degrees
     tokens: int
     sequences: int
     split: bool
-    """Whether the devices share out the step's tokens."""
+    """Whether the rank's devices share out the step's tokens."""
     cache_tokens: int
+    page_axis: str = "tokens"
+    """The logical axis that splits the rows of a page."""
 
     @property
     def page_shards(self) -> int:
         """The number of devices over which a sequence's pages are spread."""
-        return self.degrees.parts("tokens")
+        return self.degrees.parts(self.page_axis)
+
+    @property
+    def token_shards(self) -> int:
+        """The number of devices that have the same heads. In a split step they have different tokens."""
+        return self.degrees.rank_devices // self.degrees.attn_tp
+
+    @property
+    def head_gathers(self) -> int:
+        """The number of shards of heads whose queries a device attends for, since they share its rows."""
+        return self.page_shards // self.token_shards
 
     @property
     def rows(self) -> int:
         """The number of tokens on each device."""
-        return self.tokens // self.page_shards if self.split else self.tokens
+        return self.tokens // self.token_shards if self.split else self.tokens
 
 
 class Work(NamedTuple):
@@ -46,7 +58,7 @@ class Work(NamedTuple):
 class MixerCost:
     """A mixer's work and memory beyond its weights and cache, which the planner counts by itself.
 
-    `itemsize` is the size of an activation in bytes.
+    `itemsize` is the size in bytes of an activation, and in `on_device` that of a cached value.
     """
 
     def __init__(self, config: Any) -> None:
@@ -58,7 +70,7 @@ class MixerCost:
 
     def on_device(self, step: StepShape, work: Work, itemsize: int) -> tuple[Any, Any]:
         """Returns one device's multiply-adds for each token, and its bytes read for each sequence."""
-        devices = step.degrees.parts("experts")
+        devices = step.degrees.rank_devices
         return work.mixing / devices, itemsize * work.read / devices
 
     def bytes_sent(self, step: StepShape, itemsize: int) -> float:
@@ -77,5 +89,8 @@ def ring_share(devices: int) -> float:
 
 def attention_bytes_sent(step: StepShape, heads: int, key: int, value: int, itemsize: int) -> float:
     """Queries go to every holder of pages, and the partial results come back."""
-    per_head = key * itemsize + value * FLOAT_BYTES if step.split else 2 * value * FLOAT_BYTES
-    return ring_share(step.page_shards) * step.tokens * (heads // step.degrees.attn_tp) * per_head
+    queries, partials = key * itemsize, value * FLOAT_BYTES
+    over_tokens = ring_share(step.token_shards) * (queries + partials if step.split else 2 * partials)
+    over_heads = (step.head_gathers - 1) * (queries + partials)
+    log_totals = (step.page_shards - 1) * step.head_gathers * FLOAT_BYTES
+    return step.tokens * (heads // step.degrees.attn_tp) * (over_tokens + over_heads + log_totals)

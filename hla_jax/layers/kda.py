@@ -107,23 +107,40 @@ class Kda(Mixer):
             return Work(3 * state, state)
 
         def on_device(self, step: StepShape, work: Work, itemsize: int) -> tuple[Any, Any]:
-            # A step that is split over devices runs the recurrence twice. The state is read and written.
-            share = 2 / step.page_shards if step.split and step.page_shards > 1 else 1
-            return (
-                share * work.mixing / step.degrees.attn_tp,
-                2 * FLOAT_BYTES * work.read / step.degrees.attn_tp,
-            )
+            # The scan runs the recurrence twice. The state is read and written.
+            own = self._own_heads(step) / self.config.heads
+            share = 2 / step.degrees.rank_devices if self._scans(step) else own
+            return share * work.mixing, 2 * FLOAT_BYTES * own * work.read
 
         def bytes_sent(self, step: StepShape, itemsize: int) -> float:
-            states = 2 * (step.page_shards - 2).bit_length() + 1 + 2 * ring_share(step.page_shards)
-            return step.split * states * self._state_bytes(step)
+            config, shards = self.config, step.token_shards
+            if self._scans(step):
+                return (2 * (shards - 2).bit_length() + 1 + 3 * ring_share(shards)) * self._state_bytes(step)
+            per_head = config.value_width * itemsize  # the output
+            if step.split:  # the inputs go to the state too
+                keys = 2 * config.key_width * config.key_heads / config.heads
+                gates = 1 + (1 if config.decay_per_head else config.key_width)
+                per_head += (keys + 2 * config.value_width) * itemsize + gates * FLOAT_BYTES
+            return (shards - 1) * step.rows * self._own_heads(step) * per_head
 
         def working_bytes(self, step: StepShape, backend: str, itemsize: int) -> float:
-            channels = step.rows * (self.config.heads // step.degrees.attn_tp) * self.config.value_width
-            fused = backend != "tpu" and not (step.page_shards > 1 and step.split)
+            heads, scans = self.config.heads // step.degrees.attn_tp, self._scans(step)
+            channels = step.rows * heads * self.config.value_width
+            fused = backend != "tpu" and not scans
             between = 0 if fused and backend != "gpu" else 7 * itemsize if fused else 14 * FLOAT_BYTES
-            states = 0 if fused else 3 * step.sequences * self._state_bytes(step)
-            return channels * (5 * itemsize + FLOAT_BYTES + between) + states
+            moved = step.split and step.token_shards > 1 and not scans
+            own = 1 if scans else self._own_heads(step) / heads
+            states = 0 if fused else 3 * step.sequences * own * self._state_bytes(step)
+            return channels * ((1 + moved) * (5 * itemsize + FLOAT_BYTES) + between) + states
+
+        def _scans(self, step: StepShape) -> bool:
+            return step.split and step.token_shards > 1 and step.sequences == 1
+
+        def _own_heads(self, step: StepShape) -> int:
+            """Counts the heads whose state a device holds, with padding."""
+            config = self.config
+            return -(-config.key_heads // step.degrees.rank_devices) * (config.heads // config.key_heads)
 
         def _state_bytes(self, step: StepShape) -> int:
+            """Counts the state of one sequence's heads along `attn_tp`, which the scan sends whole."""
             return math.prod(self.config.state_shape) // step.degrees.attn_tp * FLOAT_BYTES

@@ -129,33 +129,29 @@ class LatentAttention(Mixer):
             )
 
         def on_device(self, step: StepShape, work: Work, itemsize: int) -> tuple[Any, Any]:
-            devices = step.degrees.parts("experts")
+            devices = step.degrees.rank_devices
             products = work.mixing / devices + work.scoring / (devices if step.split else step.page_shards)
-            return products, itemsize * (
-                work.read + work.scanned
-            ) / step.page_shards  # all heads read the latents
+            return products, itemsize * (work.read + work.scanned) / step.page_shards
 
         def bytes_sent(self, step: StepShape, itemsize: int) -> float:
-            config, rank, selecting = self.config, self.config.latent_rank, 0
+            config, rank, shards = self.config, self.config.latent_rank, step.page_shards
+            row = rank + config.shared_key_width
+            gathered, merged = row * itemsize, 0.0  # for each token, among token shards and among page shards
             if indexer := config.indexer:
-                candidates = 8 * indexer.top_k // indexer.tokens_per_key
-                asked = indexer.heads * indexer.head_width * itemsize + indexer.top_k * FLOAT_BYTES
-                selecting = (
-                    asked + candidates // step.degrees.attn_tp
-                    if step.split
-                    else candidates * step.page_shards
-                )
-            attending = attention_bytes_sent(
-                step, config.heads, rank + config.shared_key_width, rank, itemsize
-            )
-            return attending + ring_share(step.page_shards) * step.tokens * selecting
+                gathered += indexer.heads * indexer.head_width * itemsize + indexer.top_k * FLOAT_BYTES
+                picks = FLOAT_BYTES * indexer.top_k / indexer.tokens_per_key
+                # A candidate is a score and a position. The best are then gathered.
+                merged = picks * (2 * shards if step.tokens % shards else 2 + step.rows / step.tokens)
+                merged *= shards / step.degrees.rank_devices if step.split else 1
+            per_token = step.split * ring_share(step.token_shards) * gathered + ring_share(shards) * merged
+            return attention_bytes_sent(step, config.heads, row, rank, itemsize) + step.tokens * per_token
 
         def working_bytes(self, step: StepShape, backend: str, itemsize: int) -> float:
-            config, rank, spread = self.config, self.config.latent_rank, step.page_shards > 1
-            per_head = (2 * rank + config.shared_key_width) * itemsize + spread * rank * FLOAT_BYTES
-            attending = step.tokens * (config.heads // step.degrees.attn_tp) * per_head
+            config, rank, shards = self.config, self.config.latent_rank, step.page_shards
+            per_head = (2 * rank + config.shared_key_width) * itemsize + (shards > 1) * rank * FLOAT_BYTES
+            attending = step.tokens * (config.heads // step.degrees.attn_tp) * step.head_gathers * per_head
             if not config.indexer:
                 return attending
-            candidates = step.tokens * config.indexer.top_k * (1 if step.split else step.page_shards)
-            scores = min(_SCORES_HELD.get(backend, 0), step.tokens * step.cache_tokens / step.page_shards)
-            return attending + (candidates * (4 if spread else 1) + scores) * FLOAT_BYTES
+            candidates = step.tokens * config.indexer.top_k * (shards if step.tokens % shards else 1)
+            scores = min(_SCORES_HELD.get(backend, 0), step.tokens * step.cache_tokens / shards)
+            return attending + (candidates * (4 if shards > 1 else 1) + scores) * FLOAT_BYTES

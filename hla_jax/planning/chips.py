@@ -35,6 +35,14 @@ class Chip:
     devices: int = 1  # JAX devices per chip
     backend: str = "xla"
 
+    def usable(self, headroom: float) -> int:
+        """Returns the bytes that a plan may fill, if the share `headroom` is to stay free."""
+        return int(self.memory) - round(self.memory * headroom)
+
+    def rate_among(self, chips: int) -> float:
+        """Returns the rate at which a chip sends to others, in a group of this many."""
+        return self.link if chips <= self.linked_chips else self.network
+
     @property
     def counts(self) -> list[int]:
         """The usual numbers of these chips in a system."""

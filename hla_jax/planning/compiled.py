@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from hla_jax.checkpoint.declaration import Declaration
+from hla_jax.engine.options import EngineConfig
 from hla_jax.errors import HlaError
 from hla_jax.memory import format_bytes
 from hla_jax.planning import topologies
@@ -61,15 +62,23 @@ class Compiled:
 
 
 def in_subprocess(
-    declaration: Declaration, chip: Chip, mesh: str | None, dtype: str, work: Workload
+    declaration: Declaration,
+    chip: Chip,
+    prefill: Degrees,
+    decode: Degrees,
+    dtype: str,
+    engine: EngineConfig,
+    work: Workload,
 ) -> Compiled:
-    """Compiles in a subprocess, since the settings for absent chips would hide the real ones here."""
-    devices = Degrees.parse(mesh or "tp=1").devices
-    topologies.require_compiler(chip, devices)
+    """Compiles each step for its mesh, in a subprocess: settings for absent chips would hide real ones."""
+    for degrees in prefill, decode:
+        topologies.require_compiler(chip, degrees.devices)
     done = subprocess.run(
         [sys.executable, "-P", "-m", "hla_jax.planning.compiling"],
-        input=json.dumps([declaration, vars(chip), mesh or "tp=1", dtype, vars(work)]),
-        env=os.environ | topologies.environment(chip, devices),
+        input=json.dumps(
+            [declaration, vars(chip), str(prefill), str(decode), dtype, vars(engine), vars(work)]
+        ),
+        env=os.environ | topologies.environment(chip, max(prefill.devices, decode.devices)),
         capture_output=True,
         text=True,
         errors="replace",

@@ -14,7 +14,6 @@ import numpy as np
 from jax.stages import Traced
 
 from hla_jax.cache.pools import shard_bytes
-from hla_jax.cache.size import CacheSize
 from hla_jax.checkpoint.declaration import Declaration
 from hla_jax.engine.abstract_step import AbstractStep
 from hla_jax.engine.buckets import HEAD_ROWS
@@ -29,7 +28,7 @@ from sharding.degrees import Degrees
 from sharding.mesh import DeviceMesh
 
 _COLLECTIVE = re.compile(
-    r" = (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
+    r" = (.*?) (all-reduce|all-gather|reduce-scatter|(?:ragged-)?all-to-all|collective-permute)(?:-start)?\("
 )
 
 
@@ -43,8 +42,8 @@ class _Program(NamedTuple):
 def compile_step(inventory: Inventory, chip: Chip, work: Workload, shape: StepShape) -> CompiledStep:
     """Compiles a step. Equal layers share a program, compiled for the first stage that has one."""
     start, degrees = time.perf_counter(), shape.degrees
-    page = inventory.model.page_tokens(EngineConfig.page_size)
-    size = CacheSize(work.batch, work.pages(page), page, inventory.pool)
+    page = inventory.model.page_tokens(inventory.engine.page_size)
+    size = inventory.cache_size(work.slots(degrees), work.pages(degrees, page), page)
     longest = inventory.config.max_positions
     step = AbstractStep(inventory.model, size, shape.tokens, shape.sequences, longest, shape.split)
     programs = list(_programs(inventory, step, shape))
@@ -79,7 +78,7 @@ def _programs(inventory: Inventory, step: AbstractStep, shape: StepShape) -> Ite
     yield _Program(step.final_norm, metadata + carry, last)
     hidden = shape.tokens * model.config.width * np.dtype(inventory.pool).itemsize
     shares_embedding = model.config.tied_head and len(stages) == 1
-    rows = next(rows for rows in HEAD_ROWS if rows >= min(shape.sequences, HEAD_ROWS[-1]))
+    rows = next(rows for rows in HEAD_ROWS if rows >= min(shape.degrees.dp * shape.sequences, HEAD_ROWS[-1]))
     shared = shares_embedding * inventory.share("embedding", shape.degrees).bytes
     yield _Program(functools.partial(step.head, rows), hidden, last, shared)
 
@@ -90,13 +89,22 @@ def _sizes(types: str) -> list[int]:
 
 
 def main() -> None:
-    declared, chip, mesh, dtype, work = json.load(sys.stdin)
-    chip, degrees, work = Chip(**chip), Degrees.parse(mesh), Workload(**work)
-    inventory = Inventory(Declaration(*declared).release(), chip.backend, dtype, EngineConfig.page_size)
-    devices = topology_devices(chip, degrees.devices)
-    shard_abstract_model(inventory.model, DeviceMesh.of(degrees, devices))
-    steps = (compile_step(inventory, chip, work, shape(degrees)) for shape in (work.prefill, work.decode))
-    print(json.dumps([devices[0].device_kind, *map(vars, steps)]))
+    declared, chip, prefill, decode, dtype, engine, work = json.load(sys.stdin)
+    chip, work, release = Chip(**chip), Workload(**work), Declaration(*declared).release()
+
+    @functools.cache
+    def on_mesh(degrees: Degrees) -> Inventory:
+        inventory = Inventory(release, chip.backend, dtype, EngineConfig(**engine))
+        shard_abstract_model(inventory.model, DeviceMesh.of(degrees, topology_devices(chip, degrees.devices)))
+        return inventory
+
+    def compiled(mesh: str, shape_of: Callable[[Degrees, str], StepShape]) -> CompiledStep:
+        inventory = on_mesh(degrees := Degrees.parse(mesh))
+        return compile_step(inventory, chip, work, shape_of(degrees, inventory.page_axis(degrees)))
+
+    steps = compiled(prefill, work.prefill), compiled(decode, work.decode)
+    kind = topology_devices(chip, Degrees.parse(decode).devices)[0].device_kind
+    print(json.dumps([kind, *map(vars, steps)]))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +14,17 @@ from hla_jax.cache.pools import pool_dtype, shard_bytes
 from hla_jax.cache.size import CacheSize
 from hla_jax.checkpoint.description import describe_model, describe_storage
 from hla_jax.checkpoint.shards import DTYPES
+from hla_jax.config import MoeConfig
+from hla_jax.engine.options import EngineConfig, pool_dtype_for
 from hla_jax.families.release import Release
+from hla_jax.layers.cache_spec import page_axis
 from hla_jax.layers.model import Model, page_tokens
-from hla_jax.layers.placement import padding_unit, place, placements, weights_of
-from hla_jax.layers.weights import format_of, metadata, named_weights
+from hla_jax.layers.placement import mesh_problem, padding_unit, place, placements, weights_of
+from hla_jax.layers.weights import Weight, format_of, metadata, named_weights
 from pallas_kernels.backends import CompileOnlyBackend, row_multiple
 from sharding.degrees import Degrees
 from sharding.mesh import DeviceMesh
+from sharding.rules import part_counts
 
 
 def abstract_model(release: Release, backend: str, dtype: str) -> Model:
@@ -50,47 +55,117 @@ class CacheShare(NamedTuple):
     state_bytes: int
 
 
+class StageShare(NamedTuple):
+    """What a device of a pipeline stage holds: its weights, and its part of one page and of one slot."""
+
+    weight_bytes: int
+    page_bytes: int
+    state_bytes: int
+
+
 class Inventory:
     """Counts a model's weights and cache on each device. Equal layers are counted once."""
 
-    def __init__(self, release: Release, backend: str, dtype: str, page_size: int) -> None:
-        self.config, self.backend, self.dtype, self._page_size = release.config, backend, dtype, page_size
+    def __init__(self, release: Release, backend: str, dtype: str, engine: EngineConfig) -> None:
+        self.config, self.backend, self.dtype, self.engine = release.config, backend, dtype, engine
         self.model = model = abstract_model(release, backend, dtype)
         self.pool = pool_dtype(dtype, backend)
         self.kind_of = _layer_kinds(model)
-        self._parts = {index: weights_of(model.layers[index]) for index in set(self.kind_of)} | {
-            name: weights_of(getattr(model, name, None))
+        self.layer_counts = Counter(self.kind_of)
+        """The number of layers of each kind. A kind is the index of the model's first equal layer."""
+        parts = {index: model.layers[index] for index in self.layer_counts} | {
+            name: getattr(model, name, None)
             for name in ("embedding", "output_port", "output_matrix", "vision")
         }
-        self._unit = padding_unit(held for part in self._parts.values() for held in part)
+        self._weights: dict[Any, dict[Any, list[Weight]]] = {name: defaultdict(list) for name in parts}
+        for name, part in parts.items():
+            for held in weights_of(part):
+                self._weights[name][metadata(held)["logical_axes"]].append(held)
+        self._unit = padding_unit(held for part in parts.values() for held in weights_of(part))
+        self._counted: dict[Any, Share] = {}
+        # Meshes are checked against one layer of each kind, since a search asks about thousands.
+        self._brief = dataclasses.replace(
+            self.config, layers=tuple(self.config.layers[n] for n in self.layer_counts)
+        )
+        self.meshes = functools.cache(self._list_meshes)
         self._share = functools.cache(self._count_share)
         self._cache_share = functools.cache(self._count_cache_share)
-
-    def kinds(self, layers: range) -> Counter[int]:
-        """Counts `layers` by kind. A kind is the index of the model's first equal layer."""
-        return Counter(self.kind_of[layers.start : layers.stop])
+        self.stage_contents = functools.cache(self._list_stage_contents)
 
     def share(self, part: int | str, degrees: Degrees) -> Share:
-        return self._share(part, dataclasses.replace(degrees, pp=1))
+        # Only the experts are split beyond `tp`, and alike by all other axes.
+        others = degrees.dp * degrees.sp * degrees.ep
+        return self._share(part, Degrees(sp=others, tp=degrees.tp, attn_tp=degrees.attn_tp))
 
-    def cache_share(self, layer: int, degrees: Degrees) -> CacheShare:
-        return self._cache_share(layer, dataclasses.replace(degrees, pp=1), self.page_tokens(degrees))
+    def page_axis(self, degrees: Degrees) -> str:
+        return page_axis(self._brief, degrees if degrees.devices > 1 else None)
 
     def page_tokens(self, degrees: Degrees) -> int:
-        return page_tokens(self.config, self._page_size, degrees if degrees.devices > 1 else None)
+        return page_tokens(self._brief, self.engine.page_size, degrees if degrees.devices > 1 else None)
 
-    def outer_bytes(self, degrees: Degrees, stage: int) -> int:
-        """Counts the bytes outside the layers. A tied head is a copy, except on the embedding's stage."""
-        parts = ["vision", *["embedding"] * (stage == 0)]
-        if stage == degrees.pp - 1:
-            parts += ["output_port", *["output_matrix"] * (stage > 0 or not self.config.tied_head)]
-        return sum(self.share(part, degrees).bytes for part in parts)
+    def cache_size(self, slots: int, pages: int, page_size: int) -> CacheSize:
+        return CacheSize(slots, pages, page_size, pool_dtype_for(self.engine, self.dtype, self.backend))
+
+    def stages(self, degrees: Degrees) -> Iterator[StageShare]:
+        """Yields a device's share for each pipeline stage that differs from the others."""
+        rank = Degrees(
+            sp=degrees.rank_devices // degrees.attn_tp, tp=degrees.attn_tp, attn_tp=degrees.attn_tp
+        )
+        page = self.page_tokens(degrees), self.page_axis(degrees)
+        for outer, layers in self.stage_contents(degrees.pp):
+            weights, page_bytes, state_bytes = sum(self.share(part, degrees).bytes for part in outer), 0, 0
+            for index, count in layers:
+                cache = self._cache_share(index, rank, *page)
+                weights += count * (self.share(index, degrees).bytes + self._copies_bytes(index, degrees))
+                page_bytes += count * cache.page_bytes
+                state_bytes += count * cache.state_bytes
+            yield StageShare(weights, page_bytes, state_bytes)
+
+    def sequence_bytes(self, tokens: int) -> tuple[int, int]:
+        """Counts one sequence's KV cache, in whole pages of one device, and its recurrent state."""
+        (whole,) = self.stages(Degrees())
+        return -(-tokens // self.page_tokens(Degrees())) * whole.page_bytes, whole.state_bytes
+
+    def _copies_bytes(self, layer: int, degrees: Degrees) -> int:
+        """Counts a device's spare places for copies of hot experts."""
+        part, devices = self.config.layers[layer].feed_forward, degrees.parts("experts")
+        if not (self.engine.redundant_experts and isinstance(part, MoeConfig) and devices > 1):
+            return 0
+        each = self.share(layer, degrees).expert_bytes // -(-part.experts // devices)
+        return self.engine.redundant_experts * each
+
+    def _list_meshes(self, devices: int) -> list[Degrees]:
+        """Lists the valid meshes with ep=1, since `sp` does the same work as `ep`."""
+        every = (
+            each for each in Degrees.candidates(devices) if each.ep == 1 and each.pp <= len(self.kind_of)
+        )
+        return [each for each in every if not mesh_problem(self._brief, dataclasses.replace(each, pp=1))]
+
+    def _list_stage_contents(self, stages: int) -> list[tuple[tuple[str, ...], tuple[tuple[int, int], ...]]]:
+        """Lists each distinct stage's parts outside the layers, and how many layers it has of each kind."""
+        found = []
+        for stage, layers in enumerate(Degrees(pp=stages).runs(len(self.config.layers))):
+            outer = ["vision", *["embedding"] * (stage == 0)]
+            if stage == stages - 1:  # a tied head is a copy, except on the embedding's stage
+                outer += ["output_port", *["output_matrix"] * (stage > 0 or not self.config.tied_head)]
+            found.append(
+                (tuple(outer), tuple(sorted(Counter(self.kind_of[layers.start : layers.stop]).items())))
+            )
+        return list(dict.fromkeys(found))
 
     def _count_share(self, part: int | str, degrees: Degrees) -> Share:
+        """Most meshes split a weight as some other does, so weights with the same axes are counted once."""
+        stage, shares = None if part == "vision" else degrees.stage, [Share(0, 0, 0, 0, 0)]
+        for axes, weights in self._weights[part].items():
+            if (key := (part, axes, stage and part_counts(axes, stage))) not in self._counted:
+                self._counted[key] = self._count_weights(weights, axes, stage)
+            shares.append(self._counted[key])
+        return Share._make(map(sum, zip(*shares, strict=True)))
+
+    def _count_weights(self, weights: list[Weight], axes: Any, stage: dict[str, int] | None) -> Share:
         size = experts = values = hidden = joined = 0
-        stage = None if part == "vision" else degrees.stage
-        for held in self._parts[part]:
-            placed, axes = placements(held, stage, self._unit), metadata(held)["logical_axes"]
+        for held in weights:
+            placed = placements(held, stage, self._unit)
             counts = [math.prod(each.shape) // math.prod(each.parts) for each in placed]
             own = sum(n * x.variable.get_value().dtype.itemsize for n, x in zip(counts, placed, strict=True))
             size += own
@@ -102,11 +177,12 @@ class Inventory:
                 joined += placed[0].shape[0] * (axes[0] == "joined")
         return Share(size, experts, values, hidden, joined)
 
-    def _count_cache_share(self, layer: int, degrees: Degrees, page_size: int) -> CacheShare:
+    def _count_cache_share(self, layer: int, degrees: Degrees, page_size: int, axis: str) -> CacheShare:
         stage: Any = AbstractMesh(tuple(degrees.stage.values()), tuple(degrees.stage))
 
         def held(slots: int, pages: int) -> int:
-            size = CacheSize(slots, pages, page_size, self.pool, stage, row_multiple(self.backend))
+            size = self.cache_size(slots, pages, page_size)
+            size = dataclasses.replace(size, stage=stage, page_axis=axis, lanes=row_multiple(self.backend))
             return shard_bytes(self.model.layers[layer].mixer.describe_cache(size))
 
         return CacheShare(held(0, 1), held(1, 0))

@@ -6,23 +6,23 @@ from typing import Any
 
 import jax
 
-from hla_jax.checkpoint.declaration import read_declaration
+from hla_jax.checkpoint.declaration import Declaration, read_declaration
 from hla_jax.checkpoint.source import open_config
 from hla_jax.engine.options import EngineConfig, arithmetic_dtype
-from hla_jax.errors import CapacityError, ConfigError, brief, require_integer
+from hla_jax.errors import CapacityError, ConfigError, brief, is_number, require_integer
 from hla_jax.families import Release
-from hla_jax.layers.placement import mesh_problem
 from hla_jax.memory import format_bytes
 from hla_jax.planning import compiled
-from hla_jax.planning.chips import CHIPS, MAX_CHIPS, known_chip, read_chips
+from hla_jax.planning.chips import CHIPS, known_chip, read_chips
+from hla_jax.planning.handover import hand_over
 from hla_jax.planning.inventory import Inventory
+from hla_jax.planning.pools import Pool, choose_pools
+from hla_jax.planning.remedies import remedies
 from hla_jax.planning.report import Plan
-from hla_jax.planning.search import Search
+from hla_jax.planning.search import Memory, Search
 from hla_jax.planning.workload import Workload
-from sharding import MeshError
-from sharding.degrees import Degrees
 
-_SHOWN, _DEFAULT_CONTEXT = 3, 32768
+_DEFAULT_CONTEXT = 32768
 
 
 def plan(
@@ -36,6 +36,10 @@ def plan(
     step_tokens: int = EngineConfig.step_tokens,
     compile: bool = False,
     quantization: str | None = None,
+    prefill_mesh: str | None = None,
+    cache_bits: int | None = None,
+    headroom: float = 0.0,
+    redundant_experts: int = 0,
 ) -> Plan:
     """Estimates memory, meshes and roofline times for a model on some chips, from its config alone.
 
@@ -45,26 +49,49 @@ def plan(
     mesh: the mesh to estimate. By default, the best few.
     compile: whether to compile the engine's steps for those chips too, which can take minutes.
     quantization: a recipe, such as "int4" or "modelslim-w4a8", to assume in place of the model's own.
+    prefill_mesh: a mesh of further chips that reads the prompts, or "auto". `chips` counts both meshes.
+    cache_bits: 8 plans an 8-bit KV cache, as in `EngineConfig`.
+    headroom: the share of each chip's memory that must stay free, such as 0.1.
+    redundant_experts: spare places for hot experts on each device, as in `EngineConfig`.
     """
     chip, count = read_chips(chips)
+    if not (is_number(headroom) and 0 <= headroom < 1):
+        raise ConfigError(
+            f"headroom must be at least 0 and below 1, such as 0.1 for 10%, not {brief(headroom)}"
+        )
+    require_integer("batch", batch, 1, 2**16)
+    engine = EngineConfig(
+        step_tokens=step_tokens,
+        max_sequences=batch,
+        cache_bits=cache_bits,
+        redundant_experts=redundant_experts,
+    )
     with open_config(source) as (file, _):
         release = (declaration := read_declaration(file, quantization)).release()
     context = release.config.max_positions if context is None else context
     require_integer("context", context, 1, release.config.max_positions)
-    require_integer("batch", batch, 1, 2**16)
-    engine = EngineConfig(step_tokens=step_tokens)
     dtype = arithmetic_dtype(dtype, on_cpu=chip.name == "cpu")
-    inventory = Inventory(release, chip.backend, dtype, engine.page_size)
-    search = Search(inventory, chip, Workload(int(context), int(batch), engine.step_tokens))
-    result = _plan(search, release, count, None if mesh is None else _degrees(mesh, search, count))
-    if not compile:
-        return result
-    steps = compiled.in_subprocess(declaration, chip, result.mesh, dtype, search.work)
-    return dataclasses.replace(result, compiled=steps)
+    inventory = Inventory(release, chip.backend, dtype, engine)
+    work = Workload(int(context), engine.max_sequences, engine.step_tokens)
+    pools = choose_pools(Search(inventory, chip, work, float(headroom)), count, mesh, prefill_mesh)
+    (search, meshes), prefill = pools[0], pools[1].first if pools[1:] else None
+    return Plan(
+        *(release.family, chip, sum(pool.first.chips for pool in pools), work.context, work.batch, dtype),
+        *(tuple(meshes), tuple(remedies(pools)), _by_context(pools[0])),
+        compiled=_compiled(declaration, pools) if compile else None,
+        headroom=search.headroom,
+        quantization=declaration.preset,
+        engine=dataclasses.replace(engine, device_tokens=search.device_tokens(meshes[0].degrees)),
+        prefill=prefill,
+        hand_over=prefill and hand_over(search, meshes[0], prefill),
+    )
 
 
 def auto_mesh(release: Release, backend: str, dtype: str, engine: EngineConfig, free: int) -> str | None:
-    """Returns the best mesh of all JAX's devices, each with `free` bytes, or None if there is one device."""
+    """Returns the best mesh of all JAX's devices, each with `free` bytes, or None if there is one device.
+
+    It has `dp` only where `device_tokens` gives every rank room for the model's longest sequence.
+    """
     if (count := jax.device_count()) == 1:
         return None
     kind = jax.devices()[0].device_kind
@@ -74,7 +101,7 @@ def auto_mesh(release: Release, backend: str, dtype: str, engine: EngineConfig, 
     chip = dataclasses.replace(chip, name=kind.upper(), memory=free, devices=1, linked_chips=linked)
     context = min(release.config.max_positions, engine.device_tokens or _DEFAULT_CONTEXT)
     work = Workload(context, engine.max_sequences, engine.step_tokens, engine.device_tokens or context)
-    search = Search(Inventory(release, backend, dtype, engine.page_size), chip, work)
+    search = Search(Inventory(release, backend, dtype, engine), chip, work)
     if not (best := search.best(count)[0]).fits and (engine.device_tokens or best.memory.weights > free):
         short = best.memory.total - free
         raise CapacityError(
@@ -84,44 +111,15 @@ def auto_mesh(release: Release, backend: str, dtype: str, engine: EngineConfig, 
     return best.mesh
 
 
-def _degrees(mesh: str, search: Search, count: int | None) -> Degrees:
-    try:
-        degrees = Degrees.parse(mesh if isinstance(mesh, str) else "")
-    except MeshError as error:
-        raise ConfigError(f"mesh={brief(mesh)} cannot be used: {error}") from None
-    each, problem = search.chip.devices, mesh_problem(search.inventory.config, degrees)
-    chips, extra = divmod(degrees.devices, each)
-    if extra or chips != (count or min(chips, MAX_CHIPS)):
-        wanted = f"up to {MAX_CHIPS:,} chips have {each} each"
-        if count:
-            wanted = f"{count:,} chips have {count * each:,}"
-        problem = f"it has {degrees.devices:,} devices, and {wanted}"
-    if problem := degrees.problem or problem:
-        raise ConfigError(f"mesh={brief(mesh)} cannot be used: {problem}")
-    return degrees
+def _by_context(pool: Pool) -> dict[int, Memory]:
+    search, longest = pool.search, pool.search.inventory.config.max_positions
+    contexts = sorted({search.work.context, *(max(1, round(longest / 2 ** (n / 2))) for n in range(21))})
+    return {context: search.with_work(context=context).memory(pool.first.degrees) for context in contexts}
 
 
-def _plan(search: Search, release: Release, count: int | None, degrees: Degrees | None) -> Plan:
-    chip, work = search.chip, search.work
-    if degrees:
-        count, meshes = degrees.devices // chip.devices, [search.estimate(degrees)]
-    else:
-        count = count or search.fewest_chips() or chip.counts[-1]
-        meshes = search.best(count * chip.devices)[:_SHOWN]
-    first, longest = Degrees.parse(meshes[0].mesh or "tp=1"), release.config.max_positions
-    contexts = sorted({work.context, *(max(1, round(longest / 2 ** (n / 2))) for n in range(21))})
-    by_context = {context: search.with_work(context=context).memory(first) for context in contexts}
-    remedies = () if meshes[0].fits else _remedies(search, count, first)
-    fields = release.family, chip, count, work.context, work.batch, search.inventory.dtype
-    return Plan(*fields, tuple(meshes), remedies, by_context)
-
-
-def _remedies(search: Search, count: int, degrees: Degrees) -> tuple[str, ...]:
-    other = search.best(degrees.devices)[0]
-    remedies = [f"with the mesh {other.mesh}"] * other.fits
-    if not other.fits and (more := search.fewest_chips(count + 1)):
-        remedies.append(f"on {more:,} chips")
-    for field in ("context", "batch"):
-        if most := search.most_that_fits(degrees, field):
-            remedies.append(f"with a {field} of {most:,}")
-    return tuple(remedies)
+def _compiled(declaration: Declaration, pools: list[Pool]) -> compiled.Compiled:
+    search, (decode, prefill) = pools[0].search, (pool.first.degrees for pool in (pools[0], pools[-1]))
+    inventory, work = search.inventory, search.reserved(decode)
+    return compiled.in_subprocess(
+        declaration, search.chip, prefill, decode, inventory.dtype, inventory.engine, work
+    )

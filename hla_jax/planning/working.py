@@ -1,33 +1,37 @@
 """Estimates a device's working memory for a step, as the most that any sublayer takes."""
 
-from hla_jax.config import AttentionResiduals, HyperConnections, MlpConfig, ModelConfig, MoeConfig
+from collections.abc import Iterable
+
+from hla_jax.config import (
+    HyperConnections,
+    LayerConfig,
+    MlpConfig,
+    ModelConfig,
+    MoeConfig,
+)
 from hla_jax.engine.buckets import HEAD_ROWS
 from hla_jax.layers.cost import FLOAT_BYTES, StepShape
 from hla_jax.layers.mixer import cost_of
+from hla_jax.planning.traffic import dispatched_tokens, stream_bytes
 from sharding.experts import capacity
 
 _WAVE_ROWS = {"native": 1024, "tpu": 4096}  # (token, expert) pairs at once; other backends hold all
 
 
-def working_bytes(config: ModelConfig, step: StepShape, backend: str, itemsize: int) -> int:
-    """`itemsize` is the size of an activation."""
-    sorted_logits = min(step.sequences, HEAD_ROWS[-1]) * config.vocab_size * FLOAT_BYTES * 4
+def working_bytes(
+    config: ModelConfig, layers: Iterable[LayerConfig], step: StepShape, backend: str, itemsize: int
+) -> int:
+    """`layers` has each kind of the model's layers, and `itemsize` is the size of an activation."""
+    sorted_logits = min(step.degrees.dp * step.sequences, HEAD_ROWS[-1]) * config.vocab_size * FLOAT_BYTES * 4
     needs: list[float] = [sorted_logits]
-    for layer in set(config.layers):
+    for layer in layers:
         needs += (
             cost_of(layer.mixer).working_bytes(step, backend, itemsize),
             _feed_forward(layer.feed_forward, config.width, step, backend, itemsize),
         )
-    return int(_stream_copies(config) * step.rows * config.width * FLOAT_BYTES + max(needs))
-
-
-def _stream_copies(config: ModelConfig) -> int:
-    """Counts the residual stream's running sums, and a sublayer's input and output."""
-    if isinstance(config.residuals, HyperConnections):
-        return 3 * config.residuals.streams + 2
-    if isinstance(config.residuals, AttentionResiduals):
-        return -(-len(config.layers) // config.residuals.block_layers) + 3
-    return 3
+    # Beside the stream are a sublayer's input and output. Hyper-connections mix it into two more copies.
+    streams = 3 if isinstance(config.residuals, HyperConnections) else 1
+    return int(streams * stream_bytes(config, step) + 2 * step.rows * config.width * FLOAT_BYTES + max(needs))
 
 
 def _feed_forward(
@@ -38,8 +42,8 @@ def _feed_forward(
             step.rows * part.width / step.degrees.attn_tp * (itemsize + 2 * FLOAT_BYTES * (backend == "tpu"))
         )
     inner, devices, tokens = part.latent_width or width, step.degrees.parts("experts"), step.tokens
-    if step.split and devices > 1:
-        tokens = devices * capacity(tokens // devices, part.active, devices)
+    if own := dispatched_tokens(step):
+        tokens = devices * capacity(own, part.active, devices)
     pairs = min(tokens * part.active, _WAVE_ROWS.get(backend, tokens * part.active))
     pair_bytes = inner * FLOAT_BYTES + (inner + part.expert.width) * itemsize
     return pairs * pair_bytes + tokens * inner * (itemsize + FLOAT_BYTES)

@@ -45,12 +45,13 @@ def assert_fits_as_planned(made):
 
 
 @pytest.mark.skipif(not CUDA_PLUGIN.exists(), reason="`make slow` installs JAX's CUDA plugin")
-def test_the_whole_flagship_compiles_for_32_h100s(tmp_path, monkeypatch):
+def test_vllm_ascends_layouts_for_the_flagship_compile_for_h100s(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(CUDA_PLUGIN)
     monkeypatch.setenv("PYTHONPATH", str(CUDA_PLUGIN))
     config = changed(K31, {"text_config.max_position_embeddings": 1 << 20})
+    options = {"mesh": "dp=4,tp=16", "cache_bits": 8, "headroom": 0.1}
     assert_fits_as_planned(
-        hla_jax.plan(saved(config, tmp_path), "h100:32", mesh="pp=4,sp=2,tp=4", compile=True)
+        hla_jax.plan(saved(config, tmp_path), "h100:64", 131072, 48, compile=True, **options)
     )
 
 
@@ -80,13 +81,14 @@ def test_a_run_of_layers_lowers_for_a_tpu_with_its_kernels(model, tokens, kda):
 
 @needs_devices
 @needs_native
-@pytest.mark.parametrize("mesh", ["sp=2,tp=4,attn_tp=2"])
-def test_the_rooflines_traffic_is_near_the_compiled_programs(mesh):
-    model, degrees, work = described(K31, mesh=mesh), Degrees.parse(mesh), Workload(1 << 20, 1, 2048)
-    inventory = Inventory(hla_jax.families.read_release(K31), "native", "float32", 64)
-    for shape in (work.prefill(degrees), work.decode(degrees)):
+@pytest.mark.parametrize(("mesh", "sequences"), [("sp=2,tp=4,attn_tp=2", 1), ("dp=2,sp=2,tp=2", 4)])
+def test_the_rooflines_traffic_is_near_the_compiled_programs(mesh, sequences):
+    model, degrees = described(K31, mesh=mesh), Degrees.parse(mesh)
+    work = Workload(1 << 20, sequences * degrees.dp, 2048)
+    inventory = Inventory(hla_jax.families.read_release(K31), "native", "float32", hla_jax.EngineConfig())
+    for shape in (work.prefill(degrees, "page_rows", sequences), work.decode(degrees, "page_rows")):
         for index in (1, 3):
             joined = inventory.share(index, degrees).joined
             planned = layer_traffic(model.config.layers[index], model.config.width, joined, shape, 4).total()
-            counted = sent(collectives(step_of(model, shape.tokens).layer(index).lower()))
+            counted = sent(collectives(step_of(model, shape.tokens, shape.sequences).layer(index).lower()))
             assert planned == pytest.approx(counted, rel=0.15)

@@ -11,7 +11,7 @@ from hla_jax.families import read_release
 from hla_jax.files import read_json
 from sharding.degrees import Degrees
 
-from support.checkpoints import copy_of, editing_tensors, golden, load_small, released
+from support.checkpoints import copy_of, editing_tensors, golden, released
 from support.family_cases import committed
 from support.meshes import needs_devices
 
@@ -36,28 +36,35 @@ def as_announced(folder, tmp_path):
     return folder
 
 
-@needs_devices
-@pytest.mark.parametrize(
-    ("name", "mesh", "dtype"),
-    [
-        ("demo", None, "float32"),
-        ("demo", "pp=2,sp=2,tp=2", "bfloat16"),
-        ("demo", "tp=6,attn_tp=2", "float32"),
-        ("golden", "pp=3,ep=2", "float32"),
-        ("glm-fp8", "sp=3,tp=2", "float32"),
-        ("qwen3.5-moe", "tp=2", "bfloat16"),
-    ],
-)
-def test_weights_cache_and_state_are_those_of_a_loaded_model(demo_folder, name, mesh, dtype, tmp_path):
-    folder = demo_folder if name == "demo" else golden()[0] if name == "golden" else committed(name)[0]
-    folder = as_announced(folder, tmp_path) if name == "glm-fp8" else folder
-    page = 64 * Degrees.parse(mesh or "tp=1").parts("tokens")
-    llm = load_small(folder, dtype=dtype, mesh=mesh, page_size=64, max_sequences=3, device_tokens=3 * page)
-    weights, caches = held_by_devices(llm.model), held_by_devices(llm.engine._core.runner.storage.caches)
+def assert_reserved_as_planned(memory, core):
+    weights, caches = held_by_devices(core.runner.model), held_by_devices(core.runner.storage.caches)
     fullest = max(weights, key=lambda device: weights[device] + caches[device])
-    memory = hla_jax.plan(folder, "cpu", 60, 3, mesh=mesh, dtype=dtype).memory
     assert memory.weights == weights[fullest]
     assert memory.cache + memory.state == caches[fullest]
+
+
+@needs_devices
+@pytest.mark.parametrize(
+    ("name", "mesh", "dtype", "cache_bits"),
+    [
+        ("demo", None, "float32", 8),
+        ("demo", "pp=2,dp=2,tp=2", "bfloat16", None),
+        ("demo", "tp=6,attn_tp=2", "float32", None),
+        ("golden", "pp=3,ep=2", "float32", None),
+        ("glm-fp8", "sp=3,tp=2", "float32", 8),
+        ("qwen3.5-moe", "dp=2,sp=2,tp=2", "bfloat16", None),
+    ],
+)
+def test_weights_cache_and_state_are_those_of_a_loaded_model(
+    demo_folder, name, mesh, dtype, cache_bits, tmp_path
+):
+    folder = demo_folder if name == "demo" else golden()[0] if name == "golden" else committed(name)[0]
+    folder = as_announced(folder, tmp_path) if name == "glm-fp8" else folder
+    made = hla_jax.plan(folder, "cpu", 300, 3, mesh=mesh, dtype=dtype, cache_bits=cache_bits)
+    core = hla_jax.load(folder, dtype, mesh=made.mesh, engine=made.engine).engine._core
+    assert_reserved_as_planned(made.memory, core)
+    size, sequences = core.runner.storage.size, -(-3 // Degrees.parse(mesh or "tp=1").dp)
+    assert (size.slots, size.pages) == (sequences, sequences * -(-300 // size.page_size))
 
 
 @pytest.mark.parametrize("name", ["kimi-k3.1-pro", "kimi-linear-48b-a3b-instruct"])
