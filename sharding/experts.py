@@ -37,13 +37,6 @@ def expert_loads(local_ids: Int[Array, "tokens picks"], used: Any, each: int) ->
     return jnp.sum(is_picked, axis=(0, 1), dtype=jnp.int32)
 
 
-def device_loads(
-    ids: Int[Array, "tokens picks"], used: Array, each: int, devices: int
-) -> Int[Array, " devices"]:
-    """Counts the (token, expert) pairs that each device computes."""
-    return expert_loads(ids // each, used, devices)
-
-
 def capacity(tokens: int, picks: int, devices: int) -> int:
     """Tokens that one device can send another in a round: nearly always enough, if routing is balanced."""
     if tokens <= _FEW_TOKENS:
@@ -52,11 +45,7 @@ def capacity(tokens: int, picks: int, devices: int) -> int:
     return min(tokens, math.ceil(max(_MARGIN * expected, expected + 3 * expected**0.5)))
 
 
-def dispatch_and_combine(experts: Any, *arguments: Any) -> Array:
-    return dispatch(experts, *arguments)[0]
-
-
-def dispatch(
+def dispatch_and_combine(
     experts: Experts,
     x: Float[Array, "tokens inputs"],
     ids: Int[Array, "tokens picks"],

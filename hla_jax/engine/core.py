@@ -95,8 +95,6 @@ class EngineCore:
         self._interrupted = False
         self._steps = self._mixed_steps = self._sliced_steps = 0
         self._tokens = self._max_in_flight = self._losses = 0
-        self._expert_load = np.zeros(model.mesh.degrees.devices if model.mesh else 1, np.int64)
-        self._experts_per_token = sum(layer.feed_forward.active for layer in model.config.layers)
 
     def __reduce__(self) -> NoReturn:
         raise ConfigError(
@@ -225,7 +223,8 @@ class EngineCore:
                 cache_losses=self._losses,
                 images_encoded=images.encoded if images else 0,
                 image_cache_hits=images.hits if images else 0,
-                expert_load=tuple(self._expert_load.tolist()),
+                expert_load=self.runner.experts.by_device(),
+                experts_copied=self.runner.experts.copied,
                 most_steps_in_flight=self._max_in_flight,
                 experts_streamed=self.runner.streamer.experts_streamed if self.runner.streamer else 0,
             )
@@ -371,11 +370,11 @@ class EngineCore:
             is_last = sequence.done and chunk.stop == sequence.computed
             if is_last and sequence.params.keeps_cache and not sequence.is_stale:
                 self._keep_for_session(chunk)
-        tokens, load = sum(chunk.stop - chunk.start for chunk in chunks), output.expert_load
+        tokens = sum(chunk.stop - chunk.start for chunk in chunks)
         self._steps += 1
         self._mixed_steps += len({chunk.stop - chunk.start == 1 for chunk in chunks}) > 1
         self._tokens += tokens
-        self._expert_load += tokens * self._experts_per_token if load is None else self.runner.fetch(load)
+        self.runner.experts.after_step(tokens, is_idle=not self.has_unfinished)
 
     def _keep_for_session(self, chunk: Chunk) -> None:
         storage = self.runner.storage

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 import pallas_kernels as pk
 from hla_jax.engine import hooking, sampling
 from hla_jax.engine.buckets import HEAD_ROWS, fitting, max_unsplit, token_buckets
+from hla_jax.engine.expert_load import ExpertLoad
 from hla_jax.engine.images import ImageEncoder
 from hla_jax.engine.offloading import Offloader
 from hla_jax.engine.options import EngineConfig
@@ -51,6 +52,7 @@ class ModelRunner:
         self, model: Model, storage: Storage, options: EngineConfig, reader: WeightReader | None
     ) -> None:
         self.model, self.storage, self._size, self.executor = model, storage, storage.size, Executor(model)
+        self.experts = ExpertLoad(model, options)
         self.streamer = ExpertStreamer(reader) if reader else None
         self._offloader = Offloader(storage, self.streamer) if reader or storage.tiered else None
         self.images = ImageEncoder(model, options.image_cache_bytes) if model.config.vision else None
@@ -104,9 +106,11 @@ class ModelRunner:
                 carry, sequences = stage.receive(carry, stages[stage.index - 1]), stage.put_by_rank(packed)
             layers = self.model.layers_of_stage(stage.index)
             self._restore(chunks, layers)
+            carry, copies = self.experts.lend(stage, carry), self.experts.copies(stage)
             carry = self.executor.run_stage(
-                stage, carry, self.storage.caches, sequences, group_size, observer, dispatch, hooks
+                stage, carry, self.storage.caches, sequences, group_size, observer, dispatch, hooks, copies
             )
+            carry = self.experts.take_back(stage, carry)
             for chunk in chunks:  # now, since the next step may reach this stage before this one ends
                 if chunk.snapshot is not None:
                     chunk.snapshot.update(self.storage.snapshot(chunk.rank, chunk.allocation.slot, layers))
@@ -115,6 +119,7 @@ class ModelRunner:
     def notice_new_structure(self) -> None:
         """Flattens the model anew, after some of its weights have been put into another format."""
         self.executor = Executor(self.model)
+        self.experts.notice_new_structure()
         if self._group_for_one_token > 1:
             self._group_for_one_token = layers_per_dispatch(self.model.layers)
 
@@ -138,8 +143,8 @@ class ModelRunner:
         for bucket, lone in [(n, False) for n in self.buckets] + [(self._lone_bucket, True)] * bool(
             self._lone_bucket
         ):
-            hidden, first_bad, load = next(filter(None, self.execute([], min_rows=bucket, lone=lone)))
-            jax.tree.map(self.fetch, (first_bad, load))
+            hidden, first_bad = next(filter(None, self.execute([], min_rows=bucket, lone=lone)))
+            self.fetch(first_bad)
             if self.images:
                 self._embed(*self._pack([], bucket, lone=lone), self._no_features(self._ranks * bucket))
             for count in HEAD_ROWS[

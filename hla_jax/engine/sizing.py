@@ -12,6 +12,7 @@ from hla_jax.cache.pools import bytes_on_a_device, free_bytes, pool_dtype
 from hla_jax.cache.size import CacheSize
 from hla_jax.cache.tiers.cold_pages import Tiers
 from hla_jax.engine.options import EngineConfig
+from hla_jax.engine.redundant_experts import describe_spares
 from hla_jax.engine.tier_sizing import rounded_down, with_tiers
 from hla_jax.layers.model import Model
 from pallas_kernels.pages import reserving_is_free
@@ -43,9 +44,11 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     def on_a_device(size: CacheSize = empty, **counts: Any) -> np.ndarray:
         return bytes_on_a_device(model, model.describe_cache(dataclasses.replace(size, **counts)))
 
+    weights = weights, describe_spares(model, options, weights)
     weight_bytes, free = bytes_on_a_device(model, weights), free_bytes(model.mesh)
     where = f", on a device of the mesh {model.mesh}" if model.mesh else ""
-    memory.require_room(f"the model's weights{where}", int(weight_bytes.max()), free)
+    copies = " and redundant_experts" * bool(weights[1])
+    memory.require_room(f"the model's weights{copies}{where}", int(weight_bytes.max()), free)
     fixed = weight_bytes + on_a_device(slots=slots)
     usable = min(slots * -(-model.config.max_positions // page_size), (2**31 - 1) // page_size)
     # The other half is for activations, snapshots, and whatever else the process does. Tiers need some too.

@@ -17,6 +17,7 @@ from hla_jax.layers import programs
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.hook_runner import HookRunner
 from hla_jax.layers.hooks import Patch
+from hla_jax.layers.mesh_experts import ExpertCopies
 from hla_jax.layers.mixer import Cache
 from hla_jax.layers.programs import (
     Carry,
@@ -143,6 +144,7 @@ class Executor:
         observer: Observer | None = None,
         dispatch: Dispatch | None = None,
         hooks: HookRunner | None = None,
+        copies: list[ExpertCopies | None] | None = None,
     ) -> Carry:
         """Runs a stage's layers, and replaces their entries of `caches`. `dispatch` may run each group."""
         rows = stage.step_rows(carry.first_bad)
@@ -151,7 +153,9 @@ class Executor:
             own = slice(group.layers.start, group.layers.stop)
             patch = _patch(stage, observer, group.layers.start, rows)
             weights: list[Leaves] = [self._layers[at].leaves(self._model.layers[at]) for at in group.layers]
-            arguments = LayerArguments(weights, caches[own], carry, sequences, group.first_layer, patch)
+            arguments = LayerArguments(
+                weights, caches[own], carry, sequences, group.first_layer, patch, copies and copies[own]
+            )
             carry, caches[own], recorded = (dispatch or LayerGroup.run)(group, arguments, hooks)
             _report(stage, observer, group.layers.start, recorded)
         return carry

@@ -11,7 +11,7 @@ from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.hooks import RULED_OUT, Hooks, no_hooks
 from hla_jax.layers.quantised import mxfp4_weight
 from hla_jax.layers.registry import implements
-from hla_jax.layers.weights import weight, weight_if
+from hla_jax.layers.weights import Weight, weight, weight_if
 from pallas_kernels.routing import RoutingRule
 
 
@@ -104,6 +104,9 @@ class Moe(nnx.Module):
     def experts(
         self, x: Array, ids: Array, weights: Array, batch: ForwardBatch
     ) -> Float[Array, "tokens inner"]:
-        return batch.routed_mlp(
-            x, (self.gate, self.up, self.down), ids, weights, self.config.expert.activation
-        )
+        return batch.routed_mlp(x, self.stacks, ids, weights, self.config.expert.activation)
+
+    @property
+    def stacks(self) -> tuple[Weight, Weight, Weight]:
+        """The routed experts' matrices. On a mesh, the engine may keep redundant copies of some experts."""
+        return self.gate, self.up, self.down

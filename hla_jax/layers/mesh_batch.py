@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
-from hla_jax.layers import mesh_experts
 from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.mesh_experts import MeshExperts
 from hla_jax.layers.weights import Weight, metadata, operand
 from pallas_kernels.pages import Pool
 from sharding import LOGICAL_AXES, collectives, recurrence
@@ -30,6 +30,8 @@ class MeshBatch(ForwardBatch):
     """This device's tokens. It has no axes if the step is not split, and every device has its rank's."""
     page_axes: Axes = _TOKENS
     """The axes over which the rows of each page are spread."""
+    experts: MeshExperts = dataclasses.field(default_factory=MeshExperts, kw_only=True)
+    """The routed experts of the layer that is running."""
 
     def linear(
         self, x: Array, matrix: Weight, dtype: DTypeLike | None = None, bias: Weight | None = None
@@ -60,7 +62,7 @@ class MeshBatch(ForwardBatch):
         weights: Array,
         activation: pk.Activation,
     ) -> Array:
-        return mesh_experts.routed_mlp(self.shard, x, stacks, ids, weights, activation, self.backend)
+        return self.experts.routed_mlp(self.shard, x, stacks, ids, weights, activation, self.backend)
 
     def embed(self, table: Weight, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
         first = collectives.index(LOGICAL_AXES["vocab"]) * len(operand(table))

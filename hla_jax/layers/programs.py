@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 import pallas_kernels as pk
-from hla_jax.layers import mesh_experts
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.hook_calls import HostHooks
@@ -22,12 +21,14 @@ from hla_jax.layers.hooks import Patch, Recorder
 from hla_jax.layers.host_calls import CutProgram
 from hla_jax.layers.layer import run_layers
 from hla_jax.layers.mesh_batch import MeshBatch
+from hla_jax.layers.mesh_experts import ExpertCopies, MeshExperts
 from hla_jax.layers.mixer import Cache
 from hla_jax.layers.remat import rematerialised
 from hla_jax.layers.stage import BY_RANK, PER_DEVICE, REPLICATED, StageContext
 from hla_jax.layers.stream import ResidualStream
 from pallas_kernels.residual import finite_rows
 from sharding import LOGICAL_AXES, collectives
+from sharding.ragged import has_ragged_all_to_all
 
 Leaves = Sequence[Any]
 Recorded = dict[str, Array]
@@ -46,8 +47,8 @@ class Carry(NamedTuple):
     first_bad: Int[Array, " tokens"]
     """For each token, the first layer in which it was not finite."""
     shared_selection: Int[Array, "tokens top_k"] | None = None
-    expert_load: Int[Array, "stages devices"] | None = None
-    """On a mesh, the pairs of a token and an expert that each device has computed."""
+    expert_load: Int[Array, "layers places"] | None = None
+    """On a mesh, counters that the engine lends: the tokens that each of a device's experts has computed."""
 
 
 class ImageFeatures(NamedTuple):
@@ -61,7 +62,6 @@ class StepOutput(NamedTuple):
     hidden: Float[Array, "tokens width"]
     """The input of the head."""
     first_bad: Int[Array, " tokens"]
-    expert_load: Int[Array, " devices"] | None
 
 
 def embed(
@@ -91,9 +91,7 @@ def embed(
         first_bad = jnp.where(_finite_rows(batch, [rows]), ALL_FINITE, source).astype(jnp.int32)
         sums = port.start(hooks("embedded", rows), depth)
         sums = port.tokens_first(hooks("stream", port.tokens_first(sums))) if patch else sums
-        mesh = stage.mesh
-        load = jnp.zeros((mesh.degrees.pp, mesh.parts("experts")), jnp.int32) if mesh else None
-        return Carry(sums, first_bad, expert_load=load), _wanted(hooks, record)
+        return Carry(sums, first_bad), _wanted(hooks, record)
 
     in_specs = stage.weight_specs(jax.tree.unflatten(table_structure, table)), BY_RANK, PER_DEVICE
     carry, recorded = stage.shard_map(on_device, in_specs, PER_DEVICE)(
@@ -134,11 +132,13 @@ class LayerArguments(NamedTuple):
     sequences: pk.Sequences
     first_layer: Int[Array, ""]
     patch: Patch | None = None
+    copies: list[ExpertCopies | None] | None = None
+    """Each layer's redundant experts."""
 
 
 LayerResults = tuple[Carry, list[Cache], Recorded]
 BatchWrapper = Callable[[ForwardBatch], ForwardBatch]
-_DONATED = LayerArguments._make((False, True, True, False, False, False))  # the caches and the carry
+_DONATED = LayerArguments._make((False, True, True, False, False, False, False))  # the caches and the carry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,30 +188,33 @@ class LayersProgram:
         return CutProgram(self.stage, on_device, self.specs(arguments), arguments, donated, *transform)
 
     def on_device(self, arguments: LayerArguments, wrap: BatchWrapper | None = None) -> LayerResults:
-        weights, caches, carry, sequences, first_layer, patch = arguments
+        weights, caches, carry, sequences, first_layer, patch, copies = arguments
         layers, batch = self.modules(weights), self.stage.batch(sequences, len(carry.first_bad))
         batch = wrap(batch) if wrap else batch
         batch.shared_selection = carry.shared_selection
         recorders = [HostHooks(self.hooked, batch, patch) for _ in layers]
-        stream, caches = run_layers(
-            layers, ResidualStream(carry.sums, 2 * first_layer), caches, batch, recorders
-        )
-
+        stream, caches = ResidualStream(carry.sums, 2 * first_layer), list(caches)
         first_bad, load = carry.first_bad, carry.expert_load
-        for offset, (layer, recorder) in enumerate(zip(layers, recorders, strict=True)):
+        for at, (layer, recorder) in enumerate(zip(layers, recorders, strict=True)):
+            experts = self._experts(layer, copies[at] if copies else None)
+            if isinstance(batch, MeshBatch):
+                batch.experts = experts
+            stream, (caches[at],) = run_layers([layer], stream, [caches[at]], batch, [recorder])
             finite = _finite_rows(
                 batch, [recorder.used[name] for name in _MUST_BE_FINITE if name in recorder.used]
             )
-            first_bad = jnp.where(finite, first_bad, jnp.minimum(first_bad, first_layer + offset))
-            if isinstance(batch, MeshBatch) and load is not None and layer.feed_forward.config.active:
-                ids, experts = recorder.used["expert_ids"], layer.feed_forward.config.experts
-                counts = mesh_experts.device_loads(batch.shard, ids, experts)
-                load = load.at[self.stage.index].add(counts)
+            first_bad = jnp.where(finite, first_bad, jnp.minimum(first_bad, first_layer + at))
+            if load is not None and experts.load is not None:
+                load = load.at[first_layer + at, : len(experts.load)].add(experts.load)
         return (
             Carry(stream.sums, first_bad, batch.shared_selection, load),
             caches,
             _wanted(recorders[0], self.record),
         )
+
+    def _experts(self, layer: Any, copies: ExpertCopies | None) -> MeshExperts:
+        ragged = self.stage.devices is not None and has_ragged_all_to_all(self.stage.devices)
+        return MeshExperts(ragged, copies, layer.feed_forward.stacks if copies else None)
 
     def modules(self, weights: list[Leaves]) -> list[Any]:
         return list(map(jax.tree.unflatten, self.structures, weights))
@@ -227,7 +230,10 @@ class LayersProgram:
         ]
         caches = jax.tree.unflatten(jax.tree.structure(arguments.caches), splits)
         weights = list(map(self.stage.weight_specs, layers))
-        others = (PER_DEVICE, BY_RANK, REPLICATED, PER_DEVICE)
+        copies = arguments.copies and [
+            each and ExpertCopies(PER_DEVICE, REPLICATED) for each in arguments.copies
+        ]
+        others = (PER_DEVICE, BY_RANK, REPLICATED, PER_DEVICE, copies)
         return (LayerArguments._make((weights, caches, *others)),), (PER_DEVICE, caches, PER_DEVICE)
 
 
@@ -235,15 +241,12 @@ def final_norm(
     stage: StageContext, structure: Any, depth: int, port: Leaves, carry: Carry, sequences: pk.Sequences
 ) -> StepOutput:
     def on_device(port: Leaves, carry: Carry, sequences: pk.Sequences) -> StepOutput:
-        batch, load = stage.batch(sequences, len(carry.first_bad)), None
+        batch = stage.batch(sequences, len(carry.first_bad))
         hidden, _ = jax.tree.unflatten(structure, port).read(ResidualStream(carry.sums, depth), batch)
-        if isinstance(batch, MeshBatch):
-            load = collectives.psum(carry.expert_load, LOGICAL_AXES["batch"] + batch.shard.axes).ravel()
-        return StepOutput(batch.all_tokens(hidden), batch.all_tokens(carry.first_bad), load)
+        return StepOutput(batch.all_tokens(hidden), batch.all_tokens(carry.first_bad))
 
     in_specs = stage.weight_specs(jax.tree.unflatten(structure, port)), PER_DEVICE, BY_RANK
-    out_specs = StepOutput._make((BY_RANK, BY_RANK, REPLICATED))
-    return stage.shard_map(on_device, in_specs, out_specs)(port, carry, sequences)
+    return stage.shard_map(on_device, in_specs, BY_RANK)(port, carry, sequences)
 
 
 def lm_head(

@@ -28,7 +28,7 @@ def routed(x, shares, factors, ids, *, used, is_ragged):
         return jnp.where(jnp.arange(len(x))[:, None] < rows, scaled, 0)
 
     own_used = used - collectives.index(AXES) * len(x)
-    return experts.dispatch(own, x, ids, shares, own_used, 2, AXES, ragged=is_ragged)
+    return experts.dispatch_and_combine(own, x, ids, shares, own_used, 2, AXES, ragged=is_ragged)
 
 
 def on_eight(**options):

@@ -63,9 +63,9 @@ def oversized():
     return ""
 
 
-def report(model):
+def report(model, codes=None):
     kernels, working = [], dict.fromkeys(BATCHES, 0)
-    for phase, function, arguments, new in distinct_calls(model, "gpu"):
+    for phase, function, arguments, new in distinct_calls(model, "gpu", codes):
         compiled = compile_for_h100(function, arguments)
         kernels += [call.name for call in new]
         working[phase] = max(working[phase], compiled.memory_analysis().temp_size_in_bytes)
@@ -91,7 +91,7 @@ def report_on_dispatch(tokens):
             return x * jnp.where(ids < 0, 0, shares).sum(axis=1, keepdims=True).astype(x.dtype)
 
         ragged = has_ragged_all_to_all(mesh)
-        return experts.dispatch(own, x, ids, shares, tokens, 14, ("ep",), ragged=ragged)[0]
+        return experts.dispatch_and_combine(own, x, ids, shares, tokens, 14, ("ep",), ragged=ragged)[0]
 
     def compiled(function, *arrays):
         shapes = (jax.ShapeDtypeStruct(*each, sharding=NamedSharding(mesh, rows)) for each in arrays)
