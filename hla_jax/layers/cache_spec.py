@@ -79,8 +79,12 @@ def page_axis(config: ModelConfig, mesh: Degrees | None) -> str:
     paged = [layer.mixer for layer in config.layers if "attention" in layer.mixer.operators]
     if not (mesh and paged and all(mixer.caches_latents for mixer in paged)):
         return "tokens"
-    keys_in_block = [each.blocks.tokens // each.tokens_per_key for each in config.indexers if each.blocks]
-    return "tokens" if any(keys % mesh.rank_devices for keys in keys_in_block) else "page_rows"
+    return "tokens" if any(keys % mesh.rank_devices for keys in keys_in_blocks(config)) else "page_rows"
+
+
+def keys_in_blocks(config: ModelConfig) -> list[int]:
+    """Counts the index keys in one block, for each indexer with block-first selection."""
+    return [each.blocks.tokens // each.tokens_per_key for each in config.indexers if each.blocks]
 
 
 def page_multiple(indexers: Sequence[IndexerConfig], on_mesh: bool) -> int:

@@ -124,7 +124,7 @@ def integer_array(name: str, values: Any) -> Int[Any, "batch tokens"]:
 
 
 def _sequence_count(starts: Bool[Any, "ranks rows tokens"], max_segments: int | None) -> int:
-    """Returns the number of sequences that a rank has room for. By default a power of two, to compile less."""
+    """Returns how many sequences a rank has room for. By default a power of two, to compile less."""
     if max_segments is None:
         if not isinstance(starts, np.ndarray):
             raise PromptError("under jit, segment_ids needs max_segments: the most sequences in one row")

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from hla_jax.config import ModelConfig
+from hla_jax.layers.cache_spec import keys_in_blocks
 from hla_jax.layers.model import Model
 from hla_jax.layers.weights import Weight, format_of, metadata, named_weights, spec_of
 from sharding.degrees import Degrees
@@ -26,6 +27,9 @@ def mesh_problem(config: ModelConfig, degrees: Degrees) -> str:
             what = f"{heads} {'heads' if heads == mixer.heads else 'key heads'} of the model's {kind} layers"
             axis = "tp" if degrees.attn_tp == degrees.tp else "attn_tp"
             return f"{axis}={degrees.attn_tp} does not divide the {what}"
+    for keys in keys_in_blocks(config):
+        if keys % (devices := degrees.parts("tokens")):
+            return f"the {devices} devices that split tokens do not divide the {keys} index keys of a block"
     return ""
 
 

@@ -70,7 +70,8 @@ def finetune(
     lora_rank: trains only LoRA adapters: those that the model has, or else new ones. See `add_lora` for
         `lora_alpha` and `lora_targets`. Without it, all parameters are widened to float32 and trained.
     sequence_length: the most tokens in a row. By default 1,024, or the longest example's if that is more.
-    batch_size: the rows that are computed at once. A step takes `accumulation_steps` times as many.
+    batch_size: the rows that are computed at once, which a mesh splits over `dp`. A step takes
+        `accumulation_steps` times as many.
     packing: whether examples share rows.
     optimizer: any of optax's, in place of `learning_rate`, `weight_decay` and `max_grad_norm`.
     indexer_loss_weight: of the loss that trains a DSA indexer. With 0, the indexer stays as it is.
@@ -94,6 +95,10 @@ def finetune(
         if (learning_rate, weight_decay, max_grad_norm) != (None, 0, 1):
             raise ConfigError("give either an optimizer, or learning_rate, weight_decay and max_grad_norm")
     transformation = optimizer or optimizers.adamw(rate, weight_decay, max_grad_norm)
+    if llm.model.mesh and batch_size % (ranks := llm.model.mesh.degrees.dp):
+        _log.warning(
+            "batch_size=%d is no multiple of dp=%d, so some ranks compute padding.", batch_size, ranks
+        )
     read = read_examples(llm, examples, sequence_length)
     batches = Batches(read, sequence_length, batch_size * accumulation_steps, packing=packing, seed=seed)
     steps = batches.steps_per_epoch if steps is None else steps
@@ -171,7 +176,9 @@ def _require_trainable(llm: Any) -> None:
     if llm.engine.streams_weights:
         raise ConfigError("a model that was loaded with stream=True cannot be trained")
     if llm.model.mesh and llm.model.mesh.degrees.pp > 1:
-        raise ConfigError(f"training has no pipeline stages, and the mesh is {llm.mesh}; use sp, ep and tp")
+        raise ConfigError(
+            f"training has no pipeline stages, and the mesh is {llm.mesh}; use dp, sp, ep and tp"
+        )
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ def described(config, backend="auto", dtype="float32", mesh=None):
 
 
 def step_of(model, tokens, sequences=1, context=1 << 20):
-    """In a cache of `context`. As in the engine, decoding is not split."""
-    page = model.page_tokens(64)
-    size = CacheSize(16, context // page, page, pool_dtype(model.dtype, model.backend))
+    """All ranks together have 16 slots and a cache of `context`. As in the engine, decoding is not split."""
+    page, ranks = model.page_tokens(64), model.mesh.degrees.dp if model.mesh else 1
+    size = CacheSize(16 // ranks, context // page // ranks, page, pool_dtype(model.dtype, model.backend))
     return AbstractStep(model, size, tokens, sequences, context, split=tokens > sequences)

@@ -48,7 +48,7 @@ def check_continuation(llm, expected):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "mesh", [MIXED, "sp=8", "ep=3", "tp=8", "pp=4", "sp=2,ep=2,tp=2", "sp=2,tp=4,attn_tp=2"]
+    "mesh", [MIXED, "sp=8", "ep=3", "tp=8", "pp=4", "dp=2,ep=2,tp=2", "sp=2,tp=4,attn_tp=2"]
 )
 def test_k31_with_images(mesh):
     (folder, text), pictured = golden(), golden(part="image")[1]

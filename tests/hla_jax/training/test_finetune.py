@@ -131,11 +131,14 @@ def test_a_bad_option_is_named_and_leaves_the_model_alone(options, problem):
 
 @needs_devices
 @pytest.mark.slow
-@pytest.mark.parametrize("lora_rank", [None, 2])
-def test_a_mesh_gives_one_devices_losses_and_keeps_its_padding_zero(lora_rank):
-    options = {"steps": 4, "lora_rank": lora_rank, "sequence_length": 53, "accumulation_steps": 2}
+@pytest.mark.parametrize(
+    ("mesh", "own"),
+    [("sp=2,ep=2,tp=2", {"lora_rank": 2, "accumulation_steps": 2}), ("dp=2,sp=2,tp=2", {"batch_size": 2})],
+)
+def test_a_mesh_gives_one_devices_losses_and_keeps_its_padding_zero(mesh, own):
+    options = {"steps": 4, "sequence_length": 53, **own}
     drift = optax.stateless_with_tree_map(lambda update, _: update + 1e-3)  # it would move the padding too
-    alone, spread = llms = hybrid(), hybrid(mesh="sp=2,ep=2,tp=2")
+    alone, spread = llms = hybrid(), hybrid(mesh=mesh)
     expected, found = (finetune(x, optimizer=optax.chain(optax.sgd(0.1), drift), **options) for x in llms)
     for name in ("losses", "indexer_losses", "gradient_norms"):
         within(getattr(found, name), getattr(expected, name), 1e-4)
