@@ -48,13 +48,15 @@ def plain_mesh(devices: np.ndarray, names: tuple[str, ...]) -> Mesh:
 def make_mesh(wanted: str | Mesh, problem_of: Callable[[Degrees], str] = lambda degrees: "") -> DeviceMesh:
     """Builds a mesh from text such as "sp=2,tp=4", or a `Mesh`. `problem_of` may give a reason to refuse."""
     if isinstance(wanted, Mesh):
-        degrees, devices = _from_jax_mesh(wanted)
+        degrees, devices = from_jax_mesh(wanted)
+        if len({device.process_index for device in devices.flat}) < jax.process_count():
+            raise MeshError("it must have a device in every process")
     else:
         degrees, devices = Degrees.parse(wanted), None
 
     def problem(degrees: Degrees) -> str:
-        count_problem = _count_problem(degrees.devices) if devices is None else ""
-        return degrees.problem or count_problem or problem_of(degrees)
+        miscount = count_problem(degrees.devices) if devices is None else ""
+        return degrees.problem or miscount or problem_of(degrees)
 
     if reason := problem(degrees):
         most = jax.device_count() if devices is None else devices.size
@@ -63,7 +65,8 @@ def make_mesh(wanted: str | Mesh, problem_of: Callable[[Degrees], str] = lambda 
     return DeviceMesh.of(degrees, _arranged(degrees) if devices is None else devices)
 
 
-def _count_problem(count: int) -> str:
+def count_problem(count: int) -> str:
+    """Says why JAX cannot give a mesh so many devices, or gives an empty string if it can."""
     available, platform = jax.device_count(), jax.default_backend()
     if count > available:
         advice = f"; JAX_NUM_CPU_DEVICES={count} gives virtual ones" if platform == "cpu" else ""
@@ -81,13 +84,12 @@ def _arranged(degrees: Degrees) -> np.ndarray:
     return np.reshape(np.array(jax.devices()[: degrees.devices]), shape)
 
 
-def _from_jax_mesh(mesh: Mesh) -> tuple[Degrees, np.ndarray]:
+def from_jax_mesh(mesh: Mesh) -> tuple[Degrees, np.ndarray]:
+    """Returns a mesh's sizes, and its devices in the order of our axes."""
     if unknown := [name for name, size in mesh.shape.items() if name not in AXES and size > 1]:
         raise MeshError(f"there is no axis {unknown[0]!r}; choose from {', '.join(AXES)}")
     if len(set(mesh.devices.flat)) < mesh.devices.size:
         raise MeshError("it holds a device twice")
-    if len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
-        raise MeshError("it must have a device in every process")
     sizes = {name: mesh.shape[name] for name in AXES if name in mesh.shape}
     devices = np.moveaxis(mesh.devices, [mesh.axis_names.index(name) for name in sizes], range(len(sizes)))
     return Degrees(**sizes, attn_tp=sizes.get("tp", 1)), devices
