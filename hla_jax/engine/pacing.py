@@ -21,7 +21,15 @@ class Pacer:
     the tokens that fill the budget.
     """
 
-    def __init__(self, slowdown: float, step_tokens: int, is_encoded: IsEncoded) -> None:
+    def __init__(
+        self,
+        slowdown: float,
+        step_tokens: int,
+        is_encoded: IsEncoded,
+        agreed: Callable[[float], float] = float,
+    ) -> None:
+        """`agreed` makes a measurement the same in every process. Only sliced steps call it."""
+        self._agreed = agreed
         self._slowdown, self._step_tokens, self._is_encoded = slowdown, step_tokens, is_encoded
         self._decoding_seconds: deque[float] = deque(maxlen=_SAMPLES)
         self._since_sample = 0
@@ -65,7 +73,7 @@ class Pacer:
             decoding = statistics.median(self._decoding_seconds)
             fullest = max(sum(x for each, x in shares.items() if each.rank == one.rank) for one in shares)
             allowed = fullest * (self._slowdown - 1) * decoding
-            factor = min(max(allowed / max(seconds - decoding, 1e-9), 1 / 4), 2)
+            factor = self._agreed(min(max(allowed / max(seconds - decoding, 1e-9), 1 / 4), 2))
             for sequence in shares:
                 size = (sequence.slice or FIRST_SLICE) * factor
                 sequence.slice = min(max(size, MIN_SLICE), self._step_tokens)

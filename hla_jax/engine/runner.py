@@ -1,36 +1,66 @@
 """Computes steps. Prefill, chunked prefill, decode and any mix of them are the same call."""
 
-import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
-from hla_jax.engine import hooking, sampling
+from hla_jax.engine import hooking
 from hla_jax.engine.buckets import HEAD_ROWS, fitting, max_unsplit, token_buckets
 from hla_jax.engine.expert_load import ExpertLoad
 from hla_jax.engine.images import ImageEncoder
 from hla_jax.engine.offloading import Offloader
 from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.scheduler import Chunk
+from hla_jax.engine.step_ends import StepEnds
 from hla_jax.engine.storage import Storage
 from hla_jax.engine.streaming import ExpertStreamer, WeightReader
-from hla_jax.layers.executor import Executor, Observer
+from hla_jax.layers.executor import LAYER_BY_LAYER, Executor, Grouping, Observer
 from hla_jax.layers.hook_runner import HookRunner
 from hla_jax.layers.model import Model
 from hla_jax.layers.programs import Carry, ImageFeatures, StepOutput
-from hla_jax.layers.stage import StageContext
+from hla_jax.layers.stage import BY_RANK, StageContext
 from pallas_kernels.backends import is_native
 
 _SMALL_LAYER_BYTES, _MAX_LAYERS, _FEWEST_GROUPS = 64 << 20, 8, 4
 _LEAST_OVERLAPPED_BYTES = 32 << 20  # a smaller model's step is over before the host has dispatched it
 _LEAST_SCANNED = 2048  # fewer tokens' activations are less to send than the scan's states
+_DECODE_DISPATCHES = 8  # for each stage, on an accelerator or a mesh
 _first_ids = jax.jit(lambda ids, count: ids[:count], static_argnums=1)
+
+
+class StepShape(NamedTuple):
+    """What decides the programs of a step. Every rank is padded to it."""
+
+    rows: int
+    sequences: int
+    is_decode: bool = False
+    """Whether each sequence has one token."""
+
+
+class LayersOutput(NamedTuple):
+    """A step after its last layer."""
+
+    shape: StepShape
+    stage: StageContext
+    carry: Carry
+    sequences: pk.Sequences
+    hooks: HookRunner | None
+
+
+def is_host_bound(model: Model) -> bool:
+    """Whether dispatches and transfers are dear beside a decode step's work: on an accelerator or a mesh."""
+    return bool(model.mesh) or jax.default_backend() != "cpu"
+
+
+def decode_grouping(model: Model) -> Grouping:
+    """Leaves a dispatch for each end of a stage, and in a pipeline one for what the stage passes on."""
+    return Grouping(most_runs=_DECODE_DISPATCHES - 2 - (model.stages[-1] > 0))
 
 
 def layers_per_dispatch(layers: Sequence[Any]) -> int:
@@ -66,12 +96,13 @@ class ModelRunner:
             has_scan = model.mesh.parts("tokens") > 1 and storage.snapshot_bytes and self._size.slots > 1
             self._lone_bucket = self.buckets[-1] if has_scan and self.buckets[-1] >= _LEAST_SCANNED else 0
         self._stages = {split: model.stage_contexts(split) for split in (False, True)}
-        can_group = not (model.mesh or self._offloader) and is_native(model.backend)
+        self.ends = StepEnds(model, self.executor) if is_host_bound(model) else None
+        can_group = not (self.ends or self._offloader) and is_native(model.backend)
         self._group_for_one_token = layers_per_dispatch(model.layers) if can_group else 1
         weight_bytes = sum(x.nbytes for x in jax.tree.leaves(model) if isinstance(x, jax.Array))
         is_large = weight_bytes >= _LEAST_OVERLAPPED_BYTES
         wanted = is_large if options.async_scheduling is None else options.async_scheduling
-        self.can_run_ahead = wanted and not (model.mesh or self._offloader)
+        self.can_run_ahead = wanted and not self._offloader
 
     def laid_out(self, chunks: list[Chunk]) -> list[Chunk]:
         """Counts the rows of the scheduler's chunks across the ranks, as `execute` needs them."""
@@ -80,25 +111,33 @@ class ModelRunner:
         bucket = self._bucket(chunks)
         return [chunk._replace(row=chunk.rank * bucket + chunk.row) for chunk in chunks]
 
+    def shapes(self) -> list[StepShape]:
+        """Lists the shapes that a step can have."""
+        shapes = [StepShape(rows, min(rows, self._size.slots)) for rows in self.buckets]
+        most = fitting(self.buckets, min(self._size.slots, self.buckets[-1]))
+        decode = [shape._replace(is_decode=True) for shape in shapes if shape.rows <= most]
+        lone = [StepShape(self._lone_bucket, 1)] if self._lone_bucket else []
+        return [*decode, *(shape for shape in shapes if shape.rows > 1), *lone]
+
     def execute(
         self,
         chunks: Sequence[Chunk],
         observer: Observer | None = None,
-        min_rows: int = 1,
         input_ids: Int[Array, " rows"] | None = None,
-        lone: bool = True,
-    ) -> Iterator[StepOutput | None]:
+        shape: StepShape | None = None,
+    ) -> Iterator[LayersOutput | None]:
         """Dispatches one pipeline stage per iteration. It yields None between stages, and then the output.
 
-        `input_ids` has the token of each chunk of a decode step, if the host does not know them yet.
-        `lone` allows the programs for one sequence on each rank.
+        `input_ids` has the tokens of a decode step, if the host does not know them yet.
         """
-        ids, packed = self._pack(chunks, min_rows, with_ids=input_ids is None, lone=lone)
+        shape = shape or self._shape(chunks)
+        ids, packed = self._pack(chunks, shape, with_ids=input_ids is None)
+        stages, hooks = self._stages_for(shape), hooking.runner_for(chunks)
         if input_ids is not None:
             ids = input_ids if len(input_ids) == len(ids) else _first_ids(input_ids, len(ids))
-        hooks = hooking.runner_for(chunks)
-        stages, group_size = self._stages_for(len(ids)), self._group_for_one_token if len(ids) == 1 else 1
-        carry, sequences = self._embed(ids, packed, self._image_features(chunks, len(ids)), observer, hooks)
+            ids = stages[0].receive(ids, stages[-1], BY_RANK)
+        features, grouping = self._image_features(chunks, len(ids)), self._grouping(shape)
+        carry, sequences = self._embed(stages[0], ids, packed, features, observer, hooks)
         dispatch = self._offloader.dispatcher(packed, len(ids)) if self._offloader else None
         for stage in stages:
             if stage.index:
@@ -108,17 +147,21 @@ class ModelRunner:
             self._restore(chunks, layers)
             carry, copies = self.experts.lend(stage, carry), self.experts.copies(stage)
             carry = self.executor.run_stage(
-                stage, carry, self.storage.caches, sequences, group_size, observer, dispatch, hooks, copies
+                stage, carry, self.storage.caches, sequences, grouping, observer, dispatch, hooks, copies
             )
             carry = self.experts.take_back(stage, carry)
             for chunk in chunks:  # now, since the next step may reach this stage before this one ends
                 if chunk.snapshot is not None:
                     chunk.snapshot.update(self.storage.snapshot(chunk.rank, chunk.allocation.slot, layers))
-        yield self.executor.final_norm(stages[-1], carry, sequences, hooks)
+        yield LayersOutput(shape, stages[-1], carry, sequences, hooks)
+
+    def final_norm(self, output: LayersOutput) -> StepOutput:
+        return self.executor.final_norm(output.stage, output.carry, output.sequences, output.hooks)
 
     def notice_new_structure(self) -> None:
         """Flattens the model anew, after some of its weights have been put into another format."""
         self.executor = Executor(self.model)
+        self.ends = self.ends and StepEnds(self.model, self.executor)
         self.experts.notice_new_structure()
         if self._group_for_one_token > 1:
             self._group_for_one_token = layers_per_dispatch(self.model.layers)
@@ -138,39 +181,29 @@ class ModelRunner:
         """Runs `logits` on all the rows of an array on the host."""
         return np.asarray(self.logits(self._stages[False][-1].put(hidden), range(len(hidden))))
 
-    def warm_up(self) -> None:
-        """Compiles every shape of step, by running steps that are all padding."""
-        for bucket, lone in [(n, False) for n in self.buckets] + [(self._lone_bucket, True)] * bool(
-            self._lone_bucket
-        ):
-            hidden, first_bad = next(filter(None, self.execute([], min_rows=bucket, lone=lone)))
-            self.fetch(first_bad)
-            if self.images:
-                self._embed(*self._pack([], bucket, lone=lone), self._no_features(self._ranks * bucket))
-            for count in HEAD_ROWS[
-                : HEAD_ROWS.index(fitting(HEAD_ROWS, min(self._ranks * bucket, HEAD_ROWS[-1]))) + 1
-            ]:
-                sampling.warm_up(self.logits(hidden, [0] * count))
-            if self.can_run_ahead and bucket <= HEAD_ROWS[-1]:
-                run_ahead = functools.partial(self._warm_up_ahead, bucket)
-                sampling.sample(self.logits(hidden, [0] * bucket), [sampling.SamplingMetadata()], run_ahead)
-        self.storage.warm_up(slot=0, page=0)
+    def warm_up_image_rows(self, shape: StepShape) -> None:
+        ids, packed = self._pack([], shape)
+        self._embed(self._stages_for(shape)[0], ids, packed, self._no_features(len(ids)))
 
-    def _warm_up_ahead(self, bucket: int, input_ids: Array) -> None:
-        next(self.execute([], min_rows=bucket, input_ids=input_ids))
+    def _stages_for(self, shape: StepShape) -> list[StageContext]:
+        return self._stages[shape.rows > self._max_unsplit]
 
-    def _stages_for(self, rows: int) -> list[StageContext]:
-        return self._stages[rows // self._ranks > self._max_unsplit]
+    def _grouping(self, shape: StepShape) -> Grouping:
+        if self.ends and shape.is_decode and not self._offloader:
+            return decode_grouping(self.model)
+        return Grouping(self._group_for_one_token) if shape.rows == 1 else LAYER_BY_LAYER
 
     def _embed(
         self,
+        stage: StageContext,
         ids: np.ndarray,
         packed: pk.Sequences,
         features: ImageFeatures | None,
         observer: Observer | None = None,
         hooks: HookRunner | None = None,
     ) -> tuple[Carry, pk.Sequences]:
-        stage = self._stages_for(len(ids))[0]
+        if self.ends and not (features or observer or hooks):
+            return self.ends.begin(stage, ids, packed)
         if stage.mesh:  # one device takes them from the host as they are, which is quicker
             ids, packed, features = stage.put_by_rank((ids, packed, features))
         return self.executor.embed(stage, ids, packed, features, observer, hooks)
@@ -203,22 +236,24 @@ class ModelRunner:
                     features.is_image[place] = True
         return features
 
-    def _bucket(self, chunks: Sequence[Chunk], min_rows: int = 1) -> int:
+    def _bucket(self, chunks: Sequence[Chunk]) -> int:
         """Returns the rows of each rank, which are padded alike."""
         tokens = Counter[int]()
         for chunk in chunks:
             tokens[chunk.rank] += chunk.stop - chunk.start
-        return fitting(self.buckets, max([min_rows, *tokens.values()]))
+        return fitting(self.buckets, max(tokens.values(), default=1))
+
+    def _shape(self, chunks: Sequence[Chunk]) -> StepShape:
+        rows, is_decode = self._bucket(chunks), all(chunk.stop - chunk.start == 1 for chunk in chunks)
+        if rows == self._lone_bucket and len({chunk.rank for chunk in chunks}) == len(chunks):
+            return StepShape(rows, 1)
+        return StepShape(rows, min(rows, self._size.slots), is_decode)
 
     def _pack(
-        self, chunks: Sequence[Chunk], min_rows: int, with_ids: bool = True, lone: bool = True
+        self, chunks: Sequence[Chunk], shape: StepShape, with_ids: bool = True
     ) -> tuple[Any, pk.Sequences]:
         """Returns the ids and the sequences of each rank, one rank after another."""
-        ranks, bucket = self._ranks, self._bucket(chunks, min_rows)
-        is_lone = (
-            lone and bucket == self._lone_bucket and len({chunk.rank for chunk in chunks}) == len(chunks)
-        )
-        count = 1 if is_lone else min(bucket, self._size.slots)
+        ranks, bucket, count = self._ranks, shape.rows, shape.sequences
         ids, boundaries = np.zeros(ranks * bucket, np.int32), np.zeros((ranks, count + 1), np.int32)
         past, slots = np.zeros(ranks * count, np.int32), np.zeros(ranks * count, np.int32)
         table = np.zeros((ranks * count, self._table_width(chunks)), np.int32)

@@ -1,7 +1,7 @@
 """Samples tokens on the device, one row at a time, so that no row depends on its batch."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +25,11 @@ class SamplingMetadata(NamedTuple):
     alternatives: Any = 0
     processor: Any = None  # a `LogitsProcessor`, if the request has penalties, biases or a constraint
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether these columns are all greedy, and want no alternatives."""
+        return not (self.temperature.any() or self.alternatives.any())
+
 
 class SamplerOutput(NamedTuple):
     """One row's result. Log-probabilities are the model's own, before any option changes its logits."""
@@ -35,36 +40,43 @@ class SamplerOutput(NamedTuple):
     top_tokens: Any
     top_logprobs: Any
 
+    def row(self, index: int) -> "SamplerOutput":
+        """Picks one row's result from those of a batch."""
+        return SamplerOutput._make(column[index] for column in self)
+
 
 _DTYPES = np.float32, np.int32, np.float32, np.float32, np.uint32, np.int32, np.int32, np.int32
 
 
-def sample(
-    logits: Float[Array, "rows vocab"],
-    choices: Sequence[SamplingMetadata],
-    on_tokens: Callable[[Int[Array, " rows"]], None] | None = None,
-) -> list[SamplerOutput]:
-    """Returns one result for each of the `choices`. Further rows of `logits` are padding.
+class Samples:
+    """Dispatches the sampling of a row for each of the `choices`. Further rows of `logits` are padding."""
 
-    Unless a row has a processor, `on_tokens` gets the tokens on the device, before they are waited for.
-    """
-    results = {}
-    for row, choice in enumerate(choices):
-        if processor := choice.processor:
-            arguments = np.int32(row), _as_arrays(choice), processor.inputs(logits)
-            results[row], counts = _sample_processed(logits, *arguments)
-            processor.keep(counts)
-    if len(results) < len(choices):
-        padded = [SamplingMetadata() if each.processor else each for each in choices]
-        padded += [SamplingMetadata()] * (len(logits) - len(choices))
-        columns = _as_arrays(zip(*padded, strict=True))
-        plain = not (columns.temperature.any() or columns.alternatives.any())
-        on_device = _sample_rows(logits, columns, np.int32(len(choices)), plain)
-        if on_tokens and not results:
-            on_tokens(on_device.token)
-        batch = list(map(np.asarray, on_device))
-    results = results and jax.device_get(results)
-    return [results.get(row) or SamplerOutput._make(x[row] for x in batch) for row in range(len(choices))]
+    def __init__(self, logits: Float[Array, "rows vocab"], choices: Sequence[SamplingMetadata]) -> None:
+        self._count, self._processed = len(choices), dict[int, SamplerOutput]()
+        self._batch: SamplerOutput | None = None
+        for row, choice in enumerate(choices):
+            if processor := choice.processor:
+                arguments = np.int32(row), _as_arrays(choice), processor.inputs(logits)
+                self._processed[row], counts = _sample_processed(logits, *arguments)
+                processor.keep(counts)
+        if len(self._processed) < len(choices):
+            padded = [SamplingMetadata() if each.processor else each for each in choices]
+            columns = as_columns(padded + [SamplingMetadata()] * (len(logits) - len(choices)))
+            self._batch = _sample_rows(logits, columns, np.int32(len(choices)), columns.is_plain)
+
+    @property
+    def tokens(self) -> Int[Array, " rows"] | None:
+        """The tokens on the device, unless a row has a processor."""
+        return self._batch.token if self._batch and not self._processed else None
+
+    def wait(self) -> list[SamplerOutput]:
+        batch: Any = self._batch and SamplerOutput._make(map(np.asarray, self._batch))
+        processed = self._processed and jax.device_get(self._processed)
+        return [processed.get(row) or batch.row(row) for row in range(self._count)]
+
+
+def sample(logits: Float[Array, "rows vocab"], choices: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
+    return Samples(logits, choices).wait()
 
 
 def warm_up(logits: Float[Array, "rows vocab"]) -> None:
@@ -78,13 +90,17 @@ def warm_up(logits: Float[Array, "rows vocab"]) -> None:
         sample(logits, [choice])
 
 
+def as_columns(choices: Sequence[SamplingMetadata]) -> SamplingMetadata:
+    return _as_arrays(zip(*choices, strict=True))
+
+
 def _as_arrays(fields: Any) -> SamplingMetadata:
     """Converts each field but the processor, which stays on the host."""
     return SamplingMetadata(*map(np.array, fields, _DTYPES))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _sample_rows(logits: Array, choices: SamplingMetadata, count: Array, plain: bool) -> SamplerOutput:
+def sample_rows(logits: Array, choices: SamplingMetadata, count: Array, plain: bool) -> SamplerOutput:
+    """Samples the first `count` rows, inside a program. `plain` is `choices.is_plain`."""
     rows, top = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
 
     def one(index: Array, results: SamplerOutput) -> SamplerOutput:
@@ -96,6 +112,9 @@ def _sample_rows(logits: Array, choices: SamplingMetadata, count: Array, plain: 
     scalars = [jnp.zeros(rows, dtype) for dtype in (jnp.int32, jnp.float32, bool)]
     tops = [jnp.zeros((rows, top), dtype) for dtype in (jnp.int32, jnp.float32)]
     return lax.fori_loop(0, count, one, SamplerOutput(*scalars, *tops))
+
+
+_sample_rows = jax.jit(sample_rows, static_argnums=3)
 
 
 @jax.jit

@@ -100,6 +100,11 @@ class Scheduler:
         return [sequence for rank in self.ranks for sequence in rank.unfinished]
 
     @property
+    def has_unfinished(self) -> bool:
+        queues = (queue for rank in self.ranks for queue in (rank.running, rank.waiting))
+        return not all(sequence.done for queue in queues for sequence in queue)
+
+    @property
     def has_several_callers(self) -> bool:
         return len({sequence.call for rank in self.ranks for sequence in rank.running}) > 1
 
@@ -111,35 +116,45 @@ class Scheduler:
         for rank in self.ranks:
             rank.retire()
             rank.extend_running()
-            rank.admit(self._steps)
-        while len(self.ranks) > 1 and (idle := routing.move_to_idle_rank(self.ranks)):
-            idle.admit(self._steps)
-            if idle.waiting:  # it had no room after all, and must not hand the request straight back
-                break
+        self._admit()
         self._steps += 1
         due = self._due()
         return [chunk for rank in self.ranks for chunk in self._chunks(rank, due)]
 
     def schedule_ahead(self, current: Sequence[Chunk]) -> list[Chunk]:
-        """Returns a decode step for the tokens that `current` is still sampling, or no chunks.
+        """Returns a decode step, in the same rows, for the tokens that `current` is still sampling.
 
-        It does so only where nothing has to be decided: no request waits, and none reaches a page's edge,
-        where it needs a page or a snapshot. A request that turns out to have stopped wastes one token.
+        It returns no chunks if a page cannot be had without preempting, or if any other request could go
+        on. So nothing is ever taken back. A request that turns out to have stopped wastes one token.
         """
-
-        def can_continue(chunk: Chunk) -> bool:
-            sequence, size = chunk.sequence, self._size.page_size
-            is_plain = not sequence.params.keeps_cache and sequence.suspect_until <= chunk.start
-            is_plain &= not chunk.request.hook_set
-            is_within_page = 0 < chunk.stop % size < size - 1
-            return is_plain and is_within_page and not sequence.remaining and chunk.request.may_run_ahead()
-
-        if any(self.waiting) or len(current) != len(self.running) or not all(map(can_continue, current)):
+        if not all(map(self._can_continue, current)):
+            return []
+        if not all(self.ranks[c.rank].block_manager.extend(c.allocation, c.stop + 1) for c in current):
+            return []
+        self._admit()
+        was_preempted = any(chunk.sequence.allocation is not chunk.allocation for chunk in current)
+        if was_preempted or any(each.remaining for rank in self.ranks for each in rank.running):
             return []
         self._steps += 1
-        by_rank = itertools.groupby(current, key=lambda chunk: chunk.rank)
-        rows = (each for _, own in by_rank for each in enumerate(own))
-        return [self._chunk(chunk.sequence, chunk.stop + 1, row, 0.0, None) for row, chunk in rows]
+        due = [(chunk.sequence, 1, 0.0) for chunk in current]
+        return [chunk for rank in self.ranks for chunk in self._chunks(rank, due)]
+
+    @staticmethod
+    def _can_continue(chunk: Chunk) -> bool:
+        sequence, request = chunk.sequence, chunk.request
+        is_plain = not (
+            sequence.params.keeps_cache or request.hook_set or sequence.suspect_until > chunk.start
+        )
+        is_newest = sequence.allocation is chunk.allocation and chunk.stop == len(request.tokens)
+        return is_plain and is_newest and request.may_run_ahead()
+
+    def _admit(self) -> None:
+        for rank in self.ranks:
+            rank.admit(self._steps)
+        while len(self.ranks) > 1 and (idle := routing.move_to_idle_rank(self.ranks)):
+            idle.admit(self._steps)
+            if idle.waiting:  # it had no room after all, and must not hand the request straight back
+                break
 
     def publish(self, chunk: Chunk) -> None:
         """Adds a finished chunk's full pages and snapshot to its rank's prefix cache."""

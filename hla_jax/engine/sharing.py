@@ -55,7 +55,7 @@ class Prefix:
         if not (depths and self._has_state):
             return None
         retentions = {self._prompt_depth - 1: Retention.SPARE} if snapshots.has_room_for_spare else {}
-        retentions |= dict.fromkeys(self._end_of_reply(), Retention.RUNNING)
+        retentions |= dict.fromkeys(self._end_of_reply(stop), Retention.RUNNING)
         retentions |= dict.fromkeys(self.marks, Retention.KEPT)
         depth = min((each for each in retentions if each in depths), default=None)
         return Mark(depth * self._page_size, retentions[depth]) if depth else None
@@ -107,10 +107,10 @@ class Prefix:
             snapshots.use(self.keys[depth - 1], Turn(tail, self._anchor))
         self._use(snapshots, range(max(self._prompt_depth + 1, self.published - 1), self.published + 1))
 
-    def _end_of_reply(self) -> range:
+    def _end_of_reply(self, stop: int) -> range:
         """Returns the depths of the reply's last two pages so far. A next turn may rewrite its ending."""
         request = self._request
-        last = len(request.tokens) // self._page_size
+        last = max(len(request.tokens), stop) // self._page_size  # a step may start before its token is read
         is_generating = request.first_wanted() == len(request.tokens) - 1
         return range(max(self._prompt_depth + 1, last - 1), last + 1) if is_generating else range(0)
 

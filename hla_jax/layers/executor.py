@@ -17,6 +17,7 @@ from hla_jax.layers import programs
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.hook_runner import HookRunner
 from hla_jax.layers.hooks import Patch
+from hla_jax.layers.layer_runs import cut_into_runs, jitted_run
 from hla_jax.layers.mesh_experts import ExpertCopies
 from hla_jax.layers.mixer import Cache
 from hla_jax.layers.programs import (
@@ -61,6 +62,17 @@ class Observer(Protocol):
     def receive(self, layer: int | None, values: Mapping[str, np.ndarray]) -> None: ...
 
 
+class Grouping(NamedTuple):
+    """Says which layers run in one dispatch."""
+
+    layers: int = 1
+    most_runs: int = 0
+    """If given, a stage takes at most this many dispatches, of any number of layers."""
+
+
+LAYER_BY_LAYER = Grouping()
+
+
 class LayerGroup(NamedTuple):
     """Consecutive layers that run in one dispatch."""
 
@@ -99,7 +111,7 @@ class Executor:
             Flattener.of, (model.output_port, model.embedding, model.output_matrix)
         )
         self._stages = model.stage_contexts(split=False)
-        self._groups: dict[tuple[StageContext, int, frozenset[str]], list[LayerGroup]] = {}
+        self._groups: dict[tuple[StageContext, Grouping, frozenset[str]], list[LayerGroup]] = {}
         self._tied_copy: tuple[Array, Array] | None = None
 
     def embed(
@@ -140,7 +152,7 @@ class Executor:
         carry: Carry,
         caches: list[Cache],
         sequences: pk.Sequences,
-        group_size: int = 1,
+        grouping: Grouping = LAYER_BY_LAYER,
         observer: Observer | None = None,
         dispatch: Dispatch | None = None,
         hooks: HookRunner | None = None,
@@ -148,7 +160,7 @@ class Executor:
     ) -> Carry:
         """Runs a stage's layers, and replaces their entries of `caches`. `dispatch` may run each group."""
         rows = stage.step_rows(carry.first_bad)
-        for group in self.groups(stage, 1 if observer or hooks else group_size, _names(observer)):
+        for group in self.groups(stage, LAYER_BY_LAYER if observer or hooks else grouping, _names(observer)):
             group = group.with_hooks(hooks.fields_in(group.number)) if hooks else group
             own = slice(group.layers.start, group.layers.stop)
             patch = _patch(stage, observer, group.layers.start, rows)
@@ -172,25 +184,31 @@ class Executor:
         self, hidden: Float[Array, "tokens width"], rows: Any, used: Any
     ) -> Float[Array, "rows vocab"]:
         lm_head = programs.jitted(stage := self._stages[-1], programs.lm_head)
-        return lm_head(stage, self._head.structure, self._head_weights(), hidden, rows, used)
+        return lm_head(stage, self._head.structure, self.head_weights(), hidden, rows, used)
 
     def groups(
-        self, stage: StageContext, size: int = 1, record: frozenset[str] = frozenset()
+        self, stage: StageContext, grouping: Grouping = LAYER_BY_LAYER, record: frozenset[str] = frozenset()
     ) -> list[LayerGroup]:
-        if (key := (stage, size, record)) not in self._groups:
+        if (key := (stage, grouping, record)) not in self._groups:
             self._groups[key] = list(self._new_groups(*key))
         return self._groups[key]
 
-    def _new_groups(self, stage: StageContext, size: int, record: frozenset[str]) -> Iterator[LayerGroup]:
-        own = self._model.layers_of_stage(stage.index)
-        for layers in (own[start : start + size] for start in range(0, len(own), size)):
+    def _new_groups(
+        self, stage: StageContext, grouping: Grouping, record: frozenset[str]
+    ) -> Iterator[LayerGroup]:
+        own, (size, most_runs) = self._model.layers_of_stage(stage.index), grouping
+        runs = [range(start, start + size) for start in range(0, len(own), size)]
+        if most_runs:
+            runs = cut_into_runs([self._layers[at].structure for at in own], most_runs)
+        for layers in (own[run.start : run.stop] for run in runs):
             structures = tuple(self._layers[at].structure for at in layers)
             program = LayersProgram(stage, structures, record, self._scratch, remat=self._remat)
             number = np.int32(self._model.config.first_layer + layers.start)
             on_device = number if self._scratch else stage.put(number)
-            yield LayerGroup(layers, program, program.jitted(), on_device, int(number))
+            jitted = jitted_run(program) if most_runs else program.jitted()
+            yield LayerGroup(layers, program, jitted, on_device, int(number))
 
-    def _head_weights(self) -> list[Array]:
+    def head_weights(self) -> list[Array]:
         """Returns the head's arrays. One that is tied to the embedding is copied to the last stage."""
         matrix, first, last = self._model.output_matrix, self._stages[0], self._stages[-1]
         weights = self._head.leaves(matrix)

@@ -51,7 +51,7 @@ def test_a_token_computed_past_a_stop_reaches_no_later_request(both, steps_ahead
     for llm in both:
         llm.engine.stop_ids = {reply[last]}
         stopped = llm.generate(PROMPTS[0], **SAMPLED | {"ignore_eos": False})
-        assert len(llm.engine._core._in_flight) == (llm is both[0])
+        assert len(llm.engine._core._loop.in_flight) == (llm is both[0])
         results.append([stopped, llm.generate(PROMPTS[0] + reply[:last] + [7] * 9, **SAMPLED)])
     assert_same(*results)
     assert results[0][0].finish_reason == "stop" and results[0][1].cached_tokens >= 32
@@ -62,7 +62,7 @@ def test_requests_join_and_leave_while_a_step_is_ahead(both):
     for engine in (llm.engine for llm in both):
         ids = [engine.submit(prompt, **SAMPLED) for prompt in ([1, 2], [3, 4, 5])]
         engine.step()
-        assert [len(step.chunks) for step in engine._core._in_flight] == [2] * (engine is both[0].engine)
+        assert [len(step.chunks) for step in engine._core._loop.in_flight] == [2] * (engine is both[0].engine)
         engine.abort(ids[1])
         ids[1] = engine.submit(PROMPTS[1], **SAMPLED)
         done = {}
@@ -76,7 +76,7 @@ def test_requests_join_and_leave_while_a_step_is_ahead(both):
 def test_steps_that_run_ahead_are_not_timed_for_the_slices_of_prompts(both, steps_ahead, monkeypatch):
     """Their time includes whatever the caller does between two steps."""
     engine, timed = both[0].engine, []
-    monkeypatch.setattr(engine._core._pacer, "learn", lambda shares, seconds: timed.append(seconds))
+    monkeypatch.setattr(engine._core._loop._pacer, "learn", lambda shares, seconds: timed.append(seconds))
     for prompt in [1, 2], [3, 4]:
         engine.submit(prompt, max_new_tokens=12, ignore_eos=True)
     while engine.busy:

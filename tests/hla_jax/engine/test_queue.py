@@ -1,10 +1,12 @@
 """The scheduler's work for a request does not grow with the number of those that wait."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from hla_jax.cache.size import CacheSize
+from hla_jax.engine import step_loop
 from hla_jax.engine.options import SchedulingParams
 from hla_jax.engine.requests import Prefill
 from hla_jax.engine.scheduler import Scheduler
@@ -36,14 +38,15 @@ def hollow(demo_folder, monkeypatch):
     llm = load_small(demo_folder, step_tokens=512, page_size=256, device_tokens=2048)
     core = llm.engine._core
 
-    def finish(chunks, output, may_run_ahead):
+    def finish(chunks, sampling):
         for chunk in chunks:
             chunk.request.done = chunk.stop == len(chunk.request.tokens)
             core._scheduler.publish(chunk)
             core.updated.add([chunk.request])
 
-    monkeypatch.setattr(core.runner, "execute", lambda *_: iter([True]))
-    monkeypatch.setattr(core, "_finish", finish)
+    monkeypatch.setattr(core.runner, "execute", lambda *_, **__: iter([True]))
+    monkeypatch.setattr(step_loop, "start_sampling", lambda *_: SimpleNamespace(next_ids=None))
+    monkeypatch.setattr(core._loop, "_finish", finish)
     monkeypatch.setattr(core, "notice_new_weights", lambda: None)
     return llm
 

@@ -1,13 +1,12 @@
 """Priorities, deadlines, the queue's bound, slices and long requests' share. None changes a result."""
 
 import itertools
-import time
 from types import SimpleNamespace
 
 import pytest
 
 import hla_jax
-from hla_jax.engine import core, fairness
+from hla_jax.engine import fairness, step_loop
 from hla_jax.engine.pacing import MIN_SLICE, Pacer
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sequence import ScheduledSequence
@@ -28,8 +27,8 @@ def paced(demo_folder, monkeypatch):
 
     def load(max_slowdown):
         llm = load_small(demo_folder, max_slowdown=max_slowdown)
-        clock = SimpleNamespace(perf_counter=lambda: llm.engine._core._tokens, monotonic=time.monotonic)
-        monkeypatch.setattr(core, "time", clock)
+        clock = SimpleNamespace(perf_counter=lambda: llm.engine._core._loop.tokens)
+        monkeypatch.setattr(step_loop, "time", clock)
         return llm
 
     return load
@@ -77,7 +76,7 @@ def test_a_low_priority_ages_past_a_flood_of_higher_ones(demo_folder):
 
 def test_a_deadline_ends_running_and_waiting_requests_and_no_other(demo_folder, cold, monkeypatch):
     llm = load_small(demo_folder)
-    monkeypatch.setattr(llm.engine._core, "_now", lambda: llm.engine._core._steps)
+    monkeypatch.setattr(llm.engine._core.clock, "now", lambda: llm.engine._core._loop.steps)
     patient = submitted(llm, [1], timeout=100)
     with pytest.raises(hla_jax.DeadlineError, match="within its 3 s"):
         llm.generate([[2]] * 5, timeout=3, ignore_eos=True)

@@ -63,7 +63,7 @@ def test_a_prompts_chunks_are_on_both_stages_before_any_result_is_awaited(two_la
     monkeypatch.setattr(
         executor, "run_stage", lambda stage, *rest: noting(stage.index, run_stage)(stage, *rest)
     )
-    monkeypatch.setattr(llm.engine._core, "_finish", noting("wait", llm.engine._core._finish))
+    monkeypatch.setattr(llm.engine._core._loop, "_finish", noting("wait", llm.engine._core._loop._finish))
     within(llm.logits(ids), Equations(two_layers)(ids)["logits"])
     assert events == [0, 1, 0, "wait", 1, 0, "wait", 1, "wait"]
 
@@ -91,7 +91,7 @@ def test_a_failed_and_an_interrupted_request_leave_the_others_sound(two_layers, 
         llm.generate([1, 255] * 15)
     next(steps)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm.engine._core, "_finish", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(llm.engine._core._loop, "_finish", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         llm.generate(prompt * 2)
     list(steps)
     check(two_layers, prompt, sound.completion())

@@ -56,7 +56,7 @@ def test_a_full_queue_answers_429(demo_folder, max_open, first):
 
 def test_a_deadline_is_an_error_also_inside_a_stream(llm, monkeypatch):
     clock = [0]
-    monkeypatch.setattr(llm.engine._core, "_now", lambda: clock[0])
+    monkeypatch.setattr(llm.engine._core.clock, "now", lambda: clock[0])
     with serving(llm) as served, paced(llm) as steps:
         whole, stream = (
             served.send("POST", COMPLETE, ENDLESS | {"timeout": 500, "stream": s}) for s in (False, True)
