@@ -67,7 +67,8 @@ class ShiftedAttention(Mixer):
         return out, ShiftedCache(last_input, pool)
 
     def describe_cache(self, spec: CacheSpec) -> ShiftedCache:
-        rows = spec.kv_pool((self.config.heads, "heads"), 2 * self.config.head_width)
+        d = self.config.head_width
+        rows = spec.kv_pool((self.config.heads, "heads"), 2 * d, split=d)
         return ShiftedCache(spec.state(1, self.width), rows)
 
     class Cost(MixerCost):

@@ -15,6 +15,7 @@ from pallas_kernels.matmul.formats import Fp8, Mxfp4, Mxfp8, Nvfp4
 from pallas_kernels.matmul.integer_formats import Int4, Int8
 from pallas_kernels.pages import Pooling, write_rows
 from pallas_kernels.residual import mix_norm, norm
+from pallas_kernels.scaled_rows import ScaledDtype, ScaledPool
 from pallas_kernels.select import project_and_select, select
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.sparse import select_and_attend
@@ -33,6 +34,8 @@ __all__ = [
     "Mxfp8",
     "Nvfp4",
     "Pooling",
+    "ScaledDtype",
+    "ScaledPool",
     "Sequences",
     "attention",
     "backend_problem",

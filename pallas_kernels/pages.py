@@ -1,13 +1,14 @@
 """The paged KV cache: pools of `[pages, page_size, ...]`, with one row per cached token.
 
 A BF16 pool is best kept as its bits, in `uint16`: on a CPU, XLA copies a whole BF16 array to write
-one row of it. A `uint8` pool holds FP8 (E4M3), without scales, which suits normalised rows. Rows that
-no sequence has written are never used, so a pool need not be cleared.
+one row of it. A `ScaledPool` holds FP8 or INT8 with scales for each row, and a plain `uint8` pool holds
+FP8 (E4M3) without any. Rows that no sequence has written are never used, so a pool need not be cleared.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from pallas_kernels.cpu.library import fastest_library
+from pallas_kernels.scaled_rows import ScaledDtype, ScaledPool
 from pallas_kernels.sequences import Sequences
 
-Pool = Shaped[Array, "pages page_size *row"]
+Pool = Shaped[Array, "pages page_size *row"] | ScaledPool
 _HELD_AS_BITS = {"uint16": jnp.bfloat16, "uint8": jnp.float8_e4m3fn}
 _LARGEST_FP8 = 448
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)
@@ -72,10 +74,30 @@ def _reserver(shape: tuple[int, ...], dtype: DTypeLike) -> Callable[[], Array]:
 
 
 def require_pool(name: str, pool: Pool) -> None:
-    if pool.dtype not in (jnp.float32, jnp.bfloat16, jnp.uint16, jnp.uint8):
+    if isinstance(pool, ScaledPool):
+        data, wanted = pool.data, pool.dtype
+        if (data.dtype, data.shape[-1]) != (wanted.codes, wanted.row_bytes):
+            found = f"{name} has rows of {data.shape[-1]} in {data.dtype}"
+            raise ValueError(f"{found}, but its ScaledDtype needs {wanted.row_bytes} in {wanted.codes}")
+    elif pool.dtype not in (jnp.float32, jnp.bfloat16, jnp.uint16, jnp.uint8):
         raise ValueError(
-            f"{name} is {pool.dtype}; a pool is float32, bfloat16 or its bits in uint16, or FP8 in uint8"
+            f"{name} is {pool.dtype}; a pool is float32, bfloat16 or its bits in uint16, FP8 in uint8, "
+            "or a ScaledPool"
         )
+
+
+def array_of(pool: Any) -> Any:
+    """Returns the array that holds a pool, or some of its rows."""
+    return pool.data if isinstance(pool, ScaledPool) else pool
+
+
+def pool_of(array: Any, dtype: DTypeLike | ScaledDtype) -> Any:
+    """Undoes `array_of`, given the pool's `dtype`."""
+    return ScaledPool(array, dtype) if isinstance(dtype, ScaledDtype) else array
+
+
+def is_exact_in_bfloat16(pool: Pool) -> bool:
+    return pool.dtype.is_fp8 if isinstance(pool, ScaledPool) else pool.dtype != jnp.float32
 
 
 def value_dtype(stored: DTypeLike) -> DTypeLike:
@@ -83,8 +105,11 @@ def value_dtype(stored: DTypeLike) -> DTypeLike:
     return _HELD_AS_BITS.get(jnp.dtype(stored).name, stored)
 
 
-def as_stored(rows: AnyArray, stored: DTypeLike) -> AnyArray:
-    """Converts rows for a pool of dtype `stored`. Values beyond FP8's range saturate."""
+def as_stored(rows: AnyArray, stored: DTypeLike | ScaledDtype) -> Any:
+    """Converts rows, or their first channels, for a pool of dtype `stored`. Unscaled FP8 saturates."""
+    if isinstance(stored, ScaledDtype):
+        own = dataclasses.replace(stored, width=rows.shape[-1], split=min(stored.split, rows.shape[-1]))
+        return ScaledPool(own.encode(rows), own)
     if jnp.dtype(stored) == jnp.uint8:
         rows = rows.clip(-_LARGEST_FP8, _LARGEST_FP8)
     return _viewed(rows.astype(value_dtype(stored)), stored)
@@ -106,7 +131,8 @@ def write_rows(
     nth, offset = pooling.place(position // pooling.tokens)
     stored = (position >= 0) & ((position + 1) % pooling.tokens == 0)
     page = jnp.where(stored, sequences.page_table[sequence, nth], len(pool))
-    return pool.at[page, offset].set(as_stored(rows, pool.dtype), mode="drop")
+    written = array_of(pool).at[page, offset].set(array_of(as_stored(rows, pool.dtype)), mode="drop")
+    return pool_of(written, pool.dtype)
 
 
 def read_rows(
@@ -124,21 +150,23 @@ def read_rows(
 
 
 def add_to_rows(
-    pool: Pool,
+    pool: Float[Array, "pages page_size *row"],
     rows: Float[Array, "..."],
     sequences: Sequences,
     sequence: Int[Array, "*#shape"],
     positions: Int[Array, "*shape"],
     wanted: Bool[Array, "*shape"],
-) -> Pool:
+) -> Float[Array, "pages page_size *row"]:
     """Adds `rows` to those at `positions` that are `wanted`. It is the transpose of `read_rows`."""
     nth, offset = checked_pooling(pool, None).place(positions)
     page = jnp.where(wanted, sequences.page_table[sequence, nth], len(pool))
     return pool.at[page, offset].add(rows, mode="drop")
 
 
-def in_float32(rows: AnyArray) -> AnyArray:
+def in_float32(rows: Any) -> Any:
     """Decodes a pool, or some of its rows, to float32."""
+    if isinstance(rows, ScaledPool):
+        return rows.dtype.decode(rows.data)
     return _viewed(rows, value_dtype(rows.dtype)).astype(jnp.float32)
 
 

@@ -40,7 +40,9 @@ class ScaledDtype:
         if self.codes not in CODE_DTYPES.values():
             raise ValueError(f"scaled rows hold FP8 in uint8, or int8, not {self.codes}")
         if not 0 <= self.split <= self.width or self.padding < 0:
-            raise ValueError(f"a row of {self.width} cannot be split at {self.split}, padded by {self.padding}")
+            raise ValueError(
+                f"a row of {self.width} cannot be split at {self.split}, padded by {self.padding}"
+            )
 
     @property
     def is_fp8(self) -> bool:
@@ -49,6 +51,9 @@ class ScaledDtype:
     @property
     def row_bytes(self) -> int:
         return self.width + SCALE_BYTES + self.padding
+
+    def padded_to(self, multiple: int) -> "ScaledDtype":
+        return dataclasses.replace(self, padding=-(self.width + SCALE_BYTES) % multiple)
 
     def encode(self, rows: AnyArray) -> AnyArray:
         """Rounds `[..., width]` values, and returns `[..., row_bytes]` bytes."""
@@ -73,7 +78,9 @@ class ScaledDtype:
         return values * self._for_each_channel(bits.view(np.float32))
 
     def _scale_bits(self, largest: Any) -> Any:
-        if self.is_fp8:  # the least power of two that brings the largest to 448, which is 1.75 * 2^8, or below
+        if (
+            self.is_fp8
+        ):  # the least power of two that brings the largest to 448, which is 1.75 * 2^8, or below
             return ((_module_of(largest).minimum(largest, _INFINITY) + 0x1FFFFF >> 23) - 8) << 23
         exact = _module_of(largest).minimum(largest, _INFINITY).view(np.float32) * np.float32(1 / 127)
         return exact.view(np.int32) + 0xFFFF & -0x10000

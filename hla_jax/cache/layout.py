@@ -10,6 +10,7 @@ from jaxtyping import Int
 from hla_jax.cache.size import CacheSize
 from hla_jax.layers.model import Model
 from hla_jax.layers.weights import Axis
+from pallas_kernels import ScaledDtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Part:
     tokens_per_row: int = 0  # 0 for recurrent state
     hot: bool = False  # whether the device holds only a buffer of the rows
     head_axis: int | None = None  # the axis of a state that a mesh may pad; see `CacheSpec.kda_state`
+    scaled: ScaledDtype | None = None  # the layout of an 8-bit row; `shape` then counts its bytes
 
     @property
     def is_paged_on_device(self) -> bool:
@@ -40,11 +42,12 @@ class Part:
 
 
 class _Parts(CacheSize):
-    def pool(self, *row: int | Axis, tokens_per_row: int = 1) -> Any:
-        return Part(_sizes(row), tokens_per_row)
+    def pool(self, *row: int | Axis, tokens_per_row: int = 1, split: int = 0) -> Any:
+        scaled = self.scaled_dtype(row[-1], split)
+        return Part(_sizes((*row[:-1], scaled.row_bytes) if scaled else row), tokens_per_row, scaled=scaled)
 
-    def hot_pool(self, *row: int | Axis) -> Any:
-        return Part(_sizes(row), 1, hot=True)
+    def hot_pool(self, *row: int | Axis, split: int) -> Any:
+        return dataclasses.replace(self.pool(*row, split=split), hot=True)
 
     def state(self, *shape: int | Axis) -> Any:
         return Part(_sizes(shape))

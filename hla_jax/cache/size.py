@@ -15,7 +15,6 @@ class HotRows:
     """Stands in for a KV pool that has tiers: a buffer of rows in no order, which the pager fills."""
 
     pool: Any
-    split_by_head: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -31,10 +30,10 @@ class CacheSize(CacheSpec):
     hot_pages: int | None = None
     """With tiers, how many pages' worth of the KV cache the device holds."""
 
-    def kv_pool(self, *row: int | Axis) -> Any:
+    def kv_pool(self, *row: int | Axis, split: int = 0) -> Any:
         if self.hot_pages is None:
-            return self.pool(*row)
-        return HotRows(self.hot_pool(*row), isinstance(row[0], tuple))
+            return self.pool(*row, split=split)
+        return HotRows(self.hot_pool(*row, split=split))
 
-    def hot_pool(self, *row: int | Axis) -> Any:
-        return dataclasses.replace(self, pages=self.hot_pages or 0).pool(*row)
+    def hot_pool(self, *row: int | Axis, split: int) -> Any:
+        return dataclasses.replace(self, pages=self.hot_pages or 0).pool(*row, split=split)

@@ -1,5 +1,6 @@
 """Copies a session's KV cache and recurrent state out of an engine, and into one."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -10,6 +11,8 @@ from hla_jax.cache.session_cache import SessionCache
 from hla_jax.cache.tiers.disk_pages import LostPages
 from hla_jax.engine.core import EngineCore
 from hla_jax.errors import CapacityError
+from pallas_kernels.pages import in_float32, pool_of
+from pallas_kernels.scaled_rows import CODE_DTYPES
 
 
 class EvictedPages(LostPages):
@@ -18,6 +21,10 @@ class EvictedPages(LostPages):
 
 class SavedArrays(Protocol):
     """Reads what `export_cache` yielded, by name."""
+
+    @property
+    def cache_dtype(self) -> str | None:
+        """The form of its scaled rows. Without one, 8-bit rows are FP8 without scales."""
 
     def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray: ...
 
@@ -59,7 +66,7 @@ def import_cache(core: EngineCore, tokens: int, saved: SavedArrays) -> SessionCa
                     )
                 continue
             pieces = list(storage.pieces(layer, nth, tokens))
-            arrays = saved.pieces(name, list(map(len, pieces)), part.shape, storage.size.dtype)
+            arrays = _saved_rows(saved, name, list(map(len, pieces)), part, storage.size.dtype)
             for piece, rows in zip(pieces, arrays, strict=True):
                 with core.exclusive():
                     if not cache.dropped:
@@ -69,6 +76,21 @@ def import_cache(core: EngineCore, tokens: int, saved: SavedArrays) -> SessionCa
         del cache  # or the traceback would keep its pages held
         raise
     return cache
+
+
+def _saved_rows(
+    saved: SavedArrays, name: str, counts: list[int], part: Part, dtype: Any
+) -> Iterator[np.ndarray]:
+    """Reads rows in the engine's form. Those in another 8-bit form are rounded to it anew."""
+    if not (ours := part.scaled):
+        return saved.pieces(name, counts, part.shape, dtype)
+    theirs: Any = np.uint8
+    if saved.cache_dtype is None:
+        pieces = saved.pieces(name, counts, (*part.shape[:-1], ours.width), theirs)
+    else:
+        theirs = dataclasses.replace(ours, codes=CODE_DTYPES[saved.cache_dtype])
+        pieces = saved.pieces(name, counts, part.shape, theirs.codes)
+    return pieces if ours == theirs else (ours.encode(in_float32(pool_of(rows, theirs))) for rows in pieces)
 
 
 def _named_parts(core: EngineCore) -> Iterator[tuple[str, int, int, Part]]:

@@ -161,7 +161,12 @@ def pool_dtype_for(options: EngineConfig, dtype: str, backend: str) -> DTypeLike
     """Returns `CacheSpec.dtype` for a model that computes in `dtype` on `backend`."""
     if not options.for_backend(backend).cache_bits:
         return pool_dtype(dtype, backend)
-    return CODE_DTYPES[options.cache_dtype or ("int8" if backend.startswith("ascend") else "fp8")]
+    return CODE_DTYPES[cache_dtype_for(options, backend)]
+
+
+def cache_dtype_for(options: EngineConfig, backend: str) -> str:
+    """Returns the form that an 8-bit cache takes on `backend`."""
+    return options.cache_dtype or ("int8" if backend.startswith("ascend") else "fp8")
 
 
 @dataclass(frozen=True)

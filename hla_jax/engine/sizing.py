@@ -4,14 +4,13 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from hla_jax import memory
-from hla_jax.cache.pools import bytes_on_a_device, free_bytes, pool_dtype
+from hla_jax.cache.pools import bytes_on_a_device, free_bytes
 from hla_jax.cache.size import CacheSize
 from hla_jax.cache.tiers.cold_pages import Tiers
-from hla_jax.engine.options import EngineConfig
+from hla_jax.engine.options import EngineConfig, pool_dtype_for
 from hla_jax.engine.redundant_experts import describe_spares
 from hla_jax.engine.tier_sizing import rounded_down, with_tiers
 from hla_jax.layers.model import Model
@@ -38,7 +37,7 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     """Plans the cache that fits beside `weights`, which are shapes and not yet loaded."""
     ranks = model.mesh.degrees.dp if model.mesh else 1
     slots, page_size = -(-options.max_sequences // ranks), model.page_tokens(options.page_size)
-    dtype = jnp.uint8 if options.cache_bits else pool_dtype(model.dtype, model.backend)
+    dtype = pool_dtype_for(options, model.dtype, model.backend)
     empty = CacheSize(0, 0, page_size, dtype, hot_pages=0 if options.has_tiers else None)
 
     def on_a_device(size: CacheSize = empty, **counts: Any) -> np.ndarray:

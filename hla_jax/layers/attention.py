@@ -60,7 +60,8 @@ class Attention(Mixer):
 
     def describe_cache(self, spec: CacheSpec) -> Pool:
         """Each row of the KV cache is a key followed by its value."""
-        return spec.kv_pool((self.config.key_heads, "heads"), 2 * self.config.head_width)
+        width = self.config.head_width
+        return spec.kv_pool((self.config.key_heads, "heads"), 2 * width, split=width)
 
     class Cost(MixerCost):
         def per_token(self, visible: np.ndarray) -> Work:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from hla_jax.config import IndexerConfig, ModelConfig
+from hla_jax.errors import ConfigError
 from hla_jax.layers.weights import Axis
 from sharding.degrees import Degrees
 from sharding.rules import STAGE_AXES, part_counts, partition_spec
@@ -28,20 +29,42 @@ class CacheSpec:
     pages: int
     page_size: int
     dtype: DTypeLike
+    """That of the pools. With `uint8` (FP8) or `int8`, each is a `ScaledPool`."""
     stage: Mesh | None = None
     lanes: int = 1
-    """A latent's row is padded to a multiple of this, or a TPU would lay the pool out anew for each call."""
+    """Latents and scaled rows are padded to a multiple of this, or a TPU would copy the pool in each call."""
     page_axis: str = "tokens"
     """The logical axis that splits the rows of a page. See `page_axis`."""
 
-    def kv_pool(self, *row: int | Axis) -> Any:
-        """Declares the KV cache that `ForwardBatch.paged_attention` takes: a row for each token."""
-        return self.pool(*row)
+    def kv_pool(self, *row: int | Axis, split: int = 0) -> Any:
+        """Declares the KV cache that `ForwardBatch.paged_attention` takes: a row for each token.
 
-    def pool(self, *row: int | Axis, tokens_per_row: int = 1) -> Any:
+        In 8 bits, the channels before `split` have one scale, and the others a second.
+        """
+        return self.pool(*row, split=split)
+
+    def pool(self, *row: int | Axis, tokens_per_row: int = 1, split: int = 0) -> Any:
         """Declares pages of rows that always stay on the device."""
-        rows = pk.Pooling(tokens_per_row, self.page_size).rows_per_page
-        return self._described(self.pages, ((rows, self.page_axis), *row), self.dtype)
+        rows = pk.Pooling(tokens_per_row, self.page_size).rows_per_page, self.page_axis
+        if not (scaled := self.scaled_dtype(row[-1], split)):
+            return self._described(self.pages, (rows, *row), self.dtype)
+        return pk.ScaledPool(
+            self._described(self.pages, (rows, *row[:-1], scaled.row_bytes), self.dtype), scaled
+        )
+
+    def scaled_dtype(self, width: int | Axis, split: int) -> pk.ScaledDtype | None:
+        """Returns the layout of rows of this width, if the cache has 8 bits."""
+        if not self._is_scaled:
+            return None
+        if isinstance(width, tuple):
+            if width[1] is not None:
+                raise ConfigError(f"cache_bits=8 needs whole rows, but a mixer splits them by {width[1]!r}")
+            width = width[0]
+        return pk.ScaledDtype(jnp.dtype(self.dtype), width, split).padded_to(self.lanes)
+
+    def in_whole_lanes(self, width: int) -> int:
+        """Pads a row's width to `lanes`. A scaled row has its padding after the scales instead."""
+        return width if self._is_scaled else width + -width % self.lanes
 
     def state(self, *shape: int | Axis) -> Any:
         """Declares float32 recurrent state of this shape for each sequence."""
@@ -57,6 +80,10 @@ class CacheSpec:
         padded = (own + -own % self._parts("tokens")) * shares
         axes = ((a[0] // key_heads * padded, "state_heads") if isinstance(a, tuple) else a for a in shape)
         return self.state(*axes)
+
+    @property
+    def _is_scaled(self) -> bool:
+        return jnp.dtype(self.dtype).itemsize == 1
 
     def _parts(self, axis: str) -> int:
         return 1 if self.stage is None else part_counts([axis], self.stage.shape)[0]

@@ -114,7 +114,7 @@ class LatentAttention(Mixer):
     def describe_cache(self, spec: CacheSpec) -> LatentCache:
         row = self.config.latent_rank + self.config.shared_key_width
         index = self.indexer.describe_cache(spec) if self.config.indexer else None
-        return LatentCache(spec.kv_pool(1, row + -row % spec.lanes), index)
+        return LatentCache(spec.kv_pool(1, spec.in_whole_lanes(row), split=self.config.latent_rank), index)
 
     class Cost(MixerCost):
         def per_token(self, visible: np.ndarray) -> Work:

@@ -15,8 +15,13 @@ import numpy as np
 
 from hla_jax.errors import CheckpointError, ConfigError, HlaError, brief
 from hla_jax.files import expanded, make_folder, parse_object, replacing
+from pallas_kernels.scaled_rows import CODE_DTYPES
 
-FORMAT, MANIFEST, DEFAULT_NAME = 1, "session.json", "session.zip"
+MANIFEST, DEFAULT_NAME = "session.json", "session.zip"
+_FORMAT, _SCALED_FORMAT = (
+    1,
+    2,
+)  # only scaled rows need the second, so earlier releases read all other sessions
 _MAX_MANIFEST_BYTES = 16 << 20
 _DAMAGE_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, TypeError, ValueError
 
@@ -34,7 +39,8 @@ def write_archive(path: Path, manifest: Mapping[str, Any], pieces: Iterable[Piec
     _refuse_other_file(path)
     make_folder(path.parent)
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(MANIFEST, json.dumps({"format": FORMAT, **manifest}, indent=2))
+        version = _SCALED_FORMAT if "cache_dtype" in manifest else _FORMAT
+        archive.writestr(MANIFEST, json.dumps({"format": version, **manifest}, indent=2))
         for name, own in itertools.groupby(pieces, key=lambda piece: piece[0]):
             with archive.open(name, "w", force_zip64=True) as member:
                 for _, values in own:
@@ -59,9 +65,12 @@ class Archive:
         self._file = file
         with file.open(MANIFEST) as member:
             self.manifest = parse_object(member.read(_MAX_MANIFEST_BYTES), path)
-        if (version := self.manifest.get("format")) != FORMAT:
+        if (version := self.manifest.get("format")) not in (_FORMAT, _SCALED_FORMAT):
             found = f"{path} is a session in format {brief(version)}"
-            raise CheckpointError(f"{found}, and this hla-jax reads format {FORMAT}")
+            raise CheckpointError(f"{found}, and this hla-jax reads formats {_FORMAT} and {_SCALED_FORMAT}")
+        self.cache_dtype: str | None = self.manifest["cache_dtype"] if version == _SCALED_FORMAT else None
+        if version == _SCALED_FORMAT and self.cache_dtype not in tuple(CODE_DTYPES):
+            raise ValueError(f"its cache_dtype is {brief(self.cache_dtype)}")
 
     def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         (whole,) = self.pieces(name, [shape[0]], shape[1:], dtype)

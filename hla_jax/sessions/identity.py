@@ -31,6 +31,7 @@ class Fingerprint:
             with mesh_scope(model.mesh is not None):
                 self._digest = version, weights_digest(model, self._origin)
         settings = {"weights": self._digest[1], "dtype": model.dtype, **self._engine.config.approximations}
+        settings.pop("cache_dtype", None)  # its default depends on the backend, and rows are converted
         settings |= activation_settings(model) | adapter_settings(model)
         return {"family": self._origin.release.family, **architecture(self._origin), **settings}
 

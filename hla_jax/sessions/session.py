@@ -180,7 +180,7 @@ class Session:
 
     def _write(self, file: Path) -> None:
         error = None
-        manifest = {"model": self._fingerprint(), **transfer.manifest_of(self.state)}
+        manifest = {"model": self._fingerprint(), **transfer.manifest_of(self._engine, self.state)}
         pieces = transfer.pieces_of(self._engine, self.state)
         if not self._engine.model.mesh or jax.process_count() == 1:
             return archive.write_archive(file, manifest, pieces)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hla_jax.engine.engine import Engine
+from hla_jax.engine.options import cache_dtype_for
 from hla_jax.prompts.inputs import PromptReader, Span, Tokens
 from hla_jax.prompts.pictures import Picture
 from hla_jax.sessions import history
@@ -15,12 +16,14 @@ from hla_jax.sessions.state import SessionState
 _MESSAGES = "messages.json"
 
 
-def manifest_of(state: SessionState) -> dict[str, Any]:
+def manifest_of(engine: Engine, state: SessionState) -> dict[str, Any]:
     context, cache, messages = state
     images = [
         {"start": start, "size": each.size, "shape": each.pixels.shape} for start, each in context.images
     ]
     manifest = {"tokens": len(context.ids), "computed": cache.tokens if cache else 0, "images": images}
+    if engine.config.cache_bits:
+        manifest["cache_dtype"] = cache_dtype_for(engine.config, engine.model.backend)
     return manifest | ({"message_bytes": len(history.to_json(messages, context.images))} if messages else {})
 
 

@@ -15,6 +15,7 @@ from pallas_kernels.backends import is_native, native_library
 from pallas_kernels.derivatives import gradients
 from pallas_kernels.loops import Tile, counted_loop, over_tiles
 from pallas_kernels.pages import add_to_rows, max_rows, read_rows
+from pallas_kernels.scaled_rows import ScaledPool
 from pallas_kernels.sequences import Sequences
 
 QUERIES, KEYS = 128, 256  # of a dense tile
@@ -31,7 +32,7 @@ def partial_attention(
     # A score's gradient is its weight times (the weight's gradient - baseline), as in FlashAttention.
     baseline = jnp.sum(of_out.astype(jnp.float32) * out, axis=-1) - of_lse
     dense: Any = _dense
-    if is_native(backend):
+    if is_native(backend) and not isinstance(pool, ScaledPool):
         dense = functools.partial(native.dense_gradients, native_library(backend))
     return *dense(q, pool, sequences, lse, baseline, of_out, **options), None, None
 
@@ -124,4 +125,4 @@ def _placed(x: Array, start: int, width: int) -> Array:
 
 
 def _zeros(q: Array, pool: Array) -> tuple[Array, Array]:
-    return jnp.zeros_like(q, jnp.float32), jnp.zeros_like(pool, jnp.float32)
+    return jnp.zeros_like(q, jnp.float32), jnp.zeros(pool.shape, jnp.float32)

@@ -3,6 +3,7 @@
 
 #include "pallas_kernels/cpu/buffers.h"
 #include "pallas_kernels/cpu/dot_products.h"
+#include "pallas_kernels/cpu/scaled_rows.h"
 
 namespace hla::attention {
 
@@ -19,6 +20,42 @@ struct RowShape {
 // The rows of a block, as offsets in bytes into the pool. Entries from `count` on repeat the last row.
 struct RowList {
   Index at[kBlock], count = 0;
+};
+
+// A block's rows as the arithmetic reads them: in the pool, or if they are scaled, decoded to the dot product's type.
+template <class Dot>
+class ReadableRows {
+ public:
+  ReadableRows(const Reals& pool, const ScaledRows& scaled, Index head_bytes, const RowList& rows, Scratch& memory)
+      : pool_(pool), scaled_(scaled), head_bytes_(head_bytes), rows_(rows) {
+    if (!scaled) return;
+    const Index stride = round_up(scaled.width() * sizeof(Value), kLineBytes);
+    decoded_ = memory.room_for<char>(kBlock * stride);
+    for (Index r = 0; r < kBlock; ++r) decoded_rows_.at[r] = std::min(r, rows.count - 1) * stride;
+    decoded_rows_.count = rows.count;
+  }
+
+  const RowList& list() const { return scaled_ ? decoded_rows_ : rows_; }
+  Reals values() const { return scaled_ ? Reals(reinterpret_cast<const Value*>(decoded_)) : pool_; }
+
+  // Returns what `list` gives offsets into. It lasts until the next call.
+  Reals of_key_head(Index key_head) const {
+    const Reals own = pool_.from_byte(key_head * head_bytes_);
+    if (!scaled_) return own;
+    for (Index r = 0; r < rows_.count; ++r)
+      scaled_.decode(own.address(0) + rows_.at[r], reinterpret_cast<Value*>(decoded_ + decoded_rows_.at[r]));
+    return values();
+  }
+
+ private:
+  using Value = std::conditional_t<Dot::kValuesPerWord == 1, float, uint16_t>;
+
+  const Reals pool_;
+  const ScaledRows& scaled_;
+  const Index head_bytes_;
+  const RowList& rows_;
+  RowList decoded_rows_;
+  char* decoded_ = nullptr;
 };
 
 // Whether the pool holds the type that the dot product multiplies, so that its words need no conversion.

@@ -23,6 +23,7 @@ inline std::vector<Index> part_edges(Index entries) {
 struct Call {
   const PagedSequences& sequences;
   Reals queries, pool;
+  ScaledRows scaled;
   RowShape shape;
   Index heads, key_heads, picks;
   const int32_t* selected;
@@ -113,6 +114,8 @@ class Attender {
     const Index head_bytes = call_.head_bytes();
     Index seen[kMostQueries];
     for (Index n = 0; n < each_; ++n) seen[n] = call_.picks ? rows.count : std::min(rows.count, visible_to_[n] - first);
+    static thread_local Scratch decoded_memory;
+    const ReadableRows<Dot> readable(call_.pool, call_.scaled, head_bytes, rows, decoded_memory);
     RowListPrefetcher ahead(call_.pool, later, item_.key_heads * head_bytes);
     const auto absorb_tile = [&](const auto& block, Index key_head, Index n, auto count) {
       const Index at = key_head * each_ + n;
@@ -123,9 +126,9 @@ class Attender {
 
     const auto try_streaming = [&](auto widens) {
       using Streamed = StreamedBlock<Dot, widens>;
-      if (each_ > Streamed::kMostQueries || !Streamed::can_read(call_.pool, shape)) return false;
+      if (each_ > Streamed::kMostQueries || !Streamed::can_read(readable.values(), shape)) return false;
       for (Index key_head = 0; key_head < item_.key_heads; ++key_head) {
-        const Streamed block(call_.pool.from(key_head * shape.width), shape, rows, ahead);
+        const Streamed block(readable.of_key_head(key_head), shape, readable.list(), ahead);
         with_constant<Streamed::kMostQueries>(each_, [&](auto count) { absorb_tile(block, key_head, 0, count); });
       }
       return true;
@@ -139,7 +142,7 @@ class Attender {
     const Index calls = PackedBlock<Dot>::kPrefetchCalls + 2 * ceil_div(each_, kRows);
     const PackedBlock<Dot> block(shape, block_memory_, ahead, ceil_div(later.count * head_bytes, calls));
     for (Index key_head = 0; key_head < item_.key_heads; ++key_head) {
-      block.pack(call_.pool.from(key_head * shape.width), rows);
+      block.pack(readable.of_key_head(key_head), readable.list());
       for (Index n = 0; n < each_; n += kRows) {
         if (seen[std::min(each_, n + kRows) - 1] <= 0) continue;
         with_constant<kRows>(each_ - n, [&](auto count) { absorb_tile(block, key_head, n, count); });
@@ -229,13 +232,15 @@ void attend_all(ffi::ThreadPool& pool, const Call& call, const RealsOut& out, fl
 
 // `selected` has no columns for dense attention. With a BF16 `dot`, the queries and the pool are exact in BF16.
 ffi::Error attend(ffi::ThreadPool pool, Any queries, Any cache, Ints edges, Ints past, Ints table, Ints selected,
-                  float scale, int64_t value_start, int64_t causal, int64_t every, int64_t dot, AnyOut result,
-                  FloatsOut totals) {
+                  ScaledArgument layout, float scale, int64_t value_start, int64_t causal, int64_t every, int64_t dot,
+                  AnyOut result, FloatsOut totals) {
   const PagedSequences sequences(edges, past, table, cache, every, every * dim(cache, 1));
   HLA_REQUIRE(sequences.fit(dim(queries, 0)), kBadBoundaries);
   HLA_REQUIRE(sequences.pages_exist(), kBadPages);
   const RowShape shape{dim(cache, 3), dim(queries, 2), value_start, dim(*result, 2)};
-  const Call call{sequences,     Reals(queries),   Reals(cache),          shape,       dim(queries, 1),
+  const ScaledRows scaled(cache, layout);
+  HLA_REQUIRE(scaled.fit(std::max(shape.key_width, value_start + shape.value_width)), kBadScaledRows);
+  const Call call{sequences,     Reals(queries),   Reals(cache),          scaled,      shape, dim(queries, 1),
                   dim(cache, 2), dim(selected, 1), selected.typed_data(), causal != 0, scale};
   const RealsOut out(result, sequences.tokens());
   float* log_totals = totals->typed_data();
@@ -249,7 +254,7 @@ ffi::Error attend(ffi::ThreadPool pool, Any queries, Any cache, Ints edges, Ints
 }
 
 HLA_HANDLER(hla_attention, attend,
-            .Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+            .Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().OptionalArg<Ints>()
                 .Attr<float>("scale").Attr<int64_t>("value_start").Attr<int64_t>("causal")
                 .Attr<int64_t>("every").Attr<int64_t>("dot").Ret<Any>().Ret<Floats>());
 

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pallas_kernels.attention.reference import from_partial
-from pallas_kernels.cpu.library import Dot, Library, as_float32, as_stored, floats, stored_like
+from pallas_kernels.cpu.library import Dot, Library, as_float32, as_stored, floats, scaled_layout, stored_like
+from pallas_kernels.pages import array_of, is_exact_in_bfloat16
 from pallas_kernels.sequences import Sequences
 
 
@@ -20,16 +21,17 @@ def partial_attention(
     causal: bool,
     every: int,
 ) -> tuple[Array, Array]:
-    in_bfloat16 = q.dtype == jnp.bfloat16 and pool.dtype != jnp.float32  # FP8 is exact in BF16 too
+    in_bfloat16 = q.dtype == jnp.bfloat16 and is_exact_in_bfloat16(pool)
     out, lse = library.call(
         "attention",
         (stored_like(q.dtype, *q.shape[:2], values[1] - values[0]), floats(*q.shape[:2])),
         *as_stored(q),
-        pool,
+        array_of(pool),
         sequences.boundaries,
         sequences.past,
         sequences.page_table,
         jnp.zeros((len(q), 0), jnp.int32) if selected is None else selected,
+        *scaled_layout(pool),
         scale=float(scale),
         value_start=values[0],
         causal=causal,

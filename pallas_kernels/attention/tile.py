@@ -14,6 +14,7 @@ from jaxtyping import Array
 
 from pallas_kernels.attention.reference import MASKED, last_rows
 from pallas_kernels.attention.tile_softmax import Context, Fetch, Shape, attend
+from pallas_kernels.pages import array_of
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.tiles.access import Index, Ref, Span, cdiv, divide, load, store, zero_masked
 from pallas_kernels.tiles.launch import Place, launch
@@ -80,7 +81,7 @@ def partial_attention(
 
     by_key_head = q.astype(shape.dtype).reshape(tokens, pool.shape[2], group, q.shape[2]).swapaxes(0, 1)
     rows = pool.shape[2], tokens * group
-    flat_q, flat_pool = by_key_head.reshape(*rows, q.shape[2]), pool.reshape(-1, *pool.shape[2:])
+    flat_q, flat_pool = by_key_head.reshape(*rows, q.shape[2]), array_of(pool.reshape(-1, *pool.shape[2:]))
     dtype = q.dtype if splits == 1 else jnp.float32
     result = jax.ShapeDtypeStruct((splits, *rows, values[1] - values[0]), dtype)
     out, *lses = launch(

@@ -10,7 +10,10 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.attention.reference import MASKED
+from pallas_kernels.pages import array_of
+from pallas_kernels.scaled_rows import ScaledDtype
 from pallas_kernels.tiles.access import (
+    GATHERED_BYTES,
     Index,
     Ref,
     Span,
@@ -22,6 +25,7 @@ from pallas_kernels.tiles.access import (
     lanes,
     load,
     product_dtype,
+    row_scales,
 )
 from pallas_kernels.tiles.targets import Target, side
 
@@ -37,13 +41,16 @@ class Shape:
     key_spans: tuple[Span, ...]
     value_spans: tuple[Span, ...]
     ahead: int  # steps by which a GPU's loads run ahead of its matmuls
+    scaled: ScaledDtype | None  # no span of scaled rows crosses their split
 
     @classmethod
     def of(
         cls, target: Target, q: Array, pool: Array, values: tuple[int, int], queries: int, keys: int
     ) -> "Shape":
         """Chooses tile sizes for at most `queries` queries and `keys` keys."""
-        dtype, spans = product_dtype(q.dtype, pool.dtype), (_cover(0, q.shape[2]), _cover(*values))
+        scaled = pool.dtype if isinstance(pool.dtype, ScaledDtype) else None
+        dtype, split = product_dtype(q.dtype, array_of(pool).dtype), scaled.split if scaled else 0
+        spans = _cover(0, q.shape[2], split), _cover(*values, split)
         channels = sum(span.size for span in {*spans[0], *spans[1]})
         row_bytes = channels * jnp.dtype(dtype).itemsize
         most = min(
@@ -55,7 +62,7 @@ class Shape:
         if target.chip == "gpu" and dtype == jnp.bfloat16 and row_bytes <= 1280:
             # Hopper's faster matmuls need 64 queries. They and three steps' rows fit its shared memory.
             most, max_keys, ahead = (64, 32, 2) if row_bytes > 640 else (64, 64, 2)
-        return cls(dtype, side(queries, most), side(keys, max_keys), *spans, ahead)
+        return cls(dtype, side(queries, most), side(keys, max_keys), *spans, ahead, scaled)
 
     def stages(self, lookups: int) -> int:
         """Returns Triton's `num_stages`, which it divides among the rows' load and `lookups` index loads."""
@@ -70,8 +77,10 @@ class Shape:
         return 8 if self.queries * sum(span.size for span in self.value_spans) > 8192 else 4
 
 
-def _cover(start: int, stop: int) -> tuple[Span, ...]:
+def _cover(start: int, stop: int, split: int = 0) -> tuple[Span, ...]:
     """Covers channels with power-of-two tiles. MLA's 576 become 512, which is key and value, and 64."""
+    if start < split < stop:
+        return *_cover(start, split), *_cover(split, stop)
     width = stop - start
     if width <= 128 or width == side(width):
         return (Span.covering(width, start),)
@@ -89,12 +98,14 @@ def attend(
         (peak, total, sums), (read, visible) = carry, fetch(step)
         spans = dict.fromkeys((*shape.key_spans, *shape.value_spans))
         rows = {span: cached_rows(read(span), shape.dtype) for span in spans}
-        products = [dot(piece, rows[span].T) for piece, span in zip(q, shape.key_spans, strict=True)]
+        scaled = _scaler(shape.scaled, read)
+        pairs = zip(q, shape.key_spans, strict=True)
+        products = [scaled(dot(piece, rows[span].T), span) for piece, span in pairs]
         scores = jnp.where(visible, sum(products[1:], products[0]) * scale, 2 * MASKED)
         higher = jnp.maximum(peak, scores.max(axis=1))
         weights, shrink = jnp.exp(scores - higher[:, None]), jnp.exp(peak - higher)
         sums = [
-            piece * shrink[:, None] + dot(weights.astype(shape.dtype), rows[span])
+            piece * shrink[:, None] + dot(scaled(weights, span).astype(shape.dtype), rows[span])
             for piece, span in zip(sums, shape.value_spans, strict=True)
         ]
         return higher, total * shrink + weights.sum(axis=1), sums
@@ -104,6 +115,14 @@ def attend(
     peak, total, sums = lax.fori_loop(*steps, absorb, (zeros + MASKED, zeros, sums))
     total = jnp.where(total == 0, 1, total)  # a query that sees nothing gives zeros
     return [piece / total[:, None] for piece in sums], peak + jnp.log(total)
+
+
+def _scaler(dtype: ScaledDtype | None, read: Callable[[Span], Array]) -> Callable[[Array, Span], Array]:
+    """Applies the rows' scales for a span to scores or weights, so that the matmuls take the bare codes."""
+    if dtype is None:
+        return lambda x, span: x
+    first, second = row_scales(read, dtype, GATHERED_BYTES)
+    return lambda x, span: x * (first if span.start < dtype.split else second)[None, :]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Reals {
  public:
   explicit Reals(const Any& buffer) : data_(buffer.untyped_data()), size_(ffi::ByteWidth(buffer.element_type())) {}
   explicit Reals(const float* data) : data_(data), size_(4) {}
+  explicit Reals(const uint16_t* bfloat16) : data_(bfloat16), size_(2) {}
 
   Index value_bytes() const { return size_; }
   const char* address(Index at) const { return static_cast<const char*>(data_) + at * size_; }

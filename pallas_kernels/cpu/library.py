@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import pallas_kernels.cpu
+from pallas_kernels.scaled_rows import ScaledPool
 
 
 class Dot(enum.IntEnum):
@@ -130,6 +131,11 @@ def as_stored(*arrays: jax.Array | None) -> list[jax.Array]:
     """Leaves BF16, which the kernels read, and makes anything else float32. None becomes an empty array."""
     present = (jnp.zeros(0) if array is None else array for array in arrays)
     return [a if a.dtype == jnp.bfloat16 else a.astype(jnp.float32) for a in present]
+
+
+def scaled_layout(pool: Any) -> list[np.ndarray]:
+    """Returns a kernel's last argument, which it takes only with a scaled pool."""
+    return [np.array([pool.dtype.width, pool.dtype.split], np.int32)] if isinstance(pool, ScaledPool) else []
 
 
 def used_rows(rows: jax.Array) -> jax.Array:

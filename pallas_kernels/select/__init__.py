@@ -11,6 +11,7 @@ from pallas_kernels.errors import require_shape
 from pallas_kernels.matmul import matmul
 from pallas_kernels.matmul.formats import Weight, require_weight
 from pallas_kernels.pages import Pooling, checked_pooling, require_pool
+from pallas_kernels.scaled_rows import ScaledPool
 from pallas_kernels.sequences import Sequences
 
 _SELECT = Operator(__name__, "select")
@@ -99,5 +100,7 @@ def require_selection(q_shape: tuple[int, ...], weights: Array, keys: Array, top
     require_shape("weights", weights, q_shape[:2])
     require_shape("keys", keys, (None, None, q_shape[2]))
     require_pool("keys", keys)
+    if isinstance(keys, ScaledPool) and keys.dtype.split:
+        raise ValueError(f"an index key has one scale, so its split must be 0, not {keys.dtype.split}")
     if top_k < 1:
         raise ValueError(f"top_k must be at least 1, not {top_k}")

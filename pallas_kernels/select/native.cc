@@ -5,6 +5,7 @@
 
 #include "pallas_kernels/cpu/heads.h"
 #include "pallas_kernels/cpu/parallel.h"
+#include "pallas_kernels/cpu/scaled_rows.h"
 #include "pallas_kernels/cpu/sequences.h"
 
 namespace hla::select {
@@ -61,13 +62,21 @@ class Best {
   std::vector<Candidate> kept_;
 };
 
+struct KeyPool {
+  Reals values;
+  ScaledRows scaled;
+};
+
 // Finds kRowsAtOnce keys from `position` on. Past `end`, the last key is repeated.
-HLA_INLINE void find_keys(const Reals& pool, const PagedSequences& sequences, Index sequence, Index position, Index end,
-                          Index width, float* widened, const float** keys) {
+HLA_INLINE void find_keys(const KeyPool& pool, const PagedSequences& sequences, Index sequence, Index position,
+                          Index end, Index width, float* widened, const float** keys) {
+  const auto& [values, scaled] = pool;
+  const Index stride = scaled ? scaled.row_bytes() : width;
   for (Index r = 0; r < kRowsAtOnce; ++r) {
-    const Index row = sequences.row(sequence, std::min(position + r, end - 1));
-    keys[r] = pool.floats(row * width, width, widened + r * width);
-    pool.prefetch((row + 2 * kRowsAtOnce) * width, width);
+    const Index at = sequences.row(sequence, std::min(position + r, end - 1)) * stride;
+    float* spare = widened + r * width;
+    keys[r] = scaled ? scaled.decode(values.address(at), spare) : values.floats(at, width, spare);
+    values.prefetch(at + 2 * kRowsAtOnce * stride, stride);
   }
 }
 
@@ -89,7 +98,7 @@ class Scorer {
       spread_heads(queries + head * width, std::min(kGroup, heads - head), width, 1, kGroup, queries_ + head * width);
   }
 
-  void scan(const Reals& pool, const PagedSequences& sequences, Index sequence, Index begin, Index end, Best& best) {
+  void scan(const KeyPool& pool, const PagedSequences& sequences, Index sequence, Index begin, Index end, Best& best) {
     for (Index position = begin; position < end; position += kRowsAtOnce) {
       const Index count = std::min<Index>(kRowsAtOnce, end - position);
       const float* keys[kRowsAtOnce];
@@ -126,7 +135,7 @@ struct Run {
 constexpr Index kFewHeads = 2;
 
 // `queries` and `weights` start at the run's first token.
-void scan_by_token(const float* queries, const float* weights, Index heads, Index width, const Reals& pool,
+void scan_by_token(const float* queries, const float* weights, Index heads, Index width, const KeyPool& pool,
                    const PagedSequences& sequences, Run run, Index begin, Index end, Best* best) {
   constexpr Index kRow = kFewHeads * kLanes;
   static thread_local Scratch memory;
@@ -166,11 +175,13 @@ void scan_by_token(const float* queries, const float* weights, Index heads, Inde
 
 // `scores` has no columns if they are not wanted.
 ffi::Error top_positions(ffi::ThreadPool pool, Any queries, Floats weights, Any keys, Ints edges, Ints past, Ints table,
-                         int64_t pooled, int64_t page_size, IntsOut result, FloatsOut scores) {
+                         ScaledArgument layout, int64_t pooled, int64_t page_size, IntsOut result, FloatsOut scores) {
   const PagedSequences sequences(edges, past, table, keys, pooled, page_size);
   HLA_REQUIRE(sequences.fit(dim(queries, 0)), kBadBoundaries);
   HLA_REQUIRE(sequences.pages_exist(), kBadPages);
   const Index tokens = sequences.tokens(), heads = dim(queries, 1), width = dim(queries, 2), k = dim(*result, 1);
+  const KeyPool key_pool{Reals(keys), ScaledRows(keys, layout)};
+  HLA_REQUIRE(key_pool.scaled.fit_exactly(width), kBadScaledRows);
   int32_t* out = result->typed_data();
   std::fill_n(out, result->element_count(), -1);
   std::fill_n(scores->typed_data(), scores->element_count(), 0.f);
@@ -208,11 +219,11 @@ ffi::Error top_positions(ffi::ThreadPool pool, Any queries, Floats weights, Any 
     const Index begin = visible * part / parts, end = visible * (part + 1) / parts;
     std::vector<Best> best(run.count, Best(k));
     if (by_token) {
-      scan_by_token(own_queries, own_weights, heads, width, Reals(keys), sequences, run, begin, end, best.data());
+      scan_by_token(own_queries, own_weights, heads, width, key_pool, sequences, run, begin, end, best.data());
     } else {
       with_constant<2>(ceil_div(heads, kLanes), [&](auto vectors) {
         Scorer<vectors>(own_queries, own_weights, heads, width)
-            .scan(Reals(keys), sequences, run.sequence, begin, end, best[0]);
+            .scan(key_pool, sequences, run.sequence, begin, end, best[0]);
       });
     }
     for (Index token = run.first; token < stop; ++token) {
@@ -228,7 +239,7 @@ ffi::Error top_positions(ffi::ThreadPool pool, Any queries, Floats weights, Any 
 }
 
 HLA_HANDLER(hla_select, top_positions,
-            .Arg<Any>().Arg<Floats>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+            .Arg<Any>().Arg<Floats>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>().OptionalArg<Ints>()
                 .Attr<int64_t>("tokens").Attr<int64_t>("page_size").Ret<Ints>().Ret<Floats>());
 
 }  // namespace hla::select

@@ -1,6 +1,7 @@
 """In-kernel code that projects the indexer's queries, and scores them against a sequence's keys."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from pallas_kernels.pages import Pooling
+from pallas_kernels.pages import Pooling, array_of
+from pallas_kernels.scaled_rows import ScaledPool
 from pallas_kernels.tiles.access import (
     Index,
     Ref,
@@ -23,6 +25,7 @@ from pallas_kernels.tiles.access import (
     load,
     load_floats,
     product_dtype,
+    row_scales,
     store,
     zero_masked,
 )
@@ -64,14 +67,15 @@ class Keys:
         page = divide(jnp.maximum(length * self.pooling.tokens - 1, 0), self.pooling.page_size)[0]
         return page * self._per_page + cdiv(length - self._first(page), self.size)
 
-    def read(self, step: Index, length: Index) -> tuple[Array, Span]:
-        """Returns a step's keys, and their indices in the sequence."""
+    def read(self, step: Index, length: Index) -> tuple[Array, Array | None, Span]:
+        """Returns a step's keys, their scales if they have any, and their indices in the sequence."""
         nth, part = divide(step, self._per_page)
         start = self._first(nth) + part * self.size
         count = clamp(jnp.minimum(self._first(nth + 1), length) - start, self.size)
         rows = Span(part * self.size, self.size, jnp.maximum(count, 1))  # no product may be empty
-        place = self.page_table[self.sequence, nth], rows
-        return load(self.pool, *place, Span.covering(self.pool.shape[2])), Span(start, self.size, count)
+        channels = functools.partial(load, array_of(self.pool), self.page_table[self.sequence, nth], rows)
+        scales = row_scales(channels, self.pool.dtype)[1] if isinstance(self.pool, ScaledPool) else None
+        return channels(Span.covering(self.pool.shape[2])), scales, Span(start, self.size, count)
 
     @property
     def _per_page(self) -> int:
@@ -94,18 +98,19 @@ def score(
 
     Each entry of `tokens` is a row of `q`, the offset of its scores in `out`, and how many scores it needs.
     """
-    dtype: Any = product_dtype(q.dtype, keys.pool.dtype)
+    dtype: Any = product_dtype(q.dtype, array_of(keys.pool).dtype)
     heads, channels = Span.covering(q.shape[1]), Span.covering(q.shape[2])
     queries = [load(q, row, heads, channels).astype(dtype) for row, _, _ in tokens]
     factors = [load_floats(weights, row, heads)[:, None] for row, _, _ in tokens]
 
     @pl.loop(*steps)
     def one_step(step: Index) -> None:
-        tile, numbers = keys.read(step, length)
+        tile, scales, numbers = keys.read(step, length)
         tile = cached_rows(tile, dtype)
         for query, factor, (_, place, needed) in zip(queries, factors, tokens, strict=True):
             products = dot(query, tile.T)  # `maximum` would hide a NaN
             scores = zero_masked(factor * jnp.where(products < 0, 0, products), heads, 0).sum(axis=0)
+            scores = scores if scales is None else scores * scales
             scores = jnp.where(scores < jnp.inf, scores, jnp.inf)
             span = Span(place + numbers.start, numbers.size, clamp(needed - numbers.start, numbers.real))
             store(out, scores, span)

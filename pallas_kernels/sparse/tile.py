@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.attention.tile_softmax import Context, Shape, attend
-from pallas_kernels.pages import Pooling, max_rows
+from pallas_kernels.pages import Pooling, array_of, max_rows
 from pallas_kernels.select import tile_top_k
 from pallas_kernels.select.tile import SCRATCH_SCORES
 from pallas_kernels.select.tile_scores import Keys, score
@@ -57,7 +57,7 @@ def select_and_attend(
             key_head, nth = divide(number, -(-group // shape.queries))
             rows = Span.nth(nth, shape.queries, group)
             rows = rows._replace(start=key_head * group + rows.start)
-            context = Context(pool, page_table, page_size, sequence, key_head, length - 1)
+            context = Context(array_of(pool), page_table, page_size, sequence, key_head, length - 1)
             fetch = context.tokens(
                 lambda step: load(ids, token, Span.nth(step, shape.keys, top_k), other=-1), spare
             )

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,10 +11,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array
 
+from pallas_kernels.scaled_rows import SCALE_BYTES, ScaledDtype
 from pallas_kernels.tiles.targets import Target, side
 
 Ref = Any
 Index = Array | int
+GATHERED_BYTES = 32  # Ascend's compiler gathers a shorter slice of a row wrongly, and reports nothing
 
 
 class Span(NamedTuple):
@@ -99,7 +102,7 @@ def load_floats(ref: Ref, *index: Span | Index) -> Array:
 
 def gather(ref: Ref, rows: Array, head: Index, columns: Span) -> Array:
     """Gathers `rows` of one head from an array [rows, heads, columns]."""
-    if columns.whole:
+    if columns.whole and columns.size * ref.dtype.itemsize >= GATHERED_BYTES:
         return ref[rows, head, pl.ds(columns.start, columns.size)]
     places = columns.start + jnp.minimum(jnp.arange(columns.size), columns.real - 1)
     return zero_masked(ref[rows[:, None], head, places[None, :]], columns)
@@ -139,15 +142,24 @@ def minifloats(words: Array, part: int, bits: int, exponent_bits: int) -> Array:
 
 
 def cached_rows(rows: Array, dtype: Any) -> Array:
-    """Converts KV cache rows to `dtype`. The cache may hold BF16 as uint16, or FP8 as uint8."""
+    """Converts KV cache rows, or their bare codes, to `dtype`. BF16 may be uint16, and FP8 is uint8."""
     if rows.dtype == jnp.uint8:
         return minifloats(rows, 0, 8, 4).astype(dtype)
     return (lax.bitcast_convert_type(rows, jnp.bfloat16) if rows.dtype == jnp.uint16 else rows).astype(dtype)
 
 
+def row_scales(read: Callable[[Span], Array], dtype: ScaledDtype, size: int = SCALE_BYTES) -> list[Array]:
+    """Returns the two float32 scales of each scaled row. `read` loads the `size` bytes that end with them."""
+    size = size if size <= dtype.width + SCALE_BYTES else SCALE_BYTES
+    stored = read(Span(dtype.width + SCALE_BYTES - size, size, size)).astype(jnp.int16).astype(jnp.float32)
+    stored, place = jnp.where(stored < 0, stored + 256, stored), lanes(size)[None, :] - (size - SCALE_BYTES)
+    words = (jnp.where(place == low, stored, jnp.where(place == low + 1, stored * 256, 0)) for low in (0, 2))
+    return [lax.bitcast_convert_type(each.sum(axis=1).astype(jnp.int32) << 16, jnp.float32) for each in words]
+
+
 def product_dtype(*dtypes: Any) -> Any:
     """Returns BF16 if it holds all of a matmul's operands exactly, else float32."""
-    exact = jnp.bfloat16, jnp.uint16, jnp.uint8
+    exact = jnp.bfloat16, jnp.uint16, jnp.uint8, jnp.int8
     return jnp.bfloat16 if all(dtype in exact for dtype in dtypes) else jnp.float32
 
 

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.pages import Pool, Pooling, max_rows, read_rows
+from pallas_kernels.pages import Pool, Pooling, array_of, is_exact_in_bfloat16, max_rows, read_rows
 from pallas_kernels.sequences import Sequences
 from pallas_kernels.tpu import LANES
 from pallas_kernels.tpu.tiles import rounded_up
@@ -34,15 +34,15 @@ def readable_pages(
 ) -> Pages | None:
     """Lays out a pool `[pages, page_size, key_heads, width]` as pieces, for a step of `tokens` tokens.
 
-    A pool is read in place if it has one key head, rows of whole lanes, pages of whole pieces, and no FP8.
-    Otherwise all pages in the table are copied. Returns None if that would cost far more than the step.
+    A pool is read in place if it has one key head, rows of whole lanes, pages of whole pieces, and 16 bits or
+    more. Otherwise all pages in the table are copied. Returns None if that would cost far more than the step.
     """
     (_, page_size, key_heads, width), count = pool.shape, len(sequences.past)
-    dtype = jnp.float32 if pool.dtype == jnp.float32 else jnp.bfloat16
+    dtype = jnp.bfloat16 if is_exact_in_bfloat16(pool) else jnp.float32
     piece = math.gcd(page_size, max_piece)
     if (
         key_heads == 1
-        and pool.dtype != jnp.uint8
+        and array_of(pool).dtype.itemsize > 1
         and not width % LANES
         and piece >= MIN_PIECE
         and not pooling.page_size % pooling.tokens

@@ -9,6 +9,7 @@ from pallas_kernels.pages import reserve, reserving_is_free
 
 from support.operators import (
     as_bfloat16,
+    attention_in_float64,
     best_positions,
     close,
     every_backend,
@@ -20,13 +21,6 @@ from support.operators import (
     small_integers,
     visible_rows,
 )
-
-
-def in_float64(query, rows, scale, values):
-    rows = np.repeat(rows, len(query) // rows.shape[1], axis=1)
-    scores = scale * np.einsum("hd,shd->hs", query, rows[..., : query.shape[1]])
-    weights = np.exp(scores - scores.max(1, keepdims=True))
-    return np.einsum("hs,shv->hv", weights / weights.sum(1, keepdims=True), rows[..., slice(*values)])
 
 
 @every_backend
@@ -52,7 +46,7 @@ def test_against_float64(backend, picks, totals, new, heads, row, key, values, p
         if picks:
             chosen = rng.permutation(len(rows))[:picks]
             selected[t, : len(chosen)], rows = chosen, rows[chosen]
-        expected[t] = in_float64(q[t], rows, scale, values)
+        expected[t] = attention_in_float64(q[t], rows, scale, values)
     close(
         pk.attention(q, pool, sequences, scale=scale, values=values, selected=selected, backend=backend),
         expected,
@@ -76,7 +70,7 @@ def test_a_part_with_every_third_row_and_its_log_total(backend, selected):
         if not len(rows):
             assert not out[t].any() and (log_total[t] < -1e29).all() and np.isfinite(log_total[t]).all()
             continue
-        close(out[t], in_float64(q[t], rows, 0.3, (0, 8)))
+        close(out[t], attention_in_float64(q[t], rows, 0.3, (0, 8)))
         close(log_total[t], np.log(np.exp(0.3 * np.einsum("hd,shd->hs", q[t], rows.repeat(2, 1))).sum(1)))
 
 
@@ -91,7 +85,7 @@ def test_blocks_in_any_order_with_gaps_and_cut_at_the_token(backend, block, page
     expected = np.zeros((8, 4, 8))
     for t, rows in enumerate(visible_rows(contexts, new)):
         if t != 1:
-            expected[t] = in_float64(
+            expected[t] = attention_in_float64(
                 q[t], rows[np.isin(np.arange(len(rows)) // block, selected[t])], 0.3, (0, 8)
             )
     options = {"scale": 0.3, "values": (0, 8), "block": block, "backend": backend}
@@ -107,7 +101,7 @@ def test_a_row_that_is_not_selected_cannot_spoil_the_result(backend, block):
     pool, sequences = paged(rng, [rows], [1], 16)
     options = {"scale": 0.3, "values": (0, 8), "block": block, "backend": backend}
     out = pk.attention(q, pool, sequences, selected=[[1, -1, 2]], **options)
-    close(out[0], in_float64(q[0], rows[block:], 0.3, (0, 8)))
+    close(out[0], attention_in_float64(q[0], rows[block:], 0.3, (0, 8)))
 
 
 @every_backend
@@ -121,7 +115,7 @@ def test_selection_and_attention_together(backend):
     for t, rows in enumerate(visible_rows(contexts, new)):
         best = best_positions(index_q[t], weights[t], rows[:, 0], 20)
         assert ids[t].tolist() == best
-        close(out[t], in_float64(q[t], rows[best[: len(rows)]], 0.1, (0, 16)))
+        close(out[t], attention_in_float64(q[t], rows[best[: len(rows)]], 0.1, (0, 16)))
     assert (ids[4] == -1).all() and not out[4].any()
 
 
@@ -131,7 +125,9 @@ def test_attention_that_is_not_causal_stays_within_its_sequence(backend):
     contexts = [normal(rng, total, 2, 12) for total in totals]
     pool, sequences = paged(rng, contexts, new, 50)
     q, owners = normal(rng, sum(new) + 2, 2, 6), np.repeat(range(3), new)
-    expected = [in_float64(query, contexts[s], 0.5, (6, 12)) for query, s in zip(q, owners, strict=False)]
+    expected = [
+        attention_in_float64(query, contexts[s], 0.5, (6, 12)) for query, s in zip(q, owners, strict=False)
+    ]
     out = pk.attention(q, pool, sequences, scale=0.5, values=(6, 12), causal=False, backend=backend)
     close(out, np.pad(expected, [(0, 2), (0, 0), (0, 0)]))
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hla_jax.analysis.operator_suite.operators import Batch, calls
+from hla_jax.analysis.operator_suite.operators import Batch, attention_calls, calls
 from hla_jax.families import read_release
 from pallas_kernels.ascend import hivm
 from pallas_kernels.ascend.compiler import CHIPS, compile_kernel
@@ -47,6 +47,26 @@ def test_every_kernel_compiles_for_an_h100_and_copies_no_weights_or_pages(model)
     assert "Shared memory size limit exceeded" in report["oversized"]
 
 
+CACHE_READERS = {"scores", "projected_scores", "select_and_attend"}
+CACHE_READERS |= {"token_attention", "block_attention", "dense_attention"}
+
+
+@needs_compiler
+@pytest.mark.parametrize("chip", CHIPS)
+def test_the_readers_of_an_int8_cache_compile_for_ascend(chip):
+    calls = [call for call in distinct_kernels("K3.1 Pro", "ascend", "int8") if call.name in CACHE_READERS]
+    assert {compile_kernel(call, CHIPS[chip]).name for call in calls} == CACHE_READERS
+
+
+@h100.needs_plugin
+@pytest.mark.parametrize(("model", "codes"), [("K3.1 Pro", "uint8"), ("GLM-5.3-Flash", "int8")])
+def test_the_readers_of_an_8_bit_cache_compile_for_an_h100_and_copy_no_pages(model, codes):
+    report = h100.in_a_subprocess(h100.report, model, codes)
+    assert set(report["kernels"]) >= CACHE_READERS & KERNELS[model]
+    assert report["working_bytes"]["decode"] < 100e6
+    assert report["working_bytes"]["prefill"] < 700e6
+
+
 FEWER = {
     "K3.1 Pro": {"num_experts": 2, "num_experts_per_token": 1, "moe_intermediate_size": 256},
     "GLM-5.3-Flash": {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 256},
@@ -55,14 +75,22 @@ FEWER = {
 
 @needs_compiler
 @pytest.mark.parametrize(
-    ("model", "batch"),
-    [("K3.1 Pro", Batch(2, 1, 2200)), ("K3.1 Pro", Batch(1, 37, 70)), ("GLM-5.3-Flash", Batch(1, 5, 2200))],
+    ("model", "batch", "codes"),
+    [
+        ("K3.1 Pro", Batch(2, 1, 2200), None),
+        ("K3.1 Pro", Batch(1, 37, 70), None),
+        ("GLM-5.3-Flash", Batch(1, 5, 2200), None),
+        ("K3.1 Pro", Batch(1, 1, 2200), np.int8),
+        ("GLM-5.3-Flash", Batch(1, 5, 70), np.int8),
+    ],
 )
-def test_the_released_tiles_are_right_in_bfloat16_on_the_simulator(model, batch):
-    """Heads and experts are fewer, and as wide."""
+def test_the_released_tiles_are_right_in_bfloat16_on_the_simulator(model, batch, codes):
+    """Heads and experts are fewer, and as wide. With `codes`, the calls are those that read an 8-bit cache."""
     fewer = FEWER[model] | {"linear_attn_config.num_heads": 2, "num_attention_heads": 16}
     config = changed(MODELS[model], {f"text_config.{name}": value for name, value in fewer.items()})
-    for call in calls(read_release(config, model), batch, jnp.bfloat16):
+    release, rest = read_release(config, model), (batch, jnp.bfloat16, "cpu")
+    mixer = release.config.layers[-1].mixer
+    for call in attention_calls(mixer, *rest, codes) if codes else calls(release, *rest):
         results = (call.function(*call.arrays(), backend=backend) for backend in ("ascend:simulate", "xla"))
         for actual, expected in zip(*map(jax.tree.leaves, results), strict=True):
             if expected.dtype == jnp.int32:  # a query that rounds the other way can move a score at the edge

@@ -65,6 +65,13 @@ def best_positions(q, weights, keys, top_k):
     return sorted(best.tolist()) + [-1] * (top_k - len(best))
 
 
+def attention_in_float64(query, rows, scale, values):
+    rows = np.repeat(rows, len(query) // rows.shape[1], axis=1)
+    scores = scale * np.einsum("hd,shd->hs", query, rows[..., : query.shape[1]])
+    weights = np.exp(scores - scores.max(1, keepdims=True))
+    return np.einsum("hs,shv->hv", weights / weights.sum(1, keepdims=True), rows[..., slice(*values)])
+
+
 def close(actual, expected, tolerance=2e-5):
     actual = np.asarray(actual, np.float64)
     np.testing.assert_allclose(

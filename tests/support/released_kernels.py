@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hla_jax.analysis.operator_suite.operators import Batch, calls
+from hla_jax.analysis.operator_suite.operators import Batch, attention_calls, calls
 from hla_jax.families import read_release
 from hla_jax.families.presets import glm_cut, k31_cut
 from pallas_kernels.backends import CompileOnlyBackend
@@ -32,18 +32,23 @@ COMPILED_FORMATS = [
 ]
 
 
-def released_calls(model, phase, backend, dtype=jnp.bfloat16):
-    """Each call's name, function and arguments. Pools are as on an accelerator."""
-    for call in calls(read_release(MODELS[model], model), BATCHES[phase], dtype, backend):
+def released_calls(model, phase, backend, dtype=jnp.bfloat16, codes=None):
+    """Each call's name, function and arguments. Pools are as on an accelerator.
+
+    With `codes`, they are only those that read the KV cache, which has scaled rows of that dtype.
+    """
+    release, rest = read_release(MODELS[model], model), (BATCHES[phase], dtype, backend)
+    mixer = release.config.layers[-1].mixer
+    for call in attention_calls(mixer, *rest, np.dtype(codes)) if codes else calls(release, *rest):
         function = functools.partial(call.function, backend=CompileOnlyBackend(backend))
         yield call.name, function, call.shapes()
 
 
-def distinct_calls(model, backend):
+def distinct_calls(model, backend, codes=None):
     """Those that have a kernel, or a tile, that no earlier call has. Each comes with those kernels."""
     seen = set()
     for phase in BATCHES:
-        for name, function, arguments in released_calls(model, phase, backend):
+        for name, function, arguments in released_calls(model, phase, backend, codes=codes):
             new = [
                 call
                 for call in kernel_calls(function, *arguments)
@@ -54,8 +59,8 @@ def distinct_calls(model, backend):
                 yield phase, function, arguments, new
 
 
-def distinct_kernels(model, backend):
-    return [call for *_, new in distinct_calls(model, backend) for call in new]
+def distinct_kernels(model, backend, codes=None):
+    return [call for *_, new in distinct_calls(model, backend, codes) for call in new]
 
 
 def weight_shapes(stored, *shape, int8_inputs=False):

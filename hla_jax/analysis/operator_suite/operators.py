@@ -32,8 +32,13 @@ class Drawn:
     dtype: Any
     low: float = -1
     high: float = 1
+    scaled: pk.ScaledDtype | None = None
+    """With it, the array holds the bytes of scaled rows of such values."""
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
+        if self.scaled:
+            rows = min(math.prod(self.shape[:-1]), _PERIOD // self.scaled.width), self.scaled.width
+            return np.resize(self.scaled.encode(rng.uniform(self.low, self.high, rows)), self.shape)
         values = rng.uniform(self.low, self.high, min(math.prod(self.shape), _PERIOD))
         return np.resize(values.astype(self.dtype), self.shape)
 
@@ -114,7 +119,7 @@ def calls(release: Release, batch: Batch, dtype: Any, platform: str = "") -> Ite
     attention = cast(LatentAttentionConfig, config.layers[-1].mixer)
     moe = cast(MoeConfig, config.layers[-1].feed_forward)
     yield from _kda(kda, batch, dtype)
-    yield from _sparse_attention(attention, batch, dtype, platform or jax.default_backend())
+    yield from attention_calls(attention, batch, dtype, platform or jax.default_backend())
     yield from _products(release, moe, kda.heads * kda.key_width, batch, dtype)
     x, gain = Drawn((batch.tokens, config.width), np.float32), Drawn((config.width,), jnp.bfloat16)
     norm = with_options(pk.norm, eps=config.eps)
@@ -146,16 +151,24 @@ def _kda(config: KdaConfig, batch: Batch, dtype: Any) -> Iterator[Call]:
     yield Call("gated_kda", gated, arguments, operations, _bytes(arguments, rows, state), state=2)
 
 
-def _sparse_attention(
-    config: LatentAttentionConfig, batch: Batch, dtype: Any, platform: str
+def attention_calls(
+    config: LatentAttentionConfig, batch: Batch, dtype: Any, platform: str, codes: Any = None
 ) -> Iterator[Call]:
+    """Yields the calls that read the KV cache. With `codes`, it has scaled rows of that 8-bit dtype."""
     index, rank, layout, visible = config.indexer, config.query_rank, batch.layout(), batch.visible
     assert index and rank
     # On a CPU, the engine stores a BF16 cache as uint16.
     stored = np.uint16 if dtype == jnp.bfloat16 and platform == "cpu" else dtype
+    lanes = row_multiple(platform)
 
-    def pool_of(*shape: int) -> Drawn:
-        return Drawn((batch.pages, *shape), stored, *((0x3C00, 0x3F80) if stored == np.uint16 else (-1, 1)))
+    def pool_of(*shape: int, split: int = 0) -> Any:
+        if codes is None:
+            bounds = (0x3C00, 0x3F80) if stored == np.uint16 else (-1, 1)
+            return Drawn((batch.pages, *shape[:-1], shape[-1] + -shape[-1] % lanes), stored, *bounds)
+        scaled = pk.ScaledDtype(codes, shape[-1], split).padded_to(lanes)
+        return pk.ScaledPool(
+            Drawn((batch.pages, *shape[:-1], scaled.row_bytes), codes, scaled=scaled), scaled
+        )
 
     pooling = pk.Pooling(index.pool.tokens if index.pool else 1, PAGE_SIZE)
     keys = pool_of(pooling.rows_per_page, index.head_width)
@@ -172,12 +185,12 @@ def _sparse_attention(
 
     row = config.latent_rank + config.shared_key_width
     q = Drawn((batch.tokens, config.heads, row), dtype)
-    pool = pool_of(PAGE_SIZE, 1, row + -row % row_multiple(platform))
+    pool = pool_of(PAGE_SIZE, 1, row, split=config.latent_rank)
     options: dict[str, Any] = {"scale": row**-0.5, "values": (0, config.latent_rank)}
 
     def cost(rows: np.ndarray) -> tuple[float, float]:
         """Returns FLOPs and bytes. A row that several tokens read counts once."""
-        read = min(_bytes(pool), rows.sum() * row * np.dtype(stored).itemsize)
+        read = min(_bytes(pool), rows.sum() * row * np.dtype(stored if codes is None else codes).itemsize)
         traffic = read + _bytes(q) * (1 + config.latent_rank / row)
         return 2.0 * config.heads * (row + config.latent_rank) * rows.sum(), traffic
 

@@ -111,7 +111,9 @@ def test_attention_over_every_block_is_selection_of_every_token(folder, demo_fol
         ({"cache_bits": 4}, "must be 8 or None"),
         ({"eviction": "oldest"}, "eviction must be"),
         ({"prefetch": "no"}, "True or False"),
-        ({"cache_bits": 8, "backend": "ascend:interpret"}, "needs FP8"),
+        ({"cache_bits": 8, "cache_dtype": "fp8", "backend": "ascend:interpret"}, "has no FP8"),
+        ({"cache_bits": 8, "cache_dtype": np.int8}, 'must be "fp8", "int8" or None'),
+        ({"cache_dtype": "int8"}, "no effect without cache_bits=8"),
     ],
 )
 def test_bad_settings_are_named(demo_folder, settings, phrase):

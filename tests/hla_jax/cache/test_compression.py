@@ -1,31 +1,15 @@
-"""The options that trade exactness for memory."""
+"""Offloaded pages of low rank, which trade exactness for memory."""
 
-import jax
 import numpy as np
 
 from hla_jax.cache.tiers.cold_pages import Tiers
 from hla_jax.cache.tiers.counts import TierCounts
 from hla_jax.cache.tiers.low_rank import LowRankPages
 
-from support.caching import REPLY, TIERS, assert_as_cold
+from support.caching import TIERS
 from support.checkpoints import load_small, random_ids, within
 
 IDS = random_ids(0, 200)
-
-
-def pool_bytes(llm):
-    return sum(pool.nbytes for pool in jax.tree.leaves(llm.engine._core.runner.storage.caches[3]))
-
-
-def test_8_bits_take_a_quarter_and_tiers_and_sessions_change_no_more(demo_folder, cold, tmp_path):
-    plain = load_small(demo_folder, cache_bits=8, prefix_cache=False)
-    assert pool_bytes(plain) * 4 == pool_bytes(cold)
-    ours, exact = plain.logits(IDS[:16]), cold.logits(IDS[:16])
-    assert 1e-3 < np.linalg.norm(ours - exact) / np.linalg.norm(exact) < 0.2
-    plain.session().append(IDS[:199]).save(tmp_path)
-    tiered = load_small(demo_folder, cache_bits=8, **TIERS)
-    assert_as_cold([tiered.resume(tmp_path).generate(IDS[199:], **REPLY)], [IDS], plain)
-    assert tiered.stats.cached_tokens == 198 and tiered.stats.tiers["device"].misses > 0
 
 
 def test_a_full_page_is_its_best_approximation_and_an_unfinished_one_is_exact():

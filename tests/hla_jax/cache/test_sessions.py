@@ -148,8 +148,8 @@ def test_a_later_format_and_a_missing_file_are_named(llm, tmp_path):
     with pytest.raises(hla_jax.CheckpointError, match=r"cannot read the session.*No such file"):
         llm.resume(tmp_path / "later")
     with zipfile.ZipFile(tmp_path / "later", "w") as file:
-        file.writestr("session.json", json.dumps({"format": 2}))
-    with pytest.raises(hla_jax.CheckpointError, match="format 2"):
+        file.writestr("session.json", json.dumps({"format": 3}))
+    with pytest.raises(hla_jax.CheckpointError, match="format 3"):
         llm.resume(tmp_path / "later")
 
 
