@@ -6,10 +6,11 @@ hot experts. A token has a ticket, and a copy takes the tokens whose tickets lie
 
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Int
 
 from sharding import collectives
 from sharding.rules import Axes
@@ -109,33 +110,26 @@ class CopyTable(NamedTuple):
         return table
 
 
-def copy_experts(
-    stacks: list[Shaped[Array, "each ..."]],
-    spares: list[Shaped[Array, "spares ..."]],
-    experts: Int[Array, "devices spares"],
-    axes: Axes,
-) -> list[Array]:
+def copy_experts(stacks: Any, spares: Any, experts: Int[Array, "devices spares"], axes: Axes) -> Any:
     """Copies experts from their home devices to spare places, inside `shard_map`. -1 leaves a place as it is.
 
-    One expert travels at a time, which bounds the memory. It goes as a sum with zeros, since any device may
-    be its sender, and the pairs of a `ppermute` are compiled in.
+    `stacks` and `spares` are trees of this device's arrays. One expert travels at a time, which bounds the
+    memory. It goes as a sum with zeros, since the pairs of a `ppermute` would be compiled in.
     """
     device, wanted = collectives.index(axes), experts.ravel()
     order = jnp.argsort(wanted < 0)
 
-    def copy_one(turn: Array, spares: list[Array]) -> list[Array]:
+    def copy_one(turn: Array, spares: Any) -> Any:
         target, spare = jnp.divmod(order[turn], experts.shape[1])
-        home, own = jnp.divmod(wanted[order[turn]], len(stacks[0]))
-        sent = [jnp.where(home == device, _bits(stack[own]), 0) for stack in stacks]
-        return [
-            held.at[spare].set(
-                jnp.where(target == device, lax.bitcast_convert_type(new, held.dtype), held[spare])
+
+        def copied(stack: Array, held: Array) -> Array:
+            home, own = jnp.divmod(wanted[order[turn]], len(stack))
+            bits = lax.bitcast_convert_type(stack[own], jnp.dtype(f"uint{8 * stack.dtype.itemsize}"))
+            new = lax.bitcast_convert_type(
+                collectives.psum(jnp.where(home == device, bits, 0), axes), held.dtype
             )
-            for held, new in zip(spares, collectives.psum(sent, axes), strict=True)
-        ]
+            return held.at[spare].set(jnp.where(target == device, new, held[spare]))
+
+        return jax.tree.map(copied, stacks, spares)
 
     return lax.fori_loop(0, jnp.sum(wanted >= 0), copy_one, spares)
-
-
-def _bits(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))

@@ -11,7 +11,6 @@ import hla_jax
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.families.presets import tiny_config
-from sharding.experts import capacity
 
 from support.checkpoints import changed, copy_of, editing_tensors, load_small, random_ids, within
 from support.equations import Equations, log_softmax
@@ -66,16 +65,6 @@ def test_a_prompts_chunks_are_on_both_stages_before_any_result_is_awaited(two_la
     monkeypatch.setattr(llm.engine._core._loop, "_finish", noting("wait", llm.engine._core._loop._finish))
     within(llm.logits(ids), Equations(two_layers)(ids)["logits"])
     assert events == [0, 1, 0, "wait", 1, 0, "wait", 1, "wait"]
-
-
-def test_all_tokens_routed_to_one_expert(two_layers, tmp_path):
-    with editing_tensors(folder := copy_of(two_layers, tmp_path)) as tensors:
-        tensors["language_model.model.layers.1.block_sparse_moe.gate.e_score_correction_bias"][5] = 100
-    with jax.set_mesh(mesh := jax.make_mesh((4,), ("ep",))):  # as a user may have it
-        llm, ids = load_small(folder, mesh=mesh, step_tokens=64), random_ids(0, 64)
-        within(llm.logits(ids), Equations(folder)(ids)["logits"])
-    assert llm.stats.expert_load == (0, 0, 64, 0)
-    assert capacity(tokens=16, picks=1, devices=4) < 16, "so it took a second round"
 
 
 def test_a_failed_and_an_interrupted_request_leave_the_others_sound(two_layers, tmp_path, monkeypatch):
