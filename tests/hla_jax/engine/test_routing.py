@@ -79,7 +79,7 @@ def test_every_request_finishes_on_one_rank_and_no_page_is_lost(seed):
     documents, ranks = [random_ids(n, 56) for n in range(3)], {}
     for turn in range(1000):
         if turn < 150 and rng.random() < 0.7:
-            requests += submit(scheduler, rng.choice(documents)[: rng.randrange(56)] + [rng.randrange(9)])
+            requests += submit(scheduler, [*rng.choice(documents)[: rng.randrange(56)], rng.randrange(9)])
         if turn == 70:
             scheduler.restart()
             ranks.clear()

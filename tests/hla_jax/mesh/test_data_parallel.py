@@ -87,4 +87,4 @@ def test_blocks_that_the_devices_cannot_share_evenly_are_refused_or_copied(two_l
     caches = load_small(
         two_layers, mesh="tp=8,attn_tp=4", top_k_blocks=2, block_tokens=4
     ).engine._core.runner.storage.caches
-    assert caches[1].latents.is_fully_replicated
+    assert caches[1].latents.addressable_data(0).size == caches[1].latents.size // 2
