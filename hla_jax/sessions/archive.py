@@ -21,7 +21,7 @@ MANIFEST, DEFAULT_NAME = "session.json", "session.zip"
 _FORMAT, _SCALED_FORMAT = (
     1,
     2,
-)  # only scaled rows need the second, so earlier releases read all other sessions
+)  # only scaled rows need the second, so older releases read the rest
 _MAX_MANIFEST_BYTES = 16 << 20
 _DAMAGE_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, TypeError, ValueError
 

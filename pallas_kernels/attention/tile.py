@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pallas_kernels.attention.reference import MASKED, last_rows
+from pallas_kernels.attention import xla
+from pallas_kernels.attention.reference import MASKED, last_rows, positions_of
 from pallas_kernels.attention.tile_softmax import Context, Fetch, Shape, attend
+from pallas_kernels.loops import dynamic_loop
 from pallas_kernels.pages import array_of
 from pallas_kernels.sequences import Sequences
-from pallas_kernels.tiles.access import Index, Ref, Span, cdiv, divide, load, store, zero_masked
+from pallas_kernels.tiles.access import Index, Ref, Span, are_in_reach, cdiv, divide, load, store, zero_masked
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
 from pallas_kernels.tiles.targets import Target
@@ -42,6 +44,10 @@ def partial_attention(
     with_lse: bool = True,
 ) -> tuple[Array, Any]:
     """Returns the output and the log-sum-exp. Without `with_lse` that is None, which can save a store."""
+    if not are_in_reach(pool):
+        picks = None if selected is None else positions_of(selected, block)
+        options: Any = {"scale": scale, "values": values, "causal": causal, "every": every}
+        return xla.partial_attention(dynamic_loop, q, pool, sequences, picks, **options)
     (tokens, heads, _), page_size, group = q.shape, pool.shape[1], q.shape[1] // pool.shape[2]
     sequence, limits = last_rows(sequences, tokens, causal, every)
     extra: Any

@@ -20,6 +20,7 @@ from pallas_kernels.matmul.encodings import (
 from pallas_kernels.matmul.formats import Weight, format_name, needs_widening, quantized
 from pallas_kernels.matmul.tile_shapes import Tiling, tiling_for
 from pallas_kernels.tiles.access import (
+    BEYOND_BYTE_OFFSETS,
     Index,
     Span,
     clamp,
@@ -33,8 +34,6 @@ from pallas_kernels.tiles.access import (
 from pallas_kernels.tiles.functions import ptx
 from pallas_kernels.tiles.targets import MIN_TILE, Target, side
 
-# Pallas has 32-bit offsets for arrays of up to 4 GiB, but they are signed: bytes past 2 GiB are missed.
-BEYOND_BYTE_OFFSETS = range(2**31 + 1, 2**32 + 1)
 _SHORT_GROUPS = 16, 32, 64  # a step for each of these would load too few bytes at a time
 
 

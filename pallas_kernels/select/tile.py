@@ -11,14 +11,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
+from pallas_kernels.loops import dynamic_loop
 from pallas_kernels.matmul import tile as products
 from pallas_kernels.matmul.formats import quantized
 from pallas_kernels.pages import Pooling, max_rows
-from pallas_kernels.select import tile_top_k
+from pallas_kernels.select import tile_top_k, xla
 from pallas_kernels.select.reference import without_scores
 from pallas_kernels.select.tile_scores import Keys, project, score
 from pallas_kernels.sequences import Sequences
-from pallas_kernels.tiles.access import Index, Ref, await_stores, cdiv
+from pallas_kernels.tiles.access import Index, Ref, are_in_reach, await_stores, cdiv
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.rows import RowTiles
 from pallas_kernels.tiles.targets import MIN_TILE, Target
@@ -40,6 +41,11 @@ def _select(
     pooling: Pooling,
 ) -> tuple[Array, Array, Array]:
     """Returns positions, scores and `q`. Given `projection`, an input and a weight, the kernel fills `q`."""
+    if not are_in_reach(keys):
+        ids, scores = xla.scored_select(
+            dynamic_loop, q, weights, keys, sequences, top_k=top_k, pooling=pooling
+        )
+        return ids, scores, q
     tokens, most, size = len(q), max_rows(keys, sequences), Keys.step_size(target, pooling)
     if not tokens:
         return jnp.zeros((0, top_k), jnp.int32), jnp.zeros((0, top_k), jnp.float32), q
@@ -138,7 +144,8 @@ def project_and_select(
 ) -> tuple[Array, Array]:
     shape, rest = (*weights.shape, keys.shape[2]), (weights, keys, sequences, top_k, pooling)
     # With few tokens, a few cores would each read the whole weight while the others wait.
-    if quantized(projection) or (projection.size > _SMALL_WEIGHT and 2 * len(x) < target.cores * _TOKENS):
+    can_fuse = are_in_reach(keys) and not quantized(projection)
+    if not can_fuse or (projection.size > _SMALL_WEIGHT and 2 * len(x) < target.cores * _TOKENS):
         q = products.matmul(target, x, projection, sequences.boundaries[-1])
         return _select(target, q.astype(x.dtype).reshape(shape), None, *rest)[::2]
     return _select(target, jnp.zeros(shape, x.dtype), (x, projection.reshape(*shape[1:], -1)), *rest)[::2]

@@ -8,12 +8,24 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from pallas_kernels.attention.tile_softmax import Context, Shape, attend
+from pallas_kernels.loops import dynamic_loop
 from pallas_kernels.pages import Pooling, array_of, max_rows
 from pallas_kernels.select import tile_top_k
 from pallas_kernels.select.tile import SCRATCH_SCORES
 from pallas_kernels.select.tile_scores import Keys, score
 from pallas_kernels.sequences import Sequences
-from pallas_kernels.tiles.access import Index, Ref, Span, await_stores, cdiv, divide, load, store
+from pallas_kernels.sparse import xla
+from pallas_kernels.tiles.access import (
+    Index,
+    Ref,
+    Span,
+    are_in_reach,
+    await_stores,
+    cdiv,
+    divide,
+    load,
+    store,
+)
 from pallas_kernels.tiles.launch import Place, launch
 from pallas_kernels.tiles.targets import Target
 
@@ -31,6 +43,9 @@ def select_and_attend(
     scale: float,
     values: tuple[int, int],
 ) -> tuple[Array, Array]:
+    if not are_in_reach(keys, pool):
+        arrays = index_q, weights, keys, q, pool, sequences
+        return xla.select_and_attend(dynamic_loop, *arrays, top_k=top_k, scale=scale, values=values)
     (tokens, heads, _), (_, page_size, key_heads, _) = q.shape, pool.shape
     most, group, pooling = max_rows(keys, sequences), heads // key_heads, Pooling(1, page_size)
     if tokens * most > max(most, SCRATCH_SCORES):

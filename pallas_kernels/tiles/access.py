@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -17,6 +18,8 @@ from pallas_kernels.tiles.targets import Target, side
 Ref = Any
 Index = Array | int
 GATHERED_BYTES = 32  # Ascend's compiler gathers a shorter slice of a row wrongly, and reports nothing
+# Pallas has 32-bit offsets for arrays of up to 4 GiB, but they are signed: bytes past 2 GiB are missed.
+BEYOND_BYTE_OFFSETS = range(2**31 + 1, 2**32 + 1)
 
 
 class Span(NamedTuple):
@@ -139,6 +142,11 @@ def minifloats(words: Array, part: int, bits: int, exponent_bits: int) -> Array:
     magnitude = (1 << bits - 1) - 1 << 11 - bits + exponent_bits
     half = lax.bitcast_convert_type(code >> 5 - exponent_bits & magnitude - (1 << 15), jnp.float16)
     return half.astype(jnp.float32) * 2.0 ** (16 - 2 ** (exponent_bits - 1))
+
+
+def are_in_reach(*pools: Any) -> bool:
+    """Whether a kernel's offsets reach all of these pools. If not, an operator takes its XLA form."""
+    return not any(x.dtype.itemsize == 1 and x.size in BEYOND_BYTE_OFFSETS for x in jax.tree.leaves(pools))
 
 
 def cached_rows(rows: Array, dtype: Any) -> Array:

@@ -85,7 +85,7 @@ FEWER = {
     ],
 )
 def test_the_released_tiles_are_right_in_bfloat16_on_the_simulator(model, batch, codes):
-    """Heads and experts are fewer, and as wide. With `codes`, the calls are those that read an 8-bit cache."""
+    """Heads and experts are fewer, and as wide. With `codes`, the calls are those that read scaled rows."""
     fewer = FEWER[model] | {"linear_attn_config.num_heads": 2, "num_attention_heads": 16}
     config = changed(MODELS[model], {f"text_config.{name}": value for name, value in fewer.items()})
     release, rest = read_release(config, model), (batch, jnp.bfloat16, "cpu")

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.backends import CompileOnlyBackend
 from pallas_kernels.cache import cache_rows, rotate_and_cache
 from pallas_kernels.pages import as_stored, in_float32
+from pallas_kernels.tiles.calls import kernel_calls
 
 from support.operators import (
     attention_in_float64,
@@ -176,6 +178,25 @@ def test_queries_have_their_gradient(backend, selected):
         )
 
     gradients_close(gradient(pool, backend), gradient(in_float32(pool), "reference"))
+
+
+@pytest.mark.parametrize(("pages", "has_kernels"), [(2**18, True), (2**18 + 1, False), (2**19 + 1, True)])
+def test_pools_of_two_to_four_gibibytes_are_left_to_xla(pages, has_kernels):
+    """A tile kernel's signed offsets would miss their bytes past 2 GiB."""
+    sequences, backend = pk.Sequences.whole(1, 1), CompileOnlyBackend("gpu")
+    q, weights, options = jnp.ones((1, 1, 124)), jnp.ones((1, 1)), {"scale": 1, "values": (0, 8)}
+    for read in (
+        lambda pool: pk.attention(q, pool, sequences, backend=backend, **options),
+        lambda pool: pk.project_and_select(
+            weights, q[0].T, weights, pool[:, :, 0], sequences, top_k=1, backend=backend
+        ),
+        lambda pool: pk.select_and_attend(
+            q, weights, pool[:, :, 0], q, pool, sequences, top_k=1, backend=backend, **options
+        ),
+    ):
+        data = jax.ShapeDtypeStruct((pages, 64, 1, 128), np.int8)
+        calls = kernel_calls(read, pk.ScaledPool(data, pk.ScaledDtype(np.int8, 124)))
+        assert any(each.dtype == np.int8 for call in calls for each in call.inputs) == has_kernels
 
 
 def test_bad_layouts_are_refused():
