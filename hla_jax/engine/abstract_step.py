@@ -5,13 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Traced
 
 import pallas_kernels as pk
+from hla_jax.engine.bundles import Bundle
+from hla_jax.engine.sampling import SamplingMetadata, as_columns
+from hla_jax.engine.step_ends import SamplerInputs, end_step
 from hla_jax.layers import programs
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.executor import Flattener
+from hla_jax.layers.layer_runs import jitted_run
 from hla_jax.layers.model import Model
 from hla_jax.layers.stage import BY_RANK, PER_DEVICE, StageContext
 from pallas_kernels.dispatch import dispatched
@@ -38,14 +43,18 @@ class AbstractStep:
         )
 
     def layer(self, index: int) -> Traced:
-        stage, layer = self.stages[self.model.stages[index]], self.model.layers[index]
-        carry, flat = self.carry(stage), Flattener.of(layer)
-        if layer.mixer.config.reuses_selection:
-            rows = len(carry.first_bad), self.model.config.selection_of(index).most_selected
+        return self.layers(range(index, index + 1))
+
+    def layers(self, run: range) -> Traced:
+        """Traces consecutive layers of one stage as one program, as a decode step runs them."""
+        stage, layers = self.stages[self.model.stages[run.start]], [self.model.layers[at] for at in run]
+        carry, flats = self.carry(stage), list(map(Flattener.of, layers))
+        if reusing := [at for at in run if self.model.config.layers[at].mixer.reuses_selection]:
+            rows = len(carry.first_bad), self.model.config.selection_of(reusing[0]).most_selected
             carry = carry._replace(shared_selection=_shape(stage, rows, jnp.int32, PER_DEVICE))
-        run: Any = programs.LayersProgram(stage, (flat.structure,)).jitted()
-        sequences = self.sequences(stage)
-        return run.trace([flat.leaves(layer)], [self.caches[index]], carry, sequences, _ints(stage))
+        program: Any = jitted_run(programs.LayersProgram(stage, tuple(flat.structure for flat in flats)))
+        weights, caches = list(map(Flattener.leaves, flats, layers)), self.caches[run.start : run.stop]
+        return program.trace(weights, caches, carry, self.sequences(stage), _ints(stage))
 
     def final_norm(self) -> Traced:
         stage = self.stages[-1]
@@ -56,14 +65,21 @@ class AbstractStep:
 
     def head(self, rows: int = 1) -> Traced:
         stage, matrix = self.model.stage_contexts(split=False)[-1], Flattener.of(self.model.output_matrix)
-        # A tied head is copied to the last stage.
-        weights = [
-            _shape(stage, leaf.shape, leaf.dtype, getattr(getattr(leaf, "sharding", None), "spec", None))
-            for leaf in matrix.leaves(self.model.output_matrix)
-        ]
         hidden = _by_rank(stage, self._tokens, self.model.config.width, dtype=self.model.dtype)
-        arrays = weights, hidden, _ints(stage, rows), _ints(stage)
+        arrays = self._head_weights(stage), hidden, _ints(stage, rows), _ints(stage)
         return programs.jitted(stage, programs.lm_head).trace(stage, matrix.structure, *arrays)
+
+    def end(self) -> Traced:
+        """Traces the last program of a step on a mesh or an accelerator: final norm, head and sampler."""
+        stage, ranks, model = self.stages[-1], self.stages[-1].ranks, self.model
+        rows = np.zeros(ranks * self._fields[1][0], np.int32)
+        choices, used = as_columns([SamplingMetadata()] * len(rows)), np.zeros(ranks, np.int32)
+        inputs = Bundle.of(SamplerInputs(rows, choices, used, np.zeros((ranks, 2), np.int32)), ranks)
+        inputs = inputs.with_words(_by_rank(stage, 1, inputs.words.shape[1]))
+        static = stage, self._port.structure, Flattener.of(model.output_matrix).structure, self._depth, False
+        weights = self._port.leaves(model.output_port), self._head_weights(stage)
+        end = stage.programs.jit(end_step, len(static))
+        return end.trace(*static, *weights, self.carry(stage), self.sequences(stage), inputs)
 
     def backends(self) -> dict[str, str]:
         """Finds the backend of each operator in these programs. Several are joined with "+"."""
@@ -81,6 +97,13 @@ class AbstractStep:
 
     def sequences(self, stage: StageContext) -> pk.Sequences:
         return pk.Sequences._make(_by_rank(stage, *shape) for shape in self._fields)
+
+    def _head_weights(self, stage: StageContext) -> list[Any]:
+        """A tied head is copied to the last stage."""
+        return [
+            _shape(stage, leaf.shape, leaf.dtype, getattr(getattr(leaf, "sharding", None), "spec", None))
+            for leaf in Flattener.of(self.model.output_matrix).leaves(self.model.output_matrix)
+        ]
 
 
 def _shape(stage: StageContext, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec | None = None) -> Any:

@@ -16,9 +16,10 @@ from jax.stages import Traced
 from hla_jax.cache.pools import shard_bytes
 from hla_jax.checkpoint.declaration import Declaration
 from hla_jax.engine.abstract_step import AbstractStep
-from hla_jax.engine.buckets import HEAD_ROWS
 from hla_jax.engine.options import EngineConfig
+from hla_jax.engine.runner import decode_grouping
 from hla_jax.layers.cost import StepShape
+from hla_jax.layers.layer_runs import cut_into_runs
 from hla_jax.planning.chips import Chip
 from hla_jax.planning.compiled import CompiledStep
 from hla_jax.planning.inventory import Inventory, shard_abstract_model
@@ -39,15 +40,20 @@ class _Program(NamedTuple):
     shared: int = 0  # bytes of the weights that another program has too
 
 
-def compile_step(inventory: Inventory, chip: Chip, work: Workload, shape: StepShape) -> CompiledStep:
-    """Compiles a step. Equal layers share a program, compiled for the first stage that has one."""
-    start, degrees = time.perf_counter(), shape.degrees
+def compile_step(
+    inventory: Inventory, chip: Chip, work: Workload, degrees: Degrees, is_decode: bool
+) -> CompiledStep:
+    """Compiles a step. Equal runs of layers share a program, compiled for the first stage that has one."""
+    start = time.perf_counter()
+    shape = (work.decode if is_decode else work.prefill)(degrees, inventory.page_axis(degrees))
     page = inventory.model.page_tokens(inventory.engine.page_size)
     size = inventory.cache_size(work.slots(degrees), work.pages(degrees, page), page)
     longest = inventory.config.max_positions
     step = AbstractStep(inventory.model, size, shape.tokens, shape.sequences, longest, shape.split)
-    programs = list(_programs(inventory, step, shape))
+    programs = list(_programs(inventory, step, shape, is_decode))
     resident = np.full(degrees.pp, inventory.share("vision", degrees).bytes)
+    for index, stage in zip(inventory.kind_of, inventory.model.stages, strict=True):
+        resident[stage] += inventory.copies_bytes(index, degrees)  # the programs are compiled without them
     working = np.zeros(degrees.pp, int)
     counts, largest = Counter[str](), Counter[str]()
     for program in programs:
@@ -66,21 +72,30 @@ def compile_step(inventory: Inventory, chip: Chip, work: Workload, shape: StepSh
     return CompiledStep(shape.tokens, resident_bytes, working_bytes, collectives, len(programs), seconds)
 
 
-def _programs(inventory: Inventory, step: AbstractStep, shape: StepShape) -> Iterator[_Program]:
+def _programs(
+    inventory: Inventory, step: AbstractStep, shape: StepShape, is_decode: bool
+) -> Iterator[_Program]:
     first_stage, stages, model = step.stages[0], range(shape.degrees.pp), inventory.model
     metadata, carry = shard_bytes(step.sequences(first_stage)), shard_bytes(step.carry(first_stage))
     first, last = ([int(stage == end) for stage in stages] for end in (stages[0], stages[-1]))
     yield _Program(step.embedding, metadata, first)
-    runs = Counter(zip(inventory.kind_of, model.stages, strict=True))
-    for index in dict.fromkeys(inventory.kind_of):
-        trace = functools.partial(step.layer, index)
-        yield _Program(trace, metadata + carry, [runs[index, stage] for stage in stages])
-    yield _Program(step.final_norm, metadata + carry, last)
-    hidden = shape.tokens * model.config.width * np.dtype(inventory.pool).itemsize
+    alike: dict[tuple[int, ...], list[range]] = {}
+    for run in _runs(inventory, stages, is_decode):
+        alike.setdefault(tuple(inventory.kind_of[run.start : run.stop]), []).append(run)
+    for runs in alike.values():
+        counts = Counter(model.stages[run.start] for run in runs)
+        yield _Program(functools.partial(step.layers, runs[0]), metadata + carry, [counts[n] for n in stages])
     shares_embedding = model.config.tied_head and len(stages) == 1
-    rows = next(rows for rows in HEAD_ROWS if rows >= min(shape.degrees.dp * shape.sequences, HEAD_ROWS[-1]))
     shared = shares_embedding * inventory.share("embedding", shape.degrees).bytes
-    yield _Program(functools.partial(step.head, rows), hidden, last, shared)
+    yield _Program(step.end, metadata + carry, last, shared)
+
+
+def _runs(inventory: Inventory, stages: range, is_decode: bool) -> Iterator[range]:
+    """Yields the layers of each of a step's programs, as the engine groups them."""
+    for layers in map(inventory.model.layers_of_stage, stages):
+        most = (is_decode and decode_grouping(inventory.model).most_runs) or len(layers)
+        kinds = inventory.kind_of[layers.start : layers.stop]
+        yield from (layers[run.start : run.stop] for run in cut_into_runs(kinds, most))
 
 
 def _sizes(types: str) -> list[int]:
@@ -98,12 +113,9 @@ def main() -> None:
         shard_abstract_model(inventory.model, DeviceMesh.of(degrees, topology_devices(chip, degrees.devices)))
         return inventory
 
-    def compiled(mesh: str, shape_of: Callable[[Degrees, str], StepShape]) -> CompiledStep:
-        inventory = on_mesh(degrees := Degrees.parse(mesh))
-        return compile_step(inventory, chip, work, shape_of(degrees, inventory.page_axis(degrees)))
-
-    steps = compiled(prefill, work.prefill), compiled(decode, work.decode)
-    kind = topology_devices(chip, Degrees.parse(decode).devices)[0].device_kind
+    meshes = (Degrees.parse(prefill), False), (Degrees.parse(decode), True)
+    steps = [compile_step(on_mesh(degrees), chip, work, degrees, is_decode) for degrees, is_decode in meshes]
+    kind = topology_devices(chip, meshes[0][0].devices)[0].device_kind
     print(json.dumps([kind, *map(vars, steps)]))
 
 

@@ -116,7 +116,7 @@ class Inventory:
             weights, page_bytes, state_bytes = sum(self.share(part, degrees).bytes for part in outer), 0, 0
             for index, count in layers:
                 cache = self._cache_share(index, rank, *page)
-                weights += count * (self.share(index, degrees).bytes + self._copies_bytes(index, degrees))
+                weights += count * (self.share(index, degrees).bytes + self.copies_bytes(index, degrees))
                 page_bytes += count * cache.page_bytes
                 state_bytes += count * cache.state_bytes
             yield StageShare(weights, page_bytes, state_bytes)
@@ -126,7 +126,7 @@ class Inventory:
         (whole,) = self.stages(Degrees())
         return -(-tokens // self.page_tokens(Degrees())) * whole.page_bytes, whole.state_bytes
 
-    def _copies_bytes(self, layer: int, degrees: Degrees) -> int:
+    def copies_bytes(self, layer: int, degrees: Degrees) -> int:
         """Counts a device's spare places for copies of hot experts."""
         part, devices = self.config.layers[layer].feed_forward, degrees.parts("experts")
         if not (self.engine.redundant_experts and isinstance(part, MoeConfig) and devices > 1):

@@ -23,6 +23,7 @@ from hla_jax.planning.search import Memory, Search
 from hla_jax.planning.workload import Workload
 
 _DEFAULT_CONTEXT = 32768
+_PLANNED_SETTINGS = "max_sequences", "step_tokens", "cache_bits", "redundant_experts"
 
 
 def plan(
@@ -75,13 +76,14 @@ def plan(
     work = Workload(int(context), engine.max_sequences, engine.step_tokens)
     pools = choose_pools(Search(inventory, chip, work, float(headroom)), count, mesh, prefill_mesh)
     (search, meshes), prefill = pools[0], pools[1].first if pools[1:] else None
+    settings = {name: getattr(engine, name) for name in _PLANNED_SETTINGS}
     return Plan(
         *(release.family, chip, sum(pool.first.chips for pool in pools), work.context, work.batch, dtype),
         *(tuple(meshes), tuple(remedies(pools)), _by_context(pools[0])),
         compiled=_compiled(declaration, pools) if compile else None,
         headroom=search.headroom,
         quantization=declaration.preset,
-        engine=dataclasses.replace(engine, device_tokens=search.device_tokens(meshes[0].degrees)),
+        engine_settings=settings | {"device_tokens": search.device_tokens(meshes[0].degrees)},
         prefill=prefill,
         hand_over=prefill and hand_over(search, meshes[0], prefill),
     )

@@ -1,7 +1,6 @@
 """Finds the changes that would make a plan fit."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 
 from hla_jax.planning.pools import Pool
@@ -16,9 +15,9 @@ def remedies(pools: list[Pool]) -> Iterator[str]:
     for field in ("context", "batch"):
         if most := min(_most_that_fits(pool, field) for pool in short):
             yield f"with a {field} of {most:,}"
-    fullest, memory = max(pool.first.memory.total for pool in short), pools[0].search.chip.memory
-    if fullest <= memory:
-        yield f"with a headroom of {math.floor(1000 * (1 - fullest / memory)) / 1000:g}"
+    fullest, chip = max(pool.first.memory.total for pool in short), pools[0].search.chip
+    if shares := [share / 1000 for share in range(1000) if fullest <= chip.usable(share / 1000)]:
+        yield f"with a headroom of {shares[-1]:g}"
 
 
 def _other_meshes(pools: list[Pool]) -> str | None:

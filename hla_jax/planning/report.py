@@ -6,6 +6,7 @@ from typing import Any
 
 from hla_jax.display import Block, Displayable, Table, new_figure, save_figure
 from hla_jax.engine.options import EngineConfig
+from hla_jax.errors import ConfigError
 from hla_jax.memory import format_bytes
 from hla_jax.planning.chips import Chip
 from hla_jax.planning.compiled import Compiled
@@ -19,7 +20,6 @@ _PLAIN_FIELDS = (
     *("family", "chips", "devices", "context", "batch", "dtype", "quantization", "headroom"),
     *("fits", "excess_bytes", "mesh", "prefill_mesh"),
 )
-_ENGINE_FIELDS = "max_sequences", "device_tokens", "step_tokens", "cache_bits", "redundant_experts"
 _CAVEAT = "Sizes are for the fullest chip. Times and rates are roofline estimates: bounds, not measurements."
 
 
@@ -42,8 +42,7 @@ class Plan(Displayable):
     headroom: float = 0.0
     """The share of each chip's memory that must stay free."""
     quantization: str | None = None
-    engine: EngineConfig = dataclasses.field(default_factory=EngineConfig)
-    """The settings with which `load` reserves what was planned."""
+    engine_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     prefill: MeshPlan | None = None
     """The separate mesh that reads the prompts. With one, `meshes` only decode, and `chips` counts both."""
     hand_over: HandOver | None = None
@@ -80,6 +79,11 @@ class Plan(Displayable):
         return max(0, self._fullest_bytes - self.usable_bytes)
 
     @property
+    def engine(self) -> EngineConfig:
+        """The settings with which `load` reserves what was planned."""
+        return EngineConfig(**self.engine_settings)
+
+    @property
     def never_run(self) -> tuple[str, ...]:
         """What this plan counts on, and has never run on its chip."""
         return never_run(self.chip, self.devices)
@@ -88,7 +92,7 @@ class Plan(Displayable):
         return {
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},
             "chip": vars(self.chip).copy(),
-            "engine": {name: getattr(self.engine, name) for name in _ENGINE_FIELDS},
+            "engine": self.engine_settings.copy(),
             "remedies": list(self.remedies),
             "never_run": list(self.never_run),
             "times_are": "roofline estimates",
@@ -101,7 +105,7 @@ class Plan(Displayable):
     @property
     def verdict(self) -> str:
         model = f"{self.family} as {self.quantization}" if self.quantization else self.family
-        cache = " with an 8-bit cache" if self.engine.cache_bits else ""
+        cache = " with an 8-bit cache" if self.engine_settings.get("cache_bits") else ""
         sequences = f"{_counted(self.batch, 'sequence')} of {self.context:,} tokens"
         workload = f"{model} with {sequences}, in {self.dtype}{cache}"
         chips = f"{_counted(self.chips, f'{self.chip.name} chip')} of {format_bytes(self.chip.memory)}"
@@ -136,6 +140,10 @@ class Plan(Displayable):
                 f"in {1000 * sent.seconds:,.2f} ms."
             )
         blocks.append("\n".join((_CAVEAT, *self.never_run)))
+        try:
+            _ = self.engine
+        except ConfigError as error:  # a cache of 2**31 tokens
+            blocks.append(f"One engine cannot take so much: {error}.")
         if self.compiled:
             blocks.append("\n".join(self.compiled.lines(self.usable_bytes, self._fullest_bytes)))
         return blocks

@@ -15,7 +15,7 @@ from sharding.degrees import Degrees
 
 RANKED_TOKENS = 1024  # meshes are ranked by the time until the whole batch has replies of this length
 _PROCESS_BYTES = 450_000_000  # on a CPU: Python, JAX and the compiled steps
-_HAND_OVER_BYTES = 512 << 20  # the pieces of cache that can be under way at once
+_HAND_OVER_BYTES = 512 << 20  # the pieces of cache that can be under way at once: 32 of 16 MiB
 
 
 @dataclasses.dataclass(frozen=True)

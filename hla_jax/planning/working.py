@@ -22,7 +22,10 @@ def working_bytes(
     config: ModelConfig, layers: Iterable[LayerConfig], step: StepShape, backend: str, itemsize: int
 ) -> int:
     """`layers` has each kind of the model's layers, and `itemsize` is the size of an activation."""
-    sorted_logits = min(step.degrees.dp * step.sequences, HEAD_ROWS[-1]) * config.vocab_size * FLOAT_BYTES * 4
+    # Only one CPU device takes the head's rows a few at a time.
+    is_lone_cpu = backend == "native" and step.degrees.devices == 1
+    rows = min(step.sequences, HEAD_ROWS[-1]) if is_lone_cpu else step.sequences
+    sorted_logits = rows * config.vocab_size * FLOAT_BYTES * 4
     needs: list[float] = [sorted_logits]
     for layer in layers:
         needs += (

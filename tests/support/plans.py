@@ -9,6 +9,9 @@ from hla_jax.planning.chips import CHIPS
 from support.checkpoints import released
 
 NAMES = {"K3": "kimi-k3", "K3.1 Pro": "kimi-k3.1-pro", "Kimi Linear": "kimi-linear-48b-a3b-instruct"}
+# How vllm-ascend's guide serves K3.1 Pro on A3s.
+A3_LAYOUT = {"mesh": "dp=4,tp=16", "prefill_mesh": "pp=4,sp=4,tp=4", "context": 131072, "batch": 48}
+A3_LAYOUT |= {"cache_bits": 8, "headroom": 0.1}
 
 
 class Published(NamedTuple):

@@ -17,6 +17,7 @@ from sharding.degrees import Degrees
 from support.checkpoints import changed
 from support.meshes import needs_devices
 from support.operators import needs_native
+from support.plans import A3_LAYOUT
 from support.programs import described, step_of
 from support.traffic import K31, collectives, sent
 
@@ -33,26 +34,35 @@ def saved(config, folder):
     return path
 
 
+def assert_as_planned(step, memory):
+    assert memory.total == pytest.approx(step.total_bytes, rel=0.1)
+    assert memory.total - memory.working == pytest.approx(step.resident_bytes, rel=0.01)
+
+
+def largest(step, *kinds):
+    return max(each["largest_bytes"] for kind, each in step.collectives.items() if kind in (kinds or [kind]))
+
+
 def assert_fits_as_planned(made):
-    compiled, memory = made.compiled, made.memory
-    assert compiled.total_bytes < made.chip.memory
-    assert memory.total == pytest.approx(compiled.total_bytes, rel=0.1)
-    assert memory.total - memory.working == pytest.approx(compiled.decode.resident_bytes, rel=0.01)
+    compiled = made.compiled
+    assert compiled.total_bytes < made.usable_bytes
+    assert_as_planned(compiled.prefill, (made.prefill or made).memory)
+    assert_as_planned(compiled.decode, made.memory)
     assert compiled.decode.working_bytes < 100e6, "so no layer's experts or latents are copied"
-    assert max(each["largest_bytes"] for each in compiled.decode.collectives.values()) < 1e6
-    assert max(each["largest_bytes"] for each in compiled.prefill.collectives.values()) < 250e6
-    assert "all-to-all" in compiled.prefill.collectives
+    assert largest(compiled.prefill) < 250e6
 
 
 @pytest.mark.skipif(not CUDA_PLUGIN.exists(), reason="`make slow` installs JAX's CUDA plugin")
-def test_vllm_ascends_layouts_for_the_flagship_compile_for_h100s(tmp_path, monkeypatch):
+def test_vllm_ascends_layouts_of_the_whole_flagship_compile_for_h100s(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(CUDA_PLUGIN)
     monkeypatch.setenv("PYTHONPATH", str(CUDA_PLUGIN))
-    config = changed(K31, {"text_config.max_position_embeddings": 1 << 20})
-    options = {"mesh": "dp=4,tp=16", "cache_bits": 8, "headroom": 0.1}
-    assert_fits_as_planned(
-        hla_jax.plan(saved(config, tmp_path), "h100:64", 131072, 48, compile=True, **options)
-    )
+    config = saved(changed(K31, {"text_config.max_position_embeddings": 1 << 20}), tmp_path)
+    made = hla_jax.plan(config, "h100:128", **A3_LAYOUT, compile=True)
+    assert_fits_as_planned(made)
+    decode = made.compiled.decode
+    assert largest(decode, "ragged-all-to-all") < 1e6, "ranks share the experts by all-to-all"
+    assert largest(decode, "all-reduce", "reduce-scatter", "all-to-all") < 4e6, "queries, and no cached rows"
+    assert largest(decode) <= 12 * 163840 * 4, "the logits of one rank"
 
 
 @pytest.mark.skipif(not HAS_LIBTPU, reason="it needs libtpu, from the `tpu` extra")
@@ -60,7 +70,8 @@ def test_vllm_ascends_layouts_for_the_flagship_compile_for_h100s(tmp_path, monke
 @pytest.mark.parametrize("model", RUNS_OF_LAYERS)
 def test_a_run_of_layers_compiles_for_a_tpu(model, chip, tmp_path):
     path = saved(RUNS_OF_LAYERS[model], tmp_path)
-    assert_fits_as_planned(hla_jax.plan(path, f"{chip}:8", mesh="sp=2,tp=4", compile=True))
+    assert_fits_as_planned(made := hla_jax.plan(path, f"{chip}:8", mesh="sp=2,tp=4", compile=True))
+    assert largest(made.compiled.decode) < 1e6
 
 
 @pytest.mark.skipif(HAS_LIBTPU, reason="libtpu is installed")
@@ -91,4 +102,4 @@ def test_the_rooflines_traffic_is_near_the_compiled_programs(mesh, sequences):
             joined = inventory.share(index, degrees).joined
             planned = layer_traffic(model.config.layers[index], model.config.width, joined, shape, 4).total()
             counted = sent(collectives(step_of(model, shape.tokens, shape.sequences).layer(index).lower()))
-            assert planned == pytest.approx(counted, rel=0.15)
+            assert planned == pytest.approx(counted, rel=0.05)

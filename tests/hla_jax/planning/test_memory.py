@@ -37,7 +37,10 @@ def as_announced(folder, tmp_path):
 
 
 def assert_reserved_as_planned(memory, core):
-    weights, caches = held_by_devices(core.runner.model), held_by_devices(core.runner.storage.caches)
+    runner = core.runner
+    copies = [runner.experts.copies(stage) for stage in runner.model.stage_contexts(split=False)]
+    spares = {id(each): each.stacks for layers in copies for each in layers or () if each}
+    weights, caches = held_by_devices((runner.model, spares)), held_by_devices(runner.storage.caches)
     fullest = max(weights, key=lambda device: weights[device] + caches[device])
     assert memory.weights == weights[fullest]
     assert memory.cache + memory.state == caches[fullest]
@@ -65,6 +68,15 @@ def test_weights_cache_and_state_are_those_of_a_loaded_model(
     assert_reserved_as_planned(made.memory, core)
     size, sequences = core.runner.storage.size, -(-3 // Degrees.parse(mesh or "tp=1").dp)
     assert (size.slots, size.pages) == (sequences, sequences * -(-300 // size.page_size))
+
+
+@needs_devices
+def test_both_pools_and_redundant_experts_are_those_of_a_loaded_model(demo_folder):
+    meshes = {"mesh": "dp=2,tp=2", "prefill_mesh": "pp=2,sp=2"}
+    made = hla_jax.plan(demo_folder, "cpu", 300, 3, redundant_experts=2, **meshes)
+    core = hla_jax.load(demo_folder, engine=made.engine, **meshes).engine._core
+    assert_reserved_as_planned(made.memory, core.decode)
+    assert_reserved_as_planned(made.prefill.memory, core.prefill)
 
 
 @pytest.mark.parametrize("name", ["kimi-k3.1-pro", "kimi-linear-48b-a3b-instruct"])

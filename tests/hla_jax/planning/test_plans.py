@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import pytest
@@ -11,7 +12,7 @@ from hla_jax.planning.chips import CHIPS, known_chip
 from support.checkpoints import ROOT, load_small, random_ids, released, within
 from support.equations import Equations
 from support.meshes import needs_devices
-from support.plans import PUBLISHED, chip_table, published_table
+from support.plans import A3_LAYOUT, PUBLISHED, chip_table, published_table
 
 OWN = {"memory_gb": 0.0012, "bandwidth_gb_per_s": 100, "tflops": 1.5, "link_gb_per_s": 10}
 
@@ -29,16 +30,46 @@ def run(capsys, *arguments):
     return end.value.code, *capsys.readouterr()
 
 
-def test_the_fewest_chips_for_the_flagship():
-    made = hla_jax.plan(released("kimi-k3.1-pro"), "TPU v5p")
+def test_the_fewest_chips_for_the_flagship_leave_headroom():
+    made = hla_jax.plan(released("kimi-k3.1-pro"), "TPU v5p", headroom=0.1)
     assert (made.chips, made.context, made.fits, len(made.meshes)) == (32, 1 << 20, True, 3)
     waits = [each.first_token_seconds + 1024 * each.token_seconds for each in made.meshes]
     assert waits == sorted(waits)
-    assert "It would fit on 32 chips" in hla_jax.plan(released("kimi-k3.1-pro"), "v5p:16").verdict
+    tight = hla_jax.plan(released("kimi-k3.1-pro"), "v5p:16", headroom=0.1)
+    assert 0.9 < tight.memory.total / tight.chip.memory < 1
+    assert "It would fit on 32 chips, or with a headroom of 0.0" in tight.verdict
+
+
+def test_the_flagship_fits_vllm_ascends_layouts_for_a3s():
+    made = hla_jax.plan(released("kimi-k3.1-pro"), "a3", quantization="modelslim-w4a8", **A3_LAYOUT)
+    assert made.fits and (made.mesh, made.prefill_mesh) == ("dp=4,tp=16", "pp=4,sp=4,tp=4")
+    assert [(each.chips, each.devices) for each in (made, made.prefill)] == [(64, 128), (32, 64)]
+    assert "64 a3 chips of 128.00 GB (128 devices)" in str(made) and "never run on the a3" in str(made)
+
+    # A row has a byte for each value, and four for its scales. No chip holds a copy of another's.
+    cache, state = 24 * 131072 * (576 + 4 + 128 + 4), 69 * 96 * 4 * (128 * 128 + 3 * 3 * 128)
+    assert (made.hand_over.cache_bytes, made.hand_over.state_bytes) == (cache, state)
+    assert (32 * made.memory.cache, 32 * made.memory.state) == (48 * cache, 48 * state)
+    assert made.hand_over.seconds == pytest.approx((cache + state) / (8 * 392e9))
+
+
+def test_a_rank_holds_whole_sequences(demo_folder):
+    def memory_of(batch):
+        return hla_jax.plan(demo_folder, "h100", 1024, batch, mesh="dp=4").memory
+
+    one, four, five = map(memory_of, (1, 4, 5))
+    assert (one.cache, one.state) == (four.cache, four.state) == (five.cache / 2, five.state / 2)
+    assert one.cache == hla_jax.plan(demo_folder, "h100:1", 1024).memory.cache
+
+
+def test_the_search_takes_ranks_for_a_batch_where_links_are_slow(demo_folder, own_chip):
+    own_chip.write_text(json.dumps(OWN | {"memory_gb": 1, "link_gb_per_s": 0.1}))
+    alone, many = (hla_jax.plan(demo_folder, f"{own_chip}:4", 64, batch) for batch in (1, 4))
+    assert not any("dp" in each.mesh for each in alone.meshes) and "dp" in many.mesh
 
 
 def test_a_plan_that_does_not_fit_says_by_how_much_and_each_remedy_is_true(demo_folder, own_chip):
-    options = {"chips": f"{own_chip}:4", "context": 3000, "batch": 3, "step_tokens": 16}
+    options = {"chips": f"{own_chip}:4", "context": 6000, "batch": 3, "step_tokens": 16}
 
     def fits(**changes):
         return hla_jax.plan(demo_folder, **options | changes).fits
@@ -49,6 +80,46 @@ def test_a_plan_that_does_not_fit_says_by_how_much_and_each_remedy_is_true(demo_
     chips, context, batch = (int("".join(filter(str.isdigit, text))) for text in made.remedies)
     assert fits(chips=f"{own_chip}:{chips}") and fits(batch=batch) and fits(context=context)
     assert not fits(context=context + 1, mesh=made.mesh) and not fits(batch=batch + 1, mesh=made.mesh)
+
+
+def test_headroom_is_kept_free_and_the_command_keeps_a_tenth(capsys, demo_folder, own_chip):
+    needed = hla_jax.plan(demo_folder, f"{own_chip}:1", 100).memory.total
+    own_chip.write_text(json.dumps(OWN | {"memory_gb": needed / 0.95e9}))
+    arguments = demo_folder, "--chips", f"{own_chip}:1", "--context", 100
+    assert hla_jax.plan(demo_folder, f"{own_chip}:1", 100).fits
+    status, out, _ = run(capsys, *arguments, "--json")
+    short = json.loads(out)
+    used, room = short["meshes"][0]["memory"]["total"], short["chip"]["memory"]
+    assert status == 1 and short["excess_bytes"] == pytest.approx(used - 0.9 * room, abs=2)
+    most = float(short["remedies"][-1].removeprefix("with a headroom of "))
+    assert [run(capsys, *arguments, "--headroom", share)[0] for share in (most, most + 0.001)] == [0, 1]
+
+
+def test_a_plan_fits_only_if_both_pools_do_and_its_remedies_hold_for_both(demo_folder, own_chip):
+    options = {"chips": own_chip, "context": 1000, "batch": 2, "step_tokens": 16}
+    options |= {"mesh": "dp=2,tp=4", "prefill_mesh": "tp=1"}
+    own_chip.write_text(json.dumps(OWN | {"memory_gb": 0.0016}))
+    made = hla_jax.plan(demo_folder, **options)
+    assert made.meshes[0].fits and not made.prefill.fits and not made.fits and made.chips == 9
+    assert made.excess_bytes == made.prefill.memory.total - 1_600_000
+    chips, mesh, prefill_mesh = re.fullmatch(
+        r"on (\d+) chips, with the mesh (\S+) and the prefill mesh (\S+)", made.remedies[0]
+    ).groups()
+    mended = {"chips": f"{own_chip}:{chips}", "mesh": mesh, "prefill_mesh": prefill_mesh}
+    assert hla_jax.plan(demo_folder, **options | mended).fits
+    chosen = hla_jax.plan(demo_folder, **options | mended | {"prefill_mesh": "auto"})
+    assert chosen.fits and (chosen.chips, chosen.prefill_mesh) == (int(chips), prefill_mesh)
+
+
+def test_a_refused_mesh_comes_with_some_that_fit(demo_folder, own_chip):
+    with pytest.raises(hla_jax.ConfigError, match="does not divide") as refusal:
+        hla_jax.plan(demo_folder, own_chip, 6000, 3, mesh="tp=3", step_tokens=16)
+    assert (named := re.findall(r'"(\S+)"', str(refusal.value)))
+    assert all(hla_jax.plan(demo_folder, own_chip, 6000, 3, mesh=each, step_tokens=16).fits for each in named)
+
+
+def test_a_cache_beyond_the_engines_limit_is_planned_with_a_warning(demo_folder):
+    assert "One engine cannot take so much" in str(hla_jax.plan(demo_folder, "h100:1", 1 << 16, 1 << 16))
 
 
 @pytest.mark.slow
@@ -72,11 +143,22 @@ def test_a_roofline_by_hand(tmp_path):
     assert made.first_token_seconds == pytest.approx(
         2 * 2048 * (weights + 32 * 1024 * 8192) / 990e12, rel=0.01
     )
+    # A second sequence reads the same weights. An 8-bit cache halves what each reads of its own.
+    (made,) = hla_jax.plan(path, "h100:1", batch=2, cache_bits=8).meshes
+    rate = 2 * 3.35e12 / (2 * weights + 2 * 32 * 2048 * 2048)
+    assert made.decode_tokens_per_chip_second == pytest.approx(rate, rel=0.01)
+    # Without experts, ranks share nothing. So four chips do four times the work of one.
+    (ranks,) = hla_jax.plan(path, "h100", batch=8, mesh="dp=4", cache_bits=8).meshes
+    assert ranks.decode_tokens_per_chip_second == pytest.approx(rate, rel=0.01)
+    assert ranks.prefill_tokens_per_chip_second == pytest.approx(2048 / made.first_token_seconds)
 
 
 def test_the_command_its_json_and_its_plot(capsys, demo_folder, own_chip, tmp_path):
-    status, out, _ = run(capsys, demo_folder, "--chips", "H100:2", "--context", 500, "--batch", 2, "--json")
-    assert status == 0 and json.loads(out) == hla_jax.plan(demo_folder, "h100:2", 500, 2).as_dict()
+    options = {"prefill_mesh": "tp=2", "cache_bits": 8, "quantization": "int4", "redundant_experts": 1}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    status, out, _ = run(capsys, demo_folder, "--chips", "H100:4", "--context", 500, *flags, "--json")
+    expected = hla_jax.plan(demo_folder, "h100:4", 500, headroom=0.1, **options)
+    assert status == 0 and json.loads(out) == expected.as_dict() and expected.meshes[0].chips == 2
     status, out, _ = run(capsys, demo_folder / "config.json", "--chips", f"{own_chip}:1", "--context", 900)
     assert status == 1 and "does not fit" in out and "roofline estimates" in out
     made = hla_jax.plan(demo_folder, own_chip, 500, step_tokens=16)
@@ -102,6 +184,17 @@ def test_the_command_its_json_and_its_plot(capsys, demo_folder, own_chip, tmp_pa
         (["--batch", 0], "batch must be"),
         (["--chips", "v7:4", "--mesh", "tp=4"], "it has 4 devices, and 4 chips have 8"),
         (["--chips", "h100", "--mesh", "tp=3"], "does not divide the 4 heads"),
+        (["--headroom", 10], "headroom must be at least 0 and below 1, such as 0.1 for 10%, not 10"),
+        (["--headroom", "nan"], "headroom must be"),
+        (["--cache-bits", 4], "cache_bits must be 8 or None, not 4"),
+        (["--quantization", "fp3"], "quantization must be one of w8a8, w4a8, int4, mxfp4"),
+        (["--chips", "h100", "--prefill-mesh", "tp=3"], "prefill_mesh='tp=3' cannot be used"),
+        (
+            ["--chips", "a3:2", "--mesh", "dp=4", "--prefill-mesh", "pp=2"],
+            "need 3 together (6 devices), not 2",
+        ),
+        (["--chips", "h100:2", "--prefill-mesh", "tp=2"], "need at least 3 together"),
+        (["--chips", "h100:1", "--prefill-mesh", "auto"], "need at least 2 together"),
         (["--chips", "a3:1", "--compile"], "no compiler of whole models for a3"),
         (["--chips", "v5p:3", "--compile"], "needs a whole slice of v5p: 4, 8"),
     ],
@@ -145,10 +238,12 @@ def test_auto_takes_all_devices_and_gives_the_same_function(demo_folder):
 
 @needs_devices
 def test_auto_follows_the_memory_there_is(demo_folder, monkeypatch):
-    def mesh_with(free):
+    def mesh_with(free, tokens=100_000):
         monkeypatch.setattr(memory, "device_bytes", lambda *_: free)
-        return load_small(demo_folder, mesh="auto", device_tokens=100_000).mesh
+        return load_small(demo_folder, mesh="auto", device_tokens=tokens).mesh
 
-    assert mesh_with(1 << 30) != mesh_with(7_000_000)
+    assert mesh_with(1 << 30) != mesh_with(6_200_000)
+    # Ranks share out the cache, so they are taken only if each still holds the longest sequence.
+    assert "dp" not in mesh_with(1 << 32, (2 << 20) - 1) and "dp=2" in mesh_with(1 << 32, 2 << 20)
     with pytest.raises(hla_jax.CapacityError, match=r"no mesh of these 8 devices .* short"):
         mesh_with(1_000_000)
