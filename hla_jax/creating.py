@@ -22,7 +22,6 @@ from hla_jax.checkpoint.shards import header_for, index_for, tensor_bytes
 from hla_jax.checkpoint.source import open_config, read_small_files, write_small_files
 from hla_jax.config import ModelConfig, MoeConfig
 from hla_jax.engine.compile_cache import enable_compile_cache
-from hla_jax.engine.core import EngineCore
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.engine.options import EngineConfig
@@ -34,7 +33,6 @@ from hla_jax.families.overrides import json_value, overridden, resolve_overrides
 from hla_jax.families.quantised.modelopt import SETTINGS_FILE
 from hla_jax.families.quantised.modelslim import DESCRIPTION
 from hla_jax.layers.initialisers import initialise
-from hla_jax.layers.placement import place
 from hla_jax.layers.weights import named_weights
 from hla_jax.llm import LLM
 from hla_jax.prompts.tokenizer import TOKENIZER_FILES, Tokenizer
@@ -53,6 +51,7 @@ def create(
     mesh: Any = None,
     engine: EngineConfig | None = None,
     overrides: Mapping[str, Any] | None = None,
+    prefill_mesh: Any = None,
 ) -> LLM:
     """Builds a model with fresh float32 weights, none of them packed. The keywords are those of `load`.
 
@@ -75,18 +74,21 @@ def create(
         stop_ids = stop_ids_of(whole, Path(folder), prompts)
     if tokenizer is not None and prompts.tokenizer:
         _require_room_for(prompts.tokenizer, whole.config.vocab_size)
-    with mesh_scope(mesh is not None):
+    with mesh_scope(mesh is not None or prefill_mesh is not None):
         release = dataclasses.replace(whole, config=engine.applied_to(whole.config))
-        devices = loading.device_mesh(mesh, release, backend, dtype, engine)
-        model = describe_model(release, backend, dtype)
-        placed = place(model, devices) if devices else {}
-        weights = [placed.get(id(each), each.get_value()) for _, each in named_weights(model)]
-        cache = plan_cache(model, engine, weights)
-        initialise(model, seed, placed=placed)
+        meshes = loading.device_meshes(mesh, prefill_mesh, release, backend, dtype, engine)
+        models = [describe_model(release, backend, dtype) for _ in meshes]
+        placed = loading.placed_on(models, meshes)
+        caches = [
+            plan_cache(each, engine, [placed.get(id(x), x.get_value()) for _, x in named_weights(each)])
+            for each in models
+        ]
+        for each in models:
+            initialise(each, seed, placed=placed)
         enable_compile_cache()
-        core = EngineCore(jax.block_until_ready(model), cache, engine)
+        core, model = loading.engine_core(jax.block_until_ready(models), caches, engine), models[0]
         origin = _origin(release, whole.config, files, seed)._replace(vectors_crc32=vectors_checksum(model))
-        return LLM(Engine(core, loading.as_loaded(prompts, model, cache), stop_ids), origin)
+        return LLM(Engine(core, loading.as_loaded(prompts, model, caches), stop_ids), origin)
 
 
 def _declared(config: Any) -> tuple[dict[str, Any], dict[str, bytes]]:

@@ -109,6 +109,11 @@ class LLM:
         return str(self.model.mesh) if self.model.mesh else None
 
     @property
+    def prefill_mesh(self) -> str | None:
+        """The mesh that computes prompts, or None if `mesh` does that too."""
+        return str(mesh) if (mesh := self._engine.prefill_mesh) else None
+
+    @property
     def stats(self) -> Stats:
         return self._engine.stats()
 

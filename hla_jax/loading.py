@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,7 @@ from hla_jax.checkpoint.subset import uses, with_layers
 from hla_jax.config import ModelConfig
 from hla_jax.engine.compile_cache import enable_compile_cache, mend_compile_cache
 from hla_jax.engine.core import EngineCore
+from hla_jax.engine.disaggregation import DisaggregatedCore
 from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.engine.options import EngineConfig, arithmetic_dtype
@@ -46,6 +47,7 @@ from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.tokenizer import Tokenizer
 from sharding import MeshError, all_reduce_problem
 from sharding.mesh import DeviceMesh, make_mesh
+from sharding.mesh_pair import make_mesh_pair
 from sharding.transfers import min_over_processes
 
 _log = logging.getLogger("hla_jax")
@@ -65,6 +67,7 @@ def load(
     overrides: Mapping[str, Any] | None = None,
     param_dtype: Any = None,
     adapter: str | os.PathLike[str] | None = None,
+    prefill_mesh: Any = None,
 ) -> LLM:
     """Loads a checkpoint in its released layout or in Orbax. Weights stay as stored.
 
@@ -81,9 +84,10 @@ def load(
     overrides: new values for keys of config.json, at any depth, such as {"index_topk": 8}.
     param_dtype: "float32" widens the weights that are not packed, as training them needs.
     adapter: the folder or Hugging Face id of a PEFT LoRA adapter, which stays apart from the weights.
+    prefill_mesh: a second mesh, on other devices, that computes prompts while `mesh` decodes.
     """
     settings = dtype, backend, mesh, engine, progress, layers, stream, activations
-    return load_for(lambda prompts: None, source, *settings, overrides, param_dtype, adapter)
+    return load_for(lambda prompts: None, source, *settings, overrides, param_dtype, adapter, prefill_mesh)
 
 
 def load_for(
@@ -100,13 +104,14 @@ def load_for(
     overrides: Mapping[str, Any] | None = None,
     param_dtype: Any = None,
     adapter: str | os.PathLike[str] | None = None,
+    prefill_mesh: Any = None,
 ) -> LLM:
     """Loads as `load` does, but lets `check` refuse the job before weights are fetched or read."""
     dtype, backend, engine = checked_settings(dtype, backend, engine)
     int8_inputs, widens = rounds_activations(activations), _widens_parameters(param_dtype)
-    if stream and mesh is not None:
+    if (on_mesh := mesh is not None or prefill_mesh is not None) and stream:
         raise ConfigError("streamed weights go to one device; leave out either stream or mesh")
-    with open_source(source) as opened, open_adapter(adapter) as named, mesh_scope(mesh is not None):
+    with open_source(source) as opened, open_adapter(adapter) as named, mesh_scope(on_mesh):
         folder, declared = opened.folder, OverriddenConfig(opened.config_path(), overrides)
         whole, lora = declared.release(), read_adapter_config(folder)
         if stream and opened.url:
@@ -114,8 +119,8 @@ def load_for(
         release = whole if layers is None else with_layers(whole, layers)
         wanted = None if release is whole else uses(release)
         release = dataclasses.replace(release, config=engine.applied_to(release.config))
-        devices = device_mesh(mesh, release, backend, dtype, engine)
-        room = free_bytes(devices) * (devices.degrees.devices if devices else 1)
+        meshes = device_meshes(mesh, prefill_mesh, release, backend, dtype, engine)
+        room = min(free_bytes(each) * (each.degrees.devices if each else 1) for each in meshes)
         if not stream:
             least, advice = min_weight_bytes(describe_model(release)), "stream, or load only some layers"
             memory.require_room(f"the weights of {source}", least, room, advice)
@@ -124,34 +129,38 @@ def load_for(
         opened.fetch_weights(wanted)
         contents, apart, merged = read_adapted_contents(opened, release, lora, named, wanted, not stream)
         found = contents.tensors
-        model = describe_model(release, backend, dtype, found)
+        models = [describe_model(release, backend, dtype, found) for _ in meshes]
         with declared.matching_weights():
-            plan = plan_weights(release, model, found, folder)
-        declared.warn_if_untied(model)
-        plan = [_as_float32(weight) for weight in plan] if widens else plan
+            plans = [plan_weights(release, each, found, folder) for each in models]
+        declared.warn_if_untied(model := models[0])
+        plans = [list(map(_as_float32, plan)) for plan in plans] if widens else plans
         partial = bool(wanted or stream)
-        origin = origin_of(release, folder, contents, whole.config, partial, opened.place, plan)
+        origin = origin_of(release, folder, contents, whole.config, partial, opened.place, plans[0])
         origin = origin._replace(
             files=origin.files | declared.files(),
             stamps=origin.stamps + (stamps_of(named.source.folder) if named else []),
             name=opened.hub_id or str(opened.place),
             merged=merged,
         )
-        if int8_inputs and not round_activations(model):
+        if int8_inputs and not any(list(map(round_activations, models))):
             _log.warning('activations="int8" has no effect: %s has no INT8, INT4 or FP4 matrix.', source)
-        as_placed = functools.partial(_as_placed, place(model, devices) if devices else {})
-        if streamed := StreamedWeights(model, plan) if stream else None:
-            plan = streamed.resident
-        weights = [*map(as_placed, plan), *(streamed.peak_buffers if streamed else ())]
-        cache = plan_cache(model, engine, weights)
-        limited = as_loaded(prompts, model, cache)
+        as_placed = functools.partial(_as_placed, placed_on(models, meshes))
+        if streamed := StreamedWeights(model, plans[0]) if stream else None:
+            plans = [streamed.resident]
+        buffers = streamed.peak_buffers if streamed else ()
+        caches = [
+            plan_cache(each, engine, [*map(as_placed, plan), *buffers])
+            for each, plan in zip(models, plans, strict=True)
+        ]
+        limited = as_loaded(prompts, model, caches)
         if (limited.image_format, limited.context_limit) != (prompts.image_format, prompts.context_limit):
             check(limited)
-        read_weights(plan, progress, as_placed if devices else None)
-        attach(model, apart)
+        read_weights([each for plan in plans for each in plan], progress, as_placed if model.mesh else None)
+        for each in models:
+            attach(each, apart)
         origin = origin._replace(vectors_crc32=vectors_checksum(model))
         enable_compile_cache()
-        llm = LLM(Engine(EngineCore(model, cache, engine, streamed), limited, stop_ids), origin)
+        llm = LLM(Engine(engine_core(models, caches, engine, streamed), limited, stop_ids), origin)
     _log.info("Loaded %s in %s on the %s backend.", release.family, dtype, backend)
     return llm
 
@@ -172,8 +181,9 @@ def checked_settings(dtype: Any, backend: str, engine: Any) -> tuple[str, str, E
     return dtype, backend, engine.for_backend(backend)
 
 
-def as_loaded(prompts: PromptReader, model: Model, cache: CachePlan) -> PromptReader:
-    """Limits prompts to what the model and its cache can take."""
+def as_loaded(prompts: PromptReader, model: Model, caches: Sequence[CachePlan]) -> PromptReader:
+    """Limits prompts to what the model and the cache on each of its meshes can take."""
+    cache = min(caches, key=lambda each: sum(each.tokens_by_tier))
     return dataclasses.replace(
         prompts,
         image_format=prompts.image_format if model.config.vision else None,
@@ -182,26 +192,58 @@ def as_loaded(prompts: PromptReader, model: Model, cache: CachePlan) -> PromptRe
     )
 
 
-def device_mesh(
-    mesh: Any, release: Release, backend: str, dtype: str, engine: EngineConfig
-) -> DeviceMesh | None:
-    if isinstance(mesh, str) and mesh.strip().lower() == "auto":
+def placed_on(
+    models: Sequence[Model], meshes: Sequence[DeviceMesh | None]
+) -> dict[int, jax.ShapeDtypeStruct]:
+    """Puts each described model on its mesh, as `place` does."""
+    placed = (place(model, mesh) for model, mesh in zip(models, meshes, strict=True) if mesh)
+    return {weight: shape for each in placed for weight, shape in each.items()}
+
+
+def engine_core(
+    models: Sequence[Model],
+    caches: Sequence[CachePlan],
+    engine: EngineConfig,
+    streamed: StreamedWeights | None = None,
+) -> EngineCore | DisaggregatedCore:
+    if len(models) > 1:
+        return DisaggregatedCore(models, caches, engine)
+    return EngineCore(models[0], caches[0], engine, streamed)
+
+
+def device_meshes(
+    mesh: Any, prefill_mesh: Any, release: Release, backend: str, dtype: str, engine: EngineConfig
+) -> Sequence[DeviceMesh | None]:
+    """Returns the mesh, or None for one device. Any prefill mesh comes after it."""
+    if prefill_mesh is not None:
+        if _is_auto(mesh) or _is_auto(prefill_mesh):
+            raise ConfigError('"auto" takes all devices, so it cannot go with prefill_mesh; name both meshes')
+        return _meshes(release.config, mesh="tp=1" if mesh is None else mesh, prefill_mesh=prefill_mesh)
+    if _is_auto(mesh):
         free = min_over_processes(memory.device_bytes(jax.local_devices()))
         mesh = auto_mesh(release, backend, dtype, engine, free)
-    return None if mesh is None else _mesh(mesh, release.config)
+    return [None] if mesh is None else _meshes(release.config, mesh=mesh)
 
 
-def _mesh(wanted: Any, config: ModelConfig) -> DeviceMesh:
-    if not isinstance(wanted, str | jax.sharding.Mesh):
-        raise ConfigError(f'mesh must be a string such as "sp=2,tp=4" or a jax Mesh, not {brief(wanted)}')
+def _is_auto(mesh: Any) -> bool:
+    return isinstance(mesh, str) and mesh.strip().lower() == "auto"
+
+
+def _meshes(config: ModelConfig, **wanted: Any) -> list[DeviceMesh]:
+    for name, each in wanted.items():
+        if not isinstance(each, str | jax.sharding.Mesh):
+            raise ConfigError(f'{name} must be a string such as "sp=2,tp=4" or a jax Mesh, not {brief(each)}')
+    given = " with ".join(f"{name}={brief(each)}" for name, each in wanted.items())
+    problem_of, (first, *second) = functools.partial(mesh_problem, config), wanted.values()
     try:
-        mesh = make_mesh(wanted, functools.partial(mesh_problem, config))
+        meshes = make_mesh_pair(first, second[0], problem_of) if second else [make_mesh(first, problem_of)]
     except MeshError as error:
-        raise ConfigError(f"mesh={brief(wanted)} cannot be used: {error}") from None
+        raise ConfigError(f"{given} cannot be used: {error}") from None
     # The published plugin has no collectives, and does not say so.
-    if jax.default_backend() == "npu" and (problem := all_reduce_problem(list(mesh.whole.devices.flat))):
-        raise ConfigError(f"mesh={brief(wanted)} cannot run on npu: {problem}. Leave mesh as None")
-    return mesh
+    devices = [device for mesh in meshes for device in mesh.whole.devices.flat]
+    if jax.default_backend() == "npu" and (problem := all_reduce_problem(devices)):
+        raise ConfigError(f"{given} cannot run on npu: {problem}. Leave mesh as None")
+    return meshes
 
 
 def _as_placed(placed: dict[int, jax.ShapeDtypeStruct], weight: PlannedWeight) -> jax.ShapeDtypeStruct:

@@ -19,6 +19,7 @@ from hla_jax.cli.options import (
     Images,
     Layers,
     Mesh,
+    PrefillMesh,
     Quantization,
     Source,
     Stream,
@@ -66,6 +67,7 @@ def trace(
     activations: Activations = None,
     backend: Backend = "auto",
     mesh: Mesh = None,
+    prefill_mesh: PrefillMesh = None,
     layers: Layers = None,
     stream: Stream = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
@@ -74,7 +76,16 @@ def trace(
     if os.path.lexists(destination) and not force:
         raise ConfigError(f"{destination} exists; --force replaces it")
     given, images = _prompt(prompt, prompt_file, ids, tokens), image or []
-    llm = load_model(source, dtype, backend, mesh, layers=layers, stream=stream, activations=activations)
+    llm = load_model(
+        source,
+        dtype,
+        backend,
+        mesh,
+        layers=layers,
+        stream=stream,
+        activations=activations,
+        prefill_mesh=prefill_mesh,
+    )
     given = default_prompt(llm, tokens, len(images)) if given is None else given
     hla_jax.save_trace(llm, destination, given, images)
     remark(f"Wrote {destination}")
@@ -100,6 +111,7 @@ def verify(
     activations: Activations = None,
     backend: Backend = "auto",
     mesh: Mesh = None,
+    prefill_mesh: PrefillMesh = None,
     layers: Layers = None,
     stream: Stream = False,
     output: Annotated[Path | None, typer.Option(help="A folder for verify.json and verify.png.")] = None,
@@ -116,7 +128,16 @@ def verify(
         peer.require_transformers()
     elif reference and (reference.lower().endswith(".npz") or os.path.isfile(reference)):  # noqa: PTH113
         against = read_recording(Path(reference))
-    llm = load_model(source, dtype, backend, mesh, layers=layers, stream=stream, activations=activations)
+    llm = load_model(
+        source,
+        dtype,
+        backend,
+        mesh,
+        layers=layers,
+        stream=stream,
+        activations=activations,
+        prefill_mesh=prefill_mesh,
+    )
     settings = reference_dtype, reference_backend, reference_mesh
     if not against:
         try:

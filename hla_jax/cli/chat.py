@@ -42,6 +42,9 @@ def chat(
     override: options.Override = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
+    prefill_mesh: options.PrefillMesh = None,
+    redundant_experts: options.RedundantExperts = None,
+    rebalance_steps: options.RebalanceSteps = None,
     engine: options.Engine = None,
 ) -> None:
     """Talk to a model, one line per message. Reasoning goes to stderr, and answers to stdout.
@@ -74,10 +77,13 @@ def chat(
         backend,
         mesh,
         check,
-        settings=engine,
+        settings=options.with_flags(
+            engine, redundant_experts=redundant_experts, rebalance_steps=rebalance_steps
+        ),
         activations=activations,
         adapter=adapter,
         overrides=override,
+        prefill_mesh=prefill_mesh,
     )
     if sys.stdin and sys.stdin.isatty():
         defaults = {name: value for name, value in llm.sampling_defaults.items() if name not in kwargs}

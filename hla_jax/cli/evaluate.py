@@ -56,6 +56,9 @@ def evaluate(
     override: options.Override = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
+    prefill_mesh: options.PrefillMesh = None,
+    redundant_experts: options.RedundantExperts = None,
+    rebalance_steps: options.RebalanceSteps = None,
     layers: options.Layers = None,
     stream: options.Stream = False,
     engine: options.Engine = None,
@@ -97,11 +100,12 @@ def evaluate(
         check,
         layers,
         stream,
-        engine,
+        options.with_flags(engine, redundant_experts=redundant_experts, rebalance_steps=rebalance_steps),
         sequences=16,
         activations=activations,
         adapter=adapter,
         overrides=override,
+        prefill_mesh=prefill_mesh,
     )
     result = run(llm, output=output)
     show_report(result, as_json)

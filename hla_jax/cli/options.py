@@ -28,6 +28,13 @@ Backend = Annotated[str, typer.Option(help="auto, native, xla, reference, gpu, t
 Mesh = Annotated[
     str | None, typer.Option(help="Devices to spread the model over, such as sp=2,tp=4, or auto.")
 ]
+PrefillMesh = Annotated[
+    str | None, typer.Option(help="Other devices, which compute prompts while those of --mesh decode.")
+]
+RedundantExperts = Annotated[
+    int | None, typer.Option(help="Spare places for copies of hot experts, on each device of a mesh.")
+]
+RebalanceSteps = Annotated[int | None, typer.Option(help="Steps between two placements of those copies.")]
 Layers = Annotated[str | None, typer.Option(help="Load only this range of layers, such as 0:4.")]
 Stream = Annotated[
     bool, typer.Option("--stream", help="Read the layers' weights from the disk in each step.")
@@ -85,12 +92,19 @@ def load_model(
     activations: str | None = None,
     adapter: str | None = None,
     overrides: list[str] | None = None,
+    prefill_mesh: str | None = None,
 ) -> hla_jax.LLM:
     engine = engine_config([f"max_sequences={sequences}", *(settings or ())])
     changes: dict[str, Any] = {"overrides": dict(map(_override, overrides or ())), "adapter": adapter}
+    changes["prefill_mesh"] = prefill_mesh
     llm = load_for(check, source, dtype, backend, mesh, engine, None, layers, stream, activations, **changes)
     remark(f"{llm.family}: {len(llm.model.layers)} layers, {llm.model.dtype}, {llm.model.backend} backend")
     return llm
+
+
+def with_flags(settings: list[str] | None, **flags: int | None) -> list[str]:
+    """Adds the flags that stand for settings of the engine to those of --engine."""
+    return [*(settings or ()), *(f"{name}={value}" for name, value in flags.items() if value is not None)]
 
 
 def engine_config(settings: list[str]) -> hla_jax.EngineConfig:

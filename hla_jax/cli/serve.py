@@ -15,9 +15,9 @@ from hla_jax.errors import ConfigError, brief, require_integer, without_surrogat
 from hla_jax.server.settings import CANARY, MAIN, CanarySettings, Settings
 
 _ENGINE = ["max_sequences=16", "max_waiting=256"]
-_CHOICES = ("source", "dtype", "backend", "mesh", "activations", "adapter")
+_CHOICES = ("source", "dtype", "backend", "mesh", "prefill_mesh", "activations", "adapter")
 # Splits the settings of --canary, but not the axes of a mesh, which also have commas between them.
-_SEPARATOR = re.compile(r"(?i)[,;\s]+(?=(?!(?:sp|ep|tp|pp|attn_tp)\s*=)[a-z][\w-]*\s*=)")
+_SEPARATOR = re.compile(r"(?i)[,;\s]+(?=(?!(?:dp|sp|ep|tp|pp|attn_tp)\s*=)[a-z][\w-]*\s*=)")
 _canary, _processes = options.panel("Canary"), options.panel("Several processes")
 
 
@@ -59,6 +59,9 @@ def serve(
     override: options.Override = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
+    prefill_mesh: options.PrefillMesh = None,
+    redundant_experts: options.RedundantExperts = None,
+    rebalance_steps: options.RebalanceSteps = None,
     engine: options.Engine = None,
     canary: Annotated[
         str | None, _canary("A source, or settings such as backend=xla,top_k_blocks=16.")
@@ -80,8 +83,9 @@ def serve(
     from hla_jax.server import launch
 
     main = {"source": source, "dtype": dtype, "backend": backend, "mesh": mesh, "activations": activations}
-    further = {"adapter": adapter, "overrides": override, "settings": [*_ENGINE, *(engine or ())]}
-    chosen: dict[str, dict[str, Any]] = {MAIN: {**main, **further}}
+    engine = options.with_flags(engine, redundant_experts=redundant_experts, rebalance_steps=rebalance_steps)
+    further = {"prefill_mesh": prefill_mesh, "adapter": adapter, "overrides": override}
+    chosen: dict[str, dict[str, Any]] = {MAIN: {**main, **further, "settings": [*_ENGINE, *engine]}}
     trial = CanarySettings(canary_share, canary_max_errors, canary_max_slowdown, canary_max_wait)
     if canary is not None:
         chosen[CANARY] = with_changes(chosen[MAIN], canary)
@@ -105,7 +109,7 @@ def serve(
         stall_seconds,
     )
     _init_distributed(coordinator, processes, process_id)
-    if jax.process_count() > 1 and not all(each["mesh"] for each in chosen.values()):
+    if jax.process_count() > 1 and not all(each["mesh"] or each["prefill_mesh"] for each in chosen.values()):
         raise ConfigError("several processes need a --mesh over their devices")
     loaders = {name: functools.partial(options.load_model, **choices) for name, choices in chosen.items()}
     if jax.process_index() > 0:
@@ -125,10 +129,10 @@ def with_changes(choices: dict[str, Any], text: str) -> dict[str, Any]:
     changed = choices | {"settings": list(choices["settings"])}
     for setting in _SEPARATOR.split(text.rstrip(",;")):
         name, _, value = map(str.strip, setting.partition("="))
-        if (name := name.lower()) in _CHOICES:
-            is_unset = name in ("mesh", "activations", "adapter") and value.lower() == "none"
+        if (name := name.lower().replace("-", "_")) in _CHOICES:
+            is_unset = name in ("mesh", "prefill_mesh", "activations", "adapter") and value.lower() == "none"
             changed[name] = None if is_unset else value
-        elif name.replace("-", "_") in options.ENGINE_SETTINGS:
+        elif name in options.ENGINE_SETTINGS:
             changed["settings"].append(setting)
         else:
             known = f"{', '.join(_CHOICES)} and those of --engine"

@@ -41,6 +41,9 @@ def generate(
     override: options.Override = None,
     backend: options.Backend = "auto",
     mesh: options.Mesh = None,
+    prefill_mesh: options.PrefillMesh = None,
+    redundant_experts: options.RedundantExperts = None,
+    rebalance_steps: options.RebalanceSteps = None,
     layers: options.Layers = None,
     stream: options.Stream = False,
     engine: options.Engine = None,
@@ -87,10 +90,11 @@ def generate(
         check,
         layers,
         stream,
-        engine,
+        options.with_flags(engine, redundant_experts=redundant_experts, rebalance_steps=rebalance_steps),
         activations=activations,
         adapter=adapter,
         overrides=override,
+        prefill_mesh=prefill_mesh,
     )
     if as_json:
         show_json(dataclasses.asdict(llm.generate(given, **kwargs)))

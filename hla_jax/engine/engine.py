@@ -13,6 +13,7 @@ from hla_jax.cache.tiers.disk_pages import LostPages
 from hla_jax.engine import cache_transfer, hooking
 from hla_jax.engine.completion import Completion
 from hla_jax.engine.core import EngineCore
+from hla_jax.engine.disaggregation import DisaggregatedCore
 from hla_jax.engine.images import require_room_for
 from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.requests import Generation, Request
@@ -26,6 +27,7 @@ from hla_jax.prompts.inputs import PreparedPrompt, Prompt, PromptReader, Tokens,
 from hla_jax.prompts.messages import is_list
 from hla_jax.prompts.pictures import Picture
 from hla_jax.prompts.replies import CallDelta, Delta
+from sharding.mesh import DeviceMesh
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
 
@@ -70,7 +72,9 @@ class Engine:
     the server, and may change. Any thread may call them, and all callers share the same steps.
     """
 
-    def __init__(self, core: EngineCore, prompts: PromptReader, stop_ids: Collection[int]) -> None:
+    def __init__(
+        self, core: EngineCore | DisaggregatedCore, prompts: PromptReader, stop_ids: Collection[int]
+    ) -> None:
         self._core, self.prompts, self.stop_ids = core, prompts, stop_ids
         self._open: dict[int, _Reported] = {}
         self._ids = itertools.count()
@@ -147,23 +151,29 @@ class Engine:
             for each in (request, *others):
                 each.start_cache = cache
             self.run([request, *others])
-            with self._core.exclusive():  # the thread that finished it may not be done with it
+            with self._core.lock:  # the thread that finished it may not be done with it
                 return request.end_cache or cache
         finally:
             for each in (request, *others):
                 each.start_cache = each.end_cache = cache = None  # or a traceback would hold their pages
 
     def export_cache(self, cache: SessionCache) -> Iterator[tuple[str, np.ndarray]]:
-        with self._noting_losses():
-            yield from cache_transfer.export_cache(self._core, cache)
+        core = self._core.holder(cache) if isinstance(self._core, DisaggregatedCore) else self._core
+        with _noting_losses(core):
+            yield from cache_transfer.export_cache(core, cache)
 
     def import_cache(self, tokens: int, saved: cache_transfer.SavedArrays) -> SessionCache | None:
-        with self._noting_losses():
-            return cache_transfer.import_cache(self._core, tokens, saved)
+        core = self._core.prefill if isinstance(self._core, DisaggregatedCore) else self._core
+        with _noting_losses(core):
+            return cache_transfer.import_cache(core, tokens, saved)
 
     @property
     def model(self) -> Model:
         return self._core.runner.model
+
+    @property
+    def prefill_mesh(self) -> DeviceMesh | None:
+        return self._core.prefill.runner.model.mesh if isinstance(self._core, DisaggregatedCore) else None
 
     @property
     def config(self) -> EngineConfig:
@@ -254,14 +264,15 @@ class Engine:
         hooking.bind(requests, self.hooks)  # now, since a stream submits its request only when it is read
         return requests
 
-    @contextlib.contextmanager
-    def _noting_losses(self) -> Iterator[None]:
-        try:
-            yield
-        except LostPages as loss:
-            if not isinstance(loss, cache_transfer.EvictedPages):
-                self._core.note_loss(loss)
-            raise
+
+@contextlib.contextmanager
+def _noting_losses(core: EngineCore) -> Iterator[None]:
+    try:
+        yield
+    except LostPages as loss:
+        if not isinstance(loss, cache_transfer.EvictedPages):
+            core.note_loss(loss)
+        raise
 
 
 def _require_room_for_images(requests: Sequence[Request]) -> None:

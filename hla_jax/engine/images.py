@@ -99,6 +99,8 @@ class ImageEncoder:
 
     def warm_up(self, max_patches: int) -> None:
         """Compiles without running, which would take the memory of the largest picture."""
+        if not self._is_here:
+            return
         config, weights = self._model.vision.embedding.config, self._weights()
         grid, values = np.zeros(3, np.int32), config.patch_values
 
@@ -127,6 +129,10 @@ class ImageEncoder:
 
     def _encode(self, picture: Picture) -> Iterator[np.ndarray | None]:
         """Yields None between the parts of the tower, and then the features."""
+        if not self._is_here:  # no device of this process reads them, but it must keep in step
+            yield from [None] * (len(self._parts()) - 1)
+            yield np.zeros((picture.tokens, self._model.config.width), np.float32)
+            return
         weights, rows, grid = self._weights(), math.prod(picture.grid), np.array(picture.grid, np.int32)
         pixels = np.pad(picture.patches(), [(0, padded_patches(picture) - rows), (0, 0)])
         x, angles = self._apply(*self._arguments(0, weights, rows), pixels, grid)
@@ -137,6 +143,10 @@ class ImageEncoder:
             x = self._apply(*self._arguments(block, weights, rows), x, angles).block_until_ready()
         yield None
         yield np.asarray(self._apply(*self._arguments(-1, weights, rows), x, grid))[: picture.tokens].copy()
+
+    @property
+    def _is_here(self) -> bool:
+        return not self._model.mesh or bool(self._model.mesh.whole.local_devices)
 
     def _parts(self) -> list[nnx.Module]:
         tower = self._model.vision

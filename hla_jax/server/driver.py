@@ -1,6 +1,7 @@
 """The engine loop. Before each step, process 0 broadcasts its commands to any other processes."""
 
 import contextlib
+import functools
 import json
 import queue
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,9 @@ class _Command(NamedTuple):
 class Driver:
     def __init__(self, workers: Mapping[str, EngineWorker]) -> None:
         self._workers = workers
+        # A collective would wait for the prefill mesh's step.
+        by_devices = not any(worker.llm.prefill_mesh for worker in workers.values())
+        self._broadcast = functools.partial(broadcast_bytes, by_devices=by_devices)
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
 
     def send(self, configuration: str, method: str, *arguments: Any, **local: Any) -> None:
@@ -47,7 +51,7 @@ class Driver:
 
     def _next_commands(self) -> list[_Command]:
         if jax.process_index() > 0:
-            return [_Command(*each) for each in json.loads(broadcast_bytes(b"") or b"[]")]
+            return [_Command(*each) for each in json.loads(self._broadcast(b"") or b"[]")]
         commands = []
         if not any(worker.has_work for worker in self._workers.values()):
             with contextlib.suppress(queue.Empty):
@@ -57,5 +61,5 @@ class Driver:
             text = json.dumps(
                 [each[:3] for each in commands], default=lambda spec: spec.model_dump(by_alias=True)
             )
-            broadcast_bytes(text.encode() if commands else b"")
+            self._broadcast(text.encode() if commands else b"")
         return commands

@@ -27,6 +27,9 @@ _COUNTERS = {
     "sessions_dropped": "Sessions whose cache was taken, to be computed again.",
     "cache_losses": "Failures of the disk tier.",
     "images_encoded": "Images that went through the vision tower.",
+    "handovers": "Caches that were copied between the prefill mesh and the decode mesh.",
+    "handover_bytes": "Bytes in those copies.",
+    "failed_handovers": "Copies that were given up, so that their prompts were computed again.",
 }
 _TIER_COUNTERS = {
     "hits": "Rows that a tier had.",

@@ -46,9 +46,8 @@ def released(name):
 def load_small(folder, backend="auto", dtype="float32", mesh=None, layers=None, stream=False, **engine):
     """Fixed sizes, so that tests share executables."""
     settings = {"page_size": 16, "step_tokens": 64, "max_sequences": 4, "device_tokens": 512} | engine
-    return hla_jax.load(
-        folder, dtype, backend, mesh, hla_jax.EngineConfig(**settings), layers=layers, stream=stream
-    )
+    further = {"layers": layers, "stream": stream, "prefill_mesh": settings.pop("prefill_mesh", None)}
+    return hla_jax.load(folder, dtype, backend, mesh, hla_jax.EngineConfig(**settings), **further)
 
 
 def within(actual, expected, tolerance=TOLERANCE):

@@ -1,41 +1,15 @@
 """Ctrl-C, cancellation and non-finite values."""
 
-import contextlib
-import itertools
-import sys
-
 import numpy as np
 import pytest
 
 import hla_jax
 
 from support.checkpoints import editing_tensors, load_small, random_ids
+from support.interrupts import interrupt_at
 from support.operators import fast_engine_backends
 
 OPTIONS = {"max_new_tokens": 3, "ignore_eos": True, "logprobs": True}
-
-
-@contextlib.contextmanager
-def interrupt_at(line_count):
-    """Raises KeyboardInterrupt before that line of the engine's and the cache's code."""
-    lines = itertools.count()
-
-    def on_line(frame, event, _):
-        if event == "line" and next(lines) == line_count:
-            raise KeyboardInterrupt
-        return on_line
-
-    def on_call(frame, *_):
-        return (
-            on_line if frame.f_globals["__name__"].startswith(("hla_jax.engine", "hla_jax.cache")) else None
-        )
-
-    previous = sys.gettrace()
-    sys.settrace(on_call)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
