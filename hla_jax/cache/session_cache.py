@@ -3,7 +3,7 @@
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from hla_jax.cache.block_manager import BlockManager
@@ -32,6 +32,8 @@ class SessionCacheManager:
 
     def __init__(self, rank: int = 0) -> None:
         self.dropped, self._rank = 0, rank
+        self.pinned: Callable[[], Collection[SessionCache | None]] = tuple
+        """Returns the caches that may not be evicted, since they await a hand-over to another mesh."""
         self._pages: dict[weakref.ref[SessionCache], array[int]] = {}  # the least recently used first
         # Released later, by `sweep`: the garbage collector may run in the middle of a step.
         self._unreferenced: deque[weakref.ref[SessionCache]] = deque()
@@ -47,12 +49,20 @@ class SessionCacheManager:
         reference = next(each for each in self._pages if each() is cache)
         self._pages[reference] = self._pages.pop(reference)
 
+    def holds(self, cache: SessionCache) -> bool:
+        return weakref.ref(cache) in self._pages
+
+    def discard(self, cache: SessionCache, block_manager: BlockManager) -> None:
+        """Frees a cache that is no longer needed, which does not count as an eviction."""
+        cache.dropped, cache.state = True, {}
+        block_manager.release(self._pages.pop(weakref.ref(cache)))
+
     def sweep(self, block_manager: BlockManager) -> None:
         while self._unreferenced:
             block_manager.release(self._pages.pop(self._unreferenced.popleft(), ()))
 
     def drop_oldest(self, block_manager: BlockManager) -> bool:
-        if reference := next(iter(self._pages), None):
+        if reference := next(self._evictable(), None):
             block_manager.release(self._drop(reference))
         return reference is not None
 
@@ -62,7 +72,7 @@ class SessionCacheManager:
         """Drops the oldest idle cache, if several together hold more than `max_pages` pages."""
         if len(self._pages) < 2 or sum(map(len, self._pages.values())) <= max_pages:
             return False
-        idle = next((each for each in self._pages if each() not in in_use), None)
+        idle = next((each for each in self._evictable() if each() not in in_use), None)
         if idle is None or len(set[int]().union(*self._pages.values())) <= max_pages:
             return False
         block_manager.release(self._drop(idle))
@@ -72,6 +82,10 @@ class SessionCacheManager:
         """Drops every cache without releasing its pages, for when the block manager is replaced."""
         for reference in list(self._pages):
             self._drop(reference)
+
+    def _evictable(self) -> Iterator["weakref.ref[SessionCache]"]:
+        pinned = set(filter(None, self.pinned()))
+        return (each for each in self._pages if each() not in pinned)
 
     def _drop(self, reference: "weakref.ref[SessionCache]") -> "array[int]":
         if cache := reference():

@@ -4,8 +4,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Collection
 
-from hla_jax.cache.block_manager import BlockManager
-from hla_jax.cache.session_cache import SessionCache, SessionCacheManager
+from hla_jax.cache.session_cache import SessionCache
 from hla_jax.engine.core import EngineCore
 from hla_jax.engine.fairness import LongRequestQuota
 from hla_jax.engine.options import EngineConfig
@@ -15,39 +14,10 @@ from hla_jax.engine.sizing import CachePlan
 from hla_jax.engine.step_loop import StepLoop
 from hla_jax.layers.model import Model
 
-Caches = Collection[SessionCache | None]
-
-
-class _PinningManager(SessionCacheManager):
-    """Evicts none of the caches that `pinned` returns."""
-
-    def __init__(self, rank: int) -> None:
-        super().__init__(rank)
-        self.pinned: Callable[[], Caches] = tuple
-
-    def holds(self, cache: SessionCache) -> bool:
-        return weakref.ref(cache) in self._pages
-
-    def discard(self, cache: SessionCache, block_manager: BlockManager) -> None:
-        cache.dropped, cache.state = True, {}
-        block_manager.release(self._pages.pop(weakref.ref(cache)))
-
-    def drop_oldest(self, block_manager: BlockManager) -> bool:
-        pinned = self.pinned()
-        if reference := next((each for each in self._pages if not each() or each() not in pinned), None):
-            block_manager.release(self._drop(reference))
-        return reference is not None
-
-    def drop_surplus(self, block_manager: BlockManager, max_pages: int, in_use: Caches) -> bool:
-        return super().drop_surplus(block_manager, max_pages, {*in_use, *self.pinned()})
-
 
 class PoolCore(EngineCore):
     def __init__(self, model: Model, plan: CachePlan, options: EngineConfig) -> None:
         super().__init__(model, plan, options)
-        self._managers = [_PinningManager(rank.index) for rank in self._scheduler.ranks]
-        for rank, manager in zip(self._scheduler.ranks, self._managers, strict=True):
-            rank.session_caches = manager
         self._copies, self._preemptions_seen = weakref.WeakSet[SessionCache](), 0
 
     def join(self, other: EngineCore) -> None:
@@ -69,19 +39,20 @@ class PoolCore(EngineCore):
         first = [rank.waiting[0] for rank in self._scheduler.ranks if rank.waiting]
         return max((each.params.priority for each in (*self._scheduler.running, *first)), default=0)
 
-    def pin(self, caches: Callable[[], Caches]) -> None:
+    def pin(self, caches: Callable[[], Collection[SessionCache | None]]) -> None:
         """From now on, evicts none of the caches that this function returns."""
-        for manager in self._managers:
-            manager.pinned = caches
+        for rank in self._scheduler.ranks:
+            rank.session_caches.pinned = caches
 
     def holds(self, cache: SessionCache) -> bool:
-        return any(manager.holds(cache) for manager in self._managers)
+        return any(rank.session_caches.holds(cache) for rank in self._scheduler.ranks)
 
     def discard(self, cache: SessionCache) -> None:
         """Frees a cache's pages now, even if a traceback still refers to it."""
         with self.exclusive():
             if self.holds(cache):
-                self._managers[cache.rank].discard(cache, self._scheduler.ranks[cache.rank].block_manager)
+                rank = self._scheduler.ranks[cache.rank]
+                rank.session_caches.discard(cache, rank.block_manager)
 
     def discard_copies(self) -> None:
         """Frees all that `allocate_copy` has given out. Requests that have started keep their pages."""
@@ -113,7 +84,7 @@ class PoolCore(EngineCore):
             return []
         self._preemptions_seen, taken = preemptions, []
         with self.exclusive():
-            for rank, sequence in [(rank, each) for rank in ranks for each in rank.waiting]:
+            for rank, sequence in [(own, each) for own in ranks for each in own.waiting]:
                 cache = sequence.request.start_cache
                 is_retried = sequence.suspect_until or sequence.has_lost_pages  # which only this core knows
                 if sequence.last_step and not (is_retried or sequence.done) and (not cache or cache.dropped):

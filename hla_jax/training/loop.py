@@ -175,6 +175,8 @@ def _require_trainable(llm: Any) -> None:
         raise ConfigError(f"finetune takes what hla_jax.load or hla_jax.create returns, not {brief(llm, 60)}")
     if llm.engine.streams_weights:
         raise ConfigError("a model that was loaded with stream=True cannot be trained")
+    if llm.prefill_mesh:
+        raise ConfigError("a model with a prefill_mesh cannot be trained; load it with mesh alone")
     if llm.model.mesh and llm.model.mesh.degrees.pp > 1:
         raise ConfigError(
             f"training has no pipeline stages, and the mesh is {llm.mesh}; use dp, sp, ep and tp"

@@ -50,6 +50,16 @@ def two_processes(program, joined=True, devices=2):
             process.communicate()
 
 
+def report_of(process):
+    """Gives what the process next passes to `report`."""
+    lines = []
+    for line in process.stdout:
+        if line.startswith("REPORT"):
+            return json.loads(line.removeprefix("REPORT"))
+        lines.append(line)
+    raise AssertionError("".join(lines))
+
+
 def join(address, number, count=2):
     jax.distributed.initialize(
         address,
