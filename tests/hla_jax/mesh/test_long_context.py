@@ -1,4 +1,4 @@
-"""Prefixes, sessions, tiers and blocks on a mesh, against one device."""
+"""Prefixes, sessions, tiers and blocks on a mesh, against reference outputs and one device."""
 
 import pytest
 
@@ -8,6 +8,7 @@ from hla_jax.families.presets import tiny_config
 from support.caching import REPLY, assert_as_cold
 from support.checkpoints import changed, load_small, random_ids, within
 from support.family_cases import committed
+from support.long_context import check_long_context, load_tiered
 from support.meshes import needs_devices
 
 pytestmark = needs_devices
@@ -23,13 +24,24 @@ def two_layers(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    ("family", "mesh", "ranks"),
+    [("k3.1", "dp=2,sp=2,tp=2", 2), ("glm", "dp=4,tp=2", 4), ("llama", "dp=2,sp=2,tp=2", 2)],
+)
+def test_images_prefixes_sessions_and_tiers_on_ranks(tmp_path, family, mesh, ranks):
+    """test_processes.py has each of the first two models on the other's mesh."""
+    llm = load_tiered(family, mesh, ranks, tmp_path)
+    check_long_context(llm, family, ranks, tmp_path)
+    assert (llm.stats.prefetched_rows > 0) == (family != "llama")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
     ("case", "mesh", "shared", "own"),
     [
         (None, "pp=2,sp=2,tp=2", BLOCKS, TIERS),
         (None, "sp=2,ep=2", {}, {}),
         (None, "sp=4", BLOCKS | {"block_attention": True}, {}),
         ("glm", "sp=2,tp=2", BLOCKS, TIERS),
-        ("llama", "sp=2,tp=2", {}, TIERS),
     ],
 )
 def test_sessions_move_to_a_mesh_and_back(two_layers, tmp_path, case, mesh, shared, own):

@@ -1,4 +1,4 @@
-"""Two processes of two devices each, joined on loopback."""
+"""Two processes with devices of their own, joined on loopback."""
 
 import json
 
@@ -130,18 +130,59 @@ def test_the_first_saves_an_adapter_and_safetensors_from_the_parts_of_both(tmp_p
         assert (tmp_path / name / file).read_bytes() == (tmp_path / "alone" / file).read_bytes()
 
 
-SESSION_ON_DISK = """
-llm = load_small(folder, mesh="sp=2,tp=2", device_tokens=16, disk_dir={folder!r}, disk_tokens=240)
-llm.session().append(ids[:-3]).save({folder!r} + "/saved")
-reply = llm.resume({folder!r} + "/saved").generate(ids[-3:], max_new_tokens=10, ignore_eos=True)
-report(tokens=reply.tokens, cached=reply.cached_tokens, from_disk=llm.stats.tiers["disk"].hits > 0)
+LONG_CONTEXT = """
+import os, shutil
+from pathlib import Path
+from unittest import mock
+import numpy as np, pytest
+import hla_jax
+from sharding.mesh import plain_mesh
+from support.long_context import *
+
+def across(first, **sizes):
+    "A mesh whose axis `first` goes from one process to the other."
+    names = first, *(name for name in sizes if name != first)
+    return plain_mesh(np.reshape(jax.devices(), [sizes[name] for name in names]), names)
+
+family, ranks, folder = {family!r}, {ranks}, Path({folder!r})
+llm = load_tiered(family, mesh := {mesh}, ranks, folder)
+check_long_context(llm, family, ranks, folder)
+check_share(llm, family, ranks, folder)
+"""
+ONE_DISK_FAILS = """
+text = examples_of(family)[1][0]
+llm.clear_prefixes()
+session = llm.session().append(text.ids[:-1])
+for file in disk_files() * number:
+    os.truncate(file, 0)
+continuation(session.generate, text, text.ids[-1:])
+assert llm.stats.cache_losses == 1 and (llm.stats.tiers["disk"].misses > 0) == number
+
+(folder / "file").touch()
+with pytest.raises(hla_jax.ConfigError, match=["another process cannot", "cannot be written"][number]):
+    load_tiered(family, mesh, ranks, folder / ["fine", "file"][number])
+room = shutil.disk_usage(folder)._replace(free=host_bytes(llm) * RANK_TOKENS // 32)
+with mock.patch("shutil.disk_usage", lambda _: room):  # enough for one share
+    load_tiered(family, mesh, ranks, folder / str(number))
+    with pytest.raises(hla_jax.CapacityError, match="not enough disk space"):
+        load_tiered(family, mesh, ranks, folder)
 """
 
 
 @pytest.mark.slow
-def test_both_save_and_resume_a_session_that_lies_on_the_disk(tmp_path):
-    expected, program = committed("llama")[1], LOAD.format(case="committed('llama')", mesh=None)
-    with two_processes(program + SESSION_ON_DISK.format(folder=str(tmp_path))) as processes:
-        first, second = map(report_of, processes)
-    tokens, cached = expected["greedy_logits"].argmax(axis=1).tolist(), len(expected["input_ids"]) - 4
-    assert first == second == {"tokens": tokens, "cached": cached, "from_disk": True}
+@pytest.mark.parametrize(
+    ("family", "mesh", "ranks", "devices"),
+    [
+        ("k3.1", '"dp=4,tp=2"', 4, 4),
+        ("glm", 'across("sp", dp=2, sp=2, tp=2)', 2, 4),
+        ("llama", 'across("tp", dp=2, tp=2)', 2, 2),
+        ("llama", '"pp=2,tp=2"', 1, 2),
+    ],
+    ids=["ranks", "rows", "heads", "layers"],
+)
+def test_each_keeps_half_of_the_tiers_under_images_prefixes_and_sessions(
+    tmp_path, family, mesh, ranks, devices
+):
+    program = LONG_CONTEXT.format(family=family, mesh=mesh, ranks=ranks, folder=str(tmp_path))
+    with two_processes(program + ONE_DISK_FAILS * (family == "llama") + "report()", devices=devices) as processes:
+        assert list(map(report_of, processes)) == [{}, {}]
