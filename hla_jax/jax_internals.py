@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jax._src import compilation_cache, xla_bridge
+from jax._src.lib import _jax
 
 
 def has_started() -> bool:
@@ -30,3 +31,9 @@ def on_unreadable_executable(discard: Callable[[str], bool]) -> None:
             return None, None
 
     setattr(compilation_cache, "get_executable_and_time", read_or_discard)  # noqa: B010
+
+
+def bind_cpu_collectives(host: str) -> None:
+    """Makes the collectives between CPU processes listen on `host`, not on what the machine's name gives."""
+    gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname=host)
+    setattr(_jax, "make_gloo_tcp_collectives", gloo)  # noqa: B010

@@ -26,6 +26,7 @@ from hla_jax.tools.bench.constraints import measure_constraints
 from hla_jax.tools.bench.contenders import threads
 from hla_jax.tools.bench.context import measure_context, require_longest
 from hla_jax.tools.bench.conversion import measure_conversion
+from hla_jax.tools.bench.data_parallel import measure_data_parallel
 from hla_jax.tools.bench.depth import measure_depth
 from hla_jax.tools.bench.finetuning import measure_backward, measure_lora
 from hla_jax.tools.bench.gqa import measure_gqa
@@ -63,6 +64,7 @@ def _serving(settings: Settings, folder: Path, say: Say) -> Report:
 _BENCHMARKS = {
     **{name: _Benchmark(partial(_speed, name), speed.show_speed) for name in SHAPES},
     "depth": _Benchmark(measure_depth, speed.show_depth),
+    "dp": _Benchmark(measure_data_parallel, speed.show_data_parallel),
     "towers": _Benchmark(measure_towers, speed.show_towers),
     "startup": _Benchmark(measure_startup, speed.show_startup),
     "kernels": _Benchmark(measure_kernels, kernels.show_kernels),

@@ -100,3 +100,20 @@ def show_constraints(name: str, report: dict[str, Any]) -> None:
     print(f"\n{Table((name, 'Batch', 'A step, ms', 'Added'), rows).as_text()}")
     times = (f"{kind} {1000 * seconds:.1f} ms" for kind, seconds in report["schema_seconds"].items())
     print(f"Preparing a prompt with a schema: {', '.join(times)}.")
+
+
+def show_data_parallel(name: str, report: dict[str, Any]) -> None:
+    rows = [
+        (
+            who,
+            str(batch),
+            f"{row['tokens_per_second']:.1f}",
+            f"{row['speed_up']:.2f}x",
+            f"{row['same_replies']:.0%}",
+        )
+        for batch, contenders in report["batches"].items()
+        for who, row in contenders.items()
+    ]
+    if rows:
+        headers = f"{name}, {report['shape']}", "Batch", "Tokens/s", "Speed-up", "Same replies"
+        print(f"\n{Table(headers, rows).as_text()}")

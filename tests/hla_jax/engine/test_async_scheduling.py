@@ -1,11 +1,14 @@
 """Decode steps that start before the host has read the last one's tokens must change no result."""
 
+import jax
 import pytest
 
 import hla_jax
+from hla_jax.engine import runner
 from hla_jax.engine.compile_count import CompilationCounter
 
 from support.checkpoints import load_small, random_ids
+from support.dispatches import counting_host_work
 
 PROMPTS = [random_ids(seed, length) for seed, length in enumerate([21, 5, 12])]
 SAMPLED = {"max_new_tokens": 30, "temperature": 1.0, "seed": 1, "logprobs": 5, "ignore_eos": True}
@@ -19,14 +22,14 @@ def both(demo_folder):
 @pytest.fixture
 def steps_ahead(both, monkeypatch):
     """The number of sequences in each step that the first model has started ahead."""
-    runner, sizes = both[0].engine._core.runner, []
-    execute = runner.execute
+    first, sizes = both[0].engine._core.runner, []
+    execute = first.execute
 
     def counting(chunks, *arguments, input_ids=None, **options):
         sizes.extend([len(chunks)] * (input_ids is not None))
         return execute(chunks, *arguments, input_ids=input_ids, **options)
 
-    monkeypatch.setattr(runner, "execute", counting)
+    monkeypatch.setattr(first, "execute", counting)
     return sizes
 
 
@@ -37,16 +40,31 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_most_steps_run_ahead_and_give_the_same_replies(both, steps_ahead, count):
+def test_all_decode_steps_run_ahead_and_give_the_same_replies(both, steps_ahead, count):
     assert_same(*(llm.generate(PROMPTS[:count], **SAMPLED) for llm in both))
-    assert len(steps_ahead) > (20 if count == 1 else 5) and set(steps_ahead) == {count}
+    assert len(steps_ahead) >= 27 and set(steps_ahead) == {count}, "across the edges of pages too"
     assert both[0].stats == both[1].stats
 
 
-def test_a_token_computed_past_a_stop_reaches_no_later_request(both, steps_ahead):
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [{"max_sequences": 2}, {"device_tokens": 88}], ids=["a slot", "pages"])
+def test_steps_run_ahead_while_a_request_waits(demo_folder, both, limit):
+    llm = load_small(demo_folder, page_size=8, async_scheduling=True, **limit)
+    engine, prompts = llm.engine, [random_ids(seed, 33) for seed in range(3)]
+    options = SAMPLED | {"max_new_tokens": 10}
+    ids, done, ahead_of_waiting = [engine.submit(prompt, **options) for prompt in prompts], {}, 0
+    while engine.busy:
+        done |= {event.request_id: event.completion for event in engine.step()}
+        ahead_of_waiting += bool(engine._core._loop.in_flight and llm.stats.waiting)
+    assert_same([done[each] for each in ids], [both[1].generate(prompt, **options) for prompt in prompts])
+    assert ahead_of_waiting >= 7 and llm.stats.held_pages == 0
+
+
+@pytest.mark.parametrize("row", [0, 7], ids=["on a new page", "filling a page"])
+def test_a_token_computed_past_a_stop_reaches_no_later_request(both, steps_ahead, row):
     reply = both[1].generate(PROMPTS[0], **SAMPLED).tokens
     both[1].clear_prefixes()
-    last = next(n for n in range(12, 30) if reply[n] not in reply[:n] and 0 < (21 + n) % 8 < 7)
+    last = next(n for n in range(10, 29) if reply[n] not in reply[:n] and (21 + n) % 8 == row)
     results = []
     for llm in both:
         llm.engine.stop_ids = {reply[last]}
@@ -54,7 +72,7 @@ def test_a_token_computed_past_a_stop_reaches_no_later_request(both, steps_ahead
         assert len(llm.engine._core._loop.in_flight) == (llm is both[0])
         results.append([stopped, llm.generate(PROMPTS[0] + reply[:last] + [7] * 9, **SAMPLED)])
     assert_same(*results)
-    assert results[0][0].finish_reason == "stop" and results[0][1].cached_tokens >= 32
+    assert results[0][0].finish_reason == "stop" and results[0][1].cached_tokens == (21 + last) // 8 * 8
 
 
 def test_requests_join_and_leave_while_a_step_is_ahead(both):
@@ -78,7 +96,8 @@ def test_steps_that_run_ahead_are_not_timed_for_the_slices_of_prompts(both, step
     engine, timed = both[0].engine, []
     monkeypatch.setattr(engine._core._loop._pacer, "learn", lambda shares, seconds: timed.append(seconds))
     for prompt in [1, 2], [3, 4]:
-        engine.submit(prompt, max_new_tokens=12, ignore_eos=True)
+        engine.submit(prompt, max_new_tokens=6 * prompt[0], ignore_eos=True)
+    engine.submit([5, 6], max_new_tokens=12, ignore_eos=True)
     while engine.busy:
         engine.step()
     assert steps_ahead and 0 < len(timed) <= both[0].stats.steps - len(steps_ahead)
@@ -102,6 +121,16 @@ def test_warm_up_compiles_the_steps_that_run_ahead(both, steps_ahead):
     for count in (1, 3):
         both[0].generate(PROMPTS[:count], max_new_tokens=6, ignore_eos=True)
     assert set(steps_ahead) == {1, 3} and counter.count == 0
+
+
+def test_one_accelerator_takes_the_programs_of_a_mesh(demo_folder, both, monkeypatch):
+    monkeypatch.setattr(runner, "is_host_bound", lambda model: True)
+    llm = load_small(demo_folder, page_size=8, async_scheduling=True)
+    greedy = {"max_new_tokens": 12, "logprobs": True, "ignore_eos": True}
+    with counting_host_work() as work:
+        found = llm.generate(PROMPTS[1], **greedy)
+    assert_same([found], [both[1].generate(PROMPTS[1], **greedy)])
+    assert work.executions_on(jax.devices()[0]).count("jit(end_step)") == llm.stats.steps == 12
 
 
 def test_it_is_off_for_tiny_models_and_takes_only_a_flag(demo):
