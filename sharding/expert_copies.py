@@ -124,7 +124,8 @@ def copy_experts(stacks: Any, spares: Any, experts: Int[Array, "devices spares"]
 
         def copied(stack: Array, held: Array) -> Array:
             home, own = jnp.divmod(wanted[order[turn]], len(stack))
-            bits = lax.bitcast_convert_type(stack[own], jnp.dtype(f"uint{8 * stack.dtype.itemsize}"))
+            stack, own = lax.optimization_barrier((stack, own))  # or a CPU widens all of a BF16 stack
+            bits = lax.bitcast_convert_type(stack, jnp.dtype(f"uint{8 * stack.dtype.itemsize}"))[own]
             new = lax.bitcast_convert_type(
                 collectives.psum(jnp.where(home == device, bits, 0), axes), held.dtype
             )

@@ -145,3 +145,5 @@ def test_experts_are_copied_bit_for_bit_and_other_places_are_kept():
     ):
         expected = np.concatenate([stack, np.ones_like(stack[:1])])[wanted.ravel()]
         np.testing.assert_array_equal(np.asarray(spares).view(np.uint8), expected.view(np.uint8))
+    large = (jax.ShapeDtypeStruct((count, 1000, 1000), jnp.bfloat16) for count in (800, 16))
+    assert run.lower(*large, wanted).compile().memory_analysis().temp_size_in_bytes < 20e6, "of 200 MB"
