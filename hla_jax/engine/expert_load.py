@@ -1,5 +1,7 @@
 """Measures the load of routed experts, and balances it. The devices keep count, and are seldom asked."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
@@ -22,7 +24,7 @@ class ExpertLoad:
         self._stages, self._interval = model.stage_contexts(split=False), options.rebalance_steps
         self._first_layer, self._spares = model.config.first_layer, spare_places(model, options)
         self._devices = model.mesh.parts("experts") if model.mesh else 1
-        parts = [layer.feed_forward for layer in model.config.layers]
+        parts: list[Any] = [layer.feed_forward for layer in model.config.layers]
         self._picks = [part.active for part in parts]
         self._each = {at: -(-part.experts // self._devices) for at, part in enumerate(parts) if part.active}
         self._is_counted = bool(model.mesh and self._each)

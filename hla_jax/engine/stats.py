@@ -47,7 +47,10 @@ class Stats:
     image_cache_hits: int
     """Images and clips whose features came from the cache."""
     expert_load: tuple[int, ...]
-    """For each device of the mesh, the pairs of a token and a routed expert that it computed."""
+    """For each device of the mesh, the pairs of a token and a routed expert that it computed.
+
+    Across processes, it is brought up to date when the last request finishes, and every `rebalance_steps`.
+    """
     most_steps_in_flight: int
     """The most steps that ran at once, on different pipeline stages."""
     experts_streamed: int
