@@ -39,7 +39,7 @@ class ScaledDtype:
         object.__setattr__(self, "codes", np.dtype(self.codes))
         if self.codes not in CODE_DTYPES.values():
             raise ValueError(f"scaled rows hold FP8 in uint8, or int8, not {self.codes}")
-        if not 0 <= self.split <= self.width or self.padding < 0:
+        if self.width < 1 or not 0 <= self.split <= self.width or self.padding < 0:
             raise ValueError(
                 f"a row of {self.width} cannot be split at {self.split}, padded by {self.padding}"
             )
@@ -59,8 +59,9 @@ class ScaledDtype:
         """Rounds `[..., width]` values, and returns `[..., row_bytes]` bytes."""
         xp, rows = _module_of(rows), rows.astype(np.float32)
         sizes = rows.view(np.int32) & 0x7FFFFFFF  # as integers, a NaN is the largest
-        parts = sizes[..., : self.split], sizes[..., self.split :]
-        largest = xp.stack([part.max(axis=-1, initial=0) for part in parts], axis=-1)
+        # Masked, since XLA for GPUs fails to compile the reduction of a slice of a concatenation.
+        parts = xp.where(self._is_first, sizes, 0), xp.where(self._is_first, 0, sizes)
+        largest = xp.stack([part.max(axis=-1) for part in parts], axis=-1)
         bits = xp.where(largest < _INFINITY, xp.maximum(self._scale_bits(largest), _SMALLEST), _NAN)
         scaled = rows * self._for_each_channel(1 / bits.view(np.float32))
         scaled = xp.where(xp.isnan(scaled), 0, scaled)
@@ -78,15 +79,18 @@ class ScaledDtype:
         return values * self._for_each_channel(bits.view(np.float32))
 
     def _scale_bits(self, largest: Any) -> Any:
-        if (
-            self.is_fp8
-        ):  # the least power of two that brings the largest to 448, which is 1.75 * 2^8, or below
-            return ((_module_of(largest).minimum(largest, _INFINITY) + 0x1FFFFF >> 23) - 8) << 23
-        exact = _module_of(largest).minimum(largest, _INFINITY).view(np.float32) * np.float32(1 / 127)
-        return exact.view(np.int32) + 0xFFFF & -0x10000
+        largest = _module_of(largest).minimum(largest, _INFINITY)
+        if self.is_fp8:  # the least power of two that brings the largest down to 448, which is 1.75 * 2^8
+            return (((largest + 0x1FFFFF) >> 23) - 8) << 23
+        exact = largest.view(np.float32) * np.float32(1 / 127)
+        return (exact.view(np.int32) + 0xFFFF) & -0x10000
+
+    @property
+    def _is_first(self) -> np.ndarray:
+        return np.arange(self.width) < self.split
 
     def _for_each_channel(self, scales: Any) -> Any:
-        return _module_of(scales).where(np.arange(self.width) < self.split, scales[..., :1], scales[..., 1:])
+        return _module_of(scales).where(self._is_first, scales[..., :1], scales[..., 1:])
 
 
 @jax.tree_util.register_dataclass

@@ -17,6 +17,7 @@ def sparsity(
     block_tokens: Annotated[str, typer.Option(help="Sizes of blocks, with commas.")] = "32,64,128",
     top_k_blocks: Annotated[str, typer.Option(help="How many blocks are kept.")] = "4,16",
     cache_bits: Annotated[str, typer.Option(help='KV cache bits: 8, or "" for none.')] = "8",
+    cache_dtype: Annotated[str | None, typer.Option(help="fp8 or int8. By default, the backend's.")] = None,
     cold_ranks: Annotated[str, typer.Option(help='Ranks of cold pages, or "" for none.')] = "16,24",
     haystack: Annotated[Path | None, typer.Option(help="A text file. By default, generated prose.")] = None,
     seed: Annotated[int, typer.Option(help="Seeds the keys.")] = 0,
@@ -41,5 +42,6 @@ def sparsity(
         backend=backend,
         mesh=mesh,
         output=output,
+        cache_dtype=cache_dtype and cache_dtype.strip().lower(),
     )
     show_report(result, as_json)

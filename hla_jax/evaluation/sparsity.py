@@ -43,15 +43,17 @@ def sparsity(
     backend: str = "auto",
     mesh: Any = None,
     output: Output = None,
+    cache_dtype: str | None = None,
 ) -> Evaluation:
     """Loads the model under each setting in turn, and hides `trials` pass keys at depths from 0 to 1.
 
     Block-first selection and block attention are tried with every pair of `block_tokens` and
-    `top_k_blocks`. Each of `cache_bits` and `cold_ranks` is tried with exact selection.
+    `top_k_blocks`. Each of `cache_bits` and `cold_ranks` is tried with exact selection, the first in
+    the form `cache_dtype`.
     A setting's recall is the share of exact selection's picks that it keeps, for the prompt's last 32 tokens.
     """
     require_grid([length], [0], trials, seed, 2**30)
-    settings = dict(_settings(length, block_tokens, top_k_blocks, cache_bits, cold_ranks))
+    settings = dict(_settings(length, cache_dtype, block_tokens, top_k_blocks, cache_bits, cold_ranks))
     llm = load(source, dtype, backend, mesh, settings[EXACT])
     if not llm.model.config.indexers:
         raise ConfigError(f"{source} has no sparse attention, so it has no selection to compare")
@@ -77,13 +79,17 @@ def sparsity(
         return finished(journal, {"exact accuracy": rows[0]["accuracy"], "keys": int(trials)}, rows)
 
 
-def _settings(length: int, *choices: Sequence[int]) -> Iterator[tuple[str, EngineConfig]]:
+def _settings(
+    length: int, cache_dtype: str | None, *choices: Sequence[int]
+) -> Iterator[tuple[str, EngineConfig]]:
     for values in choices:
         if isinstance(values, str) or not hasattr(values, "__len__") or len(values) > 100:
             raise ConfigError(f"each choice of settings must be a list of up to 100, not {brief(values)}")
     block_tokens, top_k_blocks, cache_bits, cold_ranks = choices
     for size in block_tokens:
         require_integer("block_tokens", size, 1, 2**16)
+    if cache_dtype is not None and not len(cache_bits):
+        raise ConfigError("cache_dtype has no effect without cache_bits")
     room = length + 4 * max([_DEFAULT_BLOCK, *block_tokens])
     exact = EngineConfig(max_sequences=1, device_tokens=room, prefix_cache=False)
     yield EXACT, exact
@@ -93,7 +99,8 @@ def _settings(length: int, *choices: Sequence[int]) -> Iterator[tuple[str, Engin
                 blocks = {"top_k_blocks": kept, "block_tokens": size, "block_attention": whole}
                 yield f"{kind}, {kept} of {size}", dataclasses.replace(exact, **blocks)  # type: ignore[arg-type]
     for bits in cache_bits:
-        yield f"{bits}-bit cache", dataclasses.replace(exact, cache_bits=bits)
+        options = dataclasses.replace(exact, cache_bits=bits, cache_dtype=cache_dtype)
+        yield f"{bits}-bit cache" + f", {cache_dtype}" * bool(cache_dtype), options
     for rank in cold_ranks:
         tiers = {"device_tokens": length // 10, "host_tokens": room, "cold_rank": rank}
         yield f"cold pages of rank {rank}", dataclasses.replace(exact, **tiers)  # type: ignore[arg-type]

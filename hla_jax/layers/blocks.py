@@ -11,14 +11,14 @@ import pallas_kernels as pk
 from hla_jax.config import BlockConfig, IndexerConfig
 from hla_jax.layers.batch import ForwardBatch
 from pallas_kernels.arithmetic import ordered_sum, rounded
-from pallas_kernels.pages import in_float32
+from pallas_kernels.pages import Pool, in_float32
 
 _TINY = 1e-30
 
 
 def select(
-    config: IndexerConfig, q: Array, weights: Array, keys: Array, summaries: Array, batch: ForwardBatch
-) -> tuple[Int[Array, "tokens picks"], Array]:
+    config: IndexerConfig, q: Array, weights: Array, keys: Pool, summaries: Pool, batch: ForwardBatch
+) -> tuple[Int[Array, "tokens picks"], Pool]:
     """Returns each token's selection within its best blocks, and the summaries with the new blocks added."""
     assert config.blocks
     summaries = with_new_summaries(config.blocks, summaries, keys, len(q), batch)
@@ -51,8 +51,8 @@ def bounding_queries(
 
 
 def with_new_summaries(
-    config: BlockConfig, summaries: Array, keys: Array, rows: int, batch: ForwardBatch
-) -> Array:
+    config: BlockConfig, summaries: Pool, keys: Pool, rows: int, batch: ForwardBatch
+) -> Pool:
     """Adds the summaries of the blocks that end in this step, which has `rows` tokens on this device."""
     sequences, tokens = batch.all_sequences, rows * batch.token_shards
     by_block, per_page = _by_block(keys, summaries, batch)
@@ -66,7 +66,7 @@ def with_new_summaries(
 
 
 def kept_blocks(
-    config: BlockConfig, q: Array, weights: Array, summaries: Array, batch: ForwardBatch
+    config: BlockConfig, q: Array, weights: Array, summaries: Pool, batch: ForwardBatch
 ) -> Int[Array, "tokens kept+1"]:
     """Lists the best finished blocks in ascending order, and fills the rest with the unfinished one."""
     pooling = pk.Pooling(config.tokens, config.tokens * summaries.shape[1])
@@ -89,7 +89,7 @@ def select_inside(
     blocks: Array,
     q: Array,
     weights: Array,
-    pools: tuple[Array, Array],
+    pools: tuple[Pool, Pool],
     top_k: int,
     group: int,
     batch: ForwardBatch,
@@ -120,7 +120,7 @@ def _seen_inside(config: BlockConfig, tokens: int, batch: ForwardBatch) -> Int[A
     return jnp.minimum(seen // config.tokens, config.kept) * config.tokens + seen % config.tokens
 
 
-def _by_block(keys: Array, summaries: Array, batch: ForwardBatch) -> tuple[Array, int]:
+def _by_block(keys: Pool, summaries: Pool, batch: ForwardBatch) -> tuple[Pool, int]:
     """Views the pool with one block as a page, and says how many blocks an ordinary page has."""
     per_page = summaries.shape[1] * batch.page_shards
     return keys.reshape(len(keys) * per_page, -1, keys.shape[2]), per_page

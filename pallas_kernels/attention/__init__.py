@@ -9,7 +9,8 @@ from pallas_kernels.attention.reference import positions_of
 from pallas_kernels.backends import is_tiled, is_tpu
 from pallas_kernels.dispatch import MIXER_OUTPUT, Backward, Operator
 from pallas_kernels.errors import require_shape
-from pallas_kernels.pages import require_pool
+from pallas_kernels.pages import Pool, require_pool
+from pallas_kernels.scaled_rows import ScaledPool
 from pallas_kernels.sequences import Sequences
 
 
@@ -26,7 +27,7 @@ _MIN_BLOCK = 16  # smaller blocks would leave most of a tile empty
 
 def attention(
     q: Float[Array, "tokens heads key"],
-    pool: Shaped[Array, "pages page_size key_heads width"],
+    pool: Shaped[Array, "pages page_size key_heads width"] | ScaledPool,
     sequences: Sequences,
     *,
     scale: float,
@@ -61,7 +62,7 @@ def attention(
 
 def partial_attention(
     q: Float[Array, "tokens heads key"],
-    pool: Shaped[Array, "pages page_size key_heads width"],
+    pool: Shaped[Array, "pages page_size key_heads width"] | ScaledPool,
     sequences: Sequences,
     *,
     scale: float,
@@ -80,7 +81,7 @@ def partial_attention(
     return _PARTIAL_ATTENTION(backend, q, pool, sequences.checked(len(q)), selected, **options)
 
 
-def require_attention(q: Array, pool: Array, values: tuple[int, int]) -> None:
+def require_attention(q: Array, pool: Pool, values: tuple[int, int]) -> None:
     require_shape("q", q, (None, None, None))
     require_shape("pool", pool, (None, None, None, None))
     require_pool("pool", pool)

@@ -10,7 +10,7 @@ from pallas_kernels.dispatch import SELECTION, Operator
 from pallas_kernels.errors import require_shape
 from pallas_kernels.matmul import matmul
 from pallas_kernels.matmul.formats import Weight, require_weight
-from pallas_kernels.pages import Pooling, checked_pooling, require_pool
+from pallas_kernels.pages import Pool, Pooling, checked_pooling, require_pool
 from pallas_kernels.scaled_rows import ScaledPool
 from pallas_kernels.sequences import Sequences
 
@@ -22,7 +22,7 @@ _PROJECTED = Operator(__name__, "project_and_select")
 def select(
     q: Float[Array, "tokens heads width"],
     weights: Float[Array, "tokens heads"],
-    keys: Shaped[Array, "pages page_size width"],
+    keys: Shaped[Array, "pages page_size width"] | ScaledPool,
     sequences: Sequences,
     *,
     top_k: int,
@@ -48,7 +48,7 @@ def select(
 def scored_select(
     q: Float[Array, "tokens heads width"],
     weights: Float[Array, "tokens heads"],
-    keys: Shaped[Array, "pages page_size width"],
+    keys: Shaped[Array, "pages page_size width"] | ScaledPool,
     sequences: Sequences,
     *,
     top_k: int,
@@ -70,7 +70,7 @@ def project_and_select(
     x: Float[Array, "tokens inputs"],
     projection: Weight,
     weights: Float[Array, "tokens heads"],
-    keys: Shaped[Array, "pages page_size width"],
+    keys: Shaped[Array, "pages page_size width"] | ScaledPool,
     sequences: Sequences,
     *,
     top_k: int,
@@ -96,7 +96,7 @@ def project_and_select(
     return select(q, weights, keys, sequences, top_k=top_k, pooling=pooling, backend=backend), q
 
 
-def require_selection(q_shape: tuple[int, ...], weights: Array, keys: Array, top_k: int) -> None:
+def require_selection(q_shape: tuple[int, ...], weights: Array, keys: Pool, top_k: int) -> None:
     require_shape("weights", weights, q_shape[:2])
     require_shape("keys", keys, (None, None, q_shape[2]))
     require_pool("keys", keys)

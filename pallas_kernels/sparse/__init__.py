@@ -7,6 +7,7 @@ from pallas_kernels.attention import attention, require_attention
 from pallas_kernels.backends import is_tiled
 from pallas_kernels.dispatch import MIXER_OUTPUT, Backward, Operator
 from pallas_kernels.errors import require_shape
+from pallas_kernels.scaled_rows import ScaledPool
 from pallas_kernels.select import require_selection, select
 from pallas_kernels.sequences import Sequences
 
@@ -16,9 +17,9 @@ _FUSED = Operator(__name__, "select_and_attend", Backward(MIXER_OUTPUT, reads_ou
 def select_and_attend(
     index_q: Float[Array, "tokens index_heads index_width"],
     weights: Float[Array, "tokens index_heads"],
-    keys: Shaped[Array, "pages page_size index_width"],
+    keys: Shaped[Array, "pages page_size index_width"] | ScaledPool,
     q: Float[Array, "tokens heads key"],
-    pool: Shaped[Array, "pages page_size key_heads width"],
+    pool: Shaped[Array, "pages page_size key_heads width"] | ScaledPool,
     sequences: Sequences,
     *,
     top_k: int,

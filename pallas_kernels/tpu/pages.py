@@ -48,7 +48,7 @@ def readable_pages(
         and not pooling.page_size % pooling.tokens
     ):
         parts, pages = page_size // piece, jnp.clip(sequences.page_table, 0, len(pool) - 1)
-        rows = lax.bitcast_convert_type(pool, dtype).reshape(1, -1, piece, width)
+        rows = lax.bitcast_convert_type(array_of(pool), dtype).reshape(1, -1, piece, width)
         return Pages(rows, (pages[..., None] * parts + jnp.arange(parts)).reshape(count, -1))
     most = rounded_up(max_rows(pool, sequences), max_piece)
     if count * most > 2 * tokens and count * most * key_heads * rounded_up(width, LANES) > _MAX_REPACKED:

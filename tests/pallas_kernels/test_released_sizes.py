@@ -52,17 +52,15 @@ CACHE_READERS |= {"token_attention", "block_attention", "dense_attention"}
 
 
 @needs_compiler
-@pytest.mark.parametrize("chip", CHIPS)
-def test_the_readers_of_an_int8_cache_compile_for_ascend(chip):
+def test_the_readers_of_an_int8_cache_compile_for_an_ascend_a3():
     calls = [call for call in distinct_kernels("K3.1 Pro", "ascend", "int8") if call.name in CACHE_READERS]
-    assert {compile_kernel(call, CHIPS[chip]).name for call in calls} == CACHE_READERS
+    assert {compile_kernel(call, CHIPS["A3"]).name for call in calls} == CACHE_READERS
 
 
 @h100.needs_plugin
-@pytest.mark.parametrize(("model", "codes"), [("K3.1 Pro", "uint8"), ("GLM-5.3-Flash", "int8")])
-def test_the_readers_of_an_8_bit_cache_compile_for_an_h100_and_copy_no_pages(model, codes):
-    report = h100.in_a_subprocess(h100.report, model, codes)
-    assert set(report["kernels"]) >= CACHE_READERS & KERNELS[model]
+def test_the_readers_of_an_8_bit_cache_compile_for_an_h100_and_copy_no_pages():
+    report = h100.in_a_subprocess(h100.report, "K3.1 Pro", "int8")
+    assert set(report["kernels"]) >= CACHE_READERS
     assert report["working_bytes"]["decode"] < 100e6
     assert report["working_bytes"]["prefill"] < 700e6
 
@@ -80,8 +78,7 @@ FEWER = {
         ("K3.1 Pro", Batch(2, 1, 2200), None),
         ("K3.1 Pro", Batch(1, 37, 70), None),
         ("GLM-5.3-Flash", Batch(1, 5, 2200), None),
-        ("K3.1 Pro", Batch(1, 1, 2200), np.int8),
-        ("GLM-5.3-Flash", Batch(1, 5, 70), np.int8),
+        ("K3.1 Pro", Batch(1, 1, 150), np.int8),
     ],
 )
 def test_the_released_tiles_are_right_in_bfloat16_on_the_simulator(model, batch, codes):

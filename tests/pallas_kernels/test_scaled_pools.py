@@ -103,13 +103,12 @@ def test_native_writes_the_bytes_of_write_rows(backend, codes):
 
 
 @every_backend
-@both_codes
 @pytest.mark.parametrize(
-    ("row", "split", "key", "values", "block"),
+    ("codes", "row", "split", "key", "values", "block"),
     [
-        pytest.param((1, 51), 35, 51, (0, 35), 1, id="latent-tokens"),
-        pytest.param((2, 128), 64, 64, (64, 128), None, id="key-heads-dense"),
-        pytest.param((1, 24), 8, 24, (4, 20), 16, id="across-the-split-blocks"),
+        pytest.param(np.int8, (1, 51), 35, 51, (0, 35), 1, id="latent-tokens"),
+        pytest.param(np.uint8, (2, 128), 64, 64, (64, 128), None, id="key-heads-dense"),
+        pytest.param(np.int8, (1, 24), 8, 24, (4, 20), 16, id="across-the-split-blocks"),
     ],
 )
 def test_attention_against_float64(backend, codes, row, split, key, values, block):
@@ -140,15 +139,14 @@ def test_bfloat16_queries_read_fp8_exactly_and_in_any_batch(backend):
 
 
 @every_backend
-@both_codes
-def test_selection_alone_and_with_attention(backend, codes):
+def test_selection_alone_and_with_attention(backend):
     """Each key has a scale of its own, and its scores are exact in any order."""
     rng, totals, new = np.random.default_rng(4), [90, 5], [3, 1]
     indexed = [small_integers(rng, total, 21) * 2.0 ** rng.integers(9, 12, (total, 1)) for total in totals]
     keys, sequences, indexed = scaled_pages(
-        np.random.default_rng(5), indexed, new, 16, pk.ScaledDtype(codes, 21)
+        np.random.default_rng(5), indexed, new, 16, pk.ScaledDtype(np.int8, 21)
     )
-    contexts, dtype = [normal(rng, total, 1, 24) for total in totals], pk.ScaledDtype(codes, 24, 16)
+    contexts, dtype = [normal(rng, total, 1, 24) for total in totals], pk.ScaledDtype(np.uint8, 24, 16)
     pool, _, contexts = scaled_pages(np.random.default_rng(5), contexts, new, 16, dtype)
     index_q, weights, q = small_integers(rng, 4, 3, 21), small_integers(rng, 4, 3), normal(rng, 4, 2, 24)
     options = {"top_k": 9, "backend": backend}

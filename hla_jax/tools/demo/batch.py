@@ -29,7 +29,7 @@ class _EinsumBatch(ForwardBatch):
 
 
 class TowerBatch(_EinsumBatch):
-    def attention(self, q: Array, pool: Array, block: int = 1, **options: Any) -> Array:
+    def attention(self, q: Array, pool: Any, block: int = 1, **options: Any) -> Array:
         keys, values = jnp.split(pool[0], 2, axis=-1)
         real = jnp.arange(len(q)) < self.sequences.boundaries[-1]
         scores = jnp.where(real, jnp.einsum("qhk,shk->hqs", q, keys) * options["scale"], _MASKED)
@@ -55,18 +55,18 @@ class TextBatch(_EinsumBatch):
     def gated_kda(self, inputs: Any, weights: Any, state: Any, **options: Any) -> tuple[Array, pk.KdaState]:
         return gates.with_gates(_chunked_kda, inputs, weights, state, _StatelessSequence(), **options)
 
-    def write_rows(self, pool: Array, rows: Array, pooling: pk.Pooling | None = None) -> Array:
+    def write_rows(self, pool: Any, rows: Array, pooling: pk.Pooling | None = None) -> Array:
         return rows[None]
 
     def project_and_select(
-        self, x: Array, projection: Weight, weights: Array, keys: Array, top_k: int, pooling: pk.Pooling
+        self, x: Array, projection: Weight, weights: Array, keys: Any, top_k: int, pooling: pk.Pooling
     ) -> tuple[Array, Array]:
         """The queries keep their gradient, for the indexer's loss."""
         q = self.linear(x, projection).reshape(*weights.shape, -1)
         best = lax.top_k(lax.stop_gradient(self.index_scores(q, weights, keys[0])), min(top_k, len(x)))[1]
         return self._scatter_rows(best, len(x)), q
 
-    def attention(self, q: Array, pool: Array, block: int = 1, **options: Any) -> Array:
+    def attention(self, q: Array, pool: Any, block: int = 1, **options: Any) -> Array:
         scores = self.attention_scores(q, pool[0], options["scale"])
         if self.sparse:
             answers = jnp.arange(len(self.rows))[:, None]
@@ -97,10 +97,10 @@ class _StatelessSequence:
 
     boundaries = property(lambda self: jnp.array([0, 2**30]))
 
-    def load(self, pool: Array) -> Array:
+    def load(self, pool: Any) -> Array:
         return pool
 
-    def save(self, pool: Array, states: Array) -> Array:
+    def save(self, pool: Any, states: Array) -> Array:
         return pool
 
     def windows(self, x: Array, history: Array) -> tuple[list[Array], Array]:

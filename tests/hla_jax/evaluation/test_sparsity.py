@@ -46,6 +46,7 @@ def test_recall_is_that_of_whole_traces_and_a_second_run_resumes(hla, tmp_path):
         ("demo", {"top_k_blocks": 4}, "must be a list"),
         ("demo", {"block_tokens": ["a"]}, "block_tokens must be"),
         ("demo", {"cache_bits": [4]}, "must be 8 or None"),
+        ("demo", {"cache_dtype": "int4"}, "cache_dtype must be"),
     ],
 )
 def test_bad_settings_are_named(source, options, phrase):
