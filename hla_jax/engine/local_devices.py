@@ -33,13 +33,17 @@ class LocalDevices:
         shards = [shard.data for shard in array.addressable_shards]
         return _joined(shards[0], shards, NamedSharding(self._mesh, _EACH))
 
-    def on_stage(self, array: Array | None, like: Any) -> Array:
-        """Reverses `view`, as `PER_DEVICE` with shards `like` this. A process without devices gives None."""
+    def on_stage(self, array: Array) -> Array:
+        """Reverses `view`, for an array that is laid out as `PER_DEVICE`."""
         if not self.stage.devices:
-            assert array is not None
             return array
-        shards = [] if array is None else [shard.data for shard in array.addressable_shards]
-        return _joined(like, shards, NamedSharding(self.stage.devices, PER_DEVICE))
+        shards = [shard.data for shard in array.addressable_shards]
+        return _joined(shards[0], shards, NamedSharding(self.stage.devices, PER_DEVICE))
+
+    def elsewhere(self, shard: Any) -> Array:
+        """Stands for `on_stage` in a process that has none of the stage's devices, given a shard's shape."""
+        assert self.stage.devices
+        return _joined(shard, [], NamedSharding(self.stage.devices, PER_DEVICE))
 
     def fetch(self, array: Array, number: int) -> np.ndarray:
         """Copies the shard of one of the devices to the host."""

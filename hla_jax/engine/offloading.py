@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 import pallas_kernels as pk
@@ -66,7 +65,7 @@ class Offloader:
     def dispatcher(self, sequences: pk.Sequences, rows: int) -> Dispatch:
         """Returns what runs the layers of a step. Its `sequences` and `rows` are those of all ranks."""
         count = len(sequences.boundaries) - len(sequences.past)  # each rank has a further boundary
-        ranks = zip(*(np.split(field, count) for field in sequences), strict=True)
+        ranks = zip(*(field.reshape(count, -1, *field.shape[1:]) for field in sequences), strict=True)
         return functools.partial(self.dispatch, [HostBatchMetadata(pk.Sequences._make(x)) for x in ranks])
 
     def dispatch(

@@ -66,8 +66,9 @@ class HostBatchMetadata:
     def new_rows(self, share: Share) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
         """Returns which of the step's tokens the share stores, and in which of its rows."""
         if share not in self._new:
-            own = self.position[tokens := np.flatnonzero(self.position % share.stripes == share.stripe)]
-            self._new[share] = tokens, self.cache_rows(share, self.sequence[tokens], own[:, None], own)[:, 0]
+            (tokens,) = (self.position % share.stripes == share.stripe).nonzero()
+            page, offset = share.place(self.position[tokens])
+            self._new[share] = tokens, self._table[self.sequence[tokens], page] * share.page_rows + offset
         return self._new[share]
 
 
@@ -93,18 +94,18 @@ class Pager:
 
         On a mesh, each device gives all the tokens of its rank, and the heads that read its rows.
         """
-        like = request.results(*q.sharding.shard_shape(q.shape)[:2])
         if not pool.shares:
-            return Partial._make(pool.local.on_stage(None, shape) for shape in like)
+            shapes = request.results(*q.sharding.shard_shape(q.shape)[:2])
+            return Partial._make(map(pool.local.elsewhere, shapes))
         if selection is not None and self._prefetches:
             self._prefetch(layer, pool, steps, selection)
         for share, tiered in pool.shares.items():
-            tokens, rows = steps[share.rank].new_rows(share)
-            by_head = [pool.local.fetch(new_rows, device)[tokens] for device in share.devices]
-            tiered.write(rows, np.concatenate(by_head, axis=1), hot=True)
+            tokens, places = steps[share.rank].new_rows(share)
+            by_head = [pool.local.fetch(new_rows, devices[0])[tokens] for devices in share.holders]
+            tiered.write(places, np.hstack(by_head) if by_head[1:] else by_head[0], hot=True)
 
-        local, rows, result = pool.local, like.out.shape[0], None
-        q, sequences = local.view(q), self._as_one_sequence(pool, rows)
+        local, q, result = pool.local, pool.local.view(q), None
+        sequences = self._as_one_sequence(pool, rows := q.shape[0] // local.count)
         one_pass = local.jit(_one_pass, local.stage.backend, local.stage.dtype, pool.dtype, request)
         for picks in self._passes(layer, pool, steps, selection, rows):
             with self._counts.timing(self._counts.device):
@@ -113,7 +114,7 @@ class Pager:
         if not any(len(step.position) for step in steps):  # a warm-up, which must also compile a later pass
             one_pass(q, pool.buffer, selected, sequences, result)
         assert result
-        return Partial._make(map(local.on_stage, result, like))
+        return Partial._make(map(local.on_stage, result))
 
     def _passes(
         self, layer: int, pool: TieredPool, steps: list[HostBatchMetadata], selection: Array | None, rows: int

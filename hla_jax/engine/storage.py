@@ -156,7 +156,7 @@ class Storage:
 
     def _take(self, rank: int, numbers: list[list[int]], at: int, layers: Iterable[int]) -> Snapshot:
         """Gathers one slot or page from each layer's arrays with these `numbers`, in a program a stage."""
-        taken = {}
+        taken: Snapshot = {}
         for stage, own in self._by_stage(layer for layer in layers if numbers[layer]):
             arrays, structure = jax.tree.flatten({layer: self.arrays(layer, numbers[layer]) for layer in own})
             taken |= jax.tree.unflatten(structure, moves.take(stage, rank, arrays, np.array([at])))
@@ -175,7 +175,7 @@ class Storage:
     def _by_stage(self, layers: Iterable[int]) -> Iterator[tuple[StageContext, list[int]]]:
         return ((stage, list(own)) for stage, own in itertools.groupby(layers, self.stages.__getitem__))
 
-    def _replace(self, layer: int, numbers: list[int], arrays: Sequence[Array]) -> None:
+    def _replace(self, layer: int, numbers: list[int], arrays: Sequence[Any]) -> None:
         leaves, structure = jax.tree.flatten(self.caches[layer])
         for nth, array in zip(numbers, arrays, strict=True):
             leaves[nth] = array

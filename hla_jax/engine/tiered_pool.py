@@ -76,9 +76,10 @@ class TieredPool:
             index, values = self._no_rows(next(n for n in _UPLOAD_ROWS if n >= min(most, longest - start)))
             for share, both in pending.items():
                 (places, rows), heads = (each[start : start + most] for each in both), values.shape[2]
-                for nth, device in enumerate(share.devices):
-                    index[device, : len(places)] = places
-                    values[device, : len(places)] = rows[:, nth * heads : (nth + 1) * heads]
+                for nth, devices in enumerate(share.holders):
+                    for device in devices:
+                        index[device, : len(places)] = places
+                        values[device, : len(places)] = rows[:, nth * heads : (nth + 1) * heads]
             self._upload(index, values)
 
     def warm_up(self) -> None:

@@ -10,7 +10,7 @@ from hla_jax.errors import HlaError
 
 @dataclass
 class TierStats:
-    """One tier's counters, summed over layers. A row is one token's entry in one layer."""
+    """One tier's counters, summed over layers and this process's devices. A row is a token in one layer."""
 
     hits: int = 0
     """Rows that were asked of the tier and found there. A step asks for each once."""

@@ -1,5 +1,6 @@
 """Which rows of a sharded KV pool lie on the devices of one process."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,8 +22,12 @@ class Share(NamedTuple):
     stripes: int
     page_rows: int
     heads: tuple[int, ...]
-    devices: tuple[int, ...]
-    """Numbers among the process's devices. Each has the next run of `heads`."""
+    holders: tuple[tuple[int, ...], ...]
+    """For each of the equal runs of `heads`, the devices that have it, by their number in the process."""
+
+    @property
+    def devices(self) -> list[int]:
+        return [device for devices in self.holders for device in devices]
 
     def place(self, positions: Int[np.ndarray, "*shape"]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the index into the page table, and the row in that page, of the share's positions."""
@@ -51,13 +56,14 @@ class Share(NamedTuple):
 def shares_of(pool: Any, devices: Sequence[Any] | None) -> list[Share]:
     """Returns what these devices hold of a pool of `[pages, page_size, key_heads, width]`, or all of it."""
     if devices is None:
-        return [Share(0, 0, 1, pool.shape[1], tuple(range(pool.shape[2])), (0,))]
+        return [Share(0, 0, 1, pool.shape[1], tuple(range(pool.shape[2])), ((0,),))]
     pages, rows, heads, _ = pool.sharding.shard_shape(pool.shape)
-    slices, holders = pool.sharding.devices_indices_map(pool.shape), defaultdict(dict)
+    slices, stripes = pool.sharding.devices_indices_map(pool.shape), pool.shape[1] // rows
+    holders: dict[tuple[int, int], dict[range, tuple[int, ...]]] = defaultdict(lambda: defaultdict(tuple))
     for number, device in enumerate(devices):
-        first_page, first_row, first_head, _ = (part.start or 0 for part in slices[device])
-        holders[first_page // pages, first_row // rows][number] = range(first_head, first_head + heads)
+        page, row, head, _ = (part.start or 0 for part in slices[device])
+        holders[page // pages, row // rows][range(head, head + heads)] += (number,)
     return [
-        Share(*place, pool.shape[1] // rows, rows, sum(map(tuple, held.values()), ()), tuple(held))
-        for place, held in holders.items()
+        Share(rank, stripe, stripes, rows, tuple(itertools.chain(*by_heads)), tuple(by_heads.values()))
+        for (rank, stripe), by_heads in holders.items()
     ]

@@ -1,8 +1,10 @@
 """Prefixes, sessions, tiers and blocks on a mesh, against reference outputs and one device."""
 
+import numpy as np
 import pytest
 
 from hla_jax.checkpoint.synthetic import write_random
+from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.families.presets import tiny_config
 
 from support.caching import REPLY, assert_as_cold
@@ -62,3 +64,27 @@ def test_sessions_move_to_a_mesh_and_back(two_layers, tmp_path, case, mesh, shar
     assert [reply.cached_tokens for reply in replies] == [109, 109, *[109 // page * page] * 2]
     assert_as_cold(replies, [IDS] * 4, alone)
     assert (spread.stats.tiers["device"].misses > 0) == bool(own)
+
+
+@pytest.mark.slow
+def test_low_rank_pages_counters_and_warm_up_on_ranks(demo_folder):
+    """With attention as the first layer, a page's rank is the number of its distinct tokens."""
+    sizes = {"layers": "3:4", "page_size": 4, "step_tokens": 16, "max_sequences": 2}
+    alone = load_small(demo_folder, **sizes, **TIERS)
+    tiers = {"device_tokens": 16, "host_tokens": 368, "cold_rank": 2}
+    spread = load_small(demo_folder, mesh="dp=2,tp=2", **sizes, **tiers)
+    spread.engine._core.warm_up(max_patches=1)
+    counter = CompilationCounter()
+    prompts = [[kind + 2 * seed for kind in random_ids(seed, 150, 2)] for seed in range(2)]
+    ours = spread.logits(prompts)
+    asked = spread.stats.tiers["device"]
+    with spread.session().append(IDS[:38]) as session:
+        for each in session.fork(), session:
+            each.generate(**REPLY)
+    lossy = spread.logits(IDS)
+    assert counter.count == 0 < spread.stats.copied_pages
+
+    within(ours, list(map(alone.logits, prompts)))
+    expected = alone.stats.tiers["device"]
+    assert asked.hits + asked.misses == expected.hits + expected.misses and asked.misses > 0
+    assert np.abs(lossy - alone.logits(IDS)).max() > 0.01

@@ -1,7 +1,5 @@
 """Two processes with devices of their own, joined on loopback."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,7 @@ from hla_jax.training.lora import add_lora
 from support.checkpoints import golden, load_small, within
 from support.equations import Equations
 from support.family_cases import committed
-from support.process import HEARTBEAT_SECONDS, two_processes
+from support.process import HEARTBEAT_SECONDS, report_of, two_processes
 from support.stored_schemes import write_pair
 from support.weights import same_weights, weights_of
 
@@ -49,15 +47,6 @@ report()
 while True:
     llm.generate(ids[:1], ignore_eos=True)
 """
-
-
-def report_of(process):
-    lines = []
-    for line in process.stdout:
-        if line.startswith("REPORT"):
-            return json.loads(line.removeprefix("REPORT"))
-        lines.append(line)
-    pytest.fail("".join(lines))
 
 
 @pytest.mark.slow
@@ -184,5 +173,7 @@ def test_each_keeps_half_of_the_tiers_under_images_prefixes_and_sessions(
     tmp_path, family, mesh, ranks, devices
 ):
     program = LONG_CONTEXT.format(family=family, mesh=mesh, ranks=ranks, folder=str(tmp_path))
-    with two_processes(program + ONE_DISK_FAILS * (family == "llama") + "report()", devices=devices) as processes:
+    with two_processes(
+        program + ONE_DISK_FAILS * (family == "llama") + "report()", devices=devices
+    ) as processes:
         assert list(map(report_of, processes)) == [{}, {}]
