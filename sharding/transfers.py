@@ -55,7 +55,7 @@ def send_to_mesh(arrays: list[Array], source: Mesh, target: Mesh) -> list[Array]
 def gather_to_hosts(mesh: DeviceMesh, array: Array) -> Array:
     """Gathers a stage's array onto one device of every process."""
     own = _gathered_within(mesh, array)
-    if len(_processes_of(mesh.whole)) == jax.process_count():
+    if len(processes_of(mesh.whole)) == jax.process_count():
         return own
     values = shared_with_all(mesh, own)
     return own if mesh.whole.local_devices else jax.device_put(values)
@@ -75,7 +75,7 @@ def start_fetch(mesh: DeviceMesh, array: Array) -> Callable[[], np.ndarray]:
 
 def shared_with_all(mesh: DeviceMesh, array: Any) -> np.ndarray:
     """Copies what each process of the mesh has to the host, also in the others, which give only its shape."""
-    members = _processes_of(mesh.whole)
+    members = processes_of(mesh.whole)
     others = [each for each in range(jax.process_count()) if each not in members]
     if jax.process_index() in others:
         data = host_channel.broadcast(b"", members[0], others)
@@ -110,7 +110,7 @@ def _gathered_within(mesh: DeviceMesh, array: Array) -> Array:
         return array
     stage = array.sharding.mesh  # type: ignore[attr-defined]
     array = array if array.is_fully_replicated else _gather(stage)(array)
-    if _processes_of(stage) != _processes_of(mesh.whole):
+    if processes_of(stage) != processes_of(mesh.whole):
         whole = PartitionSpec()
         copies = [array if to == stage else send_to_stage(array, whole, stage, to) for to in mesh.stages]
         array = next(copy for copy in copies if copy.addressable_shards)
@@ -118,7 +118,8 @@ def _gathered_within(mesh: DeviceMesh, array: Array) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _processes_of(mesh: Mesh) -> list[int]:
+def processes_of(mesh: Mesh) -> list[int]:
+    """Returns the processes that have a device of the mesh."""
     return sorted({device.process_index for device in mesh.devices.flat})
 
 

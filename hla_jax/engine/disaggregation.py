@@ -255,6 +255,7 @@ class DisaggregatedCore:
             cache = cache if holder else None
             for request in group:
                 request.start_cache = cache
+                self._starting.pop(request, None)
             if self._stays_on_decode(first, cache if holder is self.decode else None):
                 to_decode += group
                 for request in group if holder is self.prefill else ():

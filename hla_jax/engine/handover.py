@@ -68,7 +68,7 @@ class Endpoint:
         mesh, self.core, self.storage, self._rank = core.runner.model.mesh, core, core.runner.storage, rank
         assert mesh
         self.devices = [mesh.ranks[stage.index][rank] for stage in self.storage.stages]
-        self.spans_processes = any(stage.is_multi_process for stage in mesh.stages)
+        self.spans_processes = any(len(transfers.processes_of(each)) > 1 for each in self.devices)
 
     def read(self, piece: Piece, cache: SessionCache) -> list[Array]:
         """Returns what the devices hold of a piece, in the neutral order, and whole on each of them."""
