@@ -15,7 +15,9 @@ class Clock:
     """Counts seconds from the engine's start. Where processes differ, the least value holds."""
 
     def __init__(self, on_mesh: bool) -> None:
-        self._is_shared, self._start = on_mesh and jax.process_count() > 1, time.monotonic()
+        self._is_shared = on_mesh and jax.process_count() > 1
+        self.agreed(0)  # waits for the other processes, so that all start counting together
+        self._start = time.monotonic()
         self._stamped: float | None = None
 
     def now(self) -> float:

@@ -34,7 +34,7 @@ _DECODE_DISPATCHES = 8  # for each stage, on an accelerator or a mesh
 _first_ids = jax.jit(lambda ids, count: ids[:count], static_argnums=1)
 
 
-class StepShape(NamedTuple):
+class PaddedShape(NamedTuple):
     """What decides the programs of a step. Every rank is padded to it."""
 
     rows: int
@@ -46,7 +46,7 @@ class StepShape(NamedTuple):
 class LayersOutput(NamedTuple):
     """A step after its last layer."""
 
-    shape: StepShape
+    shape: PaddedShape
     stage: StageContext
     carry: Carry
     sequences: pk.Sequences
@@ -111,20 +111,21 @@ class ModelRunner:
         bucket = self._bucket(chunks)
         return [chunk._replace(row=chunk.rank * bucket + chunk.row) for chunk in chunks]
 
-    def shapes(self) -> list[StepShape]:
-        """Lists the shapes that a step can have."""
-        shapes = [StepShape(rows, min(rows, self._size.slots)) for rows in self.buckets]
+    def shapes(self) -> list[PaddedShape]:
+        """Lists the shapes of step that have programs of their own."""
+        shapes = [PaddedShape(rows, min(rows, self._size.slots)) for rows in self.buckets]
         most = fitting(self.buckets, min(self._size.slots, self.buckets[-1]))
         decode = [shape._replace(is_decode=True) for shape in shapes if shape.rows <= most]
-        lone = [StepShape(self._lone_bucket, 1)] if self._lone_bucket else []
-        return [*decode, *(shape for shape in shapes if shape.rows > 1), *lone]
+        lone = [PaddedShape(self._lone_bucket, 1)] if self._lone_bucket else []
+        others = [shape for shape in shapes if shape.rows > (1 if self.ends else most)]
+        return [*decode, *others, *lone]
 
     def execute(
         self,
         chunks: Sequence[Chunk],
         observer: Observer | None = None,
         input_ids: Int[Array, " rows"] | None = None,
-        shape: StepShape | None = None,
+        shape: PaddedShape | None = None,
     ) -> Iterator[LayersOutput | None]:
         """Dispatches one pipeline stage per iteration. It yields None between stages, and then the output.
 
@@ -181,14 +182,14 @@ class ModelRunner:
         """Runs `logits` on all the rows of an array on the host."""
         return np.asarray(self.logits(self._stages[False][-1].put(hidden), range(len(hidden))))
 
-    def warm_up_image_rows(self, shape: StepShape) -> None:
+    def warm_up_image_rows(self, shape: PaddedShape) -> None:
         ids, packed = self._pack([], shape)
         self._embed(self._stages_for(shape)[0], ids, packed, self._no_features(len(ids)))
 
-    def _stages_for(self, shape: StepShape) -> list[StageContext]:
+    def _stages_for(self, shape: PaddedShape) -> list[StageContext]:
         return self._stages[shape.rows > self._max_unsplit]
 
-    def _grouping(self, shape: StepShape) -> Grouping:
+    def _grouping(self, shape: PaddedShape) -> Grouping:
         if self.ends and shape.is_decode and not self._offloader:
             return decode_grouping(self.model)
         return Grouping(self._group_for_one_token) if shape.rows == 1 else LAYER_BY_LAYER
@@ -243,14 +244,14 @@ class ModelRunner:
             tokens[chunk.rank] += chunk.stop - chunk.start
         return fitting(self.buckets, max(tokens.values(), default=1))
 
-    def _shape(self, chunks: Sequence[Chunk]) -> StepShape:
+    def _shape(self, chunks: Sequence[Chunk]) -> PaddedShape:
         rows, is_decode = self._bucket(chunks), all(chunk.stop - chunk.start == 1 for chunk in chunks)
         if rows == self._lone_bucket and len({chunk.rank for chunk in chunks}) == len(chunks):
-            return StepShape(rows, 1)
-        return StepShape(rows, min(rows, self._size.slots), is_decode)
+            return PaddedShape(rows, 1)
+        return PaddedShape(rows, min(rows, self._size.slots), is_decode)
 
     def _pack(
-        self, chunks: Sequence[Chunk], shape: StepShape, with_ids: bool = True
+        self, chunks: Sequence[Chunk], shape: PaddedShape, with_ids: bool = True
     ) -> tuple[Any, pk.Sequences]:
         """Returns the ids and the sequences of each rank, one rank after another."""
         ranks, bucket, count = self._ranks, shape.rows, shape.sequences

@@ -5,7 +5,7 @@ from typing import Any
 from hla_jax.engine import sampling
 from hla_jax.engine.buckets import HEAD_ROWS, fitting
 from hla_jax.engine.clock import Clock
-from hla_jax.engine.runner import LayersOutput, ModelRunner, StepShape
+from hla_jax.engine.runner import LayersOutput, ModelRunner, PaddedShape
 from hla_jax.engine.sampling import SamplingMetadata
 from hla_jax.engine.step_sampling import InOneProgram, Wanted
 
@@ -23,7 +23,7 @@ def warm_up(runner: ModelRunner, clock: Clock) -> None:
     runner.storage.warm_up(slot=0, page=0)
 
 
-def _empty_step(runner: ModelRunner, shape: StepShape, input_ids: Any = None) -> LayersOutput:
+def _empty_step(runner: ModelRunner, shape: PaddedShape, input_ids: Any = None) -> LayersOutput:
     return next(filter(None, runner.execute([], input_ids=input_ids, shape=shape)))
 
 
