@@ -11,7 +11,7 @@ class HandOver:
 
     cache_bytes: int
     state_bytes: int
-    seconds: float  # a roofline estimate: the chips of one rank send, and those of one rank receive
+    seconds: float  # a roofline estimate
 
     @property
     def total_bytes(self) -> int:
@@ -22,4 +22,5 @@ def hand_over(search: Search, decode: MeshPlan, prefill: MeshPlan) -> HandOver:
     chip, (cache, state) = search.chip, search.inventory.sequence_bytes(search.work.context)
     rate = chip.rate_among(decode.chips + prefill.chips)
     chips = min(mesh.chips / mesh.degrees.dp for mesh in (decode, prefill))
-    return HandOver(cache, state, (cache + state) / (chips * rate))
+    # Each chip sends a share. The receiving rank then gathers every piece whole on each of its devices.
+    return HandOver(cache, state, (cache + state) * max(1 / (chips * rate), chip.devices / chip.link))

@@ -85,7 +85,7 @@ def plan(
         quantization=declaration.preset,
         engine_settings=settings | {"device_tokens": search.device_tokens(meshes[0].degrees)},
         prefill=prefill,
-        hand_over=prefill and hand_over(search, meshes[0], prefill),
+        hand_over=hand_over(search, meshes[0], prefill) if prefill else None,
     )
 
 

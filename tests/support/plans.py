@@ -24,9 +24,13 @@ class Published(NamedTuple):
     source: str
 
     @functools.cache  # noqa: B019 (these live as long as the module)
-    def estimate(self):
+    def best(self):
         best = hla_jax.plan(released(NAMES[self.model]), self.chips, self.context, self.batch).meshes[0]
         assert best.fits
+        return best
+
+    def estimate(self):
+        best = self.best()
         return best.first_token_seconds if self.what == "First token" else best.token_seconds
 
 
@@ -48,7 +52,7 @@ def published_table():
     for case in PUBLISHED:
         unit, factor = ("s", 1) if case.what == "First token" else ("ms", 1000)
         ours, theirs = (f"{factor * seconds:.1f} {unit}" for seconds in (case.estimate(), case.seconds))
-        where = f"{case.model} | `{case.chips}` | {case.context:,} | {case.batch}"
+        where = f"{case.model} | `{case.chips}` | {case.context:,} | {case.batch} | `{case.best().mesh}`"
         yield f"| {where} | {case.what} | {ours} | {theirs} | {case.source} |"
 
 

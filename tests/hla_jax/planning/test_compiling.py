@@ -49,7 +49,7 @@ def assert_fits_as_planned(made):
     assert_as_planned(compiled.prefill, (made.prefill or made).memory)
     assert_as_planned(compiled.decode, made.memory)
     assert compiled.decode.working_bytes < 100e6, "so no layer's experts or latents are copied"
-    assert largest(compiled.prefill) < 250e6
+    assert largest(compiled.prefill) <= 2048 * 96 * 512 * 4, "the partial results of attention"
 
 
 @pytest.mark.skipif(not CUDA_PLUGIN.exists(), reason="`make slow` installs JAX's CUDA plugin")

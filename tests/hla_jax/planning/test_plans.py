@@ -50,7 +50,7 @@ def test_the_flagship_fits_vllm_ascends_layouts_for_a3s():
     cache, state = 24 * 131072 * (576 + 4 + 128 + 4), 69 * 96 * 4 * (128 * 128 + 3 * 3 * 128)
     assert (made.hand_over.cache_bytes, made.hand_over.state_bytes) == (cache, state)
     assert (32 * made.memory.cache, 32 * made.memory.state) == (48 * cache, 48 * state)
-    assert made.hand_over.seconds == pytest.approx((cache + state) / (8 * 392e9))
+    assert made.hand_over.seconds == pytest.approx((cache + state) / (392e9 / 2)), "by each device's link"
 
 
 def test_a_rank_holds_whole_sequences(demo_folder):
