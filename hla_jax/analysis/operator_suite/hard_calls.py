@@ -11,6 +11,8 @@ import pallas_kernels as pk
 from hla_jax.analysis.operator_suite.inputs import FP8_CODES, INTEGER_FORMATS, PADDING, Inputs, edges, padded
 from hla_jax.analysis.operator_suite.operators import packed_kda, with_options
 from pallas_kernels.attention import partial_attention
+from pallas_kernels.pages import as_stored
+from pallas_kernels.scaled_rows import CODE_DTYPES
 from pallas_kernels.select import scored_select
 
 # Each sequence's total length, and its number of new tokens in the step.
@@ -35,6 +37,7 @@ def hard_calls(draw: Inputs) -> Iterator[HardCall]:
         _norms,
         _formats,
         _int8_inputs,
+        _scaled_rows,
     ):
         yield from group(draw)
 
@@ -151,6 +154,23 @@ def _attention(draw: Inputs) -> Iterator[HardCall]:
 def _on_rows(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Wraps an operator on padded arrays, so that its last argument is the number of rows in use."""
     return lambda *arrays, backend: function(*arrays[:-1], rows=arrays[-1], backend=backend, **options)
+
+
+def _scaled_rows(draw: Inputs) -> Iterator[HardCall]:
+    (totals, new), pooling = _STEPS["decode"], pk.Pooling(1, 16)
+    layout, latent = draw.layout(totals, new, 16), {"scale": 0.4, "values": (0, 35)}
+    q, rows = padded(draw.normal(sum(new), 5, 51)), draw.pool(layout, pooling, draw.normal, 1, 51)
+    fp8, int8 = (as_stored(rows, pk.ScaledDtype(codes, 51, 35)) for codes in CODE_DTYPES.values())
+    yield HardCall("attention: scaled FP8 rows", _attend(**latent), (q, fp8, layout))
+    keys = draw.pool(layout, pooling, draw.integers, 24)
+    keys = as_stored(keys, pk.ScaledDtype(CODE_DTYPES["int8"], 24))
+    index = (
+        padded(draw.integers(sum(new), 3, 24)),
+        padded(draw.integers(sum(new), 3).astype(np.float32)),
+        keys,
+    )
+    fused = with_options(pk.select_and_attend, top_k=40, **latent)
+    yield HardCall("select_and_attend: scaled INT8 rows", fused, (*index, q, int8, layout))
 
 
 def _products(draw: Inputs) -> Iterator[HardCall]:
