@@ -1,7 +1,6 @@
 """The engine loop. Before each step, process 0 broadcasts its commands to any other processes."""
 
 import contextlib
-import functools
 import json
 import queue
 from collections.abc import Mapping, Sequence
@@ -26,9 +25,6 @@ class _Command(NamedTuple):
 class Driver:
     def __init__(self, workers: Mapping[str, EngineWorker]) -> None:
         self._workers = workers
-        # A collective would wait for the prefill mesh's step.
-        by_devices = not any(worker.llm.prefill_mesh for worker in workers.values())
-        self._broadcast = functools.partial(broadcast_bytes, by_devices=by_devices)
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
 
     def send(self, configuration: str, method: str, *arguments: Any, **local: Any) -> None:
@@ -50,10 +46,12 @@ class Driver:
                 worker.step()
 
     def _next_commands(self) -> list[_Command]:
+        # A collective notices a lost process at once, but would wait for the steps that are in flight.
+        is_idle = not any(worker.has_work for worker in self._workers.values())
         if jax.process_index() > 0:
-            return [_Command(*each) for each in json.loads(self._broadcast(b"") or b"[]")]
+            return [_Command(*each) for each in json.loads(broadcast_bytes(b"", by_devices=is_idle) or b"[]")]
         commands = []
-        if not any(worker.has_work for worker in self._workers.values()):
+        if is_idle:
             with contextlib.suppress(queue.Empty):
                 commands.append(self._commands.get(timeout=_IDLE_SECONDS))
         commands += [self._commands.get() for _ in range(self._commands.qsize())]
@@ -61,5 +59,5 @@ class Driver:
             text = json.dumps(
                 [each[:3] for each in commands], default=lambda spec: spec.model_dump(by_alias=True)
             )
-            self._broadcast(text.encode() if commands else b"")
+            broadcast_bytes(text.encode() if commands else b"", by_devices=is_idle)
         return commands
