@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Array, Int
@@ -37,7 +37,7 @@ Result = tuple[Request, int, SamplerOutput, np.ndarray | None]
 class Sampling(Protocol):
     next_ids: Int[Array, " rows"] | None
     """Each chunk's new token, if they are on the device in the form that the next step takes."""
-    awaited: Array
+    awaited: Any
     """An array that is ready once the step has run."""
 
     def wait(self) -> tuple[Int[np.ndarray, " rows"], Iterator[Result]]:
