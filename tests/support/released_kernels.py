@@ -1,5 +1,6 @@
 """The operators at the sizes of the released models, as shapes alone."""
 
+import dataclasses
 import functools
 
 import jax
@@ -37,7 +38,10 @@ def released_calls(model, phase, backend, dtype=jnp.bfloat16, codes=None):
 
     With `codes`, they are only those that read the KV cache, which has scaled rows of that dtype.
     """
-    release, rest = read_release(MODELS[model], model), (BATCHES[phase], dtype, backend)
+    batch = BATCHES[phase]
+    if codes:  # the index keys of 16 sequences would take 2.1 GiB, which is left to XLA
+        batch = dataclasses.replace(batch, sequences=min(batch.sequences, 8))
+    release, rest = read_release(MODELS[model], model), (batch, dtype, backend)
     mixer = release.config.layers[-1].mixer
     for call in attention_calls(mixer, *rest, np.dtype(codes)) if codes else calls(release, *rest):
         function = functools.partial(call.function, backend=CompileOnlyBackend(backend))
