@@ -71,6 +71,8 @@ def plan(
         release = (declaration := read_declaration(file, quantization)).release()
     context = release.config.max_positions if context is None else context
     require_integer("context", context, 1, release.config.max_positions)
+    if redundant_experts and not any(layer.feed_forward.active for layer in release.config.layers):
+        raise ConfigError("redundant_experts needs routed experts, and this model has none")
     dtype = arithmetic_dtype(dtype, on_cpu=chip.name == "cpu")
     inventory = Inventory(release, chip.backend, dtype, engine)
     work = Workload(int(context), engine.max_sequences, engine.step_tokens)

@@ -151,6 +151,8 @@ def test_a_roofline_by_hand(tmp_path):
     (ranks,) = hla_jax.plan(path, "h100", batch=8, mesh="dp=4", cache_bits=8).meshes
     assert ranks.decode_tokens_per_chip_second == pytest.approx(rate, rel=0.01)
     assert ranks.prefill_tokens_per_chip_second == pytest.approx(2048 / made.first_token_seconds)
+    with pytest.raises(hla_jax.ConfigError, match="needs routed experts"):
+        hla_jax.plan(path, "h100:2", redundant_experts=1)
 
 
 def test_the_command_its_json_and_its_plot(capsys, demo_folder, own_chip, tmp_path):
