@@ -117,10 +117,10 @@ class DisaggregatedCore:
                 self._route(requests)
 
     def step(self) -> None:
-        """Runs a decode step. Before it, if the prefill mesh is idle, that sends pieces or starts a step."""
+        """Gives an idle prefill mesh pieces to send or a step to start, and runs a decode step."""
         with self.lock:
             self._stepping, self._steps = None, self._steps + 1
-            if self.weight_changes != self.decode.weight_changes:
+            if self._has_old_weights:
                 self.notice_new_weights()
             self._expire()
             if self._is_prefilling and (not self.decode.has_unfinished or self._has_prefill_step_ended()):
@@ -173,8 +173,10 @@ class DisaggregatedCore:
 
     def warm_up(self, max_patches: int) -> None:
         self.notice_new_weights()
-        for source, target in itertools.permutations((self.prefill, self.decode)):
-            source.warm_up(max_patches)
+        for core in (cores := (self.prefill, self.decode)):
+            core.warm_up(max_patches)
+        # Last, since a step gives the pools' shardings another spelling, for which JAX compiles again.
+        for source, target in itertools.permutations(cores):
             handover.warm_up(source, target)
 
     def stats(self) -> Stats:
@@ -195,7 +197,7 @@ class DisaggregatedCore:
     def notice_new_weights(self) -> None:
         with self.lock:
             self.decode.notice_new_weights()
-            if self.weight_changes != self.decode.weight_changes:
+            if self._has_old_weights:
                 with self._bookkeeping(), mesh_scope(True):
                     self._drop_transfers()
                     self._weights.update()
@@ -208,6 +210,11 @@ class DisaggregatedCore:
             "a model with a prefill_mesh cannot take a new adapter; add it with mesh alone, save it, "
             "and load that with adapter="
         )
+
+    @property
+    def _has_old_weights(self) -> bool:
+        """Whether the decode core has noticed new weights, which the prefill mesh does not have yet."""
+        return self.weight_changes != self.decode.weight_changes
 
     @contextlib.contextmanager
     def _bookkeeping(self) -> Iterator[None]:
@@ -301,7 +308,7 @@ class DisaggregatedCore:
             else:  # an interrupt came, or new weights
                 prompt.abort()
                 self._route([request for request in prompt.requests if not request.done])
-            prompt.start_cache = prompt.end_cache = None
+            prompt.end_cache = None
             self._prefilled.popleft()
         for transfer in [each for each in self._transfers if not each.unfinished]:
             self._close(transfer)
@@ -323,7 +330,7 @@ class DisaggregatedCore:
     def _hand_over(self) -> bool:
         """Sends a step's share of pieces. Returns whether a hand-over is left halfway."""
         budget = PIECES_PER_STEP
-        while budget > 0 and (transfer := self._next_transfer()):
+        while budget > 0 and not self._has_old_weights and (transfer := self._next_transfer()):
             assert transfer.handover
             try:
                 budget -= transfer.handover.advance(budget)
@@ -356,7 +363,7 @@ class DisaggregatedCore:
         return None
 
     def _is_due(self, transfer: _Transfer) -> bool:
-        """Whether the decode mesh has a slot for it, or else no other that would take the next one."""
+        """Whether the decode mesh has a slot for it, or else it would be the first in line for one."""
         has_slot = len(self._starting) < self.decode.free_slots
         return has_slot or all(each.scheduling.priority < transfer.priority for each in self._starting)
 

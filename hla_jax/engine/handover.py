@@ -38,7 +38,7 @@ class HandoverFailed(Exception):
 
 
 class _Failure(NamedTuple):
-    """No exception, whose cycle with its frames would keep pages until each process's own next collection."""
+    """Not an exception, whose cycle with its frames would free pages at another time in each process."""
 
     cause: str
 

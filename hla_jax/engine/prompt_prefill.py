@@ -1,10 +1,12 @@
 """The request that computes a generation's prompt on the prefill mesh."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from hla_jax.cache.session_cache import SessionCache
 from hla_jax.engine.requests import Prefill, Request
 from hla_jax.engine.sampling import SamplerOutput, SamplingMetadata
 from hla_jax.prompts.inputs import Tokens
@@ -29,6 +31,15 @@ class PromptPrefill(Prefill):
     @done.setter
     def done(self, value: bool) -> None:
         self._has_ended = value
+
+    @property
+    def start_cache(self) -> SessionCache | None:
+        """Held weakly, since a session that has cancelled its call cannot take it back from here."""
+        return self._start_cache() if self._start_cache else None
+
+    @start_cache.setter
+    def start_cache(self, cache: SessionCache | None) -> None:
+        self._start_cache = weakref.ref(cache) if cache else None
 
     def fail(self, error: Exception) -> None:
         if not self.done:
