@@ -26,31 +26,34 @@ class LogitsProcessor:
     def __init__(self, params: SamplingParams, tokens: list[int], prompt_tokens: int) -> None:
         """`tokens` is the request's own list, which grows as it generates."""
         self.allowed: UInt32[np.ndarray, " words"] | None = None
-        self._params, self._tokens, self._prompt_tokens = params, tokens, prompt_tokens
+        self._params, self.tokens, self._prompt_tokens = params, tokens, prompt_tokens
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-        self._penalties = np.array(penalties, np.float32)
+        self.penalties = np.array(penalties, np.float32)
         self._bias: Array | None = None
         self._counted: tuple[int, Array] | None = None  # how many tokens, and their counts
 
     def inputs(self, logits: Float[Array, "rows vocab"]) -> ProcessorInputs:
         vocab = logits.shape[1]
         if self._bias is None:
-            bias = np.zeros(vocab, np.float32)
-            bias[list(self._params.biases)] = np.clip(list(self._params.biases.values()), -_LARGEST, _LARGEST)
-            self._bias = jax.device_put(bias, logits.sharding)
-        if self._counted and self._counted[0] == len(self._tokens) - 1:
-            counts, newest = self._counted[1], self._tokens[-1]
+            self._bias = jax.device_put(self.bias(vocab), logits.sharding)
+        if self._counted and self._counted[0] == len(self.tokens) - 1:
+            counts, newest = self._counted[1], self.tokens[-1]
         else:
-            counts, newest = jax.device_put(self._count_all(vocab), logits.sharding), vocab
+            counts, newest = jax.device_put(self.count_all(vocab), logits.sharding), vocab
         allowed = np.full(vocab // 32 + 1, 2**32 - 1, np.uint32) if self.allowed is None else self.allowed
-        return ProcessorInputs(self._bias, counts, np.int32(newest), self._penalties, allowed)
+        return ProcessorInputs(self._bias, counts, np.int32(newest), self.penalties, allowed)
 
     def keep(self, counts: Int[Array, " vocab"]) -> None:
         """Takes the counts that `process` made of the latest `inputs`."""
-        self._counted = len(self._tokens), counts
+        self._counted = len(self.tokens), counts
 
-    def _count_all(self, vocab: int) -> Int[np.ndarray, " vocab"]:
-        tokens = np.array(self._tokens, np.int32)
+    def bias(self, vocab: int) -> Float[np.ndarray, " vocab"]:
+        bias = np.zeros(vocab, np.float32)
+        bias[list(self._params.biases)] = np.clip(list(self._params.biases.values()), -_LARGEST, _LARGEST)
+        return bias
+
+    def count_all(self, vocab: int) -> Int[np.ndarray, " vocab"]:
+        tokens = np.array(self.tokens, np.int32)
         counts = 2 * np.bincount(tokens[self._prompt_tokens :], minlength=vocab).astype(np.int32)
         counts[tokens[: self._prompt_tokens]] |= 1
         return counts

@@ -16,6 +16,7 @@ from hla_jax.engine.expert_load import ExpertLoad
 from hla_jax.engine.images import ImageEncoder
 from hla_jax.engine.offloading import Offloader
 from hla_jax.engine.options import EngineConfig
+from hla_jax.engine.processor_table import ProcessorTable
 from hla_jax.engine.scheduler import Chunk
 from hla_jax.engine.step_ends import StepEnds
 from hla_jax.engine.storage import Storage
@@ -97,6 +98,7 @@ class ModelRunner:
             self._lone_bucket = self.buckets[-1] if has_scan and self.buckets[-1] >= _LEAST_SCANNED else 0
         self._stages = {split: model.stage_contexts(split) for split in (False, True)}
         self.ends = StepEnds(model, self.executor) if is_host_bound(model) else None
+        self.processors = ProcessorTable(self._stages[False][-1], self._size.slots, model.config.vocab_size)
         can_group = not (self.ends or self._offloader) and is_native(model.backend)
         self._group_for_one_token = layers_per_dispatch(model.layers) if can_group else 1
         weight_bytes = sum(x.nbytes for x in jax.tree.leaves(model) if isinstance(x, jax.Array))

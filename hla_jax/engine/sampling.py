@@ -1,7 +1,7 @@
 """Samples tokens on the device, one row at a time, so that no row depends on its batch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -79,14 +79,15 @@ def sample(logits: Float[Array, "rows vocab"], choices: Sequence[SamplingMetadat
     return Samples(logits, choices).wait()
 
 
+def kinds_of_choice() -> list[SamplingMetadata]:
+    """Returns a choice for each program of the sampler."""
+    processor = LogitsProcessor(SamplingParams(), [], 0)
+    return [SamplingMetadata(), SamplingMetadata(temperature=1.0), SamplingMetadata(processor=processor)]
+
+
 def warm_up(logits: Float[Array, "rows vocab"]) -> None:
     """Compiles every program that `sample` can run on logits of this shape."""
-    processor = LogitsProcessor(SamplingParams(), [], 0)
-    for choice in (
-        SamplingMetadata(),
-        SamplingMetadata(temperature=1.0),
-        SamplingMetadata(processor=processor),
-    ):
+    for choice in kinds_of_choice():
         sample(logits, [choice])
 
 
@@ -99,14 +100,22 @@ def _as_arrays(fields: Any) -> SamplingMetadata:
     return SamplingMetadata(*map(np.array, fields, _DTYPES))
 
 
-def sample_rows(logits: Array, choices: SamplingMetadata, count: Array, plain: bool) -> SamplerOutput:
-    """Samples the first `count` rows, inside a program. `plain` is `choices.is_plain`."""
+def sample_rows(
+    logits: Array,
+    choices: SamplingMetadata,
+    count: Array,
+    plain: bool,
+    scores_of: Callable[[Array, Array], Array] = lambda index, row: row,
+) -> SamplerOutput:
+    """Samples the first `count` rows, inside a program. `plain` is only for choices that are `is_plain`."""
     rows, top = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
 
     def one(index: Array, results: SamplerOutput) -> SamplerOutput:
         row, choice = logits[index], jax.tree.map(lambda column: column[index], choices)
         return jax.tree.map(
-            lambda old, x: old.at[index].set(x), results, _sample_row(row, row, choice, plain)
+            lambda old, x: old.at[index].set(x),
+            results,
+            _sample_row(row, scores_of(index, row), choice, plain),
         )
 
     scalars = [jnp.zeros(rows, dtype) for dtype in (jnp.int32, jnp.float32, bool)]

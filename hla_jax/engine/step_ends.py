@@ -4,6 +4,7 @@ The first opens the step's one upload and embeds. The last has the final norm, t
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jaxtyping import Array, Int
 
 import pallas_kernels as pk
 from hla_jax.engine.bundles import Bundle
+from hla_jax.engine.processor_table import ProcessedRows, Tables
 from hla_jax.engine.sampling import SamplerOutput, SamplingMetadata, sample_rows
 from hla_jax.layers import programs
 from hla_jax.layers.batch import ForwardBatch
@@ -32,6 +34,7 @@ class SamplerInputs(NamedTuple):
     used: Int[Any, " ranks"]
     stamp: Int[Any, "ranks 2"]
     """The `Clock`'s, which each process fills in for itself."""
+    processed: ProcessedRows | None = None
 
 
 class StepResults(NamedTuple):
@@ -58,20 +61,21 @@ class StepEnds:
         return begin(*static, self._table.leaves(self._model.embedding), ids, inputs)
 
     def end(
-        self, stage: StageContext, carry: Carry, sequences: pk.Sequences, inputs: SamplerInputs
-    ) -> tuple[Bundle, Int[Array, " tokens"]]:
-        """Returns the `StepResults` of all ranks, and the sampled tokens as the ids of such a step."""
-        model = self._model
-        static = (
-            stage,
-            self._port.structure,
-            self._head.structure,
-            model.config.depth,
-            inputs.choices.is_plain,
-        )
+        self,
+        stage: StageContext,
+        carry: Carry,
+        sequences: pk.Sequences,
+        inputs: SamplerInputs,
+        tables: Tables | None,
+    ) -> tuple[Bundle, Int[Array, " tokens"], Tables | None]:
+        """Returns all ranks' `StepResults`, the sampled tokens as a step's ids, and the donated `tables`."""
+        model, plain = self._model, inputs.choices.is_plain and not tables
+        static = stage, self._port.structure, self._head.structure, model.config.depth, plain
         weights = self._port.leaves(model.output_port), self._executor.head_weights()
-        end = stage.programs.jit(end_step, len(static))
-        return end(*static, *weights, carry, sequences, stage.put_by_rank(Bundle.of(inputs, stage.ranks)))
+        end = stage.programs.jit(end_step, len(static), donated=1)
+        return end(
+            *static, tables, *weights, carry, sequences, stage.put_by_rank(Bundle.of(inputs, stage.ranks))
+        )
 
 
 def begin_step(
@@ -87,26 +91,31 @@ def end_step(
     head_structure: Any,
     depth: int,
     plain: bool,
+    tables: Tables | None,
     port: Leaves,
     head: Leaves,
     carry: Carry,
     sequences: pk.Sequences,
     inputs: Bundle,
-) -> tuple[Bundle, Int[Array, " tokens"]]:
+) -> tuple[Bundle, Int[Array, " tokens"], Tables | None]:
     output = programs.final_norm(stage, port_structure, depth, port, carry, sequences)
     unsplit = dataclasses.replace(stage, split=False)
     ranks = LOGICAL_AXES["batch"] if stage.mesh else ()
     clocks = RANK_AXES if stage.mesh and jax.process_count() > 1 else ()
 
-    def on_device(head: Leaves, hidden: Array, first_bad: Array, inputs: Bundle) -> tuple[Bundle, Array]:
-        rows, choices, (used,), stamp = inputs.opened()
+    def on_device(head: Leaves, hidden: Array, first_bad: Array, inputs: Bundle, tables: Any) -> Any:
+        rows, choices, (used,), stamp, processed = inputs.opened()
         batch = unsplit.batch(ForwardBatch.of_rows(used, stage.backend, stage.dtype).sequences, len(rows))
         logits = batch.linear(hidden[rows], jax.tree.unflatten(head_structure, head), jnp.float32)
-        sampled = sample_rows(logits, choices, used, plain)
+        if processed:
+            tables = processed.counted(tables)
+            sampled = sample_rows(logits, choices, used, plain, functools.partial(processed.scores, tables))
+        else:
+            sampled = sample_rows(logits, choices, used, plain)
         results = Bundle.of(StepResults(sampled, first_bad, collectives.all_gather(stamp, clocks)))
         next_ids = jnp.pad(sampled.token, (0, len(hidden) - len(rows)))
-        return results.with_words(collectives.all_gather(results.words, ranks)), next_ids
+        return results.with_words(collectives.all_gather(results.words, ranks)), next_ids, tables
 
-    in_specs = stage.weight_specs(jax.tree.unflatten(head_structure, head)), BY_RANK, BY_RANK, BY_RANK
-    on_each = stage.shard_map(on_device, in_specs, (REPLICATED, BY_RANK))
-    return on_each(head, output.hidden, output.first_bad, inputs)
+    in_specs = stage.weight_specs(jax.tree.unflatten(head_structure, head)), *[BY_RANK] * 4
+    on_each = stage.shard_map(on_device, in_specs, (REPLICATED, BY_RANK, BY_RANK))
+    return on_each(head, output.hidden, output.first_bad, inputs, tables)

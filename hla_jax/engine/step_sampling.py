@@ -56,10 +56,12 @@ def start_sampling(
     needs_host = output.hooks or any(chunk.request.needs_logits for chunk in chunks)
     if not runner.ends or needs_host or any(len(own) > 1 for own in positions):
         return InBlocks(runner, chunks, output, wanted)
-    choices = [request.sampling_metadata(position) for request, position, _ in wanted]
-    if any(choice.processor for choice in choices):
-        return InBlocks(runner, chunks, output, wanted, choices)
-    return InOneProgram(runner, clock, output, wanted, choices)
+    choices = [
+        SamplingMetadata() if request.done else request.sampling_metadata(position)
+        for request, position, _ in wanted
+    ]
+    slots = [chunk.allocation.slot for chunk, own in zip(chunks, positions, strict=True) if own]
+    return InOneProgram(runner, clock, output, wanted, choices, slots)
 
 
 class InOneProgram:
@@ -72,6 +74,7 @@ class InOneProgram:
         output: LayersOutput,
         wanted: Sequence[Wanted],
         choices: Sequence[SamplingMetadata],
+        slots: Sequence[int],
     ) -> None:
         assert runner.ends
         self._clock, self._wanted, self._places = clock, wanted, list[int]()
@@ -84,8 +87,16 @@ class InOneProgram:
             rows[place], placed[place], used[rank] = row, choice, used[rank] + 1
         counts = np.array([used[rank] for rank in range(stage.ranks)], np.int32)
         stamps = np.tile(clock.stamp(), (stage.ranks, 1))
-        inputs = SamplerInputs(rows, sampling.as_columns(placed), counts, stamps)
-        self._results, ids = runner.ends.end(stage, output.carry, output.sequences, inputs)
+        owners = {
+            place: (choice.processor, slot)
+            for place, choice, slot in zip(self._places, choices, slots, strict=True)
+            if choice.processor
+        }
+        tables, processed = runner.processors.lend(shape.sequences, owners) if owners else (None, None)
+        inputs = SamplerInputs(rows, sampling.as_columns(placed), counts, stamps, processed)
+        self._results, ids, tables = runner.ends.end(stage, output.carry, output.sequences, inputs, tables)
+        if tables:
+            runner.processors.take_back(tables)
         self.next_ids, self.awaited = ids if shape.is_decode else None, self._results.words
         self._fetch = transfers.start_fetch(stage.mesh, self.awaited) if stage.mesh else None
 
@@ -106,10 +117,8 @@ class InBlocks:
         chunks: Sequence[Chunk],
         output: LayersOutput,
         wanted: Sequence[Wanted],
-        choices: Sequence[SamplingMetadata] = (),
     ) -> None:
-        """Without `choices`, the requests are asked for them as each block starts."""
-        self._runner, self._wanted, self._choices = runner, wanted, choices
+        self._runner, self._wanted = runner, wanted
         normed = runner.final_norm(output)
         self._hidden, self.awaited = normed.hidden, normed.first_bad
         if tracer := Tracer.of(runner, chunks):
@@ -125,9 +134,7 @@ class InBlocks:
     def _start(self, first: int) -> tuple[Array, sampling.Samples]:
         block = self._wanted[first : first + _BLOCK]
         logits = hooking.hooked_logits(self._runner.logits(self._hidden, [each.row for each in block]), block)
-        choices = self._choices[first : first + _BLOCK] or [
-            request.sampling_metadata(position) for request, position, _ in block
-        ]
+        choices = [request.sampling_metadata(position) for request, position, _ in block]
         return logits, sampling.Samples(logits, choices)
 
     def _results(self) -> Iterator[Result]:

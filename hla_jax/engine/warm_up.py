@@ -20,6 +20,7 @@ def warm_up(runner: ModelRunner, clock: Clock) -> None:
             next_ids = _warm_up_ends(runner, clock, output)
         if runner.can_run_ahead and shape.is_decode and next_ids is not None:
             _empty_step(runner, shape, next_ids)
+    runner.processors.release()
     runner.storage.warm_up(slot=0, page=0)
 
 
@@ -39,7 +40,7 @@ def _warm_up_blocks(runner: ModelRunner, output: LayersOutput) -> Any:
 
 def _warm_up_ends(runner: ModelRunner, clock: Clock, output: LayersOutput) -> Any:
     nobody: Any = None
-    for choice in (SamplingMetadata(), SamplingMetadata(temperature=1.0)):
-        started = InOneProgram(runner, clock, output, [Wanted(nobody, 0, 0)], [choice])
+    for choice in sampling.kinds_of_choice():
+        started = InOneProgram(runner, clock, output, [Wanted(nobody, 0, 0)], [choice], slots=[0])
         started.wait()
     return started.next_ids

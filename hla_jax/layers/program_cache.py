@@ -25,9 +25,9 @@ class ProgramCache:
             built = self._built[key] = build(*arguments)
         return built
 
-    def jit(self, function: Callable[..., Any], static: int) -> Any:
-        """Returns `function` under `jax.jit`, with its first `static` arguments static."""
-        return self.get(_jit_a_copy, function, static)
+    def jit(self, function: Callable[..., Any], static: int, donated: int = 0) -> Any:
+        """Returns `function` under `jax.jit`. Its first arguments are `static`, and the next `donated`."""
+        return self.get(_jit_a_copy, function, static, donated)
 
     # As an attribute of a model, it must not tell two pytrees apart, nor be copied with its executables.
 
@@ -44,9 +44,9 @@ class ProgramCache:
         return "ProgramCache()"
 
 
-def _jit_a_copy(function: Callable[..., Any], static: int) -> Any:
+def _jit_a_copy(function: Callable[..., Any], static: int, donated: int) -> Any:
     copy = functools.wraps(function)(lambda *arguments: function(*arguments))
-    return jax.jit(copy, static_argnums=tuple(range(static)))
+    return jax.jit(copy, static_argnums=range(static), donate_argnums=range(static, static + donated))
 
 
 _alive = weakref.WeakValueDictionary[Hashable, ProgramCache]()

@@ -55,7 +55,11 @@ def finished(engine, ids):
 def test_a_decode_step_is_8_dispatches_a_stage_and_one_fetch(tmp_path, layers, mesh):
     llm = load_small(folder := tiny(tmp_path, layers), mesh=mesh, prefix_cache=False, **SETTINGS)
     engine, stages = llm.engine, llm.model.mesh.stages
-    ids = [engine.submit(prompt, max_new_tokens=12, **GREEDY) for prompt in PROMPTS]
+    options = [{"presence_penalty": 1.0} if len(stages) > 1 else {}, {}, {}, {}]
+    ids = [
+        engine.submit(prompt, max_new_tokens=12, **GREEDY, **own)
+        for prompt, own in zip(PROMPTS, options, strict=True)
+    ]
     for _ in range(4 * len(stages)):
         engine.step()
     with counting_host_work() as work:
@@ -93,10 +97,10 @@ def test_every_way_to_sample_gives_one_devices_tokens_and_compiles_nothing(two_l
     options = [
         drawn | {"seed": 1, "top_k": 9},
         drawn | {"seed": 2, "top_p": 0.8, "max_new_tokens": 21},
-        drawn | {"seed": 3, "repetition_penalty": 1.5, "presence_penalty": 1.0, "max_new_tokens": 5},
+        drawn | {"seed": 3, "repetition_penalty": 1.5, "presence_penalty": 1.0, "max_new_tokens": 17},
         drawn | {"seed": 4, "regex": "[a-f]{4}"},
         drawn | {"temperature": 0.0},
-        drawn | {"seed": 5, "min_p": 0.1},
+        drawn | {"seed": 5, "min_p": 0.1, "frequency_penalty": 0.7, "logit_bias": {7: 5.0}},
     ]
     prompts, settings = [random_ids(n, n) for n in (3, 9, 1, 6, 2, 5)], SETTINGS | {"max_sequences": 4}
 
@@ -129,6 +133,7 @@ llm = load_small({folder!r}, mesh={mesh!r}, prefix_cache=False, **{settings})
 engine, events, counts, asked = llm.engine, [], set(), []
 options = dict(max_new_tokens=30, ignore_eos=True)
 ids = [engine.submit(each, timeout=1000 * n, **options) for n, each in enumerate({prompts}, 1)]
+ids.insert(2, engine.submit([5], logit_bias={{9: 100}}, **options))
 for _ in range(8):
     events += engine.step()
 all_gather = host_channel.all_gather
@@ -161,5 +166,6 @@ def test_two_processes_wait_once_a_step_and_agree_on_deadlines(two_layers, mesh)
     first, second = (json.loads(output.partition("REPORT")[2].splitlines()[0]) for output in outputs)
     assert first == second and first["counts"] == [[True, 1, "fetch"]] and first["asked"] == 0
     assert first["late"] == ([0] if mesh == "dp=2" else [0, 1]), "by the slowest clock of the last stage"
+    assert first["tokens"][2] == [9] * 30
     logits = Equations(two_layers)(PROMPTS[-1] + first["tokens"][-1][:-1])["logits"]
     assert first["tokens"][-1] == logits[1:].argmax(axis=1).tolist() and len(first["tokens"][-1]) == 30
