@@ -78,8 +78,8 @@ class AbstractStep:
         inputs = inputs.with_words(_by_rank(stage, 1, inputs.words.shape[1]))
         static = stage, self._port.structure, Flattener.of(model.output_matrix).structure, self._depth, False
         weights = self._port.leaves(model.output_port), self._head_weights(stage)
-        end = stage.programs.jit(end_step, len(static))
-        return end.trace(*static, *weights, self.carry(stage), self.sequences(stage), inputs)
+        end = stage.programs.jit(end_step, len(static), donated=1)
+        return end.trace(*static, None, *weights, self.carry(stage), self.sequences(stage), inputs)
 
     def backends(self) -> dict[str, str]:
         """Finds the backend of each operator in these programs. Several are joined with "+"."""

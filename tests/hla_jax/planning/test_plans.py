@@ -7,12 +7,14 @@ import pytest
 import hla_jax
 from hla_jax import memory
 from hla_jax.cli import main
+from hla_jax.families.presets import tiny_config
 from hla_jax.planning.chips import CHIPS, known_chip
 
 from support.checkpoints import ROOT, load_small, random_ids, released, within
 from support.equations import Equations
 from support.meshes import needs_devices
 from support.plans import A3_LAYOUT, PUBLISHED, chip_table, published_table
+from support.programs import described, step_of
 
 OWN = {"memory_gb": 0.0012, "bandwidth_gb_per_s": 100, "tflops": 1.5, "link_gb_per_s": 10}
 
@@ -51,6 +53,15 @@ def test_the_flagship_fits_vllm_ascends_layouts_for_a3s():
     assert (made.hand_over.cache_bytes, made.hand_over.state_bytes) == (cache, state)
     assert (32 * made.memory.cache, 32 * made.memory.state) == (48 * cache, 48 * state)
     assert made.hand_over.seconds == pytest.approx((cache + state) / (392e9 / 2)), "by each device's link"
+
+
+@needs_devices
+def test_the_programs_that_a_plan_compiles_are_traced_from_shapes():
+    """Compiling them is slow. This notices at once if the engine's programs change their arguments."""
+    step = step_of(described(tiny_config(), mesh="dp=2,tp=2"), 4, sequences=4, context=1024)
+    _, caches, _ = step.layers(range(2)).out_info
+    assert [x.shape for x in jax.tree.leaves(caches)] == [x.shape for x in jax.tree.leaves(step.caches[:2])]
+    assert step.end().out_info[1].shape == (8,), "the next ids of both ranks"
 
 
 def test_a_rank_holds_whole_sequences(demo_folder):
