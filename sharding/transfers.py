@@ -136,7 +136,7 @@ def _split(mesh: Mesh, lanes: int) -> Callable[[list[Array]], list[Array]]:
         shares = jnp.pad(array.ravel(), (0, -array.size % lanes)).reshape(lanes, -1)
         return lax.dynamic_index_in_dim(shares, lax.axis_index(mesh.axis_names))
 
-    specs = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(mesh.axis_names)}
+    specs: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(mesh.axis_names)}
     return jax.jit(jax.shard_map(lambda x: list(map(own_share, x)), mesh=mesh, check_vma=False, **specs))
 
 
@@ -147,7 +147,7 @@ def _join(mesh: Mesh, shapes: tuple[tuple[int, ...], ...]) -> Callable[[list[Arr
     def whole(share: Array, shape: tuple[int, ...]) -> Array:
         return lax.all_gather(share, mesh.axis_names).ravel()[: math.prod(shape)].reshape(shape)
 
-    specs = {"in_specs": PartitionSpec(mesh.axis_names), "out_specs": PartitionSpec()}
+    specs: Any = {"in_specs": PartitionSpec(mesh.axis_names), "out_specs": PartitionSpec()}
     return jax.jit(jax.shard_map(lambda x: list(map(whole, x, shapes)), mesh=mesh, check_vma=False, **specs))
 
 

@@ -371,7 +371,7 @@ class DisaggregatedCore:
         known = self._progress[transfer.requests[0]].on_decode
         # Only here: later a running request may need their pages, and must be able to finish.
         self.decode.pin(lambda: [request.start_cache for request in self._starting])
-        allocated = target.allocate_copy(transfer.cache.tokens, known and known())
+        allocated = target.allocate_copy(transfer.cache.tokens, known() if known else None)
         self.decode.pin(tuple)
         if allocated:
             transfer.handover = Handover(transfer.source, transfer.cache, target, *allocated)

@@ -96,6 +96,7 @@ class Endpoint:
     def laid_out(self, piece: Piece, arrays: list[Array]) -> list[Array]:
         """Reverses `read`: gives pages or state as this mesh keeps them."""
         parts, selections = self._on_device(piece), []
+        index: np.ndarray
         pools = self.storage.arrays(piece.layer, list(parts))
         for part, pool in zip(parts.values(), pools, strict=True):
             if piece.capacity:
