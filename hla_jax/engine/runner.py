@@ -60,8 +60,10 @@ def is_host_bound(model: Model) -> bool:
 
 
 def decode_grouping(model: Model) -> Grouping:
-    """Leaves a dispatch for each end of a stage, and in a pipeline one for what the stage passes on."""
-    return Grouping(most_runs=_DECODE_DISPATCHES - 2 - (model.stages[-1] > 0))
+    """Leaves dispatches for the two ends of a step, and for what the stages of a pipeline pass on."""
+    # A first or last stage has one end, the stream and the next ids. Between processes, the results too.
+    others = 2 if model.stages[-1] == 0 else 3 + (jax.process_count() > 1)
+    return Grouping(most_runs=_DECODE_DISPATCHES - others)
 
 
 def layers_per_dispatch(layers: Sequence[Any]) -> int:

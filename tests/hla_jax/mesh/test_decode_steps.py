@@ -1,6 +1,5 @@
 """What a decode step on a mesh asks of the host, counted in a running engine, and that replies stay right."""
 
-import json
 import shutil
 
 import jax
@@ -15,7 +14,7 @@ from support.dispatches import counting_host_work, traced_runs
 from support.equations import Equations, log_softmax
 from support.meshes import needs_devices
 from support.operators import needs_native
-from support.process import two_processes
+from support.process import report_of, two_processes
 from support.programs import described, step_of
 from support.traffic import K31
 
@@ -134,7 +133,7 @@ engine, events, counts, asked = llm.engine, [], set(), []
 options = dict(max_new_tokens=30, ignore_eos=True)
 ids = [engine.submit(each, timeout=1000 * n, **options) for n, each in enumerate({prompts}, 1)]
 ids.insert(2, engine.submit([5], logit_bias={{9: 100}}, **options))
-for _ in range(8):
+for _ in range(12):
     events += engine.step()
 all_gather = host_channel.all_gather
 host_channel.all_gather = lambda data: (asked.append(data), all_gather(data))[1]
@@ -142,7 +141,7 @@ with counting_host_work() as work:
     for _ in range(6):
         work.events.clear()
         events += engine.step()
-        counts.add((work.count("execution") <= 8, work.count("fetch"), work.events[-1][0]))
+        counts.add((len(work.executions_on(jax.local_devices())), work.count("fetch"), work.events[-1][0]))
 asked_while_decoding = len(asked)
 clock.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 1500 + 1000 * number)
 while engine.busy:
@@ -157,14 +156,14 @@ report(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", ["dp=2", "pp=2"])
-def test_two_processes_wait_once_a_step_and_agree_on_deadlines(two_layers, mesh):
+@pytest.mark.parametrize(("mesh", "dispatches"), [("dp=2", 2 + 2), ("pp=2", 1 + 4)])
+def test_two_processes_wait_once_a_step_and_agree_on_deadlines(two_layers, mesh, dispatches):
+    """The dispatches are a stage's layers, and those that `decode_grouping` leaves room for."""
     program = TWO_CALLERS.format(folder=str(two_layers), mesh=mesh, settings=SETTINGS, prompts=PROMPTS)
     with two_processes(program, devices=1) as processes:
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
-    assert all("REPORT" in output for output in outputs), outputs
-    first, second = (json.loads(output.partition("REPORT")[2].splitlines()[0]) for output in outputs)
-    assert first == second and first["counts"] == [[True, 1, "fetch"]] and first["asked"] == 0
+        first, second = map(report_of, processes)
+        assert [process.wait(60) for process in processes] == [0, 0]
+    assert first == second and first["counts"] == [[dispatches, 1, "fetch"]] and first["asked"] == 0
     assert first["late"] == ([0] if mesh == "dp=2" else [0, 1]), "by the slowest clock of the last stage"
     assert first["tokens"][2] == [9] * 30
     logits = Equations(two_layers)(PROMPTS[-1] + first["tokens"][-1][:-1])["logits"]
