@@ -111,9 +111,7 @@ def _gathered_within(mesh: DeviceMesh, array: Array) -> Array:
     stage = array.sharding.mesh  # type: ignore[attr-defined]
     array = array if array.is_fully_replicated else _gather(stage)(array)
     if processes_of(stage) != processes_of(mesh.whole):
-        whole = PartitionSpec()
-        copies = [array if to == stage else send_to_stage(array, whole, stage, to) for to in mesh.stages]
-        array = next(copy for copy in copies if copy.addressable_shards)
+        array = _to_all_stages(mesh.whole)(_restacked(array, mesh.whole))
     return array.addressable_data(0)
 
 
@@ -182,6 +180,17 @@ def _permute(both: Mesh) -> Callable[[Any], Any]:
     each = PartitionSpec(both.axis_names)
     send = functools.partial(lax.ppermute, axis_name="side", perm=[(0, 1)])
     return jax.jit(jax.shard_map(send, mesh=both, in_specs=each, out_specs=each, check_vma=False))
+
+
+@functools.lru_cache(maxsize=256)
+def _to_all_stages(whole: Mesh) -> Callable[[Array], Array]:
+    """Returns the function that spreads one stage's shards in one dispatch. The other stages add zeros."""
+
+    def spread(shard: Array) -> Array:
+        return lax.psum(shard, "pp").astype(shard.dtype)
+
+    specs: Any = {"in_specs": PartitionSpec(whole.axis_names), "out_specs": PartitionSpec()}
+    return jax.jit(jax.shard_map(spread, mesh=whole, check_vma=False, **specs))
 
 
 @functools.lru_cache(maxsize=256)
