@@ -134,18 +134,22 @@ class Tracer:
         return Patch(values, cast(Any, patched)) if values else None
 
     def receive(self, layer: int | None, values: Mapping[str, np.ndarray]) -> None:
-        runner, prefix = self.runner, _prefix(self._number(layer))
+        prefix = _prefix(self._number(layer))
         for chunk, request in self.chunks:
             for name in request.recorded & values.keys():
                 request.record(prefix + name, values[name][chunk.rows], chunk.start)
             if layer is not None and chunk.stop == len(request.tokens) and "kda_state" in request.recorded:
-                storage, structure = runner.storage, jax.tree.structure(runner.storage.caches[layer])
-                numbered = jax.tree.unflatten(structure, range(structure.num_leaves))
-                if (nth := cast(Any, runner.model.layers[layer].mixer.recurrent_state(numbered))) is not None:
-                    state = storage.snapshot(chunk.rank, chunk.allocation.slot, [layer])
-                    request.arrays[prefix + "kda_state"] = np.array(
-                        storage.read_state(chunk.rank, layer, nth, state)
-                    )
+                if (state := self._recurrent_state(chunk, layer)) is not None:
+                    request.arrays[prefix + "kda_state"] = state
+
+    def _recurrent_state(self, chunk: Chunk, layer: int) -> np.ndarray | None:
+        storage, structure = self.runner.storage, jax.tree.structure(self.runner.storage.caches[layer])
+        numbered = jax.tree.unflatten(structure, range(structure.num_leaves))
+        nth: Any = self.runner.model.layers[layer].mixer.recurrent_state(numbered)
+        if nth is None:
+            return None
+        snapshot = storage.snapshot(chunk.rank, chunk.allocation.slot, [layer])
+        return np.array(storage.read_state(chunk.rank, layer, nth, snapshot))
 
     def _number(self, layer: int | None) -> int | None:
         return None if layer is None else self.runner.model.config.first_layer + layer

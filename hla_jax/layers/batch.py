@@ -176,10 +176,15 @@ class ForwardBatch:
         return pk.gated_kda(inputs, weights, state, self.sequences, backend=self.backend, **options)
 
     def unfused_kda(
-        self, recurrence: Callable[..., tuple[Array, Array]], *arrays: Any, **options: Any
+        self,
+        recurrence: Callable[..., tuple[Array, Array]],
+        inputs: pk.KdaInputs,
+        weights: pk.KdaWeights,
+        state: pk.KdaState,
+        **options: Any,
     ) -> tuple[Float[Array, "tokens heads value"], pk.KdaState]:
         """Runs `gated_kda` around another implementation of the recurrence. See `gates.with_gates`."""
-        return with_gates(recurrence, *arrays, self.sequences, **options)  # type: ignore[call-arg]
+        return with_gates(recurrence, inputs, weights, state, self.sequences, **options)
 
     def windows(self, x: Array, history: Array) -> tuple[list[Array], Array]:
         """Returns the inputs of a causal convolution, and its advanced history. See `Sequences.windows`."""

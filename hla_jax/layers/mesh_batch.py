@@ -15,9 +15,10 @@ from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.mesh_experts import MeshExperts
 from hla_jax.layers.weights import Weight, metadata, operand
 from pallas_kernels.pages import Pool
-from sharding import LOGICAL_AXES, collectives, recurrence
+from sharding import LOGICAL_AXES, collectives
 from sharding.head_shard import HeadShard
 from sharding.pages import ShardedPages
+from sharding.recurrence import gated_kda, with_gates
 from sharding.rules import Axes
 from sharding.sequence_shard import SequenceShard
 
@@ -76,11 +77,13 @@ class MeshBatch(ForwardBatch):
 
     def gated_kda(self, inputs: pk.KdaInputs, *arrays: Any, **options: Any) -> tuple[Array, pk.KdaState]:
         shards = self.shard, HeadShard(inputs.q.shape[1], _TOKENS)
-        return recurrence.gated_kda(*shards, inputs, *arrays, backend=self.backend, **options)
+        return gated_kda(*shards, inputs, *arrays, backend=self.backend, **options)
 
-    def unfused_kda(self, own: Callable[..., Any], *arrays: Any, **options: Any) -> tuple[Array, pk.KdaState]:
-        heads = HeadShard(arrays[0].q.shape[1], _TOKENS)
-        return recurrence.with_gates(own, self.shard, heads, *arrays, **options)
+    def unfused_kda(
+        self, recurrence: Callable[..., Any], inputs: pk.KdaInputs, *arrays: Any, **options: Any
+    ) -> tuple[Array, pk.KdaState]:
+        heads = HeadShard(inputs.q.shape[1], _TOKENS)
+        return with_gates(recurrence, self.shard, heads, inputs, *arrays, **options)
 
     def windows(self, x: Array, history: Array) -> tuple[list[Array], Array]:
         if self.shard.splits_one_sequence:

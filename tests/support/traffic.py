@@ -93,7 +93,7 @@ def bytes_per_token(mesh, tokens):
 
 
 def table():
-    for mesh in ("sp=8", "ep=8", "tp=8", "tp=8,attn_tp=2", "sp=2,ep=2,tp=2", "pp=8"):
+    for mesh in ("sp=8", "tp=8", "tp=8,attn_tp=2", "dp=2,sp=2,tp=2", "dp=8", "pp=8"):
         yield f"| `{mesh}` | " + " | ".join(f"{bytes_per_token(mesh, n) / 1e6:.2f}" for n in (2048, 1)) + " |"
 
 
