@@ -139,7 +139,8 @@ class Tracer:
             for name in request.recorded & values.keys():
                 request.record(prefix + name, values[name][chunk.rows], chunk.start)
             if layer is not None and chunk.stop == len(request.tokens) and "kda_state" in request.recorded:
-                if (state := self._recurrent_state(chunk, layer)) is not None:
+                state = self._recurrent_state(chunk, layer)
+                if state is not None:
                     request.arrays[prefix + "kda_state"] = state
 
     def _recurrent_state(self, chunk: Chunk, layer: int) -> np.ndarray | None:
