@@ -144,8 +144,9 @@ class Tracer:
                     request.arrays[prefix + "kda_state"] = state
 
     def _recurrent_state(self, chunk: Chunk, layer: int) -> np.ndarray | None:
-        storage, structure = self.runner.storage, jax.tree.structure(self.runner.storage.caches[layer])
-        numbered = jax.tree.unflatten(structure, range(structure.num_leaves))
+        storage = self.runner.storage
+        leaves, structure = jax.tree.flatten(storage.caches[layer])
+        numbered = jax.tree.unflatten(structure, range(len(leaves)))
         nth: Any = self.runner.model.layers[layer].mixer.recurrent_state(numbered)
         if nth is None:
             return None
