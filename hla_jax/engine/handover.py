@@ -228,6 +228,11 @@ class Handover:
         return len(pieces)
 
 
+def bytes_under_way(pieces: int) -> int:
+    """Returns the memory that `Handover.advance(pieces)` can take on a device, which has each piece whole."""
+    return pieces * _PIECE_BYTES
+
+
 def warm_up(source: EngineCore, target: EngineCore) -> None:
     """Compiles the programs of every hand-over in this direction, by sending pieces that have no rows."""
     meshes = [core.runner.model.mesh for core in (source, target)]
