@@ -14,7 +14,9 @@ from jaxtyping import Array, Int
 from hla_jax import memory
 from hla_jax.cache.size import CacheSize
 from hla_jax.layers.model import Model
+from pallas_kernels.backends import TILED
 from pallas_kernels.pages import reserve
+from pallas_kernels.tiles.access import BEYOND_BYTE_OFFSETS
 from sharding.mesh import DeviceMesh
 from sharding.transfers import min_over_processes
 
@@ -38,11 +40,26 @@ def bytes_on_a_device(model: Model, shapes: Any) -> Int[np.ndarray, " stages"]:
     return held
 
 
+def pages_in_reach(pages: int, one_page: Any, backend: str) -> int:
+    """Returns the most pages, up to `pages`, with which the backend's kernels can read every 8-bit pool.
+
+    `one_page` describes a cache of one page. A pool that is out of their reach takes the `xla` form.
+    """
+    of_bytes = (pool for pool in jax.tree.leaves(one_page) if pool.dtype.itemsize == 1 and backend in TILED)
+    for page in sorted(map(shard_bytes, of_bytes)):
+        if pages * page in BEYOND_BYTE_OFFSETS:
+            pages = (BEYOND_BYTE_OFFSETS.start - 1) // page
+    return pages
+
+
 def free_bytes(mesh: DeviceMesh | None) -> int:
     """Returns the free bytes of the fullest device. All processes get the same figure, and decide alike."""
     if not mesh:
         return memory.device_bytes()
-    return min_over_processes(memory.device_bytes(mesh.whole.local_devices))
+    free = memory.device_bytes(devices := mesh.whole.local_devices)
+    if jax.default_backend() == "cpu" and devices and jax.process_index() in mesh.shared_processes:
+        free //= 2  # the devices of both meshes use the host's memory
+    return min_over_processes(free)
 
 
 def pool_dtype(dtype: str, backend: str) -> DTypeLike:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from hla_jax import memory
-from hla_jax.cache.pools import bytes_on_a_device, free_bytes
+from hla_jax.cache.pools import bytes_on_a_device, free_bytes, pages_in_reach
 from hla_jax.cache.size import CacheSize
 from hla_jax.cache.tiers.cold_pages import Tiers
 from hla_jax.engine.options import EngineConfig, pool_dtype_for
@@ -49,19 +49,18 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     copies = " and redundant_experts" * bool(weights[1])
     memory.require_room(f"the model's weights{copies}{where}", int(weight_bytes.max()), free)
     fixed = weight_bytes + on_a_device(slots=slots)
-    usable = min(slots * -(-model.config.max_positions // page_size), (2**31 - 1) // page_size)
     # The other half is for activations, snapshots, and whatever else the process does. Tiers need some too.
     budget = (free - fixed) // (8 if options.has_tiers else 2)
     if jax.default_backend() == "cpu" and not reserving_is_free():
         budget = np.minimum(budget, np.maximum(_SMALL_POOL, weight_bytes // 10))
     if options.device_tokens is None:
-        pages = _pages_within(usable, budget, on_a_device(pages=1, hot_pages=None))
+        pages = _pages_within(budget, model, dataclasses.replace(empty, hot_pages=None), slots)
     else:
         pages = -(-options.device_tokens // (ranks * page_size))
 
     size, tiers = dataclasses.replace(empty, slots=slots, pages=pages), None
     if options.has_tiers:
-        with_keys = _pages_within(usable, (free - fixed) // 4, on_a_device(pages=1))
+        with_keys = _pages_within((free - fixed) // 4, model, empty, slots)
         size, tiers = with_tiers(model, options, dataclasses.replace(size, hot_pages=pages), with_keys)
     keys = f", with index keys for {size.pages * page_size:,}" * bool(tiers)
     needed = weight_bytes.astype(object) + on_a_device(size)
@@ -79,6 +78,13 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     return CachePlan(size, tiers, snapshots)
 
 
-def _pages_within(most: int, budget: np.ndarray, page: np.ndarray) -> int:
-    fitting = (rounded_down(int(room // each)) for room, each in zip(budget, page, strict=True) if each)
-    return max(1, min([most, *fitting]))
+def _pages_within(budget: np.ndarray, model: Model, empty: CacheSize, slots: int) -> int:
+    """Chooses the pages for `slots` sequences, within each stage's `budget` of bytes."""
+    one_page = model.describe_cache(dataclasses.replace(empty, pages=1))
+    stages = zip(budget, bytes_on_a_device(model, one_page), strict=True)
+    fitting = (rounded_down(int(room // page)) for room, page in stages if page)
+    longest = -(-model.config.max_positions // empty.page_size)
+    pages = max(1, min(slots * longest, (2**31 - 1) // empty.page_size, *fitting))
+    # Faster kernels are worth a smaller cache, but not a shorter context.
+    in_reach = pages_in_reach(pages, one_page, model.backend)
+    return in_reach if in_reach >= longest else pages

@@ -18,10 +18,8 @@ from hla_jax.files import expanded, make_folder, parse_object, replacing
 from pallas_kernels.scaled_rows import CODE_DTYPES
 
 MANIFEST, DEFAULT_NAME = "session.json", "session.zip"
-_FORMAT, _SCALED_FORMAT = (
-    1,
-    2,
-)  # only scaled rows need the second, so older releases read the rest
+_FORMAT = 1
+_SCALED_FORMAT = 2  # only scaled rows need it, so older releases read all other sessions
 _MAX_MANIFEST_BYTES = 16 << 20
 _DAMAGE_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, TypeError, ValueError
 

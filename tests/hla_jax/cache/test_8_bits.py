@@ -10,12 +10,16 @@ import pytest
 
 import hla_jax
 import pallas_kernels as pk
+from hla_jax import memory
 from hla_jax.cache.size import CacheSize
+from hla_jax.engine.sizing import plan_cache
+from hla_jax.files import read_json
 
 from support.caching import REPLY, TIERS, assert_as_cold
-from support.checkpoints import ROOT, copy_of, editing_tensors, load_small, random_ids, within
+from support.checkpoints import ROOT, copy_of, editing_tensors, load_small, random_ids, released, within
 from support.meshes import needs_devices
 from support.operators import needs_compiler, needs_native
+from support.programs import described
 
 pytestmark = needs_native  # only there do two runs round the same values, bit for bit
 slow = pytest.mark.slow
@@ -95,6 +99,19 @@ def test_a_row_takes_its_values_and_four_bytes_in_whole_lanes_on_a_tpu(demo):
     for lanes, expected in (1, [width + 4 for width in widths]), (128, [128, 128]):
         pools = jax.tree.leaves(mixer.describe_cache(CacheSize(1, 1, 16, np.int8, lanes=lanes)))
         assert [pool.shape[-1] * pool.dtype.itemsize for pool in pools] == expected
+
+
+@slow
+def test_an_automatic_cache_stays_within_the_kernels_reach_unless_that_shortens_the_context(monkeypatch):
+    config = read_json(released("kimi-linear-48b-a3b-instruct") / "config.json")
+    monkeypatch.setattr(memory, "device_bytes", lambda *_: 50 * 10**9)
+
+    def tokens(backend, longest=1 << 20):
+        model = described(config | {"model_max_length": longest}, backend)
+        return plan_cache(model, hla_jax.EngineConfig(**FP8), ()).tokens_by_tier[0]
+
+    assert tokens("xla") == tokens("gpu", longest=1 << 22) == 1 << 22
+    assert tokens("gpu") == 2**31 // (64 * 580) * 64
 
 
 @pytest.mark.parametrize(
