@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AbstractMesh
 
-from hla_jax.cache.pools import pool_dtype, shard_bytes
+from hla_jax.cache.pools import pages_in_reach, pool_dtype, shard_bytes
 from hla_jax.cache.size import CacheSize
 from hla_jax.checkpoint.description import describe_model, describe_storage
 from hla_jax.checkpoint.shards import DTYPES
@@ -70,6 +70,7 @@ class Inventory:
         self.config, self.backend, self.dtype, self.engine = release.config, backend, dtype, engine
         self.model = model = abstract_model(release, backend, dtype)
         self.pool = pool_dtype(dtype, backend)
+        self.has_ragged_all_to_all = backend in ("gpu", "tpu")
         self.kind_of = _layer_kinds(model)
         self.layer_counts = Counter(self.kind_of)
         """The number of layers of each kind. A kind is the index of the model's first equal layer."""
@@ -120,6 +121,12 @@ class Inventory:
                 page_bytes += count * cache.page_bytes
                 state_bytes += count * cache.state_bytes
             yield StageShare(weights, page_bytes, state_bytes)
+
+    def pages_in_reach(self, degrees: Degrees, pages: int) -> int:
+        """Returns the most of a rank's `pages` with which the kernels can read every pool."""
+        size = self._on_stage(degrees, 0, 1, self.page_tokens(degrees), self.page_axis(degrees))
+        one_page = [self.model.layers[layer].mixer.describe_cache(size) for layer in self.layer_counts]
+        return pages_in_reach(pages, one_page, self.backend)
 
     def sequence_bytes(self, tokens: int) -> tuple[int, int]:
         """Counts one sequence's KV cache, in whole pages of one device, and its recurrent state."""
@@ -178,14 +185,16 @@ class Inventory:
         return Share(size, experts, values, hidden, joined)
 
     def _count_cache_share(self, layer: int, degrees: Degrees, page_size: int, axis: str) -> CacheShare:
-        stage: Any = AbstractMesh(tuple(degrees.stage.values()), tuple(degrees.stage))
-
         def held(slots: int, pages: int) -> int:
-            size = self.cache_size(slots, pages, page_size)
-            size = dataclasses.replace(size, stage=stage, page_axis=axis, lanes=row_multiple(self.backend))
+            size = self._on_stage(degrees, slots, pages, page_size, axis)
             return shard_bytes(self.model.layers[layer].mixer.describe_cache(size))
 
         return CacheShare(held(0, 1), held(1, 0))
+
+    def _on_stage(self, degrees: Degrees, slots: int, pages: int, page_size: int, axis: str) -> CacheSize:
+        stage: Any = AbstractMesh(tuple(degrees.stage.values()), tuple(degrees.stage))
+        size = self.cache_size(slots, pages, page_size)
+        return dataclasses.replace(size, stage=stage, page_axis=axis, lanes=row_multiple(self.backend))
 
 
 def shard_abstract_model(model: Model, mesh: DeviceMesh) -> Model:

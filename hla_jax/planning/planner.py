@@ -13,6 +13,7 @@ from hla_jax.errors import CapacityError, ConfigError, brief, is_number, require
 from hla_jax.families import Release
 from hla_jax.memory import format_bytes
 from hla_jax.planning import compiled
+from hla_jax.planning.cautions import cautions
 from hla_jax.planning.chips import CHIPS, known_chip, read_chips
 from hla_jax.planning.handover import hand_over
 from hla_jax.planning.inventory import Inventory
@@ -20,6 +21,7 @@ from hla_jax.planning.pools import Pool, choose_pools
 from hla_jax.planning.remedies import remedies
 from hla_jax.planning.report import Plan
 from hla_jax.planning.search import Memory, Search
+from hla_jax.planning.untested import never_run
 from hla_jax.planning.workload import Workload
 
 _DEFAULT_CONTEXT = 32768
@@ -88,6 +90,8 @@ def plan(
         engine_settings=settings | {"device_tokens": search.device_tokens(meshes[0].degrees)},
         prefill=prefill,
         hand_over=hand_over(search, meshes[0], prefill) if prefill else None,
+        never_run=tuple(never_run(pools)),
+        cautions=tuple(cautions(pools)),
     )
 
 

@@ -12,7 +12,6 @@ from hla_jax.planning.chips import Chip
 from hla_jax.planning.compiled import Compiled
 from hla_jax.planning.handover import HandOver
 from hla_jax.planning.search import Memory, MeshPlan
-from hla_jax.planning.untested import never_run
 
 _HEADERS = "Mesh", "Weights", "Cache", "State", "Working", "Total", "Full"
 _TIME_HEADERS = "Mesh", "First token", "Per token", "Prefill tokens/s per chip", "Decode tokens/s per chip"
@@ -46,6 +45,10 @@ class Plan(Displayable):
     prefill: MeshPlan | None = None
     """The separate mesh that reads the prompts. With one, `meshes` only decode, and `chips` counts both."""
     hand_over: HandOver | None = None
+    never_run: tuple[str, ...] = ()
+    """What this plan counts on, and has never run on its chip."""
+    cautions: tuple[str, ...] = ()
+    """What would keep this plan from loading, or slow it down."""
 
     @property
     def mesh(self) -> str | None:
@@ -83,11 +86,6 @@ class Plan(Displayable):
         """The settings with which `load` reserves what was planned."""
         return EngineConfig(**self.engine_settings)
 
-    @property
-    def never_run(self) -> tuple[str, ...]:
-        """What this plan counts on, and has never run on its chip."""
-        return never_run(self.chip, self.devices)
-
     def as_dict(self) -> dict[str, Any]:
         return {
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},
@@ -95,6 +93,7 @@ class Plan(Displayable):
             "engine": self.engine_settings.copy(),
             "remedies": list(self.remedies),
             "never_run": list(self.never_run),
+            "cautions": list(self.cautions),
             "times_are": "roofline estimates",
             "meshes": [mesh.as_dict() for mesh in self.meshes],
             "prefill": self.prefill and self.prefill.as_dict(),
@@ -114,7 +113,7 @@ class Plan(Displayable):
         if self.fits:
             return f"{workload}, fits {chips}."
         options, short = ", or ".join(self.remedies), format_bytes(self.excess_bytes)
-        remedies = f"It would fit {options}" if self.remedies else "No count of these would do"
+        remedies = f"It would fit {options}" if self.remedies else "No larger count would do"
         return f"{workload}, does not fit {chips}: the fullest is {short} short. {remedies}."
 
     @property
@@ -139,7 +138,7 @@ class Plan(Displayable):
                 f"{format_bytes(sent.cache_bytes)} of cache and {format_bytes(sent.state_bytes)} of state, "
                 f"in {1000 * sent.seconds:,.2f} ms."
             )
-        blocks.append("\n".join((_CAVEAT, *self.never_run)))
+        blocks.append("\n".join((_CAVEAT, *self.cautions, *self.never_run)))
         try:
             _ = self.engine
         except ConfigError as error:  # a cache of 2**31 tokens

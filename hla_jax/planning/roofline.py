@@ -16,7 +16,6 @@ from hla_jax.planning.workload import Workload
 from sharding.degrees import Degrees
 
 _SAMPLED_CHUNKS = 32
-_RAGGED_BACKENDS = "gpu", "tpu"  # their platforms have `ragged_all_to_all`
 
 
 class _Load(NamedTuple):
@@ -89,7 +88,7 @@ class Roofline:
         per_token, per_sequence = cost.on_device(shape, cost.per_token(attended), cached)
         products, read = products + tokens * per_token + 0 * visible, read + sequences * per_sequence
 
-        ragged = self.inventory.backend in _RAGGED_BACKENDS
+        ragged = self.inventory.has_ragged_all_to_all
         sent = layer_traffic(layer, self.inventory.config.width, share.joined, shape, itemsize, ragged)
         sending = sum(size / self._rate(span) for span, size in sent.items())
         return self._slowest(products, read, sending * tokens / shape.tokens)

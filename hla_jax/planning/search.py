@@ -6,16 +6,17 @@ from typing import Any, Literal
 
 import numpy as np
 
+from hla_jax.engine.disaggregation import PIECES_PER_STEP
+from hla_jax.engine.handover import bytes_under_way
 from hla_jax.planning.chips import Chip
 from hla_jax.planning.inventory import Inventory
 from hla_jax.planning.roofline import Roofline
-from hla_jax.planning.working import working_bytes
+from hla_jax.planning.working import penalty_table_bytes, working_bytes
 from hla_jax.planning.workload import Workload
 from sharding.degrees import Degrees
 
 RANKED_TOKENS = 1024  # meshes are ranked by the time until the whole batch has replies of this length
 _PROCESS_BYTES = 450_000_000  # on a CPU: Python, JAX and the compiled steps
-_HAND_OVER_BYTES = 512 << 20  # the pieces of cache that can be under way at once: 32 of 16 MiB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +90,10 @@ class Search:
         )
         working += _PROCESS_BYTES * (self.chip.name == "cpu")
         if self.phase != "both":
-            working += min(_HAND_OVER_BYTES, work.batch * inventory.sequence_bytes(work.context)[0])
+            handed_over = work.batch * sum(inventory.sequence_bytes(work.context))
+            working += min(handed_over, bytes_under_way(PIECES_PER_STEP))
+        if self.phase != "prefill":
+            working += penalty_table_bytes(inventory.config, degrees, inventory.backend, slots)
         waiting = 2 * slots * (self.phase == "prefill")  # prompts whose state is yet to be handed over
         stages = (
             (weights, pages * page_bytes, slots * state_bytes, working + waiting * state_bytes)

@@ -1,6 +1,8 @@
 """What has never run on each chip. README.md has the same facts, under "What has run"."""
 
-from hla_jax.planning.chips import Chip
+from collections.abc import Iterator
+
+from hla_jax.planning.pools import Pool
 
 _NO_PLUGIN = "Huawei's public PJRT plugin cannot run these programs, so nothing runs on an Ascend card yet."
 _KERNELS = {
@@ -12,10 +14,28 @@ _KERNELS = {
 }
 
 
-def never_run(chip: Chip, devices: int) -> tuple[str, ...]:
-    """Says, in whole sentences, what a plan for these devices counts on and nobody has run."""
-    kernels = _KERNELS.get(chip.name if chip.backend == "ascend" else "") or _KERNELS.get(chip.backend)
-    facts = [f"hla-jax has never run on the {chip.name}: {kernels}."] if kernels else []
-    facts += [_NO_PLUGIN] * (chip.backend == "ascend")
-    facts += ["Meshes have never run on real devices, only on virtual ones of a CPU."] * (devices > 1)
-    return tuple(facts)
+def never_run(pools: list[Pool]) -> Iterator[str]:
+    """Says, in whole sentences, what a plan counts on and nobody has run."""
+    chip = pools[0].search.chip
+    if kernels := _KERNELS.get(chip.name if chip.backend == "ascend" else "") or _KERNELS.get(chip.backend):
+        yield f"hla-jax has never run on the {chip.name}: {kernels}."
+    if chip.backend == "ascend":
+        yield _NO_PLUGIN
+    if sum(pool.first.devices for pool in pools) > 1:
+        yield "Meshes have never run on real devices, only on virtual ones of a CPU."
+    if kernels and (features := "; ".join(_features(pools))):
+        yield f"This plan also counts on what has never run on the {chip.name}: {features}."
+
+
+def _features(pools: list[Pool]) -> Iterator[str]:
+    inventory = pools[0].search.inventory
+    has_experts = any(layer.feed_forward.active for layer in inventory.config.layers)
+    if has_experts and any(pool.first.degrees.parts("experts") > 1 for pool in pools):
+        if inventory.has_ragged_all_to_all:
+            yield "the experts' ragged all-to-all, which was only emulated"
+        if inventory.engine.redundant_experts:
+            yield "the copying of hot experts"
+    if len(pools) > 1:
+        yield "hand-overs between meshes"
+    if inventory.engine.cache_bits:
+        yield "the 8-bit cache's kernels"

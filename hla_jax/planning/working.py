@@ -13,6 +13,7 @@ from hla_jax.engine.buckets import HEAD_ROWS
 from hla_jax.layers.cost import FLOAT_BYTES, StepShape
 from hla_jax.layers.mixer import cost_of
 from hla_jax.planning.traffic import dispatched_tokens, stream_bytes
+from sharding.degrees import Degrees
 from sharding.experts import capacity
 
 _WAVE_ROWS = {"native": 1024, "tpu": 4096}  # (token, expert) pairs at once; other backends hold all
@@ -22,9 +23,7 @@ def working_bytes(
     config: ModelConfig, layers: Iterable[LayerConfig], step: StepShape, backend: str, itemsize: int
 ) -> int:
     """`layers` has each kind of the model's layers, and `itemsize` is the size of an activation."""
-    # Only one CPU device takes the head's rows a few at a time.
-    is_lone_cpu = backend == "native" and step.degrees.devices == 1
-    rows = min(step.sequences, HEAD_ROWS[-1]) if is_lone_cpu else step.sequences
+    rows = min(step.sequences, HEAD_ROWS[-1]) if _samples_in_blocks(step.degrees, backend) else step.sequences
     sorted_logits = rows * config.vocab_size * FLOAT_BYTES * 4
     needs: list[float] = [sorted_logits]
     for layer in layers:
@@ -35,6 +34,16 @@ def working_bytes(
     # Beside the stream are a sublayer's input and output. Hyper-connections mix it into two more copies.
     streams = 3 if isinstance(config.residuals, HyperConnections) else 1
     return int(streams * stream_bytes(config, step) + 2 * step.rows * config.width * FLOAT_BYTES + max(needs))
+
+
+def penalty_table_bytes(config: ModelConfig, degrees: Degrees, backend: str, slots: int) -> int:
+    """Counts the sampler's bias and count of each token, which stay from the first request with penalties."""
+    return 0 if _samples_in_blocks(degrees, backend) else slots * config.vocab_size * 2 * FLOAT_BYTES
+
+
+def _samples_in_blocks(degrees: Degrees, backend: str) -> bool:
+    """Only one CPU device takes the head's rows a few at a time."""
+    return backend == "native" and degrees.devices == 1
 
 
 def _feed_forward(

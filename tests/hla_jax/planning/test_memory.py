@@ -9,6 +9,7 @@ import hla_jax
 from hla_jax.checkpoint.description import expected_tensors
 from hla_jax.families import read_release
 from hla_jax.files import read_json
+from hla_jax.planning.working import penalty_table_bytes
 from sharding.degrees import Degrees
 
 from support.checkpoints import copy_of, editing_tensors, golden, released
@@ -77,6 +78,9 @@ def test_both_pools_and_redundant_experts_are_those_of_a_loaded_model(demo_folde
     core = hla_jax.load(demo_folder, engine=made.engine, **meshes).engine._core
     assert_reserved_as_planned(made.memory, core.decode)
     assert_reserved_as_planned(made.prefill.memory, core.prefill)
+    tables, _ = core.runner.processors.lend(1, {})
+    planned = penalty_table_bytes(core.runner.model.config, made.meshes[0].degrees, "native", slots=2)
+    assert set(held_by_devices(tables).values()) == {planned}
 
 
 @pytest.mark.parametrize("name", ["kimi-k3.1-pro", "kimi-linear-48b-a3b-instruct"])

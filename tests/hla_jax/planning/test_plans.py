@@ -260,3 +260,27 @@ def test_auto_follows_the_memory_there_is(demo_folder, monkeypatch):
     assert "dp" not in mesh_with(1 << 32, (2 << 20) - 1) and "dp=2" in mesh_with(1 << 32, 2 << 20)
     with pytest.raises(hla_jax.CapacityError, match=r"no mesh of these 8 devices .* short"):
         mesh_with(1_000_000)
+
+
+@pytest.mark.slow
+def test_a_plan_names_the_features_that_it_counts_on_and_that_have_never_run(demo_folder):
+    def named(chips, **options):
+        said = " ".join(hla_jax.plan(demo_folder, chips, 100, **options).never_run)
+        return [name for name in ("ragged", "hot experts", "hand-overs", "8-bit") if name in said]
+
+    options = {"mesh": "dp=2", "prefill_mesh": "tp=2", "cache_bits": 8, "redundant_experts": 1}
+    assert named("h100", **options) == ["ragged", "hot experts", "hand-overs", "8-bit"]
+    assert named("a3", **options) == ["hot experts", "hand-overs", "8-bit"]
+    assert named("cpu", **options) == named("h100", mesh="pp=2") == []
+
+
+@pytest.mark.slow
+def test_a_plan_warns_of_a_pool_that_the_kernels_cannot_reach_and_of_jaxs_share_of_a_gpu():
+    def cautions(chips, batch):
+        source = released("kimi-linear-48b-a3b-instruct")
+        return hla_jax.plan(source, chips, 1 << 20, batch, mesh="tp=2", cache_bits=8).cautions
+
+    # A device has half of the rows, of 580 bytes each, and 32 of each page.
+    most = 2**31 // (32 * 580) * 64
+    assert cautions("h200", 7) == cautions("v7", 8) == () and f"{most:,} tokens" in cautions("h200", 8)[0]
+    assert "XLA_PYTHON_CLIENT_MEM_FRACTION" in cautions("h100", 7)[0]
