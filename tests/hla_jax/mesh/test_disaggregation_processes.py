@@ -9,10 +9,12 @@ import contextlib, os, sys
 import hla_jax
 from jax.sharding import Mesh
 from hla_jax.engine import handover
+from sharding import host_channel, jax_internals
 from support.caching import REPLY
 from support.disaggregation import check_golden, check_reply
 
 sys.excepthook = lambda *error: (sys.__excepthook__(*error), os._exit(1))  # and not at JAX's last barrier
+host_channel._PART_BYTES = 1024  # a row of logits, so that messages end in an empty part or a short one
 llm, ids, logits = check_golden({family!r}, {meshes}, {folder!r})
 cores = llm.engine._core.decode, llm.engine._core.prefill
 own_devices = [len(core.runner.model.mesh.whole.local_devices) for core in cores]
@@ -47,6 +49,7 @@ llm.model.embedding.set_value(llm.model.embedding.get_value() * 0)
 assert (llm.logits(ids[:3]) == llm.logits(ids[3:6])).all()
 stats = llm.stats
 facts = dict(sampled=events[endless].tokens, failed=stats.failed_handovers, held=stats.held_pages)
+assert not jax_internals.coordinator_client().key_value_dir_get_bytes(f"sharding/{{1 - number}}/{{number}}")
 report(own_devices=own_devices, **facts)
 """
 SPANNING = "Mesh(jax.devices()[::2], ('dp',)), Mesh(jax.devices()[1::2], ('sp',))"
