@@ -19,6 +19,8 @@ from sharding.rules import STAGE_AXES
 class DeviceMesh:
     degrees: Degrees
     whole: Mesh  # its axes are `pp`, then `STAGE_AXES`
+    shared_processes: frozenset[int] = dataclasses.field(default=frozenset(), compare=False)
+    """The processes that have a device of the other mesh, if this is one of a pair."""
 
     @classmethod
     def of(cls, degrees: Degrees, devices: Sequence[Any] | np.ndarray) -> Self:

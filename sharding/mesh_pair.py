@@ -1,5 +1,6 @@
 """Builds a decode mesh and a prefill mesh that share no device."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from jax.sharding import Mesh
 from sharding.degrees import Degrees
 from sharding.errors import MeshError
 from sharding.mesh import DeviceMesh, count_problem, from_jax_mesh
+from sharding.transfers import processes_of
 
 _NAMES, _SUGGESTIONS = ("mesh", "prefill_mesh"), 3
 ProblemOf = Callable[[Degrees], str]
@@ -31,9 +33,13 @@ def make_mesh_pair(decode: str | Mesh, prefill: str | Mesh, problem_of: ProblemO
     taken = {device for each in pair for device in each.devices}
     by_process = sorted(jax.devices(), key=lambda device: device.process_index)
     free = (device for device in by_process if device not in taken)
-    return [
+    meshes = [
         DeviceMesh.of(degrees, devices or list(itertools.islice(free, degrees.devices)))
         for degrees, devices in pair
+    ]
+    return [
+        dataclasses.replace(own, shared_processes=frozenset(processes_of(other.whole)))
+        for own, other in itertools.permutations(meshes)
     ]
 
 

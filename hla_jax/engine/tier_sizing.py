@@ -43,9 +43,16 @@ def with_tiers(
     processes = _Processes(model.mesh is not None and jax.process_count() > 1)
     by_process = _cold_page_bytes(model, size, options.cold_rank, processes.count)
     tokens = size.page_size * (model.mesh.degrees.dp if model.mesh else 1)  # in a page of every rank
-    part = "the part here of " * (processes.count > 1)
+    shared = sorted(model.mesh.shared_processes) if model.mesh else []
+
+    def page_among(present: Bool[np.ndarray, " processes"]) -> tuple[int, str]:
+        """Returns a page's bytes in these processes, and what they cover. Two meshes have equal tiers."""
+        meshes = 1 + bool(present[shared].any())
+        covered = "the part here of " * (processes.count > 1) + "two meshes, each with " * (meshes > 1)
+        return meshes * int(by_process[present].sum()), covered
+
     in_memory = pages = size.pages + -(-options.host_tokens // tokens)
-    page = int(by_process[processes.on_this_host()].sum())
+    page, part = page_among(processes.on_this_host())
     on_device = size.pages * tokens
     what = f"{part}a host tier of {options.host_tokens:,} tokens, and a copy of the device's {on_device:,}"
     with processes.failing_together(CapacityError, "has not enough memory for its part of the host tier"):
@@ -54,7 +61,7 @@ def with_tiers(
     if options.disk_dir is not None:
         with processes.failing_together(ConfigError, "cannot write to its disk_dir"):
             folder = prepared_folder(options.disk_dir)
-        page, free = int(by_process[processes.in_folder(folder)].sum()), shutil.disk_usage(folder).free
+        (page, part), free = page_among(processes.in_folder(folder)), shutil.disk_usage(folder).free
         if options.disk_tokens is None:
             fitting = processes.least(free // 2 // page if page else max_pages * 2)
             pages = max(pages, min(max_pages, rounded_down(fitting)))

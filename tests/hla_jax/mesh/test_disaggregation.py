@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import shutil
 
 import jax
 import numpy as np
@@ -372,6 +373,30 @@ def test_meshes_that_cannot_be_used_are_refused_with_ones_that_can(two_layers, m
     pairs = re.findall(r'mesh="(\S+)" with prefill_mesh="(\S+)"', str(refusal.value))
     llm = load_small(two_layers, mesh=pairs[0][0], prefill_mesh=pairs[0][1])
     assert len(pairs) == 3 and (llm.mesh, llm.prefill_mesh) == pairs[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["device_tokens", "host_tokens", "disk_tokens"])
+def test_two_meshes_on_one_host_must_fit_it_together(two_layers, tmp_path, monkeypatch, setting):
+    def load(**meshes):
+        disk_dir = tmp_path if setting == "disk_tokens" else None
+        return load_small(two_layers, mesh="tp=1", disk_dir=disk_dir, **{setting: 2**22}, **meshes)
+
+    def leave(free):
+        if setting == "disk_tokens":
+            monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free))
+        else:
+            monkeypatch.setattr(hla_jax.memory, "host_bytes", lambda: free)
+
+    usage = shutil.disk_usage(tmp_path)
+    leave(10**7)
+    with pytest.raises(hla_jax.CapacityError) as refusal:
+        load()
+    number, unit = re.search(r"([\d.]+) ([MG])B needed", str(refusal.value)).groups()
+    leave(int(1.5 * float(number) * {"M": 1e6, "G": 1e9}[unit]))
+    load()
+    with pytest.raises(hla_jax.CapacityError, match=f"lower .*{setting}"):
+        load(prefill_mesh="tp=1")
 
 
 def test_the_flag_and_what_it_refuses(two_layers, hla):
