@@ -57,6 +57,8 @@ def sparsity(
     llm = load(source, dtype, backend, mesh, settings[EXACT])
     if not llm.model.config.indexers:
         raise ConfigError(f"{source} has no sparse attention, so it has no selection to compare")
+    if llm.model.mesh and llm.model.mesh.degrees.dp > 1:
+        raise ConfigError(f"one sequence runs at a time, so {llm.mesh} would leave ranks idle; leave out dp")
     require_grid([length], [0], trials, seed, llm.context_limit - ANSWER_TOKENS)
     for options in settings.values():
         options.for_backend(llm.model.backend).applied_to(llm.model.config)

@@ -9,6 +9,7 @@ from hla_jax.evaluation.needles import haystack_text
 from hla_jax.evaluation.sparsity import _prompts
 
 from support.family_cases import committed
+from support.meshes import needs_devices
 
 
 @pytest.mark.slow
@@ -47,6 +48,7 @@ def test_recall_is_that_of_whole_traces_and_a_second_run_resumes(hla, tmp_path):
         ("demo", {"block_tokens": ["a"]}, "block_tokens must be"),
         ("demo", {"cache_bits": [4]}, "must be 8 or None"),
         ("demo", {"cache_dtype": "int4"}, "cache_dtype must be"),
+        pytest.param("demo", {"mesh": "dp=2"}, "leave out dp", marks=[needs_devices, pytest.mark.slow]),
     ],
 )
 def test_bad_settings_are_named(source, options, phrase):
