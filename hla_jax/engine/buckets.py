@@ -16,5 +16,5 @@ def fitting(sizes: Iterable[int], count: int) -> int:
 
 
 def max_unsplit(step_tokens: int, sequences: int) -> int:
-    """Returns the largest bucket of a decode-only step. Splitting it over devices would move the states."""
+    """Returns the largest bucket of a decode-only step. Splitting it would cost more than it saves."""
     return fitting(token_buckets(step_tokens), min(sequences, step_tokens))

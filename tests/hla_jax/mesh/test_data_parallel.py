@@ -6,6 +6,7 @@ import pytest
 
 from hla_jax import ConfigError
 from hla_jax.checkpoint.synthetic import write_random
+from hla_jax.engine import runner
 from hla_jax.families.presets import tiny_config
 
 from support.checkpoints import changed, load_small, random_ids, within
@@ -57,6 +58,26 @@ def test_mixed_batches_and_prefixes_on_both_ranks(llm, two_layers):
     assert [each.cached_tokens for each in completions] == [32, 32]
     assert all(rank.prefix_hits for rank in llm.engine._core._scheduler.ranks)
     assert llm.stats.mixed_steps > before.mixed_steps and llm.stats.free_pages == llm.stats.total_pages
+
+
+@pytest.mark.slow
+def test_a_full_step_of_one_sequence_on_each_rank_takes_the_scan(two_layers, monkeypatch):
+    monkeypatch.setattr(runner, "_LEAST_SCANNED", 16)
+    sizes = {"step_tokens": 16, "page_size": 2, "max_sequences": 4, "device_tokens": 256}
+    llm = load_small(two_layers, mesh="dp=2,sp=2,tp=2", prefix_cache=False, **sizes)
+    execute, scanned = runner.ModelRunner.execute, []
+
+    def recording(self, chunks, *arguments, **options):
+        for output in execute(self, chunks, *arguments, **options):
+            if output.stage.split and output.shape.sequences == 1:
+                scanned.append([(chunk.start, chunk.stop) for chunk in chunks])
+            yield output
+
+    monkeypatch.setattr(runner.ModelRunner, "execute", recording)
+    prompts = [random_ids(length, length) for length in (90, 19, 2)]
+    check(two_layers, prompts, llm.generate(prompts, **REPLY))
+    # Rank 0 first shares its steps, so the scan takes over a state. Rank 1 decodes, and then is idle.
+    assert scanned == [[(59, 75), (21, 22)], [(75, 90)]]
 
 
 @pytest.mark.slow
