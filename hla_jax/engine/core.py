@@ -58,7 +58,7 @@ class EngineCore:
             plan.snapshot_bytes // ranks // storage.snapshot_bytes if storage.snapshot_bytes else None
         )
         if options.prefix_cache and max_snapshots == 0:
-            size = format_bytes(storage.snapshot_bytes)
+            size = format_bytes(storage.snapshot_bytes) + f" on each of {ranks} ranks" * (ranks > 1)
             _log.warning("No prefixes are shared: snapshot_bytes has no room for one snapshot of %s.", size)
         self.clock, pacer = Clock(model.mesh is not None), None
         if options.max_slowdown:

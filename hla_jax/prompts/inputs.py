@@ -82,6 +82,7 @@ class PromptReader:
     max_positions: int
     context_limit: int  # the model's limit, or the KV cache's if that is lower
     tokens_by_tier: tuple[int, int, int] = (0, 0, 0)
+    ranks: int = 1  # those of `dp`. Each has these tokens, and a sequence lives on one
 
     @property
     def max_patches(self) -> int:
@@ -105,6 +106,8 @@ class PromptReader:
             )
         if tokens > self.context_limit:
             sizes = "{:,} on the device, {:,} on the host and {:,} on the disk".format(*self.tokens_by_tier)
+            if self.ranks > 1:
+                sizes += f", since dp={self.ranks} splits the cache and a sequence must fit one rank's part"
             raise PromptError(
                 f"the prompt has {tokens:,} tokens, past the cache's limit of {self.context_limit}: {sizes}; "
                 "raise device_tokens or host_tokens, or give a disk_dir with room"
