@@ -46,8 +46,10 @@ class Storage:
 
     @property
     def snapshot_bytes(self) -> int:
-        states = (part for parts in self.parts for part in parts if not part.tokens_per_row)
-        return 4 * sum(math.prod(part.shape) for part in states)
+        """What one sequence's state takes on all the devices of its rank, with any padding and copies."""
+        states = (each for layer, own in enumerate(self._states) for each in self.arrays(layer, own))
+        devices = self._model.mesh.degrees.rank_devices if self._model.mesh else 1
+        return 4 * devices * sum(math.prod(each.sharding.shard_shape(each.shape)[1:]) for each in states)
 
     def reset(self) -> None:
         """Reserves a new cache, at the start or after an interrupted step has consumed donated arrays."""

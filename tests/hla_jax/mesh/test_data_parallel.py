@@ -102,6 +102,13 @@ def test_the_module_splits_packed_rows_that_the_ranks_do_not_divide(llm, two_lay
         within(actual, np.concatenate(parts))
 
 
+@pytest.mark.slow
+def test_snapshots_count_with_the_padding_of_their_heads(two_layers):
+    whole, padded = (load_small(two_layers, mesh=mesh).engine._core.runner.storage for mesh in (None, "sp=8"))
+    held = jax.tree.leaves(padded.snapshot(0, 0, range(2)))
+    assert padded.snapshot_bytes == sum(each.nbytes for each in held) == 2 * whole.snapshot_bytes
+
+
 def test_blocks_that_the_devices_cannot_share_evenly_are_refused_or_copied(two_layers):
     with pytest.raises(ConfigError, match=r'3 devices .* 4 index keys of a block.*fit: "'):
         load_small(two_layers, mesh="sp=3", top_k_blocks=2, block_tokens=4)
