@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from hla_jax import ConfigError
+from hla_jax import ConfigError, PromptError
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine import runner
 from hla_jax.families.presets import tiny_config
@@ -107,6 +107,12 @@ def test_snapshots_count_with_the_padding_of_their_heads(two_layers):
     whole, padded = (load_small(two_layers, mesh=mesh).engine._core.runner.storage for mesh in (None, "sp=8"))
     held = jax.tree.leaves(padded.snapshot(0, 0, range(2)))
     assert padded.snapshot_bytes == sum(each.nbytes for each in held) == 2 * whole.snapshot_bytes
+
+
+@pytest.mark.slow
+def test_a_prompt_that_fits_only_all_ranks_together_is_told_why(llm):
+    with pytest.raises(PromptError, match=r"limit of 128: .* since dp=2 splits the cache"):
+        llm.generate(random_ids(0, 129))
 
 
 def test_blocks_that_the_devices_cannot_share_evenly_are_refused_or_copied(two_layers):
