@@ -88,7 +88,7 @@ def create(
         enable_compile_cache()
         core, model = loading.engine_core(jax.block_until_ready(models), caches, engine), models[0]
         origin = _origin(release, whole.config, files, seed)._replace(vectors_crc32=vectors_checksum(model))
-        return LLM(Engine(core, loading.as_loaded(prompts, model, caches), stop_ids), origin)
+        return LLM(Engine(core, loading.as_loaded(prompts, models, caches), stop_ids), origin)
 
 
 def _declared(config: Any) -> tuple[dict[str, Any], dict[str, bytes]]:

@@ -152,7 +152,7 @@ def load_for(
             plan_cache(each, engine, [*map(as_placed, plan), *buffers])
             for each, plan in zip(models, plans, strict=True)
         ]
-        limited = as_loaded(prompts, model, caches)
+        limited = as_loaded(prompts, models, caches)
         if (limited.image_format, limited.context_limit) != (prompts.image_format, prompts.context_limit):
             check(limited)
         read_weights([each for plan in plans for each in plan], progress, as_placed if model.mesh else None)
@@ -181,14 +181,15 @@ def checked_settings(dtype: Any, backend: str, engine: Any) -> tuple[str, str, E
     return dtype, backend, engine.for_backend(backend)
 
 
-def as_loaded(prompts: PromptReader, model: Model, caches: Sequence[CachePlan]) -> PromptReader:
+def as_loaded(prompts: PromptReader, models: Sequence[Model], caches: Sequence[CachePlan]) -> PromptReader:
     """Limits prompts to what the model and the cache on each of its meshes can take."""
-    cache = min(caches, key=lambda each: sum(each.tokens_by_tier))
+    model, cache = min(zip(models, caches, strict=True), key=lambda each: sum(each[1].tokens_by_tier))
     return dataclasses.replace(
         prompts,
         image_format=prompts.image_format if model.config.vision else None,
         context_limit=min(prompts.context_limit, sum(cache.tokens_by_tier)),
         tokens_by_tier=cache.tokens_by_tier,
+        ranks=model.mesh.degrees.dp if model.mesh else 1,
     )
 
 
