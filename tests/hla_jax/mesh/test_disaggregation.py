@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 import hla_jax
 from hla_jax.checkpoint.synthetic import write_random
+from hla_jax.cli import options
 from hla_jax.engine import disaggregation, handover
 from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.engine.pool_core import PoolCore
@@ -404,3 +405,14 @@ def test_the_flag_and_what_it_refuses(two_layers, hla):
     assert "in prefill_mesh, there is no axis 'xp'" in hla(*command, "xp=2", status=2).err
     assert "name both meshes" in hla(*command, "tp=2", "--mesh", "auto", status=2).err
     assert "streamed weights go to one device" in hla(*command, "tp=2", "--stream", status=2).err
+
+
+@pytest.mark.slow
+def test_the_flags_reach_both_meshes(two_layers, cold, hla, monkeypatch):
+    load, models = options.load_model, []
+    monkeypatch.setattr(options, "load_model", lambda *x, **y: models.append(load(*x, **y)) or models[-1])
+    flags = "--mesh", "dp=2", "--prefill-mesh", "ep=2", "--redundant-experts", "2", "--rebalance-steps", "1"
+    printed = hla("generate", two_layers, "--ids", "1,2,3,4,5,6,7", "-n", "8", *flags).out
+    assert list(map(int, printed.split())) == cold.generate([1, 2, 3, 4, 5, 6, 7], max_new_tokens=8).tokens
+    stats = models[0].stats
+    assert stats.handovers == 1 and stats.experts_copied > 0 and len(stats.expert_load) == 4
