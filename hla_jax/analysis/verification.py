@@ -119,6 +119,7 @@ def parse_stages(stages: Sequence[str], tolerance: float | None) -> list[str]:
 
 def describe(llm: LLM) -> str:
     how = f", mesh {llm.mesh}" if llm.mesh else ", streamed" * llm.engine.streams_weights
+    how += f", prefill mesh {llm.prefill_mesh}" if llm.prefill_mesh else ""
     how += ", INT8 activations" * bool(activation_settings(llm.model))
     return f"{llm.family} on {llm.model.backend} in {llm.model.dtype}{how}"
 

@@ -34,6 +34,7 @@ def model_settings(llm: LLM) -> dict[str, Any]:
         "checkpoint": digest([{name: digest(data) for name, data in origin.files.items()}, origin.stamps]),
         "layers": f"{config.numbers.start}:{config.numbers.stop}",
         **{"family": llm.family, "dtype": llm.model.dtype, "backend": llm.model.backend, "mesh": llm.mesh},
+        **({"prefill_mesh": llm.prefill_mesh} if llm.prefill_mesh else {}),
         **llm.engine.config.approximations,
         **activation_settings(llm.model),
         **({"weights": weights_digest(llm.model, origin)} if llm.engine.weights_version() else {}),

@@ -11,11 +11,13 @@ import pytest
 from jax.sharding import Mesh
 
 import hla_jax
+from hla_jax.analysis.verification import describe
 from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.cli import options
 from hla_jax.engine import disaggregation, handover
 from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.engine.pool_core import PoolCore
+from hla_jax.evaluation.journal import model_settings
 from hla_jax.families.presets import tiny_config
 from hla_jax.training.lora import add_lora
 
@@ -350,6 +352,12 @@ def test_golden_outputs_with_images_prefixes_sessions_and_tiers(tmp_path, monkey
             losses,
             0,
         )
+
+
+@pytest.mark.slow
+def test_reports_name_the_prefill_mesh(llm, cold):
+    assert describe(llm).endswith("mesh sp=3, prefill mesh pp=2,tp=2")
+    assert model_settings(llm)["prefill_mesh"] == "pp=2,tp=2" and "prefill_mesh" not in model_settings(cold)
 
 
 def test_training_is_refused(llm):
