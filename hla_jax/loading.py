@@ -1,10 +1,11 @@
 """Loads a model from a checkpoint. Every check runs before the slow work."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,14 +36,14 @@ from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.engine.options import EngineConfig, arithmetic_dtype
 from hla_jax.engine.sizing import CachePlan, plan_cache
-from hla_jax.errors import ConfigError, brief
+from hla_jax.errors import CapacityError, ConfigError, brief
 from hla_jax.families import Release
 from hla_jax.forks import require_unforked
 from hla_jax.layers.model import Model
 from hla_jax.layers.placement import mesh_problem, place
 from hla_jax.layers.quantised import round_activations
 from hla_jax.llm import LLM
-from hla_jax.planning.planner import auto_mesh
+from hla_jax.planning.own_devices import auto_mesh, mesh_that_fits
 from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.tokenizer import Tokenizer
 from sharding import MeshError, all_reduce_problem
@@ -120,10 +121,12 @@ def load_for(
         wanted = None if release is whole else uses(release)
         release = dataclasses.replace(release, config=engine.applied_to(release.config))
         meshes = device_meshes(mesh, prefill_mesh, release, backend, dtype, engine)
-        room = min(free_bytes(each) * (each.degrees.devices if each else 1) for each in meshes)
-        if not stream:
-            least, advice = min_weight_bytes(describe_model(release)), "stream, or load only some layers"
-            memory.require_room(f"the weights of {source}", least, room, advice)
+        advised = functools.partial(_naming_a_mesh_that_fits, meshes, release, backend, dtype, engine)
+        least, advice = min_weight_bytes(describe_model(release)), "stream, or load only some layers"
+        for own in () if stream else meshes:
+            with advised(own):
+                room = free_bytes(own) * (own.degrees.devices if own else 1)
+                memory.require_room(f"the weights of {source}", least, room, advice)
         check(prompts := prompt_reader(release, folder))
         stop_ids = stop_ids_of(release, folder, prompts)
         opened.fetch_weights(wanted)
@@ -148,10 +151,10 @@ def load_for(
         if streamed := StreamedWeights(model, plans[0]) if stream else None:
             plans = [streamed.resident]
         buffers = streamed.peak_buffers if streamed else ()
-        caches = [
-            plan_cache(each, engine, [*map(as_placed, plan), *buffers])
-            for each, plan in zip(models, plans, strict=True)
-        ]
+        caches = []
+        for each, plan in zip(models, plans, strict=True):
+            with advised(each.mesh):
+                caches.append(plan_cache(each, engine, [*map(as_placed, plan), *buffers]))
         limited = as_loaded(prompts, models, caches)
         if (limited.image_format, limited.context_limit) != (prompts.image_format, prompts.context_limit):
             check(limited)
@@ -224,6 +227,28 @@ def device_meshes(
         free = min_over_processes(memory.device_bytes(jax.local_devices()))
         mesh = auto_mesh(release, backend, dtype, engine, free)
     return [None] if mesh is None else _meshes(release.config, mesh=mesh)
+
+
+@contextlib.contextmanager
+def _naming_a_mesh_that_fits(
+    meshes: Sequence[DeviceMesh | None],
+    release: Release,
+    backend: str,
+    dtype: str,
+    engine: EngineConfig,
+    own: DeviceMesh | None,
+) -> Iterator[None]:
+    """Adds the planner's choice to a refusal of `own`, one of the `meshes`, for lack of memory."""
+    try:
+        yield
+    except CapacityError as error:
+        if not own or engine.has_tiers:  # the planner knows no tiers
+            raise
+        most = jax.device_count() - sum(each.degrees.devices for each in meshes if each and each is not own)
+        if not (other := mesh_that_fits(release, backend, dtype, engine, free_bytes(own), own.degrees, most)):
+            raise
+        name = "mesh" if own is meshes[0] else "prefill_mesh"
+        raise CapacityError(f'{error}. It would fit with {name}="{other}"') from None
 
 
 def _is_auto(mesh: Any) -> bool:

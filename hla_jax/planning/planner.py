@@ -1,20 +1,15 @@
-"""`plan`, and the automatic choice of a mesh for JAX's devices."""
+"""`plan`, which checks its arguments and joins the planner's parts."""
 
-import dataclasses
 import os
 from typing import Any
-
-import jax
 
 from hla_jax.checkpoint.declaration import Declaration, read_declaration
 from hla_jax.checkpoint.source import open_config
 from hla_jax.engine.options import EngineConfig, arithmetic_dtype
-from hla_jax.errors import CapacityError, ConfigError, brief, is_number, require_integer
-from hla_jax.families import Release
-from hla_jax.memory import format_bytes
+from hla_jax.errors import ConfigError, brief, is_number, require_integer
 from hla_jax.planning import compiled
 from hla_jax.planning.cautions import cautions
-from hla_jax.planning.chips import CHIPS, known_chip, read_chips
+from hla_jax.planning.chips import read_chips
 from hla_jax.planning.handover import hand_over
 from hla_jax.planning.inventory import Inventory
 from hla_jax.planning.pools import Pool, choose_pools
@@ -24,7 +19,6 @@ from hla_jax.planning.search import Memory, Search
 from hla_jax.planning.untested import never_run
 from hla_jax.planning.workload import Workload
 
-_DEFAULT_CONTEXT = 32768
 _PLANNED_SETTINGS = "max_sequences", "step_tokens", "cache_bits", "redundant_experts"
 
 
@@ -93,30 +87,6 @@ def plan(
         never_run=tuple(never_run(pools)),
         cautions=tuple(cautions(pools)),
     )
-
-
-def auto_mesh(release: Release, backend: str, dtype: str, engine: EngineConfig, free: int) -> str | None:
-    """Returns the best mesh of all JAX's devices, each with `free` bytes, or None if there is one device.
-
-    It has `dp` only where `device_tokens` gives every rank room for the model's longest sequence.
-    """
-    if (count := jax.device_count()) == 1:
-        return None
-    kind = jax.devices()[0].device_kind
-    named = (chip for name, chip in CHIPS.items() if name in kind.lower())
-    chip = known_chip(kind) or next(named, CHIPS["h100"])  # only its ratios matter, to rank meshes
-    linked = chip.linked_chips * chip.devices
-    chip = dataclasses.replace(chip, name=kind.upper(), memory=free, devices=1, linked_chips=linked)
-    context = min(release.config.max_positions, engine.device_tokens or _DEFAULT_CONTEXT)
-    work = Workload(context, engine.max_sequences, engine.step_tokens, engine.device_tokens or context)
-    search = Search(Inventory(release, backend, dtype, engine), chip, work)
-    if not (best := search.best(count)[0]).fits and (engine.device_tokens or best.memory.weights > free):
-        short = best.memory.total - free
-        raise CapacityError(
-            f"no mesh of these {count:,} devices holds {release.family}: on the nearest, {best.mesh}, "
-            f"the fullest is {format_bytes(short)} short. `hla plan` says what would"
-        )
-    return best.mesh
 
 
 def _by_context(pool: Pool) -> dict[int, Memory]:

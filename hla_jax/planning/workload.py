@@ -6,6 +6,8 @@ from hla_jax.engine.buckets import fitting, max_unsplit, token_buckets
 from hla_jax.layers.cost import StepShape
 from sharding.degrees import Degrees
 
+DEFAULT_CONTEXT = 32768
+
 
 @dataclass(frozen=True)
 class Workload:

@@ -262,6 +262,18 @@ def test_auto_follows_the_memory_there_is(demo_folder, monkeypatch):
         mesh_with(1_000_000)
 
 
+@needs_devices
+@pytest.mark.slow
+@pytest.mark.parametrize("meshes", [{"mesh": "dp=2"}, {"mesh": "tp=4", "prefill_mesh": "tp=1"}])
+def test_a_mesh_that_is_short_of_memory_is_refused_with_one_that_loads(demo_folder, monkeypatch, meshes):
+    monkeypatch.setattr(memory, "device_bytes", lambda *_: 14_000_000 * len(meshes))
+    with pytest.raises(hla_jax.CapacityError, match="not enough memory") as refusal:
+        load_small(demo_folder, device_tokens=100_000, **meshes)
+    name, other = re.search(r'It would fit with (\w+)="(.+)"', str(refusal.value)).groups()
+    assert name == [*meshes][-1]
+    assert getattr(load_small(demo_folder, device_tokens=100_000, **meshes | {name: other}), name) == other
+
+
 @pytest.mark.slow
 def test_a_plan_names_the_features_that_it_counts_on_and_that_have_never_run(demo_folder):
     def named(chips, **options):
