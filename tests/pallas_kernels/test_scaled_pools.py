@@ -78,6 +78,7 @@ def test_zeros_stay_and_what_is_not_finite_shows(codes):
 
 @every_native
 @both_codes
+@pytest.mark.slow
 def test_native_writes_the_bytes_of_write_rows(backend, codes):
     rng, dtype = np.random.default_rng(1), pk.ScaledDtype(codes, 42, 21, 2)
     rows = of_any_size(rng, 12, 30, 42, split=21)
@@ -126,6 +127,7 @@ def test_attention_against_float64(backend, codes, row, split, key, values, bloc
 
 
 @every_instruction_set
+@pytest.mark.slow
 def test_bfloat16_queries_read_fp8_exactly_and_in_any_batch(backend):
     rng, dtype = np.random.default_rng(3), pk.ScaledDtype(np.uint8, 128, 64)
     pool, sequences, _ = scaled_pages(

@@ -39,9 +39,10 @@ def test_a_touched_suite_runs_whole(file, whole, sampled):
 
 def test_a_wide_change_runs_half_of_the_cases_that_it_touches():
     suites = sampling.touched_suites(["pallas_kernels/kda/native.cc", "hla_jax/server/chat.py"])
-    first, second = (sampling.sample(CASES, suites, turn) for turn in (7, 8))
+    first, second, *others = (sampling.sample(CASES, suites, turn) for turn in range(7, 11))
     assert [len(first & set(each)) for each in (KDA, SERVER)] == [5, 6]
-    assert {*KDA, *SERVER, LONG} <= first ^ second
+    assert {*KDA, *SERVER} <= first ^ second
+    assert sum(LONG in sample for sample in (first, second, *others)) == 1
 
 
 def test_every_pattern_of_the_table_matches_a_file():

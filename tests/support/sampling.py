@@ -7,17 +7,21 @@ from collections import defaultdict
 from fnmatch import fnmatch
 
 ONE_IN = 4
-# A change that touches a larger share of all cases runs half of them, which keeps CI under 35 minutes.
+# A change that touches a larger share of all cases runs half of them, and the usual share of `LONG_SUITES`.
+# That keeps CI under 35 minutes.
 WIDE_CHANGE = 1 / 3
 RECENT_HOURS = 4
 
-# Their tests take about a minute each and have few cases, so they do not keep a case on every turn.
+# Their tests take up to minutes each and have few cases, so they do not keep a case on every turn.
 LONG_SUITES = [
+    "hla_jax/mesh/test_*processes.py",
     "hla_jax/planning/test_compiling.py",
     "hla_jax/server/test_programs.py",
+    "hla_jax/test_smollm2.py",
     "hla_jax/tools/*",
     "hla_jax/training/test_peft.py",
     "pallas_kernels/test_aarch64.py",
+    "pallas_kernels/test_released_sizes.py",
     "project/test_install.py",
 ]
 
@@ -103,8 +107,9 @@ def sample(node_ids, suites, turn):
     is_wide = sum(len(cases[test]) for test in touched) > WIDE_CHANGE * len(node_ids)
     kept = set()
     for test, own in cases.items():
-        one_in = ONE_IN if test not in touched else 2 if is_wide else 1
-        step = one_in if _is_in(test, LONG_SUITES) else min(one_in, len(own))
+        is_long = _is_in(test, LONG_SUITES)
+        one_in = ONE_IN if test not in touched or (is_wide and is_long) else 2 if is_wide else 1
+        step = one_in if is_long else min(one_in, len(own))
         kept.update(own[(turn + zlib.crc32(test.encode())) % step :: step])
     return kept
 

@@ -79,6 +79,7 @@ def test_the_model_is_the_exact_one_with_its_rows_and_keys_rounded(demo_folder, 
 
 
 @pytest.mark.parametrize("options", [FP8, pytest.param(INT8 | TIERS, marks=slow)], ids=str)
+@pytest.mark.slow
 def test_keys_and_values_may_differ_in_size_by_any_factor(tmp_path, options):
     llama = ROOT / "tests/golden/transformers/llama"
     with editing_tensors(folder := copy_of(llama, tmp_path)) as tensors:
@@ -122,6 +123,7 @@ def test_an_automatic_cache_stays_within_the_kernels_reach_unless_that_shortens_
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_tiers_and_sessions_change_no_more(demo_folder, tmp_path, options, elsewhere):
     plain = load_small(demo_folder, prefix_cache=False, **options)
     plain.session().append(IDS[:199]).save(tmp_path)

@@ -75,6 +75,7 @@ def test_a_program_takes_only_a_devices_parts_and_gathers_no_experts_and_no_cach
     assert ("all-to-all" in {each.kind for each in found}) == (tokens > 1)
 
 
+@pytest.mark.slow
 def test_a_sparse_decode_steps_traffic_does_not_grow_with_the_context():
     model = model_on("sp=2,ep=2,tp=2")
     short, long = (
@@ -83,6 +84,7 @@ def test_a_sparse_decode_steps_traffic_does_not_grow_with_the_context():
     assert 0 < short == long < MIB
 
 
+@pytest.mark.slow
 def test_kdas_traffic_does_not_grow_with_the_sequence():
     """Layer 0 has no experts, so along `sp` it sends only what KDA does."""
     short, long = (

@@ -96,6 +96,7 @@ def test_bfloat16_stays_near_float32_where_nothing_can_flip(tmp_path):
     assert 1e-4 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.05
 
 
+@pytest.mark.slow
 def test_new_weights_may_have_anything_in_their_padding_but_must_have_it():
     folder, ids = committed("llama")[0], [1, 2, 3]
     one, many = load_small(folder), load_small(folder, mesh="tp=7,attn_tp=1")

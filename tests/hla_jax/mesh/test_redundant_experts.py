@@ -50,7 +50,8 @@ def generates_as_the_equations(llm, folder, seed, lengths=(37, 3)):
     return np.subtract(llm.stats.expert_load, before)
 
 
-@pytest.mark.parametrize("is_ragged", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_ragged", [False, True])
+@pytest.mark.slow
 def test_all_tokens_routed_to_one_expert(skewed, is_ragged, monkeypatch):
     rounds, tokens = [], 128 + 4 * is_ragged  # so that the two share no program
     if is_ragged:

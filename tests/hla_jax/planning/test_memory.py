@@ -72,6 +72,7 @@ def test_weights_cache_and_state_are_those_of_a_loaded_model(
 
 
 @needs_devices
+@pytest.mark.slow
 def test_both_pools_and_redundant_experts_are_those_of_a_loaded_model(demo_folder):
     meshes = {"mesh": "dp=2,tp=2", "prefill_mesh": "pp=2,sp=2"}
     made = hla_jax.plan(demo_folder, "cpu", 300, 3, redundant_experts=2, **meshes)

@@ -32,6 +32,7 @@ def run(capsys, *arguments):
     return end.value.code, *capsys.readouterr()
 
 
+@pytest.mark.slow
 def test_the_fewest_chips_for_the_flagship_leave_headroom():
     made = hla_jax.plan(released("kimi-k3.1-pro"), "TPU v5p", headroom=0.1)
     assert (made.chips, made.context, made.fits, len(made.meshes)) == (32, 1 << 20, True, 3)
@@ -73,6 +74,7 @@ def test_a_rank_holds_whole_sequences(demo_folder):
     assert one.cache == hla_jax.plan(demo_folder, "h100:1", 1024).memory.cache
 
 
+@pytest.mark.slow
 def test_the_search_takes_ranks_for_a_batch_where_links_are_slow(demo_folder, own_chip):
     own_chip.write_text(json.dumps(OWN | {"memory_gb": 1, "link_gb_per_s": 0.1}))
     alone, many = (hla_jax.plan(demo_folder, f"{own_chip}:4", 64, batch) for batch in (1, 4))
@@ -243,6 +245,7 @@ def test_jaxs_names_for_chips(kind, name):
 
 
 @needs_devices
+@pytest.mark.slow
 def test_auto_takes_all_devices_and_gives_the_same_function(demo_folder):
     llm, ids = load_small(demo_folder, mesh="Auto"), random_ids(0, 4)
     assert {device for leaf in jax.tree.leaves(llm.model) for device in leaf.devices()} == set(jax.devices())
@@ -250,6 +253,7 @@ def test_auto_takes_all_devices_and_gives_the_same_function(demo_folder):
 
 
 @needs_devices
+@pytest.mark.slow
 def test_auto_follows_the_memory_there_is(demo_folder, monkeypatch):
     def mesh_with(free, tokens=100_000):
         monkeypatch.setattr(memory, "device_bytes", lambda *_: free)
