@@ -29,10 +29,10 @@ from hla_jax.checkpoint.source import write_small_files
 from hla_jax.errors import CapacityError, CheckpointError, ConfigError, brief
 from hla_jax.families.names import STACKED_EXPERTS
 from hla_jax.layers.model import Model
+from sharding import host_channel
 
 FORMATS = "orbax", "safetensors", "peft"
 _ERRORS = CheckpointError, CapacityError, ConfigError
-_MESSAGE_BYTES = 16384
 _log = logging.getLogger("hla_jax")
 
 OnFirst = Callable[..., Any]
@@ -128,12 +128,9 @@ def _write_shards(draft: Path, contents: Contents, on_first: OnFirst, advance: A
 def raise_everywhere(error: Exception | None) -> None:
     """Raises the first process's error, if it has one, in every process."""
     if jax.process_count() > 1:
-        from jax.experimental import multihost_utils
-
         kind = _ERRORS.index(type(error)) if type(error) in _ERRORS else 0
-        text = json.dumps(error and [kind, str(error)[: _MESSAGE_BYTES // 16]]).ljust(_MESSAGE_BYTES)
-        received = multihost_utils.broadcast_one_to_all(np.frombuffer(text.encode(), np.uint8))
-        if not error and (failure := json.loads(np.asarray(received, np.uint8).tobytes())):
+        first, *_ = host_channel.all_gather(json.dumps(error and [kind, str(error)]).encode())
+        if not error and (failure := json.loads(first)):
             error = _ERRORS[failure[0]](failure[1])
     if error:
         raise error

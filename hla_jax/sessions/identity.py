@@ -16,6 +16,7 @@ from hla_jax.layers.lora import lora_weights
 from hla_jax.layers.model import Model
 from hla_jax.layers.quantised import activation_settings
 from hla_jax.layers.weights import named_weights, unpadded_shape
+from sharding import host_channel
 
 
 class Fingerprint:
@@ -46,10 +47,8 @@ def weights_digest(model: Model, origin: Origin) -> str:
             sums[name] = _checksum(value, unpadded_shape(weight))
     totals = np.array([sums[name] for name in sorted(sums)], np.uint64)
     if model.mesh and jax.process_count() > 1:
-        from jax.experimental import multihost_utils
-
-        gathered = multihost_utils.process_allgather(totals.view(np.uint32))
-        totals = np.asarray(gathered).view(np.uint64).sum(axis=0)
+        parts = host_channel.all_gather(totals.tobytes())
+        totals = np.stack([np.frombuffer(each, np.uint64) for each in parts]).sum(axis=0)
     digest = hashlib.sha256(totals.astype("<u8").tobytes())
     if streamed:  # streamed weights are identified by their files' sizes and times
         digest.update(repr(origin.stamps).encode())
