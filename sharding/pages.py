@@ -90,7 +90,7 @@ class ShardedPages:
             scale=scale,
             values=values,
             every=pooling.tokens,
-            selected=None if selected is None else self.own_picks(selected),
+            selected=None if selected is None else self._own_picks(selected),
             backend=self.backend,
         )
         out, log_total = self.merged(out, log_total)
@@ -100,7 +100,7 @@ class ShardedPages:
         """Gathers the queries of every token and head that may read this device's rows."""
         return collectives.all_gather(self._gather(q), self._shared_heads, 1)
 
-    def own_picks(self, selected: Int[Array, "tokens picks"]) -> Int[Array, "all_tokens picks"]:
+    def _own_picks(self, selected: Int[Array, "tokens picks"]) -> Int[Array, "all_tokens picks"]:
         """Maps all tokens' selections to local rows, packed first since a kernel reads up to the last one."""
         rows, owner = jnp.divmod(selected := self._gather(selected), collectives.size(self.axes))
         own = (selected >= 0) & (owner == collectives.index(self.axes))

@@ -19,10 +19,18 @@ from sharding.mesh import DeviceMesh, plain_mesh
 _BLOCK_BYTES, _MAX_KEPT_BYTES = 1 << 16, 16 << 20
 
 
-def put(array: np.ndarray, stage: Mesh) -> Array:
-    """Replicates a host array, which must be the same in every process, on a stage's devices."""
-    whole = NamedSharding(stage, PartitionSpec())
-    return jax.make_array_from_callback(array.shape, whole, lambda _: array, dtype=array.dtype)
+def put(array: np.ndarray, stage: Mesh, spec: PartitionSpec | None = None) -> Array:
+    """Copies a host array, the same in every process, to a stage's devices. Without `spec`, whole to each."""
+    sharding = NamedSharding(stage, PartitionSpec() if spec is None else spec)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__, dtype=array.dtype)
+
+
+def shards_or_zeros(array: Array, mesh: Mesh) -> list[Array]:
+    """Returns the array's shard on each local device of `mesh`, or zeros on one that has none."""
+    own = {shard.device: shard.data for shard in array.addressable_shards}
+    shape = array.sharding.shard_shape(array.shape)
+    zeros = _kept_zeros if math.prod(shape) * array.dtype.itemsize <= _MAX_KEPT_BYTES else _zeros
+    return [own[each] if each in own else zeros(shape, array.dtype, each) for each in mesh.local_devices]
 
 
 def send_to_stage(arrays: Any, spec: PartitionSpec, source: Mesh, target: Mesh) -> Any:
@@ -158,9 +166,7 @@ def _restacked(array: Array, mesh: Mesh) -> Array:
     """Concatenates the shards of the devices of `mesh` without copying. One that has none gives zeros."""
     shape = array.sharding.shard_shape(array.shape)
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    own = {shard.device: shard.data for shard in array.addressable_shards}
-    zeros = _kept_zeros if math.prod(shape) * array.dtype.itemsize <= _MAX_KEPT_BYTES else _zeros
-    parts = [own[each] if each in own else zeros(shape, array.dtype, each) for each in mesh.local_devices]
+    parts = shards_or_zeros(array, mesh)
     return _assembled(jax.ShapeDtypeStruct((mesh.size * shape[0], *shape[1:]), array.dtype), sharding, parts)
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 from jaxtyping import Array
 
 from hla_jax.engine.options import EngineConfig
@@ -13,6 +12,7 @@ from hla_jax.layers.mesh_experts import ExpertCopies
 from hla_jax.layers.model import Model
 from hla_jax.layers.programs import Carry
 from hla_jax.layers.stage import PER_DEVICE, StageContext
+from sharding import transfers
 
 _MOST_UNREAD = 2**30  # picks of an expert in one layer, so that no counter overflows
 
@@ -107,8 +107,4 @@ class ExpertLoad:
     def _zeros(self, stage: StageContext) -> Array:
         assert stage.devices
         layers, places = self._first_layer + len(self._picks), max(self._each.values()) + self._spares
-        zeros, sharding = (
-            np.zeros((self._devices * layers, places), np.int32),
-            NamedSharding(stage.devices, PER_DEVICE),
-        )
-        return jax.make_array_from_callback(zeros.shape, sharding, zeros.__getitem__, dtype=zeros.dtype)
+        return transfers.put(np.zeros((self._devices * layers, places), np.int32), stage.devices, PER_DEVICE)

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from hla_jax.layers.stage import BY_RANK, StageContext
+from sharding import transfers
 
 Index = Int[np.ndarray, " count"]
 
@@ -41,8 +42,7 @@ def sharded_like(stage: StageContext, rank: int, array: Any, values: np.ndarray)
     """Copies slots or pages of `array` from the host, laid out as `take` gives them."""
     if not stage.mesh:
         return jnp.asarray(values)
-    sharding = NamedSharding(stage.mesh.ranks[stage.index][rank], *_specs(stage, [array]))
-    return jax.make_array_from_callback(values.shape, sharding, values.__getitem__, dtype=values.dtype)
+    return transfers.put(values, stage.mesh.ranks[stage.index][rank], *_specs(stage, [array]))
 
 
 def _index(stage: StageContext, rank: int, index: Index) -> Any:
@@ -65,20 +65,12 @@ def _on_all_ranks(stage: StageContext, array: Any) -> Array:
     """Reverses `_of_rank`, with zeros on the other ranks."""
     if not stage.devices or stage.ranks == 1:
         return array
-    own, like = {s.device: s.data for s in array.addressable_shards}, array.sharding.shard_shape(array.shape)
-    shards = [
-        own[device] if device in own else stage.programs.get(_zeros, like, array.dtype, device)
-        for device in stage.devices.local_devices
-    ]
-    shape, sharding = (
+    shape, shards = (
         (len(array) * stage.ranks, *array.shape[1:]),
-        NamedSharding(stage.devices, array.sharding.spec),
+        transfers.shards_or_zeros(array, stage.devices),
     )
+    sharding = NamedSharding(stage.devices, array.sharding.spec)
     return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=array.dtype)
-
-
-def _zeros(shape: tuple[int, ...], dtype: Any, device: Any) -> Array:
-    return jax.device_put(np.zeros(shape, dtype), device)
 
 
 def _take(arrays: list[Array], index: Array, _: None) -> list[Array]:

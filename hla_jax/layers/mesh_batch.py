@@ -161,7 +161,8 @@ class MeshBatch(ForwardBatch):
         def product(x: Array, used: Array) -> Array:
             return part(x, ForwardBatch.of_rows(used, self.backend, self.dtype))
 
-        inner, outer = _apart(LOGICAL_AXES[axis], _TOKENS)
+        inner = collectives.without(LOGICAL_AXES[axis], _TOKENS)
+        outer = collectives.without(LOGICAL_AXES[axis], inner)
         if not self.shard.axes:
             return collectives.all_reduce(product(x, self._used), inner, outer)
         if collectives.size(outer) == 1:
@@ -181,11 +182,6 @@ def _without_padding(matrix: Weight) -> Weight:
     own = operand(matrix).shape[1]
     column = collectives.index(LOGICAL_AXES[known["logical_axes"][1]]) * own + jnp.arange(own)
     return matrix.replace(jnp.where(column < real, operand(matrix), 0))
-
-
-def _apart(axes: Axes, others: Axes) -> tuple[Axes, Axes]:
-    """Splits `axes` into those that are not among the `others`, and those that are."""
-    return tuple(a for a in axes if a not in others), tuple(a for a in axes if a in others)
 
 
 def _among_zeros(x: Array, axes: Axes) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array
 
 import pallas_kernels as pk
@@ -100,7 +100,7 @@ class StageContext:
         """Copies arrays from the host, laid out as `BY_RANK`."""
         if (devices := self.devices) is None:
             return jax.device_put(arrays)
-        return jax.tree.map(lambda array: _from_host(np.asarray(array), devices, BY_RANK), arrays)
+        return jax.tree.map(lambda array: transfers.put(np.asarray(array), devices, BY_RANK), arrays)
 
     def replicated_args(self, arrays: Any) -> Any:
         """Prepares host arrays for a jitted call. One device takes them as they are, which is quicker."""
@@ -126,7 +126,7 @@ class StageContext:
             return jax.device_put(value)
         parts = np.split(value, self.devices.size // self._copies)
         whole = np.concatenate([part for part in parts for _ in range(self._copies)])
-        return _from_host(whole, self.devices, PER_DEVICE)
+        return transfers.put(whole, self.devices, PER_DEVICE)
 
     def fetch_rows(self, value: Array) -> np.ndarray:
         """Reverses `put_rows`. The value must not be split by heads."""
@@ -141,8 +141,3 @@ class StageContext:
         if not self.mesh:
             return 1
         return self.mesh.parts("heads") if self.split else self.mesh.degrees.rank_devices
-
-
-def _from_host(array: np.ndarray, devices: Mesh, spec: PartitionSpec) -> Array:
-    sharding = NamedSharding(devices, spec)
-    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__, dtype=array.dtype)

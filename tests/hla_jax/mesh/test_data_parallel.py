@@ -5,23 +5,14 @@ import numpy as np
 import pytest
 
 from hla_jax import ConfigError, PromptError
-from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine import runner
-from hla_jax.families.presets import tiny_config
 
-from support.checkpoints import changed, load_small, random_ids, within
+from support.checkpoints import load_small, random_ids, within
 from support.equations import Equations, log_softmax
 from support.meshes import needs_devices
 
 pytestmark = needs_devices
 REPLY = {"max_new_tokens": 4, "ignore_eos": True, "logprobs": True}
-
-
-@pytest.fixture(scope="module")
-def two_layers(tmp_path_factory):
-    """KDA with an MLP, then sparse attention with experts."""
-    config = changed(tiny_config(2), {"text_config.dsa_config.index_topk": 6})
-    return write_random(tmp_path_factory.mktemp("two"), config)
 
 
 @pytest.fixture(scope="module")

@@ -12,17 +12,15 @@ from jax.sharding import Mesh
 
 import hla_jax
 from hla_jax.analysis.verification import describe
-from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.cli import options
 from hla_jax.engine import disaggregation, handover
 from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.engine.pool_core import PoolCore
 from hla_jax.evaluation.journal import model_settings
-from hla_jax.families.presets import tiny_config
 from hla_jax.training.lora import add_lora
 
 from support.caching import REPLY, assert_as_cold, assert_same_completions
-from support.checkpoints import changed, load_small, random_ids, within
+from support.checkpoints import load_small, random_ids, within
 from support.disaggregation import check_golden, check_reply
 from support.interrupts import interrupt_at
 from support.meshes import needs_devices
@@ -37,13 +35,6 @@ _seeds = itertools.count()
 def fresh(length):
     """A prompt of which no prefix is cached."""
     return random_ids(next(_seeds), length)
-
-
-@pytest.fixture(scope="module")
-def two_layers(tmp_path_factory):
-    """KDA with an MLP, then sparse attention with experts."""
-    config = changed(tiny_config(2), {"text_config.dsa_config.index_topk": 6})
-    return write_random(tmp_path_factory.mktemp("two"), config)
 
 
 @pytest.fixture(scope="module")

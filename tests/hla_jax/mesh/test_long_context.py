@@ -3,12 +3,10 @@
 import numpy as np
 import pytest
 
-from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine.compile_count import CompilationCounter
-from hla_jax.families.presets import tiny_config
 
 from support.caching import REPLY, assert_as_cold
-from support.checkpoints import changed, load_small, random_ids, within
+from support.checkpoints import load_small, random_ids, within
 from support.family_cases import committed
 from support.long_context import check_long_context, load_tiered
 from support.meshes import needs_devices
@@ -16,12 +14,6 @@ from support.meshes import needs_devices
 pytestmark = needs_devices
 IDS = random_ids(0, 110, 90)
 BLOCKS, TIERS = {"top_k_blocks": 2, "block_tokens": 8}, {"device_tokens": 16, "host_tokens": 240}
-
-
-@pytest.fixture(scope="module")
-def two_layers(tmp_path_factory):
-    config = changed(tiny_config(2), {"text_config.dsa_config.index_topk": 6})
-    return write_random(tmp_path_factory.mktemp("two"), config)
 
 
 @pytest.mark.slow
