@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from hla_jax.errors import PromptError, brief
@@ -24,13 +25,30 @@ _log = logging.getLogger("hla_jax")
 
 
 class Question(NamedTuple):
-    line: int
-    prompt: str
-    answers: list[str]  # any of them is right
-    images: list[Path]
+    """One row of a user's file."""
+
+    line: int  # where the format has no lines, the sheet's row or the item's number, from 1
+    prompt: str  # without the choices; for `messages`, a rendering to read
+    answers: list[str]  # never empty; with `choices`, a letter, an index or a text, as the file has it
+    images: list[Path | bytes]
+    messages: list[dict[str, Any]] | None = None
+    answer_prefix: str = ""  # how the reply begins, as in RULER: after the prompt, or after its chat template
+    needs_all: bool = False  # otherwise any one of the answers is right
+    choices: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()  # the file's own name for each choice, such as A or 1, if it has any
+    layout: str | None = None  # "ruler" or "vlmevalkit", whose own ways of scoring are the defaults
+    match: str | None = None  # the row's own, in lower case
+    tolerance: str | None = None  # the row's own, such as 0.01 or 1%
+    columns: Mapping[str, str] = MappingProxyType({})  # the other columns, by their names in lower case
 
 
-def read_questions(path: str | os.PathLike[str]) -> list[Question]:
+def read_questions(
+    path: str | os.PathLike[str],
+    *,
+    columns: Mapping[str, str] | str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> list[Question]:
     text = read_text(file := expanded(path), PromptError)
     is_json = text.lstrip().startswith("{") or file.suffix.lower() in (".jsonl", ".ndjson", ".json")
     if re.match(r"\s*\[", text):
