@@ -1,96 +1,79 @@
-"""A finished evaluation: as data, as tables, as files, and for needles as a heat map."""
+"""A finished evaluation, and its files."""
 
-import csv
 import dataclasses
-import io
-import json
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hla_jax.display import Block, Displayable, Table, new_figure, save_figure
-from hla_jax.errors import ConfigError, brief
+from hla_jax.display import Block, Displayable, Table, save_figure
+from hla_jax.evaluation.estimates import Interval, format_interval, format_number
+from hla_jax.evaluation.exports import json_interval, write_csv, write_json
 from hla_jax.evaluation.journal import FORMAT, Journal, Row
-from hla_jax.files import replacing
+from hla_jax.evaluation.reports import REPORTS
+from hla_jax.evaluation.reports.report import Report
 
-_SHOWN_MISSES, _SHOWN_CHARACTERS = 5, 60
+SUMMARY = "summary.json"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Evaluation(Displayable):
     metrics: dict[str, float]
     rows: list[Row]
-    """A row for each example, window or task."""
+    """A row for each question or window; or for each of a task's metrics, or each setting of sparsity."""
     settings: dict[str, Any]
     versions: dict[str, str]
     resumed: int
     """How many results came from an earlier run."""
+    details: list[Row] = dataclasses.field(default_factory=list)
+    """A row for each question, where `rows` sum them up."""
+
+    @property
+    def intervals(self) -> dict[str, Interval]:
+        """Each metric's 95% confidence interval. That of a count, such as `rows`, has no width."""
+        return {name: self._estimated.get(name, (value, value)) for name, value in self.metrics.items()}
 
     def as_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, **vars(self)}
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        intervals = {name: json_interval(interval) for name, interval in self.intervals.items()}
+        return {"format": FORMAT, "metrics": self.metrics, "intervals": intervals} | fields
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """Returns a Matplotlib figure of a needle grid's heat map. With a `path`, it is also saved."""
-        if self.settings["kind"] != "needle":
-            raise ConfigError("only a needle grid has a plot")
-        lengths, depths, shares = self._grid()
-        axes = (figure := new_figure()).subplots()
-        figure.colorbar(axes.imshow(shares, vmin=0, vmax=1, cmap="RdYlBu", aspect="auto"), label="Keys found")
-        for row, line in enumerate(shares):
-            for column, share in enumerate(line):
-                color = "black" if 0.2 < share < 0.8 else "white"
-                axes.text(column, row, f"{share:.0%}", ha="center", color=color)
-        axes.set_xticks(range(len(lengths)), lengths)
-        axes.set_yticks(range(len(depths)), depths)
-        axes.set(xlabel="Tokens", ylabel="Depth of the key")
-        return save_figure(figure, path)
+        """Returns a Matplotlib figure: a needle grid's heat map, or RULER's scores by length.
 
-    def _grid(self) -> tuple[list[str], list[str], list[list[float]]]:
-        lengths, depths, trials = (self.settings[key] for key in ("lengths", "depths", "trials"))
-        found = [(row["depth"], row["length"]) for row in self.rows if row["correct"]]
-        shares = [[found.count((depth, length)) / trials for length in lengths] for depth in depths]
-        return [f"{length:,}" for length in lengths], [f"{depth:.0%}" for depth in depths], shares
+        With a `path`, it is also saved.
+        """
+        return save_figure(report_of(self).figure(), path)
+
+    @functools.cached_property
+    def _estimated(self) -> dict[str, Interval]:
+        return {name: estimate.interval for name, estimate in report_of(self).estimates().items()}
 
     def _blocks(self) -> Iterator[Block]:
+        report = report_of(self)
         yield "{kind}: {family} on {backend} in {dtype}.".format_map(self.settings)
-        figures = [(key, f"{x:,}" if isinstance(x, int) else f"{x:,.4f}") for key, x in self.metrics.items()]
-        yield Table(("Metric", "Value"), figures)
-        if self.settings["kind"] == "needle":
-            lengths, depths, shares = self._grid()
-            lines = [(at, *(f"{x:.0%}" for x in line)) for at, line in zip(depths, shares, strict=True)]
-            yield Table(("Depth by tokens", *lengths), lines)
-        if self.settings["kind"] == "sparsity":
-            forms = "{setting}", "{recall:.1%}", "{accuracy:.0%}", "{prefill:,.0f}", "{decode:,.0f}"
-            lines = [tuple(form.format_map(row) for form in forms) for row in self.rows]
-            yield Table(("Setting", "Recall", "Keys found", "Prefill, tokens/s", "Decode, tokens/s"), lines)
-        if misses := [row for row in self.rows if row.get("correct") is False][:_SHOWN_MISSES]:
-            names = [name for name in misses[0] if name != "correct"]
-            yield "The first misses:"
-            cells = [[brief(row[name], _SHOWN_CHARACTERS) for name in names] for row in misses]
-            yield Table(names, cells, words=len(names))
+        intervals = {name: format_interval(interval) for name, interval in self._estimated.items()}
+        names = report.shown_metrics()
+        figures = [(name, format_number(self.metrics[name]), intervals.get(name, "")) for name in names]
+        yield Table(("Metric", "Value", "95% interval"), figures)
+        yield from report.blocks()
         if self.resumed:
             yield f"{self.resumed:,} results came from an earlier run."
 
 
-def finished(journal: Journal, metrics: dict[str, float], rows: list[Row]) -> Evaluation:
-    evaluation = Evaluation(metrics, rows, journal.settings, journal.versions, journal.resumed)
+def report_of(evaluation: Evaluation) -> Report:
+    kind = REPORTS.get(evaluation.settings.get("kind", ""), Report)
+    return kind(evaluation.metrics, evaluation.rows, evaluation.settings, evaluation.details)
+
+
+def finished(
+    journal: Journal, metrics: dict[str, float], rows: list[Row], details: Sequence[Row] = ()
+) -> Evaluation:
+    """Returns the evaluation, and writes its last files if the journal has a folder."""
+    evaluation = Evaluation(metrics, rows, journal.settings, journal.versions, journal.resumed, list(details))
     if journal.folder:
-        with replacing(journal.folder / "results.csv") as file:
-            text = io.StringIO(newline="")
-            writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
-            writer.writeheader()
-            writer.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
-            file.write(text.getvalue().encode("utf-8-sig", "replace"))  # Excel garbles UTF-8 without a BOM
-        with replacing(journal.folder / "summary.json") as file:
-            file.write(json.dumps(evaluation.as_dict(), indent=2).encode())
+        write_csv(journal.folder / "results.csv", rows)
+        if details:
+            write_csv(journal.folder / "details.csv", details)
+        write_json(journal.folder / SUMMARY, evaluation.as_dict())
     return evaluation
-
-
-def _as_text(value: Any) -> Any:
-    """Escapes a cell that starts like a formula, which a spreadsheet would run."""
-    value = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
-    if isinstance(value, str) and (
-        value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r"))
-    ):
-        return f"'{value}"
-    return value

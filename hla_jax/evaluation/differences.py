@@ -1,0 +1,124 @@
+"""The difference between two runs' values of a metric, with its 95% interval and p-value."""
+
+import math
+import statistics
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from hla_jax.errors import ConfigError, brief, is_number
+from hla_jax.evaluation.estimates import UNBOUNDED, Estimate, Interval, Scores, Z, t_margin
+
+_FEW_CHANGED_ROWS = 30
+
+
+class Difference(NamedTuple):
+    """The second run's value minus the first's."""
+
+    difference: float
+    interval: Interval
+    p_value: float
+    """Two-sided, for the hypothesis that the runs do not differ."""
+    variance: float | None = None
+    """That of one row's difference. It is None if the rows were not paired."""
+
+
+def paired_difference(a: Scores, b: Scores) -> Difference:
+    """Compares the scores of the same rows, in the same order.
+
+    Right-or-wrong rows get McNemar's exact test, and others the paired t-test.
+    """
+    from scipy import stats
+
+    difference = b.value - a.value
+    # The rows' differences on the scale of the means, which is tested, and on that of the metric.
+    changes = b.deviations - a.deviations + (b.mean - a.mean)
+    spread = _slope(b) * b.deviations - _slope(a) * a.deviations
+    changed = int(np.count_nonzero(np.subtract(b.values, a.values, dtype=float)))
+    if is_binary := a.is_binary and b.is_binary:
+        gains = int(np.greater(b.values, a.values).sum())
+        p_value = float(stats.binomtest(gains, changed).pvalue) if changed else 1.0
+    else:
+        p_value = _t_test(changes) if changed or b.mean != a.mean else 1.0
+    if a.is_share and b.is_share and (is_binary or changed < min(_FEW_CHANGED_ROWS, len(changes))):
+        low, high = (end * _slope(a) for end in _bonett_price_interval(changes))
+    else:
+        low, high = difference - (margin := t_margin(spread)), difference + margin
+    variance = float(spread.var(ddof=1)) if len(spread) > 1 else math.inf
+    return Difference(difference, (min(low, high), max(low, high)), p_value, variance)
+
+
+def unpaired_difference(a: Estimate, b: Estimate) -> Difference:
+    """Compares two estimates by their intervals alone, as if they were independent (Newcombe, 1998)."""
+    difference, (a_low, a_high), (b_low, b_high) = b.value - a.value, a.interval, b.interval
+    below = math.hypot(b.value - b_low, a_high - a.value)
+    above = math.hypot(b_high - b.value, a.value - a_low)
+    if not (math.isfinite(below) and math.isfinite(above)):
+        return Difference(difference, UNBOUNDED, 1.0)
+    towards_zero = below if difference > 0 else above
+    z = Z * abs(difference) / towards_zero if towards_zero else 0.0
+    return Difference(
+        difference, (difference - below, difference + above), 2 * statistics.NormalDist().cdf(-z)
+    )
+
+
+def rows_needed(difference: float, flipped: float, power: float = 0.8) -> int:
+    """Returns how many right-or-wrong rows `compare` needs to show a difference in accuracy, with p < 0.05.
+
+    difference: the true difference, such as 0.01 for one point.
+    flipped: the share of rows that are right in one run and wrong in the other.
+    power: the chance of showing it.
+    """
+    require_detectable(difference, power, largest=1)
+    if not is_number(flipped) or not abs(difference) <= flipped <= 1:
+        raise ConfigError(f"flipped must be a share from {abs(difference):g} to 1, not {brief(flipped)}")
+    # Connor (1987). The exact test is a little more cautious, which the last term allows for.
+    spread = Z * math.sqrt(flipped) + _normal_quantile(power) * math.sqrt(flipped - difference**2)
+    return math.ceil((spread / difference) ** 2 + 1.5 / abs(difference))
+
+
+def rows_needed_for_mean(difference: float, variance: float, power: float) -> int:
+    """Returns the same for the paired t-test, from the variance of a row's difference (Guenther, 1981)."""
+    return max(2, math.ceil(variance * ((Z + _normal_quantile(power)) / difference) ** 2 + Z**2 / 2))
+
+
+def require_detectable(difference: float, power: float, largest: float = 1e100) -> None:
+    if not is_number(difference) or not 1e-12 <= abs(difference) <= largest:
+        hint = ", such as 0.01 for one point" * (largest == 1)
+        raise ConfigError(f"the difference to detect must be a number above 0{hint}, not {brief(difference)}")
+    if not is_number(power) or not 0.5 <= power < 1:
+        raise ConfigError(f"power must be at least 0.5 and below 1, not {brief(power)}")
+
+
+def _normal_quantile(probability: float) -> float:
+    return statistics.NormalDist().inv_cdf(probability)
+
+
+def _t_test(changes: Float[np.ndarray, " rows"]) -> float:
+    from scipy import stats
+
+    if not np.isfinite(changes).all():
+        return math.nan
+    if np.allclose(changes, changes[0], rtol=1e-9, atol=0):  # without spread, only the signs can be tested
+        return 0.5 ** (len(changes) - 1)
+    return float(stats.ttest_1samp(changes, 0).pvalue)
+
+
+def _bonett_price_interval(changes: Float[np.ndarray, " rows"]) -> Interval:
+    """Adds a row that gains and one that loses, and takes the normal interval (Bonett and Price, 2012).
+
+    Without them, a few changed rows would give too narrow an interval, and none would give no width.
+    """
+    step = float(np.abs(changes).max()) or 1.0
+    padded = np.append(changes, [step, -step])
+    margin = Z * padded.std() / math.sqrt(len(padded))
+    return max(float(padded.mean() - margin), -1.0), min(float(padded.mean() + margin), 1.0)
+
+
+def _slope(scores: Scores) -> float:
+    """Returns the derivative of the metric by the mean, for the delta method."""
+    if scores.transform is float:
+        return 1.0
+    step = 1e-6 * max(abs(scores.mean), 1.0)
+    return (scores.transform(scores.mean + step) - scores.transform(scores.mean - step)) / (2 * step)

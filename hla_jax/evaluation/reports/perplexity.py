@@ -1,0 +1,42 @@
+"""Reads a run of perplexity, whose rows are windows of a text."""
+
+import math
+from collections.abc import Iterator
+
+from hla_jax.display import Block
+from hla_jax.evaluation.estimates import Estimate, Scores
+from hla_jax.evaluation.reports.report import Report
+
+_FEW_WINDOWS = 10
+
+
+def perplexity_of(loss: float) -> float:
+    return math.exp(min(loss, 700))
+
+
+class PerplexityReport(Report):
+    identity = "start", "tokens"
+    shared_settings = "text", "window"
+
+    def estimates(self) -> dict[str, Estimate]:
+        tokens = [row["tokens"] for row in self.rows]
+        # Older folders have no bytes, which are then taken to be spread as the tokens are.
+        sizes = [max(row.get("bytes", row["tokens"]), 1) for row in self.rows]
+        loss = -math.fsum(row["log_likelihood"] for row in self.rows)
+        to_bits = self.metrics["bits_per_byte"] * sum(sizes) / loss if loss else 1.0
+        return {
+            "perplexity": Scores(self.rows, self._losses(tokens), tokens, perplexity_of, is_share=False),
+            "bits_per_byte": Scores(
+                self.rows, [to_bits * loss for loss in self._losses(sizes)], sizes, is_share=False
+            ),
+        }
+
+    def blocks(self) -> Iterator[Block]:
+        if len(self.rows) < _FEW_WINDOWS:
+            yield (
+                f"Intervals come from the spread between windows, and the text fills {len(self.rows)}. "
+                "A longer text or a smaller --window gives more."
+            )
+
+    def _losses(self, sizes: list[int]) -> list[float]:
+        return [-row["log_likelihood"] / size for row, size in zip(self.rows, sizes, strict=True)]
