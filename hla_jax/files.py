@@ -3,14 +3,15 @@
 import codecs
 import contextlib
 import errno
+import io
 import itertools
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
-from hla_jax.errors import CapacityError, CheckpointError, HlaError
+from hla_jax.errors import CapacityError, CheckpointError, ConfigError, HlaError, PromptError, brief
 
 MAX_TEXT_MIB = 256
 
@@ -25,14 +26,34 @@ def refuse_lfs_pointer(path: object, start: bytes) -> None:
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
 
 
+def _default_encoding(start: bytes) -> str:
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def decode_text(data: bytes, name: object, error: type[HlaError]) -> str:
     """Decodes UTF-8, or UTF-16 with a byte-order mark, and normalises line endings."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode(_default_encoding(data))
     except UnicodeDecodeError as cause:
         raise error(f"{name} is not UTF-8 text (byte {cause.start}); save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextlib.contextmanager
+def decoding(data: io.BufferedReader, name: object, encoding: str | None) -> Iterator[TextIO]:
+    """Yields a file as text in the user's `encoding`, or by default as `decode_text` reads it."""
+    option = "--encoding (encoding= in Python)"
+    try:
+        text = io.TextIOWrapper(data, encoding or _default_encoding(data.peek(2)))
+    except (LookupError, TypeError, ValueError):
+        raise ConfigError(f"{option} must be a name such as windows-1252, not {brief(encoding)}") from None
+    try:
+        yield text
+    except UnicodeError:
+        advice = f"give its encoding with {option}, such as windows-1252 or gb18030"
+        raise PromptError(f"{name} is not {encoding or 'UTF-8'} text; {advice}") from None
+    finally:
+        text.close()
 
 
 def read_all(file: BinaryIO, name: object, error: type[HlaError]) -> str:

@@ -1,26 +1,25 @@
-"""Reads a user's prompts, images and answers from JSON Lines or CSV, as people save them."""
+"""Reads a user's questions from CSV, JSON, Parquet or Excel, as people and programs save them."""
 
-import csv
-import io
-import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from hla_jax.errors import PromptError, brief
-from hla_jax.files import MAX_TEXT_MIB, expanded, read_text
+from hla_jax.evaluation.tables.answer_cells import Answers, read_answers, read_choices
+from hla_jax.evaluation.tables.cells import as_messages, description, literal, render_messages, text
+from hla_jax.evaluation.tables.columns import is_header, parse_columns
+from hla_jax.evaluation.tables.formats import read_records
+from hla_jax.evaluation.tables.images import cell_images, with_image_paths
+from hla_jax.evaluation.tables.records import is_blank, missing_header
+from hla_jax.evaluation.tables.rows import Row, assign_roles, warn_of_unused
+from hla_jax.files import expanded
 
-_COLUMNS = {
-    "prompt": ("prompt", "question"),
-    "answer": ("answer", "answers"),
-    "image": ("image", "images", "image_path"),
-}
-_NAMES = {name: column for column, names in _COLUMNS.items() for name in names}
 _MAX_PROBLEMS = 10
+_RULER_QA = re.compile(r"qa_\d+")  # its tasks in which any one of the outputs is right
 _log = logging.getLogger("hla_jax")
 
 
@@ -40,125 +39,127 @@ class Question(NamedTuple):
     match: str | None = None  # the row's own, in lower case
     tolerance: str | None = None  # the row's own, such as 0.01 or 1%
     columns: Mapping[str, str] = MappingProxyType({})  # the other columns, by their names in lower case
+    unit: str = "line"  # what `line` counts: line, row or item
 
 
 def read_questions(
     path: str | os.PathLike[str],
     *,
-    columns: Mapping[str, str] | str | None = None,
+    columns: Mapping[str, str | Sequence[str]] | str | None = None,
     encoding: str | None = None,
-    sheet: str | None = None,
+    sheet: str | int | None = None,
 ) -> list[Question]:
-    text = read_text(file := expanded(path), PromptError)
-    is_json = text.lstrip().startswith("{") or file.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    if re.match(r"\s*\[", text):
-        raise PromptError(
-            f"{file} is a JSON list; write one object on each line, without the brackets and commas"
-        )
-    questions, problems, names = [], [], set[str]()
-    for line, record in _json_lines(text) if is_json else _csv_rows(text, file):
-        try:
-            if isinstance(record, str):
-                raise PromptError(record)
-            questions.append(_question(line, pairs := list(record), file.parent))
-            names.update(name.strip().lower() for name, _ in pairs)
-        except PromptError as error:
-            problems.append((line, str(error)))
-    refuse_rows(file, problems)
-    if not questions:
+    """Reads every row of a file, or refuses it with the rows that are wrong.
+
+    columns: the column of each role, as {"prompt": "text", "answer": "label"} or "prompt=text,answer=label".
+    encoding: that of a text file. By default UTF-8, or UTF-16 if it has a byte-order mark.
+    sheet: the name, or position from 1, of a workbook's sheet or of a list in a JSON object.
+    """
+    file, given = expanded(path), parse_columns(columns)
+    records = read_records(file, lambda names: is_header(names, given), encoding, sheet)
+    if not records:
         raise PromptError(f"{file} has no rows")
-    if ignored := sorted(names - {*_NAMES, "id", ""}):
-        _log.warning("These columns of %s are not used: %s.", file, brief(ignored))
-    return questions
+    headers = {record.names for record in records}
+    if any(headers) and not any(is_header(names, given) for names in headers):
+        raise missing_header(file, sorted(headers))
+    rows, problems = assign_roles(file, records, given)
+    questions, doubts = [], dict[str, str]()
+    for row in rows:
+        try:
+            answers, needs_all = _answers(row, file, is_mapped="all_of" in given)
+            questions.append(_question(row, file.parent, answers.texts, needs_all))
+        except (ValueError, RecursionError) as error:
+            problems.append((row.record.number, str(error)))
+            continue
+        if answers.doubt and "answer" in row.roles and row.layout != "vlmevalkit":
+            where = f"{file}, {row.record.unit} {row.record.number}: {brief(row.value('answer'))}"
+            doubts.setdefault(answers.doubt, where)
+    refuse_rows(file, sorted(problems), records[0].unit)
+    for doubt, where in doubts.items():
+        _log.warning("%s %s.", where, doubt)
+    warn_of_unused(file, rows)
+    return _with_shared_images(questions)
 
 
-def refuse_rows(file: object, problems: list[tuple[int, str]]) -> None:
+def refuse_rows(file: object, problems: list[tuple[int, str]], unit: str = "line") -> None:
     if problems:
-        lines = [f"{file}, line {line}: {problem}" for line, problem in problems[:_MAX_PROBLEMS]]
+        lines = [f"{file}, {unit} {line}: {problem}" for line, problem in problems[:_MAX_PROBLEMS]]
         more = [f"and {len(problems) - _MAX_PROBLEMS:,} more"] * (len(problems) > _MAX_PROBLEMS)
         raise PromptError("\n".join(lines + more))
 
 
-def _json_lines(text: str) -> Iterator[tuple[int, Any]]:
-    """Yields each line's number, with its (name, value) pairs or an error message."""
-    for line, content in enumerate(text.split("\n"), 1):
-        try:
-            if content := content.strip().lstrip("\ufeff"):
-                record = json.loads(content, parse_int=str, parse_float=str)  # 1.50 stays as it was written
-                is_object = isinstance(record, dict)
-                yield line, record.items() if is_object else "each line must be one JSON object"
-        except (ValueError, RecursionError) as cause:
-            yield line, f"it is not valid JSON: {getattr(cause, 'msg', 'nested too deeply')}"
-
-
-def _csv_rows(text: str, file: Path) -> Iterator[tuple[int, Any]]:
-    if stated := re.match(r'\s*"?sep=(.)"?\n', text, re.IGNORECASE):  # Excel's own hint
-        text = "\n" * stated[0].count("\n") + text[stated.end() :]
-    first = next((line for line in io.StringIO(text) if line.strip(" \n\t,;")), "")
-
-    def header(delimiter: str) -> list[str]:
-        return next(csv.reader([first[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-
-    candidates = stated[1] if stated else ",;\t"
-    delimiter = max(candidates, key=lambda each: sum(map(bool, map(_column, header(each)))))
-    names = header(delimiter)
-    if first and not {"prompt", "answer"} <= set(map(_column, names)):
+def _answers(row: Row, file: Path, is_mapped: bool) -> tuple[Answers, bool]:
+    """Returns the row's answers, and whether a reply needs all of them."""
+    roles = row.answer_roles()
+    if roles[1:]:
+        names = [row.roles[role][0] for role in roles]
         raise PromptError(
-            f"{file} needs a header with the columns prompt and answer, and has {brief(first.strip())}"
+            f"it has answers in both {' and '.join(names)}; "
+            f"leave one empty, or choose with --columns {roles[0]}={names[0]} (columns= in Python)"
         )
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_MIB << 20))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    seen_header = False
-    while True:
-        line = reader.line_num + 1
-        try:
-            cells = next(reader, None)
-        except csv.Error as cause:
-            yield line, f"its quotes do not match: {cause}"
-            continue
-        if cells is None:
-            return
-        if seen_header and "".join(cells[len(names) :]).strip():
-            yield line, f"it has more cells than the header; quote a cell that holds {delimiter!r}"
-        elif "".join(cells).strip():
-            if seen_header and _plain(cells) != _plain(names):  # concatenated files repeat the header
-                yield line, zip(names, cells, strict=False)
-            seen_header = True
+    if not roles or not (answers := read_answers(roles[0], row.of(roles[0]), row.record.has_lists)).texts:
+        raise PromptError("it has no answer")
+    is_ruler_qa = row.layout == "ruler" and any(
+        map(_RULER_QA.fullmatch, (file.stem, file.absolute().parent.name))
+    )
+    return answers, roles == ["all_of"] and (is_mapped or not is_ruler_qa)
 
 
-def _plain(cells: list[str]) -> list[str]:
-    return [cell.strip(" \ufeff").lower() for cell in cells]
+def _question(row: Row, folder: Path, answers: list[str], needs_all: bool) -> Question:
+    prompt, messages = _prompt(row)
+    images, choices = _images(row, folder), read_choices(row.of("choices"))
+    if not (prompt.strip() or images):
+        raise PromptError("it has no prompt")
+    if hint := text(row.value("hint"), "hint").strip():
+        prompt = f"Hint: {hint}\nQuestion: {prompt}"  # as VLMEvalKit words it
+    return Question(
+        row.record.number,
+        prompt,
+        answers,
+        images,
+        messages=messages and with_image_paths(messages, folder),
+        answer_prefix=text(row.value("answer_prefix"), "answer_prefix"),
+        needs_all=needs_all,
+        choices=choices.texts,
+        labels=choices.labels,
+        layout=row.layout,
+        match=text(row.value("match"), "match").strip().lower() or None,
+        tolerance=text(row.value("tolerance"), "tolerance").strip() or None,
+        columns={name: description(value) for name, value in row.others().items()},
+        unit=row.record.unit,
+    )
 
 
-def _column(name: str) -> str | None:
-    return _NAMES.get(name.strip().lower())
+def _prompt(row: Row) -> tuple[str, list[dict[str, Any]] | None]:
+    parts = [value for value in row.of("prompt").values() if not is_blank(value)]
+    if not parts and not is_blank(value := row.value("messages")):
+        if not (messages := as_messages(literal(value))):
+            raise PromptError(f"the messages must be a list with a role in each, not {brief(value)}")
+        return render_messages(messages), messages
+    if len(parts) == 1 and (messages := as_messages(parts[0] if row.record.has_lists else literal(parts[0]))):
+        return render_messages(messages), messages
+    return "\n\n".join(text(part, "prompt") for part in parts or [row.value("prompt") or ""]), None
 
 
-def _question(line: int, pairs: Any, folder: Path) -> Question:
-    record: dict[str, Any] = {}
-    for name, value in pairs:
-        if column := _column(name):
-            if column in record:
-                raise PromptError(f"it gives the {column} twice")
-            record[column] = value
-    prompt, answers, images = record.get("prompt") or "", _texts(record, "answer"), _texts(record, "image")
-    if not isinstance(prompt, str):
-        raise PromptError(f"the prompt must be text, not {brief(prompt)}")
-    if not answers or not (prompt.strip() or images):
-        raise PromptError(f"it has no {'prompt' if answers else 'answer'}")
-    names = (name.strip() for cell in images for name in cell.split("|") if name.strip())
-    return Question(line, prompt, answers, [_image_path(folder, name) for name in names])
+def _images(row: Row, folder: Path) -> list[Path | bytes]:
+    cells = row.of("image")
+    if not is_blank(cells.get("image")):
+        cells.pop("image_path", None)  # beside `image`, it only says where VLMEvalKit would save it
+    return [image for value in cells.values() for image in cell_images(value, folder)]
 
 
-def _texts(record: Mapping[str, Any], column: str) -> list[str]:
-    given = record.get(column)
-    items = given if isinstance(given, list) else [given]
-    values = [json.dumps(x) if isinstance(x, bool) else x for x in items]
-    if not all(isinstance(value, str | None) for value in values):
-        raise PromptError(f"the {column} must be text, or a list of texts, not {brief(given)}")
-    return [value.strip() for value in values if value and value.strip()]
+def _with_shared_images(questions: list[Question]) -> list[Question]:
+    """Resolves the image cells that hold another row's `index`, as VLMEvalKit's do to save space."""
+    embedded = {
+        each.columns["index"]: each.images
+        for each in questions
+        if "index" in each.columns and any(isinstance(image, bytes) for image in each.images)
+    }
 
+    def resolved(each: Question) -> Question:
+        match each.images:
+            case [Path(name=name) as image] if name in embedded and not os.path.exists(image):  # noqa: PTH110
+                return each._replace(images=embedded[name])
+        return each
 
-def _image_path(folder: Path, name: str) -> Path:
-    """Resolves `name` relative to `folder`, with either kind of slash."""
-    return folder / (name if os.path.exists(folder / name) else name.replace("\\", "/"))  # noqa: PTH110
+    return list(map(resolved, questions))

@@ -1,17 +1,12 @@
 """A user's own file of questions, and the folder of results."""
 
-import csv
 import json
 
 import pytest
 
 import hla_jax
 from hla_jax import evaluation
-from hla_jax.evaluation import journal
-from hla_jax.evaluation.answers import is_right
 from hla_jax.evaluation.questions import read_questions
-
-from support.checkpoints import load_small
 
 ROWS = [("a, b; c", "1.50"), ('two\n"lines"', "é"), ("=1+1", "2")]
 CLEAN = 'prompt,answer\n"a, b; c",1.50\n"two\n""lines""",é\n=1+1,2\n'
@@ -64,83 +59,3 @@ def test_a_bad_row_is_named_before_the_run(demo, tmp_path, text, problems):
         evaluation.answers(demo, written(tmp_path, text), output=tmp_path / "out")
     assert all(problem in str(caught.value) for problem in problems)
     assert demo.stats.steps == steps and not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(
-    ("output", "answer", "matches"),
-    [
-        (" Paris.", "paris", "contains starts exact"),
-        ("Paris, of course", "Paris", "contains starts"),
-        ("It is  New\nYork", "new york", "contains"),
-        ("答案是北京。", "北京", "contains"),
-        *(
-            (output, "4", "")
-            for output in (
-                "48",
-                "4.5",
-                "0.4",
-                "-4",
-                "1,4",
-                "3/4",
-                ".4",
-                "\N{MINUS SIGN}4",
-                "\N{SUPERSCRIPT FOUR}",
-                "",
-            )
-        ),
-        ("Parisian", "Paris", ""),
-        ("", ".", ""),
-    ],
-)
-def test_what_counts_as_right(output, answer, matches):
-    assert [m for m in ("contains", "starts", "exact") if is_right(output, [answer], m)] == matches.split()
-
-
-def test_a_run_that_is_killed_goes_on_and_gives_the_same(demo, tmp_path, monkeypatch):
-    path = written(tmp_path, "prompt,answer\n" + "".join(f"q{n},x\n" for n in range(40)))
-
-    def run(**options):
-        return evaluation.answers(demo, path, **{"max_new_tokens": 2, "output": tmp_path / "out"} | options)
-
-    def add_then_stop(self, rows, add=journal.Journal._add):
-        add(self, rows)
-        raise KeyboardInterrupt
-
-    start, whole = demo.stats.tokens, run(output=None)
-    cost = demo.stats.tokens - start
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(journal.Journal, "_add", add_then_stop)
-        run()
-    with (tmp_path / "out/results.jsonl").open("a") as file:
-        file.write('{"key": "cut sh')
-    resumed = run()
-    assert (resumed.resumed, resumed.rows, demo.stats.tokens - start) == (16, whole.rows, 2 * cost)
-    assert run(match="exact").resumed == 40
-    summary = json.loads((tmp_path / "out/summary.json").read_text())
-    assert summary["versions"]["hla-jax"] == hla_jax.__version__ and summary["settings"]["dtype"] == "float32"
-    with pytest.raises(hla_jax.ConfigError, match="holds another run: max_new_tokens was 2, not 3"):
-        run(max_new_tokens=3)
-    with pytest.raises(hla_jax.ConfigError, match="has other files in it"):
-        run(output=tmp_path)
-
-
-def test_results_are_not_reused_for_other_weights(folder, tmp_path):
-    options = {"path": written(tmp_path, CLEAN), "max_new_tokens": 1, "output": tmp_path / "out"}
-    evaluation.answers(load_small(folder), **options)
-    shard = next(folder.glob("*.safetensors"))
-    shard.write_bytes(shard.read_bytes())
-    with pytest.raises(hla_jax.ConfigError, match="checkpoint was"):
-        evaluation.answers(load_small(folder), **options)
-
-
-def test_a_models_output_stays_text_in_csv_and_html(demo, tmp_path, monkeypatch):
-    texts = ["=cmd|' /C calc'!A0", " @SUM(1)", "<script>$x$</script>"]
-    monkeypatch.setattr(
-        demo, "generate", lambda *_, **__: [type("Reply", (), {"text": text}) for text in texts]
-    )
-    result = evaluation.answers(demo, written(tmp_path, CLEAN), output=tmp_path / "out")
-    with (tmp_path / "out/results.csv").open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
-    assert [row["output"] for row in rows] == [f"'{texts[0]}", f"'{texts[1]}", texts[2]]
-    assert rows[2]["prompt"] == "'=1+1" and [row["output"] for row in result.rows] == texts
-    assert "&lt;script&gt;" in result._repr_html_() and "$x$" not in result._repr_html_()

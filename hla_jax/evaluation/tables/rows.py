@@ -1,0 +1,112 @@
+"""Gives each record's cells their roles, and warns of columns that may have been meant otherwise."""
+
+import contextlib
+import difflib
+import functools
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hla_jax.errors import ConfigError, PromptError, brief
+from hla_jax.evaluation.tables.answer_cells import names_a_choice, read_answers, read_choices
+from hla_jax.evaluation.tables.cells import description
+from hla_jax.evaluation.tables.columns import ANSWER_ROLES, ROLES, Roles, find_layout, find_roles
+from hla_jax.evaluation.tables.records import Record, Unreadable, is_blank, plain_name
+
+_SETTINGS = {
+    "match": re.compile("contains|starts|exact|regex|number|numeric|letter|likelihood|ruler", re.IGNORECASE),
+    "tolerance": re.compile(r"[-+\u00b1]?[\d.,]+([eE][-+]?\d+)? ?%?"),
+}
+_PARTS_OF_QUESTIONS = {"context", "passage", "instruction", "system", "img", "picture", "photo", "video"}
+_log = logging.getLogger("hla_jax")
+
+
+class Row(NamedTuple):
+    record: Record
+    cells: dict[str, Any]  # by the columns' names in lower case
+    roles: Roles
+    layout: str | None
+
+    def of(self, role: str) -> dict[str, Any]:
+        return {name: self.cells[name] for name in self.roles.get(role, ())}
+
+    def value(self, role: str) -> Any:
+        return next(iter(self.of(role).values()), None)
+
+    def answer_roles(self) -> list[str]:
+        """Returns those that the row fills. A file may have a column for each."""
+        return [role for role in ANSWER_ROLES if not all(map(is_blank, self.of(role).values()))]
+
+    def others(self) -> dict[str, Any]:
+        used = {name for names in self.roles.values() for name in names}
+        return {name: value for name, value in self.cells.items() if name and name not in used}
+
+
+def assign_roles(
+    file: Path, records: Sequence[Record], given: Roles
+) -> tuple[list[Row], list[tuple[int, str]]]:
+    """Returns the rows, and the numbers of the records that are none, with the reason."""
+
+    @functools.cache
+    def header(written: tuple[str, ...]) -> tuple[list[str], Roles, str | None]:
+        names = list(map(plain_name, written))
+        return names, (roles := find_roles(names, given)), find_layout(roles, names)
+
+    rows, problems = [], []
+    for record in records:
+        try:
+            if isinstance(record.values, Unreadable):
+                raise PromptError(record.values.reason)
+            names, roles, layout = header(record.names)
+            cells = dict.fromkeys(names) | dict(zip(names, record.values, strict=False))
+            rows.append(Row(record, cells, roles, layout))
+        except PromptError as error:
+            problems.append((record.number, str(error)))
+    present = list(dict.fromkeys(name for row in rows for name in row.cells))
+    if rows and (absent := [name for names in given.values() for name in names if name not in present]):
+        raise ConfigError(f"--columns names {brief(absent[0])}, but {file} has {brief(present, 300)}")
+    if unrelated := [
+        role for role in ("choices", *_SETTINGS) if role not in given and _is_unrelated(file, rows, role)
+    ]:
+        rows = [
+            row._replace(roles={k: v for k, v in row.roles.items() if k not in unrelated}) for row in rows
+        ]
+    return rows, problems
+
+
+def _is_unrelated(file: Path, rows: list[Row], role: str) -> bool:
+    """Whether a column only shares its name with a role, as `match` does in a quiz about football."""
+    filled = [row for row in rows if not all(map(is_blank, row.of(role).values()))]
+    if role == "choices":
+        fits = 2 * sum(map(_answers_by_choice, filled)) >= len(filled)
+        reason = "most answers are none of them"
+    else:
+        fits = not filled or any(_SETTINGS[role].fullmatch(description(row.value(role))) for row in filled)
+        reason = f"it holds values like {brief(description(filled[0].value(role)), 40)}" if filled else ""
+    if not fits:
+        names = "|".join(filled[0].roles[role])
+        advice = f"To use it, give --columns '{role}={names}'"
+        _log.warning("%s of %s is not read as the %s, since %s. %s.", names, file, role, reason, advice)
+    return not fits
+
+
+def _answers_by_choice(row: Row) -> bool:
+    # Columns a and b are as often the operands of a sum, whose answer may equal one of them.
+    by_letter_only = row.roles["choices"][0] == "a" and "A" not in map(str.strip, row.record.names)
+    with contextlib.suppress(PromptError):
+        if (choices := read_choices(row.of("choices"))).texts[1:] and (roles := row.answer_roles()):
+            answers = read_answers(roles[0], row.of(roles[0]), row.record.has_lists).texts
+            return any(names_a_choice(answer, choices, by_letter_only) for answer in answers)
+    return False
+
+
+def warn_of_unused(file: Path, rows: Sequence[Row]) -> None:
+    """Names the unused columns that look like a part of the question. The others are there to group by."""
+    names = {name for row in rows for name, value in row.others().items() if not is_blank(value)}
+    parts = [*_PARTS_OF_QUESTIONS, *ROLES]
+    likely = (name for name in names if difflib.get_close_matches(name, parts, 1, 0.8))
+    if unused := sorted(set(likely) - {"choices", *_SETTINGS}):
+        advice = "--columns gives a column a role, as in 'prompt=context|question'"
+        _log.warning("These columns of %s are not used: %s. %s.", file, brief(unused), advice)
