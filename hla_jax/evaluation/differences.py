@@ -70,7 +70,7 @@ def rows_needed(difference: float, flipped: float, power: float = 0.8) -> int:
     flipped: the share of rows that are right in one run and wrong in the other.
     power: the chance of showing it.
     """
-    require_detectable(difference, power, largest=1)
+    require_detectable(difference, power, is_share=True)
     if not is_number(flipped) or not abs(difference) <= flipped <= 1:
         raise ConfigError(f"flipped must be a share from {abs(difference):g} to 1, not {brief(flipped)}")
     # Connor (1987). The exact test is a little more cautious, which the last term allows for.
@@ -83,10 +83,10 @@ def rows_needed_for_mean(difference: float, variance: float, power: float) -> in
     return max(2, math.ceil(variance * ((Z + _normal_quantile(power)) / difference) ** 2 + Z**2 / 2))
 
 
-def require_detectable(difference: float, power: float, largest: float = 1e100) -> None:
-    if not is_number(difference) or not 1e-12 <= abs(difference) <= largest:
-        hint = ", such as 0.01 for one point" * (largest == 1)
-        raise ConfigError(f"the difference to detect must be a number above 0{hint}, not {brief(difference)}")
+def require_detectable(difference: float, power: float, is_share: bool) -> None:
+    if not is_number(difference) or not 1e-12 <= abs(difference) <= (1 if is_share else 1e100):
+        wanted = "a share above 0, such as 0.01 for one point" if is_share else "a number above 0"
+        raise ConfigError(f"the difference to detect must be {wanted}, not {brief(difference)}")
     if not is_number(power) or not 0.5 <= power < 1:
         raise ConfigError(f"power must be at least 0.5 and below 1, not {brief(power)}")
 

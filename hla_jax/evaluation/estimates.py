@@ -57,6 +57,11 @@ class Scores:
         low, high = sorted(map(self.transform, ends))
         return low, high
 
+    def reordered(self, places: Sequence[int]) -> "Scores":
+        rows, values = [self.rows[at] for at in places], [self.values[at] for at in places]
+        weights = None if self.weights is None else [self.weights[at] for at in places]
+        return dataclasses.replace(self, rows=rows, values=values, weights=weights)
+
     def _effective_rows(self) -> float:
         """Returns how many right-or-wrong rows would be as precise as these (Korn and Graubard, 1998).
 

@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -17,6 +18,7 @@ from hla_jax.llm import LLM
 from hla_jax.sessions.identity import weights_digest
 
 FORMAT, SETTINGS, RESULTS = 1, "settings.json", "results.jsonl"
+_SYNC_SECONDS = 1.0
 Output = str | os.PathLike[str] | None
 Row = dict[str, Any]
 Item = TypeVar("Item")
@@ -52,6 +54,7 @@ class Journal:
         self.resumed = 0
         self._rows: dict[str, Row] = {}
         self._file: BinaryIO | None = None
+        self._synced_at = time.monotonic()
 
     def __enter__(self) -> "Journal":
         if self.folder:
@@ -72,15 +75,27 @@ class Journal:
         self, items: Mapping[str, Item], compute: Callable[[list[Item]], Sequence[Row]], batch_size: int
     ) -> list[Row]:
         """Returns each item's result, from an earlier run with the same key or else from `compute`."""
+
+        def in_batches(missing: dict[str, Item]) -> Iterator[dict[str, Row]]:
+            keys = list(missing)
+            for start in range(0, len(keys), batch_size):
+                batch = keys[start : start + batch_size]
+                yield dict(zip(batch, compute([missing[key] for key in batch]), strict=True))
+
+        return self.stream(items, in_batches)
+
+    def stream(
+        self, items: Mapping[str, Item], compute: Callable[[dict[str, Item]], Iterable[Mapping[str, Row]]]
+    ) -> list[Row]:
+        """As `results`, but `compute` gets all the missing items, and yields their rows by key as they end."""
         if not self.folder:
             self._rows = {}
-        missing = [key for key in items if key not in self._rows]
+        missing = {key: item for key, item in items.items() if key not in self._rows}
         self.resumed += len(items) - len(missing)
         with progress_bar("Evaluating", len(missing), None, of_bytes=False) as advance:
-            for start in range(0, len(missing), batch_size):
-                keys = missing[start : start + batch_size]
-                self._add(dict(zip(keys, compute([items[key] for key in keys]), strict=True)))
-                advance(len(keys))
+            for rows in compute(missing) if missing else ():
+                self._add(rows)
+                advance(len(rows))
         return [self._rows[key] for key in items]
 
     def _add(self, rows: Mapping[str, Row]) -> None:
@@ -89,8 +104,10 @@ class Journal:
             lines = "".join(json.dumps({"key": key, **row}) + "\n" for key, row in rows.items())
             with self._writing():
                 self._file.write(lines.encode())
-                self._file.flush()
-                os.fsync(self._file.fileno())
+                self._file.flush()  # enough to survive a kill; a power cut needs the slower sync
+                if time.monotonic() > self._synced_at + _SYNC_SECONDS:
+                    os.fsync(self._file.fileno())
+                    self._synced_at = time.monotonic()
 
     def _open(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

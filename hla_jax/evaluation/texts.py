@@ -5,9 +5,11 @@ import os
 
 from hla_jax.errors import PromptError, require_integer
 from hla_jax.evaluation.journal import Journal, Output, Row, digest
+from hla_jax.evaluation.reports.perplexity import perplexity_of
 from hla_jax.evaluation.results import Evaluation, finished
 from hla_jax.files import expanded, read_text
 from hla_jax.llm import LLM
+from hla_jax.prompts.tokenizer import Tokenizer
 
 DEFAULT_WINDOW, _BATCH_TOKENS = 2048, 8192
 
@@ -42,8 +44,13 @@ def perplexity(
     with Journal(output, llm, settings) as journal:
         starts = {str(start): start for start in range(1, len(ids), window)}
         rows = journal.results(starts, compute, max(1, _BATCH_TOKENS // window))
+        rows = [row | {"bytes": _size(tokenizer, ids[row["start"] : row["start"] + window])} for row in rows]
         loss, count = -math.fsum(row["log_likelihood"] for row in rows), len(ids) - 1
-        size = len(text.encode()) - (0 if tokenizer.start_ids else len(tokenizer.decode(ids[:1]).encode()))
+        size = len(text.encode()) - (0 if tokenizer.start_ids else _size(tokenizer, ids[:1]))
         bits = loss / max(size, 1) / math.log(2)
-        metrics = {"perplexity": math.exp(min(loss / count, 700)), "bits_per_byte": bits, "tokens": count}
+        metrics = {"perplexity": perplexity_of(loss / count), "bits_per_byte": bits, "tokens": count}
         return finished(journal, metrics, rows)
+
+
+def _size(tokenizer: Tokenizer, ids: list[int]) -> int:
+    return len(tokenizer.decode(ids).encode())

@@ -1,0 +1,123 @@
+"""How two runs differ: as data, as tables and as files."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from hla_jax.display import Block, Displayable, Table
+from hla_jax.errors import ConfigError, brief
+from hla_jax.evaluation import differences
+from hla_jax.evaluation.estimates import Interval, format_interval, format_number
+from hla_jax.evaluation.exports import json_interval, json_number, write_csv, write_json
+from hla_jax.evaluation.journal import Row
+from hla_jax.files import expanded, make_folder
+
+FORMAT = 1
+_SHOWN_ROWS, _SHOWN_CHARACTERS = 10, 40
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison(Displayable):
+    """One metric's values in the runs `a` and `b`, from `compare`."""
+
+    metric: str
+    a: float
+    b: float
+    difference: float
+    """It is `b` minus `a`."""
+    interval: Interval
+    """The difference's 95% confidence interval."""
+    p_value: float
+    """Two-sided, for the hypothesis that the runs do not differ."""
+    _variance: float | None
+    rows: int = 0
+    """How many rows were paired. It is 0 if a run has no rows for this metric, and then the test is unpaired."""
+    _is_binary: bool = False
+    flipped: list[Row] = dataclasses.field(default_factory=list)
+    """The rows whose score changed, each with its scores `a` and `b`, and `output_a` and `output_b`."""
+    others: dict[str, "Comparison"] = dataclasses.field(default_factory=dict)
+    """The other metrics that both runs have. Their p-values are not corrected for their number."""
+    changed_settings: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+
+    def rows_needed(self, difference: float, power: float = 0.8) -> int:
+        """Returns how many such rows would show a true `difference` with p < 0.05, with the chance `power`."""
+        differences.require_detectable(difference, power, is_share=self._is_binary)
+        if self._is_binary:
+            # A difference cannot be larger than the share of rows that flip.
+            return differences.rows_needed(
+                difference, max(len(self.flipped) / self.rows, abs(difference)), power
+            )
+        if self._variance is None or not math.isfinite(self._variance):
+            raise ConfigError(
+                f"that takes at least two paired rows of {self.metric}, and there are {self.rows}"
+            )
+        return differences.rows_needed_for_mean(difference, self._variance, power)
+
+    def as_dict(self) -> dict[str, Any]:
+        others = {name: other._figures() for name, other in self.others.items()}  # noqa: SLF001
+        rest = {"flipped": self.flipped, "others": others, "changed_settings": self.changed_settings}
+        return {"format": FORMAT, "metric": self.metric} | self._figures() | rest
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes comparison.json, and the flipped rows as flipped.csv."""
+        make_folder(path := expanded(folder))
+        write_json(path / "comparison.json", self.as_dict())
+        write_csv(path / "flipped.csv", self.flipped)
+
+    def _figures(self) -> dict[str, Any]:
+        numbers = {name: json_number(getattr(self, name)) for name in ("a", "b", "difference", "p_value")}
+        return numbers | {"interval": json_interval(self.interval), "rows": self.rows}
+
+    def _blocks(self) -> Iterator[Block]:
+        if self.changed_settings:
+            changes = [(name, *map(_cell, values)) for name, values in self.changed_settings.items()]
+            yield Table(("Setting", "A", "B"), changes, words=3)
+        headers = "Metric", "A", "B", "B - A", "95% interval", "p", "Paired rows"
+        yield Table(headers, [_line(each) for each in (self, *self.others.values())])
+        yield self._verdict()
+        if self.flipped:
+            losses = sum(row["b"] < row["a"] for row in self.flipped)
+            shown = f" These are the first {_SHOWN_ROWS}:" * (len(self.flipped) > _SHOWN_ROWS)
+            yield f"Of the rows that flipped, B lost {losses:,} and gained {len(self.flipped) - losses:,}.{shown}"
+            names = list(dict.fromkeys(name for row in self.flipped for name in row))
+            cells = [[_cell(row.get(name)) for name in names] for row in self.flipped[:_SHOWN_ROWS]]
+            yield Table(names, cells, words=len(names))
+
+    def _verdict(self) -> str:
+        direction = "higher" if self.difference > 0 else "lower"
+        if self.p_value < 0.05:
+            verdict = f"B's {self.metric} is {direction} than A's."
+        else:
+            verdict = (
+                f"These rows show no difference in {self.metric}, though one inside the interval may exist."
+            )
+        if self._is_binary and self.p_value >= 0.05:
+            verdict += f" Showing one of 0.01 would take about {self.rows_needed(0.01):,} rows."
+        if not self.rows:
+            verdict += (
+                " The test is not paired, since a run has no score for each row. If an earlier release wrote "
+                "its folder, running the same command again adds them."
+            )
+        return verdict
+
+
+def _line(each: Comparison) -> list[str]:
+    def signed(value: float) -> str:
+        return format_number(value, "+")
+
+    values = format_number(each.a), format_number(each.b), signed(each.difference)
+    return [
+        each.metric,
+        *values,
+        format_interval(each.interval, signed),
+        f"{each.p_value:.2g}",
+        f"{each.rows:,}",
+    ]
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "" if value is None else brief(value, _SHOWN_CHARACTERS)
