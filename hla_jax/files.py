@@ -50,7 +50,7 @@ def decoding(data: io.BufferedReader, name: object, encoding: str | None) -> Ite
     try:
         yield text
     except UnicodeError:
-        advice = f"give its encoding with {option}, such as windows-1252 or gb18030"
+        advice = f"give its encoding with {option}, such as windows-1252, gb18030 or utf-16-le"
         raise PromptError(f"{name} is not {encoding or 'UTF-8'} text; {advice}") from None
     finally:
         text.close()

@@ -20,6 +20,7 @@ from hla_jax.files import expanded
 
 _MAX_PROBLEMS = 10
 _RULER_QA = re.compile(r"qa_\d+")  # its tasks in which any one of the outputs is right
+_OPENS_MESSAGES = re.compile(r"\s*\[\s*\{")
 _log = logging.getLogger("hla_jax")
 
 
@@ -136,7 +137,8 @@ def _prompt(row: Row) -> tuple[str, list[dict[str, Any]] | None]:
         if not (messages := as_messages(literal(value))):
             raise PromptError(f"the messages must be a list with a role in each, not {brief(value)}")
         return render_messages(messages), messages
-    if len(parts) == 1 and (messages := as_messages(parts[0] if row.record.has_lists else literal(parts[0]))):
+    may_be_spelt = not row.record.has_lists and parts and _OPENS_MESSAGES.match(str(parts[0]))
+    if len(parts) == 1 and (messages := as_messages(literal(parts[0]) if may_be_spelt else parts[0])):
         return render_messages(messages), messages
     return "\n\n".join(text(part, "prompt") for part in parts or [row.value("prompt") or ""]), None
 
@@ -151,15 +153,15 @@ def _images(row: Row, folder: Path) -> list[Path | bytes]:
 def _with_shared_images(questions: list[Question]) -> list[Question]:
     """Resolves the image cells that hold another row's `index`, as VLMEvalKit's do to save space."""
     embedded = {
-        each.columns["index"]: each.images
+        each.columns["index"].removesuffix(".0"): each.images
         for each in questions
         if "index" in each.columns and any(isinstance(image, bytes) for image in each.images)
     }
 
     def resolved(each: Question) -> Question:
         match each.images:
-            case [Path(name=name) as image] if name in embedded and not os.path.exists(image):  # noqa: PTH110
-                return each._replace(images=embedded[name])
+            case [Path() as image] if (index := image.name.removesuffix(".0")) in embedded:
+                return each._replace(images=embedded[index])
         return each
 
     return list(map(resolved, questions))

@@ -47,7 +47,8 @@ def read_answers(role: str, cells: Mapping[str, Any], has_lists: bool) -> Answer
     is_quoted = any(isinstance(item, str) for item in items)  # unlike the interval [0, 1]
     if is_plural and is_quoted:
         return Answers(texts)
-    return Answers(texts, as_several) if is_plural or is_quoted else Answers(_texts([cell]), as_one)
+    is_list = is_quoted or (is_plural and not has_lists)
+    return Answers(texts, as_several) if is_list else Answers(_texts([cell]), as_one)
 
 
 def _items(value: Any) -> list[Any]:
@@ -85,6 +86,8 @@ def read_choices(cells: Mapping[str, Any]) -> Choices:
         return _labelled([item["label"] for item in items], [item["text"] for item in items])
     while items and is_blank(items[-1]):
         items = items[:-1]
+    if len(items) == 1 and not isinstance(value, list):
+        raise PromptError(f"""write the choices as a list like ["a", "b"] or a|b, not {brief(value)}""")
     if any(map(is_blank, items)):  # leaving it out would shift the letters
         raise PromptError(f"one of its choices is empty: {brief(items)}")
     return Choices(tuple(text(item, "choice").strip() for item in items))

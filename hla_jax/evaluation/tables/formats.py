@@ -64,7 +64,7 @@ def _records(
         yield from parquet_records(file, data)
     else:
         with decoding(data, file, encoding) as text:
-            lines = _filled_first(_lines(file, text))
+            lines = itertools.dropwhile(lambda numbered: not numbered[1].strip(), _lines(file, text))
             if (first := next(lines, None)) is None:
                 return
             lines = itertools.chain([first], lines)
@@ -81,8 +81,6 @@ def _lines(file: Path, text: TextIO) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: text.readline((MAX_TEXT_MIB << 20) + 1), ""), 1):
         require_size(file, len(line), MAX_TEXT_MIB, "one line")
         require_size(file, size := size + len(line), MAX_FILE_MIB, "a file of questions")
-        yield number, line
-
-
-def _filled_first(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    return itertools.dropwhile(lambda numbered: numbered[1].isspace(), lines)
+        if number == 1 and "\0" in line[:8]:  # binary data, or UTF-16 without its mark, may be valid UTF-8
+            raise UnicodeError
+        yield number, line.removeprefix("\ufeff")  # files that were joined have a mark each

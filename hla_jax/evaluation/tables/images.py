@@ -11,6 +11,7 @@ from hla_jax.evaluation.tables.cells import literal, text
 from hla_jax.evaluation.tables.records import is_blank
 from hla_jax.prompts.image_files import data_url_bytes
 
+_MAX_PATH = 4096
 _BASE64 = re.compile(r"[A-Za-z0-9+/\n]{32,}+=*")
 
 
@@ -51,7 +52,7 @@ def with_image_paths(messages: list[dict[str, Any]], folder: Path) -> list[dict[
 
 
 def _image(name: str, folder: Path) -> Path | bytes:
-    if os.path.exists(folder / name):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+    if len(name) < _MAX_PATH and os.path.exists(folder / name):  # noqa: PTH110 (Path.exists may raise)
         return folder / name
     if name[:5].lower() == "data:":
         return data_url_bytes(name, "the image")

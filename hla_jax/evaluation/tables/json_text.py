@@ -37,11 +37,11 @@ def json_records(
         values = _document_values(file, filled)
         if len(values) > 1:
             refuse_sheet(file, sheet)
-        for at, (line, value) in enumerate(values):
+        for line, value in values:
             if (items := _items(file, value, is_header, sheet)) is None:
                 yield _record(line, "line", value)
-            elif at:
-                raise PromptError(f"{file} has more JSON after its end, on line {line}; join the lists")
+            elif len(values) > 1:
+                raise PromptError(f"{file}, line {line}: a list must be the file's only JSON value")
             else:
                 yield from (_record(number, "item", item) for number, item in enumerate(items, 1))
         return
@@ -93,7 +93,7 @@ def _items(file: Path, value: Any, is_header: IsHeader, sheet: str | int | None)
     if isinstance(value, dict) and not is_header(list(value)):
         if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
             value = [value["columns"], *value["data"]]  # pandas' orient="split"
-        elif lists := [name for name, each in value.items() if _is_list_of(each, dict)]:
+        elif lists := [name for name, each in value.items() if _holds_rows(each)]:
             with_questions = [name for name in lists if is_header(list(value[name][0]))]
             return value[choose_sheet(file, lists, with_questions, sheet)]
     refuse_sheet(file, sheet)
@@ -104,7 +104,7 @@ def _items(file: Path, value: Any, is_header: IsHeader, sheet: str | int | None)
         return value if isinstance(value, list) else None
     columns = list(value.values())
     if _is_list_of(columns, dict):
-        if is_header(list(columns[0])):  # orient="index"
+        if is_header(list(columns[0])) or all(map(str.isdigit, value)):  # orient="index"
             return columns
         keys = dict.fromkeys(key for column in columns for key in column)  # orient="columns"
         return [{name: column.get(key) for name, column in value.items()} for key in keys]
@@ -112,6 +112,10 @@ def _items(file: Path, value: Any, is_header: IsHeader, sheet: str | int | None)
     if is_table and not any(_is_list_of(column, dict) for column in columns):  # messages make one row
         return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     return None
+
+
+def _holds_rows(value: Any) -> bool:
+    return _is_list_of(value, dict) and not {"role", "content"} <= value[0].keys()
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

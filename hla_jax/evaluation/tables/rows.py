@@ -19,7 +19,7 @@ _SETTINGS = {
     "match": re.compile("contains|starts|exact|regex|number|numeric|letter|likelihood|ruler", re.IGNORECASE),
     "tolerance": re.compile(r"[-+\u00b1]?[\d.,]+([eE][-+]?\d+)? ?%?"),
 }
-_PARTS_OF_QUESTIONS = {"context", "passage", "instruction", "system", "img", "picture", "photo", "video"}
+_PARTS_OF_QUESTIONS = ("context", "passage", "instruction", "input", "system", "image_url", "img", "picture")
 _log = logging.getLogger("hla_jax")
 
 
@@ -41,6 +41,8 @@ class Row(NamedTuple):
 
     def others(self) -> dict[str, Any]:
         used = {name for names in self.roles.values() for name in names}
+        if not is_blank(self.value("prompt")):
+            used.difference_update(self.roles.get("messages", ()))
         return {name: value for name, value in self.cells.items() if name and name not in used}
 
 
@@ -81,7 +83,7 @@ def _is_unrelated(file: Path, rows: list[Row], role: str) -> bool:
     filled = [row for row in rows if not all(map(is_blank, row.of(role).values()))]
     if role == "choices":
         fits = 2 * sum(map(_answers_by_choice, filled)) >= len(filled)
-        reason = "most answers are none of them"
+        reason = "most rows have no list there that holds their answer"
     else:
         fits = not filled or any(_SETTINGS[role].fullmatch(description(row.value(role))) for row in filled)
         reason = f"it holds values like {brief(description(filled[0].value(role)), 40)}" if filled else ""
@@ -95,7 +97,7 @@ def _is_unrelated(file: Path, rows: list[Row], role: str) -> bool:
 def _answers_by_choice(row: Row) -> bool:
     # Columns a and b are as often the operands of a sum, whose answer may equal one of them.
     by_letter_only = row.roles["choices"][0] == "a" and "A" not in map(str.strip, row.record.names)
-    with contextlib.suppress(PromptError):
+    with contextlib.suppress(ValueError):
         if (choices := read_choices(row.of("choices"))).texts[1:] and (roles := row.answer_roles()):
             answers = read_answers(roles[0], row.of(roles[0]), row.record.has_lists).texts
             return any(names_a_choice(answer, choices, by_letter_only) for answer in answers)
@@ -106,7 +108,11 @@ def warn_of_unused(file: Path, rows: Sequence[Row]) -> None:
     """Names the unused columns that look like a part of the question. The others are there to group by."""
     names = {name for row in rows for name, value in row.others().items() if not is_blank(value)}
     parts = [*_PARTS_OF_QUESTIONS, *ROLES]
-    likely = (name for name in names if difflib.get_close_matches(name, parts, 1, 0.8))
-    if unused := sorted(set(likely) - {"choices", *_SETTINGS}):
+    names = {
+        name
+        for name in names - {"answer", "prompt", "choices", *_SETTINGS}
+        if not name.endswith(("_id", "_type"))
+    }
+    if unused := sorted(name for name in names if difflib.get_close_matches(name, parts, 1, 0.8)):
         advice = "--columns gives a column a role, as in 'prompt=context|question'"
         _log.warning("These columns of %s are not used: %s. %s.", file, brief(unused), advice)
