@@ -90,6 +90,8 @@ class BlockConfig:
     kept: int
     attended_whole: bool = False
     """Whether attention reads those blocks whole. Otherwise the indexer selects inside them."""
+    outliers: int | None = None
+    """A block's summary is this many of its keys. With None, it is their bounding box."""
 
 
 @dataclass(frozen=True, kw_only=True)

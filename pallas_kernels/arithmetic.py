@@ -41,3 +41,13 @@ def narrow_sigmoid(x: Array) -> Array:
 def ordered_sum(x: Array, axis: int) -> Array:
     """Sums in a fixed order and keeps the axis. XLA's own order depends on the number of tokens."""
     return functools.reduce(operator.add, jnp.split(rounded(x), x.shape[axis], axis))
+
+
+def pairwise_sum(x: Array, axis: int) -> Array:
+    """As `ordered_sum`, but adds halves, so that a long axis takes few operations."""
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = 0, (1 << (x.shape[axis] - 1).bit_length()) - x.shape[axis]
+    x = jnp.pad(rounded(x), padding)
+    while x.shape[axis] > 1:
+        x = operator.add(*jnp.split(x, 2, axis))
+    return x

@@ -59,6 +59,8 @@ class EngineConfig:
     block_tokens: int = 64
     block_attention: bool = False
     """Whether attention reads those blocks whole, so that the indexer selects nothing inside them."""
+    block_outliers: int | None = None
+    """Blocks are ranked by this many of their keys, those farthest from their mean, and not by their box."""
     cache_bits: int | None = None
     """8 keeps the KV cache and index keys in 8 bits, with scales for each row."""
     cache_dtype: str | None = None
@@ -81,6 +83,7 @@ class EngineConfig:
             ("disk_tokens", 1, 2**31 - 1),
             ("max_waiting", 0, 2**31 - 1),
             ("top_k_blocks", 1, 2**20),
+            ("block_outliers", 1, 2**16),
             ("cold_rank", 1, 2**20),
         ):
             if getattr(self, name) is not None:
@@ -94,9 +97,14 @@ class EngineConfig:
             ("cold_rank", self.cold_rank and not self.has_tiers, "host_tokens or disk_dir"),
             ("cache_dtype", self.cache_dtype and not self.cache_bits, "cache_bits=8"),
             ("block_attention", self.block_attention and not self.top_k_blocks, "top_k_blocks"),
+            ("block_outliers", self.block_outliers and not self.top_k_blocks, "top_k_blocks"),
         ):
             if idle:
                 raise ConfigError(f"{name} has no effect without {needs}")
+        if self.block_outliers and self.block_tokens % self.block_outliers:
+            raise ConfigError(
+                f"block_outliers={self.block_outliers} must divide block_tokens={self.block_tokens}"
+            )
 
     def _require_choices(self) -> None:
         for name in ("prefix_cache", "prefetch", "block_attention"):
@@ -126,7 +134,7 @@ class EngineConfig:
     def approximations(self) -> dict[str, Any]:
         """The settings in force that change results."""
         names = "top_k_blocks", *["block_tokens"] * bool(self.top_k_blocks), "block_attention"
-        names += "cache_bits", "cache_dtype", "cold_rank"
+        names += "block_outliers", "cache_bits", "cache_dtype", "cold_rank"
         return {name: value for name in names if (value := getattr(self, name))}
 
     def applied_to(self, config: ModelConfig) -> ModelConfig:
@@ -138,8 +146,15 @@ class EngineConfig:
         for pool in (indexer.pool for indexer in config.indexers):
             if pool and self.block_tokens % (tokens := pool.tokens):
                 raise ConfigError(f"block_tokens must be a multiple of {tokens}, the tokens that share a key")
+        if self.block_outliers and self.block_outliers > (most := self._most_outliers(config)):
+            raise ConfigError(f"block_outliers must be at most {most} for this model and block_tokens")
         kept = min(self.top_k_blocks, -(-config.max_positions // self.block_tokens))
-        blocks = BlockConfig(tokens=self.block_tokens, kept=kept, attended_whole=bool(self.block_attention))
+        blocks = BlockConfig(
+            tokens=self.block_tokens,
+            kept=kept,
+            attended_whole=bool(self.block_attention),
+            outliers=self.block_outliers,
+        )
 
         def changed(layer: LayerConfig) -> LayerConfig:
             mixer: Any = layer.mixer
@@ -149,6 +164,11 @@ class EngineConfig:
             return dataclasses.replace(layer, mixer=dataclasses.replace(mixer, indexer=indexer))
 
         return dataclasses.replace(config, layers=tuple(map(changed, config.layers)))
+
+    def _most_outliers(self, config: ModelConfig) -> int:
+        """They are among a block's keys, and their scan multiplies int32 positions by their number."""
+        keys = min(self.block_tokens // indexer.tokens_per_key for indexer in config.indexers)
+        return min(keys, 2**30 // max(config.max_positions, self.page_size, self.block_tokens))
 
     def for_backend(self, backend: str) -> "EngineConfig":
         """Returns these settings, or raises if the backend cannot honour them."""

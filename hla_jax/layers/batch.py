@@ -276,6 +276,10 @@ class ForwardBatch:
     def max_over_page_shards(self, x: Array) -> Array:
         return x
 
+    def join_page_shards(self, x: Float[Array, "pages own_rows width"]) -> Float[Array, "pages rows width"]:
+        """Gathers every device's rows of some pages, in the order of their positions."""
+        return x
+
     def with_sequences(self, sequences: pk.Sequences, rows: int | None = None) -> "ForwardBatch":
         """Makes a batch of other sequences, over the step's rows or over `rows` that every device has."""
         return ForwardBatch(sequences, self.backend, self.dtype)

@@ -1,7 +1,10 @@
 """Block-first selection: one summary for each block of index keys, and the indexer inside the best blocks.
 
-Both stages are the `select` operator, so they run wherever it does.
+Both stages are the `select` operator, so they run wherever it does. A summary is the keys' bounding
+box, or a few of the keys themselves; see `outliers`.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +12,10 @@ from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.config import BlockConfig, IndexerConfig
+from hla_jax.layers import outliers
 from hla_jax.layers.batch import ForwardBatch
+from hla_jax.layers.block_pages import block_places, keys_by_block
+from hla_jax.layers.cache_spec import CacheSpec
 from pallas_kernels.arithmetic import ordered_sum, rounded
 from pallas_kernels.pages import Pool, in_float32
 
@@ -21,14 +27,26 @@ def select(
 ) -> tuple[Int[Array, "tokens picks"], Pool]:
     """Returns each token's selection within its best blocks, and the summaries with the new blocks added."""
     assert config.blocks
-    summaries = with_new_summaries(config.blocks, summaries, keys, len(q), batch)
-    kept, group = kept_blocks(config.blocks, q, weights, summaries, batch), config.tokens_per_key
+    if config.blocks.outliers:
+        summaries = outliers.with_new_summaries(config.blocks, summaries, keys, len(q), batch)
+        kept = outliers.kept_blocks(config.blocks, q, weights, summaries, batch)
+    else:
+        summaries = with_new_summaries(config.blocks, summaries, keys, len(q), batch)
+        kept = kept_blocks(config.blocks, q, weights, summaries, batch)
     if config.blocks.attended_whole:
         return tokens_in(config.blocks, kept, batch), summaries
+    group = config.tokens_per_key
     ids = select_inside(
         config.blocks, kept, q, weights, (keys, summaries), config.top_k // group, group, batch
     )
     return ids, summaries
+
+
+def describe_summaries(config: BlockConfig, width: int, spec: CacheSpec) -> Any:
+    """Declares the pool of summaries, for keys of this width."""
+    if config.outliers:
+        return spec.pool(width, tokens_per_row=config.tokens // config.outliers)
+    return spec.pool(2 * width, tokens_per_row=config.tokens)
 
 
 def summary_of(keys: Float[Array, "*blocks rows width"]) -> Float[Array, "*blocks 2*width"]:
@@ -55,12 +73,12 @@ def with_new_summaries(
 ) -> Pool:
     """Adds the summaries of the blocks that end in this step, which has `rows` tokens on this device."""
     sequences, tokens = batch.all_sequences, rows * batch.token_shards
-    by_block, per_page = _by_block(keys, summaries, batch)
+    by_block, per_page = keys_by_block(config, keys, summaries, batch)
     first, last = sequences.past // config.tokens, (sequences.last_positions() + 1) // config.tokens
     boundaries = ((last - first) * (jnp.arange(len(first) + 1)[:, None] > jnp.arange(len(first)))).sum(axis=1)
     ending = sequences._replace(boundaries=boundaries, past=first)
     sequence, block = ending.locate(min(tokens, tokens // config.tokens + len(first)))
-    members = by_block[_places(sequences, sequence, jnp.maximum(block, 0), per_page)]
+    members = by_block[block_places(sequences, sequence, jnp.maximum(block, 0), per_page)]
     made = batch.max_over_page_shards(summary_of(in_float32(members)))
     return batch.with_sequences(ending, len(made)).write_rows(summaries, made)
 
@@ -98,10 +116,10 @@ def select_inside(
 
     Each token becomes a sequence of its own, whose pages are its blocks.
     """
-    sequences, (by_block, per_page) = batch.all_sequences, _by_block(*pools, batch)
+    sequences, (by_block, per_page) = batch.all_sequences, keys_by_block(config, *pools, batch)
     of_all, seen = batch.all_tokens(blocks), batch.all_tokens(_seen_inside(config, len(q), batch))
     each = jnp.arange(len(of_all) + 1, dtype=jnp.int32)
-    table = _places(sequences, sequences.locate(len(of_all))[0][:, None], of_all, per_page)
+    table = block_places(sequences, sequences.locate(len(of_all))[0][:, None], of_all, per_page)
     alone = pk.Sequences(
         jnp.minimum(each, sequences.boundaries[-1]), jnp.maximum(seen - 1, 0), each[1:], table
     )
@@ -118,14 +136,3 @@ def _seen(tokens: int, batch: ForwardBatch) -> Int[Array, " tokens"]:
 def _seen_inside(config: BlockConfig, tokens: int, batch: ForwardBatch) -> Int[Array, " tokens"]:
     seen = _seen(tokens, batch)
     return jnp.minimum(seen // config.tokens, config.kept) * config.tokens + seen % config.tokens
-
-
-def _by_block(keys: Pool, summaries: Pool, batch: ForwardBatch) -> tuple[Pool, int]:
-    """Views the pool with one block as a page, and says how many blocks an ordinary page has."""
-    per_page = summaries.shape[1] * batch.page_shards
-    return keys.reshape(len(keys) * per_page, -1, keys.shape[2]), per_page
-
-
-def _places(sequences: pk.Sequences, sequence: Array, block: Array, per_page: int) -> Array:
-    nth = jnp.minimum(block // per_page, sequences.page_table.shape[1] - 1)
-    return sequences.page_table[sequence, nth] * per_page + block % per_page

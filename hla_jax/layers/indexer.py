@@ -24,7 +24,7 @@ class IndexCache(NamedTuple):
     unfinished: Any
     """[slots, group - 1, 2 * width]: the last tokens' keys and gates. None without pooling."""
     summaries: Any = None
-    """[pages, blocks, 2 * width]: a row for each finished block. None unless selection is block-first."""
+    """[pages, rows, width]: each finished block's box or outliers. None unless selection is block-first."""
 
 
 class Indexer(nnx.Module):
@@ -85,7 +85,7 @@ class Indexer(nnx.Module):
         return IndexCache(
             spec.pool(width, tokens_per_row=config.tokens_per_key),
             spec.state(config.pool.tokens - 1, 2 * width) if config.pool else None,
-            spec.pool(2 * width, tokens_per_row=config.blocks.tokens) if config.blocks else None,
+            blocks.describe_summaries(config.blocks, width, spec) if config.blocks else None,
         )
 
     def _pooled(self, group: list[Array]) -> Float[Array, "tokens width"]:

@@ -140,6 +140,9 @@ class MeshBatch(ForwardBatch):
     def max_over_page_shards(self, x: Array) -> Array:
         return collectives.all_gather(x[None], self.page_axes).max(axis=0)
 
+    def join_page_shards(self, x: Array) -> Array:
+        return collectives.all_gather(x[:, :, None], self.page_axes, 2).reshape(len(x), -1, x.shape[2])
+
     def with_sequences(self, sequences: pk.Sequences, rows: int | None = None) -> ForwardBatch:
         shard = (
             SequenceShard(sequences, rows, ()) if rows else dataclasses.replace(self.shard, step=sequences)

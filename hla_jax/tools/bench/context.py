@@ -19,8 +19,12 @@ from hla_jax.tools.bench.settings import Say, Settings
 from hla_jax.tools.bench.workers import Worker
 
 SHORTEST, LONGEST, BASE = 2**10, 2**20, 2**14
-EXACT, BLOCK_FIRST = "exact", "block-first"
-SELECTIONS: dict[str, dict[str, Any]] = {EXACT: {}, BLOCK_FIRST: {"top_k_blocks": 16}}
+EXACT, BLOCK_FIRST, OUTLIERS = "exact", "block-first", "block-first, outliers"
+SELECTIONS: dict[str, dict[str, Any]] = {
+    EXACT: {},
+    BLOCK_FIRST: {"top_k_blocks": 16},
+    OUTLIERS: {"top_k_blocks": 8, "block_tokens": 256, "block_outliers": 16},
+}
 KEYS, PAIRS = 100, retrieval.pairs(random.Random(0), 20)
 _QUESTION_TOKENS, _REPLY_ROOM, _ANSWER_TOKENS, _TURN = 448, 64, 7, 64
 

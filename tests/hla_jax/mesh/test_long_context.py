@@ -32,7 +32,7 @@ def test_images_prefixes_sessions_and_tiers_on_ranks(tmp_path, family, mesh, ran
 @pytest.mark.parametrize(
     ("case", "mesh", "shared", "own"),
     [
-        (None, "pp=2,sp=2,tp=2", BLOCKS, TIERS),
+        (None, "pp=2,sp=2,tp=2", BLOCKS | {"block_outliers": 2}, TIERS),
         (None, "sp=2,ep=2", {}, {}),
         (None, "sp=4", BLOCKS | {"block_attention": True}, {}),
         ("glm", "sp=2,tp=2", BLOCKS, TIERS),
