@@ -72,6 +72,19 @@ def read_text(path: Path, error: type[HlaError] = CheckpointError) -> str:
         raise error(f"cannot read {path}: {cause.strerror}") from None
 
 
+def read_encoded_text(path: Path, encoding: str | None) -> str:
+    """Like `read_text`, for a caller that has an `encoding` option, which its error then names."""
+    try:
+        with path.open("rb") as data, decoding(data, path, encoding) as file:
+            refuse_lfs_pointer(path, data.peek(64))
+            text = file.read((MAX_TEXT_MIB << 20) + 1)
+    except OSError as cause:
+        raise PromptError(f"cannot read {path}: {cause.strerror}") from None
+    if len(text) > MAX_TEXT_MIB << 20:
+        raise PromptError(f"{path} is larger than the {MAX_TEXT_MIB} MiB allowed for text")
+    return text
+
+
 def make_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -60,9 +60,6 @@ def read_questions(
     records = read_records(file, lambda names: is_header(names, given), encoding, sheet)
     if not records:
         raise PromptError(f"{file} has no rows")
-    headers = {record.names for record in records}
-    if any(headers) and not any(is_header(names, given) for names in headers):
-        raise missing_header(file, sorted(headers))
     rows, problems = assign_roles(file, records, given)
     questions, doubts = [], dict[str, str]()
     for row in rows:
@@ -75,6 +72,9 @@ def read_questions(
         if answers.doubt and "answer" in row.roles and row.layout != "vlmevalkit":
             where = f"{file}, {row.record.unit} {row.record.number}: {brief(row.value('answer'))}"
             doubts.setdefault(answers.doubt, where)
+    headers = {record.names for record in records}
+    if not questions and any(headers) and not any(is_header(names, given) for names in headers):
+        raise missing_header(file, sorted(headers))
     refuse_rows(file, sorted(problems), records[0].unit)
     for doubt, where in doubts.items():
         _log.warning("%s %s.", where, doubt)

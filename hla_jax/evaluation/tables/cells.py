@@ -24,12 +24,12 @@ def text(value: Any, role: str) -> str:
     """Returns a single value as people write it: 417 for 417.0, and a date without its midnight."""
     if isinstance(value, Unreadable):
         raise PromptError(value.reason)
-    if isinstance(value, list | tuple | set | dict | bytes):
-        raise PromptError(f"the {role} must be text, not {brief(value)}")
     if isinstance(value, str):
         return str(value)
     if is_blank(value):
         return ""
+    if isinstance(value, list | tuple | set | dict | bytes):
+        raise PromptError(f"the {role} must be text, not {brief(value)}")
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, float):

@@ -64,10 +64,10 @@ def _records(
         yield from parquet_records(file, data)
     else:
         with decoding(data, file, encoding) as text:
-            lines = itertools.dropwhile(lambda numbered: not numbered[1].strip(), _lines(file, text))
-            if (first := next(lines, None)) is None:
+            rest = itertools.dropwhile(lambda numbered: not numbered[1].strip(), _lines(file, text))
+            if (first := next(rest, None)) is None:
                 return
-            lines = itertools.chain([first], lines)
+            lines = itertools.chain([first], rest)
             if _STARTS_AS_JSON.match(first[1]) or file.suffix.lower() in (".json", ".jsonl", ".ndjson"):
                 yield from json_records(file, lines, is_header, sheet)
             else:

@@ -30,9 +30,9 @@ _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 def json_records(
     file: Path, lines: Iterator[tuple[int, str]], is_header: IsHeader, sheet: str | int | None
 ) -> Iterator[Record]:
-    filled = ((number, content) for number, line in lines if (content := line.strip().lstrip("\ufeff")))
-    start = list(itertools.islice(filled, 2))
-    filled = itertools.chain(start, filled)
+    rest = ((number, content) for number, line in lines if (content := line.strip().lstrip("\ufeff")))
+    start = list(itertools.islice(rest, 2))
+    filled = itertools.chain(start, rest)
     if start and _is_document(*(content for _, content in start)):
         values = _document_values(file, filled)
         if len(values) > 1:

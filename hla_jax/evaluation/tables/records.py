@@ -94,7 +94,7 @@ def choose_sheet(file: Path, names: list[str], with_questions: list[str], sheet:
     known = {str(at): name for at, name in enumerate(names, 1)} | {plain_name(name): name for name in names}
     if plain_name(sheet) not in known:
         raise ConfigError(f"--sheet must be one of {brief(names, 300)} for {file}, not {brief(sheet)}")
-    return sheet if sheet in names else known[plain_name(sheet)]  # type: ignore[return-value]
+    return sheet if sheet in names else known[plain_name(sheet)]
 
 
 def refuse_sheet(file: Path, sheet: str | int | None) -> None:

@@ -19,7 +19,8 @@ _SETTINGS = {
     "match": re.compile("contains|starts|exact|regex|number|numeric|letter|likelihood|ruler", re.IGNORECASE),
     "tolerance": re.compile(r"[-+\u00b1]?[\d.,]+([eE][-+]?\d+)? ?%?"),
 }
-_PARTS_OF_QUESTIONS = ("context", "passage", "instruction", "input", "system", "image_url", "img", "picture")
+_TEXT_NAMES = "context", "input", "instruction", "passage", "query", "system", "text"
+_IMAGE_NAMES = "image_url", "img", "photo", "picture"
 _log = logging.getLogger("hla_jax")
 
 
@@ -107,7 +108,7 @@ def _answers_by_choice(row: Row) -> bool:
 def warn_of_unused(file: Path, rows: Sequence[Row]) -> None:
     """Names the unused columns that look like a part of the question. The others are there to group by."""
     names = {name for row in rows for name, value in row.others().items() if not is_blank(value)}
-    parts = [*_PARTS_OF_QUESTIONS, *ROLES]
+    parts = [*_TEXT_NAMES, *_IMAGE_NAMES, *ROLES]
     names = {
         name
         for name in names - {"answer", "prompt", "choices", *_SETTINGS}

@@ -10,6 +10,7 @@ import pytest
 import hla_jax
 from hla_jax import evaluation
 from hla_jax.evaluation.questions import Question, read_questions
+from hla_jax.files import read_encoded_text
 
 ROWS = [("a, b; c", "1.50"), ('two\n"lines"', "é"), ("=1+1", "2")]
 CLEAN = 'prompt,answer\n"a, b; c",1.50\n"two\n""lines""",é\n=1+1,2\n'
@@ -111,6 +112,7 @@ def test_another_encoding_is_named_by_the_user(tmp_path, encoding):
     with pytest.raises(hla_jax.PromptError, match=r"is not UTF-8 text.*--encoding"):
         read_questions(path)
     assert [(each.prompt, *each.answers) for each in read_questions(path, encoding=encoding)] == ROWS
+    assert read_encoded_text(path, encoding) == CLEAN
 
 
 @pytest.mark.parametrize(

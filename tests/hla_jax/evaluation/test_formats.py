@@ -216,6 +216,11 @@ def test_vlmevalkits_layout(tmp_path, caplog):
     assert not caplog.text
 
 
+def test_an_image_needs_no_prompt(tmp_path):
+    (question,) = read_questions(saved_json(tmp_path, {"image": "a.png", "answer": "x"}))
+    assert (question.prompt, question.images) == ("", [tmp_path / "a.png"])
+
+
 def test_images_as_data_urls_and_inside_messages(tmp_path):
     url = "data:image/png;base64," + base64.b64encode(RED).decode()
     parts = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "What?"}]
