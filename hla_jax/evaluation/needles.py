@@ -68,10 +68,14 @@ def is_found(key: str, reply: str) -> bool:
     return re.findall(r"\d+", reply)[:1] == [key]
 
 
+def require_numbers(name: str, values: Any) -> None:
+    if isinstance(values, str) or not hasattr(values, "__len__") or not 0 < len(values) <= 100:
+        raise ConfigError(f"{name} must be a list of 1 to 100 numbers, not {brief(values)}")
+
+
 def require_grid(lengths: Any, depths: Any, trials: int, seed: int, longest: int) -> None:
-    for name, values in ("lengths", lengths), ("depths", depths):
-        if isinstance(values, str) or not hasattr(values, "__len__") or not 0 < len(values) <= 100:
-            raise ConfigError(f"{name} must be a list of 1 to 100 numbers, not {brief(values)}")
+    require_numbers("lengths", lengths)
+    require_numbers("depths", depths)
     for length in lengths:
         require_integer("a length", length, SHORTEST, longest)
     if bad := [depth for depth in depths if not is_number(depth) or not 0 <= depth <= 1]:

@@ -1,31 +1,38 @@
 """Compares block-first selection and KV cache compression with exact selection."""
 
-import dataclasses
+import functools
 import os
 import random
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from hla_jax.checkpoint.source import DEMO
 from hla_jax.config import ModelConfig
-from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.requests import Prefill
 from hla_jax.engine.tracing import TraceRequest
-from hla_jax.errors import ConfigError, brief, require_integer
+from hla_jax.errors import ConfigError
 from hla_jax.evaluation import retrieval
 from hla_jax.evaluation.journal import Journal, Output, Row, digest
 from hla_jax.evaluation.needles import ANSWER_TOKENS, haystack_text, is_found, needle_prompt, require_grid
+from hla_jax.evaluation.reports.sparsity import EXACT, PASS_KEY, SparsityReport
 from hla_jax.evaluation.results import Evaluation, finished
+from hla_jax.evaluation.ruler import task_names
+from hla_jax.evaluation.ruler_prompts import PromptWriter, scored_replies
+from hla_jax.evaluation.sparsity_settings import named_settings
 from hla_jax.llm import LLM
 from hla_jax.loading import load
 from hla_jax.prompts.inputs import Tokens
 
-EXACT = "exact"
-_COMPARED_TOKENS, _DEFAULT_BLOCK = 32, 64
-Selected = dict[tuple[int, str, int], set[int]]  # keyed by trial, hook point and position
+TASKS, DEMO_TASKS = (
+    ("niah_multikey_2", "niah_multivalue", "niah_multiquery", "vt", "fwe"),
+    ("lookup_multiquery",),
+)
+_COMPARED_TOKENS = 32
+Selected = dict[tuple[str, int], set[int]]  # keyed by hook point and position
 
 
 def sparsity(
@@ -44,17 +51,26 @@ def sparsity(
     mesh: Any = None,
     output: Output = None,
     cache_dtype: str | None = None,
+    tasks: str | Sequence[str] | None = None,
+    block_outliers: Sequence[int] = (),
 ) -> Evaluation:
-    """Loads the model under each setting in turn, and hides `trials` pass keys at depths from 0 to 1.
+    """Loads the model under each setting in turn, and gives it `trials` pass keys and prompts of each task.
 
     Block-first selection and block attention are tried with every pair of `block_tokens` and
-    `top_k_blocks`. Each of `cache_bits` and `cold_ranks` is tried with exact selection, the first in
-    the form `cache_dtype`.
-    A setting's recall is the share of exact selection's picks that it keeps, for the prompt's last 32 tokens.
+    `top_k_blocks`, and the first also with each of `block_outliers` that divides the block. Each of
+    `cache_bits` and `cold_ranks` is tried with exact selection, the first in the form `cache_dtype`.
+    A setting's recall is the share of exact selection's picks that it keeps, for the last 32 tokens of the
+    pass keys' prompts. Its accuracy is the share of those keys that it finds.
+
+    tasks: those of `ruler`. By default, one of each kind that fits `length`; for "demo", its lookups.
     """
     require_grid([length], [0], trials, seed, 2**30)
-    settings = dict(_settings(length, cache_dtype, block_tokens, top_k_blocks, cache_bits, cold_ranks))
-    llm = load(source, dtype, backend, mesh, settings[EXACT])
+    names = None if tasks is None else task_names(tasks)
+    choices = block_tokens, top_k_blocks, block_outliers, cache_bits, cold_ranks
+    settings = dict(named_settings(length, cache_dtype, *choices))
+    text = haystack_text(haystack, seed)
+    models = _Models(lambda name: load(source, dtype, backend, mesh, settings[name]))
+    llm = models.under(EXACT)
     if not llm.model.config.indexers:
         raise ConfigError(f"{source} has no sparse attention, so it has no selection to compare")
     if llm.model.mesh and llm.model.mesh.degrees.dp > 1:
@@ -62,50 +78,61 @@ def sparsity(
     require_grid([length], [0], trials, seed, llm.context_limit - ANSWER_TOKENS)
     for options in settings.values():
         options.for_backend(llm.model.backend).applied_to(llm.model.config)
-    text = haystack_text(haystack, seed)
-    prompts = _prompts(llm, text, length, trials, seed)
+    keys = _prompts(llm, text, length, trials, seed)
+    writer = PromptWriter(llm.engine.prompts.require_tokenizer("a generated task"), text, seed)
+    if names is None:
+        names = [x for x in (DEMO_TASKS if source == DEMO else TASKS) if writer.least_length(x) <= length]
+    writer.require_room(names, length, "length")
     run = {"length": int(length), "trials": int(trials), "seed": int(seed), "haystack": digest(text)}
-    with Journal(output, llm, {"kind": "sparsity", **run}) as journal:
-        exact_figures, exact = _measure(llm, prompts)
-        del llm  # two models may not fit
+    journal = Journal(output, llm, {"kind": "sparsity", **run})
+    del llm  # two models may not fit
+    exact = functools.cache(lambda: _measure(models.under(EXACT), keys))
 
-        def compute(names: list[str]) -> list[Row]:
-            (name,) = names
-            figures, selected = exact_figures, exact
-            if name != EXACT:
-                figures, selected = _measure(load(source, dtype, backend, mesh, settings[name]), prompts)
-            recall = statistics.fmean(len(ids & selected[at]) / len(ids) for at, ids in exact.items())
-            return [{"setting": name, "recall": recall, **figures}]
+    def compute(parts: list[tuple[str, str]]) -> list[Row]:
+        ((setting, task),) = parts
+        if task == PASS_KEY:
+            due = exact()
+            return [
+                _key_summary(setting, due, due if setting == EXACT else _measure(models.under(setting), keys))
+            ]
+        prompts = (writer.prompt(task, int(length), trial) for trial in range(trials))
+        return [{"prompts": [scored_replies(models.under(setting), [each])[0] for each in prompts]}]
 
-        rows = journal.results({name: name for name in settings}, compute, 1)
-        return finished(journal, {"exact accuracy": rows[0]["accuracy"], "keys": int(trials)}, rows)
+    # The tasks are no setting of the folder, so that it takes further ones.
+    parts = {
+        s if task == PASS_KEY else f"{s}: {task}": (s, task) for s in settings for task in (PASS_KEY, *names)
+    }
+    with journal:
+        results = dict(zip(parts.values(), journal.results(parts, compute, 1), strict=True))
+        journal.settings |= {"tasks": names}
+        return _finished(journal, results)
 
 
-def _settings(
-    length: int, cache_dtype: str | None, *choices: Sequence[int]
-) -> Iterator[tuple[str, EngineConfig]]:
-    for values in choices:
-        if isinstance(values, str) or not hasattr(values, "__len__") or len(values) > 100:
-            raise ConfigError(f"each choice of settings must be a list of up to 100, not {brief(values)}")
-    block_tokens, top_k_blocks, cache_bits, cold_ranks = choices
-    for size in block_tokens:
-        require_integer("block_tokens", size, 1, 2**16)
-    if cache_dtype is not None and not len(cache_bits):
-        raise ConfigError("cache_dtype has no effect without cache_bits")
-    room = length + 4 * max([_DEFAULT_BLOCK, *block_tokens])
-    exact = EngineConfig(max_sequences=1, device_tokens=room, prefix_cache=False)
-    yield EXACT, exact
-    for kind, whole in ("block-first", False), ("block attention", True):
-        for size in block_tokens:
-            for kept in top_k_blocks:
-                blocks = {"top_k_blocks": kept, "block_tokens": size, "block_attention": whole}
-                yield f"{kind}, {kept} of {size}", dataclasses.replace(exact, **blocks)  # type: ignore[arg-type]
-    for bits in cache_bits:
-        options = dataclasses.replace(exact, cache_bits=bits, cache_dtype=cache_dtype)
-        yield f"{bits}-bit cache" + f", {cache_dtype}" * bool(cache_dtype), options
-    for rank in cold_ranks:
-        tiers = {"device_tokens": length // 10, "host_tokens": room, "cold_rank": rank}
-        yield f"cold pages of rank {rank}", dataclasses.replace(exact, **tiers)  # type: ignore[arg-type]
+def _finished(journal: Journal, results: dict[tuple[str, str], Row]) -> Evaluation:
+    details = [
+        {"setting": setting, "task": task, "trial": trial, **row}
+        for (setting, task), result in results.items()
+        for trial, row in enumerate(result.get("prompts", ()))
+    ]
+    names = "setting", "recall", "accuracy", "prefill", "decode"
+    rows = [{name: row[name] for name in names} for (_, task), row in results.items() if task == PASS_KEY]
+    report = SparsityReport({}, rows, journal.settings, details)
+    figures = {name: estimate.value for name, estimate in report.estimates().items()}
+    metrics = {"exact accuracy": rows[0]["accuracy"], "keys": journal.settings["trials"]} | figures
+    return finished(journal, metrics, [row | report.columns(row["setting"]) for row in rows], details)
+
+
+class _Models:
+    """Keeps the model of one setting at a time."""
+
+    def __init__(self, load_under: Callable[[str], LLM]) -> None:
+        self._load_under, self._loaded = load_under, dict[str, LLM]()
+
+    def under(self, setting: str) -> LLM:
+        if setting not in self._loaded:
+            self._loaded.clear()
+            self._loaded[setting] = self._load_under(setting)
+        return self._loaded[setting]
 
 
 def _prompts(llm: LLM, text: str, length: int, trials: int, seed: int) -> list[tuple[list[int], str]]:
@@ -117,24 +144,35 @@ def _prompts(llm: LLM, text: str, length: int, trials: int, seed: int) -> list[t
     return prompts
 
 
-def _measure(llm: LLM, prompts: list[tuple[list[int], str]]) -> tuple[Row, Selected]:
-    """Measures accuracy, speed and selections. The first prompt runs twice, so no compilation is timed."""
-    selected: Selected = {}
-    found, prefills, steps = {}, {}, {}
-    for trial in (0, *range(len(prompts))):
-        (ids, key), start = prompts[trial], time.perf_counter()
-        session = llm.session().append(ids[: 1 - _COMPARED_TOKENS])
-        prefills[trial] = (len(ids) - _COMPARED_TOKENS) / (time.perf_counter() - start)
-        request = _Selections(ids, llm.model.config)
-        llm.engine.run_from(session.state.cache, request, keep=False)
-        selected |= {(trial, *at): picks for at, picks in request.selected.items()}
-        session.append(ids[1 - _COMPARED_TOKENS :])
-        start, reply = time.perf_counter(), session.generate(max_new_tokens=ANSWER_TOKENS, ignore_eos=True)
-        steps[trial] = ANSWER_TOKENS / (time.perf_counter() - start)
-        found[trial] = is_found(key, reply.text)
-        session.close()
-    speeds = {"prefill": statistics.median(prefills.values()), "decode": statistics.median(steps.values())}
-    return {"accuracy": statistics.fmean(found.values()), **speeds}, selected
+def _measure(llm: LLM, prompts: list[tuple[list[int], str]]) -> list[tuple[Row, Selected]]:
+    """Gives each key's result and selections. The first prompt runs twice, so no compilation is timed."""
+    results = []
+    for ids, key in (prompts[0], *prompts):
+        start = time.perf_counter()
+        with llm.session().append(ids[: 1 - _COMPARED_TOKENS]) as session:
+            prefill = (len(ids) - _COMPARED_TOKENS) / (time.perf_counter() - start)
+            request = _Selections(ids, llm.model.config)
+            llm.engine.run_from(session.state.cache, request, keep=False)
+            session.append(ids[1 - _COMPARED_TOKENS :])
+            start, reply = (
+                time.perf_counter(),
+                session.generate(max_new_tokens=ANSWER_TOKENS, ignore_eos=True),
+            )
+            decode = ANSWER_TOKENS / (time.perf_counter() - start)
+        row = {"prompt_tokens": len(ids), "answer": [key], "output": reply.text}
+        figures = {"score": float(is_found(key, reply.text)), "prefill": prefill, "decode": decode}
+        results.append((row | figures, request.selected))
+    return results[1:]
+
+
+def _key_summary(setting: str, exact: list[tuple[Row, Selected]], own: list[tuple[Row, Selected]]) -> Row:
+    rows = [
+        row | {"recall": statistics.fmean(len(ids & picked[at]) / len(ids) for at, ids in due.items())}
+        for (_, due), (row, picked) in zip(exact, own, strict=True)
+    ]
+    recall, accuracy = (statistics.fmean(row[name] for row in rows) for name in ("recall", "score"))
+    speeds = {name: statistics.median(row[name] for row in rows) for name in ("prefill", "decode")}
+    return {"setting": setting, "recall": recall, "accuracy": accuracy, **speeds, "prompts": rows}
 
 
 class _Selections(TraceRequest):
@@ -146,7 +184,7 @@ class _Selections(TraceRequest):
     def __init__(self, ids: list[int], config: ModelConfig) -> None:
         super().__init__(Tokens([]), config)
         self.tokens = ids
-        self.selected: dict[tuple[str, int], set[int]] = {}
+        self.selected: Selected = {}
 
     def record(self, point: str, values: np.ndarray, start: int) -> None:
         for position, picks in enumerate(values, start):

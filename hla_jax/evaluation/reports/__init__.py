@@ -5,6 +5,7 @@ from hla_jax.evaluation.reports.harness import HarnessReport
 from hla_jax.evaluation.reports.needle import NeedleReport
 from hla_jax.evaluation.reports.perplexity import PerplexityReport
 from hla_jax.evaluation.reports.report import Report
+from hla_jax.evaluation.reports.ruler import RulerReport
 from hla_jax.evaluation.reports.sparsity import SparsityReport
 
 REPORTS: dict[str, type[Report]] = {
@@ -12,5 +13,6 @@ REPORTS: dict[str, type[Report]] = {
     "harness": HarnessReport,
     "needle": NeedleReport,
     "perplexity": PerplexityReport,
+    "ruler": RulerReport,
     "sparsity": SparsityReport,
 }
