@@ -6,6 +6,7 @@ from hla_jax.evaluation.comparison import Comparison
 from hla_jax.evaluation.differences import rows_needed
 from hla_jax.evaluation.needles import needle
 from hla_jax.evaluation.results import Evaluation
+from hla_jax.evaluation.ruler import ruler
 from hla_jax.evaluation.sparsity import sparsity
 from hla_jax.evaluation.tasks import harness, harness_model
 from hla_jax.evaluation.texts import perplexity
@@ -20,5 +21,6 @@ __all__ = [
     "needle",
     "perplexity",
     "rows_needed",
+    "ruler",
     "sparsity",
 ]

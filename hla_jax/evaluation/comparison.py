@@ -33,7 +33,7 @@ class Comparison(Displayable):
     """Two-sided, for the hypothesis that the runs do not differ."""
     _variance: float | None
     rows: int = 0
-    """How many rows were paired. It is 0 if a run has no rows for this metric, and then the test is unpaired."""
+    """How many rows were paired. If a run has no rows for this metric, it is 0 and the test is unpaired."""
     _is_binary: bool = False
     flipped: list[Row] = dataclasses.field(default_factory=list)
     """The rows whose score changed, each with its scores `a` and `b`, and `output_a` and `output_b`."""
@@ -42,7 +42,7 @@ class Comparison(Displayable):
     changed_settings: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
     def rows_needed(self, difference: float, power: float = 0.8) -> int:
-        """Returns how many such rows would show a true `difference` with p < 0.05, with the chance `power`."""
+        """Returns how many such rows show a true `difference` at p < 0.05, with the chance `power`."""
         differences.require_detectable(difference, power, is_share=self._is_binary)
         if self._is_binary:
             # A difference cannot be larger than the share of rows that flip.
@@ -79,8 +79,9 @@ class Comparison(Displayable):
         yield self._verdict()
         if self.flipped:
             losses = sum(row["b"] < row["a"] for row in self.flipped)
+            gains = len(self.flipped) - losses
             shown = f" These are the first {_SHOWN_ROWS}:" * (len(self.flipped) > _SHOWN_ROWS)
-            yield f"Of the rows that flipped, B lost {losses:,} and gained {len(self.flipped) - losses:,}.{shown}"
+            yield f"Of the rows that flipped, B lost {losses:,} and gained {gains:,}.{shown}"
             names = list(dict.fromkeys(name for row in self.flipped for name in row))
             cells = [[_cell(row.get(name)) for name in names] for row in self.flipped[:_SHOWN_ROWS]]
             yield Table(names, cells, words=len(names))
@@ -90,11 +91,10 @@ class Comparison(Displayable):
         if self.p_value < 0.05:
             verdict = f"B's {self.metric} is {direction} than A's."
         else:
-            verdict = (
-                f"These rows show no difference in {self.metric}, though one inside the interval may exist."
-            )
+            verdict = f"These rows do not show a difference in {self.metric}; any in the interval may exist."
         if self._is_binary and self.p_value >= 0.05:
-            verdict += f" Showing one of 0.01 would take about {self.rows_needed(0.01):,} rows."
+            rows = f"{'about' if self.flipped else 'at least'} {self.rows_needed(0.01):,} rows"
+            verdict += f" To show one of 0.01 would take {rows}."
         if not self.rows:
             verdict += (
                 " The test is not paired, since a run has no score for each row. If an earlier release wrote "

@@ -44,8 +44,7 @@ class Scores:
     @property
     def deviations(self) -> Float[np.ndarray, " rows"]:
         """Each row's pull on the mean. Their standard error is the mean's, also with weights."""
-        weights = np.ones(len(self.values)) if self.weights is None else np.asarray(self.weights, float)
-        return (np.asarray(self.values, float) - self.mean) * weights / weights.mean()
+        return (np.asarray(self.values, float) - self.mean) * self._relative_weights
 
     @property
     def interval(self) -> Interval:
@@ -67,9 +66,14 @@ class Scores:
 
         Student's interval would leave 0 to 1, and would have no width where all rows score the same.
         """
-        if self.is_binary or len(set(self.values)) == 1:
-            return len(self.values)
-        return max(self.mean * (1 - self.mean) * (Z / t_margin(self.deviations)) ** 2, len(self.values) / 2)
+        if self.is_binary or np.ptp(np.asarray(self.values, float)) < 1e-12:
+            return float(len(self.values) / np.mean(self._relative_weights**2))
+        return self.mean * (1 - self.mean) * (Z / t_margin(self.deviations)) ** 2
+
+    @property
+    def _relative_weights(self) -> Float[np.ndarray, " rows"]:
+        weights = np.ones(len(self.values)) if self.weights is None else np.asarray(self.weights, float)
+        return weights / weights.mean()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -87,7 +87,7 @@ class Journal:
     def stream(
         self, items: Mapping[str, Item], compute: Callable[[dict[str, Item]], Iterable[Mapping[str, Row]]]
     ) -> list[Row]:
-        """As `results`, but `compute` gets all the missing items, and yields their rows by key as they end."""
+        """Does the same, but `compute` gets all missing items, and yields their rows by key as they end."""
         if not self.folder:
             self._rows = {}
         missing = {key: item for key, item in items.items() if key not in self._rows}

@@ -7,29 +7,35 @@ from hla_jax.errors import PromptError, require_integer
 from hla_jax.evaluation.journal import Journal, Output, Row, digest
 from hla_jax.evaluation.reports.perplexity import perplexity_of
 from hla_jax.evaluation.results import Evaluation, finished
-from hla_jax.files import expanded, read_text
+from hla_jax.files import expanded, read_encoded_text
 from hla_jax.llm import LLM
 from hla_jax.prompts.tokenizer import Tokenizer
 
 DEFAULT_WINDOW, _BATCH_TOKENS = 2048, 8192
 
 
-def read_prose(path: str | os.PathLike[str]) -> str:
-    if not (text := read_text(expanded(path), PromptError)).strip():
+def read_prose(path: str | os.PathLike[str], encoding: str | None = None) -> str:
+    if not (text := read_encoded_text(expanded(path), encoding)).strip():
         raise PromptError(f"{path} has no text")
     return text
 
 
 def perplexity(
-    llm: LLM, path: str | os.PathLike[str], window: int | None = None, *, output: Output = None
+    llm: LLM,
+    path: str | os.PathLike[str],
+    window: int | None = None,
+    *,
+    output: Output = None,
+    encoding: str | None = None,
 ) -> Evaluation:
     """Measures perplexity on a text file. Each token but the first is predicted once, within its window.
 
     window: its length in tokens. By default 2,048, or the model's limit if that is lower.
+    encoding: the file's, if it is not UTF-8.
     """
     window = min(DEFAULT_WINDOW, llm.context_limit) if window is None else window
     require_integer("window", window, 1, llm.context_limit)
-    text, tokenizer = read_prose(path), llm.engine.prompts.require_tokenizer("perplexity")
+    text, tokenizer = read_prose(path, encoding), llm.engine.prompts.require_tokenizer("perplexity")
     if len(ids := tokenizer.start_ids + tokenizer.encode(text)) < 2:
         raise PromptError(f"{path} has only one token, so there is nothing to predict")
 
