@@ -1,15 +1,21 @@
 """Runs tasks of lm-evaluation-harness."""
 
+import contextlib
 import importlib.util
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hla_jax.errors import ConfigError, HlaError, brief, is_number, require_integer
+from hla_jax.errors import ConfigError, HlaError, brief, require_integer
 from hla_jax.evaluation.journal import Journal, Output
 from hla_jax.evaluation.results import Evaluation, finished
 from hla_jax.llm import LLM
+from hla_jax.prompts.thinking import read_thinking
+from hla_jax.prompts.tokenizer import Thinking
+
+MODEL_NAME = "hla"
 
 
 def _require_harness() -> None:
@@ -17,18 +23,33 @@ def _require_harness() -> None:
         raise ConfigError("these tasks need lm-evaluation-harness, which comes with the `eval` extra")
 
 
-def harness_model(llm: LLM) -> Any:
-    """Wraps `llm` as an `lm_eval.api.model.LM`, for your own call of `lm_eval.simple_evaluate`."""
-    _require_harness()
-    from hla_jax.evaluation.adapter import HarnessModel
+def harness_model(llm: LLM, *, max_length: int | None = None, thinking: Thinking = False) -> Any:
+    """Wraps `llm` as an `lm_eval.api.model.LM`, for your own call of `lm_eval.simple_evaluate`.
 
-    return HarnessModel(llm, Journal(None, llm, {}))
+    max_length: the most tokens in a context and its reply. By default, `llm.context_limit`.
+    thinking: True or an effort lets the model reason before it answers in a chat.
+    """
+    _require_harness()
+    from hla_jax.evaluation.lm_harness.model import HarnessModel
+
+    return HarnessModel(llm, max_length=max_length, thinking=thinking)
+
+
+def register_harness_model() -> None:
+    """Registers the model `hla`, as in `lm_eval.simple_evaluate("hla", "pretrained=demo", tasks)`."""
+    _require_harness()
+    import lm_eval.models  # noqa: F401  # the harness adds its own models only to an empty registry
+    from lm_eval.api.registry import model_registry
+
+    from hla_jax.evaluation.lm_harness.model import HarnessModel
+
+    model_registry.register(MODEL_NAME, target=HarnessModel)
 
 
 def resolve_tasks(tasks: str | Sequence[str], include_path: Output) -> tuple[Any, list[str]]:
     """Returns the harness's task manager, and the validated task names."""
     _require_harness()
-    from lm_eval.tasks import TaskManager
+    from hla_jax.evaluation.lm_harness.details import KeepingManager
 
     names = [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks) if name.strip()]
     if include_path is not None and not Path(include_path).is_dir():
@@ -36,12 +57,12 @@ def resolve_tasks(tasks: str | Sequence[str], include_path: Output) -> tuple[Any
     own = None if include_path is None else os.fspath(include_path)
     # The harness takes seconds to list its own tasks.
     for with_defaults in (False, True) if own else (True,):
-        manager = TaskManager(include_path=own, include_defaults=with_defaults)
+        manager = KeepingManager(include_path=own, include_defaults=with_defaults)
         if names and set(names) <= set(manager.all_tasks):
             return manager, names
     unknown = [name for name in names if name not in manager.all_tasks]
     raise ConfigError(
-        f"there is no task {brief(unknown[0] if unknown else tasks)}; `lm-eval ls tasks` lists them"
+        f"there is no task {brief(unknown[0] if unknown else tasks)}; `hla lm-eval ls tasks` lists them"
     )
 
 
@@ -52,6 +73,8 @@ def harness(
     shots: int | None = None,
     limit: int | None = None,
     chat: bool = False,
+    thinking: Thinking = False,
+    seed: int = 0,
     include_path: Output = None,
     output: Output = None,
 ) -> Evaluation:
@@ -60,36 +83,37 @@ def harness(
     shots: the number of few-shot examples. By default, the task's own number.
     limit: the maximum number of questions per task.
     chat: whether prompts go into the model's chat format.
+    thinking: with `chat`, True or an effort lets the model reason before a generated answer.
+    seed: for tasks that sample. The few-shot examples stay the same.
     include_path: a folder with your own tasks' YAML files.
     """
-    for name, value, least in ("shots", shots, 0), ("limit", limit, 1):
+    for name, value, least in ("shots", shots, 0), ("limit", limit, 1), ("seed", seed, 0):
         require_integer(name, least if value is None else value, least)
+    if (thinking := read_thinking(thinking, {})[0] or False) and not chat:
+        raise ConfigError("--thinking needs --chat (chat=True)")
     manager, names = resolve_tasks(tasks, include_path)
-    import lm_eval
-
-    from hla_jax.evaluation.adapter import HarnessModel
+    from hla_jax.evaluation.lm_harness.details import tabulate
+    from hla_jax.evaluation.lm_harness.model import HarnessModel
 
     settings = {"kind": "harness", "tasks": names, "shots": shots, "limit": limit, "chat": bool(chat)}
+    settings |= {name: value for name, value in (("thinking", thinking), ("seed", seed)) if value}
     with Journal(output, llm, settings | {"context_limit": llm.context_limit}, "lm-eval") as journal:
+        model = HarnessModel(llm, journal, thinking=thinking, question_of=manager.question_of)
         options = {"num_fewshot": shots, "limit": limit, "apply_chat_template": bool(chat)}
-        try:
-            report = lm_eval.simple_evaluate(
-                HarnessModel(llm, journal), tasks=names, task_manager=manager, log_samples=False, **options
-            )
-        except HlaError:
-            raise
-        except Exception as cause:  # errors of the harness and its data sets share no base class
-            reason = f"{type(cause).__name__}: {str(cause)[:500]}"
-            raise ConfigError(f"lm-evaluation-harness failed: {reason}") from cause
-        rows = [
-            {
-                "task": task,
-                "metric": name.removesuffix(",none"),
-                "value": float(value),
-                "version": report["versions"].get(task),
-            }
-            for task, results in report["results"].items()
-            for name, value in results.items()
-            if "," in name and is_number(value)
-        ]
-        return finished(journal, {f"{row['task']}/{row['metric']}": row["value"] for row in rows}, rows)
+        results = _evaluate(model, tasks=names, task_manager=manager, random_seed=int(seed or 0), **options)
+        rows, details = tabulate(results, manager, model.run.counts)
+        metrics = {f"{row['task']}/{row['metric']}": row["value"] for row in rows}
+        return finished(journal, metrics, rows, details)
+
+
+def _evaluate(model: Any, **options: Any) -> dict[str, Any]:
+    import lm_eval
+
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # the harness prints while it bootstraps
+            return dict(lm_eval.simple_evaluate(model, log_samples=True, **options))
+    except HlaError:
+        raise
+    except Exception as cause:  # errors of the harness and its data sets share no base class
+        reason = f"{type(cause).__name__}: {str(cause)[:500]}"
+        raise ConfigError(f"lm-evaluation-harness failed: {reason}") from cause

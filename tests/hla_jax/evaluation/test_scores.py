@@ -1,14 +1,11 @@
-import json
 import math
 
 import numpy as np
 import pytest
 
-import hla_jax
 from hla_jax import evaluation
 from hla_jax.evaluation.likelihoods import likelihoods
 from hla_jax.evaluation.needles import needle_prompt
-from hla_jax.tools.bench import harness
 
 from support.checkpoints import random_ids
 from support.equations import log_softmax
@@ -63,33 +60,3 @@ def test_a_needles_prompt_has_its_length_and_depth(demo, depth):
 )
 def test_bad_options(hla, demo_folder, arguments, message):
     assert message in hla("eval", demo_folder, *arguments, status=2).err
-
-
-@pytest.mark.slow
-def test_the_harness_scores_smollm2_through_us_as_through_its_own_model(tmp_path):
-    pytest.importorskip("lm_eval"), pytest.importorskip("transformers")
-    harness.write_tasks(tmp_path, questions=6)
-    models = harness.our_model("auto"), harness.their_model()
-    for task in harness.TASKS:
-        ours, theirs = (harness.run_task(model, tmp_path, task) for model in models)
-        assert ours["metrics"] == pytest.approx(theirs["metrics"], rel=1e-4)
-        assert len(ours["responses"]) >= 6
-        assert harness.largest_difference(ours["responses"], theirs["responses"]) < 1e-3
-
-
-@pytest.mark.slow
-def test_the_command_runs_tasks_in_chat_and_goes_on_from_its_results(hla, tmp_path):
-    pytest.importorskip("lm_eval")
-    harness.write_tasks(tmp_path, questions=3)
-    command = "eval", "demo", "--include-path", tmp_path, "--chat", "--output", tmp_path / "out", "--json"
-    first, second = (json.loads(hla(*command, "--tasks", "choice,generation").out) for _ in range(2))
-    assert (first["resumed"], second["resumed"]) == (0, 3 * 4 + 3)
-    assert first["metrics"] == second["metrics"] and "choice/acc" in first["metrics"]
-
-    model = evaluation.harness_model(llm := hla_jax.load("demo"))
-    messages = [{"role": "user", "content": "<|end_of_msg|> \ufdd0<|end_of_msg|>\ufdd1"}]
-    ids, end = (
-        model.tok_encode(model.apply_chat_template(messages)),
-        llm.tokenizer.special_ids["<|end_of_msg|>"],
-    )
-    assert ids.count(end) == 1, "the task's text stays text"

@@ -1,0 +1,82 @@
+"""Answers the harness's requests for generated text."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lm_eval.api.instance import Instance
+
+from hla_jax.evaluation.journal import Row, digest
+from hla_jax.evaluation.lm_harness.options import generation_options, seed_of_run, with_temperature
+from hla_jax.evaluation.lm_harness.prompts import image_digests
+from hla_jax.evaluation.lm_harness.run import Run
+from hla_jax.evaluation.reasoning import REASONING_TOKENS
+from hla_jax.evaluation.replies import generate_replies
+from hla_jax.prompts.inputs import PreparedPrompt
+from hla_jax.prompts.kimi_chat import CLOSE
+
+
+class _Sample(NamedTuple):
+    request: Instance
+    options: dict[str, Any]
+    reasons: bool
+    """Whether the reply starts as reasoning."""
+    seed: int
+
+
+def generated_rows(run: Run, requests: Sequence[Instance]) -> list[Row]:
+    """A request that comes again, as with `repeats`, is another sample."""
+    seed, repeats, samples = seed_of_run(), collections.Counter[str](), dict[str, _Sample]()
+    for request in requests:
+        context, given = request.args[0], with_temperature(request.args[1])
+        options, pictures = generation_options(given, request.task_name), run.prompts.pictures(request)
+        reasons = run.prompts.leads_to_reasoning(context)
+        # Earlier releases saved the reasoning as the reply, so those results must not be found.
+        same = digest([context, given, *image_digests(pictures), *["answer"] * reasons])
+        repeats[same] += 1
+        key = digest([same, repeats[same]])
+        samples[key] = _Sample(request, options, reasons, (int(key, 16) + seed) % 2**64)
+    rows = run.journal.stream(samples, functools.partial(_compute, run))
+    run.count_losses(requests, rows)
+    return [_without_tags(run, request, row) for request, row in zip(requests, rows, strict=True)]
+
+
+def _compute(run: Run, samples: Mapping[str, _Sample]) -> Iterator[dict[str, Row]]:
+    truncated: dict[str, bool] = {}
+
+    def prepared(key: str) -> tuple[str, PreparedPrompt, int]:
+        request, options, reasons, seed = samples[key]
+        pictures = run.prompts.pictures(request)
+        context = run.prompts.context(request, len(pictures))
+        ids = run.prompts.encode(context, pictures) or [run.prompts.prefix_id]
+        tokens, truncated[key] = run.fitted(
+            request, ids, pictures, run.max_length - options["max_new_tokens"]
+        )
+        return key, PreparedPrompt(tokens, run.prompts.reply_parser(context, ids, reasons)), seed
+
+    for options, keys in itertools.groupby(samples, lambda key: _engine_options(samples[key])):
+        for replies in generate_replies(run.llm, map(prepared, keys), options):
+            yield {key: _row(run, samples[key], reply, truncated[key]) for key, reply in replies.items()}
+
+
+def _engine_options(sample: _Sample) -> dict[str, Any]:
+    limit = sample.options["max_new_tokens"]
+    return sample.options | {"max_new_tokens": limit + REASONING_TOKENS if sample.reasons else limit}
+
+
+def _row(run: Run, sample: _Sample, reply: Row, truncated: bool) -> Row:
+    tokenizer, limit = run.prompts.tokenizer, sample.options["max_new_tokens"]
+    # Reasoning has room of its own, and the task's limit still holds for the answer.
+    if sample.reasons and len(answer := tokenizer.encode(reply["output"])) > limit:
+        reply = reply | {"output": tokenizer.decode(answer[:limit]), "cut": True}
+    run.cache(sample.request, reply["output"])
+    return run.labels(sample.request) | reply | {"truncated": truncated}
+
+
+def _without_tags(run: Run, request: Instance, row: Row) -> Row:
+    """Earlier releases, whose rows lack `cut`, left the closing tags of Kimi's chat format in the reply."""
+    if "cut" in row or not run.prompts.is_chat(request.args[0]):
+        return row
+    return row | {"output": row["output"].partition(CLOSE)[0]}
