@@ -28,18 +28,20 @@ def needle(
     haystack: str | os.PathLike[str] | None = None,
     seed: int = 0,
     output: Output = None,
+    encoding: str | None = None,
 ) -> Evaluation:
     """Tests pass key retrieval. A key is found if it is the first number in the greedy continuation.
 
     lengths: prompt lengths in tokens. By default, those of 1,024, 4,096 and 16,384 that fit.
     depths: the key's positions, from 0 at the start to 1 at the end.
     haystack: a text file, which is repeated if it is too short. By default, generated prose.
+    encoding: that of the haystack, if it is not UTF-8.
     """
     longest = llm.context_limit - ANSWER_TOKENS
     tokenizer = llm.engine.prompts.require_tokenizer("a needle grid")
     lengths = [each for each in LENGTHS if each <= longest] or [longest] if lengths is None else lengths
     require_grid(lengths, depths, trials, seed, longest)
-    text = haystack_text(haystack, seed)
+    text = haystack_text(haystack, seed, encoding)
     hay = tokenizer.encode(text)
 
     def compute(cells: list[tuple[int, float, int]]) -> list[Row]:
@@ -60,8 +62,12 @@ def needle(
         return finished(journal, {"accuracy": accuracy, "keys": len(rows)}, rows)
 
 
-def haystack_text(file: str | os.PathLike[str] | None, seed: int) -> str:
-    return filler(random.Random(int(seed)), _GENERATED_CHARACTERS) if file is None else read_prose(file)
+def haystack_text(file: str | os.PathLike[str] | None, seed: int, encoding: str | None = None) -> str:
+    if file is not None:
+        return read_prose(file, encoding)
+    if encoding is not None:
+        raise ConfigError("--encoding (encoding=) has no effect without --haystack (haystack=)")
+    return filler(random.Random(int(seed)), _GENERATED_CHARACTERS)
 
 
 def is_found(key: str, reply: str) -> bool:

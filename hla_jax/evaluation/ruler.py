@@ -29,6 +29,7 @@ def ruler(
     seed: int = 0,
     chat: bool = False,
     output: Output = None,
+    encoding: str | None = None,
 ) -> Evaluation:
     """Scores greedy replies to generated tasks. As in RULER, a score is the share of answers in the reply.
 
@@ -39,6 +40,7 @@ def ruler(
     trials: how many prompts each task has at each length.
     haystack: a text file for the tasks that hide facts in prose. By default, generated prose.
     chat: whether each prompt is a user's message, without thinking. Otherwise it is continued.
+    encoding: that of the haystack, if it is not UTF-8.
     """
     require_ruler_options(lengths, tasks, trials, seed)
     names, limit = task_names("*" if tasks is None else tasks), llm.context_limit
@@ -49,7 +51,7 @@ def ruler(
         raise ConfigError(
             f"--lengths (lengths=) has {lengths[-1]}, but this model and its cache hold {limit} tokens"
         )
-    text = haystack_text(haystack, seed)
+    text = haystack_text(haystack, seed, encoding)
     writer = PromptWriter(llm.engine.prompts.require_tokenizer("a generated task"), text, seed, chat)
     writer.require_room(names, lengths[0], "lengths")
 

@@ -13,10 +13,12 @@ from hla_jax.evaluation.reasoning import without_reasoning
 from hla_jax.evaluation.ruler_tasks import TASKS, Material, Problem, Task
 from hla_jax.evaluation.scoring.matching import ruler_score
 from hla_jax.llm import LLM
+from hla_jax.prompts import kimi_chat
 from hla_jax.prompts.tokenizer import Tokenizer
 
 LONGEST = 2**22
 _FULL_FORM_FROM, _SAMPLES, _DRAWS, _SLACK, _GROWTH = 4096, 16, 1000, 0.002, 64
+_STOP = kimi_chat.CLOSE  # in that chat format, more markup follows the answer before the stop token
 
 
 class TaskPrompt(NamedTuple):
@@ -112,7 +114,7 @@ def scored_replies(llm: LLM, prompts: Sequence[TaskPrompt]) -> list[Row]:
     for (limit, count), group in itertools.groupby(prompts, lambda x: (x.reply_tokens, len(x.sequences))):
         if count == 1:
             batch = [each.sequences[0] for each in group]
-            replies += [[reply] for reply in llm.generate(batch, max_new_tokens=limit)]
+            replies += [[reply] for reply in llm.generate(batch, max_new_tokens=limit, stop=_STOP)]
         else:
             replies += [_forked_replies(llm, each) for each in group]
     rows = []
@@ -130,5 +132,5 @@ def _forked_replies(llm: LLM, prompt: TaskPrompt) -> list[Completion]:
     with llm.session().append(prompt.sequences[0][:shared]) as session:
         for ids in prompt.sequences:
             with session.fork() as fork:
-                replies.append(fork.generate(ids[shared:], max_new_tokens=prompt.reply_tokens))
+                replies.append(fork.generate(ids[shared:], max_new_tokens=prompt.reply_tokens, stop=_STOP))
     return replies

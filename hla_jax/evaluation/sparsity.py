@@ -53,6 +53,7 @@ def sparsity(
     cache_dtype: str | None = None,
     tasks: str | Sequence[str] | None = None,
     block_outliers: Sequence[int] = (),
+    encoding: str | None = None,
 ) -> Evaluation:
     """Loads the model under each setting in turn, and gives it `trials` pass keys and prompts of each task.
 
@@ -68,7 +69,7 @@ def sparsity(
     names = None if tasks is None else task_names(tasks)
     choices = block_tokens, top_k_blocks, block_outliers, cache_bits, cold_ranks
     settings = dict(named_settings(length, cache_dtype, *choices))
-    text = haystack_text(haystack, seed)
+    text = haystack_text(haystack, seed, encoding)
     models = _Models(lambda name: load(source, dtype, backend, mesh, settings[name]))
     llm = models.under(EXACT)
     if not llm.model.config.indexers:

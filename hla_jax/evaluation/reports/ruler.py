@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +12,16 @@ from hla_jax.errors import brief
 from hla_jax.evaluation.estimates import Estimate, Scores, format_interval
 from hla_jax.evaluation.reports.report import SHOWN_CHARACTERS, Report, Row
 
-_MARKERS, _SHOWN_MISSES = "osD^v<>", 5
+_LINES, _COLUMNS, _SHOWN_MISSES = 4, 3, 5
+_FAMILIES = "niah_single", "niah_multikey", "niah", "lookup"
 
 
 def _metric(task: str | None = None, length: int | None = None) -> str:
     return "/".join(str(part) for part in (task, length, "score") if part)
+
+
+def _family(task: str) -> str:
+    return next(filter(task.startswith, _FAMILIES), "")
 
 
 class RulerReport(Report):
@@ -39,22 +46,34 @@ class RulerReport(Report):
             yield Table(names, cells, words=len(names))
 
     def figure(self) -> Any:
-        tasks, lengths = self._axes()
-        axes = (figure := new_figure(8, 4.5)).subplots()
-        for nth, task in enumerate(tasks):
+        tasks = self._axes()[0]
+        # Many bands in one panel would hide each other.
+        panels = [list(own) for _, own in itertools.groupby(tasks, _family)] if tasks[_LINES:] else [tasks]
+        rows, columns = math.ceil(len(panels) / _COLUMNS), min(len(panels), _COLUMNS)
+        figure = new_figure(3 + 3.5 * columns, 1 + 3 * rows)
+        for place, own in enumerate(panels, 1):
+            self._draw(figure.add_subplot(rows, columns, place), own)
+        figure.supxlabel("Tokens")
+        figure.supylabel("Score, with its 95% interval")
+        return figure
+
+    def _draw(self, axes: Any, tasks: list[str]) -> None:
+        lengths = self._axes()[1]
+        for task, marker in zip(tasks, itertools.cycle("os^x")):
             scores = [self._scores[_metric(task, length)] for length in lengths]
-            values, (lows, highs) = [x.value for x in scores], zip(*(x.interval for x in scores), strict=True)
-            (line,) = axes.plot(lengths, values, marker=_MARKERS[nth % len(_MARKERS)], label=task)
+            lows, highs = zip(*(each.interval for each in scores), strict=True)
+            (line,) = axes.plot(
+                lengths, [x.value for x in scores], marker=marker, fillstyle="none", label=task
+            )
             if lengths[1:]:
-                axes.fill_between(lengths, lows, highs, color=line.get_color(), alpha=0.12, linewidth=0)
+                axes.fill_between(lengths, lows, highs, color=line.get_color(), alpha=0.15, linewidth=0)
             else:
                 axes.vlines(lengths, lows, highs, color=line.get_color(), alpha=0.3, linewidth=6)
         axes.set_xscale("log", base=2)
-        axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
+        axes.set_xticks(lengths, [f"{length:,}" for length in lengths], rotation=45 if lengths[5:] else 0)
         axes.minorticks_off()
-        axes.set(xlabel="Tokens", ylabel="Score, with its 95% interval", ylim=(-0.03, 1.03))
-        figure.legend(loc="outside right upper")
-        return figure
+        axes.set_ylim(-0.03, 1.03)
+        axes.legend()
 
     @functools.cached_property
     def _scores(self) -> dict[str, Scores]:

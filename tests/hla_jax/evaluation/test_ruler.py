@@ -164,6 +164,11 @@ def test_the_demo_looks_up_and_runs_resume_pair_and_plot(tmp_path):
     with pytest.raises(hla_jax.ConfigError, match="seed is 0 in A, and 1 in B"):
         evaluation.compare(result, evaluation.ruler(demo, [384], tasks, 1, seed=1))
 
+    (tmp_path / "hay.txt").write_bytes("The pass key is 48213. Café. ".encode("cp1252"))
+    options = {"haystack": tmp_path / "hay.txt", "encoding": "cp1252", "chat": True}
+    replies = [row["output"] for row in evaluation.ruler(demo, [512], "niah_single_2", 3, **options).rows]
+    assert any(replies) and "<|close|>" not in "".join(replies)
+
     pytest.importorskip("matplotlib")
     (axes,) = result.plot().axes
     assert [line.get_label() for line in axes.lines] == tasks and len(axes.collections) == 3
@@ -192,6 +197,7 @@ def test_a_short_length_is_refused_with_the_least_that_works(demo, writer):
         ({"lengths": 4096}, "must be a list"),
         ({"lengths": [2**23]}, "a length must be"),
         ({"lengths": [2**22]}, "its cache hold"),
+        ({"lengths": [512], "encoding": "cp1252"}, "no effect without --haystack"),
         ({"trials": 0}, "trials must be"),
     ],
 )
