@@ -1,123 +1,71 @@
 """Accuracy on a user's own file of prompts, images and answers."""
 
 import os
-import re
-import string
-import unicodedata
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from hla_jax.errors import ConfigError, HlaError, brief, require_integer
-from hla_jax.evaluation.journal import Journal, Output, Row, digest
-from hla_jax.evaluation.questions import Question, read_questions, refuse_rows
-from hla_jax.evaluation.results import Evaluation, finished
+from hla_jax.evaluation.journal import Output
+from hla_jax.evaluation.results import Evaluation
+from hla_jax.evaluation.scoring.options import AnswerOptions
+from hla_jax.evaluation.scoring.run import AnswersRun
 from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import PromptReader
-
-_BATCH = 16
-
-
-def _pattern(answer: str) -> str:
-    """Matches whole words and numbers (4 is not in 48, 4.5 or -4), except in scripts without spaces."""
-    spaced = "0-9a-z\u00c0-\u052f"
-    before = rf"(?<![{spaced}])" * bool(re.match(f"[{spaced}]", answer))
-    after = rf"(?![{spaced}])" * bool(re.match(f"[{spaced}]", answer[-1]))
-    before += r"(?<!\d[.,/])(?<!(?<!\w)[-.])" * answer[0].isdigit()
-    return before + re.escape(answer) + after + r"(?![.,/]\d)" * answer[-1].isdigit()
-
-
-def _bare(text: str) -> str:
-    return text.lstrip(" \"'*").rstrip(string.whitespace + ".!\"'*")
-
-
-MATCHES: dict[str, Callable[[str, str], object]] = {
-    "contains": lambda output, answer: re.search(_pattern(answer), output),
-    "starts": lambda output, answer: re.match(_pattern(answer), output.lstrip(" \"'*")),
-    "exact": lambda output, answer: _bare(output) == (_bare(answer) or answer),
-}
-
-
-def is_right(output: str, right: Sequence[str], match: str) -> bool:
-    texts = (
-        unicodedata.normalize("NFC", x).casefold().replace("\N{MINUS SIGN}", "-") for x in (output, *right)
-    )
-    reply, *wanted = (" ".join(text.split()) for text in texts)
-    return any(MATCHES[match](reply, answer) for answer in wanted)
 
 
 def answers(
     llm: LLM,
     path: str | os.PathLike[str],
     *,
-    match: str = "contains",
+    match: str | None = None,
     chat: bool = False,
-    max_new_tokens: int = 64,
+    max_new_tokens: int | None = None,
+    stop: str | Sequence[str] | None = None,
+    thinking: bool | str = False,
+    n: int = 1,
+    temperature: float = 0.0,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
+    pass_k: int | Sequence[int] | None = None,
+    extract: str | None = None,
+    tolerance: float | str | None = None,
+    all_of: bool = False,
+    answer_as: str | None = None,
+    by: str | Sequence[str] | None = None,
+    columns: Mapping[str, str] | str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     output: Output = None,
 ) -> Evaluation:
-    """Scores greedy replies to a JSON Lines or CSV file with `prompt`, `answer` and optionally `image`.
+    """Scores a model on a file of questions and answers. Reasoning is never scored.
 
-    match: "contains", "starts" or "exact". Letter case and spacing do not count.
-    chat: whether each prompt is a user's message, without thinking. Otherwise it is continued.
+    match: "contains", "starts", "exact", "number", "regex", "letter", "likelihood" or "ruler". The default
+        is "letter" for a row with choices, "ruler" for RULER's files, and otherwise "contains".
+    chat: whether each prompt is a user's message. Otherwise it is continued.
+    max_new_tokens: by default 64, or 128 for RULER's files, or 8,192 if the model reasons first.
+    stop: strings that end an answer.
+    thinking: True, or an effort from "minimal" to "max".
+    n: the samples of each question. More than one needs a `temperature`, and gives pass@k and a majority.
+    temperature, top_p, top_k: as in `LLM.generate`.
+    seed: by default 0. A question's samples depend only on this and its prompt.
+    pass_k: the k of each pass@k. The default is the powers of two, and `n`.
+    extract: which part of a reply is judged: "auto" for the answer that it marks, as in a box; "none" for
+        all; or a regular expression's last match. It is "auto" for numbers and letters, and with thinking.
+    tolerance: of numbers: absolute, as 0.01, or relative to the answer, as "1%".
+    all_of: whether a reply needs all of a row's answers, and not just one.
+    answer_as: how answers name a choice, if the file leaves that open: "label", "text", "index0" or "index1".
+    by: columns, for each of whose values the metrics are also given, as in "accuracy/category=math".
+    columns: the file's own names of columns, as in {"prompt": "text"}.
+    encoding, sheet: that of a text file, and that of a workbook.
     """
-    match = parse_match(match, max_new_tokens)
-    questions = read_questions(path)
-    keys = question_keys(llm.engine.prompts, questions, chat, path)
-
-    def compute(batch: list[Question]) -> list[Row]:
-        options: dict[str, Any] = {"images": [q.images for q in batch], "max_new_tokens": max_new_tokens}
-        if chat:
-            replies = llm.chat([_message(each) for each in batch], thinking=False, **options)
-        else:
-            replies = llm.generate([each.prompt for each in batch], **options)
-        return [{"output": reply.text} for reply in replies]
-
-    # A reply depends on its prompt alone, so only the new rows of an edited file are run.
-    settings = {"kind": "answers", "chat": bool(chat), "max_new_tokens": int(max_new_tokens)}
-    with Journal(output, llm, settings) as journal:
-        distinct = dict(zip(keys, questions, strict=True))
-        replies = dict(zip(distinct, journal.results(distinct, compute, _BATCH), strict=True))
-        rows = [
-            {
-                "line": each.line,
-                "prompt": each.prompt,
-                "answer": each.answers if each.answers[1:] else each.answers[0],
-                "output": replies[key]["output"],
-                "correct": is_right(replies[key]["output"], each.answers, match),
-            }
-            for key, each in zip(keys, questions, strict=True)
-        ]
-        journal.settings |= {"file": os.fspath(path), "match": match}
-        accuracy = sum(bool(row["correct"]) for row in rows) / len(rows)
-        return finished(journal, {"accuracy": accuracy, "rows": len(rows)}, rows)
+    options = {name: value for name, value in locals().items() if name not in ("llm", "path", "output")}
+    return AnswersRun(path, **options).run(llm, output)
 
 
-def parse_match(match: str, max_new_tokens: int) -> str:
-    require_integer("max_new_tokens", max_new_tokens, 1)
-    if (name := str(match).strip().lower()) not in MATCHES:
-        raise ConfigError(f"match must be one of {', '.join(MATCHES)}, not {brief(match)}")
-    return name
+def parse_match(match: str, max_new_tokens: int) -> str | None:
+    return AnswerOptions(match=match, max_new_tokens=max_new_tokens).match
 
 
-def question_keys(
-    prompts: PromptReader, questions: Sequence[Question], chat: bool, file: object
-) -> list[str]:
-    """Checks that every question suits the model, and returns digests of their tokens and pixels."""
-    prompts.require_tokenizer("an evaluation")
-    keys, problems = [], []
-    if chat:
-        prompts.read_chat([{"role": "user", "content": "?"}], thinking=False)  # or every row would be blamed
-    for each in questions:
-        try:
-            if chat:
-                read = prompts.read_chat(_message(each), None, False, each.images).tokens
-            else:
-                read = prompts.read(each.prompt, each.images)
-            keys.append(digest([read.ids, [span.picture.digest.hex() for span in read.images]]))
-        except HlaError as error:
-            problems.append((each.line, str(error)))
-    refuse_rows(file, problems)
-    return keys
-
-
-def _message(question: Question) -> list[dict[str, str]]:
-    return [{"role": "user", "content": question.prompt}]
+def question_keys(prompts: PromptReader, questions: Sequence[object], chat: bool, file: Path | None) -> None:
+    if file:
+        AnswersRun(file, chat=chat).check(prompts)

@@ -1,6 +1,6 @@
 """The log-likelihoods of many continuations, and whether each is what greedy decoding gives."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -15,8 +15,8 @@ class _Continuations(Request):
 
     needs_logits = True
 
-    def __init__(self, ids: list[int], continuations: list[list[int]]) -> None:
-        super().__init__(Tokens(ids))
+    def __init__(self, prompt: Tokens, continuations: list[list[int]]) -> None:
+        super().__init__(prompt)
         self._continuations = continuations
         self.logprobs = [np.zeros(len(each)) for each in continuations]
         self.greedy: dict[int, int] = {}
@@ -33,17 +33,26 @@ class _Continuations(Request):
         super().receive(position, sampled, logits)
 
 
-def likelihoods(llm: LLM, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
-    """Scores (context, continuation) pairs. A context that is too long is truncated on the left."""
-    groups: dict[tuple[int, ...], list[int]] = {}
+def likelihoods(llm: LLM, pairs: Sequence[tuple[list[int] | Tokens, list[int]]]) -> list[tuple[float, bool]]:
+    """Scores (context, continuation) pairs. A context of ids that is too long is truncated on the left."""
+    reader = llm.engine.prompts
+    groups: dict[Hashable, list[int]] = {}
+    inputs: dict[Hashable, Tokens] = {}
     for nth, (context, continuation) in enumerate(pairs):
-        llm.engine.prompts.require_length(len(continuation))
-        if continuation:
-            groups.setdefault(tuple((context + continuation)[-llm.context_limit - 1 : -1]), []).append(nth)
-    read_ids = llm.engine.prompts.ids
+        reader.require_length(len(continuation))
+        if not continuation:
+            continue
+        if isinstance(context, Tokens):
+            prompt = context._replace(ids=context.ids + continuation[:-1])
+        else:
+            prompt = Tokens((context + continuation)[-llm.context_limit - 1 : -1])
+        inputs[key := (tuple(prompt.ids), *(span.picture.digest for span in prompt.images))] = prompt
+        groups.setdefault(key, []).append(nth)
     requests = [
-        _Continuations(read_ids(ids), [read_ids(pairs[nth][1]) for nth in members])
-        for ids, members in groups.items()
+        _Continuations(
+            prompt._replace(ids=reader.ids(prompt.ids)), [reader.ids(pairs[nth][1]) for nth in groups[key]]
+        )
+        for key, prompt in inputs.items()
     ]
     results = [(0.0, True)] * len(pairs)
     for request, members in zip(llm.engine.run(requests), groups.values(), strict=True):

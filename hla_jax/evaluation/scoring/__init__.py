@@ -1,0 +1,1 @@
+"""Decides whether a reply is right, and sums up the samples of a question."""
