@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hla_jax.errors import ConfigError, PromptError, brief
+from hla_jax.evaluation.scoring.rules import MATCHES
 from hla_jax.evaluation.tables.answer_cells import names_a_choice, read_answers, read_choices
 from hla_jax.evaluation.tables.cells import description
 from hla_jax.evaluation.tables.columns import ANSWER_ROLES, ROLES, Roles, find_layout, find_roles
 from hla_jax.evaluation.tables.records import Record, Unreadable, is_blank, plain_name
 
 _SETTINGS = {
-    "match": re.compile("contains|starts|exact|regex|number|numeric|letter|likelihood|ruler", re.IGNORECASE),
+    "match": re.compile("|".join(MATCHES), re.IGNORECASE),
     "tolerance": re.compile(r"[-+\u00b1]?[\d.,]+([eE][-+]?\d+)? ?%?"),
 }
 _TEXT_NAMES = "context", "input", "instruction", "passage", "query", "system", "text"
