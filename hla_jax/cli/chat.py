@@ -63,7 +63,7 @@ def chat(
         seed=seed,
         stop=stop,
     )
-    effort = {"on": True, "off": False}.get(str(thinking).strip().lower(), thinking)
+    effort = options.parse_thinking(thinking)
     opening = [{"role": "system", "content": system}] if system else []
     pictures: list[Any] = list(image or [])
 

@@ -1,8 +1,7 @@
 """`hla eval`."""
 
-import functools
+import gc
 import importlib.util
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -10,46 +9,75 @@ import typer
 
 from hla_jax import evaluation
 from hla_jax.cli import options
+from hla_jax.cli.against import changed_options
+from hla_jax.cli.compare import Against, Detect, Metric, show_comparison
+from hla_jax.cli.eval_kinds import KINDS, Job, Options
 from hla_jax.cli.terminal import AsJson, remark, show_report
 from hla_jax.errors import ConfigError
-from hla_jax.evaluation.answers import parse_match, question_keys
+from hla_jax.evaluation.differences import require_detectable
 from hla_jax.evaluation.needles import DEPTHS
-from hla_jax.evaluation.questions import read_questions
-from hla_jax.evaluation.tasks import resolve_tasks
-from hla_jax.evaluation.texts import read_prose
-from hla_jax.prompts.inputs import PromptReader
+from hla_jax.evaluation.results import report_of
+from hla_jax.evaluation.scoring.rules import MATCHES
+from hla_jax.files import expanded
 
-_PANELS = "Your own file", "Perplexity", "Needles", "lm-evaluation-harness"
-_own, _text, _grid, _harness = map(options.panel, _PANELS)
-_OPTIONS_OF = {
-    "file": ("match", "max_new_tokens", "chat"),
-    "perplexity": ("window",),
-    "needle": ("lengths", "depths", "trials", "haystack", "seed"),
-    "tasks": ("shots", "limit", "include_path", "chat"),
-}
+_PANELS = "Your own file", "Its replies", "Perplexity", "Needles and RULER", "lm-evaluation-harness"
+_own, _replies, _text, _long, _harness = map(options.panel, _PANELS)
+_MODEL_OPTIONS = (
+    *("source", "dtype", "activations", "adapter", "override", "backend", "mesh", "prefill_mesh"),
+    *("layers", "stream", "engine"),
+)
 
 
 def evaluate(
     context: typer.Context,
     source: options.Source,
-    file: Annotated[Path | None, _own("JSON Lines or CSV, with prompt, answer and perhaps image.")] = None,
-    match: Annotated[str, _own("contains, starts or exact.")] = "contains",
-    max_new_tokens: options.MaxNewTokens = 64,
+    file: Annotated[
+        Path | None, _own("Questions and answers: CSV, TSV, JSON, JSON Lines, Parquet or Excel.")
+    ] = None,
+    columns: Annotated[str | None, _own("The file's own names, such as prompt=text,answer=label.")] = None,
+    sheet: Annotated[str | None, _own("The sheet of a workbook.")] = None,
+    match: Annotated[str | None, _own(f"{', '.join(MATCHES)}. The default suits the row.")] = None,
+    extract: Annotated[
+        str | None, _own("The part of a reply to judge: auto, none or a regular expression.")
+    ] = None,
+    tolerance: Annotated[str | None, _own("Of numbers: absolute, as 0.01, or relative, as 1%.")] = None,
+    all_of: Annotated[bool, _own("A reply needs all of a row's answers.", "--all-of")] = False,
+    answer_as: Annotated[
+        str | None, _own("How answers name a choice: label, text, index0 or index1.")
+    ] = None,
+    by: Annotated[str | None, _own("Columns to break the metrics down by, with commas.")] = None,
+    max_new_tokens: Annotated[
+        int | None, _replies("By default 64, or 8,192 with reasoning.", "--max-new-tokens", "-n")
+    ] = None,
+    stop: Annotated[list[str] | None, _replies("A string that ends an answer. May be repeated.")] = None,
+    n: Annotated[int | None, _replies("Samples of each question.", "--samples", "--n")] = None,
+    temperature: Annotated[float | None, _replies("By default 0, which is greedy.")] = None,
+    top_p: Annotated[
+        float | None, _replies("Sample among the top tokens with this total probability.")
+    ] = None,
+    top_k: Annotated[int | None, _replies("Sample among this many likeliest tokens.")] = None,
+    pass_k: Annotated[str | None, _replies("The k of each pass@k. By default the powers of two.")] = None,
     perplexity: Annotated[Path | None, _text("A text file.")] = None,
     window: Annotated[int | None, _text("In tokens. By default 2,048.")] = None,
-    needle: Annotated[bool, _grid("Hide pass keys in long texts.", "--needle")] = False,
-    lengths: Annotated[str | None, _grid("In tokens, such as 1024,65536.")] = None,
-    depths: Annotated[str, _grid("From 0 to 1.")] = ",".join(map(str, DEPTHS)),
-    trials: Annotated[int, _grid("Keys at each length and depth.")] = 2,
-    haystack: Annotated[Path | None, _grid("A text file. By default, generated prose.")] = None,
-    seed: Annotated[int, _grid("Seeds the keys.")] = 0,
-    tasks: Annotated[str | None, _harness("Task names, with commas.")] = None,
+    needle: Annotated[bool, _long("Hide pass keys in long texts.", "--needle")] = False,
+    ruler: Annotated[bool, _long("Generate tasks of RULER's kinds; --tasks picks some.", "--ruler")] = False,
+    lengths: Annotated[str | None, _long("In tokens, such as 1024,65536.")] = None,
+    depths: Annotated[str, _long("Of the needles, from 0 to 1.")] = ",".join(map(str, DEPTHS)),
+    trials: Annotated[int | None, _long("Prompts in each cell: 2 for needles, and 10 for RULER.")] = None,
+    haystack: Annotated[Path | None, _long("A text file. By default, generated prose.")] = None,
+    tasks: Annotated[str | None, _harness("Task names, with commas. `hla lm-eval` has every option.")] = None,
     shots: Annotated[int | None, _harness("Worked examples before each question.")] = None,
     limit: Annotated[int | None, _harness("The most questions of each task.")] = None,
     include_path: Annotated[Path | None, _harness("A folder of your own tasks.")] = None,
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Use the chat format, for --file and --tasks.")
-    ] = False,
+    against: Against = None,
+    metric: Metric = None,
+    detect: Detect = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Put prompts into the chat format.")] = False,
+    thinking: Annotated[
+        str | None, typer.Option(help="With --chat: on, off or an effort. By default off.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Seeds samples and generated tasks. By default 0.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="That of a text file, if it is not UTF-8.")] = None,
     dtype: options.Dtype = "auto",
     activations: options.Activations = None,
     adapter: options.Adapter = None,
@@ -65,59 +93,73 @@ def evaluate(
     output: options.Results = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model: on your own file, by perplexity, on a needle grid, or with lm-evaluation-harness."""
-    _require_one_kind(context)
-    run: Callable[..., evaluation.Evaluation]
-    questions = read_questions(file) if file else []
-    if file:
-        kwargs = {"match": parse_match(match, max_new_tokens), "max_new_tokens": max_new_tokens}
-        run = functools.partial(evaluation.answers, path=file, chat=chat, **kwargs)  # type: ignore[arg-type]
-    elif perplexity:
-        read_prose(perplexity)
-        run = functools.partial(evaluation.perplexity, path=perplexity, window=window)
-    elif tasks:
-        resolve_tasks(tasks, include_path)
-        run = functools.partial(
-            evaluation.harness, tasks=tasks, shots=shots, limit=limit, chat=chat, include_path=include_path
-        )
-    else:
-        if haystack:
-            read_prose(haystack)
-        grid = {
-            "lengths": lengths and options.parse_numbers("--lengths", lengths, int),
-            "depths": options.parse_numbers("--depths", depths, float),
-        }
-        run = functools.partial(evaluation.needle, trials=trials, haystack=haystack, seed=seed, **grid)  # type: ignore[arg-type]
+    """Score a model: on your own file, by perplexity, on long contexts, or with lm-evaluation-harness.
 
-    def check(prompts: PromptReader) -> None:
-        question_keys(prompts, questions, chat and bool(file), file)
+    See also `hla eval compare` and `hla eval sparsity`.
+    """
+    kind = KINDS[flag := _chosen_kind(context)]
+    flags = {"redundant_experts": redundant_experts, "rebalance_steps": rebalance_steps}
+    first = context.params | {"engine": options.with_flags(engine, **flags)}
+    job = kind.job(first[flag], first)
+    if not against:
+        show_report(result := _run(job, first, output), as_json)
+        _save_plot(result, output)
+        return
+    if detect is not None:
+        require_detectable(detect, 0.8, is_share=False)
+    second = changed_options(evaluate, first, against, _MODEL_OPTIONS + kind.run_options)
+    second_job = kind.job(second[flag], second) if any(first[x] != second[x] for x in kind.options) else job
+    results = {}
+    # B goes first, so that a mistake in its settings shows at once.
+    for side, own_job, own_options in ("b", second_job, second), ("a", job, first):
+        remark(f"Running {side.upper()}" + f": {' '.join(against)}" * (side == "b"))
+        results[side] = _run(own_job, own_options, folder := output and output / side)
+        if folder:
+            _save_plot(results[side], folder)
+        gc.collect()  # two models may not fit
+    show_comparison(evaluation.compare(results["a"], results["b"], metric), detect, output, as_json)
 
+
+def _run(job: Job, given: Options, output: Path | None) -> evaluation.Evaluation:
     llm = options.load_model(
-        source,
-        dtype,
-        backend,
-        mesh,
-        check,
-        layers,
-        stream,
-        options.with_flags(engine, redundant_experts=redundant_experts, rebalance_steps=rebalance_steps),
+        given["source"],
+        given["dtype"],
+        given["backend"],
+        given["mesh"],
+        job.check,
+        given["layers"],
+        given["stream"],
+        given["engine"],
         sequences=16,
-        activations=activations,
-        adapter=adapter,
-        overrides=override,
-        prefill_mesh=prefill_mesh,
+        activations=given["activations"],
+        adapter=given["adapter"],
+        overrides=given["override"],
+        prefill_mesh=given["prefill_mesh"],
     )
-    result = run(llm, output=output)
-    show_report(result, as_json)
-    if needle and output and importlib.util.find_spec("matplotlib"):
-        result.plot(output / "needle.png")
-    elif needle:
-        remark("For a heat map, give --output" + ", and install the `viz` extra" * bool(output) + ".")
+    return job.run(llm, output=output)
 
 
-def _require_one_kind(context: typer.Context) -> None:
-    if len(kinds := [kind for kind in _OPTIONS_OF if context.params[kind]]) != 1:
-        raise ConfigError("choose one of --file, --perplexity, --needle and --tasks")
-    for name in sorted({name for names in _OPTIONS_OF.values() for name in names} - {*_OPTIONS_OF[kinds[0]]}):
-        if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
-            raise ConfigError(f"--{name.replace('_', '-')} has no effect with --{kinds[0]}")
+def _save_plot(result: evaluation.Evaluation, output: Path | None) -> None:
+    if not report_of(result).has_plot:
+        return
+    if output and importlib.util.find_spec("matplotlib"):
+        result.plot(expanded(output) / f"{result.settings['kind']}.png")
+    else:
+        remark("For a plot, give --output" + ", and install the `viz` extra" * bool(output) + ".")
+
+
+def _chosen_kind(context: typer.Context) -> str:
+    """Returns the flag of the one kind that was chosen, and refuses the options of the others."""
+    given = {
+        name for name in context.params if (x := context.get_parameter_source(name)) and x.name != "DEFAULT"
+    }
+    flags = [flag for flag in KINDS if context.params[flag]]
+    flags = [flag for flag in flags if not any(flag in KINDS[other].options for other in flags)]
+    if len(flags) != 1:
+        raise ConfigError("choose one of --file, --perplexity, --needle, --ruler and --tasks")
+    foreign = {name for kind in KINDS.values() for name in kind.options} - {*flags, *KINDS[flags[0]].options}
+    if unused := sorted(given & foreign):
+        raise ConfigError(f"--{unused[0].replace('_', '-')} has no effect with --{flags[0]}")
+    if not context.params["against"] and (unused := sorted(given & {"metric", "detect"})):
+        raise ConfigError(f"--{unused[0]} has no effect without --against")
+    return flags[0]

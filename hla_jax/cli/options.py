@@ -146,6 +146,11 @@ def parse_numbers(option: str, text: str, kind: type) -> list[Any]:
         raise ConfigError(f"{option} takes numbers with commas between them, not {brief(text)}") from None
 
 
+def parse_thinking(text: str | None) -> bool | str | None:
+    """Reads on, off or an effort."""
+    return {"on": True, "true": True, "off": False, "false": False}.get(str(text).strip().lower(), text)
+
+
 def parse_ids(text: str) -> list[int]:
     words = re.findall(r"[^\s,;\[\]]+", text)
     if bad := [word for word in words if not re.fullmatch(r"-?\d{1,18}", word)]:

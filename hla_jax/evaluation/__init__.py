@@ -8,7 +8,7 @@ from hla_jax.evaluation.needles import needle
 from hla_jax.evaluation.results import Evaluation
 from hla_jax.evaluation.ruler import ruler
 from hla_jax.evaluation.sparsity import sparsity
-from hla_jax.evaluation.tasks import harness, harness_model
+from hla_jax.evaluation.tasks import harness, harness_model, register_harness_model
 from hla_jax.evaluation.texts import perplexity
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "harness_model",
     "needle",
     "perplexity",
+    "register_harness_model",
     "rows_needed",
     "ruler",
     "sparsity",

@@ -2,14 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from hla_jax.evaluation.journal import Output
 from hla_jax.evaluation.results import Evaluation
-from hla_jax.evaluation.scoring.options import AnswerOptions
 from hla_jax.evaluation.scoring.run import AnswersRun
 from hla_jax.llm import LLM
-from hla_jax.prompts.inputs import PromptReader
 
 
 def answers(
@@ -60,12 +57,3 @@ def answers(
     """
     options = {name: value for name, value in locals().items() if name not in ("llm", "path", "output")}
     return AnswersRun(path, **options).run(llm, output)
-
-
-def parse_match(match: str, max_new_tokens: int) -> str | None:
-    return AnswerOptions(match=match, max_new_tokens=max_new_tokens).match
-
-
-def question_keys(prompts: PromptReader, questions: Sequence[object], chat: bool, file: Path | None) -> None:
-    if file:
-        AnswersRun(file, chat=chat).check(prompts)

@@ -33,6 +33,8 @@ def read_evaluation(path: str | os.PathLike[str]) -> Evaluation:
     if (kind := str(saved["settings"].get("kind"))) not in REPORTS:
         raise CheckpointError(f"{file} is of the kind {brief(kind)}, which this hla-jax does not know")
     evaluation = Evaluation(**{name: saved[name] for name in _FIELDS}, details=saved.get("details", []))
+    if not evaluation.rows:
+        raise CheckpointError(f"{file} is damaged, since it has no rows; its command writes it again")
     try:
         _ = [estimate.interval for estimate in report_of(evaluation).estimates().values()]
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as cause:
