@@ -70,7 +70,8 @@ def thinker(folder, template):
     return load_small(write_random(folder, changed(read_json(committed("llama")[0] / "config.json"), sizes)))
 
 
-@pytest.mark.parametrize("template", ["ours", pytest.param("glm-5.3-flash", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("template", ["ours", "glm-5.3-flash"])
 def test_a_template_that_always_thinks_is_scored_on_its_answer(tmp_path, caplog, template):
     source = ALWAYS_THINKS if template == "ours" else (released(template) / "chat_template.jinja").read_text()
     llm, path = thinker(tmp_path / "model", source), write_questions(tmp_path, ROWS)
