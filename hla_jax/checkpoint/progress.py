@@ -1,4 +1,4 @@
-"""Shows progress: as a bar, or in a log as a line now and then."""
+"""Shows progress: as a bar, or as a line now and then."""
 
 import contextlib
 import datetime
@@ -19,10 +19,10 @@ Advance = Callable[[int], None]
 def progress_bar(label: str, total: int, shown: bool | None, of_bytes: bool = True) -> Iterator[Advance]:
     """Shows a bar on stderr. By default it needs a large total of bytes.
 
-    Other units get a bar in a terminal or a notebook, and elsewhere lines, once the work has taken a while.
+    Other units get a bar in a terminal, and in a log or a notebook lines, once the work has taken a while.
     """
     console = Console(stderr=True)
-    if shown is None and not (of_bytes or console.is_terminal or console.is_jupyter):
+    if shown is None and not (of_bytes or console.is_terminal):
         yield _ProgressLines(label, total).advance
         return
     sizes = bars.DownloadColumn(), bars.TransferSpeedColumn()

@@ -15,7 +15,7 @@ from hla_jax.evaluation.journal import Row
 from hla_jax.files import expanded, make_folder
 
 FORMAT = 1
-_SHOWN_ROWS, _SHOWN_CHARACTERS = 10, 40
+_SHOWN_ROWS, _SHOWN_METRICS, _SHOWN_CHARACTERS = 10, 20, 50
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -75,7 +75,10 @@ class Comparison(Displayable):
             changes = [(name, *map(_cell, values)) for name, values in self.changed_settings.items()]
             yield Table(("Setting", "A", "B"), changes, words=3)
         headers = "Metric", "A", "B", "B - A", "95% interval", "p", "Paired rows"
-        yield Table(headers, [_line(each) for each in (self, *self.others.values())])
+        metrics = [self, *self.others.values()]
+        yield Table(headers, [_line(each) for each in metrics[:_SHOWN_METRICS]])
+        if hidden := metrics[_SHOWN_METRICS:]:
+            yield f"{len(hidden):,} more metrics are in `others`, which --json prints."
         yield self._verdict()
         if self.flipped:
             losses = sum(row["b"] < row["a"] for row in self.flipped)

@@ -5,12 +5,12 @@ import statistics
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from hla_jax.errors import ConfigError, brief, is_number
 from hla_jax.evaluation.estimates import UNBOUNDED, Estimate, Interval, Scores, Z, t_margin
 
-_FEW_CHANGED_ROWS = 30
+_FEW_CHANGED_ROWS = 10
 
 
 class Difference(NamedTuple):
@@ -27,26 +27,23 @@ class Difference(NamedTuple):
 def paired_difference(a: Scores, b: Scores) -> Difference:
     """Compares the scores of the same rows, in the same order.
 
-    Right-or-wrong rows get McNemar's exact test, and others the paired t-test.
+    Right-or-wrong rows get McNemar's exact test, which is the sign test. So do shares of which only a few
+    changed, since their spread is then unknown. All others get the paired t-test.
     """
-    from scipy import stats
-
     difference = b.value - a.value
     # The rows' differences on the scale of the means, which is tested, and on that of the metric.
     changes = b.deviations - a.deviations + (b.mean - a.mean)
     spread = _slope(b) * b.deviations - _slope(a) * a.deviations
-    changed = int(np.count_nonzero(np.subtract(b.values, a.values, dtype=float)))
-    if is_binary := a.is_binary and b.is_binary:
-        gains = int(np.greater(b.values, a.values).sum())
-        p_value = float(stats.binomtest(gains, changed).pvalue) if changed else 1.0
+    signs = np.sign(np.subtract(b.values, a.values, dtype=float))
+    has_few_changes = np.count_nonzero(signs) < min(_FEW_CHANGED_ROWS, len(signs))
+    if (a.is_binary and b.is_binary) or (a.is_share and b.is_share and has_few_changes):
+        p_value = _sign_test(signs)
+        low, high = sorted(end * _slope(a) for end in _bonett_price_interval(changes, signs != 0))
     else:
-        p_value = _t_test(changes) if changed or b.mean != a.mean else 1.0
-    if a.is_share and b.is_share and (is_binary or changed < min(_FEW_CHANGED_ROWS, len(changes))):
-        low, high = (end * _slope(a) for end in _bonett_price_interval(changes))
-    else:
+        p_value = _t_test(changes) if signs.any() or b.mean != a.mean else 1.0
         low, high = difference - (margin := t_margin(spread)), difference + margin
     variance = float(spread.var(ddof=1)) if len(spread) > 1 else math.inf
-    return Difference(difference, (min(low, high), max(low, high)), p_value, variance)
+    return Difference(difference, (min(low, difference), max(high, difference)), p_value, variance)
 
 
 def unpaired_difference(a: Estimate, b: Estimate) -> Difference:
@@ -95,22 +92,31 @@ def _normal_quantile(probability: float) -> float:
     return statistics.NormalDist().inv_cdf(probability)
 
 
+def _sign_test(signs: Float[np.ndarray, " rows"]) -> float:
+    from scipy import stats
+
+    changed = int(np.count_nonzero(signs))
+    return float(stats.binomtest(int((signs > 0).sum()), changed).pvalue) if changed else 1.0
+
+
 def _t_test(changes: Float[np.ndarray, " rows"]) -> float:
     from scipy import stats
 
     if not np.isfinite(changes).all():
         return math.nan
-    if np.allclose(changes, changes[0], rtol=1e-9, atol=0):  # without spread, only the signs can be tested
-        return 0.5 ** (len(changes) - 1)
+    if np.allclose(changes, changes[0], rtol=1e-9, atol=0):  # the t-test would divide by 0
+        return _sign_test(np.sign(changes))
     return float(stats.ttest_1samp(changes, 0).pvalue)
 
 
-def _bonett_price_interval(changes: Float[np.ndarray, " rows"]) -> Interval:
+def _bonett_price_interval(
+    changes: Float[np.ndarray, " rows"], is_changed: Bool[np.ndarray, " rows"]
+) -> Interval:
     """Adds a row that gains and one that loses, and takes the normal interval (Bonett and Price, 2012).
 
     Without them, a few changed rows would give too narrow an interval, and none would give no width.
     """
-    step = float(np.abs(changes).max()) or 1.0
+    step = float(np.abs(changes[is_changed]).mean()) if is_changed.any() else 1.0
     padded = np.append(changes, [step, -step])
     margin = Z * padded.std() / math.sqrt(len(padded))
     return max(float(padded.mean() - margin), -1.0), min(float(padded.mean() + margin), 1.0)

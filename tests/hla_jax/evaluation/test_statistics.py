@@ -69,6 +69,11 @@ def test_right_or_wrong_rows_get_mcnemars_exact_test():
     assert found.interval == pytest.approx((-0.508, -0.013), abs=5e-4)
 
 
+def test_a_few_changes_in_partial_credit_get_the_sign_test():
+    found = paired_difference(scores([1] * 10), scores([0.5, 0.75, 0.75, 0.75, 0.5, 0.25, 1, 1, 1, 1]))
+    assert found.p_value == pytest.approx(stats.binomtest(0, 6).pvalue) and found.interval[1] < 0
+
+
 def test_equal_runs_do_not_claim_certainty():
     found = paired_difference(*outcomes(7, 0, 0, 3))
     assert (found.difference, found.p_value) == (0, 1) and found.interval[0] < -0.2 < 0.2 < found.interval[1]
