@@ -52,7 +52,7 @@ def _with_whole_meshes(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {name: ",".join([*arguments[name].split("+"), *axes]) for name in meshes}
 
 
-def _max_sequences(batch_size: Any, max_batch_size: Any) -> dict[str, int]:
+def _max_sequences(batch_size: Any, max_batch_size: Any) -> dict[str, Any]:
     """The harness's default of 1 leaves batching to the engine, as "auto" does."""
     size = max_batch_size if str(batch_size).startswith("auto") else batch_size
     if size is not None and not (str(size).isdecimal() and int(size)):

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from hla_jax.evaluation.reasoning import REASONING_TOKENS
 from hla_jax.evaluation.replies import generate_replies
 from hla_jax.prompts.inputs import PreparedPrompt
 from hla_jax.prompts.kimi_chat import CLOSE
+
+_log = logging.getLogger("hla_jax")
 
 
 class _Sample(NamedTuple):
@@ -38,6 +41,10 @@ def generated_rows(run: Run, requests: Sequence[Instance]) -> list[Row]:
         repeats[same] += 1
         key = digest([same, repeats[same]])
         samples[key] = _Sample(request, options, reasons, (int(key, 16) + seed) % 2**64)
+    if any(
+        each.request.args[1].get("do_sample") and not each.options["temperature"] for each in samples.values()
+    ):
+        _log.warning("do_sample has no effect at the task's temperature of 0; give a higher one.")
     rows = run.journal.stream(samples, functools.partial(_compute, run))
     run.count_losses(requests, rows)
     return [_without_tags(run, request, row) for request, row in zip(requests, rows, strict=True)]

@@ -27,6 +27,7 @@ class HarnessReport(Report):
         rows = {(row["task"], row["metric"]): row for row in self.rows if not _is_error(row["metric"])}
         estimates: dict[str, Estimate] = {}
         for (task, metric), row in sorted(rows.items(), key=lambda item: -len(item[1].get("weights", ()))):
+            found: Estimate | None
             if weights := row.get("weights"):
                 found = _of_group(
                     [_as_mean(rows.get((each, metric)), documents) for each in weights], weights
@@ -82,10 +83,10 @@ def _of_task(row: Row, documents: Mapping[str, list[Row]]) -> Estimate | None:
         case "perplexity":
             return Scores(scored, [-total for total in scores], transform=_exp, is_share=False)
         case "weighted_perplexity" | "bits_per_byte" as aggregation:
-            kept = [(document, *score) for document, score in zip(scored, scores, strict=True) if score[1]]
-            losses, sizes = [-total / size for _, total, size in kept], [size for *_, size in kept]
+            kept = [document for document, (_, size) in zip(scored, scores, strict=True) if size]
+            losses = [-total / size for total, size in scores if size]
             transform = _bits if aggregation == "bits_per_byte" else _exp
-            return Scores([document for document, *_ in kept], losses, sizes, transform, is_share=False)
+            return Scores(kept, losses, [size for _, size in scores if size], transform, is_share=False)
     return _as_mean(row, documents)
 
 
@@ -99,7 +100,8 @@ def _as_mean(row: Row | None, documents: Mapping[str, list[Row]]) -> Scores | No
     column = PSEUDO_VALUE.format(row["metric"])
     values = [document[column] for document in scored if column in document]
     blocks = [_as_one_row(scored[first :: len(values)]) for first in range(len(values))]
-    return Scores(blocks, values, is_share=False) if values else None
+    # Equal pseudo-values, as of an F1 of 0, would give an interval without width.
+    return Scores(blocks, values, is_share=False) if len(set(values)) > 1 else None
 
 
 def _of_group(tasks: Sequence[Scores | None], weights: Mapping[str, float]) -> Scores | None:

@@ -85,7 +85,7 @@ def test_a_long_context_loses_its_start_with_a_warning(demo, caplog):
         replies(model, "0", max_gen_toks=8)
 
 
-def test_samples_follow_the_seed_and_repeats_differ(demo):
+def test_samples_follow_the_seed_and_repeats_differ(demo, caplog):
     def samples(seed, **options):
         random.seed(seed)
         return replies(evaluation.harness_model(demo), "a", times=3, max_gen_toks=8, **options)
@@ -93,6 +93,7 @@ def test_samples_follow_the_seed_and_repeats_differ(demo):
     first = samples(0, do_sample=True)
     assert first == samples(0, do_sample=True) and len({*first, *samples(1, do_sample=True)}) == 6
     assert set(samples(1, do_sample=False, temperature=1.0)) == {demo.generate("a", max_new_tokens=8).text}
+    assert len(set(samples(1, do_sample=True, temperature=0.0))) == 1 and "no effect" in caplog.text
 
 
 def test_generation_options_are_honoured(demo):

@@ -20,6 +20,7 @@ from hla_jax.tools.bench import harness
 from hla_jax.tools.bench import serving as bench
 from hla_jax.tools.stress.local import local_server
 
+from support.checkpoints import ROOT
 from support.family_cases import committed
 from support.process import two_processes
 from support.serving import ENDLESS, HELLO, Served, answer_of, serving, until
@@ -69,9 +70,11 @@ def test_lm_evals_local_completions_gives_the_librarys_results(tmp_path):
     completions = pytest.importorskip("lm_eval.models.openai_completions")
     harness.write_tasks(tmp_path, 4)
     with serving(llm := harness.our_model("auto", True)) as served:
-        theirs = completions.LocalCompletionsAPI(
-            base_url=f"{served.url}/v1/completions", model="small", tokenizer=harness.SMOLLM2, batch_size=4
-        )
+        recipe = re.search(r"base_url=http://127.0.0.1:8000(\S+)`", (ROOT / "docs/serving.md").read_text())[1]
+        names = {"NAME": "small", "SOURCE": harness.SMOLLM2, "LIMIT": str(llm.context_limit)}
+        arguments = f"base_url={served.url}" + re.sub("|".join(names), lambda name: names[name[0]], recipe)
+        theirs = completions.LocalCompletionsAPI.create_from_arg_string(arguments, {"batch_size": 4})
+        assert theirs.max_length + 1 == llm.context_limit > 2048
         served_results = {task: harness.run_task(theirs, tmp_path, task) for task in ("choice", "generation")}
     for task, result in served_results.items():
         expected = harness.run_task(llm, tmp_path, task)
