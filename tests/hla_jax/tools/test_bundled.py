@@ -13,6 +13,8 @@ import hla_jax
 from hla_jax import evaluation
 from hla_jax.checkpoint.source import BUNDLED
 from hla_jax.evaluation import retrieval
+from hla_jax.evaluation.filler import filler
+from hla_jax.tools.bench import context
 from hla_jax.tools.demo import drawings
 from hla_jax.tools.demo.examples import NOTHING_FOUND
 
@@ -61,6 +63,17 @@ def test_it_finds_95_percent_of_keys_at_65536_tokens_in_unseen_text(llm):
 def test_block_first_finds_a_key_in_a_million_tokens_of_unseen_text():
     llm = hla_jax.load("demo", engine=hla_jax.EngineConfig(top_k_blocks=16, device_tokens=2**20))
     assert evaluation.needle(llm, [2**20 - 12], [0.3], 1, haystack=UNSEEN[1]).metrics["accuracy"] == 1
+
+
+@pytest.mark.slow
+@needs_native
+def test_outliers_keep_lookups_with_a_thirtieth_of_the_blocks():
+    engine = hla_jax.EngineConfig(device_tokens=2**17, **context.SELECTIONS[context.OUTLIERS])
+    pairs, rng = retrieval.pairs(random.Random(1), 20), random.Random(1)
+    text = "".join(f" {key}={value} {filler(rng, 3300)}" for key, value in pairs.items())
+    session = hla_jax.load("demo", engine=engine).session().append(text)
+    replies = {key: session.fork().generate(f" {key}=", max_new_tokens=3).text for key in pairs}
+    assert sum(replies[key] == value for key, value in pairs.items()) >= 19
 
 
 @pytest.mark.slow
