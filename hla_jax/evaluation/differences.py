@@ -116,7 +116,8 @@ def _bonett_price_interval(
 
     Without them, a few changed rows would give too narrow an interval, and none would give no width.
     """
-    step = float(np.abs(changes[is_changed]).mean()) if is_changed.any() else 1.0
+    # Their size is that of a usual change, which is taken to be from right to wrong until some are seen.
+    step = float(np.append(np.abs(changes[is_changed]), 1).mean())
     padded = np.append(changes, [step, -step])
     margin = Z * padded.std() / math.sqrt(len(padded))
     return max(float(padded.mean() - margin), -1.0), min(float(padded.mean() + margin), 1.0)
