@@ -37,14 +37,18 @@ def compare(
 def show_comparison(
     comparison: evaluation.Comparison, detect: float | None, output: Path | None, as_json: bool
 ) -> None:
-    if output:
-        comparison.save(output)
-    if as_json:
-        show_json(
-            comparison.as_dict() | ({} if detect is None else {"rows_needed": comparison.rows_needed(detect)})
-        )
-        return
-    show_text(f"{comparison}\n")
-    if detect is not None:
-        rows = comparison.rows_needed(detect)
-        show_text(f"\n{rows:,} rows would show a difference of {detect:g} at p < 0.05, four times in five.\n")
+    """Shows and saves the comparison, also if `detect` is then refused."""
+    needed = {}
+    try:
+        if detect is not None:
+            needed["rows_needed"] = comparison.rows_needed(detect)
+    finally:
+        if as_json:
+            show_json(comparison.as_dict() | needed)
+        else:
+            show_text(f"{comparison}\n")
+            for rows in needed.values():
+                chance = "at p < 0.05, four times in five"
+                show_text(f"\n{rows:,} rows would show a difference of {detect:g} {chance}.\n")
+        if output:
+            comparison.save(output)

@@ -12,9 +12,10 @@ from hla_jax.cli import options
 from hla_jax.cli.against import changed_options
 from hla_jax.cli.compare import Against, Detect, Metric, show_comparison
 from hla_jax.cli.eval_kinds import KINDS, Job, Options
-from hla_jax.cli.terminal import AsJson, remark, show_report
+from hla_jax.cli.terminal import AsJson, remark, show_json, show_text
 from hla_jax.errors import ConfigError
 from hla_jax.evaluation.differences import require_detectable
+from hla_jax.evaluation.exports import strict_json
 from hla_jax.evaluation.needles import DEPTHS
 from hla_jax.evaluation.results import report_of
 from hla_jax.evaluation.scoring.rules import MATCHES
@@ -102,22 +103,38 @@ def evaluate(
     first = context.params | {"engine": options.with_flags(engine, **flags)}
     job = kind.job(first[flag], first)
     if not against:
-        show_report(result := _run(job, first, output), as_json)
+        result = _run(job, first, output)
+        if as_json:
+            show_json(strict_json(result.as_dict()))
+        else:
+            show_text(f"{result}\n")
         _save_plot(result, output)
         return
     if detect is not None:
         require_detectable(detect, 0.8, is_share=False)
     second = changed_options(evaluate, first, against, _MODEL_OPTIONS + kind.run_options)
     second_job = kind.job(second[flag], second) if any(first[x] != second[x] for x in kind.options) else job
-    results = {}
     # B goes first, so that a mistake in its settings shows at once.
-    for side, own_job, own_options in ("b", second_job, second), ("a", job, first):
-        remark(f"Running {side.upper()}" + f": {' '.join(against)}" * (side == "b"))
-        results[side] = _run(own_job, own_options, folder := output and output / side)
-        if folder:
-            _save_plot(results[side], folder)
-        gc.collect()  # two models may not fit
-    show_comparison(evaluation.compare(results["a"], results["b"], metric), detect, output, as_json)
+    b = _run_side(f"B: {' '.join(against)}", second_job, second, output and output / "b")
+    a = _run_side("A", job, first, output and output / "a")
+    try:
+        comparison = evaluation.compare(a, b, metric)
+    except ConfigError:
+        if metric is not None:  # a mistyped name must not cost both runs
+            show_comparison(evaluation.compare(a, b), None, output, as_json)
+        raise
+    show_comparison(comparison, detect, output, as_json)
+
+
+def _run_side(label: str, job: Job, given: Options, output: Path | None) -> evaluation.Evaluation:
+    """Runs one side, and shows it on stderr at once, since the other side or the pairing may fail."""
+    remark(f"Running {label}")
+    result = _run(job, given, output)
+    show_text(f"{result}\n\n", aside=True)
+    if output:
+        _save_plot(result, output)
+    gc.collect()  # two models may not fit
+    return result
 
 
 def _run(job: Job, given: Options, output: Path | None) -> evaluation.Evaluation:

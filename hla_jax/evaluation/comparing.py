@@ -49,20 +49,33 @@ def _require_same_rows(a: Report, b: Report) -> None:
             f"{x} is {brief(a.settings.get(x))} in A, and {brief(b.settings.get(x))} in B" for x in changed
         )
         raise ConfigError(f"the runs are over different rows, so they cannot be paired: {'; '.join(changes)}")
-    if a.details and b.details:
-        partners(a.details, b.details, a.identity)
-    else:
-        partners(a.rows, b.rows, a.identity)
+    # The questions are in `details` if `rows` only sum them up, and so have fewer of their columns.
+    tables = (a.rows, b.rows), (a.details, b.details)
+    partners(*max(tables, key=lambda pair: len(shared_columns(*pair, a.identity))), a.identity)
 
 
 def _compared(metric: str, a: Estimate, b: Estimate, identity: tuple[str, ...]) -> Comparison:
     if not (isinstance(a, Scores) and isinstance(b, Scores)):
-        return Comparison(metric, a.value, b.value, *unpaired_difference(a, b))
+        found = unpaired_difference(a, b)
+        return Comparison(metric, a.value, b.value, found.difference, found.interval, found.p_value)
     b = b.reordered(partners(a.rows, b.rows, identity))
-    flipped = _flipped(a, b, identity) if a.is_share else []
-    # Equal scores say nothing of how much a row can change, so it may go from right to wrong.
-    is_binary = (a.is_binary and b.is_binary) or (a.is_share and not flipped)
-    return Comparison(metric, a.value, b.value, *paired_difference(a, b), len(a.rows), is_binary, flipped)
+    found, is_share = paired_difference(a, b), a.is_share and b.is_share
+    flipped = _flipped(a, b, identity) if is_share else []
+    return Comparison(
+        *(metric, a.value, b.value, found.difference, found.interval, found.p_value),
+        rows=len(a.rows),
+        flipped=flipped,
+        changed_outputs=_changed_outputs(a, b),
+        _variance=found.variance,
+        _is_share=is_share,
+        # Equal scores say nothing of how much a row can change, so it may go from right to wrong.
+        _is_binary=(a.is_binary and b.is_binary) or (is_share and not flipped),
+    )
+
+
+def _changed_outputs(a: Scores, b: Scores) -> int | None:
+    pairs = [(x.get("output"), y.get("output")) for x, y in zip(a.rows, b.rows, strict=True)]
+    return None if all(x is None for x, _ in pairs) else sum(x != y for x, y in pairs)
 
 
 def _flipped(a: Scores, b: Scores, identity: tuple[str, ...]) -> list[Row]:

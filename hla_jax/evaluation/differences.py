@@ -1,16 +1,18 @@
 """The difference between two runs' values of a metric, with its 95% interval and p-value."""
 
+import itertools
 import math
 import statistics
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from hla_jax.errors import ConfigError, brief, is_number
 from hla_jax.evaluation.estimates import UNBOUNDED, Estimate, Interval, Scores, Z, t_margin
 
-_FEW_CHANGED_ROWS = 10
+SIGNIFICANCE, _FEW_CHANGED_ROWS = 0.05, 10
+Rows = Float[np.ndarray, " rows"]
 
 
 class Difference(NamedTuple):
@@ -27,21 +29,24 @@ class Difference(NamedTuple):
 def paired_difference(a: Scores, b: Scores) -> Difference:
     """Compares the scores of the same rows, in the same order.
 
-    Right-or-wrong rows get McNemar's exact test, which is the sign test. So do shares of which only a few
-    changed, since their spread is then unknown. All others get the paired t-test.
+    Shares get an exact test if their changes say little of their spread. For right-or-wrong rows that is
+    McNemar's. All others get the paired t-test.
     """
-    difference = b.value - a.value
+    difference, a = b.value - a.value, a.weighted_as(b)
+    if not math.isfinite(difference):
+        return Difference(difference, UNBOUNDED, math.nan, math.inf)
     # The rows' differences on the scale of the means, which is tested, and on that of the metric.
     changes = b.deviations - a.deviations + (b.mean - a.mean)
     spread = _slope(b) * b.deviations - _slope(a) * a.deviations
-    signs = np.sign(np.subtract(b.values, a.values, dtype=float))
-    has_few_changes = np.count_nonzero(signs) < min(_FEW_CHANGED_ROWS, len(signs))
-    if (a.is_binary and b.is_binary) or (a.is_share and b.is_share and has_few_changes):
-        p_value = _sign_test(signs)
-        low, high = sorted(end * _slope(a) for end in _bonett_price_interval(changes, signs != 0))
+    row_changes = b.contributions - a.contributions
+    is_share = a.is_share and b.is_share
+    if is_share and _hide_their_spread(row_changes):
+        p_value, (low, high) = _sign_flip_test(row_changes), _bonett_price_interval(row_changes)
     else:
-        p_value = _t_test(changes) if signs.any() or b.mean != a.mean else 1.0
-        low, high = difference - (margin := t_margin(spread)), difference + margin
+        p_value = _t_test(changes) if row_changes.any() else 1.0
+        low, high = _t_interval(difference, spread, p_value)
+    if is_share:
+        low, high = max(low, -1.0), min(high, 1.0)
     variance = float(spread.var(ddof=1)) if len(spread) > 1 else math.inf
     return Difference(difference, (min(low, difference), max(high, difference)), p_value, variance)
 
@@ -52,7 +57,7 @@ def unpaired_difference(a: Estimate, b: Estimate) -> Difference:
     below = math.hypot(b.value - b_low, a_high - a.value)
     above = math.hypot(b_high - b.value, a.value - a_low)
     if not (math.isfinite(below) and math.isfinite(above)):
-        return Difference(difference, UNBOUNDED, 1.0)
+        return Difference(difference, UNBOUNDED, 1.0 if math.isfinite(difference) else math.nan)
     towards_zero = below if difference > 0 else above
     z = Z * abs(difference) / towards_zero if towards_zero else 0.0
     return Difference(
@@ -92,35 +97,57 @@ def _normal_quantile(probability: float) -> float:
     return statistics.NormalDist().inv_cdf(probability)
 
 
-def _sign_test(signs: Float[np.ndarray, " rows"]) -> float:
+def _have_one_size(changes: Rows) -> bool:
+    sizes = np.abs(changes[changes != 0])
+    return bool(np.allclose(sizes, sizes[:1], rtol=1e-9, atol=0))
+
+
+def _hide_their_spread(changes: Rows) -> bool:
+    """Whether only a few of the rows changed, or all that did changed by as much."""
+    return np.count_nonzero(changes) < min(_FEW_CHANGED_ROWS, len(changes)) or _have_one_size(changes)
+
+
+def _sign_flip_test(changes: Rows) -> float:
+    """Returns the chance of so large a total if each change were as likely to go either way."""
     from scipy import stats
 
-    changed = int(np.count_nonzero(signs))
-    return float(stats.binomtest(int((signs > 0).sum()), changed).pvalue) if changed else 1.0
+    changed = changes[changes != 0]
+    if _have_one_size(changed):
+        return float(stats.binomtest(int((changed > 0).sum()), len(changed)).pvalue) if len(changed) else 1.0
+    totals = np.array(list(itertools.product((-1, 1), repeat=len(changed)))) @ changed
+    return float(np.mean(np.abs(totals) >= abs(changed.sum()) - 1e-12))
 
 
-def _t_test(changes: Float[np.ndarray, " rows"]) -> float:
+def _t_test(changes: Rows) -> float:
     from scipy import stats
 
-    if not np.isfinite(changes).all():
-        return math.nan
     if np.allclose(changes, changes[0], rtol=1e-9, atol=0):  # the t-test would divide by 0
-        return _sign_test(np.sign(changes))
+        return _sign_flip_test(np.sign(changes))
     return float(stats.ttest_1samp(changes, 0).pvalue)
 
 
-def _bonett_price_interval(
-    changes: Float[np.ndarray, " rows"], is_changed: Bool[np.ndarray, " rows"]
-) -> Interval:
+def _t_interval(difference: float, spread: Rows, p_value: float) -> Interval:
+    """Returns Student's interval, on the side of 0 that the test shows, or up to 0 if it shows none.
+
+    They can disagree for a function of the mean, whose interval is only approximate.
+    """
+    margin = t_margin(spread)
+    low, high = difference - margin, difference + margin
+    if p_value >= SIGNIFICANCE:
+        return min(low, 0.0), max(high, 0.0)
+    return (max(low, 0.0), high) if difference > 0 else (low, min(high, 0.0))
+
+
+def _bonett_price_interval(changes: Rows) -> Interval:
     """Adds a row that gains and one that loses, and takes the normal interval (Bonett and Price, 2012).
 
     Without them, a few changed rows would give too narrow an interval, and none would give no width.
     """
     # Their size is that of a usual change, which is taken to be from right to wrong until some are seen.
-    step = float(np.append(np.abs(changes[is_changed]), 1).mean())
+    step = float(np.append(np.abs(changes[changes != 0]), 1).mean())
     padded = np.append(changes, [step, -step])
     margin = Z * padded.std() / math.sqrt(len(padded))
-    return max(float(padded.mean() - margin), -1.0), min(float(padded.mean() + margin), 1.0)
+    return float(padded.mean() - margin), float(padded.mean() + margin)
 
 
 def _slope(scores: Scores) -> float:

@@ -44,7 +44,7 @@ class Scores:
     @property
     def deviations(self) -> Float[np.ndarray, " rows"]:
         """Each row's pull on the mean. Their standard error is the mean's, also with weights."""
-        return (np.asarray(self.values, float) - self.mean) * self._relative_weights
+        return (np.asarray(self.values, float) - self.mean) * self.relative_weights
 
     @property
     def interval(self) -> Interval:
@@ -56,6 +56,18 @@ class Scores:
         low, high = sorted(map(self.transform, ends))
         return low, high
 
+    @property
+    def contributions(self) -> Float[np.ndarray, " rows"]:
+        """The values times their weights, scaled so that their plain mean is `mean`."""
+        return np.asarray(self.values, float) * self.relative_weights
+
+    def weighted_as(self, other: "Scores") -> "Scores":
+        """Returns the same contributions under the other run's weights, so that the weights cancel."""
+        if np.array_equal(self.relative_weights, other.relative_weights):
+            return self
+        values = self.contributions / other.relative_weights
+        return dataclasses.replace(self, values=values.tolist(), weights=other.weights)
+
     def reordered(self, places: Sequence[int]) -> "Scores":
         rows, values = [self.rows[at] for at in places], [self.values[at] for at in places]
         weights = None if self.weights is None else [self.weights[at] for at in places]
@@ -66,12 +78,14 @@ class Scores:
 
         Student's interval would leave 0 to 1, and would have no width where all rows score the same.
         """
+        rows = float(len(self.values) / np.mean(self.relative_weights**2))
         if self.is_binary or np.ptp(np.asarray(self.values, float)) < 1e-12:
-            return float(len(self.values) / np.mean(self._relative_weights**2))
-        return self.mean * (1 - self.mean) * (Z / t_margin(self.deviations)) ** 2
+            return rows
+        # No shares vary more than right-or-wrong ones do, so they never count as fewer rows.
+        return max(rows, self.mean * (1 - self.mean) * (Z / t_margin(self.deviations)) ** 2)
 
     @property
-    def _relative_weights(self) -> Float[np.ndarray, " rows"]:
+    def relative_weights(self) -> Float[np.ndarray, " rows"]:
         weights = np.ones(len(self.values)) if self.weights is None else np.asarray(self.weights, float)
         return weights / weights.mean()
 
@@ -108,9 +122,9 @@ def wilson_interval(share: float, rows: float) -> Interval:
     centre = (share * rows + Z**2 / 2) / (rows + Z**2)
     margin = Z * math.sqrt(max(share * (1 - share), 0) * rows + Z**2 / 4) / (rows + Z**2)
     # Rounding must not leave a share of 0 or 1 outside its own interval.
-    return (max(centre - margin, 0.0) if share > 0 else 0.0), (
-        min(centre + margin, 1.0) if share < 1 else 1.0
-    )
+    low = max(centre - margin, 0.0) if share > 0 else 0.0
+    high = min(centre + margin, 1.0) if share < 1 else 1.0
+    return low, high
 
 
 def t_margin(values: Float[np.ndarray, " rows"]) -> float:
@@ -131,4 +145,4 @@ def format_number(value: float, sign: str = "") -> str:
 
 
 def format_interval(interval: Interval, form: Callable[[float], str] = format_number) -> str:
-    return " to ".join(map(form, interval)) if all(map(math.isfinite, interval)) else "too few rows"
+    return " to ".join(map(form, interval)) if all(map(math.isfinite, interval)) else "unknown"

@@ -27,13 +27,13 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
         file.write(text.getvalue().encode("utf-8-sig", "replace"))  # Excel garbles UTF-8 without a BOM
 
 
-def json_number(value: float | None) -> float | None:
-    """JSON has no infinity, so such a value is written as null."""
-    return value if value is not None and math.isfinite(value) else None
+def strict_json(data: Any) -> Any:
+    """Returns a copy with None for each infinity and NaN, which JSON does not have."""
+    return json.loads(json.dumps(data), parse_constant=lambda _: None)
 
 
 def json_interval(interval: Interval) -> list[float | None]:
-    return list(map(json_number, interval))
+    return [end if math.isfinite(end) else None for end in interval]
 
 
 def _as_text(value: Any) -> Any:

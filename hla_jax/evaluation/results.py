@@ -75,5 +75,7 @@ def finished(
         write_csv(journal.folder / "results.csv", rows)
         if details:
             write_csv(journal.folder / "details.csv", details)
+        else:  # an earlier run in this folder may have had more samples
+            (journal.folder / "details.csv").unlink(missing_ok=True)
         write_json(journal.folder / SUMMARY, evaluation.as_dict())
     return evaluation

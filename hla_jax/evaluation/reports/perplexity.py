@@ -11,7 +11,12 @@ _FEW_WINDOWS = 10
 
 
 def perplexity_of(loss: float) -> float:
-    return math.exp(min(loss, 700))
+    """An end of an interval may be any number, but no loss is below 0."""
+    return math.exp(max(loss, 0)) if loss < 700 else math.inf
+
+
+def _at_least_zero(bits: float) -> float:
+    return max(bits, 0.0)
 
 
 class PerplexityReport(Report):
@@ -24,11 +29,10 @@ class PerplexityReport(Report):
         sizes = [max(row.get("bytes", row["tokens"]), 1) for row in self.rows]
         loss = -math.fsum(row["log_likelihood"] for row in self.rows)
         to_bits = self.metrics["bits_per_byte"] * sum(sizes) / loss if loss else 1.0
+        bits = [to_bits * loss for loss in self._losses(sizes)]
         return {
             "perplexity": Scores(self.rows, self._losses(tokens), tokens, perplexity_of, is_share=False),
-            "bits_per_byte": Scores(
-                self.rows, [to_bits * loss for loss in self._losses(sizes)], sizes, is_share=False
-            ),
+            "bits_per_byte": Scores(self.rows, bits, sizes, _at_least_zero, is_share=False),
         }
 
     def blocks(self) -> Iterator[Block]:

@@ -49,6 +49,25 @@ def test_rows_are_paired_in_any_order_and_the_flipped_ones_listed():
     assert a.intervals == {"accuracy": pytest.approx((0.4810, 0.8545), abs=1e-4), "rows": (20, 20)}
 
 
+def test_outputs_that_differ_are_counted_although_no_score_does():
+    found = evaluation.compare(run("++-", "abc"), run("++-", "aBC"))
+    assert (found.flipped, found.changed_outputs) == ([], 2) and "differs in 2 of 3 rows" in repr(found)
+    assert evaluation.compare(OLD / "perplexity", OLD / "perplexity").changed_outputs is None
+
+
+def test_runs_with_other_numbers_of_samples_are_paired():
+    a, b = (dataclasses.replace(run("+-"), details=[{"line": 2, "sample": 0}] * n) for n in (4, 8))
+    assert evaluation.compare(a, b).rows == 2
+
+
+def test_a_metric_that_is_not_finite_has_no_verdict_and_valid_json():
+    a = read_evaluation(OLD / "perplexity")
+    b = dataclasses.replace(a, rows=[row | {"log_likelihood": -1e6} for row in a.rows])
+    found = evaluation.compare(a, b)
+    assert found.b == math.inf and "not finite" in repr(found)
+    assert json.loads(json.dumps(found.as_dict(), allow_nan=False))["p_value"] is None
+
+
 def test_runs_over_different_rows_are_refused_with_the_difference():
     other = run("++++")
     other.rows[1]["answer"] = "b"
@@ -100,8 +119,12 @@ def test_a_new_run_pairs_with_the_releases_folder():
 
 def test_one_window_gives_an_interval_without_bounds_and_valid_json(demo):
     result = evaluation.perplexity(demo, OLD / "text.txt")
-    assert result.intervals["bits_per_byte"][1] == math.inf and "smaller --window" in repr(result)
-    assert "too few rows" in repr(result) and json.dumps(result.as_dict(), allow_nan=False)
+    assert [result.intervals[x] for x in ("perplexity", "bits_per_byte")] == [(1, math.inf), (0, math.inf)]
+    assert (
+        "smaller --window" in repr(result)
+        and "unknown" in repr(result)
+        and json.dumps(result.as_dict(), allow_nan=False)
+    )
     with pytest.raises(hla_jax.ConfigError, match="at least two paired rows"):
         evaluation.compare(result, result).rows_needed(0.1)
 
@@ -114,6 +137,8 @@ def test_one_window_gives_an_interval_without_bounds_and_valid_json(demo):
         ({"format": 2}, "in format 1"),
         ({"rows": [{"prompt": "a"}]}, "is damaged"),
         ({"rows": []}, "is damaged"),
+        ({"details": 5}, "is damaged"),
+        ({"details": [None]}, "is damaged"),
         ({"settings": {"kind": "newer"}}, "does not know"),
     ],
 )
@@ -151,6 +176,17 @@ def test_against_runs_both_sides_and_resumes_them(hla, tmp_path):
     )
     assert "would show a difference of 100" in hla(*command, *against).out
     assert read_evaluation(tmp_path / "a").resumed == read_evaluation(tmp_path / "b").resumed == 7
+
+
+@pytest.mark.parametrize(
+    ("mistake", "phrase"), [(("--metric", "acuracy"), "choose from"), (("--detect", 5), "must be a share")]
+)
+def test_a_mistake_that_shows_after_both_runs_does_not_lose_them(hla, monkeypatch, mistake, phrase):
+    results = [run("+++"), run("+--")]
+    monkeypatch.setattr("hla_jax.cli.evaluate._run", lambda *_: results.pop())
+    shown = hla("eval", "demo", "--needle", "--against", "cache_bits=8", *mistake, "--json", status=2)
+    assert len(json.loads(shown.out)["flipped"]) == 2 and phrase in shown.err
+    assert "0.3333" in shown.err, "each side is shown as it ends"
 
 
 @pytest.mark.parametrize(

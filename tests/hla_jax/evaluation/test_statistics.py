@@ -69,9 +69,39 @@ def test_right_or_wrong_rows_get_mcnemars_exact_test():
     assert found.interval == pytest.approx((-0.508, -0.013), abs=5e-4)
 
 
-def test_a_few_changes_in_partial_credit_get_the_sign_test():
-    found = paired_difference(scores([1] * 10), scores([0.5, 0.75, 0.75, 0.75, 0.5, 0.25, 1, 1, 1, 1]))
-    assert found.p_value == pytest.approx(stats.binomtest(0, 6).pvalue) and found.interval[1] < 0
+@pytest.mark.parametrize("changes", [[-0.5, -0.25, -0.25, -0.75, -0.5, -0.25], [0.01] * 8 + [-0.9]])
+def test_a_few_changes_in_partial_credit_get_scipys_permutation_test(changes):
+    """A test of signs alone would find that the second case gains, although its mean falls."""
+    found = paired_difference(scores([0.95] * 12), scores(0.95 + np.pad(changes, (0, 12 - len(changes)))))
+    expected = stats.permutation_test([changes], np.mean, permutation_type="samples")
+    assert found.p_value == pytest.approx(expected.pvalue)
+
+
+def test_intervals_of_few_shares_have_width_and_stay_in_range():
+    rng = np.random.default_rng(0)
+    for rows in [1, 2, 3, 5, 12] * 30:
+        a, b = (scores(x) for x in rng.integers(0, rng.integers(2, 6), (2, rows)) / 4)
+        (low, high), (least, most) = a.interval, Summary.of_share(a.value, rows).interval
+        assert 0 <= least <= low <= a.value <= high <= most <= 1 and low < high
+        difference, (low, high), p_value, _ = paired_difference(a, b)
+        assert -1 <= low <= difference <= high <= 1 and low < high and 0 < p_value <= 1
+
+
+def test_a_perplexitys_interval_takes_the_side_that_its_test_shows():
+    rng, shown = np.random.default_rng(0), set()
+    for _ in range(100):
+        b = (a := rng.normal(5, 1.5, 4)) + rng.normal(0.1, 0.05, 4)
+        _, (low, _), p_value, _ = paired_difference(losses(a), losses(b))
+        assert low >= 0 if p_value < 0.05 else low <= 0
+        shown.add(p_value < 0.05)
+    assert shown == {True, False}
+
+
+def test_the_same_totals_under_other_weights_do_not_differ():
+    """Earlier folders weight a window's bits by its tokens, and later ones by its bytes."""
+    totals, sizes = np.array([90.0, 120, 100, 70]), np.array([40, 60, 55, 45])
+    a, b = scores(totals / 50, is_share=False), scores(totals / sizes, weights=list(sizes), is_share=False)
+    assert paired_difference(a, b).interval == pytest.approx((0, 0), abs=1e-12)
 
 
 def test_equal_runs_do_not_claim_certainty():
