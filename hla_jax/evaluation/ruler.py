@@ -4,19 +4,26 @@ import fnmatch
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from hla_jax.errors import ConfigError, brief, require_integer
 from hla_jax.evaluation.journal import Journal, Output, Row, digest
 from hla_jax.evaluation.needles import haystack_text, require_numbers
 from hla_jax.evaluation.reports.ruler import RulerReport
 from hla_jax.evaluation.results import Evaluation, finished
-from hla_jax.evaluation.ruler_prompts import LONGEST, PromptWriter, scored_replies
 from hla_jax.evaluation.ruler_tasks import TASKS
+from hla_jax.evaluation.ruler_tasks.prompts import LONGEST, PromptWriter
+from hla_jax.evaluation.ruler_tasks.replies import scored_replies
 from hla_jax.llm import LLM
 
 LENGTHS = 4096, 8192, 16384
 _BATCH, _BATCH_TOKENS = 16, 65536
+
+
+class _Cell(NamedTuple):
+    task: str
+    length: int
+    trial: int
 
 
 def ruler(
@@ -55,24 +62,22 @@ def ruler(
     writer = PromptWriter(llm.engine.prompts.require_tokenizer("a generated task"), text, seed, chat)
     writer.require_room(names, lengths[0], "lengths")
 
-    def compute(batch: list[tuple[str, int, int]]) -> list[Row]:
+    def compute(batch: list[_Cell]) -> list[Row]:
         rows = scored_replies(llm, [writer.prompt(*cell) for cell in batch])
-        cells = (dict(zip(("task", "length", "trial"), cell, strict=True)) for cell in batch)
-        return [cell | row for cell, row in zip(cells, rows, strict=True)]
+        return [cell._asdict() | row for cell, row in zip(batch, rows, strict=True)]
 
     # A row does not depend on the others, so a folder takes further lengths, tasks and trials.
     settings = {"kind": "ruler", "seed": int(seed), "haystack": digest(text), "chat": bool(chat)}
     with Journal(output, llm, settings) as journal:
-        cells = [(name, length, trial) for length in lengths for name in names for trial in range(trials)]
+        cells = [_Cell(name, length, nth) for length in lengths for name in names for nth in range(trials)]
         batch_size = max(1, min(_BATCH, _BATCH_TOKENS // lengths[-1]))
         rows = journal.results({"{} {} {}".format(*cell): cell for cell in cells}, compute, batch_size)
         journal.settings |= {"lengths": lengths, "tasks": names, "trials": int(trials)}
         estimates = RulerReport({}, rows, journal.settings, []).estimates()
         metrics = {name: estimate.value for name, estimate in estimates.items()}
-        cut = [row["score"] < 1 for row in rows if row["cut"]]
-        return finished(
-            journal, {**metrics, "rows": len(rows), "cut": len(cut), "cut misses": sum(cut)}, rows
-        )
+        cut = [row for row in rows if row["cut"]]
+        counts = {"rows": len(rows), "cut": len(cut), "cut misses": sum(row["score"] < 1 for row in cut)}
+        return finished(journal, metrics | counts, rows)
 
 
 def require_ruler_options(lengths: Any = None, tasks: Any = None, trials: Any = 10, seed: Any = 0) -> None:
@@ -94,6 +99,8 @@ def task_names(tasks: Any) -> list[str]:
         raise ConfigError(f"--tasks (tasks=) must be a list of names, not {brief(tasks)}")
     matches = {word: fnmatch.filter(TASKS, word.strip().lower()) for word in words}
     if unknown := [word for word, names in matches.items() if not names]:
-        hint = ". RULER's own files, such as its qa tasks, run with --file" * unknown[0].startswith("qa")
-        raise ConfigError(f"--tasks (tasks=) has {brief(unknown[0])}; choose from {', '.join(TASKS)}{hint}")
+        message = f"--tasks (tasks=) has {brief(unknown[0])}; choose from {', '.join(TASKS)}"
+        if unknown[0].startswith("qa"):
+            message += ". RULER's own files, such as its qa tasks, run with --file"
+        raise ConfigError(message)
     return [name for name in TASKS if any(name in names for names in matches.values())]

@@ -1,38 +1,27 @@
 """Compares block-first selection and KV cache compression with exact selection."""
 
 import functools
+import itertools
 import os
-import random
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from hla_jax.checkpoint.source import DEMO
-from hla_jax.config import ModelConfig
-from hla_jax.engine.requests import Prefill
-from hla_jax.engine.tracing import TraceRequest
 from hla_jax.errors import ConfigError
-from hla_jax.evaluation import retrieval
 from hla_jax.evaluation.journal import Journal, Output, Row, digest
-from hla_jax.evaluation.needles import ANSWER_TOKENS, haystack_text, is_found, needle_prompt, require_grid
+from hla_jax.evaluation.needles import ANSWER_TOKENS, haystack_text, require_grid
 from hla_jax.evaluation.reports.sparsity import EXACT, PASS_KEY, SparsityReport
 from hla_jax.evaluation.results import Evaluation, finished
 from hla_jax.evaluation.ruler import task_names
-from hla_jax.evaluation.ruler_prompts import PromptWriter, scored_replies
-from hla_jax.evaluation.sparsity_settings import named_settings
+from hla_jax.evaluation.ruler_tasks.prompts import PromptWriter
+from hla_jax.evaluation.ruler_tasks.replies import scored_replies
+from hla_jax.evaluation.sparsity_keys import key_prompts, measure_keys, summarise_keys
+from hla_jax.evaluation.sparsity_settings import Choices
 from hla_jax.llm import LLM
 from hla_jax.loading import load
-from hla_jax.prompts.inputs import Tokens
 
-TASKS, DEMO_TASKS = (
-    ("niah_multikey_2", "niah_multivalue", "niah_multiquery", "vt", "fwe"),
-    ("lookup_multiquery",),
-)
-_COMPARED_TOKENS = 32
-Selected = dict[tuple[str, int], set[int]]  # keyed by hook point and position
+_DEFAULT_TASKS = "niah_multikey_2", "niah_multivalue", "niah_multiquery", "vt", "fwe"
+_DEMO_TASKS = ("lookup_multiquery",)
 
 
 def sparsity(
@@ -67,46 +56,50 @@ def sparsity(
     """
     require_grid([length], [0], trials, seed, 2**30)
     names = None if tasks is None else task_names(tasks)
-    choices = block_tokens, top_k_blocks, block_outliers, cache_bits, cold_ranks
-    settings = dict(named_settings(length, cache_dtype, *choices))
+    choices = Choices(block_tokens, top_k_blocks, block_outliers, cache_bits, cold_ranks, cache_dtype)
+    settings = choices.named_settings(length)
     text = haystack_text(haystack, seed, encoding)
-    models = _Models(lambda name: load(source, dtype, backend, mesh, settings[name]))
+
+    models = _Models(lambda setting: load(source, dtype, backend, mesh, settings[setting]))
     llm = models.under(EXACT)
     if not llm.model.config.indexers:
         raise ConfigError(f"{source} has no sparse attention, so it has no selection to compare")
     if llm.model.mesh and llm.model.mesh.degrees.dp > 1:
         raise ConfigError(f"one sequence runs at a time, so {llm.mesh} would leave ranks idle; leave out dp")
     require_grid([length], [0], trials, seed, llm.context_limit - ANSWER_TOKENS)
-    for options in settings.values():
+    for options in settings.values():  # a setting that the model cannot take is refused before any runs
         options.for_backend(llm.model.backend).applied_to(llm.model.config)
-    keys = _prompts(llm, text, length, trials, seed)
-    writer = PromptWriter(llm.engine.prompts.require_tokenizer("a generated task"), text, seed)
+
+    tokenizer = llm.engine.prompts.require_tokenizer("a pass key")
+    keys, writer = key_prompts(tokenizer, text, length, trials, seed), PromptWriter(tokenizer, text, seed)
     if names is None:
-        names = [x for x in (DEMO_TASKS if source == DEMO else TASKS) if writer.least_length(x) <= length]
+        defaults = _DEMO_TASKS if source == DEMO else _DEFAULT_TASKS
+        names = [name for name in defaults if writer.least_length(name) <= length]
     writer.require_room(names, length, "length")
     run = {"length": int(length), "trials": int(trials), "seed": int(seed), "haystack": digest(text)}
     journal = Journal(output, llm, {"kind": "sparsity", **run})
     del llm  # two models may not fit
-    exact = functools.cache(lambda: _measure(models.under(EXACT), keys))
+    measure_exact = functools.cache(lambda: measure_keys(models.under(EXACT), keys))
 
-    def compute(parts: list[tuple[str, str]]) -> list[Row]:
-        ((setting, task),) = parts
+    def compute(batch: list[tuple[str, str]]) -> list[Row]:
+        ((setting, task),) = batch
         if task == PASS_KEY:
-            due = exact()
-            return [
-                _key_summary(setting, due, due if setting == EXACT else _measure(models.under(setting), keys))
-            ]
+            exact = measure_exact()
+            own = exact if setting == EXACT else measure_keys(models.under(setting), keys)
+            return [summarise_keys(setting, own, exact)]
         prompts = (writer.prompt(task, int(length), trial) for trial in range(trials))
-        return [{"prompts": [scored_replies(models.under(setting), [each])[0] for each in prompts]}]
+        return [{"prompts": [scored_replies(models.under(setting), [prompt])[0] for prompt in prompts]}]
 
-    # The tasks are no setting of the folder, so that it takes further ones.
-    parts = {
-        s if task == PASS_KEY else f"{s}: {task}": (s, task) for s in settings for task in (PASS_KEY, *names)
-    }
+    parts = list(itertools.product(settings, [PASS_KEY, *names]))
     with journal:
-        results = dict(zip(parts.values(), journal.results(parts, compute, 1), strict=True))
-        journal.settings |= {"tasks": names}
-        return _finished(journal, results)
+        results = journal.results({_journal_key(*part): part for part in parts}, compute, batch_size=1)
+        journal.settings |= {"tasks": names}  # only in the summary, so that the folder takes further tasks
+        return _finished(journal, dict(zip(parts, results, strict=True)))
+
+
+def _journal_key(setting: str, task: str) -> str:
+    """The pass keys have the setting's name alone, as in folders from before there were tasks."""
+    return setting if task == PASS_KEY else f"{setting}: {task}"
 
 
 def _finished(journal: Journal, results: dict[tuple[str, str], Row]) -> Evaluation:
@@ -134,60 +127,3 @@ class _Models:
             self._loaded.clear()
             self._loaded[setting] = self._load_under(setting)
         return self._loaded[setting]
-
-
-def _prompts(llm: LLM, text: str, length: int, trials: int, seed: int) -> list[tuple[list[int], str]]:
-    tokenizer, rng, prompts = llm.engine.prompts.require_tokenizer("a pass key"), random.Random(int(seed)), []
-    hay = tokenizer.encode(text)
-    for trial in range(trials):
-        key, depth = retrieval.pass_key(rng), (trial + 0.5) / trials
-        prompts.append((needle_prompt(tokenizer, hay, key, length, depth, rng.randrange(len(hay)))[0], key))
-    return prompts
-
-
-def _measure(llm: LLM, prompts: list[tuple[list[int], str]]) -> list[tuple[Row, Selected]]:
-    """Gives each key's result and selections. The first prompt runs twice, so no compilation is timed."""
-    results = []
-    for ids, key in (prompts[0], *prompts):
-        start = time.perf_counter()
-        with llm.session().append(ids[: 1 - _COMPARED_TOKENS]) as session:
-            prefill = (len(ids) - _COMPARED_TOKENS) / (time.perf_counter() - start)
-            request = _Selections(ids, llm.model.config)
-            llm.engine.run_from(session.state.cache, request, keep=False)
-            session.append(ids[1 - _COMPARED_TOKENS :])
-            start, reply = (
-                time.perf_counter(),
-                session.generate(max_new_tokens=ANSWER_TOKENS, ignore_eos=True),
-            )
-            decode = ANSWER_TOKENS / (time.perf_counter() - start)
-        row = {"prompt_tokens": len(ids), "answer": [key], "output": reply.text}
-        figures = {"score": float(is_found(key, reply.text)), "prefill": prefill, "decode": decode}
-        results.append((row | figures, request.selected))
-    return results[1:]
-
-
-def _key_summary(setting: str, exact: list[tuple[Row, Selected]], own: list[tuple[Row, Selected]]) -> Row:
-    rows = [
-        row | {"recall": statistics.fmean(len(ids & picked[at]) / len(ids) for at, ids in due.items())}
-        for (_, due), (row, picked) in zip(exact, own, strict=True)
-    ]
-    recall, accuracy = (statistics.fmean(row[name] for row in rows) for name in ("recall", "score"))
-    speeds = {name: statistics.median(row[name] for row in rows) for name in ("prefill", "decode")}
-    return {"setting": setting, "recall": recall, "accuracy": accuracy, **speeds, "prompts": rows}
-
-
-class _Selections(TraceRequest):
-    """Records the last tokens' selections only: a whole trace of a long prompt would not fit."""
-
-    recorded, needs_logits = frozenset(["index_ids"]), False
-    first_wanted, receive = Prefill.first_wanted, Prefill.receive
-
-    def __init__(self, ids: list[int], config: ModelConfig) -> None:
-        super().__init__(Tokens([]), config)
-        self.tokens = ids
-        self.selected: Selected = {}
-
-    def record(self, point: str, values: np.ndarray, start: int) -> None:
-        for position, picks in enumerate(values, start):
-            if position >= len(self.tokens) - _COMPARED_TOKENS:
-                self.selected[point, position] = set(picks.tolist()) - {-1}

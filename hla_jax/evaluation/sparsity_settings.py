@@ -1,46 +1,62 @@
 """The engine's settings that `sparsity` compares, each with its name."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from hla_jax.engine.options import EngineConfig
 from hla_jax.errors import ConfigError, brief, require_integer
 from hla_jax.evaluation.reports.sparsity import EXACT
 
-_DEFAULT_BLOCK = 64
+_DEFAULT_BLOCK, _MOST_CHOICES = 64, 100
 
 
-def named_settings(
-    length: int, cache_dtype: str | None, *choices: Sequence[int]
-) -> Iterator[tuple[str, EngineConfig]]:
-    for values in choices:
-        if isinstance(values, str) or not hasattr(values, "__len__") or len(values) > 100:
-            raise ConfigError(f"each choice of settings must be a list of up to 100, not {brief(values)}")
-    block_tokens, top_k_blocks, block_outliers, cache_bits, cold_ranks = choices
-    for size in block_tokens:
-        require_integer("block_tokens", size, 1, 2**16)
-    for count in block_outliers:
-        require_integer("block_outliers", count, 1, 2**16)
-        if not len(top_k_blocks) or all(size % count for size in block_tokens):
-            raise ConfigError(f"block_outliers needs top_k_blocks, and block_tokens that {count} divides")
-    if cache_dtype is not None and not len(cache_bits):
-        raise ConfigError("cache_dtype has no effect without cache_bits")
-    room = length + 4 * max([_DEFAULT_BLOCK, *block_tokens])
-    exact = EngineConfig(max_sequences=1, device_tokens=room, prefix_cache=False)
-    yield EXACT, exact
-    for kind, whole in ("block-first", False), ("block attention", True):
-        for size in block_tokens:
-            for kept in top_k_blocks:
-                blocks = {"top_k_blocks": kept, "block_tokens": size, "block_attention": whole}
-                yield f"{kind}, {kept} of {size}", dataclasses.replace(exact, **blocks)  # type: ignore[arg-type]
-    for size, kept, count in itertools.product(block_tokens, top_k_blocks, block_outliers):
-        if size % count == 0:
-            options = dataclasses.replace(exact, top_k_blocks=kept, block_tokens=size, block_outliers=count)
-            yield f"block-first, {kept} of {size}, {count} outliers", options
-    for bits in cache_bits:
-        options = dataclasses.replace(exact, cache_bits=bits, cache_dtype=cache_dtype)
-        yield f"{bits}-bit cache" + f", {cache_dtype}" * bool(cache_dtype), options
-    for rank in cold_ranks:
-        tiers = {"device_tokens": length // 10, "host_tokens": room, "cold_rank": rank}
-        yield f"cold pages of rank {rank}", dataclasses.replace(exact, **tiers)  # type: ignore[arg-type]
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """The values to try for each of the engine's approximations."""
+
+    block_tokens: Sequence[int]
+    top_k_blocks: Sequence[int]
+    block_outliers: Sequence[int]
+    cache_bits: Sequence[int]
+    cold_ranks: Sequence[int]
+    cache_dtype: str | None
+
+    def __post_init__(self) -> None:
+        for name in "block_tokens", "top_k_blocks", "block_outliers", "cache_bits", "cold_ranks":
+            values = getattr(self, name)
+            if isinstance(values, str) or not hasattr(values, "__len__") or len(values) > _MOST_CHOICES:
+                raise ConfigError(f"{name} must be a list of up to {_MOST_CHOICES}, not {brief(values)}")
+        for size in self.block_tokens:
+            require_integer("block_tokens", size, 1, 2**16)
+        for count in self.block_outliers:
+            require_integer("block_outliers", count, 1, 2**16)
+            if not len(self.top_k_blocks) or all(size % count for size in self.block_tokens):
+                raise ConfigError(f"block_outliers needs top_k_blocks, and block_tokens that {count} divides")
+        if self.cache_dtype is not None and not len(self.cache_bits):
+            raise ConfigError("cache_dtype has no effect without cache_bits")
+
+    def named_settings(self, length: int) -> dict[str, EngineConfig]:
+        """Exact selection comes first. The names are the keys of saved results."""
+        room = length + 4 * max([_DEFAULT_BLOCK, *self.block_tokens])
+        exact = EngineConfig(max_sequences=1, device_tokens=room, prefix_cache=False)
+        changed = functools.partial(dataclasses.replace, exact)
+        blocks = {
+            f"{kept} of {size}": changed(top_k_blocks=kept, block_tokens=size)
+            for size, kept in itertools.product(self.block_tokens, self.top_k_blocks)
+        }
+        settings = {EXACT: exact} | {f"block-first, {name}": config for name, config in blocks.items()}
+        for name, config in blocks.items():
+            settings[f"block attention, {name}"] = dataclasses.replace(config, block_attention=True)
+        for (name, config), count in itertools.product(blocks.items(), self.block_outliers):
+            if config.block_tokens % count == 0:
+                with_outliers = dataclasses.replace(config, block_outliers=count)
+                settings[f"block-first, {name}, {count} outliers"] = with_outliers
+        for bits in self.cache_bits:
+            name = f"{bits}-bit cache, {self.cache_dtype}" if self.cache_dtype else f"{bits}-bit cache"
+            settings[name] = changed(cache_bits=bits, cache_dtype=self.cache_dtype)
+        for rank in self.cold_ranks:
+            tiered = changed(device_tokens=length // 10, host_tokens=room, cold_rank=rank)
+            settings[f"cold pages of rank {rank}"] = tiered
+        return settings

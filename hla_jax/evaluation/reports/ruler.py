@@ -12,7 +12,8 @@ from hla_jax.errors import brief
 from hla_jax.evaluation.estimates import Estimate, Scores, format_interval
 from hla_jax.evaluation.reports.report import SHOWN_CHARACTERS, Report, Row
 
-_LINES, _COLUMNS, _SHOWN_MISSES = 4, 3, 5
+_LINES, _COLUMNS, _UPRIGHT_LABELS = 4, 3, 5  # the most in a panel, in a figure, and on an axis
+_SHOWN_MISSES = 5
 _FAMILIES = "niah_single", "niah_multikey", "niah", "lookup"
 
 
@@ -22,6 +23,11 @@ def _metric(task: str | None = None, length: int | None = None) -> str:
 
 def _family(task: str) -> str:
     return next(filter(task.startswith, _FAMILIES), "")
+
+
+def _with_total(values: list[Any]) -> list[Any]:
+    """Adds None, which stands for all of them, if there are several."""
+    return [*values, None] if len(values) > 1 else values
 
 
 class RulerReport(Report):
@@ -36,7 +42,7 @@ class RulerReport(Report):
         return [name for name in self.metrics if "/" not in name]
 
     def blocks(self) -> Iterator[Block]:
-        tasks, lengths = ([*each, None] if each[1:] else each for each in self._axes())
+        tasks, lengths = _with_total(self.settings["tasks"]), _with_total(self.settings["lengths"])
         lines = [(task or "all", *(self._cell(task, length) for length in lengths)) for task in tasks]
         yield Table(("Score, % (95% interval)", *(f"{x:,}" if x else "all" for x in lengths)), lines)
         if misses := [row for row in self.rows if row["score"] < 1][:_SHOWN_MISSES]:
@@ -46,9 +52,10 @@ class RulerReport(Report):
             yield Table(names, cells, words=len(names))
 
     def figure(self) -> Any:
-        tasks = self._axes()[0]
-        # Many bands in one panel would hide each other.
-        panels = [list(own) for _, own in itertools.groupby(tasks, _family)] if tasks[_LINES:] else [tasks]
+        tasks = self.settings["tasks"]
+        panels = [tasks]
+        if len(tasks) > _LINES:  # so many bands in one panel would hide each other
+            panels = [list(own) for _, own in itertools.groupby(tasks, _family)]
         rows, columns = math.ceil(len(panels) / _COLUMNS), min(len(panels), _COLUMNS)
         figure = new_figure(3 + 3.5 * columns, 1 + 3 * rows)
         for place, own in enumerate(panels, 1):
@@ -58,19 +65,20 @@ class RulerReport(Report):
         return figure
 
     def _draw(self, axes: Any, tasks: list[str]) -> None:
-        lengths = self._axes()[1]
+        lengths = self.settings["lengths"]
         for task, marker in zip(tasks, itertools.cycle("os^x")):
             scores = [self._scores[_metric(task, length)] for length in lengths]
             lows, highs = zip(*(each.interval for each in scores), strict=True)
             (line,) = axes.plot(
                 lengths, [x.value for x in scores], marker=marker, fillstyle="none", label=task
             )
-            if lengths[1:]:
+            if len(lengths) > 1:
                 axes.fill_between(lengths, lows, highs, color=line.get_color(), alpha=0.15, linewidth=0)
             else:
                 axes.vlines(lengths, lows, highs, color=line.get_color(), alpha=0.3, linewidth=6)
         axes.set_xscale("log", base=2)
-        axes.set_xticks(lengths, [f"{length:,}" for length in lengths], rotation=45 if lengths[5:] else 0)
+        rotation = 45 if len(lengths) > _UPRIGHT_LABELS else 0
+        axes.set_xticks(lengths, [f"{length:,}" for length in lengths], rotation=rotation)
         axes.minorticks_off()
         axes.set_ylim(-0.03, 1.03)
         axes.legend()
@@ -83,9 +91,6 @@ class RulerReport(Report):
             for row in self.rows:
                 groups[_metric(**{name: row[name] for name in columns})].append(row)
         return {name: Scores(rows, [row["score"] for row in rows]) for name, rows in groups.items()}
-
-    def _axes(self) -> tuple[list[Any], list[Any]]:
-        return self.settings["tasks"], self.settings["lengths"]
 
     def _cell(self, task: str | None, length: int | None) -> str:
         scores = self._scores[_metric(task, length)]

@@ -9,9 +9,9 @@ import hla_jax
 from hla_jax import evaluation
 from hla_jax.evaluation.needles import haystack_text
 from hla_jax.evaluation.ruler import task_names
-from hla_jax.evaluation.ruler_prompts import PromptWriter
 from hla_jax.evaluation.ruler_tasks import TASKS
-from hla_jax.evaluation.ruler_words import ADJECTIVES, NOUNS
+from hla_jax.evaluation.ruler_tasks.prompts import PromptWriter
+from hla_jax.evaluation.ruler_tasks.words import ADJECTIVES, NOUNS
 from hla_jax.evaluation.scoring.matching import ruler_score
 from hla_jax.prompts.tokenizer import Tokenizer
 

@@ -9,7 +9,7 @@ import hla_jax
 from hla_jax import evaluation
 from hla_jax.evaluation.needles import haystack_text
 from hla_jax.evaluation.reports.sparsity import SparsityReport
-from hla_jax.evaluation.sparsity import _prompts
+from hla_jax.evaluation.sparsity_keys import key_prompts
 
 from support.family_cases import committed
 from support.meshes import needs_devices
@@ -32,7 +32,7 @@ def test_recall_is_that_of_whole_traces_and_a_second_run_resumes(hla, tmp_path):
         )
         for kept in (None, 2)
     )
-    prompts = [ids for ids, _ in _prompts(exact, haystack_text(None, 0), 1024, 2, 0)]
+    prompts = [ids for ids, _ in key_prompts(exact.tokenizer, haystack_text(None, 0), 1024, 2, 0)]
     due, picked = (
         np.concatenate([t.layers[2].index_ids[-32:] for t in llm.trace(prompts)]) for llm in (exact, few)
     )

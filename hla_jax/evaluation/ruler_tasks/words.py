@@ -2,6 +2,7 @@
 
 import random
 import string
+from collections.abc import Callable
 
 ADJECTIVES = """
 amber ancient angry bitter blunt bold brave breezy bright brisk broken bronze busy calm careful cheerful
@@ -46,7 +47,7 @@ def word_pair(rng: random.Random) -> str:
 
 
 def shuffled_words(rng: random.Random, least: int) -> list[str]:
-    """Returns all the words above, and invented ones of three syllables if it takes `least` in all."""
+    """Returns all the words above, with invented ones of three syllables to make up about `least`."""
     words, size = ADJECTIVES + NOUNS, len(_SYLLABLES)
     codes = rng.sample(range(size**3), max(least - len(words), 0))
     invented = ("".join(_SYLLABLES[code // size**place % size] for place in range(3)) for code in codes)
@@ -57,3 +58,11 @@ def shuffled_words(rng: random.Random, least: int) -> list[str]:
 
 def letters(rng: random.Random, count: int) -> str:
     return "".join(rng.choices(string.ascii_lowercase, k=count))
+
+
+def distinct(draw: Callable[[], str], count: int) -> list[str]:
+    """Draws until it has `count` different words, and returns them in the order of their drawing."""
+    drawn: dict[str, None] = {}
+    while len(drawn) < count:
+        drawn[draw()] = None
+    return list(drawn)
