@@ -36,8 +36,8 @@ def answers(
 ) -> Evaluation:
     """Scores a model on a file of questions and answers. Reasoning is never scored.
 
-    match: "contains", "starts", "exact", "number", "regex", "letter", "likelihood" or "ruler". The default
-        is "letter" for a row with choices, "ruler" for RULER's files, and otherwise "contains".
+    match: "contains", "starts", "exact", "number", "math", "regex", "letter", "likelihood" or "ruler". The
+        default is "contains", unless the row suits another, as a multiple choice or a worked solution does.
     chat: whether each prompt is a user's message. Otherwise it is continued.
     max_new_tokens: by default 64, or 128 for RULER's files, or 8,192 if the model reasons first.
     stop: strings that end an answer.

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from hla_jax.errors import PromptError, brief
+from hla_jax.evaluation.scoring.choices import Choices
 from hla_jax.evaluation.tables.answer_cells import Answers, read_answers, read_choices
 from hla_jax.evaluation.tables.cells import as_messages, description, literal, render_messages, text
 from hla_jax.evaluation.tables.columns import is_header, parse_columns
@@ -34,13 +35,18 @@ class Question(NamedTuple):
     messages: list[dict[str, Any]] | None = None
     answer_prefix: str = ""  # how the reply begins, as in RULER: after the prompt, or after its chat template
     needs_all: bool = False  # otherwise any one of the answers is right
-    choices: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()  # the file's own name for each choice, such as A or 1, if it has any
+    choices: Choices = Choices()
     layout: str | None = None  # "ruler" or "vlmevalkit", whose own ways of scoring are the defaults
     match: str | None = None  # the row's own, in lower case
     tolerance: str | None = None  # the row's own, such as 0.01 or 1%
     columns: Mapping[str, str] = MappingProxyType({})  # the other columns, by their names in lower case
     unit: str = "line"  # what `line` counts: line, row or item
+
+    def group(self, column: str) -> str:
+        """Returns the row's value in a column that metrics are broken down by."""
+        if column == "answer" and column not in self.columns:
+            return ", ".join(self.answers)
+        return self.columns.get(column, "")
 
 
 def read_questions(
@@ -85,8 +91,9 @@ def read_questions(
 def refuse_rows(file: object, problems: list[tuple[int, str]], unit: str = "line") -> None:
     if problems:
         lines = [f"{file}, {unit} {line}: {problem}" for line, problem in problems[:_MAX_PROBLEMS]]
-        more = [f"and {len(problems) - _MAX_PROBLEMS:,} more"] * (len(problems) > _MAX_PROBLEMS)
-        raise PromptError("\n".join(lines + more))
+        if rest := problems[_MAX_PROBLEMS:]:
+            lines.append(f"and {len(rest):,} more")
+        raise PromptError("\n".join(lines))
 
 
 def _answers(row: Row, file: Path, is_mapped: bool) -> tuple[Answers, bool]:
@@ -108,7 +115,7 @@ def _answers(row: Row, file: Path, is_mapped: bool) -> tuple[Answers, bool]:
 
 def _question(row: Row, folder: Path, answers: list[str], needs_all: bool) -> Question:
     prompt, messages = _prompt(row)
-    images, choices = _images(row, folder), read_choices(row.of("choices"))
+    images = _images(row, folder)
     if not (prompt.strip() or images):
         raise PromptError("it has no prompt")
     if hint := text(row.value("hint"), "hint").strip():
@@ -121,10 +128,9 @@ def _question(row: Row, folder: Path, answers: list[str], needs_all: bool) -> Qu
         messages=messages and with_image_paths(messages, folder),
         answer_prefix=text(row.value("answer_prefix"), "answer_prefix"),
         needs_all=needs_all,
-        choices=choices.texts,
-        labels=choices.labels,
+        choices=read_choices(row.of("choices")),
         layout=row.layout,
-        match=text(row.value("match"), "match").strip().lower() or None,
+        match=description(row.value("match")).lower() or None,
         tolerance=text(row.value("tolerance"), "tolerance").strip() or None,
         columns={name: description(value) for name, value in row.others().items()},
         unit=row.record.unit,

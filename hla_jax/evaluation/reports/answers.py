@@ -13,7 +13,7 @@ _SHOWN_MISSES, _SHOWN_GROUPS = 5, 60
 
 
 class AnswersReport(Report):
-    identity = "prompt", "answer", "choices"
+    identity = "prompt", "answer", "choices", "image_digest"
 
     def estimates(self) -> dict[str, Estimate]:
         return dict(self.scores())
@@ -40,11 +40,12 @@ class AnswersReport(Report):
             if len(groups) > _SHOWN_GROUPS:
                 yield f"{len(groups) - _SHOWN_GROUPS:,} more groups are in the metrics."
         if misses := [row for row in self.rows if not row["correct"]][:_SHOWN_MISSES]:
-            names = ["line", "prompt", "answer", "output"]
+            names = ["line", "prompt", "image", "answer", "output"]
+            if not any("image" in row for row in misses):
+                names.remove("image")
             yield "The first misses:"
-            yield Table(
-                names, [[brief(row[name], SHOWN_CHARACTERS) for name in names] for row in misses], words=4
-            )
+            cells = [[brief(row.get(name, ""), SHOWN_CHARACTERS) for name in names] for row in misses]
+            yield Table(names, cells, words=len(names))
 
     def _groups(self, column: str) -> dict[str, list[Row]]:
         groups: dict[str, list[Row]] = {}

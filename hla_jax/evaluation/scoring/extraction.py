@@ -1,42 +1,59 @@
-"""Takes the final answer out of a reply: as text, as a number, or as the letters of a multiple choice."""
+"""Takes the final answer out of a reply: as text, a number, a formula, or the letters of choices."""
 
 import re
 from collections.abc import Sequence
 from fractions import Fraction
 
+from hla_jax.evaluation.scoring.formulas import canonical, delimited_formulas, without_styles
 from hla_jax.evaluation.scoring.matching import bare, matches_text, normalised, search
-from hla_jax.evaluation.scoring.numerals import as_number, quantities
+from hla_jax.evaluation.scoring.numerals import as_number, format_value, is_expression, quantities
 
-_BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
+_BOX = re.compile(r"\\(?:boxed|fbox)(?: ?\{| (\w)\b)")  # one character needs no braces
 _TAGGED = re.compile(
     r"<answer>((?:(?!<answer>).)*?)</answer>|<\|begin_of_box\|>(.*?)<\|end_of_box\|>", re.DOTALL
 )
 _ANNOUNCEMENT = re.compile(
     r"""(?: \banswers?\*{0,2}\ (?:is|are)\b(?!\ not\b) | \banswers?\**\ ?: | 答案\ ?[是为:\uff1a]
+          | \b(?:correct|right|best)\ (?:option|choice)\ is\b(?!\ not\b)
           | ^\#+\ (?:final\ )?answer\b | \#\#\#\#(?=\ ?[-$]?[\d.,/]+\ *$|[^\n]*+\s*\Z) )
-        [\s:\uff1a*]*+ (?:(?:\$\$|\\\[)\s*+)?""",
+        (?:\ as\ follows|\ the\ following)? [\s:\uff1a*]*+ (?:(?:\$\$|\\\[)\s*+)?""",
     re.IGNORECASE | re.VERBOSE | re.MULTILINE,
 )
-_STYLED = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
-_CAPITAL = re.compile(r"(?<![A-Za-z0-9'\u2019-])(?<![A-Z]\.)[A-Z](?![A-Za-z0-9'\u2019-]|\.[A-Za-z])")
-_WORD = re.compile(r"A (?!(?:is|and|or|because|since|as)\b)[a-z]|I [a-z]")  # the article and the pronoun
+_FINAL_LINE = re.compile(r"#### *(\S+)\Z")
+_NEXT_QUESTION = re.compile(r"\n(?:Question|Q|Problem)(?: \d+)?:")
+_SENTENCE_END = re.compile(r"\. |, (?![-\d])| \(| because ")
+_CAPITAL = re.compile(r"(?<![A-Za-z0-9'\u2019\u00b0-])(?<![A-Z]\.)[A-Z](?![A-Za-z0-9'\u2019-]|\.[A-Za-z])")
+_WORD = re.compile(
+    r"A (?!(?:is|and|or|because|since|as|which)\b)[a-z]|I [a-z]"
+)  # the article and the pronoun
 _LEADING = re.compile(
     r"(?i:option |choice )?[(\[]?([A-Za-z])(?:[)\]:]|\.(?![A-Za-z])|\** *(?:\n|$)|(?=\**(?:,| [-(])))"
 )
 _ALTERNATIVE = re.compile(r"\W{0,3}(?:or|and|,) \(?[A-Z]\b(?! [a-z])")
+_LIST_OF_CHOICES = re.compile(r"\(?A[.):][^\n]+\n\s*[(*]*B[.):]")
+
+
+def solutions_answer(solution: str) -> str | None:
+    """Returns the result of a worked solution: GSM8K's number after ####, or what MATH puts in a box."""
+    if (found := _FINAL_LINE.search(solution)) and as_number(found[1]) is not None:
+        return found[1]
+    return _last_box(solution) or None
+
+
+def before_next_question(continuation: str) -> str:
+    """Leaves out the further questions that a model makes up, and answers."""
+    return _NEXT_QUESTION.split(continuation, maxsplit=1)[0]
 
 
 def marked_answer(reply: str) -> str | None:
     """Returns what the reply marks as its answer: the last box, or else the last "answer is" or the like."""
-    if boxes := list(_BOX.finditer(reply)):
-        answer = _up_to_closing_brace(reply[boxes[-1].end() :])
-        if answer is not None:
-            return _STYLED.sub(r"\1", answer).strip()
+    if (boxed := _last_box(reply)) is not None:
+        return boxed
     if tagged := _TAGGED.findall(reply):
         return "".join(tagged[-1]).strip()
     for found in reversed(list(_ANNOUNCEMENT.finditer(reply))):
         if line := reply[found.end() :].partition("\n")[0].strip():
-            return re.sub(r"^(?:\$|\\\()(.+)(?:\$|\\\))\.?$", r"\1", _STYLED.sub(r"\1", line)).strip()
+            return re.sub(r"^(?:\$+|\\\()([^$]+)(?:\$+|\\\))\.?$", r"\1", without_styles(line)).strip()
     return None
 
 
@@ -50,13 +67,22 @@ def answer_by_pattern(reply: str, pattern: str) -> str | None:
 def final_number(text: str, is_marked: bool) -> Fraction | None:
     """Returns a marked answer's first number; or a reply's first line if that is one, or its last number."""
     if is_marked:
-        sentence = re.split(r"\. |, | \(| because ", text, maxsplit=1)[0]
-        found = quantities(sentence.rpartition("=")[2]) or quantities(text)
+        result = _SENTENCE_END.split(text, maxsplit=1)[0].rpartition("=")[2]
+        found = [] if is_expression(result) else quantities(result) or quantities(text)
         return found[0].value if found else None
     if (first_line := as_number(text.strip().partition("\n")[0])) is not None:
         return first_line
     found = quantities(text)
     return found[-1].value if found else None
+
+
+def final_formula(text: str, is_marked: bool) -> str | None:
+    """Returns a marked answer's first formula, or a reply's last formula or number, spelt in one way."""
+    if formulas := delimited_formulas(text):
+        return canonical(formulas[0] if is_marked else formulas[-1].rpartition("=")[2])
+    if is_marked or "\\" in text or len(text.split()) == 1:
+        return canonical(text.strip(" *"))
+    return None if (number := final_number(text, is_marked)) is None else format_value(number)
 
 
 def opening_answer(reply: str, letters: Sequence[str]) -> str | None:
@@ -69,6 +95,8 @@ def opening_answer(reply: str, letters: Sequence[str]) -> str | None:
 
 def named_letters(text: str, letters: Sequence[str]) -> list[str]:
     """Returns the capital letters that stand alone, in the alphabet's order."""
+    if set(word := bare(text)) <= set(letters):  # as in AC
+        return sorted(set(word))
     found = {each[0] for each in _CAPITAL.finditer(text) if not _WORD.match(text, each.start())}
     return sorted(found.intersection(letters))
 
@@ -76,21 +104,42 @@ def named_letters(text: str, letters: Sequence[str]) -> list[str]:
 def final_letter(text: str, letters: Sequence[str], choices: Sequence[str]) -> str | None:
     """Returns the choice that a text begins with, or the only one that it names, by letter or in words."""
     text = text.lstrip(" \n\"'*$")
-    leading = _LEADING.match(text)
+    texts = dict(zip(letters, choices, strict=False))
+    whole = bare(normalised(text))
+    same = [letter for letter, choice in texts.items() if bare(normalised(choice)) == whole]
+    if len(same) == 1 and whole.upper() not in letters:  # "E. coli" is a choice, whatever its first letter
+        return same[0]
+    leading = None if _LIST_OF_CHOICES.match(text) else _LEADING.match(text)
     if leading and leading[1].upper() in letters and not _ALTERNATIVE.match(text, leading.end()):
         return leading[1].upper()
-    texts = dict(zip(letters, choices, strict=False))
-    same = [letter for letter, choice in texts.items() if bare(normalised(choice)) == bare(normalised(text))]
-    named = same or named_letters(re.split(r" because | since ", text, maxsplit=1)[0], letters)
-    named = named or [
-        k for k, choice in texts.items() if choice.strip() and matches_text(text, choice, "contains")
-    ]
+    claim = re.split(r" because | since ", text, maxsplit=1)[0]
+    for choice in choices:
+        if len(choice) > 1 and _CAPITAL.search(choice):  # the C of "vitamin C" is no choice's letter
+            claim = claim.replace(choice, choice.lower())
+    named = named_letters(claim, letters) or _named_in_words(text, texts)
     return named[0] if len(named) == 1 else None
 
 
-def _up_to_closing_brace(text: str) -> str | None:
-    depth = 1
-    for brace in re.finditer(r"(?<!\\)[{}]", text):
-        if not (depth := depth + (1 if brace[0] == "{" else -1)):
-            return text[: brace.start()]
+def _named_in_words(text: str, choices: dict[str, str]) -> list[str]:
+    """Returns the letters of the choices that a text quotes. "Not true" does not also name "true"."""
+    quoted = {letter: choice for letter, choice in choices.items() if matches_text(text, choice, "contains")}
+    return [
+        letter
+        for letter, choice in quoted.items()
+        if not any(
+            len(other) > len(choice) and matches_text(other, choice, "contains") for other in quoted.values()
+        )
+    ]
+
+
+def _last_box(text: str) -> str | None:
+    if not (boxes := list(_BOX.finditer(text))):
+        return None
+    if character := boxes[-1][1]:
+        return character
+    inside, depth = text[boxes[-1].end() :], 1
+    for brace in re.finditer(r"(?<!\\)[{}]", inside):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return without_styles(inside[: brace.start()]).strip()
     return None

@@ -14,7 +14,7 @@ TEXT_MATCHES = "contains", "starts", "exact"
 PATTERN_SECONDS, _MAX_REPEAT = 2, 100_000
 _SPACED = "0-9a-z\u00c0-\u052f"
 _OPENING = " \"'*"
-_VERSION = re.compile(r"\d+\.[12]0")
+_VERSION = re.compile(r"[1-9]\d?\.[12]0")  # such as Python 3.10
 # A number that is part of a word, a time, a date, a fraction or a list does not stand for its value.
 _JOINED_BEFORE, _JOINED_AFTER = re.compile(r"\d[-.,/:]$"), re.compile(rf"[{_SPACED}]|[-.,/:]\d")
 
@@ -75,18 +75,22 @@ def _repeats(pattern: str) -> int:
     """Bounds the copies that compiling makes, which no timeout covers. Only counts of groups multiply."""
     largest, nested = 1, 1
     for group, count in re.findall(r"(\))?\{(\d+)", pattern):
-        largest, nested = (
-            (largest, nested * max(int(count), 1)) if group else (max(largest, int(count)), nested)
-        )
+        if group:
+            nested *= max(int(count), 1)
+        else:
+            largest = max(largest, int(count))
     return largest * nested
 
 
 def _whole_words(answer: str) -> str:
     """Matches whole words and numbers (4 is not in 48, 4.5 or -4), except in scripts without spaces."""
-    before = rf"(?<![{_SPACED}])" * bool(re.match(f"[{_SPACED}]", answer))
-    after = rf"(?![{_SPACED}])" * bool(re.match(f"[{_SPACED}]", answer[-1]))
-    before += r"(?<!\d[.,/])(?<!(?<!\w)[-.])" * answer[0].isdigit()
-    return before + re.escape(answer) + after + r"(?![.,/]\d)" * answer[-1].isdigit()
+    before = rf"(?<![{_SPACED}])" if re.match(f"[{_SPACED}]", answer[0]) else ""
+    after = rf"(?![{_SPACED}])" if re.match(f"[{_SPACED}]", answer[-1]) else ""
+    if answer[0].isdigit():
+        before += r"(?<!\d[.,/])(?<!(?<!\w)[-.])"
+    if answer[-1].isdigit():
+        after += r"(?![.,/]\d)"
+    return before + re.escape(answer) + after
 
 
 def _has_same_number(reply: str, answer: str, match: str, versions_differ: bool) -> bool:

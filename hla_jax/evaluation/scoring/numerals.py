@@ -9,7 +9,7 @@ from hla_jax.errors import ConfigError, brief
 _MAX_CHARACTERS = 400  # a longer run of digits is compared as text
 _UNSIGNED = r"""(?P<digits>
       [1-9]\d{0,2}(?:,\d{3})++(?!\d)(?:\.\d++)?
-    | (?<!\d,)\d++,(?!(?<=[1-9],)\d{3}(?!\d))\d++(?![.,]\d)  # a decimal comma, but not a list
+    | (?<!\d,)\d++,(?!(?<=[1-9],)\d{3}(?!\d))\d++(?![.,]\d|[)\]])  # a decimal comma, but no list or pair
     | \d++(?:\.\d++)?
     | \.\d++
     )
@@ -22,8 +22,16 @@ _NUMERAL = re.compile(
 )
 _DENOMINATOR = re.compile(r"/(\d{1,30})(?![.,/]?\d)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+_MIXED_NUMBER = re.compile(r"(?<![\d.,/])(\d{1,9}) (\d{1,9})/(\d{1,9})(?![\d/])")
+# In a text whose numbers have all become 0: a function, a power, an operation, or a list of several.
+_EXPRESSION = re.compile(
+    r"""\\(?:sqrt|pi|[dt]?frac|binom|log|ln|sin|cos|tan) | [\u221a\u03c0]
+      | 0\^(?!\{?\\circ) | 0\ ?(?:[-+*\u00d7:,]|or)\ ?0""",
+    re.VERBOSE,
+)
 _LATEX = (
-    (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}|\\[dt]?frac(\d)(\d)", r"\1\3/\2\4"),
+    (r"(?<=\d)(?=\\[dt]?frac)", " "),
+    (r"\\[dt]?frac ?(?:\{(-?\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))", r"\1\2/\3\4"),
     (r"\{,\}|,\\!|(?<=\d)(?:\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
     (r"\\(?:times|cdot)", "*"),
     (r"\\([$%])", r"\1"),
@@ -44,13 +52,19 @@ class Tolerance(NamedTuple):
     is_relative: bool = False
 
     @classmethod
+    def parse(cls, text: str) -> "Tolerance | None":
+        size = as_number(text.strip().removeprefix("\N{PLUS-MINUS SIGN}"))
+        if size is None or size < 0:
+            return None
+        return cls(size / 100, is_relative=True) if "%" in text else cls(size)
+
+    @classmethod
     def read(cls, given: object) -> "Tolerance":
-        text = str(given).strip()
-        if (size := as_number(text)) is None or size < 0:
+        if (tolerance := cls.parse(str(given))) is None:
             raise ConfigError(
                 f"--tolerance (tolerance=) is absolute, as 0.01, or relative, as 1%; not {brief(given)}"
             )
-        return cls(size / 100, True) if text.endswith("%") else cls(size)
+        return tolerance
 
     def allows(self, value: Fraction, answer: Fraction) -> bool:
         return abs(value - answer) <= self.size * (abs(answer) if self.is_relative else 1)
@@ -86,6 +100,11 @@ def as_number(text: str) -> Fraction | None:
     return found[0].value if found and (found[0].start, found[0].stop) == (0, len(text)) else None
 
 
+def is_expression(text: str) -> bool:
+    """Whether a text's numbers are only parts of its value, as in 2^10, 2 + 3, or "2 or 3"."""
+    return bool(_EXPRESSION.search(_NUMERAL.sub("0", _without_latex(text))))
+
+
 def format_value(value: Fraction) -> str:
     """Spells equal numbers alike."""
     is_decimal = value.denominator > 1 and abs(value) < 1e15 and Fraction(repr(float(value))) == value
@@ -95,4 +114,9 @@ def format_value(value: Fraction) -> str:
 def _without_latex(text: str) -> str:
     for pattern, replacement in _LATEX:
         text = re.sub(pattern, replacement, text)
-    return text
+    return _MIXED_NUMBER.sub(_as_one_fraction, text)
+
+
+def _as_one_fraction(mixed: re.Match[str]) -> str:
+    whole, above, below = map(int, mixed.groups())
+    return f"{whole * below + above}/{below}" if above < below else mixed[0]

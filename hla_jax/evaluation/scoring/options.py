@@ -57,7 +57,7 @@ class AnswerOptions:
         if self.match is not None:
             self.match = one_of("match", self.match, MATCHES)
         if self.answer_as is not None:
-            self.answer_as = one_of(option("answer_as"), self.answer_as, list(READINGS))
+            self.answer_as = one_of(option("answer_as"), self.answer_as, READINGS)
         if self.tolerance is not None:
             Tolerance.read(self.tolerance)
         if self.extract is not None:
@@ -88,11 +88,9 @@ class AnswerOptions:
         """The engine's options that are not at their defaults."""
         given: dict[str, Any] = {"stop": list(SamplingParams(stop=self.stop).stop_strings)}
         if self.temperature:
-            given |= {
-                "temperature": float(self.temperature),
-                "top_p": self.top_p != 1 and float(self.top_p or 0),
-                "top_k": int(self.top_k or 0),
-            }
+            given["temperature"] = float(self.temperature)
+            given["top_p"] = None if self.top_p in (None, 1) else float(self.top_p or 0)
+            given["top_k"] = int(self.top_k or 0)
         return {name: value for name, value in given.items() if value}
 
     @property

@@ -48,10 +48,10 @@ def choice_tokens(reader: PromptReader, case: Case, options: AnswerOptions) -> t
     question = case.question
     if options.chat or question.messages:
         chat = reader.read_chat(_messages(case), None, False, question.images).tokens
-        stem, endings = continuations(question.answer_prefix, question.choices)
+        stem, endings = continuations(question.answer_prefix, question.choices.texts)
         context, *wholes = (_begun(reader, chat, stem + ending) for ending in ["", *endings])
     else:
-        stem, endings = continuations(question.prompt + question.answer_prefix, question.choices)
+        stem, endings = continuations(question.prompt + question.answer_prefix, question.choices.texts)
         pictures = reader.pictures(question.images)
         context, *wholes = (reader.read(stem + ending, pictures) for ending in ["", *endings])
     common = os.path.commonprefix([context.ids, *(whole.ids[:-1] for whole in wholes)])  # noqa: RUF071
@@ -71,8 +71,10 @@ def _begun(reader: PromptReader, chat: Tokens, text: str) -> Tokens:
 
 
 def _shown(text: str, case: Case, in_chat: bool) -> str:
-    is_lettered = case.rule.match == "letter" and case.question.choices
-    return with_lettered_choices(text, case.question, in_chat) if is_lettered else text
+    question = case.question
+    if case.rule.match == "letter" and question.choices.texts:
+        return with_lettered_choices(text, question.choices, question.needs_all, in_chat)
+    return text
 
 
 def _messages(case: Case) -> Sequence[dict[str, Any]]:

@@ -2,22 +2,29 @@
 
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
-from hla_jax.evaluation.journal import Row
+from hla_jax.evaluation.journal import Row, digest
 from hla_jax.evaluation.reasoning import split_reasoning
-from hla_jax.evaluation.scoring.cases import Case, group_of
+from hla_jax.evaluation.scoring.cases import Case
 from hla_jax.evaluation.scoring.samples import majority
+from hla_jax.evaluation.tables.images import message_images
 
 
 def question_row(case: Case, groups: Sequence[str]) -> Row:
     question = case.question
     answer = question.answers if question.answers[1:] else question.answers[0]
     row: Row = {"line": question.line, "prompt": question.prompt, "answer": answer}
-    if question.choices:
-        row["choices"] = list(question.choices)
-    return row | {f"by/{column}": group_of(question, column) for column in groups}
+    if question.choices.texts:
+        row["choices"] = list(question.choices.texts)
+    if images := message_images(question.messages or []) + question.images:
+        row["image"] = "|".join(str(each) if isinstance(each, Path) else "embedded" for each in images)
+        # The files' bytes, unlike their paths or a model's pixels, are the same wherever a run was made.
+        contents = (each.read_bytes() if isinstance(each, Path) else each for each in images)
+        row["image_digest"] = "|".join(map(digest, contents))
+    return row | {f"by/{column}": question.group(column) for column in groups}
 
 
 def sample_row(case: Case, reply: Row) -> Row:
@@ -50,7 +57,7 @@ def summed_up(samples: Sequence[Row]) -> Row:
 
 def choice_row(case: Case, log_likelihoods: Sequence[float]) -> Row:
     """Picks the likeliest choice, and the likeliest for each character, as the harness's acc_norm does."""
-    choices = case.question.choices
+    choices = case.question.choices.texts
     best = int(np.argmax(log_likelihoods))
     best_by_length = int(np.argmax(np.divide(log_likelihoods, [len(choice) for choice in choices])))
     return {

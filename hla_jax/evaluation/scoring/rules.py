@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hla_jax.evaluation.scoring import extraction
+from hla_jax.evaluation.scoring.choices import Choices
+from hla_jax.evaluation.scoring.formulas import canonical
 from hla_jax.evaluation.scoring.matching import (
     TEXT_MATCHES,
     bare,
@@ -15,7 +17,8 @@ from hla_jax.evaluation.scoring.matching import (
 )
 from hla_jax.evaluation.scoring.numerals import Tolerance, as_number, format_value, quantities
 
-MATCHES = (*TEXT_MATCHES, "number", "regex", "letter", "likelihood", "ruler")
+MATCHES = (*TEXT_MATCHES, "number", "math", "regex", "letter", "likelihood", "ruler")
+CHOICE_MATCHES = "letter", "likelihood"
 AUTOMATIC, WHOLE = "auto", "none"  # the values of `extract` that are no regular expression
 
 
@@ -33,17 +36,21 @@ class Rule:
     needs_all: bool = False
     extract: str = WHOLE
     tolerance: Tolerance = dataclasses.field(default_factory=Tolerance)
-    letters: Sequence[str] = ()
-    choices: Sequence[str] = ()
+    choices: Choices = dataclasses.field(default_factory=Choices)
     is_continuation: bool = False
 
     def judge(self, reply: str) -> Verdict:
+        if self.is_continuation and self.extract == AUTOMATIC:
+            reply = extraction.before_next_question(reply)
         marked = self._marked(reply)
         text = reply if marked is None else marked
         if not text.strip() or (marked is None and self.extract not in (AUTOMATIC, WHOLE)):
             return Verdict(0.0, None)
         if self.match == "number":
             return self._by_number(text, marked is not None)
+        if self.match == "math":
+            formula = extraction.final_formula(text, marked is not None)
+            return Verdict(float(formula in map(canonical, self.answers)), formula)
         if self.match == "letter":
             return self._by_letter(text)
         if self.match == "ruler":
@@ -66,8 +73,8 @@ class Rule:
 
     def _opening(self, reply: str) -> str | None:
         """A continuation that answers at once may go on to make up, and answer, further questions."""
-        if self.is_continuation and not self.needs_all and self.match in ("number", "letter"):
-            return extraction.opening_answer(reply, self.letters if self.match == "letter" else ())
+        if self.is_continuation and not self.needs_all and self.match in ("number", "math", "letter"):
+            return extraction.opening_answer(reply, self.choices.letters if self.match == "letter" else ())
         return None
 
     def _by_number(self, text: str, is_marked: bool) -> Verdict:
@@ -82,13 +89,13 @@ class Rule:
 
     def _by_letter(self, text: str) -> Verdict:
         if self.needs_all:
-            named = extraction.named_letters(text.strip().partition("\n\n")[0], self.letters)
+            named = extraction.named_letters(text.strip().partition("\n\n")[0], self.choices.letters)
             return Verdict(float(named == sorted(self.answers)), ", ".join(named) or None)
-        letter = extraction.final_letter(text, self.letters, self.choices)
+        letter = extraction.final_letter(text, self.choices.letters, self.choices.texts)
         return Verdict(float(letter in self.answers), letter)
 
     def _vote(self, text: str) -> str:
-        """Of the right answer it uses only whether that is a number, so a vote is blind."""
+        """Returns the reply's vote. It depends on whether the answer is a number, but not on its value."""
         if self.needs_all and self.answers[1:]:
             return bare(normalised(text))
         marked = extraction.marked_answer(text)

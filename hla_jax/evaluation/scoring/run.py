@@ -14,9 +14,11 @@ from hla_jax.evaluation.replies import generate_replies
 from hla_jax.evaluation.reports.answers import AnswersReport
 from hla_jax.evaluation.results import Evaluation, finished
 from hla_jax.evaluation.scoring.cases import Case, make_cases
+from hla_jax.evaluation.scoring.extraction import marked_answer
 from hla_jax.evaluation.scoring.options import AnswerOptions, option
 from hla_jax.evaluation.scoring.prompts import choice_tokens, prompt_key, reply_prompt
 from hla_jax.evaluation.scoring.rows import choice_row, question_row, sample_row, summed_up
+from hla_jax.evaluation.scoring.rules import AUTOMATIC, Rule
 from hla_jax.llm import LLM
 from hla_jax.prompts.inputs import PreparedPrompt, PromptReader
 
@@ -58,13 +60,15 @@ class AnswersRun:
     def run(self, llm: LLM, output: Output = None) -> Evaluation:
         (keys, limit), options = self.check(llm.engine.prompts), self._options
         settings = {"kind": "answers", **options.reply_settings, "max_new_tokens": limit}
+        questions = [question_row(case, options.groups) for case in self._cases]
         # A result depends on its prompt alone, so only the new rows of an edited file are run.
         with Journal(output, llm, settings) as journal:
-            distinct = list(zip(keys, self._cases, strict=True))
-            compared = {key: case for key, case in distinct if case.rule.match == "likelihood"}
-            asked = {key: case for key, case in distinct if key not in compared}
+            cases = dict(zip(keys, self._cases, strict=True))
+            compared = {key: case for key, case in cases.items() if case.rule.match == "likelihood"}
+            asked = {key: case for key, case in cases.items() if key not in compared}
             results = self._compare(llm, journal, compared) | self._ask(llm, journal, asked, limit)
-            rows, samples = self._judge(keys, results)
+            verdicts, samples = self._judge(keys, results)
+            rows = [question | verdict for question, verdict in zip(questions, verdicts, strict=True)]
             matches = sorted({case.rule.match for case in self._cases})
             journal.settings |= {"file": self._path, "match": ",".join(matches), **options.scoring_settings}
             scores = AnswersReport({}, rows, journal.settings, []).scores()
@@ -102,29 +106,44 @@ class AnswersRun:
         return [f"{key}/{nth}" for nth in range(self._options.n)] if self._options.temperature else [key]
 
     def _judge(self, keys: Sequence[str], results: dict[str, Row]) -> tuple[list[Row], list[Row]]:
-        """Returns a row for each question, and one for each reply."""
-        rows, samples, doubtful = [], list[Row](), []
+        """Returns a verdict for each question, and a row for each reply."""
+        verdicts, samples, versions, unfinished = [], list[Row](), [], 0
         for key, case in zip(keys, self._cases, strict=True):
-            row, line = question_row(case, self._options.groups), case.question.line
-            if case.rule.match == "likelihood":
-                rows.append(row | choice_row(case, results[key]["log_likelihoods"]))
+            rule, line = case.rule, case.question.line
+            if rule.match == "likelihood":
+                verdicts.append(choice_row(case, results[key]["log_likelihoods"]))
                 continue
             try:
                 own = [sample_row(case, results[each]) for each in self._sample_keys(key)]
             except ConfigError as error:
                 raise PromptError(f"{self._path}, {case.question.unit} {line}: {error}") from None
-            rows.append(row | summed_up(own))
+            verdicts.append(summed_up(own))
             samples += ({"line": line, "sample": nth} | each for nth, each in enumerate(own))
-            doubtful += [
-                line for x in own if not x["correct"] and case.rule.may_be_right_as_number(x["output"])
-            ]
-        if doubtful:
+            wrong = [each for each in own if not each["correct"]]
+            versions += [line for each in wrong if rule.may_be_right_as_number(each["output"])]
+            unfinished += sum(_may_have_gone_on_to_answer(each, rule) for each in wrong)
+        if versions:
             _log.warning(
                 "Replies that differ from the answer as 1.10 does from 1.1 count as wrong, since they may be "
                 "versions: %d, first on line %d. With --match number they are right.",
-                *(len(doubtful), doubtful[0]),
+                len(versions),
+                versions[0],
             )
-        return rows, samples
+        if unfinished:
+            advice = f"Raise {option('max_new_tokens')}"
+            _log.warning(
+                "Replies that were cut before their answer count as wrong: %d. %s.", unfinished, advice
+            )
+        return verdicts, samples
+
+
+def _may_have_gone_on_to_answer(sample: Row, rule: Rule) -> bool:
+    """Whether the length limit ended a reply in its reasoning, or before a final answer that was awaited."""
+    if not sample.get("cut"):
+        return False
+    is_reasoning = "reasoning" in sample and not sample["output"].strip()
+    awaits_final_answer = rule.extract == AUTOMATIC and not rule.is_continuation
+    return is_reasoning or (awaits_final_answer and marked_answer(sample["output"]) is None)
 
 
 def _counts(rows: Sequence[Row], samples: Sequence[Row]) -> dict[str, float]:
@@ -133,12 +152,4 @@ def _counts(rows: Sequence[Row], samples: Sequence[Row]) -> dict[str, float]:
         counts["cut"] = sum(each["cut"] for each in samples)
     if unanswered := sum(each["extracted"] is None for each in samples):
         counts["unanswered"] = unanswered
-    if lost := sum(
-        bool(each.get("cut")) and not each["output"].strip() for each in samples if "reasoning" in each
-    ):
-        _log.warning(
-            "Replies that were cut before their answer count as wrong: %d. Raise %s.",
-            lost,
-            option("max_new_tokens"),
-        )
     return counts

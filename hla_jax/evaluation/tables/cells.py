@@ -43,9 +43,9 @@ def description(value: Any) -> str:
     """Returns any value as text, by which rows can be grouped. Binary data has none."""
     if isinstance(value, bytes | Unreadable):
         return ""
-    if isinstance(value, list | dict):
+    if isinstance(value, list | tuple | dict):
         return json.dumps(_plain(value), ensure_ascii=False, default=description)
-    return text(value, "cell").strip()
+    return str(value) if isinstance(value, set) else text(value, "cell").strip()
 
 
 def literal(value: Any) -> Any:
@@ -78,15 +78,6 @@ def split_at_bars(cell: str) -> list[str]:
         part.strip() and all(part.count(a) == part.count(b) for a, b in ("()", "[]", "{}")) for part in parts
     )
     return parts if all(is_whole) else [cell]
-
-
-def listed(value: Any, role: str) -> list[Any]:
-    """Returns the items of a cell that is meant to hold a list."""
-    if isinstance(value := literal(value), list):
-        return value
-    if isinstance(value, str) and re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
-        raise PromptError(f"""write the {role} as a list like ["a", "b"], not {brief(value)}""")
-    return [] if is_blank(value) else split_at_bars(value) if isinstance(value, str) else [value]
 
 
 def as_messages(value: Any) -> list[dict[str, Any]] | None:

@@ -78,22 +78,23 @@ def _candidates(present: set[str], given: Roles) -> Roles:
         return next((found for group in groups if (found := tuple(x for x in group if x in free))), ())
 
     letters = tuple(itertools.takewhile(free.__contains__, string.ascii_lowercase))
+    numbered_images = itertools.takewhile(free.__contains__, map("image_{}".format, itertools.count(1)))
     roles = {
         "choices": first(["choices"], ["options"], letters if letters[1:] else ()),
-        "image": first(["image", "images", "image_path"]),
+        "image": first(["image", "images", "image_path"], list(numbered_images)),
         "match": first(["match"]),
         "tolerance": first(["tolerance"]),
     }
     if not any(given.get(role) for role in PROMPT_ROLES):
-        roles["prompt"] = first(["prompt", "question"], () if "messages" in free else ["input"])
+        roles["prompt"] = first(["prompt", "question"], ["problem"], () if "messages" in free else ["input"])
         roles["messages"] = first(["messages"])
     if not any(given.get(role) for role in ANSWER_ROLES):
-        roles["answer"] = first(["answer", "answers"], ["answerkey"], ["target"])
+        roles["answer"] = first(["answer", "answers"], ["answerkey"], ["target"], ["ideal"], ["solution"])
         roles["all_of"] = first(["all_of"], () if roles["answer"] else ["outputs"])
         roles["any_of"] = first(["any_of"])
     layout = find_layout({role: each for role, each in (roles | given).items() if each}, list(present))
-    roles["answer_prefix"] = first(["answer_prefix"] * (layout == "ruler"))
-    roles["hint"] = first(
-        ["hint"] * (layout == "vlmevalkit" and bool(given.get("choices", roles["choices"])))
-    )
+    if layout == "ruler":
+        roles["answer_prefix"] = first(["answer_prefix"])
+    if layout == "vlmevalkit" and given.get("choices", roles["choices"]):
+        roles["hint"] = first(["hint"])
     return roles | given

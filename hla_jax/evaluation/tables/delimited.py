@@ -97,11 +97,11 @@ def _leading_spaces(source: str, cells: list[str]) -> list[range]:
 
 def _indented(source: str, cells: list[str], spaces: list[range], header: list[range]) -> list[str]:
     """Gives each unquoted cell its leading spaces back, without those that only lay the file out."""
-    spaced_cells = sum(map(bool, spaces[1:]))
+    is_spaced_out = len(spaces) > 2 and all(len(own) == 1 for own in spaces[1:])  # as in "a, b, c"
     indented = []
     for column, (cell, own, headers) in enumerate(zip(cells, spaces, header, strict=False)):
         is_aligned = column > 0 and bool(headers) and own.stop == headers.stop
         is_quoted = source.startswith('"', own.stop)
-        padding = len(headers) or int(column > 0 and spaced_cells > 1)  # as in "a, b, c"
+        padding = len(headers) or int(column > 0 and is_spaced_out)
         indented.append(cell if is_aligned or is_quoted else " " * (len(own) - padding) + cell)
     return indented

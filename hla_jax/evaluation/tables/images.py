@@ -51,6 +51,13 @@ def with_image_paths(messages: list[dict[str, Any]], folder: Path) -> list[dict[
     ]
 
 
+def message_images(messages: list[dict[str, Any]]) -> list[Path | bytes]:
+    """Returns the images of messages that `with_image_paths` has read."""
+    parts = (part for each in messages if isinstance(each.get("content"), list) for part in each["content"])
+    sources = [part.get("image") for part in parts if isinstance(part, dict) and part.get("type") == "image"]
+    return cell_images(sources, Path())
+
+
 def _image(name: str, folder: Path) -> Path | bytes:
     if len(name) < _MAX_PATH and os.path.exists(folder / name):  # noqa: PTH110 (Path.exists may raise)
         return folder / name

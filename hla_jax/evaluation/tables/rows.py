@@ -1,25 +1,22 @@
 """Gives each record's cells their roles, and warns of columns that may have been meant otherwise."""
 
-import contextlib
 import difflib
 import functools
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hla_jax.errors import ConfigError, PromptError, brief
+from hla_jax.evaluation.scoring.choices import READINGS
+from hla_jax.evaluation.scoring.numerals import Tolerance
 from hla_jax.evaluation.scoring.rules import MATCHES
-from hla_jax.evaluation.tables.answer_cells import names_a_choice, read_answers, read_choices
+from hla_jax.evaluation.tables.answer_cells import read_answers, read_choices
 from hla_jax.evaluation.tables.cells import description
 from hla_jax.evaluation.tables.columns import ANSWER_ROLES, ROLES, Roles, find_layout, find_roles
 from hla_jax.evaluation.tables.records import Record, Unreadable, is_blank, plain_name
 
-_SETTINGS = {
-    "match": re.compile("|".join(MATCHES), re.IGNORECASE),
-    "tolerance": re.compile(r"[-+\u00b1]?[\d.,]+([eE][-+]?\d+)? ?%?"),
-}
+_OPTIONAL_ROLES = "choices", "match", "tolerance"  # a column may have such a name by chance
 _TEXT_NAMES = "context", "input", "instruction", "passage", "query", "system", "text"
 _IMAGE_NAMES = "image_url", "img", "photo", "picture"
 _log = logging.getLogger("hla_jax")
@@ -71,24 +68,23 @@ def assign_roles(
     present = list(dict.fromkeys(name for row in rows for name in row.cells))
     if rows and (absent := [name for names in given.values() for name in names if name not in present]):
         raise ConfigError(f"--columns names {brief(absent[0])}, but {file} has {brief(present, 300)}")
-    if unrelated := [
-        role for role in ("choices", *_SETTINGS) if role not in given and _is_unrelated(file, rows, role)
-    ]:
-        rows = [
-            row._replace(roles={k: v for k, v in row.roles.items() if k not in unrelated}) for row in rows
-        ]
+    for role in _OPTIONAL_ROLES:
+        if role not in given and _is_unrelated(file, rows, role):
+            rows = [row._replace(roles=row.roles | {role: ()}) for row in rows]
     return rows, problems
 
 
 def _is_unrelated(file: Path, rows: list[Row], role: str) -> bool:
     """Whether a column only shares its name with a role, as `match` does in a quiz about football."""
-    filled = [row for row in rows if not all(map(is_blank, row.of(role).values()))]
+    if not (filled := [row for row in rows if not all(map(is_blank, row.of(role).values()))]):
+        return False
     if role == "choices":
-        fits = 2 * sum(map(_answers_by_choice, filled)) >= len(filled)
+        fits = 2 * sum(map(_answer_names_a_choice, filled)) >= len(filled)
         reason = "most rows have no list there that holds their answer"
     else:
-        fits = not filled or any(_SETTINGS[role].fullmatch(description(row.value(role))) for row in filled)
-        reason = f"it holds values like {brief(description(filled[0].value(role)), 40)}" if filled else ""
+        values = [description(row.value(role)).lower() for row in filled]
+        fits = any(value in MATCHES if role == "match" else Tolerance.parse(value) for value in values)
+        reason = f"it holds values like {brief(values[0], 40)}"
     if not fits:
         names = "|".join(filled[0].roles[role])
         advice = f"To use it, give --columns '{role}={names}'"
@@ -96,25 +92,25 @@ def _is_unrelated(file: Path, rows: list[Row], role: str) -> bool:
     return not fits
 
 
-def _answers_by_choice(row: Row) -> bool:
-    # Columns a and b are as often the operands of a sum, whose answer may equal one of them.
-    by_letter_only = row.roles["choices"][0] == "a" and "A" not in map(str.strip, row.record.names)
-    with contextlib.suppress(ValueError):
-        if (choices := read_choices(row.of("choices"))).texts[1:] and (roles := row.answer_roles()):
-            answers = read_answers(roles[0], row.of(roles[0]), row.record.has_lists).texts
-            return any(names_a_choice(answer, choices, by_letter_only) for answer in answers)
-    return False
+def _answer_names_a_choice(row: Row) -> bool:
+    choices, roles = read_choices(row.of("choices")), row.answer_roles()
+    if len(choices.texts) < 2 or not roles:
+        return False
+    try:
+        answers = read_answers(roles[0], row.of(roles[0]), row.record.has_lists).texts
+    except PromptError:  # it is reported with its row
+        return False
+    # Columns a and b are as often the operands of a sum, whose answer may look like a text or an index.
+    readings = ["label"] if row.roles["choices"] == ("a", "b") else READINGS
+    return any(choices.places(answers, reading) for reading in readings)
 
 
 def warn_of_unused(file: Path, rows: Sequence[Row]) -> None:
     """Names the unused columns that look like a part of the question. The others are there to group by."""
-    names = {name for row in rows for name, value in row.others().items() if not is_blank(value)}
+    filled = {name for row in rows for name, value in row.others().items() if not is_blank(value)}
+    settled = {"answer", "prompt", *_OPTIONAL_ROLES}  # the user chose another column, or has had a warning
+    names = [name for name in filled - settled if not name.endswith(("_id", "_type", "_index"))]
     parts = [*_TEXT_NAMES, *_IMAGE_NAMES, *ROLES]
-    names = {
-        name
-        for name in names - {"answer", "prompt", "choices", *_SETTINGS}
-        if not name.endswith(("_id", "_type"))
-    }
     if unused := sorted(name for name in names if difflib.get_close_matches(name, parts, 1, 0.8)):
         advice = "--columns gives a column a role, as in 'prompt=context|question'"
         _log.warning("These columns of %s are not used: %s. %s.", file, brief(unused), advice)

@@ -10,6 +10,9 @@ import pytest
 import hla_jax
 from hla_jax import evaluation
 from hla_jax.evaluation import journal
+from hla_jax.evaluation.questions import read_questions
+from hla_jax.evaluation.scoring.cases import make_cases
+from hla_jax.evaluation.scoring.options import AnswerOptions
 
 from support.checkpoints import ROOT, editing_json, load_small
 from support.images import noise, saved
@@ -86,7 +89,7 @@ def test_rows_of_several_kinds_and_their_breakdown(demo, tmp_path, caplog):
         ({"answer": "3.14", "tolerance": "1%", "topic": "sums"}, "3.16"),
         ({"answer": "3.1", "topic": "sums"}, "3.10"),
         ({"answer": "gr[ae]y", "match": "regex", "topic": "words"}, "grey"),
-        ({"answer": "y", "choices": ["x", "y"], "topic": "words"}, "B"),
+        ({"answer": "b", "choices": ["x", "y"], "topic": "words"}, "B"),
         ({"answer": "z"}, ""),
     ]
     path = write_questions(tmp_path, [{"prompt": f"q{n}"} | row for n, (row, _) in enumerate(rows)])
@@ -97,6 +100,64 @@ def test_rows_of_several_kinds_and_their_breakdown(demo, tmp_path, caplog):
     assert result.metrics == {"accuracy": 4 / 6, "rows": 6, "cut": 0, "unanswered": 1, **by_topic}
     assert result.intervals["accuracy/topic=words"] == pytest.approx((0.3424, 1), abs=1e-4)  # Wilson's
     assert "1, first on line 3. With --match number" in caplog.text
+
+
+THINKING = {"chat": True, "thinking": True}
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "match", "answer"),
+    [
+        ({"answer": "36 * 2 = <<36*2=72>>72\n#### 1,072"}, {}, "number", "1,072"),
+        ({"solution": r"So $x = \boxed{\sqrt{2}}$."}, {}, "math", r"\sqrt{2}"),
+        ({"answer": "#### 72"}, {"match": "exact"}, "exact", "#### 72"),
+        ({"answer": "#### Title"}, {}, "contains", "#### Title"),
+        ({"answer": "2"}, THINKING, "number", "2"),
+        ({"answer": r"\pi"}, THINKING, "math", r"\pi"),
+        ({"answer": "Paris"}, THINKING, "contains", "Paris"),
+        ({"answer": "y", "options": "x|y"}, {"match": "letter"}, "letter", "B"),
+        ({"answer": "y", "options": "x|y"}, {"columns": "choices=options"}, "letter", "B"),
+        # Release 143ed6b ignored these columns, and scored such rows rightly.
+        ({"answer": "y", "options": "x|y"}, {}, "contains", "y"),
+        ({"answer": "2", "choices": [2, 7, 1]}, {}, "contains", "2"),
+        ({"answer": "1", "A": 1, "B": 0}, {}, "contains", "1"),
+        ({"answer": "C", "choices": [["x"], "", "y"]}, {"match": "starts"}, "starts", "C"),
+        ({"answer": "y", "tolerance": 0}, {}, "contains", "y"),
+    ],
+)
+def test_the_rule_that_suits_a_row(tmp_path, cells, options, match, answer):
+    questions = read_questions(write_questions(tmp_path, [{"prompt": "q"} | cells]))
+    (case,) = make_cases(questions, AnswerOptions(**options), "file")
+    assert (case.rule.match, case.rule.answers) == (match, [answer])
+
+
+def test_a_reply_that_is_cut_before_its_number_is_named(demo, tmp_path, caplog):
+    with replying(demo, "Answer: 3. " * 9, "First, 1 and " * 9, "3"):
+        evaluation.answers(
+            demo, write_questions(tmp_path, ROWS), chat=True, match="number", max_new_tokens=10
+        )
+    assert "cut before their answer count as wrong: 1. Raise --max-new-tokens" in caplog.text
+
+
+def test_rows_are_told_apart_by_their_images(demo, tmp_path):
+    for nth in range(3):
+        (tmp_path / f"{nth}.png").write_bytes(saved(noise(nth)))
+    shutil.copy(tmp_path / "1.png", tmp_path / "copy.png")
+
+    def run(replies, in_messages=False):
+        rows = [{"prompt": "What?", "image": f"{name}.png", "answer": "x"} for name in replies]
+        if in_messages:
+            parts = ({"type": "image", "image": row["image"]} for row in rows)
+            rows = [{"messages": [{"role": "user", "content": [part]}], "answer": "x"} for part in parts]
+        with replying(demo, *replies.values()):
+            return evaluation.answers(demo, write_questions(tmp_path, rows))
+
+    first = run({0: "x", 1: "y"})
+    assert [row["image"] for row in first.rows] == [str(tmp_path / "0.png"), str(tmp_path / "1.png")]
+    assert not evaluation.compare(first, run({"copy": "y", 0: "x"})).flipped
+    with pytest.raises(hla_jax.ConfigError, match="over different rows"):
+        evaluation.compare(first, run({0: "x", 2: "y"}))
+    assert run({0: "x"}, in_messages=True).rows[0]["image_digest"] == first.rows[0]["image_digest"]
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -156,8 +217,10 @@ def test_choices_by_likelihood_have_the_scores_of_the_model(demo, tmp_path, chat
         ({"choices": ["xx", "y"]}, {"match": "likelihood", "temperature": 1}, "does not apply"),
         ({"choices": ["xx", "y"]}, {"answer_as": "label"}, "line 1: .* names none of its choices"),
         ({"choices": ["xx", "y" * 600]}, {"match": "likelihood"}, "line 1: the prompt has 602 tokens"),
+        ({"choices": ["xx", "", "y"]}, {"match": "letter"}, "line 1: one of its choices is empty"),
+        ({"choices": "xx y"}, {"columns": "choices=choices"}, "line 1: write its choices as a list"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_what_does_not_fit_is_refused_before_the_run(demo, tmp_path, row, options, message):
     path, steps = write_questions(tmp_path, [{"prompt": "q", "answer": "xx"} | row]), demo.stats.steps

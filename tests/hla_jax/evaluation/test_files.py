@@ -78,6 +78,7 @@ def read_table(folder, rows, **options):
         ("id, prompt, answer\n1, a, 1\n2,b,1\n3,     c, 1\n", ["a", "b", "    c"]),
         ("id,prompt,answer\n1, a, 1\n2,  b,1\n", ["a", "  b"]),
         ("answer, prompt\n1,      a\n22,     b\n", ["a", "b"]),
+        ("id,prompt,answer\n1,    a,    b\n", ["    a"]),
         ("  prompt,answer\n  a,1\n", ["a"]),
     ],
 )
@@ -126,9 +127,10 @@ def test_another_encoding_is_named_by_the_user(tmp_path, encoding):
         ("answers", "417|four", ["417", "four"], "answer_text=answers"),
         ("answer", '["a", "b"]', ["a", "b"], "answer_text=answer"),
         ("answer", "[0, 1]", ["[0, 1]"], "any_of=answer"),
+        ("answer", "0|1", ["0|1"], "any_of=answer"),
         ("any_of", "[0, 1]", ["0", "1"], ""),
         ("all_of", "a|b", ["a", "b"], ""),
-        *(("answer", cell, [cell], "") for cell in ("ls | wc", "[]", "{1, 2}", "417.0")),
+        *(("answer", cell, [cell], "") for cell in ("[]", "{1, 2}", "417.0")),
         *(("answers", cell, [cell], "") for cell in ("|x|", "P(A|B)", "[a, b]", "[0, 1)", "[[1], [2]]")),
     ],
 )
@@ -167,7 +169,7 @@ def test_choices(tmp_path, cells, labels):
         read_table(tmp_path, [row, row.values()]),
         read_questions(written(tmp_path, json.dumps(row))),
     ):
-        assert (question.choices, question.labels, question.columns) == (("x", "y"), tuple(labels), {})
+        assert (*question.choices, question.columns) == (("x", "y"), tuple(labels), {})
 
 
 @pytest.mark.parametrize(
@@ -175,6 +177,7 @@ def test_choices(tmp_path, cells, labels):
     [
         {"input": "x", "outputs": "y", "target": "z", "answer_prefix": "p", "hint": "h", "messages": "3"},
         {"a": "5", "b": "0"},
+        {"A": "5", "B": "0"},
         {"A": "x", "choices": "4"},
         {"options": "fast|quiet", "match": "Leeds v York", "tolerance": "low"},
     ],
@@ -188,7 +191,7 @@ def test_columns_are_mapped_by_name(tmp_path, caplog):
     rows = [["Context", "Text", "label", "answer", "one", "two", "Match", "tolerance", "topic"]]
     rows.append(["c", "t", "1", "unused", "x", "y", "Exact", "1%", "maths"])
     (question,) = read_table(tmp_path, rows, columns=" prompt = context|text, answer=LABEL,choices=one|two")
-    assert (question.prompt, question.answers, question.choices) == ("c\n\nt", ["1"], ("x", "y"))
+    assert (question.prompt, question.answers, question.choices.texts) == ("c\n\nt", ["1"], ("x", "y"))
     assert (question.match, question.tolerance) == ("exact", "1%")
     assert question.columns == {"answer": "unused", "topic": "maths"} and not caplog.text
     (question,) = read_table(tmp_path, rows, columns={"prompt": "text", "match": None})

@@ -167,7 +167,7 @@ def test_what_pandas_and_datasets_write(tmp_path):
         assert [each.messages for each in questions] == table["messages"]
         assert [each.answers for each in questions] == table["answers"]
         assert [each.images for each in questions] == [[RED], []]
-        assert {(each.choices, each.labels) for each in questions} == {(("it's", "a b" * 40), ("A", "B"))}
+        assert {each.choices for each in questions} == {(("it's", "a b" * 40), ("A", "B"))}
         assert [float(each.columns["level"]) for each in questions] == table["level"]
     for orient in ("records", "columns", "index", "split", "table"):
         pd.DataFrame(ROWS).to_json(tmp_path / "q.json", orient=orient)
@@ -210,10 +210,32 @@ def test_vlmevalkits_layout(tmp_path, caplog):
         csv.writer(file, delimiter="\t", quoting=csv.QUOTE_ALL).writerows(rows)
     first, second, third, _ = questions = read_questions(path)
     assert [each.images for each in questions] == [[RED], [RED], [RED, BLUE], [tmp_path / "saved.png"]]
-    assert (first.prompt, first.choices) == ("Hint: Look.\nQuestion: Colour?", ("red", "None"))
-    assert (second.prompt, second.labels, second.layout) == ("Colour?", ("A", "B", "C"), "vlmevalkit")
-    assert (third.choices, third.answers, third.columns["category"]) == ((), ["both", "two"], "pair")
+    assert (first.prompt, first.choices.texts) == ("Hint: Look.\nQuestion: Colour?", ("red", "None"))
+    assert (second.prompt, second.choices.labels, second.layout) == ("Colour?", ("A", "B", "C"), "vlmevalkit")
+    assert (third.choices.texts, third.answers, third.columns["category"]) == ((), ["both", "two"], "pair")
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"Problem": "q", "Solution": "long", "Answer": ["a", "b"]},
+        {"input": "q", "ideal": ["a", "b"]},
+        {"question": "q", "answer": {"aliases": ["b", "a"], "normalized_value": "x", "value": "a"}},
+        {"question": "q", "answers": {"text": ["a", "b"], "answer_start": [1, 2]}},
+        {"question": "q", "answers": [{"text": "a", "answer_start": 1}, {"text": "b", "answer_start": 2}]},
+    ],
+    ids=["aime", "openai-evals", "trivia-qa", "squad", "squad-original"],
+)
+def test_the_columns_of_common_benchmarks(tmp_path, row):
+    assert pairs(saved_json(tmp_path, [row])) == [("q", ["a", "b"])]
+
+
+def test_mmmus_layout(tmp_path):
+    row = {"question": "q", "options": "['x', 'y']", "answer": "B"}
+    images = {"image_1": "a.png", "image_2": "b.png", "image_3": None}
+    (question,) = read_questions(saved_json(tmp_path, [row | images]))
+    assert (question.choices.texts, question.images) == (("x", "y"), [tmp_path / "a.png", tmp_path / "b.png"])
 
 
 def test_an_image_needs_no_prompt(tmp_path):

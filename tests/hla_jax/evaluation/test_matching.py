@@ -8,9 +8,8 @@ from fractions import Fraction
 import pytest
 
 import hla_jax
-from hla_jax.evaluation.questions import Question
 from hla_jax.evaluation.scoring import matching
-from hla_jax.evaluation.scoring.choices import continuations, right_choices, with_lettered_choices
+from hla_jax.evaluation.scoring.choices import Choices, continuations, right_choices, with_lettered_choices
 from hla_jax.evaluation.scoring.extraction import final_letter, marked_answer
 from hla_jax.evaluation.scoring.matching import TEXT_MATCHES, matches_text, ruler_score
 from hla_jax.evaluation.scoring.numerals import Tolerance, as_number
@@ -60,6 +59,8 @@ NOT_FOUR = (
         ("Python 3.10", "3.1", ""),
         ("Python 3.10", "3.10", "contains"),
         ("$1.10", "1.1", ALL),
+        ("0.2", "0.20", ALL),
+        ("(3,0)", "3", ""),
         ("52", "052", ""),
         ("at 10:05 on 2024-05-01", "5", ""),
         ("9007199254740992", "9007199254740993.0", ""),
@@ -92,7 +93,10 @@ def test_a_number_is_read_however_python_writes_it():
         ("<answer>\n7\n</answer>", "7"),
         ("<|begin_of_box|>B<|end_of_box|>", "B"),
         ("答案是 42", "42"),
+        (r"So $\boxed 2$.", "2"),
         ("The answer is not known", None),
+        ("The answer is as follows:\n\nParis", "Paris"),
+        ("A is wrong. The correct option is B", "B"),
     ],
 )
 def test_the_marked_answer(reply, answer):
@@ -119,10 +123,52 @@ def test_the_marked_answer(reply, answer):
         ("99", "98.01", "1%", 0),
         ("1/0", "0.5", 0, 0),
         ("no idea", "0", 1, 0),
+        *((rf"\boxed{{{text}}}", "2", 0, 0) for text in (r"2\sqrt{3}", r"\frac{\pi}{2}", "2^{10}", "2, 3")),
+        *((f"The answer is {text}", "2", 0, 0) for text in ("2 or 3", "2 + 3", "2 1/2")),
+        *((rf"\boxed{{{text}}}", "2", 0, 1) for text in (r"2^\circ", r"2\text{ m}^2", "x = 2")),
+        (r"\boxed{2\frac{1}{2}}", "2.5", 0, 1),
     ],
 )
 def test_numbers(reply, answer, tolerance, score):
     assert Rule("number", [answer], False, "auto", Tolerance.read(tolerance)).judge(reply).score == score
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "score"),
+    [
+        (r"\boxed{(3,\dfrac\pi{2})}", r"\left( 3, \frac\pi2 \right)", 1),
+        (r"The answer is $2\sqrt3$, as $x^2 = 12$.", r"2\sqrt{3}", 1),
+        (r"From $x^2 = 12$ we get \(x = 2 \sqrt{3}\).", r"2\sqrt{3}", 1),
+        (r"\boxed{0.5}", r"\frac{1}{2}", 1),
+        (r"\boxed{90}", r"90^\circ", 1),
+        (r"\boxed{15}", r"15\mbox{ cm}^2", 1),
+        (r"\boxed{5}", "x=5", 1),
+        (r"\boxed{\text{east}}", r"\text{East}", 1),
+        ("So she has 1,250 left.", r"\$1,\!250", 1),
+        *(
+            (rf"\boxed{{{text}}}", "2", 0)
+            for text in (r"2\sqrt{3}", r"\frac{2}{3}", "2x", "2 + i", "(2,0)", "")
+        ),
+        (r"\boxed{\frac{1}{23}}", r"\frac{12}{3}", 0),
+        (r"\boxed{[0, 1)}", "[0,1]", 0),
+    ],
+)
+def test_formulas(reply, answer, score):
+    assert Rule("math", [answer], extract="auto").judge(reply).score == score
+
+
+@pytest.mark.parametrize(
+    ("text", "letter"),
+    [
+        ("It is Vitamin C.", "A"),
+        ("E. coli", "B"),
+        ("That is not true", "D"),
+        ("It is true at 5 \N{DEGREE SIGN}E", "C"),
+        ("A. Vitamin C\nB. E. coli\nC. True", None),
+    ],
+)
+def test_a_choices_own_words_are_no_letter(text, letter):
+    assert final_letter(text, "ABCDE", ["Vitamin C", "E. coli", "True", "Not true", "Other"]) == letter
 
 
 @pytest.mark.parametrize(
@@ -155,18 +201,22 @@ def test_the_letter_of_a_reply(text, letter):
         ("regex", ["colou?r", "Red"], "color red", 1, 0),
         ("letter", ["A", "C"], "A and C", 0, 1),
         ("letter", ["A", "C"], "A, B, C", 0, 0),
+        ("letter", ["A", "C"], "CA", 0, 1),
         ("ruler", ["12", "AB", "x"], "123 ab", 1, 2 / 3),
     ],
 )
 def test_any_and_all_of_the_answers(match, answers, reply, any_of, all_of):
-    rules = (Rule(match, answers, needs_all, letters="ABC") for needs_all in (False, True))
+    rules = (Rule(match, answers, needs_all) for needs_all in (False, True))
     assert [rule.judge(reply).score for rule in rules] == [any_of, all_of]
 
 
 @pytest.mark.parametrize(("match", "first", "last"), [("letter", "B", "C"), ("number", "2", "3")])
-def test_a_continuation_that_answers_at_once_is_not_read_further(match, first, last):
-    reply = f" {first}.\n\nQuestion: And now?\nAnswer: {last}"
-    rules = (Rule(match, [first], extract="auto", letters="ABC", is_continuation=x) for x in (True, False))
+@pytest.mark.parametrize(
+    "form", [" {}.\nAnd now?\nAnswer: {}", " So it is {}.\n\nQuestion: And now?\nAnswer: {}"]
+)
+def test_a_continuations_further_questions_are_not_read(match, first, last, form):
+    reply = form.format(first, last)
+    rules = (Rule(match, [first], extract="auto", is_continuation=x) for x in (True, False))
     assert [rule.judge(reply).answer for rule in rules] == [first, last]
 
 
@@ -186,13 +236,14 @@ def test_a_users_pattern_takes_its_last_match_and_cannot_hang(monkeypatch):
 
 
 def multiple_choice(choices, answers, labels=()):
-    return [Question(1, "?", [answer], [], choices=tuple(choices), labels=labels) for answer in answers]
+    return [(Choices(tuple(choices), labels), [answer]) for answer in answers]
 
 
 @pytest.mark.parametrize(
     ("choices", "answers", "answer_as", "places"),
     [
         ("xyz", ["b", "(C)"], None, [1, 2]),
+        ("xyz", ["B. y", "(c) Z"], None, [1, 2]),
         ("xyz", ["Y", "z"], None, [1, 2]),
         ("xyz", ["0", "2.0"], None, [0, 2]),
         ("xyz", ["1", "3"], None, [0, 2]),
@@ -215,11 +266,21 @@ def test_answers_that_may_be_texts_or_indexes_are_refused(caplog):
 
 
 def test_choices_are_listed_once_and_joined_as_text_goes_on():
-    (question,) = multiple_choice("xy", ["A"])
-    listed = with_lettered_choices("Which?\nAnswer:", question, in_chat=False)
-    assert listed == "Which?\nA. x\nB. y\nAnswer:" == with_lettered_choices(listed, question, in_chat=False)
-    joined = [continuations(context, ["x"]) for context in ("It is", "It is ", "Q:\n", "cat=", "是")]
-    assert [f"{a}|{b}" for a, (b,) in joined] == ["It is| x", "It is| x", "Q:|\nx", "cat=|x", "是|x"]
+    def listed(text):
+        return with_lettered_choices(text, Choices(("x", "y")), needs_all=False, in_chat=False)
+
+    assert listed("Which?\nAnswer:") == "Which?\nA. x\nB. y\nAnswer:"
+    for text in ("Which?\nA. x\nB. y\nAnswer:", "(a) x or (b) y?", "A - x, B - y", "**A:**\nx\n**B:**\ny"):
+        assert listed(text) == text
+    joined = [continuations(context, ["x"]) for context in ("It is", "It is ", "Q:\n", "cat=", "是", "답은")]
+    assert [f"{a}|{b}" for a, (b,) in joined] == [
+        "It is| x",
+        "It is| x",
+        "Q:|\nx",
+        "cat=|x",
+        "是|x",
+        "답은| x",
+    ]
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_right_sample():
