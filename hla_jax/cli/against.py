@@ -20,9 +20,8 @@ def changed_options(
 ) -> dict[str, Any]:
     """Returns the first side's options with the settings of `against`, which may name those in `allowed`."""
     options, types = dict(first), typing.get_type_hints(command)
-    for name, value in (
-        setting for text in against for setting in _settings(text, {*first, *ENGINE_SETTINGS})
-    ):
+    settings = [each for text in against for each in _settings(text, {*first, *ENGINE_SETTINGS})]
+    for name, value in settings:
         if name in ENGINE_SETTINGS:
             name, value = "engine", f"{name}={value}"
         if name not in allowed:
@@ -35,7 +34,8 @@ def changed_options(
         elif types[name] == list[str] | None:
             options[name] = [*(options[name] or ()), value]
         else:
-            options[name] = _converted(name, value, (typing.get_args(types[name]) or [types[name]])[0])
+            kind, *_ = typing.get_args(types[name]) or [types[name]]  # int, for `int | None`
+            options[name] = _converted(name, value, kind)
     if options == first:
         raise ConfigError(f"--against {brief(' '.join(against))} changes nothing")
     return options

@@ -17,7 +17,7 @@ Against = Annotated[
     ),
 ]
 Metric = Annotated[
-    str | None, _comparison("The metric whose flipped rows are listed. By default the main one.")
+    str | None, _comparison("The metric to judge, and to list flipped rows for. By default the main one.")
 ]
 Detect = Annotated[float | None, _comparison("Say how many rows would show this difference, such as 0.01.")]
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from hla_jax import evaluation
+from hla_jax.checkpoint.source import open_source
 from hla_jax.cli import options
 from hla_jax.cli.against import changed_options
 from hla_jax.cli.compare import Against, Detect, Metric, show_comparison
@@ -113,8 +114,12 @@ def evaluate(
     if detect is not None:
         require_detectable(detect, 0.8, is_share=False)
     second = changed_options(evaluate, first, against, _MODEL_OPTIONS + kind.run_options)
-    second_job = kind.job(second[flag], second) if any(first[x] != second[x] for x in kind.options) else job
-    # B goes first, so that a mistake in its settings shows at once.
+    is_same_job = all(first[name] == second[name] for name in kind.options)
+    second_job = job if is_same_job else kind.job(second[flag], second)
+    # B goes first, so that a mistake in its settings shows at once. One in A's source must not wait either.
+    if second["source"] != source:
+        with open_source(source) as opened:
+            opened.config_path()
     b = _run_side(f"B: {' '.join(against)}", second_job, second, output and output / "b")
     a = _run_side("A", job, first, output and output / "a")
     try:
@@ -167,10 +172,10 @@ def _save_plot(result: evaluation.Evaluation, output: Path | None) -> None:
 
 def _chosen_kind(context: typer.Context) -> str:
     """Returns the flag of the one kind that was chosen, and refuses the options of the others."""
-    given = {
-        name for name in context.params if (x := context.get_parameter_source(name)) and x.name != "DEFAULT"
-    }
+    origins = {name: context.get_parameter_source(name) for name in context.params}
+    given = {name for name, origin in origins.items() if origin and origin.name != "DEFAULT"}
     flags = [flag for flag in KINDS if context.params[flag]]
+    # A kind's flag may be another's option, as --tasks is that of --ruler.
     flags = [flag for flag in flags if not any(flag in KINDS[other].options for other in flags)]
     if len(flags) != 1:
         raise ConfigError("choose one of --file, --perplexity, --needle, --ruler and --tasks")

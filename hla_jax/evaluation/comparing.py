@@ -50,8 +50,11 @@ def _require_same_rows(a: Report, b: Report) -> None:
         )
         raise ConfigError(f"the runs are over different rows, so they cannot be paired: {'; '.join(changes)}")
     # The questions are in `details` if `rows` only sum them up, and so have fewer of their columns.
-    tables = (a.rows, b.rows), (a.details, b.details)
-    partners(*max(tables, key=lambda pair: len(shared_columns(*pair, a.identity))), a.identity)
+    in_rows = shared_columns(a.rows, b.rows, a.identity)
+    if len(shared_columns(a.details, b.details, a.identity)) > len(in_rows):
+        partners(a.details, b.details, a.identity)
+    else:
+        partners(a.rows, b.rows, a.identity)
 
 
 def _compared(metric: str, a: Estimate, b: Estimate, identity: tuple[str, ...]) -> Comparison:

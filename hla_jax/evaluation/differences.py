@@ -104,7 +104,8 @@ def _have_one_size(changes: Rows) -> bool:
 
 def _hide_their_spread(changes: Rows) -> bool:
     """Whether only a few of the rows changed, or all that did changed by as much."""
-    return np.count_nonzero(changes) < min(_FEW_CHANGED_ROWS, len(changes)) or _have_one_size(changes)
+    changed = int(np.count_nonzero(changes))
+    return changed < min(_FEW_CHANGED_ROWS, len(changes)) or _have_one_size(changes)
 
 
 def _sign_flip_test(changes: Rows) -> float:

@@ -26,7 +26,7 @@ class PerplexityReport(Report):
     def estimates(self) -> dict[str, Estimate]:
         tokens = [row["tokens"] for row in self.rows]
         # Older folders have no bytes, which are then taken to be spread as the tokens are.
-        sizes = [max(row.get("bytes", row["tokens"]), 1) for row in self.rows]
+        sizes = [max(row["bytes" if "bytes" in row else "tokens"], 1) for row in self.rows]
         loss = -math.fsum(row["log_likelihood"] for row in self.rows)
         to_bits = self.metrics["bits_per_byte"] * sum(sizes) / loss if loss else 1.0
         bits = [to_bits * loss for loss in self._losses(sizes)]

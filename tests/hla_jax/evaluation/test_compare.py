@@ -225,6 +225,11 @@ def test_bad_settings_are_refused_before_either_side_runs(hla, tmp_path, argumen
     assert not (tmp_path / "out").exists()
 
 
+def test_a_mistyped_source_of_a_is_refused_before_b_runs(hla):
+    shown = hla("eval", "nowhere", "--needle", "--against", "source=demo", status=2).err
+    assert "no folder nowhere" in shown and "Running" not in shown
+
+
 def test_a_log_gets_progress_at_growing_gaps(capsys, monkeypatch):
     seconds = iter(range(1000))
     monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": seconds.__next__}))
