@@ -22,6 +22,7 @@ _ANNOUNCEMENT = re.compile(
 _FINAL_LINE = re.compile(r"#### *(\S+)\Z")
 _NEXT_QUESTION = re.compile(r"\n(?:Question|Q|Problem)(?: \d+)?:")
 _SENTENCE_END = re.compile(r"\. |, (?![-\d])| \(| because ")
+_EXPLANATION = re.compile(r"\. |,? \(?(?:because|since|as|which)\b")  # a comma alone may be in a formula
 _CAPITAL = re.compile(r"(?<![A-Za-z0-9'\u2019\u00b0-])(?<![A-Z]\.)[A-Z](?![A-Za-z0-9'\u2019-]|\.[A-Za-z])")
 _WORD = re.compile(
     r"A (?!(?:is|and|or|because|since|as|which)\b)[a-z]|I [a-z]"
@@ -78,6 +79,8 @@ def final_number(text: str, is_marked: bool) -> Fraction | None:
 
 def final_formula(text: str, is_marked: bool) -> str | None:
     """Returns a marked answer's first formula, or a reply's last formula or number, spelt in one way."""
+    if is_marked:
+        text = _EXPLANATION.split(text, maxsplit=1)[0]
     if formulas := delimited_formulas(text):
         return canonical(formulas[0] if is_marked else formulas[-1].rpartition("=")[2])
     if is_marked or "\\" in text or len(text.split()) == 1:

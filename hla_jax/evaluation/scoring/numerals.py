@@ -95,6 +95,8 @@ def quantities(text: str) -> list[Numeral]:
 
 def as_number(text: str) -> Fraction | None:
     """Returns the value of a text that is one number, perhaps with a currency or a percent sign."""
+    if not re.search(r"\d", text):  # most choices, which are tried for every row
+        return None
     text = _without_latex(text).strip(f" \n*{_CURRENCIES}").removesuffix(".").rstrip(" %")
     found = quantities(text)
     return found[0].value if found and (found[0].start, found[0].stop) == (0, len(text)) else None

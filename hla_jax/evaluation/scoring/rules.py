@@ -50,7 +50,7 @@ class Rule:
             return self._by_number(text, marked is not None)
         if self.match == "math":
             formula = extraction.final_formula(text, marked is not None)
-            return Verdict(float(formula in map(canonical, self.answers)), formula)
+            return Verdict(float(any(formula == canonical(answer) for answer in self.answers)), formula)
         if self.match == "letter":
             return self._by_letter(text)
         if self.match == "ruler":

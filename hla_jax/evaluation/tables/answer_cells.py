@@ -80,15 +80,16 @@ def read_choices(cells: Mapping[str, Any]) -> Choices:
         labels = [name.upper() for name in cells] if has_letters else string.ascii_uppercase
         return _labelled(labels, list(cells.values()))
     value = literal(next(iter(cells.values()), None))
-    match value:
-        case {"label": list(own_labels), "text": list(texts)} if len(own_labels) == len(texts):
-            return _labelled(own_labels, texts)
-        case {"text": list(items)} | list(items):
-            items = list(items)
-        case dict():
+    if isinstance(value, dict):
+        texts, own_labels = value.get("text"), value.get("label")
+        if not isinstance(texts, list):
             return _labelled(list(value), list(value.values()))
-        case _:
-            items = split_at_bars(value) if isinstance(value, str) else [value]
+        if isinstance(own_labels, list) and len(own_labels) == len(texts):
+            return _labelled(own_labels, texts)
+        value = texts
+    items: list[Any] = split_at_bars(value) if isinstance(value, str) else [value]
+    if isinstance(value, list):
+        items = list(value)
     if items and all(isinstance(item, dict) and {"label", "text"} <= item.keys() for item in items):
         return _labelled([item["label"] for item in items], [item["text"] for item in items])
     while items and is_blank(items[-1]):  # an earlier gap stays, or the letters would shift

@@ -144,6 +144,7 @@ def test_numbers(reply, answer, tolerance, score):
         (r"\boxed{15}", r"15\mbox{ cm}^2", 1),
         (r"\boxed{5}", "x=5", 1),
         (r"\boxed{\text{east}}", r"\text{East}", 1),
+        ("The answer is 72 dollars (since $x = 36$).", "72", 1),
         ("So she has 1,250 left.", r"\$1,\!250", 1),
         *(
             (rf"\boxed{{{text}}}", "2", 0)
