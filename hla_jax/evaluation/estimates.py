@@ -81,8 +81,10 @@ class Scores:
         rows = float(len(self.values) / np.mean(self.relative_weights**2))
         if self.is_binary or np.ptp(np.asarray(self.values, float)) < 1e-12:
             return rows
+        # A small run may have missed a rare large loss, so the spread allows for one row at the far end.
+        variance = (t_margin(self.deviations) / Z) ** 2 + (max(self.mean, 1 - self.mean) / rows) ** 2
         # No shares vary more than right-or-wrong ones do, so they never count as fewer rows.
-        return max(rows, self.mean * (1 - self.mean) * (Z / t_margin(self.deviations)) ** 2)
+        return max(rows, self.mean * (1 - self.mean) / variance)
 
     @property
     def relative_weights(self) -> Float[np.ndarray, " rows"]:

@@ -104,6 +104,15 @@ def test_the_same_totals_under_other_weights_do_not_differ():
     assert paired_difference(a, b).interval == pytest.approx((0, 0), abs=1e-12)
 
 
+@pytest.mark.parametrize("rows", [10, 30])
+def test_a_small_run_allows_for_a_large_loss_that_it_did_not_meet(rows):
+    rng = np.random.default_rng(0)
+    runs = rng.uniform(0.9, 1, (200, rows)) * (rng.random((200, rows)) < 0.95)
+    assert (
+        np.mean([low <= 0.95 * 0.95 <= high for low, high in (scores(run).interval for run in runs)]) > 0.95
+    )
+
+
 def test_equal_runs_do_not_claim_certainty():
     found = paired_difference(*outcomes(7, 0, 0, 3))
     assert (found.difference, found.p_value) == (0, 1) and found.interval[0] < -0.2 < 0.2 < found.interval[1]
