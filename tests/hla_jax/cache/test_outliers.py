@@ -13,6 +13,7 @@ from hla_jax.layers.batch import ForwardBatch
 
 from support.caching import REPLY, TIERS, assert_as_cold
 from support.checkpoints import golden, load_small, random_ids, within
+from support.family_cases import committed
 from support.operators import best_positions, edges, every_backend, normal, paged, small_integers
 
 FEW = {"top_k_blocks": 2, "block_tokens": 8, "block_outliers": 2}
@@ -99,6 +100,25 @@ def test_few_blocks_change_the_result_but_chunks_tiers_and_sessions_do_not(demo_
     assert_as_cold(replies, prompts, plain)
     with pytest.raises(hla_jax.CheckpointError, match="block_outliers"):
         load_small(demo_folder, **FEW | {"block_outliers": None}).resume(tmp_path)
+
+
+@pytest.mark.slow
+def test_pooled_keys_in_8_bits_are_the_same_in_chunks_mixed_batches_and_forks():
+    folder, ids = committed("glm")[0], random_ids(0, 110, 90)
+    few = {"top_k_blocks": 1, "block_tokens": 16, "block_outliers": 2, "cache_bits": 8}
+    llm = load_small(folder, prefix_cache=False, **few)
+    whole, picks = llm.logits(ids), next(iter(llm.capture(ids, "layers.*.index_ids").values()))[-1]
+    assert len({position // 16 for position in picks if 0 <= position < 96}) == 1, (
+        "one finished block is kept"
+    )
+    for logits in llm.logits([ids[:37], ids, ids[:5], ids[:71]]):
+        within(logits, whole[: len(logits)])
+    with llm.session().append(ids[:38]) as session, session.fork() as fork:
+        replies = [fork.generate(ids[:21], **REPLY), session.generate(ids[38:], **REPLY)]
+    assert [reply.cached_tokens for reply in replies] == [37, 37]
+    assert_as_cold(replies, [ids[:38] + ids[:21], ids], llm)
+    with pytest.raises(hla_jax.ConfigError, match="block_outliers must be at most 4"):
+        load_small(folder, **few | {"block_outliers": 8})
 
 
 @pytest.mark.parametrize(
