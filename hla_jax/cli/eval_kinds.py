@@ -8,7 +8,7 @@ from hla_jax import evaluation
 from hla_jax.cli.options import parse_numbers, parse_thinking
 from hla_jax.evaluation.ruler import require_ruler_options
 from hla_jax.evaluation.scoring.run import AnswersRun
-from hla_jax.evaluation.tasks import resolve_tasks
+from hla_jax.evaluation.tasks import require_harness_options, resolve_tasks
 from hla_jax.evaluation.texts import read_prose
 from hla_jax.prompts.inputs import PromptReader
 
@@ -70,6 +70,7 @@ def _ruler(_: bool, options: Options) -> Job:
 
 
 def _harness(tasks: str, options: Options) -> Job:
+    require_harness_options(**{name: value for name, value in options.items() if name != "include_path"})
     resolve_tasks(tasks, options.get("include_path"))
     return Job(functools.partial(evaluation.harness, tasks=tasks, **options))
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hla_jax.evaluation.tasks import MODEL_NAME, register_harness_model
+from hla_jax.evaluation.tasks import MODEL_NAME, harness_errors, register_harness_model
 
 
 def lm_eval(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
@@ -22,7 +22,8 @@ def lm_eval(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> 
         parsed = command.parse_args()
     finally:
         sys.argv = own_arguments
-    if parsed.command == "run" and not parsed.model:
-        config = EvaluatorConfig.load_yaml_config(parsed.config) if parsed.config else {}
-        parsed.model = config.get("model", MODEL_NAME)
-    command.execute(parsed)
+    with harness_errors():
+        if parsed.command == "run" and not parsed.model:
+            config = EvaluatorConfig.load_yaml_config(parsed.config) if parsed.config else {}
+            parsed.model = config.get("model", MODEL_NAME)
+        command.execute(parsed)

@@ -2,9 +2,10 @@
 
 import contextlib
 import importlib.util
+import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,33 +88,54 @@ def harness(
     seed: for tasks that sample. The few-shot examples stay the same.
     include_path: a folder with your own tasks' YAML files.
     """
-    for name, value, least in ("shots", shots, 0), ("limit", limit, 1), ("seed", seed, 0):
-        require_integer(name, least if value is None else value, least)
-    if (thinking := read_thinking(thinking, {})[0] or False) and not chat:
-        raise ConfigError("--thinking needs --chat (chat=True)")
+    require_harness_options(shots, limit, chat, thinking, seed)
+    thinking = read_thinking(thinking, {})[0] or False
     manager, names = resolve_tasks(tasks, include_path)
+    from lm_eval import simple_evaluate
+
     from hla_jax.evaluation.lm_harness.details import tabulate
     from hla_jax.evaluation.lm_harness.model import HarnessModel
 
     settings = {"kind": "harness", "tasks": names, "shots": shots, "limit": limit, "chat": bool(chat)}
+    # The defaults are left out, so that folders from before these options go on.
     settings |= {name: value for name, value in (("thinking", thinking), ("seed", seed)) if value}
     with Journal(output, llm, settings | {"context_limit": llm.context_limit}, "lm-eval") as journal:
         model = HarnessModel(llm, journal, thinking=thinking, question_of=manager.question_of)
-        options = {"num_fewshot": shots, "limit": limit, "apply_chat_template": bool(chat)}
-        results = _evaluate(model, tasks=names, task_manager=manager, random_seed=int(seed or 0), **options)
+        with harness_errors(), contextlib.redirect_stdout(sys.stderr):  # it prints while it bootstraps
+            results = simple_evaluate(
+                model,
+                tasks=names,
+                task_manager=manager,
+                num_fewshot=shots,
+                limit=limit,
+                apply_chat_template=bool(chat),
+                random_seed=int(seed or 0),
+                log_samples=True,
+            )
         rows, details = tabulate(results, manager, model.run.counts)
         metrics = {f"{row['task']}/{row['metric']}": row["value"] for row in rows}
         return finished(journal, metrics, rows, details)
 
 
-def _evaluate(model: Any, **options: Any) -> dict[str, Any]:
-    import lm_eval
+def require_harness_options(
+    shots: Any = None, limit: Any = None, chat: bool = False, thinking: Any = False, seed: Any = 0
+) -> None:
+    """Checks the options of `harness` that need no model and no task."""
+    for name, value, least in ("shots", shots, 0), ("limit", limit, 1), ("seed", seed, 0):
+        if value is not None:
+            require_integer(name, value, least)
+    if read_thinking(thinking, {})[0] not in (None, False, "none") and not chat:
+        raise ConfigError("--thinking needs --chat (chat=True)")
 
+
+@contextlib.contextmanager
+def harness_errors() -> Iterator[None]:
+    """Turns what the harness raises into a `ConfigError`. LMEVAL_LOG_LEVEL=DEBUG shows the traceback."""
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # the harness prints while it bootstraps
-            return dict(lm_eval.simple_evaluate(model, log_samples=True, **options))
+        yield
     except HlaError:
         raise
     except Exception as cause:  # errors of the harness and its data sets share no base class
+        logging.getLogger("lm_eval").debug("The harness failed.", exc_info=True)
         reason = f"{type(cause).__name__}: {str(cause)[:500]}"
         raise ConfigError(f"lm-evaluation-harness failed: {reason}") from cause

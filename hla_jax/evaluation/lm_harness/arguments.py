@@ -55,6 +55,8 @@ def _with_whole_meshes(arguments: dict[str, Any]) -> dict[str, Any]:
 def _max_sequences(batch_size: Any, max_batch_size: Any) -> dict[str, Any]:
     """The harness's default of 1 leaves batching to the engine, as "auto" does."""
     size = max_batch_size if str(batch_size).startswith("auto") else batch_size
-    if size is not None and not (str(size).isdecimal() and int(size)):
+    if size is None:
+        return {}
+    if not str(size).isdecimal() or int(size) < 1:
         raise ConfigError(f"--batch_size must be auto or a whole number from 1 up, not {brief(size)}")
-    return {"max_sequences": int(size)} if int(size or 1) > 1 else {}
+    return {"max_sequences": int(size)} if int(size) > 1 else {}

@@ -69,15 +69,16 @@ def tabulate(
 def _documents(
     manager: KeepingManager, name: str, counts: Mapping[tuple[str, int, str], int]
 ) -> dict[int, Row]:
-    task, requests = manager.loaded_tasks[name], collections.defaultdict[int, list[Instance]](list)
+    task = manager.loaded_tasks[name]
+    requests: dict[int, list[Instance]] = collections.defaultdict(list)
     for request in task.instances:
         requests[request.doc_id].append(request)
-    return {
-        doc_id: {"task": name, "doc_id": doc_id, "question": manager.question_of(own[0])}
-        | _target_and_output(task, own)
-        | {kind: count for kind in ("cut", "truncated") if (count := counts.get((name, doc_id, kind)))}
-        for doc_id, own in requests.items()
-    }
+    documents = {}
+    for doc_id, own in requests.items():
+        labels = {"task": name, "doc_id": doc_id, "question": manager.question_of(own[0])}
+        losses = {kind: count for kind in ("cut", "truncated") if (count := counts.get((name, doc_id, kind)))}
+        documents[doc_id] = labels | _target_and_output(task, own) | losses
+    return documents
 
 
 def _target_and_output(task: Any, requests: Sequence[Instance]) -> Row:
@@ -85,17 +86,15 @@ def _target_and_output(task: Any, requests: Sequence[Instance]) -> Row:
     first = requests[0]
     if first.request_type == "loglikelihood_rolling":
         return {"target": None, "output": first.resps[0]}
-    is_reversed = getattr(task, "multiple_input", False)
-    target = _plain(task.doc_to_text(first.doc) if is_reversed else task.doc_to_target(first.doc))
+    choices_are_contexts = getattr(task, "multiple_input", False)  # then the "text" says which is right
+    target = _plain(task.doc_to_text(first.doc) if choices_are_contexts else task.doc_to_target(first.doc))
     choices = _plain(task.doc_to_choice(first.doc)) if task.get_config("doc_to_choice") else []
     target = choices[target] if isinstance(target, int) and 0 <= target < len(choices) else target
     if first.request_type == "generate_until":
         filtered = {f"output,{name}": _plain(each) for name, each in first.filtered_resps.items()}
         filtered.pop("output,none", None)
-        return {
-            "target": target,
-            "output": first.resps[0] if len(first.resps) == 1 else first.resps,
-        } | filtered
+        output = first.resps[0] if len(first.resps) == 1 else first.resps
+        return {"target": target, "output": output} | filtered
     totals = [each.resps[0][0] for each in requests if each.request_type == "loglikelihood"]
     if not 1 < len(choices) <= len(totals):
         return {"target": target, "output": totals[0] if len(totals) == 1 else totals}
@@ -136,17 +135,21 @@ def _jackknife(function: Callable[[list[Any]], float], scores: list[Any], value:
 
     There are none if the function is too slow, or fails on a part of the scores.
     """
-    blocks, without = min(len(scores), _JACKKNIFE_BLOCKS), list[float]()
-    for block in range(blocks if blocks > 1 else 0):
+    blocks = min(len(scores), _JACKKNIFE_BLOCKS)
+    if blocks < 2:
+        return []
+    without: list[float] = []  # the metric with each block left out
+    for block in range(blocks):
         start = time.monotonic()
+        others = [score for nth, score in enumerate(scores) if nth % blocks != block]
         try:
-            without.append(float(function([each for at, each in enumerate(scores) if at % blocks != block])))
+            without.append(float(function(others)))
         except Exception:  # a task's own function may raise anything
             return []
         # The first call may have had imports to do.
         if block == 1 and (time.monotonic() - start) * blocks > _JACKKNIFE_SECONDS:
             return []
-    if not without or not np.isfinite(without).all():
+    if not np.isfinite(without).all():
         return []
     return [float(each) for each in value + (blocks - 1) * (np.mean(without) - np.array(without))]
 

@@ -30,24 +30,32 @@ class _Sample(NamedTuple):
 
 
 def generated_rows(run: Run, requests: Sequence[Instance]) -> list[Row]:
-    """A request that comes again, as with `repeats`, is another sample."""
-    seed, repeats, samples = seed_of_run(), collections.Counter[str](), dict[str, _Sample]()
-    for request in requests:
-        context, given = request.args[0], with_temperature(request.args[1])
-        options, pictures = generation_options(given, request.task_name), run.prompts.pictures(request)
-        reasons = run.prompts.leads_to_reasoning(context)
-        # Earlier releases saved the reasoning as the reply, so those results must not be found.
-        same = digest([context, given, *image_digests(pictures), *["answer"] * reasons])
-        repeats[same] += 1
-        key = digest([same, repeats[same]])
-        samples[key] = _Sample(request, options, reasons, (int(key, 16) + seed) % 2**64)
-    if any(
-        each.request.args[1].get("do_sample") and not each.options["temperature"] for each in samples.values()
-    ):
+    samples = _samples_by_key(run, requests)
+    greedy = (sample.request for sample in samples.values() if not sample.options["temperature"])
+    if any(request.args[1].get("do_sample") for request in greedy):
         _log.warning("do_sample has no effect at the task's temperature of 0; give a higher one.")
     rows = run.journal.stream(samples, functools.partial(_compute, run))
     run.count_losses(requests, rows)
     return [_without_tags(run, request, row) for request, row in zip(requests, rows, strict=True)]
+
+
+def _samples_by_key(run: Run, requests: Sequence[Instance]) -> dict[str, _Sample]:
+    """A request that comes again, as with `repeats`, is another sample, with its own key and seed."""
+    run_seed = seed_of_run()
+    repeats: collections.Counter[str] = collections.Counter()
+    samples = {}
+    for request in requests:
+        context, given = request.args[0], with_temperature(request.args[1])
+        options = generation_options(given, request.task_name)
+        reasons = run.prompts.leads_to_reasoning(context)
+        contents = [context, given, *image_digests(run.prompts.pictures(request))]
+        if reasons:  # earlier releases saved the reasoning as the reply, so those results must not be found
+            contents.append("answer")
+        request_key = digest(contents)
+        repeats[request_key] += 1
+        key = digest([request_key, repeats[request_key]])
+        samples[key] = _Sample(request, options, reasons, (int(key, 16) + run_seed) % 2**64)
+    return samples
 
 
 def _compute(run: Run, samples: Mapping[str, _Sample]) -> Iterator[dict[str, Row]]:
@@ -58,9 +66,8 @@ def _compute(run: Run, samples: Mapping[str, _Sample]) -> Iterator[dict[str, Row
         pictures = run.prompts.pictures(request)
         context = run.prompts.context(request, len(pictures))
         ids = run.prompts.encode(context, pictures) or [run.prompts.prefix_id]
-        tokens, truncated[key] = run.fitted(
-            request, ids, pictures, run.max_length - options["max_new_tokens"]
-        )
+        room = run.max_length - options["max_new_tokens"]
+        tokens, truncated[key] = run.fitted(request, ids, pictures, room)
         return key, PreparedPrompt(tokens, run.prompts.reply_parser(context, ids, reasons)), seed
 
     for options, keys in itertools.groupby(samples, lambda key: _engine_options(samples[key])):

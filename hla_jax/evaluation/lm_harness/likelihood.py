@@ -8,13 +8,16 @@ from typing import NamedTuple
 from lm_eval import utils
 from lm_eval.api.instance import Instance
 
-from hla_jax.errors import ConfigError
+from hla_jax.errors import ConfigError, PromptError
 from hla_jax.evaluation.journal import Row, digest
 from hla_jax.evaluation.likelihoods import likelihoods
-from hla_jax.evaluation.lm_harness.prompts import image_digests, origin_of
+from hla_jax.evaluation.lm_harness.prompts import image_digests, media_of, origin_of
 from hla_jax.evaluation.lm_harness.run import Run
+from hla_jax.prompts.pictures import Picture
 
 _BATCH = 64
+TokenRequest = tuple[tuple[str, str] | None, list[int], list[int]]
+"""A context and its continuation as texts, if there are any, and then each of them as ids."""
 
 
 class _Pair(NamedTuple):
@@ -32,16 +35,27 @@ class _Pair(NamedTuple):
 
 
 def choice_rows(run: Run, requests: Sequence[Instance]) -> list[Row]:
+    """Returns a row for each request. Those of one document and context are one question's choices."""
     questions: dict[tuple[object, ...], list[int]] = {}
     for nth, request in enumerate(requests):
-        media = id(request.args[2].get("visual")) if len(request.args) > 2 else None
-        questions.setdefault((request.task_name, request.doc_id, request.args[0], media), []).append(nth)
+        images = id(media_of(request).get("visual"))  # a document's requests share one object
+        questions.setdefault((request.task_name, request.doc_id, request.args[0], images), []).append(nth)
     pairs: dict[int, _Pair] = {}
     for members in questions.values():
         pairs.update(zip(members, _choices(run, [requests[nth] for nth in members]), strict=True))
     rows = _rows(run, [pairs[nth] for nth in range(len(requests))])
     run.count_losses(requests, rows)
     return rows
+
+
+def token_rows(run: Run, requests: Sequence[TokenRequest]) -> list[Row]:
+    pairs = []
+    for texts, context, continuation in requests:
+        if not continuation:
+            raise PromptError("a continuation has no tokens; `loglikelihood` scores one that merges away")
+        request = Instance("loglikelihood", {}, texts or ("", ""), 0)
+        pairs.append(_Pair(request, context or [run.prompts.prefix_id], continuation, is_whole=bool(texts)))
+    return _rows(run, pairs)
 
 
 def rolling_totals(run: Run, requests: Sequence[Instance]) -> list[float]:
@@ -81,22 +95,18 @@ def _rows(run: Run, pairs: Sequence[_Pair]) -> list[Row]:
 
 
 def _compute(run: Run, pairs: list[_Pair]) -> list[Row]:
-    owners = {pair.images: pair.request for pair in pairs}
-    pictures = {images: run.prompts.pictures(request) for images, request in owners.items()}
-    # The continuation's last token is no input, so it takes no room.
-    contexts = [
-        run.fitted(
-            pair.request, pair.context, pictures[pair.images], run.max_length + 1 - len(pair.continuation)
-        )
-        for pair in pairs
-    ]
-    inputs = [(tokens, pair.continuation) for (tokens, _), pair in zip(contexts, pairs, strict=True)]
-    rows = []
-    for pair, (_, truncated), (total, greedy) in zip(
-        pairs, contexts, likelihoods(run.llm, inputs), strict=True
-    ):
-        row = run.labels(pair.request) | ({"choice": pair.request.args[1]} if pair.request.args[1:] else {})
-        rows.append(row | {"log_likelihood": total, "greedy": greedy, "truncated": truncated})
+    pictures_of: dict[tuple[str, ...], list[Picture]] = {}
+    inputs, rows = [], []
+    for pair in pairs:
+        if pair.images not in pictures_of:
+            pictures_of[pair.images] = run.prompts.pictures(pair.request)
+        room = run.max_length - len(pair.continuation) + 1  # its last token is no input
+        context, truncated = run.fitted(pair.request, pair.context, pictures_of[pair.images], room)
+        inputs.append((context, pair.continuation))
+        choice = {"choice": pair.request.args[1]} if len(pair.request.args) > 1 else {}
+        rows.append(run.labels(pair.request) | choice | {"truncated": truncated})
+    for pair, row, (total, greedy) in zip(pairs, rows, likelihoods(run.llm, inputs), strict=True):
+        row |= {"log_likelihood": total, "greedy": greedy}
         if pair.is_whole:
             run.cache(pair.request, (total, greedy))
     return rows

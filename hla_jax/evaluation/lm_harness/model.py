@@ -5,21 +5,25 @@ from typing import Any, Self
 
 from lm_eval import utils
 from lm_eval.api.instance import Instance
-from lm_eval.api.model import LM
+from lm_eval.api.model import TemplateLM
 
-from hla_jax.errors import require_integer
-from hla_jax.evaluation.journal import Journal, digest
+from hla_jax.errors import ConfigError, require_integer
+from hla_jax.evaluation.journal import Journal
 from hla_jax.evaluation.lm_harness.arguments import model_from_arguments
 from hla_jax.evaluation.lm_harness.generation import generated_rows
-from hla_jax.evaluation.lm_harness.likelihood import choice_rows, rolling_totals
+from hla_jax.evaluation.lm_harness.likelihood import TokenRequest, choice_rows, rolling_totals, token_rows
 from hla_jax.evaluation.lm_harness.prompts import HarnessPrompts
 from hla_jax.evaluation.lm_harness.run import Run
 from hla_jax.llm import LLM
+from hla_jax.prompts.thinking import read_thinking
 from hla_jax.prompts.tokenizer import Thinking
 
 
-class HarnessModel(LM):
-    """question_of: gives the question that is saved with a request's result. By default, its context."""
+class HarnessModel(TemplateLM):
+    """Answers the harness's three kinds of request, and saves each result in the `journal`.
+
+    question_of: gives the question that is saved with a request's result. By default, its context.
+    """
 
     MULTIMODAL = True
 
@@ -36,7 +40,6 @@ class HarnessModel(LM):
         self.max_length = llm.context_limit if max_length is None else max_length
         require_integer("max_length", self.max_length, 2, llm.context_limit)
         self._prompts = HarnessPrompts(llm, thinking)
-        self.eot_token_id, self.prefix_token_id = self._prompts.end_id, self._prompts.prefix_id
         journal = journal or Journal(None, llm, {})
         self.run = Run(llm, journal, self._prompts, self.max_length, question_of, self._cache)
 
@@ -46,6 +49,7 @@ class HarnessModel(LM):
     ) -> Self:
         given = {**(additional_config or {}), **arg_dict}
         own = {name: given.pop(name) for name in ("max_length", "thinking") if name in given}
+        read_thinking(own.get("thinking"), {})  # so that a mistake shows before the weights load
         return cls(model_from_arguments(given), **own)
 
     @classmethod
@@ -60,10 +64,19 @@ class HarnessModel(LM):
         return {"hla_settings": journal.settings, "hla_versions": journal.versions}
 
     @property
+    def eot_token_id(self) -> int:
+        return self._prompts.end_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._prompts.prefix_id
+
+    @property
     def tokenizer_name(self) -> str:
         """Names the harness's cache of chat prompts, which come without a call of `apply_chat_template`."""
         self._prompts.expects_chats = True
-        return digest([str(self.run.llm.origin.folder), self._prompts.thinking])
+        name, thinking = str(self.run.llm.origin.folder).replace("/", "__"), self._prompts.thinking
+        return f"{name}__thinking={thinking}" if thinking else name
 
     def chat_template(self, chat_template: bool | str = False) -> str:
         return self.run.llm.family if chat_template else ""
@@ -79,13 +92,23 @@ class HarnessModel(LM):
     def loglikelihood(
         self, requests: Sequence[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
+        self._require_chats_for_thinking()
         return [(row["log_likelihood"], row["greedy"]) for row in choice_rows(self.run, requests)]
+
+    def _loglikelihood_tokens(self, requests: Sequence[TokenRequest], **_: Any) -> list[tuple[float, bool]]:
+        """`TemplateLM`'s way in for token ids. `loglikelihood` goes round it, to see a question's choices."""
+        return [(row["log_likelihood"], row["greedy"]) for row in token_rows(self.run, requests)]
 
     def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[float]:
         return rolling_totals(self.run, requests)
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
+        self._require_chats_for_thinking()
         return [row["output"] for row in generated_rows(self.run, requests)]
+
+    def _require_chats_for_thinking(self) -> None:
+        if self._prompts.thinking and not self._prompts.expects_chats:
+            raise ConfigError("thinking needs --apply_chat_template (apply_chat_template=True)")
 
     def _cache(self, request: Instance, result: Any) -> None:
         self.cache_hook.add_partial(request.request_type, request.args, result)

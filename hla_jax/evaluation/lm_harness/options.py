@@ -25,8 +25,10 @@ _KNOWN = "until", "stop", *_LENGTHS, "do_sample", "temperature", *_SAME_NAMES
 
 
 def with_temperature(given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`do_sample` without a temperature samples at 1, as it does in transformers."""
-    return {**given, "temperature": 1.0} if given.get("do_sample") and "temperature" not in given else given
+    """`do_sample` without a temperature samples at 1, the default of transformers and of vLLM."""
+    if given.get("do_sample") and given.get("temperature") is None:
+        return {**given, "temperature": 1.0}
+    return given
 
 
 def generation_options(given: Mapping[str, Any], task: str | None) -> dict[str, Any]:

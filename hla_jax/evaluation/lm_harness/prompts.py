@@ -30,6 +30,11 @@ def origin_of(request: Instance) -> str:
     return f"document {request.doc_id} of {request.task_name}" if request.task_name else "a request"
 
 
+def media_of(request: Instance) -> Mapping[str, Any]:
+    """The harness gives a request a third argument if its task has images or audio."""
+    return request.args[2] if len(request.args) > 2 else {}
+
+
 def image_digests(pictures: Sequence[Picture]) -> tuple[str, ...]:
     """The original size counts too, since a prompt may state it."""
     return tuple(f"{picture.size} {picture.digest.hex()}" for picture in pictures)
@@ -40,11 +45,13 @@ class HarnessPrompts:
         reader = llm.engine.prompts
         self.tokenizer = reader.require_tokenizer("lm-evaluation-harness")
         self._reader, self._vocabulary = reader, self.tokenizer.vocabulary
-        self.thinking = False if (wish := read_thinking(thinking, {})[0]) in (None, "none") else wish
+        wish, _ = read_thinking(thinking, {})
+        self.thinking = False if wish in (None, "none") else wish
         markers, named = self._vocabulary.markers, self._vocabulary.named_tokens
         self.end_id = markers.get(named.get("eos_token", ""), min(llm.engine.stop_ids, default=0))
         self.prefix_id = markers.get(named.get("bos_token", ""), self.end_id)
         self.expects_chats = False
+        """Until the harness asks for a chat, every character of a context is text."""
 
     def chat_text(self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the last message is the start of the answer."""
@@ -75,7 +82,7 @@ class HarnessPrompts:
         return functools.partial(chat_format(self.tokenizer).reply, conversation, ids)
 
     def pictures(self, request: Instance) -> list[Picture]:
-        media = request.args[2] if len(request.args) > 2 else {}
+        media = media_of(request)
         if "audio" in media:
             raise PromptError(f"{origin_of(request)} has audio, and models here take only text and images")
         given = media.get("visual")
@@ -89,8 +96,10 @@ class HarnessPrompts:
         if not images or (places := context.count(IMAGE)) == images:
             return context
         if places:
-            hint = ". The harness passes no images for few-shot examples, so use none" * (places > images)
-            raise PromptError(f"{origin_of(request)} has {places} {IMAGE} for {images} images{hint}")
+            message = f"{origin_of(request)} has {places} {IMAGE} for {images} images"
+            if places > images:
+                message += ". The harness passes no images for few-shot examples, so use none"
+            raise PromptError(message)
         start = self._start_of_last_question(context) if self.is_chat(context) else 0
         return context[:start] + IMAGE * images + context[start:]
 
@@ -102,7 +111,8 @@ class HarnessPrompts:
         pieces[-1] += continuation
         if self.is_chat(context):  # its text already has the start tokens, and the spaces that they add
             return [token for piece in pieces for token in self._vocabulary.encode([piece], continues=True)]
-        return self.tokenizer.start_ids * starts + self._vocabulary.encode(pieces)
+        ids = self._vocabulary.encode(pieces)
+        return self.tokenizer.start_ids + ids if starts else ids
 
     def split_choices(
         self, context: str, continuations: Sequence[str], pictures: Sequence[Picture] = ()
@@ -142,6 +152,7 @@ class HarnessPrompts:
         return pieces
 
     def _start_of_last_question(self, context: str) -> int:
+        """Returns where the text of a chat's last user message begins, by the markers around such a text."""
         before, after = self._around_question
         opening, closing = before[before.rfind(_OPEN) :], after[: after.find(_CLOSE) + 1]
         end = context.rfind(after) if after in context else context.rfind(closing)

@@ -43,12 +43,11 @@ class Run:
         """Returns a context of at most `room` tokens, and whether it had to lose its start for that."""
         length = len(ids) + sum(picture.tokens - 1 for picture in pictures)
         if room < 1 or (pictures and length > room):
-            raise PromptError(
+            message = (
                 f"{origin_of(request)} does not fit in max_length, {self.max_length:,}: its reply or choice "
                 f"leaves {max(room, 0):,} tokens for a context of {length:,}"
-                + ", and one with images is not truncated"
-                * bool(pictures)
             )
+            raise PromptError(f"{message}, and one with images is not truncated" if pictures else message)
         return self.llm.engine.prompts.read(ids[-room:], pictures), length > room
 
     def count_losses(self, requests: Sequence[Instance], rows: Sequence[Row]) -> None:

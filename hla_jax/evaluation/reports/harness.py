@@ -18,6 +18,7 @@ _NOTES = {
 
 class HarnessReport(Report):
     identity = "task", "doc_id", "question"
+    shared_settings = ("limit",)
 
     def estimates(self) -> dict[str, Estimate]:
         """The widest group comes first, since it is the headline."""

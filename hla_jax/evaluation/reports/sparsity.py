@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import math
 from collections.abc import Callable, Iterator
 
 from hla_jax.display import Block, Table
@@ -21,8 +20,12 @@ class SparsityReport(Report):
     shared_settings = "length", "seed", "haystack"
 
     def estimates(self) -> dict[str, Estimate]:
-        each = {f"{setting}/{name}": x for setting, own in self._figures.items() for name, x in own.items()}
-        return {"exact accuracy": each.pop(f"{EXACT}/accuracy"), **each}
+        estimates = {
+            f"{setting}/{name}": estimate
+            for setting, figures in self._figures.items()
+            for name, estimate in figures.items()
+        }
+        return {"exact accuracy": estimates.pop(f"{EXACT}/accuracy"), **estimates}
 
     def shown_metrics(self) -> list[str]:
         return [name for name in self.metrics if "/" not in name]
@@ -56,6 +59,7 @@ class SparsityReport(Report):
 
     @functools.cached_property
     def _figures(self) -> dict[str, dict[str, Estimate]]:
+        """Has each setting's figures by name: those of the pass keys, and then the tasks' scores."""
         prompts: dict[tuple[str, str], list[Row]] = collections.defaultdict(list)
         for row in self.details:
             prompts[row["setting"], row["task"]].append(row)
@@ -69,7 +73,7 @@ class SparsityReport(Report):
         return figures
 
     def _key_figures(self, row: Row, keys: list[Row]) -> dict[str, Estimate]:
-        if not keys:
+        if not keys:  # an earlier release saved only the setting's row
             accuracy = Summary.of_share(row["accuracy"], self.settings["trials"])
             return {"accuracy": accuracy, **{name: Summary(row[name]) for name in _COSTS}}
         recall = Scores(keys, [key["recall"] for key in keys])
@@ -95,5 +99,4 @@ class SparsityReport(Report):
 
 
 def _with_interval(estimate: Estimate, form: Callable[[float], str]) -> str:
-    is_known = all(map(math.isfinite, estimate.interval))
-    return f"{form(estimate.value)} ({format_interval(estimate.interval, form) if is_known else 'unknown'})"
+    return f"{form(estimate.value)} ({format_interval(estimate.interval, form)})"

@@ -73,6 +73,27 @@ def test_an_empty_choice_is_the_end_of_the_text(demo):
     assert likelihoods(model, "ab", [""]) == pytest.approx(demo.score("ab", [model.eot_token_id]), abs=1e-4)
 
 
+def test_it_is_a_template_lm_as_in_release_143ed6b(demo):
+    from lm_eval.api.model import TemplateLM
+
+    model = evaluation.harness_model(demo)
+    assert isinstance(model, TemplateLM) and (model.tokenizer, model.backend) == (None, "causal")
+    assert model.tokenizer_name == str(demo.origin.folder).replace("/", "__")
+    assert model.tokenizer_name != evaluation.harness_model(demo, thinking=True).tokenizer_name
+    ((total, _),) = TemplateLM.loglikelihood(model, [Instance("loglikelihood", {}, ("ab", "cd"), 0)])
+    assert total == pytest.approx(demo.score("ab", "cd").sum(), abs=1e-4)
+    with pytest.raises(hla_jax.PromptError, match="has no tokens"):
+        TemplateLM.loglikelihood(model, [Instance("loglikelihood", {}, ("ab", ""), 0)])
+
+
+def test_thinking_without_a_chat_is_refused(demo):
+    model = evaluation.harness_model(demo, thinking=True)
+    with pytest.raises(hla_jax.ConfigError, match="thinking needs --apply_chat_template"):
+        replies(model, "a")
+    with pytest.raises(hla_jax.ConfigError, match="thinking needs --apply_chat_template"):
+        likelihoods(model, "a", ["b"])
+
+
 def test_a_long_context_loses_its_start_with_a_warning(demo, caplog):
     model = evaluation.harness_model(demo, max_length=8)
     with caplog.at_level(logging.WARNING):
@@ -92,6 +113,7 @@ def test_samples_follow_the_seed_and_repeats_differ(demo, caplog):
 
     first = samples(0, do_sample=True)
     assert first == samples(0, do_sample=True) and len({*first, *samples(1, do_sample=True)}) == 6
+    assert len(set(samples(0, do_sample=True, temperature=None))) == 3
     assert set(samples(1, do_sample=False, temperature=1.0)) == {demo.generate("a", max_new_tokens=8).text}
     assert len(set(samples(1, do_sample=True, temperature=0.0))) == 1 and "no effect" in caplog.text
 

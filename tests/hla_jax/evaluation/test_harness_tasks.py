@@ -1,5 +1,6 @@
 """Whole runs of lm-evaluation-harness, on local tasks."""
 
+import dataclasses
 import json
 import math
 import random
@@ -222,6 +223,22 @@ def test_the_harnesss_own_command_line(hla, demo, demo_folder, tmp_path):
     assert "--model_args" in hla("lm-eval", "run", "--help").out
     assert "unrecognized arguments: --nothing" in hla(*command, "--nothing", status=2).err
     assert "has no 'top_k_block'" in hla(*command, "top_k_block=2", status=2).err
+    assert "Tasks not found: nothing" in hla(*command, "--tasks", "nothing", status=2).err
+    assert "Specify --output_path" in hla(*command, "--log_samples", status=2).err
+    assert "Config file not found" in hla("lm-eval", "--config", tmp_path / "absent.yaml", status=2).err
+
+
+def test_bad_options_are_refused_before_the_model_loads(hla, tmp_path):
+    write_task(tmp_path, "few", questions(2), **CHOICE)
+    command = "eval", tmp_path / "absent", "--tasks", "few", "--include-path", tmp_path
+    assert "limit must be" in hla(*command, "--limit", 0, status=2).err
+    assert "--thinking needs --chat" in hla(*command, "--thinking", "on", status=2).err
+
+
+def test_released_folders_with_other_limits_are_not_compared():
+    old = read_evaluation(RELEASED)
+    with pytest.raises(hla_jax.ConfigError, match="limit"):
+        evaluation.compare(old, dataclasses.replace(old, settings=old.settings | {"limit": 2}))
 
 
 @needs_devices
