@@ -76,7 +76,8 @@ class SparsityReport(Report):
         if not keys:  # an earlier release saved only the setting's row
             accuracy = Summary.of_share(row["accuracy"], self.settings["trials"])
             return {"accuracy": accuracy, **{name: Summary(row[name]) for name in _COSTS}}
-        recall = Scores(keys, [key["recall"] for key in keys])
+        # A prompt's recall is a mean over many tokens, so it has no rare large losses to allow for.
+        recall = Scores(keys, [key["recall"] for key in keys], transform=_within_0_and_1, is_share=False)
         return {
             "accuracy": Scores(keys, [key["score"] for key in keys]),
             "recall": Summary(1.0, (1.0, 1.0)) if row["setting"] == EXACT else recall,
@@ -96,6 +97,10 @@ class SparsityReport(Report):
         change = self._difference(setting, name)
         shown = _with_interval(Summary(change.difference, change.interval), "{:+z.0%}".format)
         return score, shown, f"{change.p_value:.2g}"
+
+
+def _within_0_and_1(value: float) -> float:
+    return min(max(value, 0.0), 1.0)
 
 
 def _with_interval(estimate: Estimate, form: Callable[[float], str]) -> str:

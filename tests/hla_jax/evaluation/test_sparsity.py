@@ -57,7 +57,7 @@ def test_figures_have_scipys_intervals_and_differences_are_paired():
     rng, settings = np.random.default_rng(0), {"trials": 40, "tasks": ["vt"]}
     found, shares, speeds = rng.integers(0, 2, (2, 40)), rng.random((2, 40)), rng.random(40)
     details = [
-        {"setting": setting, "task": task, "score": float(x), "recall": 0.5, "prefill": speed, "decode": 1}
+        {"setting": setting, "task": task, "score": float(x), "recall": speed, "prefill": speed, "decode": 1}
         for nth, setting in enumerate(["exact", "other"])
         for task, own in [("pass_key", found[nth]), ("vt", shares[nth])]
         for x, speed in zip(own, speeds, strict=True)
@@ -69,6 +69,7 @@ def test_figures_have_scipys_intervals_and_differences_are_paired():
     assert row["accuracy_p_value"] == pytest.approx(mcnemar.pvalue)
     paired = stats.ttest_rel(shares[1], shares[0])
     assert row["vt_difference_interval"] == pytest.approx(list(paired.confidence_interval()))
+    assert row["recall_interval"] == pytest.approx(list(stats.ttest_1samp(speeds, 0).confidence_interval()))
     assert row["prefill_interval"] == list(stats.quantile_test(speeds).confidence_interval())
 
 
