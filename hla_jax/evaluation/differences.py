@@ -40,7 +40,7 @@ def paired_difference(a: Scores, b: Scores) -> Difference:
     spread = _slope(b) * b.deviations - _slope(a) * a.deviations
     row_changes = b.contributions - a.contributions
     is_share = a.is_share and b.is_share
-    if is_share and _hide_their_spread(row_changes):
+    if is_share and _needs_exact_test(row_changes):
         p_value, (low, high) = _sign_flip_test(row_changes), _bonett_price_interval(row_changes)
     else:
         p_value = _t_test(changes) if row_changes.any() else 1.0
@@ -102,7 +102,7 @@ def _have_one_size(changes: Rows) -> bool:
     return bool(np.allclose(sizes, sizes[:1], rtol=1e-9, atol=0))
 
 
-def _hide_their_spread(changes: Rows) -> bool:
+def _needs_exact_test(changes: Rows) -> bool:
     """Whether only a few of the rows changed, or all that did changed by as much."""
     changed = int(np.count_nonzero(changes))
     return changed < min(_FEW_CHANGED_ROWS, len(changes)) or _have_one_size(changes)

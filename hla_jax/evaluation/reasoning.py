@@ -6,11 +6,18 @@ from collections.abc import Sequence
 from hla_jax.prompts.calls.choice import ToolChoice
 from hla_jax.prompts.replies import Kind, NewReply, Reply
 from hla_jax.prompts.template_reply import END_THINK, THINK, TemplateReply, call_format_of
-from hla_jax.prompts.tokenizer import Tokenizer
+from hla_jax.prompts.thinking import read_thinking
+from hla_jax.prompts.tokenizer import Thinking, Tokenizer
 
 REASONING_TOKENS = 8192
 """The room that a reply gets by default if it begins with reasoning."""
 _TAIL_TOKENS = 12  # enough for the tag spelt in bytes, and white space after it
+
+
+def thinking_setting(thinking: Thinking) -> bool | str:
+    """Checks an evaluation's `thinking`, and returns True, an effort, or False for every way to say off."""
+    asked, _ = read_thinking(thinking, {})
+    return False if asked is None or asked == "none" else asked
 
 
 def opens_reasoning(tokenizer: Tokenizer, ids: Sequence[int]) -> bool:

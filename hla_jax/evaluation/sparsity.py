@@ -16,7 +16,7 @@ from hla_jax.evaluation.ruler import task_names
 from hla_jax.evaluation.ruler_tasks.prompts import PromptWriter
 from hla_jax.evaluation.ruler_tasks.replies import scored_replies
 from hla_jax.evaluation.sparsity_keys import key_prompts, measure_keys, summarise_keys
-from hla_jax.evaluation.sparsity_settings import Choices
+from hla_jax.evaluation.sparsity_settings import SettingsGrid
 from hla_jax.llm import LLM
 from hla_jax.loading import load
 
@@ -56,8 +56,8 @@ def sparsity(
     """
     require_grid([length], [0], trials, seed, 2**30)
     names = None if tasks is None else task_names(tasks)
-    choices = Choices(block_tokens, top_k_blocks, block_outliers, cache_bits, cold_ranks, cache_dtype)
-    settings = choices.named_settings(length)
+    grid = SettingsGrid(block_tokens, top_k_blocks, block_outliers, cache_bits, cold_ranks, cache_dtype)
+    settings = grid.named_settings(length)
     text = haystack_text(haystack, seed, encoding)
 
     models = _Models(lambda setting: load(source, dtype, backend, mesh, settings[setting]))

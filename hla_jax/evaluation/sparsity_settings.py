@@ -13,7 +13,7 @@ _DEFAULT_BLOCK, _MOST_CHOICES = 64, 100
 
 
 @dataclasses.dataclass(frozen=True)
-class Choices:
+class SettingsGrid:
     """The values to try for each of the engine's approximations."""
 
     block_tokens: Sequence[int]

@@ -11,9 +11,9 @@ from typing import Any
 
 from hla_jax.errors import ConfigError, HlaError, brief, require_integer
 from hla_jax.evaluation.journal import Journal, Output
+from hla_jax.evaluation.reasoning import thinking_setting
 from hla_jax.evaluation.results import Evaluation, finished
 from hla_jax.llm import LLM
-from hla_jax.prompts.thinking import read_thinking
 from hla_jax.prompts.tokenizer import Thinking
 
 MODEL_NAME = "hla"
@@ -50,7 +50,7 @@ def register_harness_model() -> None:
 def resolve_tasks(tasks: str | Sequence[str], include_path: Output) -> tuple[Any, list[str]]:
     """Returns the harness's task manager, and the validated task names."""
     _require_harness()
-    from hla_jax.evaluation.lm_harness.details import KeepingManager
+    from hla_jax.evaluation.lm_harness.details import RecordingTaskManager
 
     names = [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks) if name.strip()]
     if include_path is not None and not Path(include_path).is_dir():
@@ -58,7 +58,7 @@ def resolve_tasks(tasks: str | Sequence[str], include_path: Output) -> tuple[Any
     own = None if include_path is None else os.fspath(include_path)
     # The harness takes seconds to list its own tasks.
     for with_defaults in (False, True) if own else (True,):
-        manager = KeepingManager(include_path=own, include_defaults=with_defaults)
+        manager = RecordingTaskManager(include_path=own, include_defaults=with_defaults)
         if names and set(names) <= set(manager.all_tasks):
             return manager, names
     unknown = [name for name in names if name not in manager.all_tasks]
@@ -89,7 +89,7 @@ def harness(
     include_path: a folder with your own tasks' YAML files.
     """
     require_harness_options(shots, limit, chat, thinking, seed)
-    thinking = read_thinking(thinking, {})[0] or False
+    thinking = thinking_setting(thinking)
     manager, names = resolve_tasks(tasks, include_path)
     from lm_eval import simple_evaluate
 
@@ -124,7 +124,7 @@ def require_harness_options(
     for name, value, least in ("shots", shots, 0), ("limit", limit, 1), ("seed", seed, 0):
         if value is not None:
             require_integer(name, value, least)
-    if read_thinking(thinking, {})[0] not in (None, False, "none") and not chat:
+    if thinking_setting(thinking) and not chat:
         raise ConfigError("--thinking needs --chat (chat=True)")
 
 

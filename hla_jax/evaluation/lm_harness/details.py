@@ -21,7 +21,7 @@ _AGGREGATIONS = "mean", "median", *_OF_LOSSES
 _JACKKNIFE_BLOCKS, _JACKKNIFE_SECONDS, _SHOWN_OF_TEXT = 100, 120, 200
 
 
-class KeepingManager(TaskManager):
+class RecordingTaskManager(TaskManager):
     """Keeps the tasks and groups that the harness loads, since its results do not have them."""
 
     def load(self, task_list: Any) -> Any:
@@ -40,7 +40,7 @@ class KeepingManager(TaskManager):
 
 
 def tabulate(
-    results: Mapping[str, Any], manager: KeepingManager, counts: Mapping[tuple[str, int, str], int]
+    results: Mapping[str, Any], manager: RecordingTaskManager, counts: Mapping[tuple[str, int, str], int]
 ) -> tuple[list[Row], list[Row]]:
     """Returns `rows` and `details`. `counts` is `Run.counts`."""
     tasks, groups = manager.loaded_tasks, manager.loaded_groups
@@ -67,7 +67,7 @@ def tabulate(
 
 
 def _documents(
-    manager: KeepingManager, name: str, counts: Mapping[tuple[str, int, str], int]
+    manager: RecordingTaskManager, name: str, counts: Mapping[tuple[str, int, str], int]
 ) -> dict[int, Row]:
     task = manager.loaded_tasks[name]
     requests: dict[int, list[Instance]] = collections.defaultdict(list)

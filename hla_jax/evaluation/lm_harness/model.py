@@ -14,8 +14,8 @@ from hla_jax.evaluation.lm_harness.generation import generated_rows
 from hla_jax.evaluation.lm_harness.likelihood import TokenRequest, choice_rows, rolling_totals, token_rows
 from hla_jax.evaluation.lm_harness.prompts import HarnessPrompts
 from hla_jax.evaluation.lm_harness.run import Run
+from hla_jax.evaluation.reasoning import thinking_setting
 from hla_jax.llm import LLM
-from hla_jax.prompts.thinking import read_thinking
 from hla_jax.prompts.tokenizer import Thinking
 
 
@@ -49,7 +49,7 @@ class HarnessModel(TemplateLM):
     ) -> Self:
         given = {**(additional_config or {}), **arg_dict}
         own = {name: given.pop(name) for name in ("max_length", "thinking") if name in given}
-        read_thinking(own.get("thinking"), {})  # so that a mistake shows before the weights load
+        thinking_setting(own.get("thinking"))  # so that a mistake shows before the weights load
         return cls(model_from_arguments(given), **own)
 
     @classmethod

@@ -9,12 +9,11 @@ from typing import Any
 from lm_eval.api.instance import Instance
 
 from hla_jax.errors import PromptError
-from hla_jax.evaluation.reasoning import answer_parser, opens_reasoning, without_reasoning
+from hla_jax.evaluation.reasoning import answer_parser, opens_reasoning, thinking_setting, without_reasoning
 from hla_jax.llm import LLM
 from hla_jax.prompts.messages import read_conversation
 from hla_jax.prompts.pictures import Picture, outline
 from hla_jax.prompts.replies import NewReply
-from hla_jax.prompts.thinking import read_thinking
 from hla_jax.prompts.tokenizer import Thinking, chat_format
 from hla_jax.prompts.vocabulary import Marker
 
@@ -45,8 +44,7 @@ class HarnessPrompts:
         reader = llm.engine.prompts
         self.tokenizer = reader.require_tokenizer("lm-evaluation-harness")
         self._reader, self._vocabulary = reader, self.tokenizer.vocabulary
-        wish, _ = read_thinking(thinking, {})
-        self.thinking = False if wish in (None, "none") else wish
+        self.thinking = thinking_setting(thinking)
         markers, named = self._vocabulary.markers, self._vocabulary.named_tokens
         self.end_id = markers.get(named.get("eos_token", ""), min(llm.engine.stop_ids, default=0))
         self.prefix_id = markers.get(named.get("bos_token", ""), self.end_id)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from hla_jax.display import Block, Table
 from hla_jax.errors import brief
 from hla_jax.evaluation.estimates import Estimate, Scores, format_interval, format_number
-from hla_jax.evaluation.reports.report import SHOWN_CHARACTERS, Report, Row
+from hla_jax.evaluation.reports.report import SHOWN_CHARACTERS, Report, Row, first_misses
 from hla_jax.evaluation.scoring.samples import pass_at_k
 
-_SHOWN_MISSES, _SHOWN_GROUPS = 5, 60
+_SHOWN_GROUPS = 60
 
 
 class AnswersReport(Report):
@@ -39,13 +39,8 @@ class AnswersReport(Report):
             yield Table((_shown(column), "Rows", "Accuracy", "95% interval"), lines)
             if len(groups) > _SHOWN_GROUPS:
                 yield f"{len(groups) - _SHOWN_GROUPS:,} more groups are in the metrics."
-        if misses := [row for row in self.rows if not row["correct"]][:_SHOWN_MISSES]:
-            names = ["line", "prompt", "image", "answer", "output"]
-            if not any("image" in row for row in misses):
-                names.remove("image")
-            yield "The first misses:"
-            cells = [[brief(row.get(name, ""), SHOWN_CHARACTERS) for name in names] for row in misses]
-            yield Table(names, cells, words=len(names))
+        misses = [row for row in self.rows if not row["correct"]]
+        yield from first_misses(misses, ("line", "prompt", "image", "answer", "output"))
 
     def _groups(self, column: str) -> dict[str, list[Row]]:
         groups: dict[str, list[Row]] = {}

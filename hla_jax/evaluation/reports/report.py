@@ -1,7 +1,7 @@
 """What every kind of evaluation says about its finished runs."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from hla_jax.display import Block, Table
@@ -10,6 +10,15 @@ from hla_jax.evaluation.estimates import Estimate
 
 Row = dict[str, Any]
 _SHOWN_MISSES, SHOWN_CHARACTERS = 5, 60
+
+
+def first_misses(misses: Sequence[Row], columns: Sequence[str]) -> Iterator[Block]:
+    """Yields a table of the first few wrong rows, with those of `columns` that they have."""
+    if shown := misses[:_SHOWN_MISSES]:
+        names = [name for name in columns if any(name in row for row in shown)]
+        yield "The first misses:"
+        cells = [[brief(row.get(name, ""), SHOWN_CHARACTERS) for name in names] for row in shown]
+        yield Table(names, cells, words=len(names))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +42,8 @@ class Report:
 
     def blocks(self) -> Iterator[Block]:
         """Yields what is shown below the table of metrics."""
-        if misses := [row for row in self.rows if row.get("correct") is False][:_SHOWN_MISSES]:
-            names = [name for name in misses[0] if name != "correct"]
-            yield "The first misses:"
-            cells = [[brief(row.get(name, ""), SHOWN_CHARACTERS) for name in names] for row in misses]
-            yield Table(names, cells, words=len(names))
+        if misses := [row for row in self.rows if row.get("correct") is False]:
+            yield from first_misses(misses, [name for name in misses[0] if name != "correct"])
 
     def shown_metrics(self) -> list[str]:
         """Returns the metrics for the first table. Those that `blocks` shows may be left out."""

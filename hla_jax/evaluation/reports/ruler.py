@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from hla_jax.display import Block, Table, new_figure
-from hla_jax.errors import brief
 from hla_jax.evaluation.estimates import Estimate, Scores, format_interval
-from hla_jax.evaluation.reports.report import SHOWN_CHARACTERS, Report, Row
+from hla_jax.evaluation.reports.report import Report, Row, first_misses
 
 _LINES, _COLUMNS, _UPRIGHT_LABELS = 4, 3, 5  # the most in a panel, in a figure, and on an axis
-_SHOWN_MISSES = 5
 _FAMILIES = "niah_single", "niah_multikey", "niah", "lookup"
 
 
@@ -45,11 +43,8 @@ class RulerReport(Report):
         tasks, lengths = _with_total(self.settings["tasks"]), _with_total(self.settings["lengths"])
         lines = [(task or "all", *(self._cell(task, length) for length in lengths)) for task in tasks]
         yield Table(("Score, % (95% interval)", *(f"{x:,}" if x else "all" for x in lengths)), lines)
-        if misses := [row for row in self.rows if row["score"] < 1][:_SHOWN_MISSES]:
-            names = "task", "length", "trial", "answer", "output"
-            yield "The first misses:"
-            cells = [[brief(row[name], SHOWN_CHARACTERS) for name in names] for row in misses]
-            yield Table(names, cells, words=len(names))
+        misses = [row for row in self.rows if row["score"] < 1]
+        yield from first_misses(misses, ("task", "length", "trial", "answer", "output"))
 
     def figure(self) -> Any:
         tasks = self.settings["tasks"]

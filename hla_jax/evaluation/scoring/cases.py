@@ -60,8 +60,9 @@ def _matches(questions: Sequence[Question], options: AnswerOptions, file: object
     def suitable(question: Question) -> str:
         if question.choices.texts and by_letter:
             return "letter"
-        is_number = all(as_number(answer) is not None for answer in _final_answers(question))
-        is_solved = _final_answers(question) != question.answers
+        answers = _final_answers(question)
+        is_number = all(as_number(answer) is not None for answer in answers)
+        is_solved = answers != question.answers
         if is_number and (is_solved or question.tolerance or options.tolerance is not None):
             return "number"
         return "math" if is_solved else usual

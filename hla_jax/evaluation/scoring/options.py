@@ -7,11 +7,11 @@ from typing import Any
 
 from hla_jax.engine.sampling_params import SamplingParams
 from hla_jax.errors import ConfigError, brief, is_integer, require_integer
+from hla_jax.evaluation.reasoning import thinking_setting
 from hla_jax.evaluation.scoring.choices import READINGS
 from hla_jax.evaluation.scoring.matching import compiled
 from hla_jax.evaluation.scoring.numerals import Tolerance
 from hla_jax.evaluation.scoring.rules import MATCHES
-from hla_jax.prompts.thinking import read_thinking
 
 MAX_SAMPLES = 4096
 _log = logging.getLogger("hla_jax")
@@ -52,8 +52,7 @@ class AnswerOptions:
 
     def __post_init__(self) -> None:
         self._check_sampling()
-        effort, _ = read_thinking(self.thinking, {})
-        self.thinking = effort if effort not in (None, "none") else False
+        self.thinking = thinking_setting(self.thinking)
         if self.match is not None:
             self.match = one_of("match", self.match, MATCHES)
         if self.answer_as is not None:
