@@ -77,10 +77,11 @@ def read_encoded_text(path: Path, encoding: str | None) -> str:
     try:
         with path.open("rb") as data, decoding(data, path, encoding) as file:
             refuse_lfs_pointer(path, data.peek(64))
-            text = file.read((MAX_TEXT_MIB << 20) + 1)
+            size = os.fstat(data.fileno()).st_size  # 0 for a pipe, whose characters are counted instead
+            text = file.read((MAX_TEXT_MIB << 20) + 1) if size <= MAX_TEXT_MIB << 20 else ""
     except OSError as cause:
         raise PromptError(f"cannot read {path}: {cause.strerror}") from None
-    if len(text) > MAX_TEXT_MIB << 20:
+    if max(size, len(text)) > MAX_TEXT_MIB << 20:
         raise PromptError(f"{path} is larger than the {MAX_TEXT_MIB} MiB allowed for text")
     return text
 

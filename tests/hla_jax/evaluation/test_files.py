@@ -220,3 +220,10 @@ def test_columns_are_mapped_by_name(tmp_path, caplog):
 def test_a_refusal_names_the_cause_and_the_option(tmp_path, text, options, message):
     with pytest.raises(hla_jax.HlaError, match=message):
         read_questions(written(tmp_path, text), **options)
+
+
+def test_the_limit_of_a_text_counts_its_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr("hla_jax.files.MAX_TEXT_MIB", 1)
+    assert len(read_encoded_text(written(tmp_path, "é" * 2**19), None)) == 2**19
+    with pytest.raises(hla_jax.PromptError, match="larger than the 1 MiB"):
+        read_encoded_text(written(tmp_path, "é" * (2**19 + 1)), None)
