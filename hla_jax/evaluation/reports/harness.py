@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from hla_jax.display import Block
 from hla_jax.evaluation.estimates import Estimate, Scores, Summary
+from hla_jax.evaluation.reports.perplexity import perplexity_of
 from hla_jax.evaluation.reports.report import Report, Row
 
 PSEUDO_VALUE = "{}_jackknife"
@@ -82,11 +83,11 @@ def _of_task(row: Row, documents: Mapping[str, list[Row]]) -> Estimate | None:
         case "median":
             return dataclasses.replace(Summary.of_median(scores), value=row["value"])
         case "perplexity":
-            return Scores(scored, [-total for total in scores], transform=_exp, is_share=False)
+            return Scores(scored, [-total for total in scores], transform=perplexity_of, is_share=False)
         case "weighted_perplexity" | "bits_per_byte" as aggregation:
             kept = [document for document, (_, size) in zip(scored, scores, strict=True) if size]
             losses = [-total / size for total, size in scores if size]
-            transform = _bits if aggregation == "bits_per_byte" else _exp
+            transform = _bits if aggregation == "bits_per_byte" else perplexity_of
             return Scores(kept, losses, [size for _, size in scores if size], transform, is_share=False)
     return _as_mean(row, documents)
 
@@ -128,9 +129,5 @@ def _as_one_row(block: Sequence[Row]) -> Row:
     return {"task": block[0]["task"], "doc_id": doc_ids, "question": block[0]["question"]}
 
 
-def _exp(loss: float) -> float:
-    return math.exp(loss) if loss < 700 else math.inf
-
-
 def _bits(loss: float) -> float:
-    return loss / math.log(2)
+    return max(loss, 0) / math.log(2)

@@ -239,3 +239,11 @@ def test_a_log_gets_progress_at_growing_gaps(capsys, monkeypatch):
     lines = capsys.readouterr().err.splitlines()
     assert [int(line.split()[1]) for line in lines] == [2, 4, 8, 16, 32, 64, 124, 184, 200]
     assert lines[5] == "Evaluating: 64 of 200, 0:02:16 left"
+
+
+@pytest.mark.parametrize(("aggregation", "least"), [("weighted_perplexity", 1), ("bits_per_byte", 0)])
+def test_the_interval_of_a_harnesss_loss_stops_at_a_loss_of_0(aggregation, least):
+    rows = [{"task": "t", "metric": "m", "value": 2.0, "aggregation": aggregation}]
+    details = [{"task": "t", "doc_id": n, "m": [total, 10]} for n, total in enumerate([-1.0, -30.0])]
+    result = evaluation.Evaluation({"t/m": 2.0}, rows, {"kind": "harness"}, {}, 0, details)
+    assert result.intervals["t/m"][0] == least
