@@ -70,6 +70,7 @@ def _reshard(arrays: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
 
 
 def gated_kda(
+    on_own_heads: Callable[..., tuple[Array, pk.KdaState]],
     shard: SequenceShard,
     heads: HeadShard,
     inputs: pk.KdaInputs,
@@ -82,7 +83,8 @@ def gated_kda(
     """Runs `pallas_kernels.gated_kda` inside `shard_map`, for the tokens of `shard` and the state of `heads`.
 
     Activations go to the state, which stays where it is. Only a lone sequence that crosses the devices takes
-    the scan, whose traffic does not grow with its tokens.
+    the scan, whose traffic does not grow with its tokens. Otherwise `on_own_heads` gets the inputs of all
+    tokens, the weights, the state and the options, and runs the operator on this device.
     """
 
     def scan(q: Array, k: Array, v: Array, decay: Array, beta: Array, _: Array, states: Array) -> Any:
@@ -96,7 +98,7 @@ def gated_kda(
     inputs = pk.KdaInputs._make(
         heads.own(x, 1) if shard.is_whole else heads.from_token_shards(x) for x in inputs
     )
-    out, state = pk.gated_kda(inputs, own, state, shard.step, backend=backend, **options)
+    out, state = on_own_heads(inputs, own, state, **options)
     return heads.gathered(out, 1) if shard.is_whole else heads.to_token_shards(out), state
 
 

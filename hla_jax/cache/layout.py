@@ -7,7 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from hla_jax.cache.pools import draft_cache_size
 from hla_jax.cache.size import CacheSize
+from hla_jax.layers.draft_model import DraftModel
 from hla_jax.layers.model import Model
 from hla_jax.layers.weights import Axis
 from pallas_kernels import ScaledDtype
@@ -60,7 +62,8 @@ def _sizes(axes: tuple[int | Axis, ...]) -> tuple[int, ...]:
     return tuple(axis[0] if isinstance(axis, tuple) else axis for axis in axes)
 
 
-def parts_of(model: Model, size: CacheSize) -> list[list[Part]]:
-    """Returns each layer's parts, in the order of its cache's leaves."""
-    parts = _Parts(size.slots, size.pages, size.page_size, size.dtype, hot_pages=size.hot_pages)
-    return [jax.tree.leaves(layer.mixer.describe_cache(parts)) for layer in model.layers]
+def parts_of(model: Model, size: CacheSize, draft: DraftModel | None = None) -> list[list[Part]]:
+    """Returns each layer's parts, in the order of its cache's leaves. A draft's layers come last."""
+    own, of_draft = (_Parts(**vars(each)) for each in (size, draft_cache_size(model, size)))
+    caches = [layer.mixer.describe_cache(own) for layer in model.layers]
+    return list(map(jax.tree.leaves, [*caches, *(draft.describe_cache(of_draft) if draft else ())]))

@@ -1,5 +1,6 @@
 """Measures and reserves the cache's arrays. Their shapes are compiled in, so they never grow."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -13,8 +14,9 @@ from jaxtyping import Array, Int
 
 from hla_jax import memory
 from hla_jax.cache.size import CacheSize
+from hla_jax.layers.draft_model import DraftModel
 from hla_jax.layers.model import Model
-from pallas_kernels.backends import TILED
+from pallas_kernels.backends import TILED, row_multiple
 from pallas_kernels.pages import reserve
 from pallas_kernels.tiles.access import BEYOND_BYTE_OFFSETS
 from sharding.mesh import DeviceMesh
@@ -70,8 +72,22 @@ def pool_dtype(dtype: str, backend: str) -> DTypeLike:
     return jnp.uint16 if as_bits else jnp.bfloat16
 
 
-def reserve_cache(model: Model, size: CacheSize) -> list[Any]:
-    return jax.tree.map(lambda shape: model.programs.get(_reserver, shape)(), model.describe_cache(size))
+def draft_cache_size(model: Model, size: CacheSize) -> CacheSize:
+    """A draft has the target's slots and pages, but all on the device, and never in 8 bits."""
+    return dataclasses.replace(size, dtype=pool_dtype(model.dtype, model.backend), hot_pages=None)
+
+
+def describe_cache(model: Model, size: CacheSize, draft: DraftModel | None = None) -> list[Any]:
+    """Returns the shapes of each layer's cache. The layers of a draft come after the model's."""
+    spec = dataclasses.replace(draft_cache_size(model, size), lanes=row_multiple(model.backend))
+    on_last_stage = model.stage_contexts(split=False)[-1].cache_spec(spec)
+    return [*model.describe_cache(size), *(draft.describe_cache(on_last_stage) if draft else ())]
+
+
+def reserve_cache(model: Model, size: CacheSize, draft: DraftModel | None = None) -> list[Any]:
+    return jax.tree.map(
+        lambda shape: model.programs.get(_reserver, shape)(), describe_cache(model, size, draft)
+    )
 
 
 def _reserver(shape: jax.ShapeDtypeStruct) -> Callable[[], Array]:

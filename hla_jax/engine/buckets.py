@@ -11,6 +11,11 @@ def token_buckets(step_tokens: int) -> list[int]:
     return [*itertools.takewhile(lambda size: size < step_tokens, sizes), step_tokens]
 
 
+def sequence_buckets(most: int) -> list[int]:
+    """Returns the counts to which the sequences that have drafts are padded."""
+    return [*itertools.takewhile(lambda size: size < most, (4**power for power in itertools.count())), most]
+
+
 def fitting(sizes: Iterable[int], count: int) -> int:
     return next(size for size in sizes if size >= count)
 

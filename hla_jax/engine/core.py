@@ -23,6 +23,8 @@ from hla_jax.engine.requests import Request
 from hla_jax.engine.runner import ModelRunner
 from hla_jax.engine.scheduler import Scheduler
 from hla_jax.engine.sizing import CachePlan
+from hla_jax.engine.speculation.settings import Speculation
+from hla_jax.engine.speculation.speculator import Speculator
 from hla_jax.engine.stats import Stats
 from hla_jax.engine.step_loop import StepLoop
 from hla_jax.engine.storage import Storage
@@ -47,12 +49,19 @@ class EngineCore:
     """Any caller that waits for a request runs steps for all, so threads and open streams share batches."""
 
     def __init__(
-        self, model: Model, plan: CachePlan, options: EngineConfig, reader: WeightReader | None = None
+        self,
+        model: Model,
+        plan: CachePlan,
+        options: EngineConfig,
+        reader: WeightReader | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         shapes = model.config, model.backend, model.dtype, model.mesh, plan.size, options.step_tokens
         model.programs = program_cache.shared_by(*shapes, reader is None)
-        self.options, storage = options, Storage(model, plan.size, plan.tiers)
-        self.runner = ModelRunner(model, storage, options, reader)
+        self.options, self.speculation = options, speculation
+        storage = Storage(model, plan.size, plan.tiers, speculation.module if speculation else None)
+        budget, taps = (speculation.budget(options), speculation.taps) if speculation else (None, {})
+        self.runner = ModelRunner(model, storage, options, reader, budget, taps)
         stages, ranks = (model.mesh.degrees.pp, model.mesh.degrees.dp) if model.mesh else (1, 1)
         max_snapshots = (
             plan.snapshot_bytes // ranks // storage.snapshot_bytes if storage.snapshot_bytes else None
@@ -71,10 +80,12 @@ class EngineCore:
             max_snapshots if options.prefix_cache else 0,
             pacer,
             ranks,
+            budget,
         )
+        self._speculator = Speculator(speculation, self.runner, self._scheduler) if speculation else None
         self._weights, self.weight_changes = WeightWatch(model), 0
         self._lock, self.updated = threading.RLock(), UpdatedRequests()
-        self._loop = StepLoop(self.runner, self._scheduler, pacer, self.clock, self.updated)
+        self._loop = StepLoop(self.runner, self._scheduler, pacer, self.clock, self.updated, self._speculator)
         self._interrupted, self._losses = False, 0
 
     def __reduce__(self) -> NoReturn:
@@ -183,7 +194,7 @@ class EngineCore:
     def warm_up(self, max_patches: int) -> None:
         self.notice_new_weights()
         with self.exclusive():
-            warm_up(self.runner, self.clock)
+            warm_up(self.runner, self.clock, self._speculator)
             if self.runner.images:
                 self.runner.images.warm_up(max_patches)
 
@@ -219,6 +230,8 @@ class EngineCore:
                 experts_copied=self.runner.experts.copied,
                 most_steps_in_flight=self._loop.most_in_flight,
                 experts_streamed=self.runner.streamer.experts_streamed if self.runner.streamer else 0,
+                drafted_tokens=self._speculator.drafted_tokens if self._speculator else 0,
+                accepted_tokens=self._speculator.accepted_tokens if self._speculator else 0,
             )
 
     def notice_new_weights(self) -> None:

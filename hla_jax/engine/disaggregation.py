@@ -27,6 +27,7 @@ from hla_jax.engine.pool_core import PoolCore
 from hla_jax.engine.prompt_prefill import PromptPrefill
 from hla_jax.engine.requests import Generation, Request
 from hla_jax.engine.sizing import CachePlan
+from hla_jax.engine.speculation.settings import Speculation
 from hla_jax.engine.stats import Stats
 from hla_jax.engine.weight_copy import WeightCopy
 from hla_jax.errors import BusyError, ConfigError, DeadlineError
@@ -69,11 +70,19 @@ class _Transfer:
 class DisaggregatedCore:
     """Has the interface of `EngineCore`. Of `models` and `plans`, the decode mesh's come first."""
 
-    def __init__(self, models: Sequence[Model], plans: Sequence[CachePlan], options: EngineConfig) -> None:
+    def __init__(
+        self,
+        models: Sequence[Model],
+        plans: Sequence[CachePlan],
+        options: EngineConfig,
+        speculations: Sequence[Speculation | None] = (None, None),
+    ) -> None:
         self.options, each = options, dataclasses.replace(options, max_waiting=None)
-        self.decode = PoolCore(models[0], plans[0], dataclasses.replace(each, prefix_cache=False))
+        self.decode = PoolCore(
+            models[0], plans[0], dataclasses.replace(each, prefix_cache=False), speculations[0]
+        )
         unpaced = dataclasses.replace(each, max_slowdown=None, async_scheduling=False)
-        self.prefill = PoolCore(models[1], plans[1], unpaced)
+        self.prefill = PoolCore(models[1], plans[1], unpaced, speculations[1])
         self.prefill.join(self.decode)
         self.runner, self.updated = self.decode.runner, self.decode.updated
         self._weights, self.weight_changes = WeightCopy(*models), 0

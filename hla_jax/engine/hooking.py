@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,12 +31,12 @@ def runner_for(chunks: Sequence[Chunk]) -> HookRunner | None:
 
 
 def hooked_logits(
-    logits: Float[Array, "rows vocab"], wanted: Sequence[tuple[Request, int, int]]
+    logits: Float[Array, "rows vocab"], wanted: Sequence[tuple[Any, ...]]
 ) -> Float[Array, "rows vocab"]:
     """Runs the hooks at `logits`. Each row of `wanted` starts with its request and its position."""
     hooked, row = [], 0
     for request, group in itertools.groupby(wanted, key=lambda each: each[0]):
-        positions = [position for _, position, _ in group]
+        positions = [position for _, position, *_ in group]
         if "logits" in request.hook_set.functions:
             hooked.append(_rows_of(request, slice(row, row + len(positions)), positions[0]))
         row += len(positions)

@@ -52,6 +52,8 @@ class EngineConfig:
     """Places for copies of hot experts, on each device of a mesh and in each MoE layer (vLLM's EPLB)."""
     rebalance_steps: int = 1000
     """Steps between two placements of the redundant experts, from the load that was measured."""
+    draft_step_tokens: int | None = None
+    """Drafts fill a rank's step up to this size, so a large batch gets none. None: 16 on a CPU, else 64."""
 
     # The settings below change results.
     top_k_blocks: int | None = None
@@ -82,6 +84,7 @@ class EngineConfig:
             ("snapshot_bytes", 0, 2**62),
             ("disk_tokens", 1, 2**31 - 1),
             ("max_waiting", 0, 2**31 - 1),
+            ("draft_step_tokens", 2, 2**12),
             ("top_k_blocks", 1, 2**20),
             ("block_outliers", 1, 2**16),
             ("cold_rank", 1, 2**20),

@@ -11,19 +11,22 @@ from hla_jax.engine.options import EngineConfig
 from hla_jax.engine.ranks import Rank
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sizing import CachePlan
+from hla_jax.engine.speculation.settings import Speculation
 from hla_jax.engine.step_loop import StepLoop
 from hla_jax.layers.model import Model
 
 
 class PoolCore(EngineCore):
-    def __init__(self, model: Model, plan: CachePlan, options: EngineConfig) -> None:
-        super().__init__(model, plan, options)
+    def __init__(
+        self, model: Model, plan: CachePlan, options: EngineConfig, speculation: Speculation | None
+    ) -> None:
+        super().__init__(model, plan, options, speculation=speculation)
         self._copies, self._preemptions_seen = weakref.WeakSet[SessionCache](), 0
 
     def join(self, other: EngineCore) -> None:
         """Makes a new core without a pacer share the other's lock and record of updated requests."""
         self._lock, self.updated = other._lock, other.updated  # noqa: SLF001
-        self._loop = StepLoop(self.runner, self._scheduler, None, self.clock, self.updated)
+        self._loop = StepLoop(self.runner, self._scheduler, None, self.clock, self.updated, self._speculator)
 
     @property
     def unfinished(self) -> list[Request]:

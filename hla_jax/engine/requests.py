@@ -30,6 +30,8 @@ class Request:
     """Runs tokens through the model. Subclasses say which positions' logits they want, and why."""
 
     needs_logits = False
+    changes_logits = False
+    """Whether it has penalties, biases or a constraint."""
 
     def __init__(self, prompt: Tokens) -> None:
         self.tokens, self.images = list(prompt.ids), prompt.images
@@ -66,6 +68,19 @@ class Request:
 
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         return SamplingMetadata()
+
+    def most_drafts(self) -> int:
+        """Counts the drafted tokens that could be of use after its newest token."""
+        return 0
+
+    def draft_choice(self, position: int) -> SamplingMetadata:
+        """Says how a draft model should pick the token after `position`, to agree with the target."""
+        return SamplingMetadata()
+
+    def tokens_after(self, positions: range) -> list[int]:
+        """Returns the token that follows each position. The last token stands in for an unknown one."""
+        following = self.tokens[positions.start + 1 : positions.stop + 1]
+        return following + self.tokens[-1:] * (len(positions) - len(following))
 
     def may_run_ahead(self) -> bool:
         """Whether the token that is being sampled will most likely be the input of another step."""
@@ -133,7 +148,7 @@ class Generation(Request):
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.done = options.max_new_tokens == 0
-        self._grammar = prompt.grammar
+        self._grammar, self.changes_logits = prompt.grammar, bool(prompt.grammar or options.changes_logits)
         self._stop_ids = () if options.ignore_eos and not self._grammar else stop_ids
         # Both are made for the first token and dropped after the last, since they are large.
         self._constraint: Constraint | None = None
@@ -164,13 +179,19 @@ class Generation(Request):
 
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         options = self.options
-        if not self._processor and (self._grammar or options.changes_logits):
+        if not self._processor and self.changes_logits:
             self._processor = LogitsProcessor(options, self.tokens, self.prompt_tokens)
         if self._processor and (constraint := self._current_constraint()):
             try:
                 self._processor.allowed = constraint.allowed()
             except ConfigError as error:
                 self.fail(error)
+        return self.draft_choice(position)._replace(
+            alternatives=options.alternatives, processor=self._processor
+        )
+
+    def draft_choice(self, position: int) -> SamplingMetadata:
+        options = self.options
         return SamplingMetadata(
             temperature=options.temperature,
             top_k=options.top_k or 0,
@@ -178,9 +199,11 @@ class Generation(Request):
             min_p=options.min_p or 0.0,
             key=self._key,
             draw=position + 1 - self.prompt_tokens,
-            alternatives=options.alternatives,
-            processor=self._processor,
         )
+
+    def most_drafts(self) -> int:
+        is_generating = not (self.done or self.hook_set) and len(self.tokens) > self.prompt_tokens
+        return self._max_length - len(self.tokens) - 1 if is_generating else 0
 
     def may_run_ahead(self) -> bool:
         return not self.done and len(self.tokens) + 1 < self._max_length

@@ -55,10 +55,8 @@ class Samples:
         self._count, self._processed = len(choices), dict[int, SamplerOutput]()
         self._batch: SamplerOutput | None = None
         for row, choice in enumerate(choices):
-            if processor := choice.processor:
-                arguments = np.int32(row), _as_arrays(choice), processor.inputs(logits)
-                self._processed[row], counts = _sample_processed(logits, *arguments)
-                processor.keep(counts)
+            if choice.processor:
+                self._processed[row] = sample_processed(logits, row, choice)
         if len(self._processed) < len(choices):
             padded = [SamplingMetadata() if each.processor else each for each in choices]
             columns = as_columns(padded + [SamplingMetadata()] * (len(logits) - len(choices)))
@@ -77,6 +75,14 @@ class Samples:
 
 def sample(logits: Float[Array, "rows vocab"], choices: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
     return Samples(logits, choices).wait()
+
+
+def sample_processed(logits: Float[Array, "rows vocab"], row: int, choice: SamplingMetadata) -> SamplerOutput:
+    """Dispatches the sampling of one row whose `choice` has a processor."""
+    inputs = choice.processor.inputs(logits)
+    sampled, counts = _sample_processed(logits, np.int32(row), _as_arrays(choice), inputs)
+    choice.processor.keep(counts)
+    return sampled
 
 
 def kinds_of_choice() -> list[SamplingMetadata]:

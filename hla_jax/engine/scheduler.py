@@ -1,6 +1,7 @@
 """Decides which tokens each step computes."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from hla_jax.engine.ranks import Rank
 from hla_jax.engine.requests import Request
 from hla_jax.engine.sequence import ScheduledSequence
 from hla_jax.engine.sharing import Mark, Prefix, mark_forks
+from hla_jax.engine.speculation.backoff import DraftBudget
 from hla_jax.engine.waiting import IN_ORDER, Deadlines
 
 # A sequence that is due in a step, its tokens, and its share of the prefill budget if it is sliced.
@@ -36,6 +38,7 @@ class Chunk(NamedTuple):
     snapshot: Snapshot | None = None  # receives the recurrent state after the chunk
     share: float = 0.0  # the fraction of the step's prefill budget that it took, if `Pacer` sliced it
     mark: Mark | None = None  # says how firmly the prefix cache keeps `snapshot`
+    drafts: tuple[int, ...] = ()  # tokens to verify, in the rows after that of position `stop - 1`
 
     @property
     def request(self) -> Request:
@@ -47,7 +50,17 @@ class Chunk(NamedTuple):
 
     @property
     def rows(self) -> slice:
-        return slice(self.row, self.row + self.stop - self.start)
+        return slice(self.row, self.row + self.length)
+
+    @property
+    def length(self) -> int:
+        """Counts its rows, with those of its drafts."""
+        return self.stop - self.start + len(self.drafts)
+
+    def draft_chunk(self, count: int) -> "Chunk":
+        """Returns the first `count` drafts as a chunk of their own."""
+        row = self.row + self.stop - self.start
+        return Chunk(self.sequence, self.allocation, self.stop, self.stop + count, row)
 
 
 class Scheduler:
@@ -61,13 +74,14 @@ class Scheduler:
         max_snapshots: int | None = 0,
         pacer: Pacer | None = None,
         ranks: int = 1,
+        budget: DraftBudget | None = None,
     ) -> None:
         """The limits are those of one rank.
 
         `max_snapshots` is 0 to turn prefix caching off, and None if the model has no recurrent state.
         """
         self._size, self._step_tokens, self._stages = size, step_tokens, stages
-        self._max_snapshots, self._pacer = max_snapshots, pacer
+        self._max_snapshots, self._pacer, self._budget = max_snapshots, pacer, budget
         self.ranks, self.deadlines = [Rank(index, size, max_snapshots) for index in range(ranks)], Deadlines()
         self._steps = self._submitted = self.copied_pages = 0
 
@@ -78,6 +92,7 @@ class Scheduler:
         for serial, sequence in enumerate(sequences, call):
             params, sequence.prefix, sequence.call = sequence.params, self._prefix_of(sequence), call
             sequence.order = fairness.queue_order(params.priority, self._steps, serial)
+            sequence.awaits_drafts = bool(self._budget)
             if params.timeout:
                 self.deadlines.add(sequence, now + float(params.timeout) - params.waited)
         if self._max_snapshots:
@@ -119,7 +134,9 @@ class Scheduler:
         self._admit()
         self._steps += 1
         due = self._due()
-        return [chunk for rank in self.ranks for chunk in self._chunks(rank, due)]
+        return [
+            chunk for rank in self.ranks for chunk in self._chunks(rank, due, self._most_drafts(rank, due))
+        ]
 
     def schedule_ahead(self, current: Sequence[Chunk]) -> list[Chunk]:
         """Returns a decode step, in the same rows, for the tokens that `current` is still sampling.
@@ -146,7 +163,32 @@ class Scheduler:
             sequence.params.keeps_cache or request.hook_set or sequence.suspect_until > chunk.start
         )
         is_newest = sequence.allocation is chunk.allocation and chunk.stop == len(request.tokens)
-        return is_plain and is_newest and request.may_run_ahead()
+        has_drafts = chunk.drafts or sequence.awaits_drafts
+        return is_plain and is_newest and not has_drafts and request.may_run_ahead()
+
+    def reserve(self, chunk: Chunk, tokens: int) -> bool:
+        """Gives a sequence pages for so many `tokens`, if they can be had without preempting."""
+        return self.ranks[chunk.rank].block_manager.extend(chunk.allocation, tokens)
+
+    def accept(self, chunks: Sequence[Chunk]) -> list[list[Chunk]]:
+        """Counts as computed each chunk's drafts that its request has gone past, and returns them as chunks.
+
+        They are cut wherever the prefix cache takes a snapshot.
+        """
+        accepted, snapshots = (
+            [list[Chunk]() for _ in chunks],
+            Counter(each.rank for each in chunks if each.mark),
+        )
+        for chunk, runs in zip(chunks, accepted, strict=True):
+            sequence, store = chunk.sequence, self.ranks[chunk.rank].block_manager.tree.snapshots
+            stop = len(chunk.request.tokens) - 1 if chunk.drafts else 0
+            while (start := sequence.computed) < stop:
+                has_room = snapshots[chunk.rank] != self._max_snapshots
+                mark = sequence.prefix.next_mark(start, stop, store) if sequence.prefix and has_room else None
+                row = chunk.row + start - chunk.start
+                runs.append(self._chunk(sequence, mark.position if mark else stop, row, 0.0, mark))
+                snapshots[chunk.rank] += bool(mark)
+        return accepted
 
     def _admit(self) -> None:
         for rank in self.ranks:
@@ -226,7 +268,17 @@ class Scheduler:
             return [*decoding, *self._pacer.slices(in_order)]
         return [*decoding, *((sequence, sequence.remaining, 0.0) for sequence in by_priority)]
 
-    def _chunks(self, rank: Rank, due: Sequence[_Due]) -> list[Chunk]:
+    def _most_drafts(self, rank: Rank, due: Sequence[_Due]) -> int:
+        """Counts the drafts that each decoding sequence of a rank may have in this step."""
+        # Hooks and traces take other programs, which advance the recurrent state over every row.
+        if not self._budget or any(each.request.hook_set or each.request.needs_logits for each, *_ in due):
+            return 0
+        own = [sequence.remaining for sequence, *_ in due if sequence.rank == rank.index]
+        decoding = own.count(1)
+        room = self._step_tokens // 2 if decoding < len(own) else self._step_tokens  # half is left to prompts
+        return max(0, min(self._budget.per_sequence(decoding), room // max(decoding, 1) - 1))
+
+    def _chunks(self, rank: Rank, due: Sequence[_Due], most_drafts: int = 0) -> list[Chunk]:
         chunks: list[Chunk] = []
         row = snapshots = 0
         for sequence, wanted, share in (each for each in due if each[0].rank == rank.index):
@@ -239,9 +291,10 @@ class Scheduler:
                     continue
                 mark = None  # decoding does not wait for its turn
             if count:
-                chunks.append(
-                    self._chunk(sequence, mark.position if mark else start + count, row, share, mark)
-                )
+                drafts = sequence.drafts[:most_drafts] if sequence.remaining == 1 else ()
+                chunk = self._chunk(sequence, mark.position if mark else start + count, row, share, mark)
+                has_pages = drafts and self.reserve(chunk, chunk.stop + len(drafts))
+                chunks.append(chunk._replace(drafts=drafts) if has_pages else chunk)
                 row, snapshots = chunks[-1].rows.stop, snapshots + bool(mark)
         return chunks
 
@@ -250,7 +303,7 @@ class Scheduler:
     ) -> Chunk:
         allocation, start = sequence.allocation, sequence.computed
         assert allocation
-        sequence.computed, sequence.last_step = stop, self._steps
+        sequence.computed, sequence.last_step, sequence.drafts = stop, self._steps, ()
         if not share:
             sequence.slice = None  # the learnt size does not hold at the new position
         begin = allocation.state, allocation.copy_from

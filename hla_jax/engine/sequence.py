@@ -23,6 +23,8 @@ class ScheduledSequence:
     suspect_until: int = 0  # the position at which its chunk ended in a step that failed
     has_lost_pages: bool = False
     is_stale: bool = False  # the weights changed while it ran, so no session may keep its cache
+    drafts: tuple[int, ...] = ()  # proposed tokens after its newest one, which no step has taken yet
+    awaits_drafts: bool = False  # whether its next token will likely get drafts, so that no step runs ahead
 
     @property
     def done(self) -> bool:

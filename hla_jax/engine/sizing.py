@@ -7,12 +7,14 @@ import jax
 import numpy as np
 
 from hla_jax import memory
-from hla_jax.cache.pools import bytes_on_a_device, free_bytes, pages_in_reach
+from hla_jax.cache.pools import bytes_on_a_device, describe_cache, free_bytes, pages_in_reach
 from hla_jax.cache.size import CacheSize
 from hla_jax.cache.tiers.cold_pages import Tiers
 from hla_jax.engine.options import EngineConfig, pool_dtype_for
 from hla_jax.engine.redundant_experts import describe_spares
+from hla_jax.engine.speculation.settings import Speculation
 from hla_jax.engine.tier_sizing import rounded_down, with_tiers
+from hla_jax.layers.draft_model import DraftModel
 from hla_jax.layers.model import Model
 from pallas_kernels.pages import reserving_is_free
 
@@ -33,15 +35,17 @@ class CachePlan(NamedTuple):
         return device, in_memory - device, size.pages * size.page_size - in_memory
 
 
-def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
+def plan_cache(
+    model: Model, options: EngineConfig, weights: Any, speculation: Speculation | None = None
+) -> CachePlan:
     """Plans the cache that fits beside `weights`, which are shapes and not yet loaded."""
-    ranks = model.mesh.degrees.dp if model.mesh else 1
+    ranks, draft = model.mesh.degrees.dp if model.mesh else 1, speculation.module if speculation else None
     slots, page_size = -(-options.max_sequences // ranks), model.page_tokens(options.page_size)
     dtype = pool_dtype_for(options, model.dtype, model.backend)
     empty = CacheSize(0, 0, page_size, dtype, hot_pages=0 if options.has_tiers else None)
 
     def on_a_device(size: CacheSize = empty, **counts: Any) -> np.ndarray:
-        return bytes_on_a_device(model, model.describe_cache(dataclasses.replace(size, **counts)))
+        return bytes_on_a_device(model, describe_cache(model, dataclasses.replace(size, **counts), draft))
 
     weights = weights, describe_spares(model, options, weights)
     weight_bytes, free = bytes_on_a_device(model, weights), free_bytes(model.mesh)
@@ -54,13 +58,13 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     if jax.default_backend() == "cpu" and not reserving_is_free():
         budget = np.minimum(budget, np.maximum(_SMALL_POOL, weight_bytes // 10))
     if options.device_tokens is None:
-        pages = _pages_within(budget, model, dataclasses.replace(empty, hot_pages=None), slots)
+        pages = _pages_within(budget, model, draft, dataclasses.replace(empty, hot_pages=None), slots)
     else:
         pages = -(-options.device_tokens // (ranks * page_size))
 
     size, tiers = dataclasses.replace(empty, slots=slots, pages=pages), None
     if options.has_tiers:
-        with_keys = _pages_within((free - fixed) // 4, model, empty, slots)
+        with_keys = _pages_within((free - fixed) // 4, model, draft, empty, slots)
         size, tiers = with_tiers(model, options, dataclasses.replace(size, hot_pages=pages), with_keys)
     keys = f", with index keys for {size.pages * page_size:,}" * bool(tiers)
     needed = weight_bytes.astype(object) + on_a_device(size)
@@ -78,9 +82,11 @@ def plan_cache(model: Model, options: EngineConfig, weights: Any) -> CachePlan:
     return CachePlan(size, tiers, snapshots)
 
 
-def _pages_within(budget: np.ndarray, model: Model, empty: CacheSize, slots: int) -> int:
+def _pages_within(
+    budget: np.ndarray, model: Model, draft: DraftModel | None, empty: CacheSize, slots: int
+) -> int:
     """Chooses the pages for `slots` sequences, within each stage's `budget` of bytes."""
-    one_page = model.describe_cache(dataclasses.replace(empty, pages=1))
+    one_page = describe_cache(model, dataclasses.replace(empty, pages=1), draft)
     stages = zip(budget, bytes_on_a_device(model, one_page), strict=True)
     fitting = (rounded_down(int(room // page)) for room, page in stages if page)
     longest = -(-model.config.max_positions // empty.page_size)

@@ -63,3 +63,7 @@ class Stats:
     """Hand-overs that were given up, so that their prompts were computed again."""
     experts_copied: int = 0
     """How often a routed expert was copied to a spare place. See `redundant_experts`."""
+    drafted_tokens: int = 0
+    """Tokens that a draft proposed and the model verified. They count in `tokens` too."""
+    accepted_tokens: int = 0
+    """Those of them that were the model's own next tokens."""

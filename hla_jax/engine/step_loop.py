@@ -12,6 +12,7 @@ from hla_jax.engine.requests import Request
 from hla_jax.engine.runner import LayersOutput, ModelRunner
 from hla_jax.engine.scheduler import Chunk, Scheduler
 from hla_jax.engine.sequence import ScheduledSequence
+from hla_jax.engine.speculation.speculator import Speculator
 from hla_jax.engine.step_sampling import Sampling, start_sampling
 from hla_jax.engine.tracing import Tracer
 from hla_jax.engine.updated_requests import UpdatedRequests
@@ -42,9 +43,10 @@ class StepLoop:
         pacer: Pacer | None,
         clock: Clock,
         updated: UpdatedRequests,
+        speculator: Speculator | None = None,
     ) -> None:
         self._runner, self._scheduler, self._pacer = runner, scheduler, pacer
-        self._clock, self._updated = clock, updated
+        self._clock, self._updated, self._speculator = clock, updated, speculator
         self.in_flight: deque[_Step] = deque()
         self._encoding_for: ScheduledSequence | None = None
         self.steps = self.mixed_steps = self.sliced_steps = self.tokens = self.most_in_flight = 0
@@ -79,7 +81,7 @@ class StepLoop:
     def collect(self) -> None:
         """Finishes the oldest step, if it has left the last stage."""
         if self.in_flight and (sampling := self.in_flight[0].sampling):
-            self._finish(self.in_flight[0].chunks, sampling)
+            self._finish(self.in_flight[0], sampling)
             self._pace(self.in_flight.popleft())
             self._scheduler.retire()
         if self._pacer and self._runner.images and (wanted := self._pacer.take_picture()):
@@ -111,25 +113,28 @@ class StepLoop:
         for step in self.in_flight:
             step.output = step.output or next(step.stages)
 
-    def _finish(self, chunks: list[Chunk], sampling: Sampling) -> None:
+    def _finish(self, step: _Step, sampling: Sampling) -> None:
+        chunks = step.chunks
         self._updated.add(chunk.request for chunk in chunks)
         bad_layers, results = sampling.wait()
         for chunk in chunks:
-            if (layer := bad_layers[chunk.rows].min()) != ALL_FINITE:
-                _fail(chunk.request, _BEFORE_LAYERS.get(layer, f"layer {layer}"))
+            _require_finite(chunk.request, bad_layers[chunk.row : chunk.rows.stop - len(chunk.drafts)].min())
         live = [c for c in chunks if not c.request.done and c.sequence.allocation is c.allocation]
-        for request, position, sampled, logits in results:
+        for (request, position, row, _), sampled, logits in results:
+            _require_finite(request, bad_layers[row])  # a drafted row matters only once it is accepted
             if not sampled.finite:
                 _fail(request, "the final norm or the output head")
             if not request.done:
                 request.receive(position, sampled, logits)
+        if self._speculator and step.output:
+            live = self._speculator.finish(live, step.output)
         for chunk in live:
             self._scheduler.publish(chunk)
             sequence = chunk.sequence
             is_last = sequence.done and chunk.stop == sequence.computed
             if is_last and sequence.params.keeps_cache and not sequence.is_stale:
                 self._keep_for_session(chunk)
-        tokens = sum(chunk.stop - chunk.start for chunk in chunks)
+        tokens = sum(chunk.length for chunk in chunks)
         self.steps += 1
         self.mixed_steps += len({chunk.stop - chunk.start == 1 for chunk in chunks}) > 1
         self.tokens += tokens
@@ -149,6 +154,11 @@ class StepLoop:
             self._pacer.forget()
         elif shares or all(chunk.stop - chunk.start == 1 for chunk in step.chunks):
             self._pacer.learn(shares, time.perf_counter() - step.began)
+
+
+def _require_finite(request: Request, first_bad: int) -> None:
+    if first_bad != ALL_FINITE:
+        _fail(request, _BEFORE_LAYERS.get(first_bad, f"layer {first_bad}"))
 
 
 def _fail(request: Request, where: str) -> None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 from jaxtyping import Array, Int
 
@@ -28,10 +29,22 @@ class Wanted(NamedTuple):
     request: Request
     position: int
     row: int
+    draft: int | None = None
+    """The drafted token that the row has read, if it is one."""
+
+    @property
+    def is_accepted(self) -> bool:
+        """The acceptance rule: a draft stands if it is the token that was sampled from the row before.
+
+        So every token is sampled as in plain decoding. Ask this once the earlier rows have been received.
+        """
+        return self.draft is None or (
+            not self.request.done and self.request.tokens[self.position :] == [self.draft]
+        )
 
 
-Result = tuple[Request, int, SamplerOutput, np.ndarray | None]
-"""A request and its position, with what was sampled there, and the logits if it needs them."""
+Result = tuple[Wanted, SamplerOutput, np.ndarray | None]
+"""A position, with what was sampled there, and the logits if its request needs them."""
 
 
 class Sampling(Protocol):
@@ -41,31 +54,43 @@ class Sampling(Protocol):
     """An array that is ready once the step has run."""
 
     def wait(self) -> tuple[Int[np.ndarray, " rows"], Iterator[Result]]:
-        """Returns each row's first layer that was not finite, and the results."""
+        """Returns each row's first layer that was not finite, and the results.
+
+        Each result must be given to its request before the next is read. Rejected drafts have none.
+        """
 
 
 def start_sampling(
     runner: ModelRunner, clock: Clock, chunks: Sequence[Chunk], output: LayersOutput
 ) -> Sampling:
-    positions = [range(max(chunk.start, chunk.request.first_wanted()), chunk.stop) for chunk in chunks]
-    wanted = [
-        Wanted(chunk.request, position, chunk.row + position - chunk.start)
-        for chunk, own in zip(chunks, positions, strict=True)
-        for position in own
-    ]
+    by_chunk = list(map(_wanted, chunks))
+    wanted = list(itertools.chain(*by_chunk))
     needs_host = output.hooks or any(chunk.request.needs_logits for chunk in chunks)
-    if not runner.ends or needs_host or any(len(own) > 1 for own in positions):
+    is_scoring = any(len(own) > 1 + len(chunk.drafts) for chunk, own in zip(chunks, by_chunk, strict=True))
+    if not runner.ends or needs_host or is_scoring or any(map(_waits_for_earlier_rows, wanted)):
         return InBlocks(runner, chunks, output, wanted)
     choices = [
         SamplingMetadata() if request.done else request.sampling_metadata(position)
-        for request, position, _ in wanted
+        for request, position, *_ in wanted
     ]
-    slots = [chunk.allocation.slot for chunk, own in zip(chunks, positions, strict=True) if own]
+    slots = [chunk.allocation.slot for chunk, own in zip(chunks, by_chunk, strict=True) for _ in own]
     return InOneProgram(runner, clock, output, wanted, choices, slots)
 
 
+def _wanted(chunk: Chunk) -> list[Wanted]:
+    request, offset = chunk.request, chunk.row - chunk.start
+    certain = ((position, None) for position in range(max(chunk.start, request.first_wanted()), chunk.stop))
+    pairs = itertools.chain(certain, enumerate(chunk.drafts, chunk.stop))
+    return [Wanted(request, position, offset + position, draft) for position, draft in pairs]
+
+
+def _waits_for_earlier_rows(wanted: Wanted) -> bool:
+    """Penalties and constraints depend on the tokens so far, so such a drafted row is sampled by itself."""
+    return wanted.draft is not None and wanted.request.changes_logits
+
+
 class InOneProgram:
-    """Each rank samples its own rows, at most one for each sequence. One fetch brings all the results."""
+    """Each rank samples its own sequences' last rows and drafts. One fetch brings all the results."""
 
     def __init__(
         self,
@@ -79,11 +104,11 @@ class InOneProgram:
         assert runner.ends
         self._clock, self._wanted, self._places = clock, wanted, list[int]()
         stage, shape, used = output.stage, output.shape, Counter[int]()
-        rows = np.zeros(stage.ranks * shape.sequences, np.int32)
+        rows = np.zeros(stage.ranks * (places := runner.sampled_rows(shape)), np.int32)
         placed = [SamplingMetadata()] * len(rows)
         for each, choice in zip(wanted, choices, strict=True):
             rank, row = divmod(each.row, shape.rows)
-            self._places.append(place := rank * shape.sequences + used[rank])
+            self._places.append(place := rank * places + used[rank])
             rows[place], placed[place], used[rank] = row, choice, used[rank] + 1
         counts = np.array([used[rank] for rank in range(stage.ranks)], np.int32)
         stamps = np.tile(clock.stamp(), (stage.ranks, 1))
@@ -92,7 +117,7 @@ class InOneProgram:
             for place, choice, slot in zip(self._places, choices, slots, strict=True)
             if choice.processor
         }
-        tables, processed = runner.processors.lend(shape.sequences, owners) if owners else (None, None)
+        tables, processed = runner.processors.lend(places, owners) if owners else (None, None)
         inputs = SamplerInputs(rows, sampling.as_columns(placed), counts, stamps, processed)
         self._results, ids, tables = runner.ends.end(stage, output.carry, output.sequences, inputs, tables)
         if tables:
@@ -105,7 +130,7 @@ class InOneProgram:
         sampled, first_bad, stamps = self._results.with_words(words).opened()
         self._clock.receive(stamps)
         pairs = zip(self._wanted, self._places, strict=True)
-        return first_bad, ((each.request, each.position, sampled.row(at), None) for each, at in pairs)
+        return first_bad, ((each, sampled.row(at), None) for each, at in pairs if each.is_accepted)
 
 
 class InBlocks:
@@ -134,7 +159,7 @@ class InBlocks:
     def _start(self, first: int) -> tuple[Array, sampling.Samples]:
         block = self._wanted[first : first + _BLOCK]
         logits = hooking.hooked_logits(self._runner.logits(self._hidden, [each.row for each in block]), block)
-        choices = [request.sampling_metadata(position) for request, position, _ in block]
+        choices = [SamplingMetadata() if _waits_for_earlier_rows(each) else _choice(each) for each in block]
         return logits, sampling.Samples(logits, choices)
 
     def _results(self) -> Iterator[Result]:
@@ -142,7 +167,12 @@ class InBlocks:
         for first in range(0, len(self._wanted), _BLOCK):
             logits, samples = self._first or self._start(first)
             self._first, block = None, itertools.islice(wanted, _BLOCK)
-            for index, ((request, position, _), sampled) in enumerate(
-                zip(block, samples.wait(), strict=True)
-            ):
-                yield request, position, sampled, np.asarray(logits)[index] if request.needs_logits else None
+            for index, (each, sampled) in enumerate(zip(block, samples.wait(), strict=True)):
+                if each.is_accepted:
+                    if _waits_for_earlier_rows(each):
+                        sampled = jax.device_get(sampling.sample_processed(logits, index, _choice(each)))
+                    yield each, sampled, np.asarray(logits)[index] if each.request.needs_logits else None
+
+
+def _choice(wanted: Wanted) -> SamplingMetadata:
+    return wanted.request.sampling_metadata(wanted.position)

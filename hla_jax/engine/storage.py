@@ -19,6 +19,7 @@ from hla_jax.cache.tiers.disk_pages import LostPages
 from hla_jax.engine import moves
 from hla_jax.engine.tiered_pool import TieredPool, hot_rows_of
 from hla_jax.errors import CheckpointError
+from hla_jax.layers.draft_model import DraftModel
 from hla_jax.layers.model import Model
 from hla_jax.layers.stage import StageContext
 from sharding.transfers import min_over_processes
@@ -27,11 +28,15 @@ _PIECE_BYTES = 16 << 20
 
 
 class Storage:
-    def __init__(self, model: Model, size: CacheSize, tiers: Tiers | None = None) -> None:
-        self._model, self.size, self.tiers = model, size, tiers
-        self.parts, self.counts = parts_of(model, size), TierCounts()
+    def __init__(
+        self, model: Model, size: CacheSize, tiers: Tiers | None = None, draft: DraftModel | None = None
+    ) -> None:
+        self._model, self.size, self.tiers, self._draft = model, size, tiers, draft
+        self.parts, self.counts = parts_of(model, size, draft), TierCounts()
+        self.model_layers = range(len(model.layers))
+        self.draft_layers = range(len(model.layers), len(self.parts))
         stages = model.stage_contexts(split=False)
-        self.stages = [stages[stage] for stage in model.stages]
+        self.stages = [stages[stage] for stage in model.stages] + stages[-1:] * len(self.draft_layers)
         self.holders = model.mesh.parts(stages[0].page_axis) if model.mesh else 1
         self.head_shares = model.mesh.parts("heads") if model.mesh else 1
         self._states, self._pools, self._hot = (
@@ -49,19 +54,25 @@ class Storage:
         """What one sequence's state takes on all the devices of its rank, with any padding and copies."""
         states = (each for layer, own in enumerate(self._states) for each in self.arrays(layer, own))
         devices = self._model.mesh.degrees.rank_devices if self._model.mesh else 1
-        return 4 * devices * sum(math.prod(each.sharding.shard_shape(each.shape)[1:]) for each in states)
+        return devices * sum(
+            math.prod(x.sharding.shard_shape(x.shape)[1:]) * x.dtype.itemsize for x in states
+        )
+
+    @property
+    def model_has_state(self) -> bool:
+        return any(self._states[layer] for layer in self.model_layers)
 
     def reset(self) -> None:
         """Reserves a new cache, at the start or after an interrupted step has consumed donated arrays."""
         self.counts.failure = None
         self.caches: list[Any] = []
         self.tiered: dict[int, TieredPool] = {}
-        self.caches = reserve_cache(self._model, self.size)
+        self.caches = reserve_cache(self._model, self.size, self._draft)
         for layer, hot in enumerate(map(hot_rows_of, self.caches)):
             if hot and self.tiers:
                 pool = TieredPool(self.stages[layer], hot.pool, self.size.pages, self.tiers, self.counts)
                 self.tiered[layer] = pool
-                self._replace(layer, self._hot[layer], [pool.described])  # layers need only its shape
+                self.replace(layer, self._hot[layer], [pool.described])  # layers need only its shape
 
     def require_intact(self) -> None:
         """Raises in every process if the disk tier has failed. Call it before using rows from the disk."""
@@ -131,7 +142,7 @@ class Storage:
         padded[self.parts[layer][nth].heads(padded.shape, self.head_shares)] = state
         return moves.sharded_like(self.stages[layer], rank, pool, padded[None])
 
-    def arrays(self, layer: int, numbers: list[int]) -> list[Array]:
+    def arrays(self, layer: int, numbers: Sequence[int]) -> list[Array]:
         """Returns these leaves of a layer's cache."""
         leaves = jax.tree.leaves(self.caches[layer])
         return [leaves[nth] for nth in numbers]
@@ -141,7 +152,7 @@ class Storage:
     ) -> None:
         """Writes slots or pages, laid out as `moves.take` gives them, into leaves of a layer's cache."""
         arrays = self.arrays(layer, numbers)
-        self._replace(layer, numbers, moves.put(self.stages[layer], rank, arrays, index, values))
+        self.replace(layer, numbers, moves.put(self.stages[layer], rank, arrays, index, values))
 
     def _piece_pages(self, layer: int, nth: int) -> int:
         part = self.parts[layer][nth]
@@ -159,25 +170,25 @@ class Storage:
     def _take(self, rank: int, numbers: list[list[int]], at: int, layers: Iterable[int]) -> Snapshot:
         """Gathers one slot or page from each layer's arrays with these `numbers`, in a program a stage."""
         taken: Snapshot = {}
-        for stage, own in self._by_stage(layer for layer in layers if numbers[layer]):
+        for stage, own in self.by_stage(layer for layer in layers if numbers[layer]):
             arrays, structure = jax.tree.flatten({layer: self.arrays(layer, numbers[layer]) for layer in own})
             taken |= jax.tree.unflatten(structure, moves.take(stage, rank, arrays, np.array([at])))
         return taken
 
     def _put_all(self, rank: int, numbers: list[list[int]], at: int, values: Snapshot) -> None:
         """Reverses `_take`."""
-        for stage, own in self._by_stage(values):
+        for stage, own in self.by_stage(values):
             arrays, structure = jax.tree.flatten({layer: self.arrays(layer, numbers[layer]) for layer in own})
             new = jax.tree.leaves({layer: values[layer] for layer in own})
             for layer, each in jax.tree.unflatten(
                 structure, moves.put(stage, rank, arrays, np.array([at]), new)
             ).items():
-                self._replace(layer, numbers[layer], each)
+                self.replace(layer, numbers[layer], each)
 
-    def _by_stage(self, layers: Iterable[int]) -> Iterator[tuple[StageContext, list[int]]]:
+    def by_stage(self, layers: Iterable[int]) -> Iterator[tuple[StageContext, list[int]]]:
         return ((stage, list(own)) for stage, own in itertools.groupby(layers, self.stages.__getitem__))
 
-    def _replace(self, layer: int, numbers: list[int], arrays: Sequence[Any]) -> None:
+    def replace(self, layer: int, numbers: Sequence[int], arrays: Sequence[Any]) -> None:
         leaves, structure = jax.tree.flatten(self.caches[layer])
         for nth, array in zip(numbers, arrays, strict=True):
             leaves[nth] = array

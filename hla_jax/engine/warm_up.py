@@ -7,10 +7,11 @@ from hla_jax.engine.buckets import HEAD_ROWS, fitting
 from hla_jax.engine.clock import Clock
 from hla_jax.engine.runner import LayersOutput, ModelRunner, PaddedShape
 from hla_jax.engine.sampling import SamplingMetadata
+from hla_jax.engine.speculation.speculator import Speculator
 from hla_jax.engine.step_sampling import InOneProgram, Wanted
 
 
-def warm_up(runner: ModelRunner, clock: Clock) -> None:
+def warm_up(runner: ModelRunner, clock: Clock, speculator: Speculator | None) -> None:
     for shape in runner.shapes():
         output = _empty_step(runner, shape)
         if runner.images:
@@ -18,6 +19,8 @@ def warm_up(runner: ModelRunner, clock: Clock) -> None:
         next_ids = _warm_up_blocks(runner, output)
         if runner.ends:
             next_ids = _warm_up_ends(runner, clock, output)
+        if speculator:
+            speculator.warm_up(output)
         if runner.can_run_ahead and shape.is_decode and next_ids is not None:
             _empty_step(runner, shape, next_ids)
     runner.processors.release()

@@ -12,13 +12,13 @@ from jaxtyping import Array, Float, Int
 
 import pallas_kernels as pk
 from hla_jax.config import HyperConnections, RotaryConfig
+from hla_jax.layers.drafted_rows import GATED_KDA, WINDOWS, DeferredState, StateOperator
 from hla_jax.layers.experts import sum_of_experts
 from hla_jax.layers.weights import Weight, format_of, operand
 from pallas_kernels.attention import partial_attention
 from pallas_kernels.cache import cache_rows, rotate_and_cache
 from pallas_kernels.cache.reference import rotated_rows
 from pallas_kernels.channels import join_channels, split_channels
-from pallas_kernels.history import windows
 from pallas_kernels.hyper_connections import Mixing, read_streams, write_streams
 from pallas_kernels.kda.gates import with_gates
 from pallas_kernels.lookup import look_up
@@ -48,6 +48,8 @@ class ForwardBatch:
     dtype: DTypeLike
     shared_selection: Int[Array, "tokens top_k"] | None = field(default=None, kw_only=True)
     """The positions that the last shared DSA indexer selected, which later layers attend to as well."""
+    deferred: DeferredState | None = field(default=None, kw_only=True)
+    """In a step with drafted tokens, it keeps them out of the recurrent state."""
 
     @classmethod
     def of_rows(cls, used: Int[Array, ""], backend: str, dtype: DTypeLike) -> Self:
@@ -175,7 +177,7 @@ class ForwardBatch:
     def gated_kda(
         self, inputs: pk.KdaInputs, weights: pk.KdaWeights, state: pk.KdaState, **options: Any
     ) -> tuple[Float[Array, "tokens heads value"], pk.KdaState]:
-        return pk.gated_kda(inputs, weights, state, self.sequences, backend=self.backend, **options)
+        return self._advance(GATED_KDA, inputs, weights, state, **options)
 
     def unfused_kda(
         self,
@@ -190,7 +192,7 @@ class ForwardBatch:
 
     def windows(self, x: Array, history: Array) -> tuple[list[Array], Array]:
         """Returns the inputs of a causal convolution, and its advanced history. See `Sequences.windows`."""
-        return windows(x, history, self.sequences, backend=self.backend)
+        return self._advance(WINDOWS, x, None, history)
 
     def paged_attention(
         self,
@@ -283,6 +285,12 @@ class ForwardBatch:
     def with_sequences(self, sequences: pk.Sequences, rows: int | None = None) -> "ForwardBatch":
         """Makes a batch of other sequences, over the step's rows or over `rows` that every device has."""
         return ForwardBatch(sequences, self.backend, self.dtype)
+
+    def _advance(self, operator: StateOperator, inputs: Any, weights: Any, state: Any, **options: Any) -> Any:
+        """Runs an operator with recurrent state on all the step's tokens."""
+        if self.deferred:
+            return self.deferred.run(operator, inputs, weights, state, **options)
+        return operator.run(inputs, weights, state, self.all_sequences, backend=self.backend, **options)
 
     def _holds_all_rows(self, pool: Any) -> bool:
         """Whether this device has every cached row of its heads in the pool."""

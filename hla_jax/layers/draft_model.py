@@ -25,7 +25,9 @@ class Target(NamedTuple):
     def embed(self, ids: Int[Array, " tokens"], batch: ForwardBatch) -> Float[Array, "tokens width"]:
         return batch.embed(self.embedding, ids)
 
-    def logits(self, hidden: Float[Array, "tokens width"], batch: ForwardBatch) -> Float[Array, "tokens vocab"]:
+    def logits(
+        self, hidden: Float[Array, "tokens width"], batch: ForwardBatch
+    ) -> Float[Array, "tokens vocab"]:
         return batch.linear(hidden, self.head, jnp.float32)
 
 

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 import pallas_kernels as pk
 from hla_jax.layers import programs
 from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.drafted_rows import DraftedRows
 from hla_jax.layers.hook_runner import HookRunner
 from hla_jax.layers.hooks import Patch
 from hla_jax.layers.layer_runs import cut_into_runs, jitted_run
@@ -24,6 +25,7 @@ from hla_jax.layers.programs import (
     Carry,
     ImageFeatures,
     LayerArguments,
+    LayerRecord,
     LayerResults,
     LayersProgram,
     Leaves,
@@ -102,9 +104,19 @@ Dispatch = Callable[[LayerGroup, LayerArguments, HookRunner | None], LayerResult
 class Executor:
     """Runs a `Model`. Its methods only queue work on the devices, unless they get an observer or hooks."""
 
-    def __init__(self, model: Any, scratch: CacheSpec | None = None, remat: bool = False) -> None:
-        """With a `scratch` size, the layers keep no cache, and JAX's transformations can be applied."""
+    def __init__(
+        self,
+        model: Any,
+        scratch: CacheSpec | None = None,
+        remat: bool = False,
+        taps: Mapping[int, frozenset[str]] = {},
+    ) -> None:
+        """With a `scratch` size, the layers keep no cache, and JAX's transformations can be applied.
+
+        `taps` are the hook points that a draft reads, by layer.
+        """
         self._model, self._scratch, self._remat = model, scratch, remat
+        self._taps = [taps.get(at, frozenset()) for at in range(len(model.layers))]
         self._programs = model.programs  # the stages refer to it only weakly
         self._layers = [Flattener.of(layer) for layer in model.layers]
         self._port, self._table, self._head = map(
@@ -112,7 +124,7 @@ class Executor:
         )
         self._stages = model.stage_contexts(split=False)
         self._groups: dict[tuple[StageContext, Grouping, frozenset[str]], list[LayerGroup]] = {}
-        self._tied_copy: tuple[Array, Array] | None = None
+        self._embedding_copy: tuple[Array, Array] | None = None
 
     def embed(
         self,
@@ -157,19 +169,27 @@ class Executor:
         dispatch: Dispatch | None = None,
         hooks: HookRunner | None = None,
         copies: list[ExpertCopies | None] | None = None,
+        drafted: DraftedRows | None = None,
+        records: dict[int, LayerRecord] | None = None,
     ) -> Carry:
-        """Runs a stage's layers, and replaces their entries of `caches`. `dispatch` may run each group."""
+        """Runs a stage's layers, and replaces their entries of `caches`. `dispatch` may run each group.
+
+        It adds to `records` the layers' taps, and what replays the `drafted` rows.
+        """
         rows = stage.step_rows(carry.first_bad)
         for group in self.groups(stage, LAYER_BY_LAYER if observer or hooks else grouping, _names(observer)):
             group = group.with_hooks(hooks.fields_in(group.number)) if hooks else group
             own = slice(group.layers.start, group.layers.stop)
             patch = _patch(stage, observer, group.layers.start, rows)
             weights: list[Leaves] = [self._layers[at].leaves(self._model.layers[at]) for at in group.layers]
-            arguments = LayerArguments(
-                weights, caches[own], carry, sequences, group.first_layer, patch, copies and copies[own]
-            )
+            others = group.first_layer, patch, copies and copies[own], drafted
+            arguments = LayerArguments(weights, caches[own], carry, sequences, *others)
             carry, caches[own], recorded = (dispatch or LayerGroup.run)(group, arguments, hooks)
             _report(stage, observer, group.layers.start, recorded)
+            if carry.records:
+                if records is not None:
+                    records.update(zip(group.layers, carry.records, strict=True))
+                carry = carry._replace(records=())
         return carry
 
     def final_norm(
@@ -199,24 +219,37 @@ class Executor:
         own, (size, most_runs) = self._model.layers_of_stage(stage.index), grouping
         runs = [range(start, start + size) for start in range(0, len(own), size)]
         if most_runs:
-            runs = cut_into_runs([self._layers[at].structure for at in own], most_runs)
+            runs = cut_into_runs([(self._layers[at].structure, self._taps[at]) for at in own], most_runs)
         for layers in (own[run.start : run.stop] for run in runs):
             structures = tuple(self._layers[at].structure for at in layers)
-            program = LayersProgram(stage, structures, record, self._scratch, remat=self._remat)
+            taps = tuple(self._taps[at] for at in layers)
+            program = LayersProgram(
+                stage, structures, record, self._scratch, remat=self._remat, taps=taps if any(taps) else ()
+            )
             number = np.int32(self._model.config.first_layer + layers.start)
             on_device = number if self._scratch else stage.put(number)
             jitted = jitted_run(program) if most_runs else program.jitted()
             yield LayerGroup(layers, program, jitted, on_device, int(number))
 
     def head_weights(self) -> list[Array]:
-        """Returns the head's arrays. One that is tied to the embedding is copied to the last stage."""
-        matrix, first, last = self._model.output_matrix, self._stages[0], self._stages[-1]
-        weights = self._head.leaves(matrix)
-        if first is last or not self._model.config.tied_head:
+        """Returns the head's arrays, on the last stage."""
+        if self._model.config.tied_head:
+            return self._embedding_on_last_stage()
+        return self._head.leaves(self._model.head)
+
+    def shared_weights(self) -> list[tuple[Any, list[Array]]]:
+        """Returns the structures and arrays of the embedding and the head, on the last stage, for a draft."""
+        embedding = self._table.structure, self._embedding_on_last_stage()
+        return [embedding, (self._head.structure, self.head_weights())]
+
+    def _embedding_on_last_stage(self) -> list[Array]:
+        table, first, last = self._model.embedding, self._stages[0], self._stages[-1]
+        weights = self._table.leaves(table)
+        if first is last:
             return weights
-        if not self._tied_copy or self._tied_copy[0] is not weights[0]:
-            self._tied_copy = weights[0], last.receive(weights[0], first, spec_of(matrix))
-        return [self._tied_copy[1]]
+        if not self._embedding_copy or self._embedding_copy[0] is not weights[0]:
+            self._embedding_copy = weights[0], last.receive(weights[0], first, spec_of(table))
+        return [self._embedding_copy[1]]
 
 
 def _names(observer: Observer | None) -> frozenset[str]:

@@ -14,9 +14,16 @@ from hla_jax.layers.stage import BY_RANK
 class HostHooks(Recorder):
     """On a mesh, it gathers a value for the host, so that a hook sees what it would on one device."""
 
-    def __init__(self, hooked: frozenset[str], batch: ForwardBatch, patch: Patch | None) -> None:
+    def __init__(
+        self, hooked: frozenset[str], batch: ForwardBatch, patch: Patch | None, tapped: frozenset[str]
+    ) -> None:
+        """`tapped` are the points that a draft reads. They are computed too, but need no host call."""
         super().__init__(patch)
-        self._hooked, self._batch = hooked, batch
+        self._hooked, self._batch, self._tapped = hooked, batch, tapped
+
+    def taps(self) -> dict[str, Array]:
+        """Returns the values at the tapped points, with all of the rank's tokens."""
+        return {name: self._batch.all_tokens(self.used[name]) for name in self._tapped}
 
     def __call__(self, name: str, value: Array) -> Array:
         return self._passed(Point(name), value)
@@ -30,13 +37,13 @@ class HostHooks(Recorder):
         return self._passed(Point(name, count), ids)
 
     def wants(self, name: str) -> bool:
-        return name in self._hooked
+        return name in self._hooked or name in self._tapped
 
     def on_host(self, request: Hashable, results: Sequence[Array], *arrays: Array) -> list[Array]:
         return host_call(request, results, *arrays, spec=BY_RANK)
 
     def _passed(self, point: Point, value: Array) -> Array:
-        if self.wants(point.field):
+        if point.field in self._hooked:
             whole = self._batch.all_tokens(value)
             value = self._batch.own_tokens(*self.on_host(point, [whole], whole))
         return super().__call__(point.field, value)

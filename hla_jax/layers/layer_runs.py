@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from hla_jax.layers.programs import LayerArguments, LayerResults, LayersProgram
+from hla_jax.layers.programs import LayerArguments, LayerRecord, LayerResults, LayersProgram
 
 
 def cut_into_runs(kinds: Sequence[Hashable], most: int) -> list[range]:
@@ -39,7 +39,7 @@ def jitted_run(program: LayersProgram) -> Callable[..., LayerResults]:
 
 def _jitted_run(program: LayersProgram) -> Callable[..., LayerResults]:
     def run_of_layers(*given: Any) -> LayerResults:
-        arguments, caches = LayerArguments(*given), []
+        arguments, caches, records = LayerArguments(*given), [], list[LayerRecord]()
         carry = arguments.carry
         for at, structure in enumerate(program.structures):
             own = arguments._replace(
@@ -49,8 +49,11 @@ def _jitted_run(program: LayersProgram) -> Callable[..., LayerResults]:
                 first_layer=arguments.first_layer + at,
                 copies=arguments.copies and [arguments.copies[at]],
             )
-            carry, (cache,), _ = LayersProgram(program.stage, (structure,)).jitted()(*own)
+            taps = tuple(filter(None, program.taps[at : at + 1]))
+            carry, (cache,), _ = LayersProgram(program.stage, (structure,), taps=taps).jitted()(*own)
             caches.append(cache)
-        return carry, caches, {}
+            records += carry.records or [LayerRecord({}, ())]
+            carry = carry._replace(records=())
+        return carry._replace(records=tuple(records)), caches, {}
 
     return jax.jit(run_of_layers, donate_argnums=(1, 2))

@@ -14,7 +14,6 @@ import pallas_kernels as pk
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.mesh_experts import MeshExperts
 from hla_jax.layers.weights import Weight, metadata, operand
-from pallas_kernels.history import windows
 from pallas_kernels.lookup import look_up
 from pallas_kernels.pages import Pool
 from sharding import LOGICAL_AXES, collectives
@@ -80,7 +79,7 @@ class MeshBatch(ForwardBatch):
 
     def gated_kda(self, inputs: pk.KdaInputs, *arrays: Any, **options: Any) -> tuple[Array, pk.KdaState]:
         shards = self.shard, HeadShard(inputs.q.shape[1], _TOKENS)
-        return gated_kda(*shards, inputs, *arrays, backend=self.backend, **options)
+        return gated_kda(super().gated_kda, *shards, inputs, *arrays, backend=self.backend, **options)
 
     def unfused_kda(
         self, recurrence: Callable[..., Any], inputs: pk.KdaInputs, *arrays: Any, **options: Any
@@ -92,7 +91,7 @@ class MeshBatch(ForwardBatch):
         if self.shard.splits_one_sequence:
             return self.shard.windows(x, history)
         # Every device advances every history, so that none is sent.
-        delayed, history = windows(self.all_tokens(x), history, self.all_sequences, backend=self.backend)
+        delayed, history = super().windows(self.all_tokens(x), history)
         return list(map(self.own_tokens, delayed)), history
 
     def attention(self, q: Array, pool: Pool, block: int = 1, **options: Any) -> Array:

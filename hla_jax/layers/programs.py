@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 import pallas_kernels as pk
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.drafted_rows import DeferredState, DraftedRows, Replay
 from hla_jax.layers.hook_calls import HostHooks
 from hla_jax.layers.hooks import Patch, Recorder
 from hla_jax.layers.host_calls import CutProgram
@@ -39,6 +40,14 @@ BAD_IMAGE, BAD_EMBEDDING, ALL_FINITE = -2, -1, 2**30  # values of `first_bad` th
 _MUST_BE_FINITE = "index_queries", "index_keys", "index_weights", "expert_scores", "hidden"
 
 
+class LayerRecord(NamedTuple):
+    """What speculative decoding needs of a layer after the step."""
+
+    taps: Recorded
+    """The values at the hook points that the draft reads."""
+    replays: tuple[Replay, ...]
+
+
 class Carry(NamedTuple):
     """What passes from one program to the next."""
 
@@ -49,6 +58,8 @@ class Carry(NamedTuple):
     shared_selection: Int[Array, "tokens top_k"] | None = None
     expert_load: Int[Array, "layers places"] | None = None
     """On a mesh, counters that the engine lends: the tokens that each of a device's experts has computed."""
+    records: tuple[LayerRecord, ...] = ()
+    """One for each layer of the last program. The executor takes them out before the next."""
 
 
 class ImageFeatures(NamedTuple):
@@ -134,11 +145,12 @@ class LayerArguments(NamedTuple):
     patch: Patch | None = None
     copies: list[ExpertCopies | None] | None = None
     """Each layer's redundant experts."""
+    drafted: DraftedRows | None = None
 
 
 LayerResults = tuple[Carry, list[Cache], Recorded]
 BatchWrapper = Callable[[ForwardBatch], ForwardBatch]
-_DONATED = LayerArguments._make((False, True, True, False, False, False, False))  # the caches and the carry
+_DONATED = LayerArguments._make(name in ("caches", "carry") for name in LayerArguments._fields)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,6 +165,8 @@ class LayersProgram:
     hooked: frozenset[str] = frozenset()
     """The points at which a user's hooks run. A program that has any must be `cut`."""
     remat: bool = False
+    taps: tuple[frozenset[str], ...] = ()
+    """The points that a draft reads in each layer. It is empty if there are none in any."""
 
     def jitted(self) -> Callable[..., LayerResults]:
         return self.stage.programs.get(LayersProgram._jitted, self)
@@ -188,11 +202,13 @@ class LayersProgram:
         return CutProgram(self.stage, on_device, self.specs(arguments), arguments, donated, *transform)
 
     def on_device(self, arguments: LayerArguments, wrap: BatchWrapper | None = None) -> LayerResults:
-        weights, caches, carry, sequences, first_layer, patch, copies = arguments
+        weights, caches, carry, sequences, first_layer, patch, copies, drafted = arguments
         layers, batch = self.modules(weights), self.stage.batch(sequences, len(carry.first_bad))
         batch = wrap(batch) if wrap else batch
         batch.shared_selection = carry.shared_selection
-        recorders = [HostHooks(self.hooked, batch, patch) for _ in layers]
+        batch.deferred = deferred = drafted and DeferredState(drafted, batch.backend)
+        taps = self.taps or [frozenset[str]()] * len(layers)
+        recorders, records = [HostHooks(self.hooked, batch, patch, own) for own in taps], []
         stream, caches = ResidualStream(carry.sums, 2 * first_layer), list(caches)
         first_bad, load = carry.first_bad, carry.expert_load
         for at, (layer, recorder) in enumerate(zip(layers, recorders, strict=True)):
@@ -206,8 +222,12 @@ class LayersProgram:
             first_bad = jnp.where(finite, first_bad, jnp.minimum(first_bad, first_layer + at))
             if load is not None and experts.load is not None:
                 load = load.at[first_layer + at, : len(experts.load)].add(experts.load)
+            if deferred or self.taps:
+                records.append(
+                    LayerRecord(recorder.taps(), deferred.take_replays(caches[at]) if deferred else ())
+                )
         return (
-            Carry(stream.sums, first_bad, batch.shared_selection, load),
+            Carry(stream.sums, first_bad, batch.shared_selection, load, tuple(records)),
             caches,
             _wanted(recorders[0], self.record),
         )
@@ -233,7 +253,7 @@ class LayersProgram:
         copies = arguments.copies and [
             each and ExpertCopies(PER_DEVICE, REPLICATED) for each in arguments.copies
         ]
-        others = (PER_DEVICE, BY_RANK, REPLICATED, PER_DEVICE, copies)
+        others = (PER_DEVICE, BY_RANK, REPLICATED, PER_DEVICE, copies, BY_RANK)
         return (LayerArguments._make((weights, caches, *others)),), (PER_DEVICE, caches, PER_DEVICE)
 
 

@@ -1,0 +1,1 @@
+"""Speculative decoding: drafts, their verification, and the commit of the accepted tokens."""
