@@ -52,6 +52,10 @@ class CacheSpec:
             self._described(self.pages, (rows, *row[:-1], scaled.row_bytes), self.dtype), scaled
         )
 
+    def unsplit_pool(self, *row: int | Axis) -> Any:
+        """Declares pages of which every device has all rows. The cache must not have 8 bits."""
+        return self._described(self.pages, (self.page_size, *row), self.dtype)
+
     def scaled_dtype(self, width: int | Axis, split: int) -> pk.ScaledDtype | None:
         """Returns the layout of rows of this width, if the cache has 8 bits."""
         if not self._is_scaled:
@@ -69,6 +73,10 @@ class CacheSpec:
     def state(self, *shape: int | Axis) -> Any:
         """Declares float32 recurrent state of this shape for each sequence."""
         return self._described(self.slots, shape, jnp.float32)
+
+    def ring(self, rows: int, *row: int | Axis) -> Any:
+        """Declares a ring buffer for each sequence. It is state, but in the pools' dtype."""
+        return self._described(self.slots, (rows, *row), self.dtype)
 
     def kda_state(self, *shape: int | Axis, key_heads: int) -> Any:
         """Declares state for `ForwardBatch.gated_kda`, whose one named axis is split over a whole rank.

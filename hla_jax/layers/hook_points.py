@@ -26,6 +26,7 @@ RowShape = tuple[int | None, ...]
 
 # The library's own losses and checks use these. They work by their exact names, but may change.
 _UNLISTED = (
+    "attn_mix",
     "decay_logits",
     "queries",
     "kv_rows",

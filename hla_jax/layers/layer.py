@@ -10,7 +10,7 @@ from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.hooks import Hooks, no_hooks
 from hla_jax.layers.mixer import Cache, Mixer
 from hla_jax.layers.registry import module_for
-from hla_jax.layers.residuals import port
+from hla_jax.layers.residuals import AttentionPort, port
 from hla_jax.layers.stream import ResidualStream
 
 
@@ -27,6 +27,10 @@ class Layer(nnx.Module):
     ) -> tuple[ResidualStream, Cache]:
         # p = p + Mixer(RMSNorm(mix))
         x, mixing = self.mixer_port.read(stream, batch)
+        if hooks.wants("attn_mix") and isinstance(self.mixer_port, AttentionPort):  # `read` hides the mix
+            mix = self.mixer_port.mix(stream)
+            if (patched := hooks("attn_mix", mix)) is not mix:
+                x = batch.rms_norm(patched, self.mixer_port.gain, self.mixer_port.eps, dtype=batch.dtype)
         out, new_cache = self.mixer(hooks("attn_in", x), cache, batch, hooks)
         chex.assert_equal_shape([x, out])  # another shape could broadcast in the sum
         stream = self.mixer_port.write(stream, hooks("attn_out", out), mixing, batch)

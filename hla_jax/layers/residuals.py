@@ -11,7 +11,8 @@ from hla_jax.config import AttentionResiduals, HyperConnections, ModelConfig
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.hyper_connections import HyperEnds, HyperPort
 from hla_jax.layers.stream import ResidualStream
-from hla_jax.layers.weights import weight
+from hla_jax.layers.weights import operand, weight
+from pallas_kernels.residual.reference import mix
 
 Depth = Array | int
 Hidden = Float[Array, "tokens width"]
@@ -63,6 +64,11 @@ class AttentionPort(PlainPort):
         # x = RMSNorm(sum over j of softmax(res_proj RMSNorm(v_j; res_norm)) v_j)
         count, weights = self.running_index(stream.depth) + 1, (self.score_gain, self.score_weight, self.gain)
         return batch.mix_norm(stream.sums, count, weights, self.eps), None
+
+    def mix(self, stream: ResidualStream) -> Hidden:
+        """Returns the weighted average of the sums, which `read` normalises. Some block drafts read it."""
+        count = self.running_index(stream.depth) + 1
+        return mix(stream.sums, count, operand(self.score_gain), operand(self.score_weight), self.eps)
 
     def running_index(self, depth: Depth) -> Depth:
         # A block's first sublayer starts a new sum, which leaves the finished one in the bank.

@@ -17,6 +17,14 @@ def norm(
     return zero_from(rows, rms_normalise(x - x.mean(axis=-1, keepdims=True), gain, eps) + bias)
 
 
+def mix(sources: Array, count: Array | int, score_gain: Array, score_weight: Array, eps: float) -> Array:
+    sources = zero_from(jnp.asarray(count), sources).astype(jnp.float32)
+    scores = jnp.sum(score_weight * rms_normalise(sources, score_gain, eps), axis=-1, keepdims=True)
+    present = (jnp.arange(len(sources)) < count)[:, None, None]
+    shares = jax.nn.softmax(jnp.where(present, scores, -jnp.inf), axis=0)
+    return jnp.sum(shares * sources, axis=0)
+
+
 def mix_norm(
     sources: Array,
     count: Array,
@@ -27,11 +35,7 @@ def mix_norm(
     *,
     eps: float,
 ) -> Array:
-    sources = zero_from(count, sources).astype(jnp.float32)
-    scores = jnp.sum(score_weight * rms_normalise(sources, score_gain, eps), axis=-1, keepdims=True)
-    present = (jnp.arange(len(sources)) < count)[:, None, None]
-    shares = jax.nn.softmax(jnp.where(present, scores, -jnp.inf), axis=0)
-    return norm(jnp.sum(shares * sources, axis=0), gain, None, rows, eps=eps)
+    return norm(mix(sources, count, score_gain, score_weight, eps), gain, None, rows, eps=eps)
 
 
 def gated_sum(base: Array | None, x: Array, gate: Array | None, rows: Array) -> Array:
