@@ -29,6 +29,7 @@ from hla_jax.checkpoint.source import open_source
 from hla_jax.checkpoint.streamed import StreamedWeights
 from hla_jax.checkpoint.subset import uses, with_layers
 from hla_jax.config import ModelConfig
+from hla_jax.draft_loading import DraftLoader
 from hla_jax.engine.compile_cache import enable_compile_cache, mend_compile_cache
 from hla_jax.engine.core import EngineCore
 from hla_jax.engine.disaggregation import DisaggregatedCore
@@ -36,9 +37,12 @@ from hla_jax.engine.engine import Engine
 from hla_jax.engine.mesh_scope import mesh_scope
 from hla_jax.engine.options import EngineConfig, arithmetic_dtype, rounds_activations
 from hla_jax.engine.sizing import CachePlan, plan_cache
+from hla_jax.engine.speculation.draft import Draft
+from hla_jax.engine.speculation.settings import Speculation
 from hla_jax.errors import CapacityError, ConfigError, brief
 from hla_jax.families import Release
 from hla_jax.forks import require_unforked
+from hla_jax.layers.draft_model import DraftModel
 from hla_jax.layers.model import Model
 from hla_jax.layers.placement import mesh_problem, place
 from hla_jax.layers.quantised import round_activations
@@ -69,6 +73,8 @@ def load(
     param_dtype: Any = None,
     adapter: str | os.PathLike[str] | None = None,
     prefill_mesh: Any = None,
+    draft: str | os.PathLike[str] | Draft | None = None,
+    draft_tokens: int | None = None,
 ) -> LLM:
     """Loads a checkpoint in its released layout or in Orbax. Weights stay as stored.
 
@@ -86,9 +92,13 @@ def load(
     param_dtype: "float32" widens the weights that are not packed, as training them needs.
     adapter: the folder or Hugging Face id of a PEFT LoRA adapter, which stays apart from the weights.
     prefill_mesh: a second mesh, on other devices, that computes prompts while `mesh` decodes.
+    draft: turns on speculative decoding. It is "ngram", "mtp" for the checkpoint's own MTP layer, the folder
+        or Hugging Face id of a DSpark or DFlash draft, "demo" for the demo model's, or a `Draft`.
+    draft_tokens: the most tokens that are drafted at once. By default, the draft's own number.
     """
     settings = dtype, backend, mesh, engine, progress, layers, stream, activations
-    return load_for(lambda prompts: None, source, *settings, overrides, param_dtype, adapter, prefill_mesh)
+    changes = overrides, param_dtype, adapter, prefill_mesh
+    return load_for(lambda prompts: None, source, *settings, *changes, draft=draft, draft_tokens=draft_tokens)
 
 
 def load_for(
@@ -106,13 +116,17 @@ def load_for(
     param_dtype: Any = None,
     adapter: str | os.PathLike[str] | None = None,
     prefill_mesh: Any = None,
+    *,
+    draft: str | os.PathLike[str] | Draft | None = None,
+    draft_tokens: int | None = None,
 ) -> LLM:
     """Loads as `load` does, but lets `check` refuse the job before weights are fetched or read."""
     dtype, backend, engine = checked_settings(dtype, backend, engine)
     int8_inputs, widens = rounds_activations(activations), _widens_parameters(param_dtype)
     if (on_mesh := mesh is not None or prefill_mesh is not None) and stream:
         raise ConfigError("streamed weights go to one device; leave out either stream or mesh")
-    with open_source(source) as opened, open_adapter(adapter) as named, mesh_scope(on_mesh):
+    drafting = DraftLoader(draft, draft_tokens)
+    with open_source(source) as opened, open_adapter(adapter) as named, mesh_scope(on_mesh), drafting:
         folder, declared = opened.folder, OverriddenConfig(opened.config_path(), overrides)
         whole, lora = declared.release(), read_adapter_config(folder)
         if stream and opened.url:
@@ -122,13 +136,15 @@ def load_for(
         release = dataclasses.replace(release, config=engine.applied_to(release.config))
         meshes = device_meshes(mesh, prefill_mesh, release, backend, dtype, engine)
         advised = functools.partial(_naming_a_mesh_that_fits, meshes, release, backend, dtype, engine)
-        least, advice = min_weight_bytes(describe_model(release)), "stream, or load only some layers"
+        least = min_weight_bytes(describe_model(release)) + drafting.check(whole, release.config, meshes)
+        advice = "stream, or load only some layers"
         for own in () if stream else meshes:
             with advised(own):
                 room = free_bytes(own) * (own.degrees.devices if own else 1)
                 memory.require_room(f"the weights of {source}", least, room, advice)
         check(prompts := prompt_reader(release, folder))
         stop_ids = stop_ids_of(release, folder, prompts)
+        drafting.fetch(opened)
         opened.fetch_weights(wanted)
         contents, apart, merged = read_adapted_contents(opened, release, lora, named, wanted, not stream)
         found = contents.tensors
@@ -137,6 +153,8 @@ def load_for(
             plans = [plan_weights(release, each, found, folder) for each in models]
         declared.warn_if_untied(model := models[0])
         plans = [list(map(_as_float32, plan)) for plan in plans] if widens else plans
+        speculations, drafts, draft_plans = zip(*drafting.plan(opened, found), strict=True)
+        plans = [[*own, *more] for own, more in zip(plans, draft_plans, strict=True)]
         partial = bool(wanted or stream)
         origin = origin_of(release, folder, contents, whole.config, partial, opened.place, plans[0])
         origin = origin._replace(
@@ -144,17 +162,18 @@ def load_for(
             stamps=origin.stamps + (stamps_of(named.source.folder) if named else []),
             name=opened.hub_id or str(opened.place),
             merged=merged,
+            mtp=drafting.mtp,
         )
-        if int8_inputs and not any(list(map(round_activations, models))):
+        if int8_inputs and not any(list(map(round_activations, [*models, *filter(None, drafts)]))):
             _log.warning('activations="int8" has no effect: %s has no INT8, INT4 or FP4 matrix.', source)
-        as_placed = functools.partial(_as_placed, placed_on(models, meshes))
+        as_placed = functools.partial(_as_placed, placed_on(models, meshes, drafts))
         if streamed := StreamedWeights(model, plans[0]) if stream else None:
             plans = [streamed.resident]
         buffers = streamed.peak_buffers if streamed else ()
         caches = []
-        for each, plan in zip(models, plans, strict=True):
+        for each, plan, speculation in zip(models, plans, speculations, strict=True):
             with advised(each.mesh):
-                caches.append(plan_cache(each, engine, [*map(as_placed, plan), *buffers]))
+                caches.append(plan_cache(each, engine, [*map(as_placed, plan), *buffers], speculation))
         limited = as_loaded(prompts, models, caches)
         if (limited.image_format, limited.context_limit) != (prompts.image_format, prompts.context_limit):
             check(limited)
@@ -163,7 +182,8 @@ def load_for(
             attach(each, apart)
         origin = origin._replace(vectors_crc32=vectors_checksum(model))
         enable_compile_cache()
-        llm = LLM(Engine(engine_core(models, caches, engine, streamed), limited, stop_ids), origin)
+        core = engine_core(models, caches, engine, streamed, speculations)
+        llm = LLM(Engine(core, limited, stop_ids), origin)
     _log.info("Loaded %s in %s on the %s backend.", release.family, dtype, backend)
     return llm
 
@@ -197,10 +217,14 @@ def as_loaded(prompts: PromptReader, models: Sequence[Model], caches: Sequence[C
 
 
 def placed_on(
-    models: Sequence[Model], meshes: Sequence[DeviceMesh | None]
+    models: Sequence[Model],
+    meshes: Sequence[DeviceMesh | None],
+    drafts: Sequence[DraftModel | None] = (None, None),
 ) -> dict[int, jax.ShapeDtypeStruct]:
-    """Puts each described model on its mesh, as `place` does."""
-    placed = (place(model, mesh) for model, mesh in zip(models, meshes, strict=True) if mesh)
+    """Puts each described model and its draft on their mesh, as `place` does."""
+    placed = (
+        place(model, mesh, draft) for model, mesh, draft in zip(models, meshes, drafts, strict=False) if mesh
+    )
     return {weight: shape for each in placed for weight, shape in each.items()}
 
 
@@ -209,10 +233,11 @@ def engine_core(
     caches: Sequence[CachePlan],
     engine: EngineConfig,
     streamed: StreamedWeights | None = None,
+    speculations: Sequence[Speculation | None] = (None, None),
 ) -> EngineCore | DisaggregatedCore:
     if len(models) > 1:
-        return DisaggregatedCore(models, caches, engine)
-    return EngineCore(models[0], caches[0], engine, streamed)
+        return DisaggregatedCore(models, caches, engine, speculations)
+    return EngineCore(models[0], caches[0], engine, streamed, speculations[0])
 
 
 def device_meshes(

@@ -12,7 +12,7 @@ from hla_jax.errors import CheckpointError
 from hla_jax.families import Fields, Release, read_release
 from hla_jax.families.quantised import SECTION, modelopt, modelslim
 from hla_jax.families.quantised.presets import PRESETS, preset_name
-from hla_jax.families.release import with_recipe
+from hla_jax.families.release import AnyRelease, with_recipe
 from hla_jax.files import read_json
 
 _log = logging.getLogger("hla_jax")
@@ -32,7 +32,7 @@ class Declaration(NamedTuple):
     def release(self) -> Release:
         return self.applied_to(read_release(self.config, self.file))
 
-    def applied_to(self, release: Release) -> Release:
+    def applied_to(self, release: AnyRelease) -> AnyRelease:
         """Adds what is declared outside the config."""
         if self.preset:
             preset = PRESETS[self.preset](release.config)
@@ -49,11 +49,11 @@ class Declaration(NamedTuple):
         return str(Path(self.file).with_name(name))
 
 
-def _as_modelslim_saves(release: Release) -> Release:
+def _as_modelslim_saves(release: AnyRelease) -> AnyRelease:
     return dataclasses.replace(release, layouts=list(map(modelslim.with_model_floats, release.layouts)))
 
 
-def _without_unrotated_images(release: Release, recipe: modelslim.Description) -> Release:
+def _without_unrotated_images(release: AnyRelease, recipe: modelslim.Description) -> AnyRelease:
     """Kimi's projector ends in a norm, so only an extra matrix can turn images into a rotated stream."""
     name = release.layouts[0].outer.get(IMAGE_ROTATION)
     if not (recipe.rotated and release.images and name) or name in recipe.labels:

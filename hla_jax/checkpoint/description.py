@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from flax import nnx
 
@@ -14,7 +14,8 @@ from hla_jax.config import GeluProjectorConfig, ModelConfig
 from hla_jax.families.layout import Piece, Shape, Tensor
 from hla_jax.families.quantised import compressed_tensors
 from hla_jax.families.quantised.scheme import Scheme, first_tensors, stored_name
-from hla_jax.families.release import Release
+from hla_jax.families.release import DraftRelease, Release
+from hla_jax.layers.draft_model import DraftModel
 from hla_jax.layers.model import Model
 from hla_jax.layers.quantised import Encoding, QuantisedWeight
 from hla_jax.layers.vision import Tower
@@ -22,6 +23,7 @@ from hla_jax.layers.weights import ArrayFormat, format_of, metadata, named_weigh
 
 _log = logging.getLogger("hla_jax")
 Found = Mapping[str, StoredTensor]
+Module = TypeVar("Module", bound=nnx.Module)
 TABLES = "embedding", "head"
 IMAGE_ROTATION = "vision.merger.projector.rotation"
 
@@ -42,7 +44,22 @@ def describe_model(
     release: Release, backend: str = "auto", dtype: Any = "float32", found: Found | None = None
 ) -> Model:
     """Builds a model of shapes only. Where the tensors `found` and the config disagree, the tensors win."""
-    model = Model(_config_as_stored(release, found), backend, dtype)
+    return _with_packed_weights(release, Model(_config_as_stored(release, found), backend, dtype), found)
+
+
+def describe_draft(release: DraftRelease, found: Found | None = None) -> DraftModel:
+    """Builds a draft model of shapes only, as `describe_model` builds its target."""
+    return _with_packed_weights(release, release.build(), found)
+
+
+def describe_module(release: Release, found: Found | None = None) -> nnx.Module:
+    """Builds the model or the draft model that a release stands for."""
+    if isinstance(release, DraftRelease):
+        return describe_draft(release, found)
+    return describe_model(release, found=found)
+
+
+def _with_packed_weights(release: Release, model: Module, found: Found | None) -> Module:
     for path, weight in list(named_weights(model, whole=True)) if release.recipe else ():
         if isinstance(weight, nnx.Variable) and (packed := _packed(release, path, weight, found)):
             *owners, name = path.split(".")
@@ -51,14 +68,14 @@ def describe_model(
 
 
 def describe_storage(
-    release: Release, model: Model, found: Found | None = None
+    release: Release, model: nnx.Module, found: Found | None = None
 ) -> Iterator[tuple[str, Any, Iterator[StoredPiece]]]:
     """Yields each weight with its path and its pieces. A quantised weight comes as one object."""
     for path, weight in named_weights(model, whole=True):
         yield path, weight, _stored_pieces(release, path, format_of(weight).shape, found)
 
 
-def describe_weights(release: Release, model: Model, found: Found | None = None) -> Iterator[Described]:
+def describe_weights(release: Release, model: nnx.Module, found: Found | None = None) -> Iterator[Described]:
     """Yields each array of each weight. The tensors of a quantised one have their shapes in memory."""
     for path, weight, pieces in describe_storage(release, model, found):
         if not isinstance(weight, QuantisedWeight):
@@ -72,7 +89,7 @@ def describe_weights(release: Release, model: Model, found: Found | None = None)
 
 def expected_matrices(release: Release, found: Found | None = None) -> dict[str, StoredPiece]:
     """Returns a piece of every tensor that the model uses, by its name as floats."""
-    weights = describe_storage(release, describe_model(release, found=found), found)
+    weights = describe_storage(release, describe_module(release, found), found)
     return {each.piece.tensor.name: each for _, _, pieces in weights for each in pieces}
 
 
@@ -84,14 +101,14 @@ def tensors_of(stored: StoredPiece, found: Found | None = None) -> list[Tensor]:
 def expected_tensors(release: Release, found: Found | None = None) -> dict[str, Tensor]:
     """Returns every tensor that the model uses, as the config declares it or as the files store it."""
     expected = {}
-    for _, _, pieces in describe_storage(release, describe_model(release, found=found), found):
+    for _, _, pieces in describe_storage(release, describe_module(release, found), found):
         # A stack's codes come before its scales. Random checkpoints draw their values in this order.
         for tensors in itertools.zip_longest(*(tensors_of(each, found) for each in pieces)):
             expected.update({tensor.name: tensor for tensor in tensors if tensor})
     return expected
 
 
-def min_weight_bytes(model: Model) -> int:
+def min_weight_bytes(model: nnx.Module) -> int:
     """Returns the weights' size if no float takes more than two bytes."""
     shapes = [variable.get_value() for _, variable in named_weights(model)]
     return sum(shape.size * min(2, shape.dtype.itemsize) for shape in shapes)

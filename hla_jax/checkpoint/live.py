@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from flax import nnx
 
-from hla_jax.checkpoint.description import StoredPiece, array_piece, describe_model, describe_storage
+from hla_jax.checkpoint.description import StoredPiece, array_piece, describe_module, describe_storage
 from hla_jax.checkpoint.gathering import gather
 from hla_jax.checkpoint.packed_tensors import HeldMatrix
 from hla_jax.checkpoint.quantised import read_box
@@ -20,7 +21,6 @@ from hla_jax.families.layout import Piece, Shape
 from hla_jax.families.quantised.values import decode
 from hla_jax.families.release import Release
 from hla_jax.layers.lora import lora_weights
-from hla_jax.layers.model import Model
 from hla_jax.layers.quantised import Encoding, QuantisedWeight
 from hla_jax.layers.weights import Packed, named_weights, unpadded_shape
 
@@ -84,7 +84,7 @@ class _LiveTensor(StoredTensor):
 
 def live_tensors(
     release: Release,
-    model: Model,
+    model: nnx.Module,
     loaded: Mapping[str, StoredTensor],
     calibration: Mapping[str, np.ndarray] | None = None,
     decoded: Collection[str] = (),
@@ -102,7 +102,7 @@ def live_tensors(
 
     sources: dict[str, list[tuple[StoredPiece, _Weight]]] = {}
     as_floats = set()
-    for path, described, pieces in describe_storage(release, describe_model(release, found=loaded), loaded):
+    for path, described, pieces in describe_storage(release, describe_module(release, loaded), loaded):
         weight: _Weight
         if isinstance(described, QuantisedWeight):
             arrays = {

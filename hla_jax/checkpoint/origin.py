@@ -17,9 +17,15 @@ from hla_jax.checkpoint.quantised import read_calibration
 from hla_jax.checkpoint.shards import Contents
 from hla_jax.checkpoint.source import read_small_files
 from hla_jax.config import ModelConfig
-from hla_jax.families.release import Release
+from hla_jax.families.release import DraftRelease, Release
+from hla_jax.layers.draft_model import DraftModel
 from hla_jax.layers.model import Model
 from hla_jax.layers.weights import named_weights
+
+
+class LoadedMtp(NamedTuple):
+    release: DraftRelease
+    module: DraftModel
 
 
 class Origin(NamedTuple):
@@ -35,6 +41,7 @@ class Origin(NamedTuple):
     name: str | None = None  # the Hugging Face id or the folder, which a saved adapter names as its base
     merged: Sequence[str] = ()  # the tensors that `adapter=` has changed in place
     vectors_crc32: int | None = None  # see `vectors_checksum`
+    mtp: LoadedMtp | None = None  # saved with the model, if it was loaded as its draft
 
 
 def origin_of(

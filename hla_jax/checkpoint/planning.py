@@ -17,7 +17,6 @@ from hla_jax.errors import CheckpointError
 from hla_jax.families.layout import Piece, Tensor
 from hla_jax.families.quantised.scheme import Form, is_spare_bias
 from hla_jax.families.release import Release
-from hla_jax.layers.model import Model
 from hla_jax.layers.quantised import QuantisedWeight
 
 _log = logging.getLogger("hla_jax")
@@ -40,7 +39,7 @@ class PlannedWeight(NamedTuple):
         return math.prod(self.variable.get_value().shape) * self.dtype.itemsize
 
 
-def plan_weights(release: Release, model: Model, found: Found, folder: Path) -> list[PlannedWeight]:
+def plan_weights(release: Release, model: nnx.Module, found: Found, folder: Path) -> list[PlannedWeight]:
     """Matches weights to tensors. A missing, misshapen or unexpected tensor is an error."""
     plan, matcher, is_used = [], _TensorMatcher(found), uses(release)
     reordered: list[str] = []

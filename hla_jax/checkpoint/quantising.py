@@ -1,5 +1,6 @@
 """`hla quantize`: streams a checkpoint into a quantised one, a matrix at a time."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -15,8 +16,9 @@ import numpy as np
 from hla_jax.checkpoint.adapter_config import read_adapter_config
 from hla_jax.checkpoint.conversion import fingerprint, write_draft
 from hla_jax.checkpoint.declaration import Declaration, read_declaration, unquantised
-from hla_jax.checkpoint.description import describe_model, describe_storage
+from hla_jax.checkpoint.description import describe_module, describe_storage
 from hla_jax.checkpoint.destination import destination_at
+from hla_jax.checkpoint.drafts import mtp_release
 from hla_jax.checkpoint.formats import read_contents, read_model_contents
 from hla_jax.checkpoint.packed_tensors import HeldMatrix
 from hla_jax.checkpoint.planning import plan_weights, tensor_reader
@@ -104,7 +106,22 @@ def _divide(
     release: Release, preset: Preset, found: Mapping[str, StoredTensor], folder: Path
 ) -> tuple[list[_Job], list[StoredTensor]]:
     """Returns the matrices to quantise, and the tensors that stay floats. Quantised sources are decoded."""
-    plan_weights(release, model := describe_model(release, found=found), found, folder)
+    (jobs, floats), is_used = _divide_module(release, preset, found, folder), uses(release)
+    others = [tensor for name, tensor in found.items() if not is_used(name)]
+    # An MTP layer of floats is kept as it is. A quantised one is converted with the model, if it would load.
+    with contextlib.suppress(ConfigError, CheckpointError):
+        in_mtp = uses(mtp := mtp_release(release))
+        if any(tensor.dtype not in FLOATS for tensor in others if in_mtp(tensor.name)):
+            more_jobs, more_floats = _divide_module(mtp, preset, found, folder)
+            jobs, floats = jobs + more_jobs, floats + more_floats
+            others = [tensor for tensor in others if not in_mtp(tensor.name)]
+    return jobs, [*floats, *_unused_floats(release, others)]
+
+
+def _divide_module(
+    release: Release, preset: Preset, found: Mapping[str, StoredTensor], folder: Path
+) -> tuple[list[_Job], list[StoredTensor]]:
+    plan_weights(release, model := describe_module(release, found), found, folder)
     jobs, floats, as_floats = dict[str, _Job](), dict[str, StoredTensor](), tensor_reader(found)
     for path, weight, pieces in describe_storage(release, model, found):
         experts = functools.cache(functools.partial(_experts, release, path, format_of(weight).shape))
@@ -118,7 +135,7 @@ def _divide(
                 jobs |= {matrix.name: _Job(matrix, scheme, source, row) for matrix, row in matrices}
             else:
                 floats[source.name] = source
-    return list(jobs.values()), [*floats.values(), *_unused_floats(release, found)]
+    return list(jobs.values()), list(floats.values())
 
 
 def _experts(release: Release, path: str, shape: Shape, prefix: str) -> list[Tensor]:
@@ -138,10 +155,8 @@ def _unstacked(piece: Piece, experts: list[Tensor]) -> list[tuple[Tensor, int]]:
     return [(matrix, nth * matrix.shape[0]) for nth, matrix in enumerate(experts)]
 
 
-def _unused_floats(release: Release, found: Mapping[str, StoredTensor]) -> list[StoredTensor]:
+def _unused_floats(release: Release, unused: list[StoredTensor]) -> list[StoredTensor]:
     """Returns what the model does not read, such as a draft layer, but for modules that are quantised."""
-    is_used = uses(release)
-    unused = [tensor for name, tensor in found.items() if not is_used(name)]
     if not release.recipe:
         return unused
     modules = {tensor.name.rpartition(".")[0] for tensor in unused if tensor.dtype not in FLOATS}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hla_jax.checkpoint.declaration import declaring_float32, unquantised
-from hla_jax.checkpoint.description import StoredPiece, describe_model, describe_storage
+from hla_jax.checkpoint.description import StoredPiece, describe_module, describe_storage
 from hla_jax.checkpoint.live import live_tensors
 from hla_jax.checkpoint.lora_modules import Adapted, Factors
 from hla_jax.checkpoint.merging import Update, merged_tensor
@@ -20,6 +20,7 @@ from hla_jax.families.layout import Tensor
 from hla_jax.families.quantised.modelopt import SETTINGS_FILE
 from hla_jax.families.quantised.modelslim import DESCRIPTION, relabelled
 from hla_jax.families.quantised.scheme import first_tensors
+from hla_jax.families.release import Release
 from hla_jax.files import decode_text, parse_object
 from hla_jax.layers.model import Model
 from hla_jax.layers.quantised import QuantisedWeight
@@ -37,17 +38,20 @@ class Snapshot(NamedTuple):
 def as_held(origin: Origin, model: Model) -> Snapshot:
     """Returns the weights in the formats in which the model holds them, without any adapter."""
     loaded = tensors_in(Path(), origin.headers)
-    return _snapshot(origin, loaded, live_tensors(origin.release, model, loaded, origin.calibration))
+    return _snapshot(origin, loaded, _live_tensors(origin, model, loaded))
 
 
 def as_released(origin: Origin, model: Model, adapted: Adapted) -> Snapshot:
     """Returns a checkpoint for other programs, with the adapter merged in float32."""
-    release, loaded = origin.release, tensors_in(Path(), origin.headers)
-    described = describe_storage(release, describe_model(release, found=loaded), loaded)
-    weights = {path: (weight, list(pieces)) for path, weight, pieces in described}
+    loaded = tensors_in(Path(), origin.headers)
+    weights = {
+        prefix + path: (weight, list(pieces))
+        for prefix, release, _ in _modules(origin, model)
+        for path, weight, pieces in describe_storage(release, describe_module(release, loaded), loaded)
+    }
     merged = {slot.path for module, _ in adapted for slot in module.slots}
     decoded = _decoded(weights, merged, mixes_formats=DESCRIPTION in origin.files)
-    tensors = live_tensors(release, model, loaded, origin.calibration, decoded)
+    tensors = _live_tensors(origin, model, loaded, decoded)
     for name, updates in _updates(weights, adapted).items():
         tensors[name] = merged_tensor(tensors[name], updates)
     contents, files = _snapshot(origin, loaded, tensors)
@@ -60,6 +64,21 @@ def as_released(origin: Origin, model: Model, adapted: Adapted) -> Snapshot:
         config = declaring_float32(config)
     changed = {} if config == before else {"config.json": json.dumps(config, indent=2).encode()}
     return Snapshot(contents, files | changed)
+
+
+def _modules(origin: Origin, model: Model) -> list[tuple[str, Release, Any]]:
+    """Lists the modules that are saved, each with a prefix that keeps its weights' paths apart."""
+    return [("", origin.release, model), *([("mtp.", *origin.mtp)] if origin.mtp else [])]
+
+
+def _live_tensors(
+    origin: Origin, model: Model, loaded: Mapping[str, StoredTensor], decoded: Collection[str] = ()
+) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for prefix, release, module in _modules(origin, model):
+        own = {path.removeprefix(prefix) for path in decoded if path.startswith(prefix)}
+        tensors |= live_tensors(release, module, loaded, origin.calibration, own)
+    return tensors
 
 
 def _updates(weights: _Stored, adapted: Adapted) -> dict[str, list[Update]]:

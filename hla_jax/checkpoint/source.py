@@ -102,6 +102,14 @@ class Source:
             bucket.fetch(self.url, self.folder, [*needed, *optional])
 
 
+def is_source(source: Any) -> bool:
+    """Whether an argument has the form of a path, a URL or a Hugging Face id, or is the name of a file."""
+    if not isinstance(source, str | os.PathLike) or not str(source).strip() or "\0" in str(source):
+        return False
+    is_path = not isinstance(source, str) or "/" in source
+    return is_path or os.path.lexists(expanded(source))
+
+
 @contextlib.contextmanager
 def open_source(source: str | os.PathLike[str]) -> Iterator[Source]:
     if not isinstance(source, str | os.PathLike) or not str(source).strip() or "\0" in str(source):

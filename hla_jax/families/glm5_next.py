@@ -16,10 +16,10 @@ from hla_jax.config import (
     ModelConfig,
     MoeConfig,
 )
-from hla_jax.families import glm_vision, names, settings
+from hla_jax.families import glm_vision, mtp, names, settings
 from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout
-from hla_jax.families.release import Release
+from hla_jax.families.release import DraftRelease, Release
 from pallas_kernels import Activation
 
 _LAYER: names.Rules = {
@@ -47,6 +47,7 @@ _RENAMED: names.Rules = {
     **names.KDA_MODULES,
 }
 _FLOAT32 = ("A_log", "dt_bias", "conv1d.weight", "e_score_correction_bias", "_base", "_scale")
+_LAYER_START = r"(model\.|language_model\.)*layers\.{}\."
 _SPARSE = ("deepseek_sparse_attention", "indexed_attention", "full_attention")
 
 
@@ -66,9 +67,9 @@ def read(fields: Fields) -> Release:
     layers = tuple(map(LayerConfig, _mixers(text, count, outline["eps"]), _feed_forwards(text, count)))
     config = ModelConfig(layers=layers, residuals=residuals, vision=vision, **outline)
     dtype = settings.stored_dtype(text, fields)
-    # The extra layers are for multi-token prediction (MTP), and are not loaded.
+    # The extra layers are for multi-token prediction (MTP), and only a draft reads them.
     mtp_layers = range(count, count + text.integer("num_nextn_predict_layers", 0, least=0, most=64))
-    unused = [rf"(model\.|language_model\.)*layers\.{number}\." for number in mtp_layers]
+    unused = [_LAYER_START.format(number) for number in mtp_layers]
     unused += names.LEFT_BY_TRAINING
     # Each weight finds its own layout, so a body need not be stored with the tower that it is paired with.
     layouts = [
@@ -83,20 +84,43 @@ def read(fields: Fields) -> Release:
         for layer in (_LAYER, _LAYER | _RENAMED)
     ]
     stop_ids = settings.stop_ids(fields, text)
-    return Release("glm5_next", config, layouts, stop_ids, unused, images=images, modules=layouts[1])
+    read_mtp = functools.partial(_mtp, text, config, layouts)
+    return Release(
+        "glm5_next", config, layouts, stop_ids, unused, images=images, modules=layouts[1], mtp=read_mtp
+    )
+
+
+def _mtp(text: Fields, target: ModelConfig, layouts: list[Layout]) -> DraftRelease:
+    """The MTP layer follows the others. It has an indexer of its own, experts, and no hyper-connections."""
+    mtp.require_layer(text, "num_nextn_predict_layers")
+    indexer = _indexer(text, shared=text.flag("index_share_for_mtp_iteration", False))
+    attention = dataclasses.replace(_attention(text, target.eps), indexer=indexer)
+    number, modules = len(target.layers), ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+    layouts = [
+        dataclasses.replace(each, outer=mtp.outer(each.layer_prefix.format(number), *modules))
+        for each in layouts
+    ]
+    # Some checkpoints have copies of the target's embedding and head there.
+    own = _LAYER_START.format(number) + r"(?!embed_tokens\.|shared_head\.head\.)"
+    return mtp.release_of(target, LayerConfig(attention, _experts(text)), number, layouts, own)
+
+
+def _activation(text: Fields) -> Activation:
+    return Activation(limit=text.number("swiglu_limit", 10.0))
+
+
+def _experts(text: Fields) -> MoeConfig:
+    return settings.sigmoid_experts(text, _activation(text), scale=2.5, shared=1)
 
 
 def _feed_forwards(text: Fields, count: int) -> list[MlpConfig | MoeConfig]:
-    activation = Activation(limit=text.number("swiglu_limit", 10.0))
     if "mlp_layer_types" in text:
         kinds = text.choices("mlp_layer_types", count, "dense", "sparse")
     else:
         first = text.integer("first_k_dense_replace", 3, least=0)
         kinds = ["dense" if index < first else "sparse" for index in range(count)]
     return [
-        MlpConfig(text.integer("intermediate_size"), activation)
-        if kind == "dense"
-        else settings.sigmoid_experts(text, activation, scale=2.5, shared=1)
+        MlpConfig(text.integer("intermediate_size"), _activation(text)) if kind == "dense" else _experts(text)
         for kind in kinds
     ]
 

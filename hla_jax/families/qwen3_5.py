@@ -12,15 +12,16 @@ from hla_jax.config import (
     MoeConfig,
     PlainResiduals,
 )
-from hla_jax.families import names, settings
+from hla_jax.families import mtp, names, settings
 from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout, Piece, Wanted
-from hla_jax.families.release import Release
+from hla_jax.families.release import DraftRelease, Release
 from hla_jax.families.rotary import read_rotary, scaled_limit, warn_of_outer_settings
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 _GAIN_OFFSET = 1.0  # every norm but DeltaNet's multiplies by 1 + weight
 _TOWER_AND_MTP = r"(model\.|language_model\.)*(visual|mtp)\."
+_FIRST_MTP_LAYER = r"(model\.|language_model\.)*mtp\.(?!layers\.[1-9])"
 
 
 def _qkv_rows(wanted: Wanted, nth: int) -> Iterator[Piece]:
@@ -79,7 +80,21 @@ def read(fields: Fields) -> Release:
         for experts in (names.STACKED_EXPERTS, names.SEPARATE_EXPERTS)
     ]
     unused = _TOWER_AND_MTP, *names.LEFT_BY_TRAINING
-    return Release(family, config, layouts, settings.stop_ids(fields, text), unused)
+    read_mtp = functools.partial(_mtp, text, config, dtype)
+    return Release(family, config, layouts, settings.stop_ids(fields, text), unused, mtp=read_mtp)
+
+
+def _mtp(text: Fields, target: ModelConfig, dtype: str) -> DraftRelease:
+    mtp.require_layer(text, "mtp_num_hidden_layers")
+    text.expect(mtp_use_dedicated_embeddings=False)
+    layer = LayerConfig(_attention(text), target.layers[-1].feed_forward)
+    modules = "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+    layouts = [
+        Layout(mtp.outer(f"{body}mtp.", *modules), body + "mtp.layers.{}.", _LAYER | experts, dtype)
+        for body in dict.fromkeys(["", *names.BODIES])
+        for experts in (names.STACKED_EXPERTS, names.SEPARATE_EXPERTS)
+    ]
+    return mtp.release_of(target, layer, 0, layouts, _FIRST_MTP_LAYER, _GAIN_OFFSET)
 
 
 def _delta_net(text: Fields) -> KdaConfig:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from hla_jax.config import ModelConfig
 from hla_jax.errors import ConfigError, brief
@@ -9,6 +10,7 @@ from hla_jax.families.fields import Fields
 from hla_jax.families.layout import Layout
 from hla_jax.families.quantised.fp8 import Fp8Storage
 from hla_jax.families.quantised.recipe import Recipe
+from hla_jax.layers.draft_model import DraftModel
 from hla_jax.prompts.pictures import ImageFormat
 
 
@@ -28,6 +30,8 @@ class Release:
     """Which matrices are quantised, and how. The library sets it from what the checkpoint declares."""
     modules: Layout | None = field(default=None, kw_only=True, compare=False)
     """The layout with the names of `transformers`' modules, which PEFT uses, if it is not the first."""
+    mtp: Callable[[], "DraftRelease"] | None = field(default=None, kw_only=True, compare=False)
+    """Reads the settings of the multi-token prediction (MTP) layer, if the family can have one."""
 
     def __post_init__(self) -> None:
         for name, kind in (("layouts", Layout), ("stop_ids", int), ("unused", str)):
@@ -38,7 +42,18 @@ class Release:
             raise ConfigError("a Release's layouts must hold at least one Layout")
 
 
-def with_recipe(release: Release, recipe: Recipe | None) -> Release:
+@dataclass(frozen=True)
+class DraftRelease(Release):
+    """Says where a draft model's weights are stored. Its `config` describes the draft's own layers."""
+
+    build: Callable[[], DraftModel] = field(kw_only=True, compare=False)
+    """Makes a module of shapes only, whose attributes have the paths that the layouts know."""
+
+
+AnyRelease = TypeVar("AnyRelease", bound=Release)
+
+
+def with_recipe(release: AnyRelease, recipe: Recipe | None) -> AnyRelease:
     if recipe is None:
         return release
     fp8 = recipe if isinstance(recipe, Fp8Storage) else None

@@ -25,6 +25,7 @@ class LatentCache(NamedTuple):
     latents: Pool
     """The KV cache, `[pages, page_size, 1, latent_rank + shared_key_width]`."""
     indexer: IndexCache | None
+    """Without it, the layer's own indexer does not run, and attention reads the batch's shared selection."""
 
 
 @implements(LatentAttentionConfig)
@@ -81,7 +82,8 @@ class LatentAttention(Mixer):
         c = batch.rms_norm(a, self.latent_gain, config.eps)
         rows = hooks("kv_rows", batch.join_channels(c, r)[:, None])
 
-        selected, block = batch.shared_selection if config.reuses_selection else None, 1
+        reuses_selection = config.reuses_selection or (config.indexer and not index)
+        selected, block = batch.shared_selection if reuses_selection else None, 1
         if selected is not None and hooks.wants("index_ids"):
             selected = hooked_selection(hooks, batch, selected)
         if config.indexer and index:

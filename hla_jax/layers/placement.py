@@ -21,15 +21,28 @@ def mesh_problem(config: ModelConfig, degrees: Degrees) -> str:
     """Says why the model cannot run on such a mesh, or gives an empty string if it can."""
     if degrees.pp > len(config.layers):
         return f"pp={degrees.pp} is more than the model's {len(config.layers)} layers"
-    for mixer in {layer.mixer: None for layer in config.layers}:
-        if (heads := mixer.split_heads) % degrees.attn_tp:
-            kind = mixer.title.split()[-1]
-            what = f"{heads} {'heads' if heads == mixer.heads else 'key heads'} of the model's {kind} layers"
-            axis = "tp" if degrees.attn_tp == degrees.tp else "attn_tp"
-            return f"{axis}={degrees.attn_tp} does not divide the {what}"
+    if problem := _heads_problem(config, degrees, "model"):
+        return problem
     for keys in keys_in_blocks(config):
         if keys % (devices := degrees.parts("tokens")):
             return f"the {devices} devices that split tokens do not divide the {keys} index keys of a block"
+    return ""
+
+
+def draft_mesh_problem(config: ModelConfig, degrees: Degrees) -> str:
+    """Says why a draft model with these layers cannot run on the last stage of such a mesh, if it cannot."""
+    return _heads_problem(config, degrees, "draft")
+
+
+def _heads_problem(config: ModelConfig, degrees: Degrees, owner: str) -> str:
+    for mixer in {layer.mixer: None for layer in config.layers}:
+        if (heads := mixer.split_heads) % degrees.attn_tp:
+            kind = mixer.title.split()[-1]
+            what = (
+                f"{heads} {'heads' if heads == mixer.heads else 'key heads'} of the {owner}'s {kind} layers"
+            )
+            axis = "tp" if degrees.attn_tp == degrees.tp else "attn_tp"
+            return f"{axis}={degrees.attn_tp} does not divide the {what}"
     return ""
 
 
@@ -42,10 +55,17 @@ class Placement(NamedTuple):
     kept_whole: bool
 
 
-def place(model: Model, mesh: DeviceMesh) -> dict[int, jax.ShapeDtypeStruct]:
-    """Puts a described model on a mesh. Gives each weight's shape there and its sharding, by its `id`."""
+def place(model: Model, mesh: DeviceMesh, draft: nnx.Module | None = None) -> dict[int, jax.ShapeDtypeStruct]:
+    """Puts a described model on a mesh. Gives each weight's shape there and its sharding, by its `id`.
+
+    A draft model goes to the last stage. It is padded apart, so that it changes nothing in the model.
+    """
     model.mesh = mesh
-    weights = [(held, devices) for part, devices in _parts(model, mesh) for held in weights_of(part)]
+    return _place_parts(_parts(model, mesh), mesh) | _place_parts([(draft, mesh.stages[-1])], mesh)
+
+
+def _place_parts(parts: Iterable[tuple[Any, Mesh]], mesh: DeviceMesh) -> dict[int, jax.ShapeDtypeStruct]:
+    weights = [(held, devices) for part, devices in parts for held in weights_of(part)]
     unit, placed = padding_unit(held for held, _ in weights), {}
     for held, devices in weights:
         for variable, shape, _, whole in placements(

@@ -18,7 +18,7 @@ from hla_jax.families.quantised.scheme import Found, Scheme
 DESCRIPTION, FLOAT = "quant_model_description.json", "FLOAT"
 _CACHE_LABELS = "C8", "FAQUANT"  # scales for a quantised KV cache, which a cache of floats does not need
 _CACHE_SCALES = r".*\.(kv_cache_(scale|offset)|(fa_[qkv]|indexer_[qk])\.(scale|offset))$"
-_DRAFT_ROTATION = r"rot\.weight$"  # turns the last state back for GLM's MTP layer, which is not loaded
+_DRAFT_ROTATION = r"rot\.weight$"  # turns the last state back for GLM's MTP layer, which is then refused
 _SETTINGS = "version", "model_quant_type", "group_size", "metadata", "optional", "is_rot_used", "quant_method"
 _CACHE_SETTINGS = "fa_quant_type", "kv_cache_type", "kv_quant_type", "indexer_quant_type"
 _ONLINE = re.compile(r"\.(heads_rotation|kronecker_rotation_\w+|(left|right)_trans)$")
@@ -31,7 +31,6 @@ class Description(Recipe):
     """The size of the groups of those integer matrices that have any."""
     unused: tuple[str, ...] = ()
     rotated: bool = False
-    """Whether QuaRot has rotated the residual stream."""
 
     @property
     def tensor_names(self) -> Mapping[str, str]:

@@ -20,6 +20,8 @@ class Recipe(abc.ABC):
 
     unused: tuple[str, ...] = ()
     """Regular expressions for tensors that no forward pass reads."""
+    rotated: bool = False
+    """Whether QuaRot has rotated the residual stream."""
 
     @property
     def tensor_names(self) -> Collection[str] | None:
