@@ -1,12 +1,13 @@
 """The draft's part of `load`: its checks, its weights, and the speculation settings for each mesh."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from hla_jax.checkpoint.description import Found, describe_draft, min_weight_bytes
-from hla_jax.checkpoint.drafts import NGRAM, OpenDraft, draft_word, open_draft, require_mtp_tensors
+from hla_jax.checkpoint.drafts import NGRAM, OpenDraft, open_draft, require_mtp_tensors
 from hla_jax.checkpoint.formats import read_model_contents
 from hla_jax.checkpoint.listing import read_index
 from hla_jax.checkpoint.origin import LoadedMtp
@@ -15,12 +16,12 @@ from hla_jax.checkpoint.source import Source
 from hla_jax.config import ModelConfig
 from hla_jax.engine.speculation.draft import Draft
 from hla_jax.engine.speculation.model_draft import ModelDraft
-from hla_jax.engine.speculation.ngram import NgramDraft
 from hla_jax.engine.speculation.settings import Speculation
 from hla_jax.errors import ConfigError, brief
 from hla_jax.families import Release
 from hla_jax.layers.draft_model import DraftModel
 from hla_jax.layers.placement import draft_mesh_problem
+from hla_jax.planning.drafts import Drafting, drafting_of
 from sharding.mesh import DeviceMesh
 
 
@@ -33,14 +34,12 @@ class PlannedDraft(NamedTuple):
 
 
 class DraftLoader:
-    """Follows the stages of `load`: `check`, `fetch` and `plan`. It holds the draft's checkpoint open."""
+    """Follows the stages of `load`: `open`, `check`, `fetch` and `plan`. It holds the draft's source open."""
 
     def __init__(self, draft: Any, tokens: Any) -> None:
-        if draft is None and tokens is not None:
-            raise ConfigError(f'draft_tokens={brief(tokens)} needs a draft, such as draft="{NGRAM}"')
-        self._draft, self._tokens = NgramDraft() if draft_word(draft) == NGRAM else draft, tokens
-        self._held = contextlib.ExitStack()
+        self._draft, self._tokens, self._held = draft, tokens, contextlib.ExitStack()
         self._model: OpenDraft | None = None
+        self._speculation: Speculation | None = None
         self._planned: list[PlannedDraft] = []
 
     def __enter__(self) -> Self:
@@ -49,25 +48,30 @@ class DraftLoader:
     def __exit__(self, *error: object) -> None:
         self._held.close()
 
-    def check(self, whole: Release, config: ModelConfig, meshes: Sequence[DeviceMesh | None]) -> int:
-        """Checks what the configs show. Returns the least bytes that the draft's weights can take."""
-        self._config, self._meshes = config, meshes
-        if self._draft is None or isinstance(self._draft, Draft):
-            speculation = None if self._draft is None else self._speculation(self._draft)
-            self._planned = [PlannedDraft(speculation)] * len(meshes)
-            return 0
-        self._model = self._held.enter_context(open_draft(self._draft, whole))
-        assert self._model
-        if len(config.layers) < len(whole.config.layers):
+    def open(self, whole: Release, config: ModelConfig) -> Drafting | None:
+        """Checks the draft against the layers that are loaded. Returns it as the planner takes it."""
+        if not isinstance(self._draft, Draft):
+            self._model = self._held.enter_context(open_draft(self._draft, whole))
+        if self._model and len(config.layers) < len(whole.config.layers):
             raise ConfigError(
                 f"draft={brief(self._draft)} reads the hidden states of the whole model; "
                 f'leave out layers, or use draft="{NGRAM}"'
             )
+        if drafting := drafting_of(self._draft, self._tokens, self._model):
+            draft = drafting.draft
+            draft = draft if isinstance(draft, Draft) else ModelDraft(describe_draft(draft))
+            self._speculation = Speculation.of(draft, self._tokens, config)
+        return drafting
+
+    def check(self, meshes: Sequence[DeviceMesh | None]) -> int:
+        """Checks that each mesh can run the draft. Returns the least bytes that its weights can take."""
+        self._planned = [PlannedDraft(self._speculation)] * len(meshes)
+        if not self._model:
+            return 0
         for mesh in meshes:
             if mesh and (problem := draft_mesh_problem(self._model.release.config, mesh.degrees)):
                 raise ConfigError(f"the mesh {mesh} cannot run draft={brief(self._draft)}: {problem}")
-        self._speculation(ModelDraft(described := describe_draft(self._model.release)))
-        return min_weight_bytes(described)
+        return min_weight_bytes(describe_draft(self._model.release))
 
     def fetch(self, target: Source) -> None:
         """Checks the draft's tensors as far as it can before the target's weights are fetched."""
@@ -96,11 +100,11 @@ class DraftLoader:
         return None
 
     def _plan(self, found: Found, folder: Path) -> None:
+        """Gives each mesh a module of its own, in the formats of the tensors `found`."""
         assert self._model
-        for _ in self._meshes:
+        assert self._speculation
+        for nth in range(len(self._planned)):
             module = describe_draft(self._model.release, found)
+            speculation = dataclasses.replace(self._speculation, draft=ModelDraft(module))
             weights = plan_weights(self._model.release, module, found, folder)
-            self._planned.append(PlannedDraft(self._speculation(ModelDraft(module)), module, weights))
-
-    def _speculation(self, draft: Draft) -> Speculation:
-        return Speculation.of(draft, self._tokens, self._config)
+            self._planned[nth] = PlannedDraft(speculation, module, weights)

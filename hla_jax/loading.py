@@ -47,6 +47,7 @@ from hla_jax.layers.model import Model
 from hla_jax.layers.placement import mesh_problem, place
 from hla_jax.layers.quantised import round_activations
 from hla_jax.llm import LLM
+from hla_jax.planning.drafts import Drafting
 from hla_jax.planning.own_devices import auto_mesh, mesh_that_fits
 from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.tokenizer import Tokenizer
@@ -125,8 +126,8 @@ def load_for(
     int8_inputs, widens = rounds_activations(activations), _widens_parameters(param_dtype)
     if (on_mesh := mesh is not None or prefill_mesh is not None) and stream:
         raise ConfigError("streamed weights go to one device; leave out either stream or mesh")
-    drafting = DraftLoader(draft, draft_tokens)
-    with open_source(source) as opened, open_adapter(adapter) as named, mesh_scope(on_mesh), drafting:
+    draft_loader = DraftLoader(draft, draft_tokens)
+    with open_source(source) as opened, open_adapter(adapter) as named, mesh_scope(on_mesh), draft_loader:
         folder, declared = opened.folder, OverriddenConfig(opened.config_path(), overrides)
         whole, lora = declared.release(), read_adapter_config(folder)
         if stream and opened.url:
@@ -134,9 +135,12 @@ def load_for(
         release = whole if layers is None else with_layers(whole, layers)
         wanted = None if release is whole else uses(release)
         release = dataclasses.replace(release, config=engine.applied_to(release.config))
-        meshes = device_meshes(mesh, prefill_mesh, release, backend, dtype, engine)
-        advised = functools.partial(_naming_a_mesh_that_fits, meshes, release, backend, dtype, engine)
-        least = min_weight_bytes(describe_model(release)) + drafting.check(whole, release.config, meshes)
+        drafting = draft_loader.open(whole, release.config)
+        meshes = device_meshes(mesh, prefill_mesh, release, backend, dtype, engine, drafting)
+        advised = functools.partial(
+            _naming_a_mesh_that_fits, meshes, release, backend, dtype, engine, drafting
+        )
+        least = min_weight_bytes(describe_model(release)) + draft_loader.check(meshes)
         advice = "stream, or load only some layers"
         for own in () if stream else meshes:
             with advised(own):
@@ -144,7 +148,7 @@ def load_for(
                 memory.require_room(f"the weights of {source}", least, room, advice)
         check(prompts := prompt_reader(release, folder))
         stop_ids = stop_ids_of(release, folder, prompts)
-        drafting.fetch(opened)
+        draft_loader.fetch(opened)
         opened.fetch_weights(wanted)
         contents, apart, merged = read_adapted_contents(opened, release, lora, named, wanted, not stream)
         found = contents.tensors
@@ -153,7 +157,7 @@ def load_for(
             plans = [plan_weights(release, each, found, folder) for each in models]
         declared.warn_if_untied(model := models[0])
         plans = [list(map(_as_float32, plan)) for plan in plans] if widens else plans
-        speculations, drafts, draft_plans = zip(*drafting.plan(opened, found), strict=True)
+        speculations, drafts, draft_plans = zip(*draft_loader.plan(opened, found), strict=True)
         plans = [[*own, *more] for own, more in zip(plans, draft_plans, strict=True)]
         partial = bool(wanted or stream)
         origin = origin_of(release, folder, contents, whole.config, partial, opened.place, plans[0])
@@ -162,7 +166,7 @@ def load_for(
             stamps=origin.stamps + (stamps_of(named.source.folder) if named else []),
             name=opened.hub_id or str(opened.place),
             merged=merged,
-            mtp=drafting.mtp,
+            mtp=draft_loader.mtp,
         )
         if int8_inputs and not any(list(map(round_activations, [*models, *filter(None, drafts)]))):
             _log.warning('activations="int8" has no effect: %s has no INT8, INT4 or FP4 matrix.', source)
@@ -241,7 +245,13 @@ def engine_core(
 
 
 def device_meshes(
-    mesh: Any, prefill_mesh: Any, release: Release, backend: str, dtype: str, engine: EngineConfig
+    mesh: Any,
+    prefill_mesh: Any,
+    release: Release,
+    backend: str,
+    dtype: str,
+    engine: EngineConfig,
+    drafting: Drafting | None = None,
 ) -> Sequence[DeviceMesh | None]:
     """Returns the mesh, or None for one device. Any prefill mesh comes after it."""
     if prefill_mesh is not None:
@@ -250,7 +260,7 @@ def device_meshes(
         return _meshes(release.config, mesh="tp=1" if mesh is None else mesh, prefill_mesh=prefill_mesh)
     if _is_auto(mesh):
         free = min_over_processes(memory.device_bytes(jax.local_devices()))
-        mesh = auto_mesh(release, backend, dtype, engine, free)
+        mesh = auto_mesh(release, backend, dtype, engine, free, drafting)
     return [None] if mesh is None else _meshes(release.config, mesh=mesh)
 
 
@@ -261,6 +271,7 @@ def _naming_a_mesh_that_fits(
     backend: str,
     dtype: str,
     engine: EngineConfig,
+    drafting: Drafting | None,
     own: DeviceMesh | None,
 ) -> Iterator[None]:
     """Adds the planner's choice to a refusal of `own`, one of the `meshes`, for lack of memory."""
@@ -270,7 +281,8 @@ def _naming_a_mesh_that_fits(
         if not own or engine.has_tiers:  # the planner knows no tiers
             raise
         most = jax.device_count() - sum(each.degrees.devices for each in meshes if each and each is not own)
-        if not (other := mesh_that_fits(release, backend, dtype, engine, free_bytes(own), own.degrees, most)):
+        other = mesh_that_fits(release, backend, dtype, engine, free_bytes(own), own.degrees, most, drafting)
+        if not other:
             raise
         name = "mesh" if own is meshes[0] else "prefill_mesh"
         raise CapacityError(f'{error}. It would fit with {name}="{other}"') from None
