@@ -44,7 +44,7 @@ _NOT_REACHED = "not reached"
 
 
 class Novelty(NamedTuple):
-    kind: str  # "config", "tensor" or "adapter"
+    kind: str  # "config", "tensor", "adapter" or "draft"
     name: str
     value: str
     reason: str

@@ -16,6 +16,7 @@ from hla_jax.checkpoint.adapter import apply_adapter
 from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from hla_jax.checkpoint.declaration import Declaration, read_declaration
 from hla_jax.checkpoint.description import expected_matrices, tensors_of
+from hla_jax.checkpoint.drafts import OpenDraft
 from hla_jax.checkpoint.formats import read_contents, read_model_contents
 from hla_jax.checkpoint.orbax.manifest import MANIFEST
 from hla_jax.checkpoint.shards import Contents, StoredTensor, file_names, tensor_bytes, weight_map
@@ -113,6 +114,25 @@ def read_subject(source: str | os.PathLike[str], quantization: str | None = None
         return _with_adapter(subject, opened, contents)
     subject = _without_weights(name, declaration.config, reading, index)
     return _with_adapter(subject, opened, None) if opened else subject
+
+
+def draft_subject(target: Subject, draft: OpenDraft, is_inside: bool) -> Subject:
+    """Lists the tensors that a draft model may use. With `is_inside`, they are among the target's."""
+    release, source = draft
+    reading, is_used = Reading(release.family, release, True, []), uses(release)
+    found, origin = (target.tensors, target.tensors_from) if is_inside else ({}, CONFIG_ALONE)
+    if source:
+        source.fetch_index()
+        if _has_weights(source.folder, index := _index_in(source.folder)):
+            found, origin = read_model_contents(source.folder, release, None).tensors, FILES
+        elif index:
+            found, origin = index["weight_map"], INDEX_ALONE
+    if origin == CONFIG_ALONE:
+        return _without_weights(target.name, {}, reading, None)
+    own = {name: x if origin == FILES else Tensor(name, (), "") for name, x in found.items() if is_used(name)}
+    expected = _expected(reading, own)
+    tensors = own if origin == FILES else {name: expected.tensors.get(name, x) for name, x in own.items()}
+    return Subject(target.name, {}, reading, tensors, origin, expected)
 
 
 def _reading(declaration: Declaration) -> Reading:

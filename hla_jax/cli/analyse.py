@@ -14,6 +14,7 @@ from hla_jax.analysis.verdict import STAGES
 from hla_jax.analysis.verification import TRANSFORMERS, default_prompt, describe, parse_stages
 from hla_jax.cli.options import (
     Activations,
+    AssumedDraft,
     Backend,
     Dtype,
     Images,
@@ -40,9 +41,11 @@ Ids = Annotated[str | None, typer.Option(help="The prompt as token ids, such as 
 Tokens = Annotated[int | None, typer.Option(help="The length of the generated prompt. By default 128.")]
 
 
-def inspect(source: AnyModel, quantization: Quantization = None, as_json: AsJson = False) -> None:
+def inspect(
+    source: AnyModel, quantization: Quantization = None, as_json: AsJson = False, draft: AssumedDraft = None
+) -> None:
     """Show a model's layers, size and operators, and whatever in it is new. It reads no weights."""
-    show_report(hla_jax.inspect(source, quantization=quantization), as_json)
+    show_report(hla_jax.inspect(source, quantization=quantization, draft=draft), as_json)
 
 
 def diff(

@@ -46,6 +46,8 @@ def chat(
     redundant_experts: options.RedundantExperts = None,
     rebalance_steps: options.RebalanceSteps = None,
     engine: options.Engine = None,
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = None,
 ) -> None:
     """Talk to a model, one line per message. Reasoning goes to stderr, and answers to stdout.
 
@@ -84,6 +86,8 @@ def chat(
         adapter=adapter,
         overrides=override,
         prefill_mesh=prefill_mesh,
+        draft=draft,
+        draft_tokens=draft_tokens,
     )
     if sys.stdin and sys.stdin.isatty():
         defaults = {name: value for name, value in llm.sampling_defaults.items() if name not in kwargs}
@@ -103,8 +107,10 @@ def chat(
             elif command.lower() == "/image":
                 pictures.append(llm.engine.prompts.picture(argument.strip().strip("'\""), "the image"))
             else:
-                asked, pictures = [*history, _question(line, pictures)], []
+                asked, pictures, before = [*history, _question(line, pictures)], [], llm.stats
                 history = [*asked, _show_reply(llm.stream_chat(asked, thinking=effort, **kwargs)).message]
+                if draft:
+                    remark(options.acceptance(llm.stats, before))
         except (KeyboardInterrupt, PromptError) as error:
             if not sys.stdin.isatty():
                 raise

@@ -10,7 +10,7 @@ import typer
 import hla_jax
 from hla_jax.analysis.selection_picture import draw_selection, selections
 from hla_jax.checkpoint.progress import progress_bar
-from hla_jax.cli.options import Backend
+from hla_jax.cli.options import Backend, Draft, DraftTokens, acceptance
 from hla_jax.cli.terminal import AsJson, show_json
 from hla_jax.errors import require_integer
 from hla_jax.evaluation import filler, retrieval
@@ -27,10 +27,13 @@ def demo(
     seed: Annotated[int, typer.Option(help="Seeds the document, the key and the shape.")] = 0,
     picture: Annotated[Path, typer.Option(help="Where to save what the indexer selected.")] = _PICTURE,
     backend: Backend = "auto",
+    draft: Draft = None,
+    draft_tokens: DraftTokens = None,
     as_json: AsJson = False,
 ) -> None:
     """Find a key in a long document and name a shape, with the small trained Kimi K3.1 that is bundled."""
-    llm, rng = hla_jax.load("demo", backend=backend), random.Random(seed)
+    llm = hla_jax.load("demo", backend=backend, draft=draft, draft_tokens=draft_tokens)
+    rng = random.Random(seed)
     tokens = min(_USUAL_TOKENS, llm.context_limit - _NEW_TOKENS) if tokens is None else tokens
     require_integer("--tokens", tokens, SHORTEST, llm.context_limit - _NEW_TOKENS)
     tokenizer = llm.engine.prompts.require_tokenizer("the demo")
@@ -50,9 +53,9 @@ def demo(
         document = llm.engine.prompts.read(prompt)
         (request,) = llm.engine.continuations([document], {"max_new_tokens": _NEW_TOKENS})
         with progress_bar("Reading", tokens, not as_json, of_bytes=False) as advance:
-            start, before, read = time.perf_counter(), llm.stats.tokens, 0
+            start, before, read = time.perf_counter(), llm.stats, 0
             for _ in llm.engine.steps([request]):
-                now = min(llm.stats.tokens - before + (request.cached_tokens or 0), tokens)
+                now = min(llm.stats.tokens - before.tokens + (request.cached_tokens or 0), tokens)
                 advance(now - read)
                 read = now
         speed, found = tokens / (time.perf_counter() - start), request.completion()
@@ -66,12 +69,16 @@ def demo(
     if as_json:
         run = {"backend": llm.model.backend, "tokens": tokens, "tokens_per_second": speed}
         answers = {"key": key, "found": found.text, "drawn": drawn, "named": named}
+        for name in ("drafted_tokens", "accepted_tokens") if draft else ():
+            run[name] = getattr(llm.stats, name) - getattr(before, name)
         show_json({**run, "picture": str(picture), **answers})
     else:
         print(f"The key {key} is hidden at token {needle.start:,} of {tokens:,}.")
         print(f"  {retrieval.QUESTION} {retrieval.ANSWER_START}{found.text}")
         print(f"The image is of this shape: {drawn}.\n  {_QUESTION} {named}")
         print(f"It read {speed:,.0f} tokens per second, on the {llm.model.backend} backend.")
+        if draft:
+            print(acceptance(llm.stats, before))
         print(f"Each token attends to {len(picks[-1])} others. {picture} shows which.")
     if key not in found.text or drawn not in named:
         raise typer.Exit(1)

@@ -26,7 +26,7 @@ _PANELS = "Your own file", "Its replies", "Perplexity", "Needles and RULER", "lm
 _own, _replies, _text, _long, _harness = map(options.panel, _PANELS)
 _MODEL_OPTIONS = (
     *("source", "dtype", "activations", "adapter", "override", "backend", "mesh", "prefill_mesh"),
-    *("layers", "stream", "engine"),
+    *("layers", "stream", "engine", "draft", "draft_tokens"),
 )
 
 
@@ -92,6 +92,8 @@ def evaluate(
     layers: options.Layers = None,
     stream: options.Stream = False,
     engine: options.Engine = None,
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = None,
     output: options.Results = None,
     as_json: AsJson = False,
 ) -> None:
@@ -114,6 +116,8 @@ def evaluate(
     if detect is not None:
         require_detectable(detect, 0.8, is_share=False)
     second = changed_options(evaluate, first, against, _MODEL_OPTIONS + kind.run_options)
+    if first["draft"] and not second["draft"]:
+        second["draft_tokens"] = None
     is_same_job = all(first[name] == second[name] for name in kind.options)
     second_job = job if is_same_job else kind.job(second[flag], second)
     # B goes first, so that a mistake in its settings shows at once. One in A's source must not wait either.
@@ -157,8 +161,13 @@ def _run(job: Job, given: Options, output: Path | None) -> evaluation.Evaluation
         adapter=given["adapter"],
         overrides=given["override"],
         prefill_mesh=given["prefill_mesh"],
+        draft=given["draft"],
+        draft_tokens=given["draft_tokens"],
     )
-    return job.run(llm, output=output)
+    result = job.run(llm, output=output)
+    if given["draft"]:
+        remark(options.acceptance(llm.stats))
+    return result
 
 
 def _save_plot(result: evaluation.Evaluation, output: Path | None) -> None:

@@ -16,6 +16,7 @@ from hla_jax.engine.sampling_params import SamplingParams
 from hla_jax.errors import ConfigError, PromptError, brief
 from hla_jax.families.quantised.presets import PRESETS
 from hla_jax.loading import load_for
+from hla_jax.planning import drafts
 from hla_jax.prompts.inputs import PromptReader
 
 ENGINE_SETTINGS = [each.name for each in dataclasses.fields(hla_jax.EngineConfig)]
@@ -35,6 +36,22 @@ RedundantExperts = Annotated[
     int | None, typer.Option(help="Spare places for copies of hot experts, on each device of a mesh.")
 ]
 RebalanceSteps = Annotated[int | None, typer.Option(help="Steps between two placements of those copies.")]
+Draft = Annotated[
+    str | None,
+    typer.Option(
+        help="A draft for speculative decoding: ngram, mtp, demo, or a folder (./ngram) or Hugging Face id."
+    ),
+]
+AssumedDraft = Annotated[
+    str | None,
+    typer.Option(
+        help="A draft to count: ngram, mtp, demo, its config.json, folder or Hugging Face id, "
+        f"or the known sizes of {', '.join(drafts.PRESETS)}."
+    ),
+]
+DraftTokens = Annotated[
+    int | None, typer.Option(help="The most tokens drafted at once. By default, the draft's own number.")
+]
 Layers = Annotated[str | None, typer.Option(help="Load only this range of layers, such as 0:4.")]
 Stream = Annotated[
     bool, typer.Option("--stream", help="Read the layers' weights from the disk in each step.")
@@ -93,13 +110,24 @@ def load_model(
     adapter: str | None = None,
     overrides: list[str] | None = None,
     prefill_mesh: str | None = None,
+    draft: str | None = None,
+    draft_tokens: int | None = None,
 ) -> hla_jax.LLM:
     engine = engine_config([f"max_sequences={sequences}", *(settings or ())])
     changes: dict[str, Any] = {"overrides": dict(map(_override, overrides or ())), "adapter": adapter}
-    changes["prefill_mesh"] = prefill_mesh
+    changes |= {"prefill_mesh": prefill_mesh, "draft": draft, "draft_tokens": draft_tokens}
     llm = load_for(check, source, dtype, backend, mesh, engine, None, layers, stream, activations, **changes)
     remark(f"{llm.family}: {len(llm.model.layers)} layers, {llm.model.dtype}, {llm.model.backend} backend")
     return llm
+
+
+def acceptance(now: hla_jax.Stats, before: hla_jax.Stats | None = None) -> str:
+    """Says how many drafted tokens the model has accepted, since `before` or since it was loaded."""
+    drafted = now.drafted_tokens - (before.drafted_tokens if before else 0)
+    accepted = now.accepted_tokens - (before.accepted_tokens if before else 0)
+    if not drafted:
+        return "No token was drafted."
+    return f"The model accepted {accepted:,} of {drafted:,} drafted tokens ({accepted / drafted:.0%})."
 
 
 def with_flags(settings: list[str] | None, **flags: int | None) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import hla_jax
-from hla_jax.cli.options import Dtype, Quantization
+from hla_jax.cli.options import AssumedDraft, DraftTokens, Dtype, Quantization
 from hla_jax.cli.terminal import AsJson, show_report
 from hla_jax.planning.chips import CHIPS
 
@@ -38,6 +38,11 @@ def plan(
     plot: Annotated[Path | None, typer.Option(help="Save a picture of memory against context.")] = None,
     as_json: AsJson = False,
     activations: Annotated[str | None, typer.Option(help="With --compile, int8 rounds activations.")] = None,
+    draft: AssumedDraft = None,
+    draft_tokens: DraftTokens = None,
+    draft_step_tokens: Annotated[
+        int | None, typer.Option(help="Drafts fill a step up to this many tokens, as in EngineConfig.")
+    ] = None,
 ) -> None:
     """Show what a model needs on some chips, from its config alone. Exits with 1 if it does not fit."""
     result = hla_jax.plan(
@@ -55,6 +60,9 @@ def plan(
         headroom=headroom,
         redundant_experts=redundant_experts,
         activations=activations,
+        draft=draft,
+        draft_tokens=draft_tokens,
+        draft_step_tokens=draft_step_tokens,
     )
     show_report(result, as_json)
     if plot:

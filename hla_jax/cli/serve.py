@@ -15,7 +15,8 @@ from hla_jax.errors import ConfigError, brief, require_integer, without_surrogat
 from hla_jax.server.settings import CANARY, MAIN, CanarySettings, Settings
 
 _ENGINE = ["max_sequences=16", "max_waiting=256"]
-_CHOICES = ("source", "dtype", "backend", "mesh", "prefill_mesh", "activations", "adapter")
+_OPTIONAL_CHOICES = ("mesh", "prefill_mesh", "activations", "adapter", "draft", "draft_tokens")
+_CHOICES = ("source", "dtype", "backend", *_OPTIONAL_CHOICES)
 # Splits the settings of --canary, but not the axes of a mesh, which also have commas between them.
 _SEPARATOR = re.compile(r"(?i)[,;\s]+(?=(?!(?:dp|sp|ep|tp|pp|attn_tp)\s*=)[a-z][\w-]*\s*=)")
 _canary, _processes = options.panel("Canary"), options.panel("Several processes")
@@ -63,6 +64,8 @@ def serve(
     redundant_experts: options.RedundantExperts = None,
     rebalance_steps: options.RebalanceSteps = None,
     engine: options.Engine = None,
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = None,
     canary: Annotated[
         str | None, _canary("A source, or settings such as backend=xla,top_k_blocks=16.")
     ] = None,
@@ -84,7 +87,8 @@ def serve(
 
     main = {"source": source, "dtype": dtype, "backend": backend, "mesh": mesh, "activations": activations}
     engine = options.with_flags(engine, redundant_experts=redundant_experts, rebalance_steps=rebalance_steps)
-    further = {"prefill_mesh": prefill_mesh, "adapter": adapter, "overrides": override}
+    further: dict[str, Any] = {"prefill_mesh": prefill_mesh, "adapter": adapter, "overrides": override}
+    further |= {"draft": draft, "draft_tokens": draft_tokens}
     chosen: dict[str, dict[str, Any]] = {MAIN: {**main, **further, "settings": [*_ENGINE, *engine]}}
     trial = CanarySettings(canary_share, canary_max_errors, canary_max_slowdown, canary_max_wait)
     if canary is not None:
@@ -130,14 +134,23 @@ def with_changes(choices: dict[str, Any], text: str) -> dict[str, Any]:
     for setting in _SEPARATOR.split(text.rstrip(",;")):
         name, _, value = map(str.strip, setting.partition("="))
         if (name := name.lower().replace("-", "_")) in _CHOICES:
-            is_unset = name in ("mesh", "prefill_mesh", "activations", "adapter") and value.lower() == "none"
-            changed[name] = None if is_unset else value
+            changed |= _choice(name, value)
         elif name in options.ENGINE_SETTINGS:
             changed["settings"].append(setting)
         else:
             known = f"{', '.join(_CHOICES)} and those of --engine"
             raise ConfigError(f"--canary has no setting {brief(name)}; it takes {known}")
     return changed
+
+
+def _choice(name: str, value: str) -> dict[str, Any]:
+    if name in _OPTIONAL_CHOICES and value.lower() == "none":
+        return dict.fromkeys([name, "draft_tokens"] if name == "draft" else [name])
+    if name != "draft_tokens":
+        return {name: value}
+    if not re.fullmatch(r"\d{1,9}", value):
+        raise ConfigError(f"in --canary, draft_tokens takes a whole number, not {brief(value)}")
+    return {name: int(value)}
 
 
 def _init_distributed(coordinator: str | None, processes: int | None, number: int | None) -> None:

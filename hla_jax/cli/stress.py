@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from hla_jax.cli.options import require_plottable
+from hla_jax.cli.options import Draft, DraftTokens, require_plottable
 from hla_jax.cli.serve import require_serve_extra
 from hla_jax.cli.terminal import AsJson, remark, show_report
 from hla_jax.errors import ConfigError
@@ -32,6 +32,8 @@ def stress(
     first_token_seconds: Annotated[float, typer.Option(help="The p99 objective for the first token.")] = 10,
     token_seconds: Annotated[float, typer.Option(help="The p99 objective between tokens.")] = 0.25,
     seed: int = 0,
+    draft: Draft = None,
+    draft_tokens: DraftTokens = None,
     plot: Annotated[Path | None, typer.Option(help="A picture file for times and memory.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -43,13 +45,18 @@ def stress(
 
     if source and url:
         raise ConfigError("give a source or --url, not both")
+    drafting = {"--draft": draft, "--draft-tokens": draft_tokens}
+    flags = [f"{flag}={value}" for flag, value in drafting.items() if value is not None]
+    if url and flags:
+        raise ConfigError("a draft has no effect with --url; give it to that server's own command")
     load = Load(
         clients, seconds, cases, document_tokens, disconnects, seed, stalled_readers, silent_connections
     )
     objectives = Objectives(first_token_seconds, token_seconds)
     if plot:
         require_plottable(plot)
-    server = nullcontext(require_local(url)) if url else local_server(source or "demo", "--engine", _CACHE)
+    flags += ["--engine", _CACHE]
+    server = nullcontext(require_local(url)) if url else local_server(source or "demo", *flags)
     with server as address:
         report = judge(asyncio.run(run_load(address, api_key, load, remark)), objectives)
     show_report(report, as_json)

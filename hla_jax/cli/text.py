@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from hla_jax.cli import options
-from hla_jax.cli.terminal import AsJson, show_json, show_text
+from hla_jax.cli.terminal import AsJson, remark, show_json, show_text
 from hla_jax.errors import PromptError
 from hla_jax.files import read_all, read_text
 from hla_jax.prompts.inputs import PromptReader
@@ -47,6 +47,8 @@ def generate(
     layers: options.Layers = None,
     stream: options.Stream = False,
     engine: options.Engine = None,
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = None,
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt. Without a tokenizer, it prints token ids."""
@@ -95,6 +97,8 @@ def generate(
         adapter=adapter,
         overrides=override,
         prefill_mesh=prefill_mesh,
+        draft=draft,
+        draft_tokens=draft_tokens,
     )
     if as_json:
         show_json(dataclasses.asdict(llm.generate(given, **kwargs)))
@@ -104,6 +108,8 @@ def generate(
         for piece in llm.stream(given, **kwargs):
             show_text(piece)
         print()
+    if draft:
+        remark(options.acceptance(llm.stats))
 
 
 def _prompt_text(text: str | None, file: Path | None) -> str:

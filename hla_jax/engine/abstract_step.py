@@ -15,6 +15,7 @@ from hla_jax.engine.sampling import SamplingMetadata, as_columns
 from hla_jax.engine.step_ends import SamplerInputs, end_step
 from hla_jax.layers import programs
 from hla_jax.layers.cache_spec import CacheSpec
+from hla_jax.layers.drafted_rows import DraftedRows, RowSubset
 from hla_jax.layers.executor import Flattener
 from hla_jax.layers.layer_runs import jitted_run
 from hla_jax.layers.model import Model
@@ -45,7 +46,19 @@ class AbstractStep:
     def layer(self, index: int) -> Traced:
         return self.layers(range(index, index + 1))
 
-    def layers(self, run: range) -> Traced:
+    def verifying_layer(self, index: int, drafting: int, drafted_rows: int) -> Traced:
+        """Traces a layer in a step where `drafting` sequences have at most `drafted_rows` drafts in all."""
+        stage = self.stages[self.model.stages[index]]
+
+        def subset(count: int, rows: int) -> RowSubset:
+            fields = (count + 1,), (count,), (count,), (count, 1)
+            return RowSubset(pk.Sequences._make(_by_rank(stage, *x) for x in fields), _by_rank(stage, rows))
+
+        certain = subset(self._fields[1][0], self._tokens)
+        drafted = DraftedRows(certain, subset(drafting, drafted_rows), certain.rows)
+        return self.layers(range(index, index + 1), drafted)
+
+    def layers(self, run: range, drafted: DraftedRows | None = None) -> Traced:
         """Traces consecutive layers of one stage as one program, as a decode step runs them."""
         stage, layers = self.stages[self.model.stages[run.start]], [self.model.layers[at] for at in run]
         carry, flats = self.carry(stage), list(map(Flattener.of, layers))
@@ -54,7 +67,8 @@ class AbstractStep:
             carry = carry._replace(shared_selection=_shape(stage, rows, jnp.int32, PER_DEVICE))
         program: Any = jitted_run(programs.LayersProgram(stage, tuple(flat.structure for flat in flats)))
         weights, caches = list(map(Flattener.leaves, flats, layers)), self.caches[run.start : run.stop]
-        return program.trace(weights, caches, carry, self.sequences(stage), _ints(stage))
+        arguments = programs.LayerArguments(weights, caches, carry, self.sequences(stage), _ints(stage))
+        return program.trace(*arguments._replace(drafted=drafted))
 
     def final_norm(self) -> Traced:
         stage = self.stages[-1]

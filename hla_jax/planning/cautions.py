@@ -15,6 +15,13 @@ def cautions(pools: list[Pool]) -> Iterator[str]:
             f"JAX takes {_GPU_SHARE:.0%} of a GPU by default, and this plan needs more: "
             "raise XLA_PYTHON_CLIENT_MEM_FRACTION."
         )
+    budget, slots = pools[0].search.draft_budget, pools[0].search.work.slots(pools[0].first.degrees)
+    if budget and (each := budget.per_sequence(slots)) < budget.draft_tokens:
+        yield (
+            f"While all {slots:,} sequences of a rank decode, each gets {each or 'none'} of its "
+            f"{budget.draft_tokens} drafted tokens, since drafts fill a step only up to "
+            f"draft_step_tokens={budget.step_tokens}."
+        )
     for search, (mesh, *_) in pools:
         degrees, inventory = mesh.degrees, search.inventory
         page_tokens = inventory.page_tokens(degrees)

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from hla_jax.errors import ConfigError, brief
-from hla_jax.layers.placement import mesh_problem
 from hla_jax.planning.chips import MAX_CHIPS
 from hla_jax.planning.search import MeshPlan, Search
 from sharding import MeshError
@@ -71,7 +70,7 @@ def _degrees(name: str, mesh: Any, search: Search, count: int | None = None) -> 
         degrees = Degrees.parse(mesh if isinstance(mesh, str) else "")
     except MeshError as error:
         raise ConfigError(f"{name}={brief(mesh)} cannot be used: {error}") from None
-    each, problem = search.chip.devices, mesh_problem(search.inventory.config, degrees)
+    each, problem = search.chip.devices, search.inventory.mesh_problem(degrees)
     chips, extra = divmod(degrees.devices, each)
     if extra or chips != (count or min(chips, MAX_CHIPS)):
         wanted = f"up to {MAX_CHIPS:,} chips have {each} each"

@@ -11,7 +11,7 @@ from hla_jax.memory import format_bytes
 from hla_jax.planning.chips import Chip
 from hla_jax.planning.compiled import Compiled
 from hla_jax.planning.handover import HandOver
-from hla_jax.planning.search import Memory, MeshPlan
+from hla_jax.planning.search import DraftMemory, Memory, MeshPlan
 
 _HEADERS = "Mesh", "Weights", "Cache", "State", "Working", "Total", "Full"
 _TIME_HEADERS = "Mesh", "First token", "Per token", "Prefill tokens/s per chip", "Decode tokens/s per chip"
@@ -20,6 +20,21 @@ _PLAIN_FIELDS = (
     *("fits", "excess_bytes", "mesh", "prefill_mesh"),
 )
 _CAVEAT = "Sizes are for the fullest chip. Times and rates are roofline estimates: bounds, not measurements."
+_DRAFT_HEADERS = "Weights", "Cache", "State", "Replayed rows", "Working copy", "Taps", "Total"
+_DRAFT_CAVEAT = (
+    "The sizes above include the draft. Times and rates are those of plain decoding, since a draft's gain "
+    "depends on how often it is right."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftPlan:
+    kind: str
+    tokens: int  # the most that are drafted at once
+    memory: DraftMemory  # on the plan's first mesh
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {"memory": vars(self.memory) | {"total": self.memory.total}}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -49,6 +64,7 @@ class Plan(Displayable):
     """What this plan counts on, and has never run on its chip."""
     cautions: tuple[str, ...] = ()
     """What would keep this plan from loading, or slow it down."""
+    draft: DraftPlan | None = None
 
     @property
     def mesh(self) -> str | None:
@@ -99,6 +115,7 @@ class Plan(Displayable):
             "prefill": self.prefill and self.prefill.as_dict(),
             "hand_over": self.hand_over and dataclasses.asdict(self.hand_over),
             "compiled": self.compiled and dataclasses.asdict(self.compiled),
+            "draft": self.draft and self.draft.as_dict(),
         }
 
     @property
@@ -107,6 +124,8 @@ class Plan(Displayable):
         cache = " with an 8-bit cache" if self.engine_settings.get("cache_bits") else ""
         sequences = f"{_counted(self.batch, 'sequence')} of {self.context:,} tokens"
         workload = f"{model} with {sequences}, in {self.dtype}{cache}"
+        if self.draft:
+            workload += f", with up to {_counted(self.draft.tokens, 'token')} drafted by {self.draft.kind}"
         chips = f"{_counted(self.chips, f'{self.chip.name} chip')} of {format_bytes(self.chip.memory)}"
         chips += f" ({_counted(self.devices, 'device')})"
         chips += f" with {100 * self.headroom:g}% kept free" * (self.headroom > 0)
@@ -138,7 +157,12 @@ class Plan(Displayable):
                 f"{format_bytes(sent.cache_bytes)} of cache and {format_bytes(sent.state_bytes)} of state, "
                 f"in {1000 * sent.seconds:,.2f} ms."
             )
-        blocks.append("\n".join((_CAVEAT, *self.cautions, *self.never_run)))
+        if self.draft:
+            sizes = *dataclasses.astuple(self.draft.memory), self.draft.memory.total
+            label = "Draft, on the last stage" if self.meshes[0].degrees.pp > 1 else "Draft"
+            blocks.append(Table((label, *_DRAFT_HEADERS), [(self.draft.kind, *map(format_bytes, sizes))]))
+        caveats = _CAVEAT, *[_DRAFT_CAVEAT] * bool(self.draft)
+        blocks.append("\n".join((*caveats, *self.cautions, *self.never_run)))
         try:
             _ = self.engine
         except ConfigError as error:  # a cache of 2**31 tokens

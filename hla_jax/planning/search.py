@@ -1,6 +1,7 @@
 """Ranks the meshes that some chips can form."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from hla_jax.engine.disaggregation import PIECES_PER_STEP
 from hla_jax.engine.handover import bytes_under_way
+from hla_jax.engine.speculation.backoff import DraftBudget
 from hla_jax.planning.chips import Chip
-from hla_jax.planning.inventory import Inventory
+from hla_jax.planning.inventory import Inventory, StageShare
 from hla_jax.planning.roofline import Roofline
 from hla_jax.planning.working import penalty_table_bytes, working_bytes
 from hla_jax.planning.workload import Workload
@@ -27,6 +29,26 @@ class Memory:
     cache: int  # the KV cache: latents, keys and values
     state: int  # recurrent state
     working: int  # an estimate; the others are exact
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.state + self.working
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftMemory:
+    """The bytes that a draft adds to a chip of the last pipeline stage. `Memory` includes them."""
+
+    weights: int  # with `pp`, a copy of the embedding too
+    cache: int  # the draft's pages
+    state: int  # what it keeps for each sequence, such as the ring of a sliding window
+    replay: int  # the inputs of the drafted rows, which are kept in every recurrent layer
+    working_copy: int  # one layer's state of the sequences that have drafts
+    taps: int  # the hidden states that the draft reads, in the largest step
+
+    @property
+    def working(self) -> int:
+        return self.replay + self.working_copy + self.taps
 
     @property
     def total(self) -> int:
@@ -85,9 +107,8 @@ class Search:
         itemsize = np.dtype(inventory.pool).itemsize
         shapes = {work.prefill(degrees, inventory.page_axis(degrees), prompts) for prompts in (1, slots)}
         layers = [inventory.config.layers[index] for index in inventory.layer_counts]
-        working = max(
-            working_bytes(inventory.config, layers, each, inventory.backend, itemsize) for each in shapes
-        )
+        settings = inventory.backend, itemsize, self._most_drafted(degrees)[1]
+        working = max(working_bytes(inventory.config, layers, each, *settings) for each in shapes)
         working += _PROCESS_BYTES * (self.chip.name == "cpu")
         if self.phase != "both":
             handed_over = work.batch * sum(inventory.sequence_bytes(work.context))
@@ -95,11 +116,25 @@ class Search:
         if self.phase != "prefill":
             working += penalty_table_bytes(inventory.config, degrees, inventory.backend, slots)
         waiting = 2 * slots * (self.phase == "prefill")  # prompts whose state is yet to be handed over
-        stages = (
-            (weights, pages * page_bytes, slots * state_bytes, working + waiting * state_bytes)
-            for weights, page_bytes, state_bytes in inventory.stages(degrees)
-        )
-        return Memory(*(self.chip.devices * size for size in max(stages, key=sum)))
+
+        def sizes(stage: StageShare) -> tuple[int, ...]:
+            own = working + waiting * stage.state_bytes + sum(self._verifying(degrees, stage))
+            return stage.weight_bytes, pages * stage.page_bytes, slots * stage.state_bytes, own
+
+        fullest = max(map(sizes, inventory.stages(degrees)), key=sum)
+        return Memory(*(self.chip.devices * size for size in fullest))
+
+    @functools.cached_property
+    def draft_budget(self) -> DraftBudget | None:
+        speculation, on_cpu = self.inventory.speculation, self.chip.name.lower() == "cpu"
+        return speculation.budget(self.inventory.engine, on_cpu) if speculation else None
+
+    def draft_memory(self, degrees: Degrees) -> DraftMemory:
+        inventory, work = self.inventory, self.reserved(degrees)
+        pages, own = work.pages(degrees, inventory.page_tokens(degrees)), inventory.draft_share(degrees)
+        held = own.weight_bytes, pages * own.page_bytes, work.slots(degrees) * own.state_bytes
+        last = next(stage for stage in inventory.stages(degrees) if stage.is_last)
+        return DraftMemory(*(self.chip.devices * size for size in (*held, *self._verifying(degrees, last))))
 
     def fits(self, degrees: Degrees) -> bool:
         return self.memory(degrees).total <= self.chip.usable(self.headroom)
@@ -128,6 +163,24 @@ class Search:
 
     def with_work(self, **changes: Any) -> "Search":
         return dataclasses.replace(self, work=dataclasses.replace(self.work, **changes))
+
+    def _most_drafted(self, degrees: Degrees) -> tuple[int, int]:
+        """Bounds a step's sequences with drafts, and their drafted rows. A prefill mesh verifies none."""
+        if not (budget := self.draft_budget) or self.phase == "prefill":
+            return 0, 0
+        drafting = budget.most_drafting(self.work.slots(degrees))
+        return drafting, budget.drafted_rows(drafting, self.work.step_tokens)
+
+    def _verifying(self, degrees: Degrees, stage: StageShare) -> tuple[int, int, int]:
+        """Counts the `replay`, `working_copy` and `taps` of `DraftMemory`, on a device of a stage."""
+        if not self.inventory.speculation:
+            return 0, 0, 0
+        (drafting, rows), each = self._most_drafted(degrees), stage.replay
+        # A step's rows are kept until it has left the last stage, and each stage may have a step.
+        steps = min(degrees.pp, self.work.slots(degrees)) if rows else 0
+        tokens = self.work.prefill(degrees, self.inventory.page_axis(degrees)).tokens * stage.is_last
+        taps = tokens * self.inventory.tap_row_bytes
+        return steps * (rows * each.row + each.fixed), drafting * each.working_copy, taps
 
     def _seconds(self, mesh: MeshPlan) -> float:
         prefill = self.work.prompts * self.work.context / mesh.chips / mesh.prefill_tokens_per_chip_second

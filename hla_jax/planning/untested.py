@@ -36,6 +36,8 @@ def _features(pools: list[Pool]) -> Iterator[str]:
             yield "the experts' ragged all-to-all, which was only emulated"
         if inventory.engine.redundant_experts:
             yield "the copying of hot experts"
+    if inventory.drafting:
+        yield "speculative decoding"
     if len(pools) > 1:
         yield "hand-overs between meshes"
     if inventory.engine.cache_bits and pools[0].search.chip.name != "h100":

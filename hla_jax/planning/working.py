@@ -20,10 +20,16 @@ _WAVE_ROWS = {"native": 1024, "tpu": 4096}  # (token, expert) pairs at once; oth
 
 
 def working_bytes(
-    config: ModelConfig, layers: Iterable[LayerConfig], step: StepShape, backend: str, itemsize: int
+    config: ModelConfig,
+    layers: Iterable[LayerConfig],
+    step: StepShape,
+    backend: str,
+    itemsize: int,
+    drafted_rows: int = 0,
 ) -> int:
     """`layers` has each kind of the model's layers, and `itemsize` is the size of an activation."""
-    rows = min(step.sequences, HEAD_ROWS[-1]) if _samples_in_blocks(step.degrees, backend) else step.sequences
+    rows = step.sequences + drafted_rows
+    rows = min(rows, HEAD_ROWS[-1]) if _samples_in_blocks(step.degrees, backend) else rows
     sorted_logits = rows * config.vocab_size * FLOAT_BYTES * 4
     needs: list[float] = [sorted_logits]
     for layer in layers:

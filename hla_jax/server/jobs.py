@@ -63,7 +63,8 @@ class Job:
 
     def report(self, update: Update, busy_clock: float) -> None:
         now = self.last_update = time.perf_counter()
-        for choice, *_ in (progress for progress in update if progress.tokens):
+        # With a draft, a step can give several tokens. All but its first then come after no wait.
+        for choice in (progress.choice for progress in update for _ in progress.tokens):
             if latest := self._latest.get(choice):
                 self._metrics.token_seconds.labels(self.configuration).observe(now - latest[0])
                 self._intervals += 1

@@ -30,6 +30,12 @@ _COUNTERS = {
     "handovers": "Caches that were copied between the prefill mesh and the decode mesh.",
     "handover_bytes": "Bytes in those copies.",
     "failed_handovers": "Copies that were given up, so that their prompts were computed again.",
+    "drafted_tokens": "Tokens that a draft proposed and the model verified.",
+    "accepted_tokens": "Drafted tokens that the model accepted.",
+}
+_VLLM_NAMES = {
+    "drafted_tokens": "spec_decode_num_draft_tokens",
+    "accepted_tokens": "spec_decode_num_accepted_tokens",
 }
 _TIER_COUNTERS = {
     "hits": "Rows that a tier had.",
@@ -71,7 +77,7 @@ class Metrics(Collector):
         engines = dict(self.stats)
         for kind, texts in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, text in texts.items():
-                family = kind(f"hla_{name}", text, labels=[_LABEL])
+                family = kind(f"hla_{_VLLM_NAMES.get(name, name)}", text, labels=[_LABEL])
                 for configuration, stats in engines.items():
                     family.add_metric([configuration], getattr(stats, name))
                 yield family

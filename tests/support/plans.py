@@ -1,7 +1,10 @@
-"""Published times, to hold rooflines against. As a program, it prints the tables of docs/planning.md."""
+"""What plans are held against. As a program, it prints docs/planning.md's tables."""
 
+import collections
 import functools
 from typing import NamedTuple
+
+import jax
 
 import hla_jax
 from hla_jax.planning.chips import CHIPS
@@ -46,6 +49,14 @@ PUBLISHED = [
     Published("K3", "a3:32", 3072, 4, "Per token", 0.0223, "d"),
     Published("K3", "a3:32", 3072, 8, "Per token", 0.0187, "d"),
 ]
+
+
+def held_by_devices(arrays):
+    held = collections.Counter()
+    for array in jax.tree.leaves(arrays):
+        for shard in array.addressable_shards:
+            held[shard.device] += shard.data.nbytes
+    return held
 
 
 def published_table():

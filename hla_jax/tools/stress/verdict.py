@@ -18,6 +18,10 @@ MEMORY_GROWTH = 0.05
 _MEMORY = "process_resident_memory_bytes"
 _NOT_ERRORS = ("right", "wrong", "invalid", "left", "429")
 _EVENTS = ("steps", "sliced_steps", "prefix_hits", "evicted_pages", "preemptions")
+_DRAFT_EVENTS = {
+    "drafted_tokens": "spec_decode_num_draft_tokens",
+    "accepted_tokens": "spec_decode_num_accepted_tokens",
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Verdict(Displayable):
             "cases": dict(record.outcomes),
             "stalls": {name: record.stalls[name] for name in ("dropped", "kept")},
             "percentiles": {kind: _percentiles(record, kind) for kind in ("all", *KINDS)},
-            "engine": {name: round(_growth(record, f"hla_{name}_total")) for name in _EVENTS},
+            "engine": _events(record),
         }
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -129,6 +133,13 @@ def _memory_growth(record: Record) -> float | None:
         for quarter in (1, 3)
     )
     return float(np.mean(last) / np.mean(second) - 1) if second and last else None
+
+
+def _events(record: Record) -> dict[str, int]:
+    """Counts the engine's events during the test. Those of a draft are left out if nothing was drafted."""
+    drafts = record.samples[-1][1].get(f"hla_{_DRAFT_EVENTS['drafted_tokens']}_total")
+    metrics = {name: name for name in _EVENTS} | (_DRAFT_EVENTS if drafts else {})
+    return {name: round(_growth(record, f"hla_{metric}_total")) for name, metric in metrics.items()}
 
 
 def _growth(record: Record, name: str) -> float:

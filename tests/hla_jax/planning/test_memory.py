@@ -1,8 +1,5 @@
 """The planner's bytes, against models that were loaded and the releases' own lists."""
 
-import collections
-
-import jax
 import pytest
 
 import hla_jax
@@ -15,14 +12,7 @@ from sharding.degrees import Degrees
 from support.checkpoints import copy_of, editing_tensors, golden, released
 from support.family_cases import committed
 from support.meshes import needs_devices
-
-
-def held_by_devices(arrays):
-    held = collections.Counter()
-    for array in jax.tree.leaves(arrays):
-        for shard in array.addressable_shards:
-            held[shard.device] += shard.data.nbytes
-    return held
+from support.plans import held_by_devices
 
 
 def as_announced(folder, tmp_path):
