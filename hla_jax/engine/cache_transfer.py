@@ -1,6 +1,8 @@
 """Copies a session's KV cache and recurrent state out of an engine, and into one."""
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -26,11 +28,26 @@ class SavedArrays(Protocol):
     def cache_dtype(self) -> str | None:
         """The form of its scaled rows. Without one, 8-bit rows are FP8 without scales."""
 
+    def __contains__(self, name: str) -> bool: ...
+
     def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray: ...
 
     def pieces(
         self, name: str, counts: list[int], row: tuple[int, ...], dtype: Any
     ) -> Iterator[np.ndarray]: ...
+
+
+class _Zeros:
+    cache_dtype = None
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        return np.zeros(shape, dtype)
+
+    def pieces(self, name: str, counts: list[int], row: tuple[int, ...], dtype: Any) -> Iterator[np.ndarray]:
+        return (np.zeros((count, *row), dtype) for count in counts)
 
 
 def export_cache(core: EngineCore, cache: SessionCache) -> Iterator[tuple[str, np.ndarray]]:
@@ -48,6 +65,8 @@ def export_cache(core: EngineCore, cache: SessionCache) -> Iterator[tuple[str, n
             if dropped:
                 message = "other requests took the session's cache while it was being saved"
                 raise EvictedPages(CapacityError(message))
+            if part.is_ring:  # rows that the session has not reached are those of the slot's last owner
+                values = np.concatenate([values[: cache.tokens], np.zeros_like(values[cache.tokens :])])
             yield name, values
 
 
@@ -58,15 +77,17 @@ def import_cache(core: EngineCore, tokens: int, saved: SavedArrays) -> SessionCa
         return None
     try:
         for name, layer, nth, part in _named_parts(core):
+            # A session that was saved without this draft has no cache for it, which costs only acceptance.
+            source = saved if layer in storage.model_layers or name in saved else _Zeros()
             if not part.tokens_per_row:
-                state = saved.array(name, part.shape, "<f4")
+                state = source.array(name, part.shape, part.dtype)
                 with core.exclusive():
                     cache.state.setdefault(layer, []).append(
                         storage.state_from_host(cache.rank, layer, nth, state)
                     )
                 continue
             pieces = list(storage.pieces(layer, nth, tokens))
-            arrays = _saved_rows(saved, name, list(map(len, pieces)), part, storage.size.dtype)
+            arrays = _saved_rows(source, name, list(map(len, pieces)), part)
             for piece, rows in zip(pieces, arrays, strict=True):
                 with core.exclusive():
                     if not cache.dropped:
@@ -78,12 +99,10 @@ def import_cache(core: EngineCore, tokens: int, saved: SavedArrays) -> SessionCa
     return cache
 
 
-def _saved_rows(
-    saved: SavedArrays, name: str, counts: list[int], part: Part, dtype: Any
-) -> Iterator[np.ndarray]:
+def _saved_rows(saved: SavedArrays, name: str, counts: list[int], part: Part) -> Iterator[np.ndarray]:
     """Reads rows in the engine's form. Those in another 8-bit form are rounded to it anew."""
     if not (ours := part.scaled):
-        return saved.pieces(name, counts, part.shape, dtype)
+        return saved.pieces(name, counts, part.shape, part.dtype)
     theirs: Any = np.uint8
     if saved.cache_dtype is None:
         pieces = saved.pieces(name, counts, (*part.shape[:-1], ours.width), theirs)
@@ -94,6 +113,11 @@ def _saved_rows(
 
 
 def _named_parts(core: EngineCore) -> Iterator[tuple[str, int, int, Part]]:
-    for layer, parts in enumerate(core.runner.storage.parts):
-        for nth, part in enumerate(parts):
-            yield f"layers/{layer}/{nth}", layer, nth, part
+    """A draft's arrays are named after its hook points and their shapes, so other drafts skip them."""
+    storage, points = core.runner.storage, core.speculation.draft.hook_points if core.speculation else ()
+    shapes = [[part.shape for part in storage.parts[layer]] for layer in storage.draft_layers]
+    draft = "draft-" + hashlib.sha256(json.dumps([points, shapes]).encode()).hexdigest()[:8]
+    for folder, layers in (("layers", storage.model_layers), (draft, storage.draft_layers)):
+        for number, layer in enumerate(layers):
+            for nth, part in enumerate(storage.parts[layer]):
+                yield f"{folder}/{number}/{nth}", layer, nth, part

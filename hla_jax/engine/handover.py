@@ -7,7 +7,6 @@ piece travels in an order that no mesh changes: rows by position, and heads with
 import contextlib
 import functools
 import itertools
-import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -195,12 +194,9 @@ class Handover:
     @property
     def nbytes(self) -> int:
         """The size of the rows and the state that it sends, without padding."""
-        storage = self._source.storage
         return sum(
-            len(Piece(0, self._tokens).rows(part)) * _row_bytes(part, storage.size.dtype)
-            if part.tokens_per_row
-            else _row_bytes(part, np.float32)
-            for part in itertools.chain.from_iterable(storage.parts)
+            part.nbytes * (len(Piece(0, self._tokens).rows(part)) if part.tokens_per_row else 1)
+            for part in itertools.chain.from_iterable(self._source.storage.parts)
         )
 
     def advance(self, most: int) -> int:
@@ -261,13 +257,9 @@ def _pieces_of(target: Endpoint, layer: int, tokens: range) -> Iterator[Piece]:
 def _capacities(target: Endpoint, layer: int) -> list[int]:
     """Returns the sizes in tokens to which a layer's pieces are padded, or none if it has no pages."""
     size, paged = target.storage.size, [part for part in target.storage.parts[layer] if part.tokens_per_row]
-    page = sum(-(-size.page_size // part.tokens_per_row) * _row_bytes(part, size.dtype) for part in paged)
+    page = sum(-(-size.page_size // part.tokens_per_row) * part.nbytes for part in paged)
     pages = max(1, min(size.pages, _PIECE_BYTES // max(1, page)))
     return sorted({-(-pages // _SHORT_PIECES) * size.page_size, pages * size.page_size}) if paged else []
-
-
-def _row_bytes(part: Part, dtype: Any) -> int:
-    return math.prod(part.shape) * np.dtype(dtype).itemsize
 
 
 @contextlib.contextmanager

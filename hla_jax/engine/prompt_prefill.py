@@ -22,7 +22,7 @@ class PromptPrefill(Prefill):
         self.requests, self._on_end, first = requests, on_end, requests[0]
         super().__init__(Tokens(first.tokens[:-1], first.images))
         self.scheduling = dataclasses.replace(first.scheduling, keeps_cache=True)
-        self.start_cache, self.hooks = first.start_cache, first.hooks
+        self.start_cache, self.hooks, self.left_out = first.start_cache, first.hooks, first.tokens[-1:]
 
     @property
     def done(self) -> bool:

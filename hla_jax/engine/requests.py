@@ -39,6 +39,7 @@ class Request:
         self.start_cache: SessionCache | None = None  # a session's cache of the first tokens
         self.end_cache: SessionCache | None = None
         self.hooks: RequestHooks | None = None  # None until the engine gives it those of its caller
+        self.left_out: list[int] = []  # the token after `tokens`, if a later request will compute it
         self.cached_tokens: int | None = None
         self.done = False
         self.error: Exception | None = None
@@ -79,8 +80,8 @@ class Request:
 
     def tokens_after(self, positions: range) -> list[int]:
         """Returns the token that follows each position. The last token stands in for an unknown one."""
-        following = self.tokens[positions.start + 1 : positions.stop + 1]
-        return following + self.tokens[-1:] * (len(positions) - len(following))
+        known = self.tokens[positions.start + 1 : positions.stop + 1]
+        return [*known, *self.left_out, *self.tokens[-1:]][: len(positions)]
 
     def may_run_ahead(self) -> bool:
         """Whether the token that is being sampled will most likely be the input of another step."""

@@ -99,10 +99,8 @@ class ModelRunner:
     ) -> None:
         self.model, self.storage, self._size, self._taps = model, storage, storage.size, taps
         self.executor, self.budget = Executor(model, taps=taps), budget
-        self.most_drafting = min(self._size.slots, budget.most_sequences) if budget else 0
-        self._most_verified = (
-            min(budget.step_tokens, self._size.slots * (budget.draft_tokens + 1)) if budget else 0
-        )
+        self.most_drafting = budget.most_drafting(self._size.slots) if budget else 0
+        self._most_verified = budget.most_verified(self._size.slots) if budget else 0
         self.experts = ExpertLoad(model, options)
         self.streamer = ExpertStreamer(reader) if reader else None
         self._offloader = Offloader(storage, self.streamer) if reader or storage.tiered else None
@@ -239,9 +237,7 @@ class ModelRunner:
         return min(shape.rows, shape.sequences + self._drafted_rows(shape))
 
     def _drafted_rows(self, shape: PaddedShape) -> int:
-        if not (self.budget and shape.drafting):
-            return 0
-        return min(shape.drafting * self.budget.draft_tokens, min(shape.rows, self.budget.step_tokens) - 1)
+        return self.budget.drafted_rows(shape.drafting, shape.rows) if self.budget else 0
 
     def _drafts(self, chunks: Sequence[Chunk], shape: PaddedShape) -> StepDrafts | None:
         if not (shape.drafting and self.storage.model_has_state):

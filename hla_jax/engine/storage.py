@@ -62,6 +62,13 @@ class Storage:
     def model_has_state(self) -> bool:
         return any(self._states[layer] for layer in self.model_layers)
 
+    def rewritable_rows(self, position: int) -> int:
+        """Counts the rows from `position` on that can be written again at no loss."""
+        if not (self.tiers and self.tiers.cold_rank):
+            return self.size.pages * self.size.page_size - position
+        # Each device compresses its share of a page at its last row.
+        return max(0, self.size.page_size - self.holders - (position - 1) % self.size.page_size - 1)
+
     def reset(self) -> None:
         """Reserves a new cache, at the start or after an interrupted step has consumed donated arrays."""
         self.counts.failure = None

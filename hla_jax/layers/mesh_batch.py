@@ -146,7 +146,9 @@ class MeshBatch(ForwardBatch):
         shard = (
             SequenceShard(sequences, rows, ()) if rows else dataclasses.replace(self.shard, step=sequences)
         )
-        return MeshBatch(shard.sequences, self.backend, self.dtype, shard, self.page_axes)
+        return MeshBatch(
+            shard.sequences, self.backend, self.dtype, shard, self.page_axes, experts=self.experts
+        )
 
     @property
     def _fuses_projections(self) -> bool:

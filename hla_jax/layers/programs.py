@@ -22,14 +22,13 @@ from hla_jax.layers.hooks import Patch, Recorder
 from hla_jax.layers.host_calls import CutProgram
 from hla_jax.layers.layer import run_layers
 from hla_jax.layers.mesh_batch import MeshBatch
-from hla_jax.layers.mesh_experts import ExpertCopies, MeshExperts
+from hla_jax.layers.mesh_experts import ExpertCopies
 from hla_jax.layers.mixer import Cache
 from hla_jax.layers.remat import rematerialised
 from hla_jax.layers.stage import BY_RANK, PER_DEVICE, REPLICATED, StageContext
 from hla_jax.layers.stream import ResidualStream
 from pallas_kernels.residual import finite_rows
 from sharding import LOGICAL_AXES, collectives
-from sharding.ragged import has_ragged_all_to_all
 
 Leaves = Sequence[Any]
 Recorded = dict[str, Array]
@@ -212,7 +211,8 @@ class LayersProgram:
         stream, caches = ResidualStream(carry.sums, 2 * first_layer), list(caches)
         first_bad, load = carry.first_bad, carry.expert_load
         for at, (layer, recorder) in enumerate(zip(layers, recorders, strict=True)):
-            experts = self._experts(layer, copies[at] if copies else None)
+            own = copies[at] if copies else None
+            experts = self.stage.experts(own, layer.feed_forward.stacks if own else None)
             if isinstance(batch, MeshBatch):
                 batch.experts = experts
             stream, (caches[at],) = run_layers([layer], stream, [caches[at]], batch, [recorder])
@@ -231,10 +231,6 @@ class LayersProgram:
             caches,
             _wanted(recorders[0], self.record),
         )
-
-    def _experts(self, layer: Any, copies: ExpertCopies | None) -> MeshExperts:
-        ragged = self.stage.devices is not None and has_ragged_all_to_all(self.stage.devices)
-        return MeshExperts(ragged, copies, layer.feed_forward.stacks if copies else None)
 
     def modules(self, weights: list[Leaves]) -> list[Any]:
         return list(map(jax.tree.unflatten, self.structures, weights))

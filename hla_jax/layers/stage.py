@@ -14,10 +14,12 @@ from hla_jax.errors import ConfigError
 from hla_jax.layers.batch import ForwardBatch
 from hla_jax.layers.cache_spec import CacheSpec
 from hla_jax.layers.mesh_batch import MeshBatch
+from hla_jax.layers.mesh_experts import MeshExperts
 from hla_jax.layers.program_cache import ProgramCache
 from hla_jax.layers.weights import metadata, named_weights, spec_of
 from sharding import LOGICAL_AXES, transfers
 from sharding.mesh import DeviceMesh
+from sharding.ragged import has_ragged_all_to_all
 from sharding.rules import STAGE_AXES
 from sharding.sequence_shard import SequenceShard
 
@@ -59,7 +61,12 @@ class StageContext:
         if not self.mesh:
             return ForwardBatch(sequences, self.backend, self.dtype)
         shard = SequenceShard(sequences, rows, LOGICAL_AXES["tokens"] if self.split else ())
-        return MeshBatch(shard.sequences, self.backend, self.dtype, shard, LOGICAL_AXES[self.page_axis])
+        axes, experts = LOGICAL_AXES[self.page_axis], self.experts()
+        return MeshBatch(shard.sequences, self.backend, self.dtype, shard, axes, experts=experts)
+
+    def experts(self, *copies: Any) -> MeshExperts:
+        """Makes what sends tokens to their routed experts. It takes the other fields of `MeshExperts`."""
+        return MeshExperts(self.devices is not None and has_ragged_all_to_all(self.devices), *copies)
 
     def own_rows(self, rows: int) -> int:
         return rows // self.mesh.parts("tokens") if self.mesh and self.split else rows

@@ -70,6 +70,9 @@ class Archive:
         if version == _SCALED_FORMAT and self.cache_dtype not in tuple(CODE_DTYPES):
             raise ValueError(f"its cache_dtype is {brief(self.cache_dtype)}")
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._file.namelist()
+
     def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         (whole,) = self.pieces(name, [shape[0]], shape[1:], dtype)
         return whole

@@ -39,6 +39,7 @@ class SessionState(NamedTuple):
     def prefill(self, context: Tokens) -> Prefill:
         """Builds the request that computes what the cache lacks of `context`."""
         request = Prefill(Tokens(context.ids[:-1], context.images))
+        request.left_out = context.ids[-1:]
         cached = self.cache.tokens if self.cache and not self.cache.dropped else 0
         request.done = len(request.tokens) == cached
         return request

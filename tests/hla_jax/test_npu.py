@@ -1,19 +1,25 @@
 """Models through the Ascend plugin, on emulated cards. Each generator runs in a process of its own."""
 
 import functools
+import itertools
 import os
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from hla_jax.engine.speculation import backoff
 from pallas_kernels.ascend import emulator
 
 from support import npu
+from support.block_drafts import DRAFTS
 from support.checkpoints import TOLERANCE, golden, load_small
 from support.family_cases import committed
+from support.mtp import with_mtp
 from support.npu import error_of
+from support.speculation import Oracle, load_with
 
 pytestmark = pytest.mark.slow
 MODELS = {"kimi-k3.1": golden, "glm": lambda: committed("glm")}
@@ -86,6 +92,37 @@ def test_a_golden_model_is_right_and_stays_on_the_cards(model, mesh):
         assert found["prefix"] == [expected[:3], 96]
         assert found["session"] == [expected[:3], 80]
         assert "cannot run on npu" in found["broken mesh"] and "HcclCommInitAll" in found["broken mesh"]
+
+
+def speculate(kind):
+    pk.ascend.emulate(cards=1)
+    backoff.LEAST_CHANCE = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        if kind == "mtp":
+            folder, draft, expected = with_mtp("glm", Path(scratch)), "mtp", committed("glm")[1]
+        else:
+            (folder, expected), draft = golden(), Oracle() if kind == "oracle" else DRAFTS / kind
+        ids, tokens = expected["input_ids"].tolist(), expected["greedy_logits"].argmax(axis=1).tolist()
+        llm = load_with(folder, draft, 3, step_tokens=len(ids) // 5, max_sequences=1, device_tokens=256)
+    if kind == "oracle":
+        draft.texts, draft.right = [ids + tokens], itertools.cycle([2, 0, 3]).__next__
+    made = []
+    yield (
+        "counters",
+        counted(lambda: made.append(llm.generate(ids, max_new_tokens=len(tokens), ignore_eos=True))),
+    )
+    yield "is right", made[0].tokens == tokens
+    yield "drafts", (llm.stats.drafted_tokens, llm.stats.accepted_tokens)
+
+
+@pytest.mark.skipif(not EVERY_CASE, reason="needs HLA_TEST_EVERY_NPU_CASE")
+@pytest.mark.parametrize("kind", ["oracle", "mtp", "dspark-window"])
+def test_drafts_are_verified_and_committed_on_the_card(kind):
+    npu.need_compiler()
+    found = npu.call(speculate, kind)
+    assert found["is right"]
+    assert found["drafts"][0] > found["drafts"][1] >= (5 if kind == "oracle" else 0)
+    assert found["counters"]["host_segments"] == 0
 
 
 def read_images(backend):

@@ -1,15 +1,18 @@
 """A draft that is right or wrong on purpose, and comparisons of speculation with plain decoding."""
 
 import functools
+import itertools
 
 import numpy as np
 
 import hla_jax
+from pallas_kernels.backends import is_native
 
 from support.checkpoints import golden, within
 from support.family_cases import PEER_FOLDER
 
 SMALL = {"page_size": 16, "step_tokens": 64, "max_sequences": 4, "device_tokens": 512}
+REPLY = {"max_new_tokens": 20, "ignore_eos": True, "logprobs": 20}
 FOLDERS = {
     "k3.1": lambda: golden()[0],
     "glm": lambda: PEER_FOLDER / "glm",
@@ -41,7 +44,8 @@ class Oracle(hla_jax.Draft):
 def load_with(folder, draft, draft_tokens=None, backend="auto", mesh=None, prefill_mesh=None, **engine):
     folder = FOLDERS[folder]() if folder in FOLDERS else folder
     options = {"draft": draft, "draft_tokens": draft_tokens, "prefill_mesh": prefill_mesh}
-    return hla_jax.load(folder, "float32", backend, mesh, hla_jax.EngineConfig(**SMALL | engine), **options)
+    dtype, options["stream"] = engine.pop("dtype", "float32"), engine.pop("stream", False)
+    return hla_jax.load(folder, dtype, backend, mesh, hla_jax.EngineConfig(**SMALL | engine), **options)
 
 
 @functools.cache
@@ -79,3 +83,19 @@ def assert_same_caches(actual, expected, exactly=True):
         np.testing.assert_allclose(
             ours, theirs, rtol=0, atol=0 if exactly else 3e-4, err_msg=name, equal_nan=False
         )
+
+
+def is_exact(llm):
+    """Whether a token's bits are the same in any batch."""
+    return is_native(llm.model.backend) and not (llm.mesh or llm.engine.config.has_tiers)
+
+
+def compared(models, prompts, images=(), **options):
+    """Compares the outputs, and checks that drafts were both accepted and rejected."""
+    plain, llm, oracle = models
+    expected, before = plain.generate(prompts, images, **REPLY | options), llm.stats
+    oracle.knows([each.ids for each in plain._read(prompts, images)], expected)
+    oracle.right = itertools.cycle([3, 1, 0, 2, 3]).__next__
+    assert_same_outputs(llm.generate(prompts, images, **REPLY | options), expected, is_exact(llm))
+    accepted = llm.stats.accepted_tokens - before.accepted_tokens
+    assert 0 < accepted < llm.stats.drafted_tokens - before.drafted_tokens

@@ -21,9 +21,17 @@ class DraftBudget:
     def per_sequence(self, decoding: int) -> int:
         return max(0, min(self.draft_tokens, self.step_tokens // max(decoding, 1) - 1))
 
-    @property
-    def most_sequences(self) -> int:
-        return max(1, self.step_tokens // 2)
+    def most_drafting(self, slots: int) -> int:
+        """Bounds the sequences of a rank that have drafts in one step."""
+        return max(1, min(slots, self.step_tokens // 2))
+
+    def most_verified(self, slots: int) -> int:
+        """Bounds the rows that their anchors and drafts take."""
+        return min(self.step_tokens, slots * (self.draft_tokens + 1))
+
+    def drafted_rows(self, drafting: int, rows: int) -> int:
+        """Bounds the drafts in a step of so many `rows`, in which `drafting` sequences have any."""
+        return min(drafting * self.draft_tokens, min(rows, self.step_tokens) - 1)
 
 
 class Acceptance:

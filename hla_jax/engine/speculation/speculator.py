@@ -109,6 +109,7 @@ class Speculator:
         """Returns how many tokens to ask for, and how many of those to verify. A probe is not verified."""
         request = chunk.request
         most, length = min(most, request.most_drafts()), len(request.tokens)
+        most = min(most, self._runner.storage.rewritable_rows(length))
         verified = acceptance.worthwhile(most)
         asked = verified or min(most, int(acceptance.is_probe_due(length, self._draft.probe_interval)))
         tokens = length - 1 + self._speculation.lookahead(asked)

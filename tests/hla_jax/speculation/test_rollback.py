@@ -4,14 +4,13 @@ import itertools
 
 import pytest
 
-from pallas_kernels.backends import is_native
-
 from support.caching import poisoned
 from support.checkpoints import random_ids
 from support.speculation import (
     assert_same_caches,
     assert_same_outputs,
     cache_of,
+    is_exact,
     never_backing_off,
     plain_and_drafting,
 )
@@ -37,7 +36,7 @@ def decoded(llm, prompt):
 def test_every_count_of_accepted_tokens_leaves_the_state_of_plain_decoding(family, drafts, monkeypatch):
     never_backing_off(monkeypatch)
     plain, llm, oracle = plain_and_drafting(family, drafts)
-    exactly, seen = is_native(llm.model.backend), set()
+    exactly, seen = is_exact(llm), set()
     for length in range(25, 26 + drafts):  # rounds then start at every offset from an edge
         expected, cache = decoded(plain, prompt := random_ids(length, length, 80))
         oracle.knows([prompt], [expected])

@@ -1,41 +1,21 @@
 """Speculation changes nothing that a caller can see, whatever else the request uses."""
 
-import itertools
-
 import numpy as np
 import pytest
 
 from support.checkpoints import random_ids
 from support.speculation import (
+    REPLY,
     Oracle,
     assert_same_outputs,
+    compared,
+    is_exact,
     load_with,
     never_backing_off,
     plain_and_drafting,
 )
 
-REPLY = {"max_new_tokens": 20, "ignore_eos": True, "logprobs": 20}
 SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 6}
-
-
-def compared(models, prompts, *images, **options):
-    """Checks that drafts were both accepted and rejected, and returns the completions."""
-    plain, llm, oracle = models
-    expected, before = plain.generate(prompts, *images, **REPLY | options), llm.stats
-    oracle.knows(
-        [
-            plain.engine.prompts.read(*each).ids
-            for each in zip(prompts, *images or [[()] * len(prompts)], strict=True)
-        ],
-        expected,
-    )
-    oracle.right = itertools.cycle([3, 1, 0, 2, 3]).__next__
-    assert_same_outputs(
-        llm.generate(prompts, *images, **REPLY | options), expected, llm.model.backend.startswith("native")
-    )
-    accepted = llm.stats.accepted_tokens - before.accepted_tokens
-    assert 0 < accepted < llm.stats.drafted_tokens - before.drafted_tokens
-    return expected
 
 
 @pytest.fixture
@@ -86,7 +66,7 @@ def test_a_stop_string_inside_accepted_drafts_ends_the_reply_there(models, at):
         replies = [
             [each.generate(prompt, stop=stop, **letters), each.generate(**REPLY)] for each in (ours, theirs)
         ]
-    assert_same_outputs(*replies, llm.model.backend.startswith("native"))
+    assert_same_outputs(*replies, is_exact(llm))
     assert (replies[0][0].finish_reason, len(replies[0][0].tokens)) == ("stop", at + 1)
     assert replies[0][1].cached_tokens == len(prompt) + at
     assert llm.stats.accepted_tokens - before >= 3
@@ -107,7 +87,7 @@ def test_a_next_turn_starts_from_a_snapshot_inside_a_block_of_drafts(models):
     plain.engine.clear_prefixes()
     ours, cold = (each.generate(prompt + first.tokens + [1, 2], **REPLY) for each in (llm, plain))
     assert (ours.cached_tokens, cold.cached_tokens) == (32, 0)
-    assert_same_outputs([ours], [cold], llm.model.backend.startswith("native"))
+    assert_same_outputs([ours], [cold], is_exact(llm))
 
 
 def test_a_preempted_request_goes_on_as_before(models):
