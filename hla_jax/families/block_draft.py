@@ -1,17 +1,16 @@
 """DFlash and DSpark drafts with grouped-query attention, in the layout of `speculators` or of z-lab."""
 
 import functools
-import logging
 
-from hla_jax.config import AttentionResiduals, LayerConfig, MlpConfig, ModelConfig
+from hla_jax.config import LayerConfig, MlpConfig, ModelConfig
 from hla_jax.families import names, settings
+from hla_jax.families.block_draft_taps import holder_of, read_hook_points
 from hla_jax.families.fields import REQUIRED, Fields
 from hla_jax.families.layout import Layout
 from hla_jax.families.release import DraftRelease
 from hla_jax.families.rotary import read_rotary
 from hla_jax.layers.block_draft import BlockDraft, BlockDraftConfig
 from hla_jax.layers.block_draft_cache import BlockAttentionConfig
-from hla_jax.layers.user_hooks import point_name
 
 _OUTER: names.Rules = {
     "context_projection": "fc.weight",
@@ -45,7 +44,6 @@ _USUAL = {
     "swa_window_size": None,
 }
 _MOST_ROWS, _WIDEST_WINDOW = 256, 2**20
-_log = logging.getLogger("hla_jax")
 
 
 def read(fields: Fields, target: ModelConfig) -> DraftRelease:
@@ -63,7 +61,7 @@ def read(fields: Fields, target: ModelConfig) -> DraftRelease:
 
 def read_config(fields: Fields, target: ModelConfig) -> BlockDraftConfig:
     _refuse_other_kinds(fields)
-    holder = functools.partial(_holder, fields)
+    holder = functools.partial(holder_of, fields)
     if "speculators_model_type" in fields:
         layer = fields.section("transformer_layer_config", required=True)
         is_dspark = fields.choice("speculators_model_type", "dspark", "dflash") == "dspark"
@@ -87,16 +85,11 @@ def read_config(fields: Fields, target: ModelConfig) -> BlockDraftConfig:
             "block_size", block_size, 1 if from_anchor else 2, _MOST_ROWS
         ),
         mask_token=holder("mask_token_id").integer("mask_token_id", least=0, most=target.vocab_size - 1),
-        hook_points=_hook_points(fields, taps, first, target),
+        hook_points=read_hook_points(fields, taps, first, target),
         sample_from_anchor=from_anchor,
         markov_rank=rank,
         confidence_inputs=target.width + rank * with_markov if has_confidence else 0,
     )
-
-
-def _holder(fields: Fields, key: str) -> Fields:
-    """Returns `dflash_config` if it has the key, and else the top of the config."""
-    return inner if key in (inner := fields.section("dflash_config")) else fields
 
 
 def _refuse_other_kinds(fields: Fields) -> None:
@@ -173,35 +166,3 @@ def _windows(layer: Fields) -> list[int | None]:
     else:
         slides = [False] * count
     return [layer.integer("sliding_window", most=_WIDEST_WINDOW) if each else None for each in slides]
-
-
-def _hook_points(top: Fields, key: str, first: int, target: ModelConfig) -> tuple[str, ...]:
-    """Reads the taps from `key`, in which the state after the target's first layer has the number `first`."""
-    fields = _holder(top, key)
-    layers = [number - first for number in fields.integers(key, least=first)]
-    if not layers:
-        fields.refuse(key, "a draft must read at least one of the target's layers")
-    if outside := [number for number in layers if number not in target.numbers]:
-        have = f"{target.numbers.start} to {target.numbers.stop - 1}"
-        fields.refuse(key, f"that reads the output of layer {outside[0]}, and the target has layers {have}")
-    if _stream(top, target) == "prefix":
-        return tuple(point_name(number, "hidden") for number in layers)
-    if (last := target.numbers[-1]) in layers:
-        fields.refuse(key, f"attn_res reads the next layer's input, and layer {last} is the target's last")
-    return tuple(point_name(number + 1, "attn_mix") for number in layers)
-
-
-def _stream(top: Fields, target: ModelConfig) -> str:
-    """Says which state a tap is: the running sum after a layer, or the next layer's attention residuals."""
-    fields = _holder(top, key := "aux_hidden_stream")
-    stream = fields.choice(key, "prefix", "attn_res", default=None)
-    if not isinstance(target.residuals, AttentionResiduals):
-        if stream == "attn_res":
-            fields.refuse(key, "the target has no attention residuals")
-    elif stream is None:
-        _log.warning(
-            'The draft\'s config.json does not say which hidden state it reads, so it gets "prefix", the '
-            "running sum after each tapped layer, as in vLLM. If it was trained on the next layer's mix of "
-            'attention residuals, as in SGLang, add "aux_hidden_stream": "attn_res" to that file.'
-        )
-    return stream or "prefix"

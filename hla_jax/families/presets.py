@@ -81,13 +81,11 @@ def k31_dspark() -> dict[str, Any]:
     """The sizes of Kimi K3.1 Pro's published DSpark draft, in the layout of `speculators`."""
     return {
         "speculators_model_type": "dspark",
-        "dtype": "bfloat16",
         "aux_hidden_state_layer_ids": [76, 80, 84, 88, 92],
         "aux_hidden_stream": "prefix",
         "block_size": 7,
         "mask_token_id": 163839,
         "markov_rank": 512,
-        "sample_from_anchor": True,
         "transformer_layer_config": {
             "vocab_size": 163840,
             "hidden_size": 7168,
@@ -97,7 +95,6 @@ def k31_dspark() -> dict[str, Any]:
             "num_key_value_heads": 16,
             "head_dim": 64,
             "rms_norm_eps": 1e-5,
-            "rope_theta": 10000.0,
             "layer_types": ["sliding_attention"] * 5,
             "sliding_window": 2048,
         },
