@@ -5,6 +5,7 @@ import dataclasses
 from jax import lax
 from jaxtyping import Array, Shaped
 
+from pallas_kernels import KdaWeights
 from sharding import collectives
 from sharding.rules import Axes
 
@@ -22,6 +23,10 @@ class HeadShard:
     def own(self, x: Array, axis: int) -> Array:
         """Takes this device's heads from an array that has them all."""
         return collectives.local_shard(self._padded(x, axis), self.axes, axis)
+
+    def own_weights(self, weights: KdaWeights) -> KdaWeights:
+        taps, log_rate, decay_bias, gain = weights
+        return KdaWeights(self.own(taps, 1), self.own(log_rate, 0), self.own(decay_bias, 0), gain)
 
     def gathered(self, x: Array, axis: int) -> Array:
         """Reverses `own`."""

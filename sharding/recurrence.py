@@ -83,8 +83,8 @@ def gated_kda(
     """Runs `pallas_kernels.gated_kda` inside `shard_map`, for the tokens of `shard` and the state of `heads`.
 
     Activations go to the state, which stays where it is. Only a lone sequence that crosses the devices takes
-    the scan, whose traffic does not grow with its tokens. Otherwise `on_own_heads` gets the inputs of all
-    tokens, the weights, the state and the options, and runs the operator on this device.
+    the scan, whose traffic does not grow with its tokens. Otherwise `on_own_heads` runs the operator on
+    all tokens of this device's heads. It must take their part of the weights.
     """
 
     def scan(q: Array, k: Array, v: Array, decay: Array, beta: Array, _: Array, states: Array) -> Any:
@@ -93,12 +93,10 @@ def gated_kda(
 
     if shard.splits_one_sequence:
         return with_gates(scan, shard, heads, inputs, weights, state, **options)
-    taps, log_rate, decay_bias, gain = weights
-    own = pk.KdaWeights(heads.own(taps, 1), heads.own(log_rate, 0), heads.own(decay_bias, 0), gain)
     inputs = pk.KdaInputs._make(
         heads.own(x, 1) if shard.is_whole else heads.from_token_shards(x) for x in inputs
     )
-    out, state = on_own_heads(inputs, own, state, **options)
+    out, state = on_own_heads(inputs, weights, state, heads=heads, **options)
     return heads.gathered(out, 1) if shard.is_whole else heads.to_token_shards(out), state
 
 

@@ -91,7 +91,9 @@ class Offloader:
             assert hooks
             return hooks.answer(stage, group.number, request, *arrays)
 
-        return group.program.cut(arguments, _offloading)(arguments, answer)
+        carry, caches, recorded = group.program.cut(arguments, _offloading)(arguments, answer)
+        records = tuple(each.with_weights(*arguments.weights) for each in carry.records)  # the streamed ones
+        return carry._replace(records=records), caches, recorded
 
 
 def _offloading(batch: ForwardBatch) -> ForwardBatch:

@@ -49,6 +49,8 @@ def plan_cache(
 
     weights = weights, describe_spares(model, options, weights)
     weight_bytes, free = bytes_on_a_device(model, weights), free_bytes(model.mesh)
+    if model.mesh and len(weight_bytes) > 1 and (draft or model.config.tied_head):
+        weight_bytes[-1] += _embedding_bytes(model)  # the last stage has a copy
     where = f", on a device of the mesh {model.mesh}" if model.mesh else ""
     copies = " and redundant_experts" * bool(weights[1])
     memory.require_room(f"the model's weights{copies}{where}", int(weight_bytes.max()), free)
@@ -80,6 +82,13 @@ def plan_cache(
         min(ranks * _MAX_SNAPSHOT_BYTES, spare) if options.snapshot_bytes is None else options.snapshot_bytes
     )
     return CachePlan(size, tiers, snapshots)
+
+
+def _embedding_bytes(model: Model) -> int:
+    """Counts one device's part of the embedding table."""
+    assert model.mesh
+    table = model.embedding.get_value()
+    return table.size * table.dtype.itemsize // model.mesh.parts("vocab")
 
 
 def _pages_within(

@@ -5,7 +5,7 @@ inputs are kept. Once the step is verified, the same operator replays the accept
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from jaxtyping import Array, Int
 import pallas_kernels as pk
 from pallas_kernels.history import windows
 from pallas_kernels.lookup import put_slots, take_slots
+from sharding.head_shard import HeadShard
 
 _STATIC = {"static": True}
 
@@ -45,15 +46,27 @@ class StateOperator(NamedTuple):
     """Leaves out the inputs that only the outputs depend on."""
 
 
-def _gated_kda(inputs: pk.KdaInputs, *arrays: Any, **options: Any) -> tuple[Array, pk.KdaState]:
+def _gated_kda(
+    inputs: pk.KdaInputs, weights: pk.KdaWeights, *arrays: Any, heads: HeadShard | None = None, **options: Any
+) -> tuple[Array, pk.KdaState]:
+    """On a mesh, the inputs and the state have only this device's `heads`, but the weights have more."""
     gate = inputs.v if inputs.gate is None else inputs.gate  # a replay's output is not used
-    return pk.gated_kda(inputs._replace(gate=gate), *arrays, **options)
+    weights = heads.own_weights(weights) if heads else weights
+    return pk.gated_kda(inputs._replace(gate=gate), weights, *arrays, **options)
 
 
 GATED_KDA = StateOperator(_gated_kda, lambda inputs: inputs._replace(gate=None))
 WINDOWS = StateOperator(
     lambda x, _, history, sequences, backend: windows(x, history, sequences, backend=backend)
 )
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _LayerWeight:
+    """Stands for a leaf of the layer among a program's results, where the array itself would be copied."""
+
+    leaf: int
 
 
 @jax.tree_util.register_dataclass
@@ -69,6 +82,15 @@ class Replay:
     """That of the operator's state."""
     leaves: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
     """Which leaves of the layer's cache are that state."""
+
+    def with_weights(self, of_layer: Sequence[Array]) -> "Replay":
+        """Puts in the layer's arrays, once the program has returned."""
+        weights = jax.tree.map(
+            lambda x: of_layer[x.leaf] if isinstance(x, _LayerWeight) else x,
+            self.weights,
+            is_leaf=lambda x: isinstance(x, _LayerWeight),
+        )
+        return dataclasses.replace(self, weights=weights)
 
     def run(self, leaves: list[Array], accepted: RowSubset, backend: str) -> list[Array]:
         inputs, state = accepted.take(self.inputs, backend), jax.tree.unflatten(self.structure, leaves)
@@ -102,12 +124,17 @@ class DeferredState:
         self._calls.append((replay, leaves))
         return jax.tree.map(merged, first, later), state
 
-    def take_replays(self, cache: Any) -> tuple[Replay, ...]:
-        """Pops the calls of the layer that has just returned `cache`, and finds their state in it."""
+    def take_replays(self, cache: Any, weights: Sequence[Array]) -> tuple[Replay, ...]:
+        """Pops the calls of the layer that has these `weights`, and finds their state in its new `cache`."""
+        own = {id(leaf): _LayerWeight(nth) for nth, leaf in enumerate(weights)}
         numbers = {id(leaf): nth for nth, leaf in enumerate(jax.tree.leaves(cache))}
         calls, self._calls = self._calls, []
         return tuple(
-            dataclasses.replace(replay, leaves=tuple(numbers[id(leaf)] for leaf in state))
+            dataclasses.replace(
+                replay,
+                weights=jax.tree.map(lambda x: own.get(id(x), x), replay.weights),
+                leaves=tuple(numbers[id(leaf)] for leaf in state),
+            )
             for replay, state in calls
             if all(id(leaf) in numbers for leaf in state)
         )

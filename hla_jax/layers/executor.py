@@ -188,7 +188,8 @@ class Executor:
             _report(stage, observer, group.layers.start, recorded)
             if carry.records:
                 if records is not None:
-                    records.update(zip(group.layers, carry.records, strict=True))
+                    whole = map(LayerRecord.with_weights, carry.records, weights)
+                    records.update(zip(group.layers, whole, strict=True))
                 carry = carry._replace(records=())
         return carry
 

@@ -46,6 +46,9 @@ class LayerRecord(NamedTuple):
     """The values at the hook points that the draft reads."""
     replays: tuple[Replay, ...]
 
+    def with_weights(self, of_layer: Leaves) -> "LayerRecord":
+        return self._replace(replays=tuple(each.with_weights(of_layer) for each in self.replays))
+
 
 class Carry(NamedTuple):
     """What passes from one program to the next."""
@@ -223,9 +226,8 @@ class LayersProgram:
             if load is not None and experts.load is not None:
                 load = load.at[first_layer + at, : len(experts.load)].add(experts.load)
             if deferred or self.taps:
-                records.append(
-                    LayerRecord(recorder.taps(), deferred.take_replays(caches[at]) if deferred else ())
-                )
+                replays = deferred.take_replays(caches[at], weights[at]) if deferred else ()
+                records.append(LayerRecord(recorder.taps(), replays))
         return (
             Carry(stream.sums, first_bad, batch.shared_selection, load, tuple(records)),
             caches,

@@ -38,7 +38,7 @@ def _is_replayable(config: MixerConfig, model: ModelConfig) -> bool:
         deferred = DeferredState(DraftedRows(one, one, one.rows), "reference")
         batch = ForwardBatch(one.sequences, "reference", "float32", deferred=deferred)
         _, cache = mixer(jnp.zeros((1, model.width)), cache, batch)
-        replayed.update(nth for replay in deferred.take_replays(cache) for nth in replay.leaves)
+        replayed.update(nth for replay in deferred.take_replays(cache, ()) for nth in replay.leaves)
 
     if states:
         jax.eval_shape(run, mixer, shapes)

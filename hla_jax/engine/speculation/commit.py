@@ -14,7 +14,7 @@ from hla_jax.engine.scheduler import Chunk
 from hla_jax.engine.storage import Storage
 from hla_jax.layers.drafted_rows import DraftedRows, Replay, RowSubset
 from hla_jax.layers.programs import LayerRecord
-from hla_jax.layers.stage import BY_RANK, PER_DEVICE, StageContext
+from hla_jax.layers.stage import BY_RANK, StageContext
 
 _NO_ROW = np.iinfo(np.int32).max
 
@@ -41,12 +41,11 @@ class StepDrafts:
         for stage, layers in storage.by_stage(layer for layer in sorted(records) if records[layer].replays):
             pairs = [(layer, replay) for layer in layers for replay in records[layer].replays]
             states = [storage.arrays(layer, replay.leaves) for layer, replay in pairs]
-            specs = tuple(each.sharding.spec for each in jax.tree.leaves(states)) if stage.mesh else ()
+            replays = [replay for _, replay in pairs]
+            specs = tuple(x.sharding.spec for x in jax.tree.leaves((states, replays))) if stage.mesh else ()
             inputs = Bundle.of(subset, stage.ranks)
             inputs = stage.put_by_rank(inputs) if stage.mesh else inputs
-            states = stage.programs.get(_jitted, stage, specs)(
-                states, [replay for _, replay in pairs], inputs
-            )
+            states = stage.programs.get(_jitted, stage, specs)(states, replays, inputs)
             for (layer, replay), state in zip(pairs, states, strict=True):
                 storage.replace(layer, replay.leaves, state)
 
@@ -84,7 +83,9 @@ def _jitted(stage: StageContext, specs: tuple[Any, ...]) -> Callable[..., list[l
         return [each.run(state, accepted, stage.backend) for state, each in zip(states, replays, strict=True)]
 
     def commit(states: list[list[Array]], replays: list[Replay], inputs: Bundle) -> list[list[Array]]:
-        own = jax.tree.unflatten(jax.tree.structure(states), specs) if specs else BY_RANK
-        return stage.shard_map(on_device, (own, PER_DEVICE, BY_RANK), own)(states, replays, inputs)
+        own, kept = (
+            jax.tree.unflatten(jax.tree.structure((states, replays)), specs) if specs else (None, None)
+        )
+        return stage.shard_map(on_device, (own, kept, BY_RANK), own)(states, replays, inputs)
 
     return jax.jit(commit, donate_argnums=0)
