@@ -13,7 +13,7 @@ from hla_jax.creating import create
 from hla_jax.engine.completion import Completion, Stream
 from hla_jax.engine.engine import Event
 from hla_jax.engine.options import EngineConfig
-from hla_jax.engine.speculation.draft import Draft
+from hla_jax.engine.speculation.draft import Draft, DraftStep
 from hla_jax.engine.stats import Stats
 from hla_jax.engine.tracing import LayerTrace, Trace
 from hla_jax.errors import (
@@ -53,6 +53,7 @@ __all__ = [
     "Difference",
     "DistributedError",
     "Draft",
+    "DraftStep",
     "EngineConfig",
     "Event",
     "HlaError",

@@ -146,7 +146,6 @@ class Generation(Request):
         self.scheduling = SchedulingParams(int(options.priority), options.timeout)
         self.reply = self._new_reply(options.stop_strings)
         self.finish_reason = "length"
-        self.reasoning_tokens = 0  # up to the last one that added to the reasoning
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.done = options.max_new_tokens == 0
@@ -233,7 +232,7 @@ class Generation(Request):
             self._add_to_reply(token, length)
 
     def _add_to_reply(self, token: int, length: int) -> None:
-        ended, known = token in self._stop_ids, len(self.reply.deltas)
+        ended = token in self._stop_ids
         if not ended:
             self.reply.add(token)
             if constraint := self._current_constraint():
@@ -244,8 +243,6 @@ class Generation(Request):
             if ended or self.reply.stopped:
                 self.finish_reason = "tool_calls" if self.reply.tool_calls else "stop"
             self.done, self._constraint, self._processor = True, None, None
-        if any(delta.kind == "reasoning" for delta in self.reply.deltas[known:]):
-            self.reasoning_tokens = length - self.prompt_tokens
 
 
 class Score(NamedTuple):
