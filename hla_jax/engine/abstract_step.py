@@ -66,7 +66,8 @@ class AbstractStep:
             rows = len(carry.first_bad), self.model.config.selection_of(reusing[0]).most_selected
             carry = carry._replace(shared_selection=_shape(stage, rows, jnp.int32, PER_DEVICE))
         program: Any = jitted_run(programs.LayersProgram(stage, tuple(flat.structure for flat in flats)))
-        weights, caches = list(map(Flattener.leaves, flats, layers)), self.caches[run.start : run.stop]
+        weights: list[programs.Leaves] = list(map(Flattener.leaves, flats, layers))
+        caches = self.caches[run.start : run.stop]
         arguments = programs.LayerArguments(weights, caches, carry, self.sequences(stage), _ints(stage))
         return program.trace(*arguments._replace(drafted=drafted))
 

@@ -22,7 +22,7 @@ class ReplayShare(NamedTuple):
     """A device's bytes for undoing rejected tokens in some layers."""
 
     row: int = 0  # the kept inputs of one drafted token
-    fixed: int = 0  # the operators' weights, which are kept with them
+    fixed: int = 0  # the operators' weights, if a mixer computes them
     working_copy: int = 0  # one sequence's state in the largest layer
 
     def plus(self, layer: "ReplayShare", count: int) -> "ReplayShare":

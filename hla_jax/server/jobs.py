@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hla_jax.engine.requests import Generation
 from hla_jax.prompts.replies import CallDelta, Delta
 from hla_jax.server.metrics import Metrics
-from hla_jax.server.specs import RequestSpec
+from hla_jax.server.specs import ChatGeneration, RequestSpec
 
 
 class Progress(NamedTuple):
@@ -44,7 +44,6 @@ class Job:
         self._metrics, self._on_end, self._loop = metrics, on_end, asyncio.get_running_loop()
         self._updates: asyncio.Queue[Update | None] = asyncio.Queue()
         self._latest: dict[int, tuple[float, float]] = {}  # wall and busy time of each choice's last token
-        self._reasoning_ends: dict[int, int] = {}
         self._intervals, self._busy_seconds = 0, 0.0
 
     @property
@@ -59,7 +58,7 @@ class Job:
     @property
     def reasoning_tokens(self) -> int:
         """Counts each choice's tokens up to its last piece of reasoning."""
-        return sum(self._reasoning_ends.values())
+        return sum(each.reasoning_tokens for each in self.generations if isinstance(each, ChatGeneration))
 
     def report(self, update: Update, busy_clock: float) -> None:
         now = self.last_update = time.perf_counter()
@@ -72,9 +71,6 @@ class Job:
             elif not self._latest:
                 self._metrics.first_token_seconds.labels(self.configuration).observe(now - self.arrived)
             self._latest[choice] = now, busy_clock
-        for choice, deltas, tokens, _ in update:
-            if any(delta.kind == "reasoning" for delta in deltas):
-                self._reasoning_ends[choice] = tokens.stop
         if self.streams:
             self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
 

@@ -4,9 +4,11 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, Field
 
 from hla_jax.engine.requests import Generation, ScoredGeneration
+from hla_jax.engine.sampling import SamplerOutput
 from hla_jax.engine.sampling_params import SamplingParams
 from hla_jax.errors import ConfigError, PromptError
 from hla_jax.llm import LLM
@@ -112,6 +114,17 @@ def prepare(llm: LLM, spec: RequestSpec) -> list[PreparedPrompt]:
     return prompts
 
 
+class ChatGeneration(Generation):
+    reasoning_tokens = 0
+    """Its tokens up to its last piece of reasoning. Events cannot say, since one may have several tokens."""
+
+    def receive(self, position: int, sampled: SamplerOutput, logits: np.ndarray | None) -> None:
+        known = len(self.deltas)
+        super().receive(position, sampled, logits)
+        if any(delta.kind == "reasoning" for delta in self.deltas[known:]):
+            self.reasoning_tokens = len(self.tokens) - self.prompt_tokens
+
+
 def generations(llm: LLM, spec: RequestSpec, prompts: Sequence[PreparedPrompt]) -> list[Generation]:
     """Builds `n` requests for each prompt. With a seed, a prompt's choice i gets that seed plus i."""
     body = spec.generating
@@ -121,5 +134,6 @@ def generations(llm: LLM, spec: RequestSpec, prompts: Sequence[PreparedPrompt]) 
         (spec.random_seed + nth if body.seed is None else body.seed + nth % spec.n) % 2**64
         for nth in range(len(choices))
     ]
-    kind = ScoredGeneration if spec.echoes and spec.logprobs is not None else Generation
+    is_scored = spec.echoes and spec.logprobs is not None
+    kind = ChatGeneration if spec.chat else ScoredGeneration if is_scored else Generation
     return llm.engine.generations(choices, spec.options(llm) | {"seed": seeds}, kind)

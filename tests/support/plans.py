@@ -7,9 +7,10 @@ from typing import NamedTuple
 import jax
 
 import hla_jax
+from hla_jax.checkpoint.description import expected_tensors
 from hla_jax.planning.chips import CHIPS
 
-from support.checkpoints import released
+from support.checkpoints import editing_tensors, released
 
 NAMES = {"K3": "kimi-k3", "K3.1 Pro": "kimi-k3.1-pro", "Kimi Linear": "kimi-linear-48b-a3b-instruct"}
 # How vllm-ascend's guide serves K3.1 Pro on A3s.
@@ -57,6 +58,13 @@ def held_by_devices(arrays):
         for shard in array.addressable_shards:
             held[shard.device] += shard.data.nbytes
     return held
+
+
+def widen_as_declared(folder, release):
+    """Some tiny checkpoints have in BF16 what a release has in float32, and a plan sees only the config."""
+    wide = {name for name, tensor in expected_tensors(release).items() if tensor.dtype == "F32"}
+    with editing_tensors(folder) as tensors:
+        tensors |= {name: x.astype("float32") for name, x in tensors.items() if name in wide}
 
 
 def published_table():

@@ -3,28 +3,15 @@
 import pytest
 
 import hla_jax
-from hla_jax.checkpoint.description import expected_tensors
 from hla_jax.families import read_release
 from hla_jax.files import read_json
 from hla_jax.planning.working import penalty_table_bytes
 from sharding.degrees import Degrees
 
-from support.checkpoints import copy_of, editing_tensors, golden, released
+from support.checkpoints import copy_of, golden, released
 from support.family_cases import committed
 from support.meshes import needs_devices
-from support.plans import held_by_devices
-
-
-def as_announced(folder, tmp_path):
-    """`transformers` saved in BF16 the few vectors that the release has in float32."""
-    expected = expected_tensors(read_release(read_json(folder / "config.json")))
-    with editing_tensors(folder := copy_of(folder, tmp_path)) as tensors:
-        tensors |= {
-            name: x.astype("float32")
-            for name, x in tensors.items()
-            if name in expected and expected[name].dtype == "F32"
-        }
-    return folder
+from support.plans import held_by_devices, widen_as_declared
 
 
 def assert_reserved_as_planned(memory, core):
@@ -53,7 +40,10 @@ def test_weights_cache_and_state_are_those_of_a_loaded_model(
     demo_folder, name, mesh, dtype, cache_bits, tmp_path
 ):
     folder = demo_folder if name == "demo" else golden()[0] if name == "golden" else committed(name)[0]
-    folder = as_announced(folder, tmp_path) if name == "glm-fp8" else folder
+    if name == "glm-fp8":
+        widen_as_declared(
+            folder := copy_of(folder, tmp_path), read_release(read_json(folder / "config.json"))
+        )
     made = hla_jax.plan(folder, "cpu", 300, 3, mesh=mesh, dtype=dtype, cache_bits=cache_bits)
     core = hla_jax.load(folder, dtype, mesh=made.mesh, engine=made.engine).engine._core
     assert_reserved_as_planned(made.memory, core)

@@ -96,7 +96,8 @@ cli.main({arguments!r} + ["--coordinator", address, "--processes", "2", "--proce
 """
 
 
-def test_two_processes_serve_from_a_mesh_and_drain_on_sigterm(tmp_path):
+@pytest.mark.parametrize("draft", [[], ["--draft", "ngram", "--draft-tokens", "3"]], ids=["plain", "draft"])
+def test_two_processes_serve_from_a_mesh_and_drain_on_sigterm(tmp_path, draft):
     source, expected = committed("llama")
     folder = shutil.copytree(source, tmp_path / "llama")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({chr(32 + nth): nth for nth in range(96)}, []))
@@ -104,7 +105,7 @@ def test_two_processes_serve_from_a_mesh_and_drain_on_sigterm(tmp_path):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}")
     ids, greedy = expected["input_ids"].tolist(), expected["greedy_logits"].argmax(axis=1).tolist()
-    arguments = ["serve", str(folder), "--port", "0", "--mesh", "pp=2,tp=2", *SMALL]
+    arguments = ["serve", str(folder), "--port", "0", "--mesh", "pp=2,tp=2", *SMALL, *draft]
     with two_processes(SERVE.format(arguments=arguments), joined=False) as processes:
         served = Served(url_of(processes[0]))
         with contextlib.closing(served.send("POST", "/v1/completions", ENDLESS | {"timeout": 1000})):
@@ -126,6 +127,8 @@ def test_two_processes_serve_from_a_mesh_and_drain_on_sigterm(tmp_path):
             assert reply["choices"][0]["message"]["content"] in ("10", "20")
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
         served.call("DELETE", session)
+        assert served.tokens(prompt=[5] * 8, max_tokens=12, logit_bias={"5": 100}) == [5] * 12
+        assert bool(served.metric("hla_spec_decode_num_accepted_tokens_total")) == bool(draft)
         assert served.metric("hla_held_pages") == served.metric("hla_compilations") == 0
         last = served.send("POST", "/v1/completions", ENDLESS | {"max_tokens": 60})
         until(lambda: served.metric("hla_running") == 1)
