@@ -134,6 +134,8 @@ def test_a_block_draft_is_checked_against_its_target_and_its_tensors(qwen, block
         load(qwen, block_draft / "config.json")
     with pytest.raises(ConfigError, match="implements only DFlash and DSpark"):
         load(qwen, qwen)
+    with pytest.raises(ConfigError, match="is a draft model, which works only with its target"):
+        load(block_draft, None)
     with editing_json(block_draft / "config.json") as config:
         config["intermediate_size"] = 40
     with pytest.raises(CheckpointError, match=r"gate_proj.weight has shape \[48, 32\], not \[40, 32\]"):
