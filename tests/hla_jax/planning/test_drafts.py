@@ -132,7 +132,8 @@ def test_k31_undoes_7_drafts_in_under_100_mib_a_sequence(k31):
 
 def test_a_draft_adds_only_memory_and_the_plan_says_so(hla):
     target, draft = GOLDEN / CASES["dflash"].target, DRAFTS / "dflash" / "config.json"
-    plain, made = (hla_jax.plan(target, "h100:1", 100, 20, draft=each) for each in (None, draft))
+    plan = functools.partial(hla_jax.plan, target, "h100:1", 100, 20)
+    plain, made = plan(), plan(draft=draft, draft_step_tokens=64)
     own = made.draft.memory
     assert min(vars(own).values()) > 0 and plain.draft is None
     for part in ("weights", "cache", "state"):
