@@ -115,6 +115,15 @@ def test_fewer_tokens_than_a_block_have_the_same_logits(load, name):
 
 
 @slow
+def test_taps_of_hyper_connections_outlive_a_layer_that_is_cut_for_tiers(load):
+    """Such a tap is the residual stream itself, which the next layer consumes."""
+    errors = engine_errors(
+        load("dspark-streams", device_tokens=32, host_tokens=256), "dspark-streams", [[24]]
+    )
+    assert_matches(errors, "dspark-streams")
+
+
+@slow
 def test_a_cached_prefix_brings_back_the_drafts_ring_and_pages(load):
     llm = load("dflash", page_size=4)
     llm.generate(expected("dflash")["ids"][:24].tolist(), max_new_tokens=10, ignore_eos=True)
