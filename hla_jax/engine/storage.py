@@ -107,6 +107,8 @@ class Storage:
         """Compiles the copies, by copying a slot and a page onto themselves."""
         layers = range(len(self.parts))
         self.restore(0, slot, self.snapshot(0, slot, layers), layers)
+        for own in (self.model_layers, self.draft_layers):  # a step takes their snapshots apart
+            self.snapshot(0, slot, own)
         self.copy_page(0, page, page, 0, layers)
         for pool in self.tiered.values():
             pool.warm_up()

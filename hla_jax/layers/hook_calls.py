@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from hla_jax.layers.batch import ForwardBatch
@@ -23,7 +24,8 @@ class HostHooks(Recorder):
 
     def taps(self) -> dict[str, Array]:
         """Returns the values at the tapped points, with all of the rank's tokens."""
-        return {name: self._batch.all_tokens(self.used[name]) for name in self._tapped}
+        # Copies, since a tap may be the residual stream itself, which the next layer consumes.
+        return {name: jnp.copy(self._batch.all_tokens(self.used[name])) for name in self._tapped}
 
     def __call__(self, name: str, value: Array) -> Array:
         return self._passed(Point(name), value)

@@ -10,6 +10,7 @@ from hla_jax.checkpoint.synthetic import write_random
 from hla_jax.engine.compile_count import CompilationCounter
 from hla_jax.families import registry
 
+from support.block_drafts import DRAFTS
 from support.checkpoints import ROOT, random_ids
 from support.interrupts import interrupt_at
 from support.mtp import with_mtp
@@ -117,17 +118,20 @@ def test_two_processes_accept_the_same_tokens():
         assert list(map(report_of, processes)) == [{"text": " 48213.", "accepted": 5}] * 2
 
 
-@pytest.mark.parametrize("mesh", [None, "tp=2"])
-def test_nothing_compiles_after_warm_up(mesh, tmp_path):
+@pytest.mark.parametrize("draft, mesh", [("mtp", None), ("dflash", None), ("dflash", "pp=2")])
+def test_nothing_compiles_after_warm_up(draft, mesh, tmp_path):
     counter, rng = CompilationCounter(), np.random.default_rng(0)
-    llm = load_with(with_mtp("qwen3.5", tmp_path), "mtp", 2, mesh=mesh, step_tokens=16, max_sequences=2)
+    folder, draft = with_mtp("qwen3.5", tmp_path), draft if draft == "mtp" else DRAFTS / draft
+    llm = load_with(folder, draft, 2, mesh=mesh, step_tokens=16, max_sequences=2)
     llm.warm_up()
     warmed = counter.count
     for seed in range(8):
         prompts = [random_ids(seed, length, 80) for length in rng.integers(1, 40, 1 + seed % 3)]
         options = {"temperature": seed % 2, "seed": seed, "presence_penalty": seed % 4 // 3}
         llm.generate(prompts, max_new_tokens=3 + seed, ignore_eos=True, **options)
-    assert llm.stats.drafted_tokens > 0
+    session = llm.session().append(prompts[0] * 3)
+    [session.fork().generate(max_new_tokens=4) for _ in range(2)]
+    assert min(llm.stats.drafted_tokens, llm.stats.prefix_hits) > 0
     assert counter.count == warmed
 
 
