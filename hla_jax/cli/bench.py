@@ -15,7 +15,7 @@ import typer
 import pallas_kernels as pk
 from hla_jax.cli.options import require_plottable
 from hla_jax.cli.serve import require_serve_extra
-from hla_jax.cli.tables import cache, kernels, serving, speed, training
+from hla_jax.cli.tables import cache, kernels, serving, speculation, speed, training
 from hla_jax.cli.terminal import AsJson, remark, show_json
 from hla_jax.display import save_figure
 from hla_jax.engine.options import arithmetic_dtype, rounds_activations
@@ -35,11 +35,13 @@ from hla_jax.tools.bench.llama_bench import LlamaBench
 from hla_jax.tools.bench.plots import PLOTTED, plot_report
 from hla_jax.tools.bench.prefixes import measure_prefixes
 from hla_jax.tools.bench.settings import Say, Settings
+from hla_jax.tools.bench.speculation import measure_speculation
 from hla_jax.tools.bench.speed import SHAPES, measure_speed
 from hla_jax.tools.bench.startup import measure_startup
 from hla_jax.tools.bench.tiers import measure_tiers
 from hla_jax.tools.bench.towers import measure_towers
 from hla_jax.tools.bench.turns import measure_turns
+from hla_jax.tools.bench.verification import measure_verification
 from pallas_kernels.cpu.library import fastest_library
 
 Report = dict[str, Any]
@@ -71,6 +73,8 @@ _BENCHMARKS = {
     "convert": _Benchmark(measure_conversion, speed.show_conversion),
     "harness": _Benchmark(measure_harness, speed.show_harness),
     "constraints": _Benchmark(measure_constraints, speed.show_constraints),
+    "speculation": _Benchmark(measure_speculation, speculation.show_speculation),
+    "verification": _Benchmark(measure_verification, speculation.show_verification),
     "context": _Benchmark(measure_context, cache.show_context),
     "tiers": _Benchmark(measure_tiers, cache.show_tiers),
     "prefixes": _Benchmark(measure_prefixes, cache.show_prefixes),

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,8 +15,11 @@ from hla_jax.layers.weights import metadata, named_weights, operand
 from pallas_kernels.matmul.int8_inputs import rounds_inputs
 
 
-def _weights_per_token(model: Model) -> Iterator[tuple[str, Any, float]]:
-    """Yields each text weight's path and operand, and the share of it that one token uses."""
+def _weights_per_token(model: Model, experts: Mapping[int, float] = {}) -> Iterator[tuple[str, Any, float]]:
+    """Yields each text weight's path and operand, and the share of it that one token uses.
+
+    `experts` replaces the count of a layer's routed experts that are used.
+    """
     for path, weight in named_weights(model, whole=True):
         share = 1.0
         if path.startswith("vision."):
@@ -24,8 +27,8 @@ def _weights_per_token(model: Model) -> Iterator[tuple[str, Any, float]]:
         if path == "embedding" and not model.config.tied_head:
             share = 1 / model.config.vocab_size
         elif metadata(weight)["logical_axes"][0] == "experts":
-            moe = model.layers[int(path.split(".")[1])].feed_forward.config
-            share = moe.active / moe.experts
+            moe = model.layers[layer := int(path.split(".")[1])].feed_forward.config
+            share = experts.get(layer, moe.active) / moe.experts
         yield path, operand(weight), share
 
 
@@ -41,12 +44,17 @@ def prefill_operations(model: Model, tokens: int) -> dict[str, float]:
     return dict(counts)
 
 
+def weight_bytes(model: Model, experts: Mapping[int, float] = {}) -> float:
+    """Counts the bytes of weights that a step reads, if these layers route to so many distinct experts."""
+    return sum(
+        share * sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(weight))
+        for _, weight, share in _weights_per_token(model, experts)
+    )
+
+
 def decode_bytes(model: Model, context: int) -> float:
     """Counts the bytes that one step reads. Recurrent state is float32."""
-    total = sum(
-        share * sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(weight))
-        for _, weight, share in _weights_per_token(model)
-    )
+    total = weight_bytes(model)
     for layer in model.config.layers:
         work, state = (cost_of(layer.mixer).per_token(np.array(rows)) for rows in (context, 0))
         total += 4 * state.read + jnp.dtype(model.dtype).itemsize * (work.read + work.scanned - state.read)
