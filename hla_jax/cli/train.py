@@ -16,9 +16,10 @@ def train(
     seed: int = 0,
     fraction: Annotated[float, typer.Option(help="The fraction of each stage's steps to run.")] = 1.0,
     force: Annotated[bool, typer.Option("--force", help="Replace what is there.")] = False,
+    draft: Annotated[bool, typer.Option("--draft", help="Train a draft for the bundled demo model.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train the demo model from generated data. If interrupted, the same command resumes."""
+    """Train the demo model, or its draft, from generated data. If interrupted, the same command resumes."""
     start, reports = time.perf_counter(), []
 
     def report(progress: TrainingProgress) -> None:
@@ -27,7 +28,7 @@ def train(
         steps = f"{progress.step:,} of {progress.steps:,}"
         remark(f"{progress.stage}: {steps}, loss {progress.loss:.4f}; {accuracy}")
 
-    folder = hla_jax.train(destination, seed=seed, fraction=fraction, force=force, report=report)
+    folder = hla_jax.train(destination, seed=seed, fraction=fraction, force=force, draft=draft, report=report)
     if as_json:
         show_json({"destination": str(folder), "seconds": time.perf_counter() - start, "reports": reports})
     else:

@@ -48,6 +48,8 @@ def test_a_wheel_from_a_git_url_with_only_its_declared_dependencies(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     assert tops == {"hla_jax", "hla_jax_plugin", "pallas_kernels", "sharding"}
+    draft = {f"hla_jax/demo_draft/{file.name}" for file in (ROOT / "hla_jax/demo_draft").iterdir()}
+    assert draft <= set(zipfile.ZipFile(wheel).namelist())
     venv.create(tmp_path / "venv", symlinks=True, with_pip=True)
     run(tmp_path / "venv/bin/pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
     (ascend,) = tmp_path.glob("venv/lib/python*/site-packages/pallas_kernels/ascend")

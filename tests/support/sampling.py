@@ -51,6 +51,8 @@ SUITES_OF = {
     "hla_jax/sessions/*": ["hla_jax/cache/*"],
     "hla_jax/cli/*": ["hla_jax/test_cli.py"],
     "hla_jax/demo/*": ["hla_jax/tools/test_bundled.py"],
+    "hla_jax/demo_draft/*": ["hla_jax/speculation/test_demo_draft.py"],
+    "hla_jax/tools/demo/*": ["hla_jax/speculation/test_demo_draft.py"],
     "hla_jax/config.py": ["hla_jax/test_shapes.py"],
     "hla_jax/l*.py": ["hla_jax/test_smollm2.py"],
     "sharding/*": ["hla_jax/mesh/*"],

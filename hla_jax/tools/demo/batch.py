@@ -19,7 +19,7 @@ _CHUNK = 16  # at a log-decay of -5, the decay over a chunk still fits float32
 _MASKED = -1e30
 
 
-class _EinsumBatch(ForwardBatch):
+class EinsumBatch(ForwardBatch):
     def matmul(self, x: Array, matrix: Any, dtype: DTypeLike | None = None) -> Array:
         return jnp.einsum("...i,oi->...o" if matrix.ndim == 2 else "thi,hoi->tho", x, matrix)
 
@@ -28,7 +28,7 @@ class _EinsumBatch(ForwardBatch):
         return False
 
 
-class TowerBatch(_EinsumBatch):
+class TowerBatch(EinsumBatch):
     def attention(self, q: Array, pool: Any, block: int = 1, **options: Any) -> Array:
         keys, values = jnp.split(pool[0], 2, axis=-1)
         real = jnp.arange(len(q)) < self.sequences.boundaries[-1]
@@ -37,7 +37,7 @@ class TowerBatch(_EinsumBatch):
 
 
 @dataclasses.dataclass
-class TextBatch(_EinsumBatch):
+class TextBatch(EinsumBatch):
     """Only the tokens at `rows` select and attend, so attention must be in the last layer."""
 
     rows: Int[Array, " answers"]

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from hla_jax.evaluation import filler, retrieval
 from hla_jax.prompts import kimi_chat
-from hla_jax.prompts.inputs import PromptReader
+from hla_jax.prompts.inputs import PromptReader, Span, Tokens
 from hla_jax.prompts.pictures import Picture
 from hla_jax.tools.demo import drawings
 from hla_jax.tools.demo.recipe import MAX_PATCHES, Stage
@@ -84,6 +84,22 @@ class Examples:
             ids[nth, : len(example.ids)] = example.ids
             labels[:, nth, : len(example.labels)] = np.transpose(example.labels)
         return images, Text(ids, sources, np.maximum(labels[0], 0), *labels[1:])
+
+    def prompt(self, rng: random.Random, task: str, tokens: int) -> tuple[Tokens, dict[int, int]]:
+        """Returns an example without its last answer, and the origin of each row that predicts any answer."""
+        spans = []
+        if "image" in task:
+            drawn = drawings.draw(rng, rng.randint(36, 160))
+            picture = self._prompts.picture(drawn.image, "a drawing")
+            ids, labels = self._caption(rng, drawn, picture, "chat" in task, tokens)
+            spans.append(Span(ids.index(self._tokenizer.special_ids[kimi_chat.IMAGE]), picture))
+        elif task == "lookup":
+            ids, labels = self._lookup(rng, tokens, tokens)
+        else:
+            ids, labels = self._pass_key(rng, task, tokens)
+        origins = {row: origin for row, _, origin in labels}
+        last = max(row for row in origins if row - 1 not in origins)
+        return Tokens(ids[: last + 1], spans), origins
 
     def _images(self, drawn: Sequence[drawings.Drawing]) -> tuple[list[Picture], Images]:
         pictures = [self._prompts.picture(each.image, "a drawing") for each in drawn]

@@ -1,4 +1,4 @@
-"""The demo model's sizes, and the stages of its training."""
+"""The sizes of the demo model and of its draft, and the stages of their training."""
 
 from typing import Any, NamedTuple
 
@@ -44,6 +44,10 @@ STAGES = (
     Stage("indexer, again", 500, _ALL, 1024, 5e-3, last=True),
     Stage("indexer, for blocks", 500, _ALL, 1024, 1e-2, last=True, blocks=True),
 )
+_DRAFTED = (
+    ("key",) * 3 + ("lookup",) * 7 + ("key in chat", "key or none in chat", *("image", "image in chat") * 2)
+)
+DRAFT_STAGE = Stage("draft", 3000, _DRAFTED, 256, 6e-3)
 
 
 def demo_config(quantised: bool = True) -> dict[str, Any]:
@@ -64,3 +68,42 @@ def demo_config(quantised: bool = True) -> dict[str, Any]:
     if not quantised:
         del text["quantization_config"]
     return config
+
+
+def draft_config() -> dict[str, Any]:
+    """A DSpark draft like K3.1 Pro's, in the layout of `speculators`. It taps the demo's two KDA layers."""
+    target, block_size = demo_config()["text_config"], 7
+    return {
+        "architectures": ["DSparkDraftModel"],
+        "speculators_model_type": "dspark",
+        "speculators_config": {
+            "algorithm": "dspark",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": block_size}],
+            "verifier": {"architectures": target["architectures"], "name_or_path": None},
+        },
+        "dtype": "bfloat16",
+        "aux_hidden_state_layer_ids": [1, 2],
+        "aux_hidden_stream": "prefix",
+        "block_size": block_size,
+        "mask_token_id": 256,  # [BOS], which the demo's prompts lack
+        "draft_vocab_size": target["vocab_size"],
+        "sample_from_anchor": True,
+        "markov_rank": 16,
+        "enable_confidence_head": True,
+        "transformer_layer_config": {
+            "model_type": "qwen3",
+            "vocab_size": target["vocab_size"],
+            "hidden_size": target["hidden_size"],
+            "intermediate_size": 128,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 32,
+            "rms_norm_eps": 1e-5,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+            "layer_types": ["sliding_attention"] * 2,
+            "use_sliding_window": True,
+            "sliding_window": DRAFT_STAGE.tokens,
+        },
+    }

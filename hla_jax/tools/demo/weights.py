@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array
 
 import pallas_kernels as pk
-from hla_jax.checkpoint.description import describe_model, describe_weights, expected_tensors
+from hla_jax.checkpoint.description import describe_module, describe_weights, expected_tensors
 from hla_jax.checkpoint.live import live_tensors
 from hla_jax.checkpoint.shards import DTYPES, write_shards
 from hla_jax.families import Release
@@ -64,8 +65,8 @@ def as_stored(release: Release, weights: Weights) -> Weights:
     return weights | {path: unpacked(operand(each)).astype(jnp.float32) for path, each in held}
 
 
-def _stored_model(release: Release, weights: Weights) -> Model:
-    model = describe_model(release)
+def _stored_model(release: Release, weights: Weights) -> nnx.Module:
+    model = describe_module(release)
     for path, variable, pieces in list(describe_weights(release, model)):
         matrix, _, part = path.rpartition(".")
         value = weights[path] if path in weights else getattr(to_mxfp4(weights[matrix]), part)
