@@ -25,6 +25,10 @@ inline Index most_direct_rows(const Weights& weights) {
   return weights.is_dense() && kRegisters == 16 ? 6 * kTileRows : kTileRows - 1;
 }
 
+// With 16 registers, a tile may be turned on its side. A token and its drafts then need fewer passes.
+template <class Reader>
+constexpr bool kCanTurn = kRegisters == 16 && std::is_same_v<Reader, Bfloat16Reader>;
+
 // Calls body(the reader of one matrix of a stack).
 template <class Body>
 void with_reader(const Weights& weights, Index matrix, Body&& body) {
@@ -66,46 +70,46 @@ HLA_INLINE void add_sums(Vec (&sums)[Count], float* tile) {
   for (int i = 0; i < Count; i += kLanes) store(tile + i, load(tile + i) + sums[i / kLanes]);
 }
 
-template <int Rows>
+template <int Rows, int Columns>
 void tile_from_panel(const float* x, const float* panel, Index width, float* tile) {
-  Vec sums[Rows * kTileColumns] = {};
-  for (Index i = 0; i < width; i += kLanes, x += Rows * kLanes, panel += kTileColumns * kLanes) {
+  Vec sums[Rows * Columns] = {};
+  for (Index i = 0; i < width; i += kLanes, x += Rows * kLanes, panel += Columns * kLanes) {
     Vec inputs[Rows];
     HLA_UNROLL
     for (int r = 0; r < Rows; ++r) inputs[r] = load(x + r * kLanes);
     HLA_UNROLL
-    for (int c = 0; c < kTileColumns; ++c) {
+    for (int c = 0; c < Columns; ++c) {
       const Vec weight = load(panel + c * kLanes);
       HLA_UNROLL
-      for (int r = 0; r < Rows; ++r) sums[r * kTileColumns + c] = fma(inputs[r], weight, sums[r * kTileColumns + c]);
+      for (int r = 0; r < Rows; ++r) sums[r * Columns + c] = fma(inputs[r], weight, sums[r * Columns + c]);
     }
   }
   add_sums(sums, tile);
 }
 
-// Reads kTileColumns rows of weights, `apart` rows apart, and prefetches what follows each.
-template <int Rows, class Reader>
+// Reads Columns rows of weights, `apart` rows apart, and prefetches what follows each.
+template <int Rows, int Columns, class Reader>
 void tile_from_weights(const float* x, const Reader weights, Index row, Index apart, Index column, Index width,
                        float* tile) {
-  Vec sums[Rows * kTileColumns] = {};
+  Vec sums[Rows * Columns] = {};
   constexpr int kValues = Reader::kSteps * kStep;
   for (Index i = 0; i < width; i += kValues, x += Rows * kValues) {
     HLA_UNROLL
-    for (int c = 0; c < kTileColumns; ++c) {
+    for (int c = 0; c < Columns; ++c) {
       HLA_UNROLL
       for (int nth = 0; nth < Reader::kSteps; ++nth) {
         const Pair pair = weights.from(row + c * apart, column).step(i, nth);
         HLA_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const float* even = x + nth * Rows * kStep + r * kLanes;
-          Vec& total = sums[r * kTileColumns + c];
+          Vec& total = sums[r * Columns + c];
           total = fma(load(even + Rows * kLanes), pair.odd, fma(load(even), pair.even, total));
         }
       }
     }
     if (i % Reader::kValuesPerLine) continue;
     HLA_UNROLL
-    for (int c = 0; c < kTileColumns; ++c) {
+    for (int c = 0; c < Columns; ++c) {
       for (int j = 0; j < kValues; j += Reader::kValuesPerLine)
         weights.from(row + c * apart, column).prefetch(i + j + kLinesAhead * Reader::kValuesPerLine);
     }
@@ -140,92 +144,106 @@ class FloatProduct {
         inputs_(weights.inputs),
         first_(first),
         columns_(columns),
-        row_tiles_(ceil_div(block.rows, kTileRows)),
-        direct_tiles_(block.rows <= most_direct_rows(weights) && inputs_ % kStep == 0 ? columns / kTileColumns : 0),
-        slice_(round_up(ceil_div(inputs_, ceil_div(inputs_, kSlice)), kGroup)) {
-    const Index size = row_tiles_ * ceil_div(columns, kTileColumns) * kTileFloats;
-    tiles_ = memory.floats(size);
-    std::fill_n(tiles_, size, 0.f);
+        slice_(round_up(ceil_div(inputs_, ceil_div(inputs_, kSlice)), kGroup)),
+        is_direct_(block.rows <= most_direct_rows(weights) && inputs_ % kStep == 0) {
     with_reader(weights, block.matrix, [&](auto reader) {
-      compute(reader);
-      if (reader.kFactor != 1) std::for_each(tiles_, tiles_ + size, [&](float& sum) { sum *= reader.kFactor; });
+      if constexpr (kCanTurn<decltype(reader)>) {
+        if (is_direct_ && ceil_div(block.rows, kTileColumns) < ceil_div(block.rows, kTileRows))
+          return compute<kTileColumns, kTileRows>(reader, memory);
+      }
+      compute<kTileRows, kTileColumns>(reader, memory);
     });
   }
 
   void copy_row(Index row, float* to) const {
-    const float* from = tiles_ + row / kTileRows * kTileFloats + row % kTileRows * kTileColumns;
-    for (Index t = 0; t < direct_tiles_; ++t, from += row_tiles_ * kTileFloats)
-      for (int j = 0; j < kTileColumns; ++j) to[t + j * direct_tiles_] = from[j];
-    Index c = direct_tiles_ * kTileColumns;
-    for (; c + kTileColumns <= columns_; c += kTileColumns, from += row_tiles_ * kTileFloats)
-      std::memcpy(to + c, from, kTileColumns * sizeof(float));
-    if (c < columns_) std::copy_n(from, columns_ - c, to + c);
+    is_turned_ ? copy_row<kTileColumns, kTileRows>(row, to) : copy_row<kTileRows, kTileColumns>(row, to);
   }
 
  private:
-  template <class Reader>
-  void compute(const Reader weights) {
+  template <int Rows, int Columns>
+  void copy_row(Index row, float* to) const {
+    const float* from = tiles_ + row / Rows * kTileFloats + row % Rows * Columns;
+    for (Index t = 0; t < direct_tiles_; ++t, from += row_tiles_ * kTileFloats)
+      for (int j = 0; j < Columns; ++j) to[t + j * direct_tiles_] = from[j];
+    Index c = direct_tiles_ * Columns;
+    for (; c + Columns <= columns_; c += Columns, from += row_tiles_ * kTileFloats)
+      std::memcpy(to + c, from, Columns * sizeof(float));
+    if (c < columns_) std::copy_n(from, columns_ - c, to + c);
+  }
+
+  template <int Rows, int Columns, class Reader>
+  void compute(const Reader weights, Scratch& result) {
+    is_turned_ = Rows != kTileRows, row_tiles_ = ceil_div(block_.rows, Rows);
+    direct_tiles_ = is_direct_ ? columns_ / Columns : 0;
+    const Index size = row_tiles_ * ceil_div(columns_, Columns) * kTileFloats;
+    tiles_ = result.floats(size);
+    std::fill_n(tiles_, size, 0.f);
+
     static thread_local Scratch memory;
-    float* panel = memory.floats((kTileColumns + kFloatBlockRows) * kSlice);
-    float* x = panel + kTileColumns * kSlice;
+    static thread_local std::pair<Index, const char*> arranged;  // the block whose rows `x` has
+    float* panel = memory.floats((Columns + kFloatBlockRows) * kSlice);
+    float* x = panel + Columns * kSlice;
     // Few rows leave room for several slices, and the weights are then read in longer runs.
     const Index span = kFloatBlockRows * kSlice / (block_.rows * slice_) * slice_;
+    const std::pair own(block_.serial, block_.x.address(0));
+    const bool is_arranged = std::exchange(arranged, own) == own && span >= inputs_;
     for (Index begin = 0; begin < inputs_; begin += span) {
       const Index end = std::min(inputs_, begin + span);
-      for (Index i = begin; i < end; i += slice_)
-        arrange_rows<typename Reader::Order>(i, x + (i - begin) * block_.rows);
-      for (Index c = 0; c < columns_; c += kTileColumns) {
-        float* tiles = tiles_ + c / kTileColumns * row_tiles_ * kTileFloats;
-        const Index columns = std::min<Index>(kTileColumns, columns_ - c);
+      for (Index i = begin; i < end && !is_arranged; i += slice_)
+        arrange_rows<Rows, typename Reader::Order>(i, x + (i - begin) * block_.rows);
+      for (Index c = 0; c < columns_; c += Columns) {
+        float* tiles = tiles_ + c / Columns * row_tiles_ * kTileFloats;
+        const Index columns = std::min<Index>(Columns, columns_ - c);
         for (Index i = begin; i < end; i += slice_) {
           const float* slice = x + (i - begin) * block_.rows;
           const Index row = first_ + c, width = std::min(slice_, inputs_ - i);
-          if (const Index tile = c / kTileColumns; tile < direct_tiles_) {
+          if (const Index tile = c / Columns; tile < direct_tiles_) {
             for (Index t = 0; t < row_tiles_; ++t) {
-              with_constant<kTileRows>(tile_rows(t), [&](auto rows) {
-                tile_from_weights<rows>(slice + t * kTileRows * slice_, weights, first_ + tile, direct_tiles_, i, width,
-                                        tiles + t * kTileFloats);
+              with_constant<Rows>(block_.rows - t * Rows, [&](auto rows) {
+                tile_from_weights<rows, Columns>(slice + t * Rows * slice_, weights, first_ + tile, direct_tiles_, i,
+                                                 width, tiles + t * kTileFloats);
               });
             }
             continue;
           }
-          for (Index j = 0; j < kTileColumns; ++j)
-            arrange(weights.from(row + std::min(j, columns - 1), i), width, panel + j * kLanes, kTileColumns * kLanes);
-          sweep(slice, panel, round_up(width, kStep), tiles, weights.from(row + kTileColumns, i));
+          for (Index j = 0; j < Columns; ++j)
+            arrange(weights.from(row + std::min(j, columns - 1), i), width, panel + j * kLanes, Columns * kLanes);
+          sweep<Rows, Columns>(slice, panel, round_up(width, kStep), tiles, weights.from(row + Columns, i));
         }
       }
     }
+    if (Reader::kFactor != 1) std::for_each(tiles_, tiles_ + size, [](float& sum) { sum *= Reader::kFactor; });
   }
 
-  Index tile_rows(Index tile) const { return std::min<Index>(kTileRows, block_.rows - tile * kTileRows); }
-
-  template <class Order>
+  template <int Rows, class Order>
   void arrange_rows(Index begin, float* to) const {
     const Index width = std::min(slice_, inputs_ - begin);
     for (Index r = 0; r < block_.rows; ++r) {
-      float* place = to + (r - r % kTileRows) * slice_ + r % kTileRows * kLanes;
-      arrange(InputReader<Order>{block_.row(r).from(begin)}, width, place, tile_rows(r / kTileRows) * kLanes);
+      const Index first = r - r % Rows, together = std::min<Index>(Rows, block_.rows - first);
+      float* place = to + first * slice_ + r % Rows * kLanes;
+      arrange(InputReader<Order>{block_.row(r).from(begin)}, width, place, together * kLanes);
     }
   }
 
   // Multiplies all rows by one panel, and meanwhile prefetches the weights of a later one.
-  template <class Reader>
+  template <int Rows, int Columns, class Reader>
   void sweep(const float* x, const float* panel, Index width, float* tiles, const Reader later) const {
     const Index share = round_up(ceil_div(width, row_tiles_), Reader::kValuesPerLine);
     for (Index t = 0; t < row_tiles_; ++t) {
       for (Index i = t * share; i < std::min(width, (t + 1) * share); i += Reader::kValuesPerLine)
-        for (Index j = 0; j < kTileColumns; ++j) later.prefetch(j * inputs_ + i);
-      with_constant<kTileRows>(tile_rows(t), [&](auto rows) {
-        tile_from_panel<rows>(x + t * kTileRows * slice_, panel, width, tiles + t * kTileFloats);
+        for (Index j = 0; j < Columns; ++j) later.prefetch(j * inputs_ + i);
+      with_constant<Rows>(block_.rows - t * Rows, [&](auto rows) {
+        tile_from_panel<rows, Columns>(x + t * Rows * slice_, panel, width, tiles + t * kTileFloats);
       });
     }
   }
 
   Block block_;
-  Index inputs_, first_, columns_, row_tiles_;
+  Index inputs_, first_, columns_, slice_;
+  bool is_direct_, is_turned_;
   // Direct tile t has columns t, t + direct_tiles_ and so on. Memory is then read in a few long
   // streams, which is faster than many short ones.
-  Index direct_tiles_, slice_;
+  Index row_tiles_, direct_tiles_;
   float* tiles_;
 };
 

@@ -146,7 +146,7 @@ def test_a_row_has_the_same_bits_in_any_batch(backend, stored):
     matrix, _ = weight(rng, stored, 100, 2304)
     x = normal(rng, 200, 2304)
     whole = np.asarray(pk.matmul(x, matrix, backend=backend))
-    for rows in (1, 2, 3, 4, 5, 8, 18, 19, 131):
+    for rows in (1, 2, 3, 4, 5, 7, 8, 10, 13, 18, 19, 131):
         part = pk.matmul(np.roll(x, -9, axis=0), matrix, rows=rows, backend=backend)
         np.testing.assert_array_equal(np.asarray(part)[:rows], whole[9 : 9 + rows])
 
