@@ -4,9 +4,11 @@ It reads no clock, so that all processes of a mesh decide alike, and a run can b
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 LEAST_CHANCE = 0.25  # below this chance of being accepted, a token does not pay for its row
+_NEARLY_FREE_SHARE = 1 / 16  # of `step_tokens`; with more sequences than that, the least chance rises
 _MEMORY = 0.85  # the weight that earlier proposals keep when another is scored
 
 
@@ -20,6 +22,10 @@ class DraftBudget:
 
     def per_sequence(self, decoding: int) -> int:
         return max(0, min(self.draft_tokens, self.step_tokens // max(decoding, 1) - 1))
+
+    def least_chance(self, decoding: int) -> float:
+        """A batch shares the reading of the weights, so a token saves less, while its row costs the same."""
+        return LEAST_CHANCE * math.sqrt(max(1, decoding / max(1, _NEARLY_FREE_SHARE * self.step_tokens)))
 
     def most_drafting(self, slots: int) -> int:
         """Bounds the sequences of a rank that have drafts in one step."""
@@ -55,10 +61,10 @@ class Acceptance:
             self._tried = _MEMORY * self._tried + min(right + 1, len(generated))
             self._proposal = ()
 
-    def worthwhile(self, most: int) -> int:
+    def worthwhile(self, most: int, least_chance: float) -> int:
         """Counts the drafted tokens, up to `most`, that are likely enough to be accepted."""
         rate = self._right / self._tried
-        return sum(rate**count >= LEAST_CHANCE for count in range(1, most + 1))
+        return sum(rate**count >= least_chance for count in range(1, most + 1))
 
     def is_probe_due(self, length: int, interval: int) -> bool:
         return length >= self._position + interval

@@ -28,7 +28,7 @@ def continuation(tokens: Int[np.ndarray, " tokens"], count: int) -> list[int]:
     if matched < _SHORTEST_MATCH:
         return []
     # A short match is weak evidence, and so gets a short draft. One near the end is a loop, which repeats.
-    count = count if matched == _LONGEST_MATCH else min(count, 2 * matched - 2)
+    count = count if matched == _LONGEST_MATCH else min(count, matched)
     return np.resize(tokens[ends[-1] + 1 :][:count], count).tolist()
 
 

@@ -85,7 +85,8 @@ class Speculator:
                 progress = self._progress[chunk.sequence] = _Progress()
             progress.acceptance.score(chunk.request.tokens)
             most = self._budget.per_sequence(decoding[chunk.rank]) if _is_anchor(chunk, stop) else 0
-            asked, verified = self._counts(chunk, most, progress.acceptance)
+            least_chance = self._budget.least_chance(decoding[chunk.rank])
+            asked, verified = self._counts(chunk, most, least_chance, progress.acceptance)
             rows, positions = slice(chunk.row, chunk.row + stop - chunk.start), range(chunk.start, stop)
             sequences.append(
                 DraftSequence(chunk.request.tokens, asked, positions, rows, progress.state, chunk)
@@ -105,12 +106,14 @@ class Speculator:
                 # With asynchronous scheduling, the anchor may be in a step already.
                 sequence.drafts = proposal[:count] if sequence.remaining == 1 else ()
 
-    def _counts(self, chunk: Chunk, most: int, acceptance: Acceptance) -> tuple[int, int]:
+    def _counts(
+        self, chunk: Chunk, most: int, least_chance: float, acceptance: Acceptance
+    ) -> tuple[int, int]:
         """Returns how many tokens to ask for, and how many of those to verify. A probe is not verified."""
         request = chunk.request
         most, length = min(most, request.most_drafts()), len(request.tokens)
         most = min(most, self._runner.storage.rewritable_rows(length))
-        verified = acceptance.worthwhile(most)
+        verified = acceptance.worthwhile(most, least_chance)
         asked = verified or min(most, int(acceptance.is_probe_due(length, self._draft.probe_interval)))
         tokens = length - 1 + self._speculation.lookahead(asked)
         if (

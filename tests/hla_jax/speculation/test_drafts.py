@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hla_jax
-from hla_jax.engine.speculation.backoff import DraftBudget
+from hla_jax.engine.speculation.backoff import Acceptance, DraftBudget
 from hla_jax.engine.speculation.ngram import continuation
 
 from support.checkpoints import random_ids, within
@@ -19,10 +19,10 @@ REPLY = {"max_new_tokens": 60, "ignore_eos": True, "logprobs": 20}
         ([1], []),
         ([1, 2, 3, 4], []),
         ([1, 2, 3, 1], []),
-        ([1, 2, 3, 4, 5, 6, 7, 1, 2, 3], [4, 5, 6, 7]),
-        ([1, 2, 3, 4, 5, 9, 2, 3, 8, 1, 2, 3], [4, 5, 9, 2]),
-        ([1, 2, 3, 4, 0, 1, 2, 3, 5, 6, 1, 2, 3], [5, 6, 1, 2]),
-        ([7, 1, 2, 1, 2, 1], [2, 1, 2, 1]),
+        ([1, 2, 3, 4, 5, 6, 7, 1, 2, 3], [4, 5, 6]),
+        ([1, 2, 3, 4, 5, 9, 2, 3, 8, 1, 2, 3], [4, 5, 9]),
+        ([1, 2, 3, 4, 0, 1, 2, 3, 5, 6, 1, 2, 3], [5, 6, 1]),
+        ([7, 1, 2, 1, 2, 1], [2, 1, 2]),
         ([5] * 40, [5, 5, 5, 5]),
     ],
 )
@@ -66,6 +66,15 @@ def test_drafting_resumes_when_the_draft_is_right_again(demo_folder):
 @pytest.mark.parametrize("sequences, each", [(2, 3), (3, 1), (4, 1), (5, 0)])
 def test_a_larger_batch_gets_fewer_drafts(sequences, each):
     assert DraftBudget(draft_tokens=3, step_tokens=8).per_sequence(sequences) == each
+
+
+@pytest.mark.parametrize("sequences, worthwhile", [(1, 3), (2, 2), (4, 1), (8, 0)])
+def test_a_larger_batch_verifies_only_likelier_drafts(sequences, worthwhile):
+    acceptance = Acceptance()
+    acceptance.expect(0, [1, 2])
+    acceptance.score([1, 9])  # which leaves a chance of 0.65
+    least_chance = DraftBudget(draft_tokens=7, step_tokens=16).least_chance(sequences)
+    assert acceptance.worthwhile(7, least_chance) == worthwhile
 
 
 def test_a_large_batch_decodes_plainly(demo_folder):
