@@ -6,6 +6,7 @@
 #pragma once
 
 #include "pallas_kernels/matmul/blocks.h"
+#include "pallas_kernels/matmul/four_rows.h"
 #include "pallas_kernels/matmul/fp8.h"
 #include "pallas_kernels/matmul/grouped_readers.h"
 #include "pallas_kernels/matmul/mxfp4.h"
@@ -91,6 +92,16 @@ void tile_from_panel(const float* x, const float* panel, Index width, float* til
 template <int Rows, int Columns, class Reader>
 void tile_from_weights(const float* x, const Reader weights, Index row, Index apart, Index column, Index width,
                        float* tile) {
+#if defined(HLA_HAS_FOUR_ROWS)
+  if constexpr (Rows == 4 && Columns == 3 && std::is_same_v<Reader, Bfloat16Reader>) {
+    if (width % Reader::kValuesPerLine == 0) {
+      Vec sums[Rows * Columns];
+      const Index bytes_apart = apart * weights.inputs * sizeof(uint16_t);
+      sum_four_rows<kLinesAhead * kLineBytes>(x, weights.from(row, column).data, bytes_apart, width, sums);
+      return add_sums(sums, tile);
+    }
+  }
+#endif
   Vec sums[Rows * Columns] = {};
   constexpr int kValues = Reader::kSteps * kStep;
   for (Index i = 0; i < width; i += kValues, x += Rows * kValues) {
