@@ -201,7 +201,9 @@ class ModelRunner:
         padded, stage = np.zeros(fitting(HEAD_ROWS, len(rows)), np.int32), self.last_stage
         padded[: len(rows)] = rows
         arguments = stage.replicated_args((padded, np.int32(len(rows))))
-        return stage.local(self.executor.logits(hidden, *arguments))
+        # Once a step has waited for drafts, later ones would find their inputs ready, and never run ahead.
+        asynchronous = bool(self.budget and self.can_run_ahead and not self.ends and len(padded) == 1)
+        return stage.local(self.executor.logits(hidden, *arguments, asynchronous=asynchronous))
 
     def head(self, hidden: Float[np.ndarray, "rows width"]) -> Float[np.ndarray, "rows vocab"]:
         """Runs `logits` on all the rows of an array on the host."""

@@ -202,9 +202,10 @@ class Executor:
         return output._replace(hidden=hooks.apply(stage, "final_hidden", output.hidden)) if hooks else output
 
     def logits(
-        self, hidden: Float[Array, "tokens width"], rows: Any, used: Any
+        self, hidden: Float[Array, "tokens width"], rows: Any, used: Any, asynchronous: bool = False
     ) -> Float[Array, "rows vocab"]:
-        lm_head = programs.jitted(stage := self._stages[-1], programs.lm_head)
+        program = programs.asynchronous_lm_head if asynchronous else programs.lm_head
+        lm_head = programs.jitted(stage := self._stages[-1], program)
         return lm_head(stage, self._head.structure, self.head_weights(), hidden, rows, used)
 
     def groups(

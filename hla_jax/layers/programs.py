@@ -289,12 +289,24 @@ def lm_head(
     return stage.shard_map(on_device, in_specs, spec)(matrix, hidden if rows is None else hidden[rows], used)
 
 
+def asynchronous_lm_head(
+    stage: StageContext, structure: Any, matrix: Leaves, hidden: Array, rows: Int[Array, "1"], used: Array
+) -> Float[Array, "1 vocab"]:
+    """Does what `lm_head` does, but on one of XLA's threads, so that the host can queue the next step.
+
+    On a CPU, the caller itself runs a program of under 1,000 operations, and a kernel counts as none.
+    """
+    recounted = jnp.sum(jnp.arange(1024) < used, dtype=used.dtype)
+    return lm_head(stage, structure, matrix, hidden, rows, recounted)
+
+
 _STATIC_ARGUMENTS: dict[Callable[..., Any], int] = {
     embed: 5,
     embeddings: 2,
     tower: 2,
     final_norm: 3,
     lm_head: 2,
+    asynchronous_lm_head: 2,
 }
 
 

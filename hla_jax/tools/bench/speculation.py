@@ -64,7 +64,8 @@ def measure_speculation(
 def decode(llm: hla_jax.LLM, prompts: Sequence[list[int]], **options: Any) -> Decoded:
     llm.clear_prefixes()  # so that every round takes the same steps
     before = llm.stats
-    replies = {llm.engine.submit(prompt, **options): list[int]() for prompt in prompts}
+    requests = llm.engine.continuations([llm.engine.prompts.read(prompt, ()) for prompt in prompts], options)
+    replies = {each: list[int]() for each in llm.engine.submit_requests(requests)}
     progress = []
     while llm.engine.busy:
         for event in llm.engine.step():
