@@ -200,10 +200,10 @@ class ModelRunner:
         """Computes the logits of at most `HEAD_ROWS[-1]` rows, on one device of every process."""
         padded, stage = np.zeros(fitting(HEAD_ROWS, len(rows)), np.int32), self.last_stage
         padded[: len(rows)] = rows
-        arguments = stage.replicated_args((padded, np.int32(len(rows))))
+        picked, used = stage.replicated_args((padded, np.int32(len(rows))))
         # Once a step has waited for drafts, later ones would find their inputs ready, and never run ahead.
         asynchronous = bool(self.budget and self.can_run_ahead and not self.ends and len(padded) == 1)
-        return stage.local(self.executor.logits(hidden, *arguments, asynchronous=asynchronous))
+        return stage.local(self.executor.logits(hidden, picked, used, asynchronous))
 
     def head(self, hidden: Float[np.ndarray, "rows width"]) -> Float[np.ndarray, "rows vocab"]:
         """Runs `logits` on all the rows of an array on the host."""

@@ -39,6 +39,7 @@ def measure_speculation(
     models = {PLAIN: load()} | {f"ngram {n}": load(draft="ngram", draft_tokens=n) for n in _DRAFT_TOKENS}
     skipped = {PEER: why} if (why := skip_reason(TRANSFORMERS[0], settings)) else {}
     tokenizer, report = models[PLAIN].tokenizer, {}
+    assert tokenizer
     with contextlib.ExitStack() as stack:
         peer = None if skipped else stack.enter_context(Worker(folder / "workers.log", PromptLookup))
         for name, task in tasks.items():
