@@ -47,7 +47,7 @@ from hla_jax.layers.model import Model
 from hla_jax.layers.placement import mesh_problem, place
 from hla_jax.layers.quantised import round_activations
 from hla_jax.llm import LLM
-from hla_jax.planning.drafts import Drafting, refuse_lone_draft
+from hla_jax.planning.drafts import Drafting
 from hla_jax.planning.own_devices import auto_mesh, mesh_that_fits
 from hla_jax.prompts.inputs import PromptReader
 from hla_jax.prompts.tokenizer import Tokenizer
@@ -129,7 +129,6 @@ def load_for(
     draft_loader = DraftLoader(draft, draft_tokens)
     with open_source(source) as opened, open_adapter(adapter) as named, mesh_scope(on_mesh), draft_loader:
         folder, declared = opened.folder, OverriddenConfig(opened.config_path(), overrides)
-        refuse_lone_draft(declared.stored, source, "generate")
         whole, lora = declared.release(), read_adapter_config(folder)
         if stream and opened.url:
             raise ConfigError(f"streamed weights are read from a disk; copy or mount {opened.url} first")

@@ -9,10 +9,10 @@ import pallas_kernels as pk
 from hla_jax import outline
 from hla_jax.analysis.drafts import draft_blocks, mtp_text, named_draft, own_mtp
 from hla_jax.analysis.subject import MERGED, REFUSED, UNCHECKED, read_subject
+from hla_jax.checkpoint.declaration import refuse_lone_draft
 from hla_jax.display import Block, Displayable, Table
 from hla_jax.engine.speculation.draft import Draft
 from hla_jax.memory import format_bytes
-from hla_jax.planning.drafts import refuse_lone_draft
 
 _BACKENDS = "reference", "xla", "native", "ascend", "gpu", "tpu"
 _ADAPTERS = {
@@ -94,7 +94,7 @@ def inspect(
     draft: as for `plan`. It is described too, and its tensors are checked.
     """
     subject = read_subject(source, quantization)
-    refuse_lone_draft(subject.config, source, "inspect")
+    refuse_lone_draft(subject.config, subject.name)
     family, release, loads, novelties = subject.reading
     described, in_draft = (None, []) if draft is None else named_draft(draft, subject)
     findings = *novelties, *subject.tensor_novelties(), *subject.adapter_novelties, *in_draft

@@ -92,7 +92,8 @@ def _checked_contents(source: Source) -> Contents:
             raise ConfigError(
                 f"the adapter in {folder} cannot be merged into this model: {problem}"
             ) from None
-        _log.warning("The tensors are converted as they are, but will not load: %s", problem)
+        if not declaration.is_draft:  # which only its target can check
+            _log.warning("The tensors are converted as they are, but will not load: %s", problem)
         source.fetch_weights()
         return read_contents(folder)
     source.fetch_weights()

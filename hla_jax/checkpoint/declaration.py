@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from hla_jax.checkpoint.description import IMAGE_ROTATION
 from hla_jax.checkpoint.shards import MODELSLIM_NAMES, file_names
-from hla_jax.errors import CheckpointError
-from hla_jax.families import Fields, Release, read_release
+from hla_jax.errors import CheckpointError, ConfigError
+from hla_jax.families import Fields, Release, block_draft, read_release
 from hla_jax.families.quantised import SECTION, modelopt, modelslim
 from hla_jax.families.quantised.presets import PRESETS, preset_name
 from hla_jax.families.release import AnyRelease, with_recipe
@@ -29,7 +29,12 @@ class Declaration(NamedTuple):
     """The name of a recipe that is assumed in place of the checkpoint's own."""
     modelopt_settings: dict[str, Any] | None = None
 
+    @property
+    def is_draft(self) -> bool:
+        return block_draft.is_draft(Fields(self.config, self.file))
+
     def release(self) -> Release:
+        refuse_lone_draft(self.config, self.file)
         return self.applied_to(read_release(self.config, self.file))
 
     def applied_to(self, release: AnyRelease) -> AnyRelease:
@@ -47,6 +52,15 @@ class Declaration(NamedTuple):
 
     def _beside(self, name: str) -> str:
         return str(Path(self.file).with_name(name))
+
+
+def refuse_lone_draft(config: dict[str, Any], name: str) -> None:
+    """Refuses a draft model's config in the place of a model's, since it has no meaning by itself."""
+    if block_draft.is_draft(Fields(config, name)):
+        raise ConfigError(
+            f"{name} describes a draft model, which works only with its target. Name the target, and give "
+            "this as its draft: TARGET --draft DRAFT, or in Python (target, draft=...)"
+        )
 
 
 def _as_modelslim_saves(release: AnyRelease) -> AnyRelease:

@@ -1,7 +1,6 @@
 """Finds the draft model that a `draft` argument names, and describes it without reading its weights."""
 
 import contextlib
-import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,12 +58,6 @@ def open_draft(draft: Any, target: Release, needs_weights: bool = True) -> Itera
         fields = Fields(declaration.config, declaration.file)
         release = with_recipe(block_draft.read(fields, target.config), read_recipe(fields))
         yield OpenDraft(declaration.applied_to(release), source)
-
-
-def read_draft_release(draft: str | os.PathLike[str] | None, target: Release) -> DraftRelease | None:
-    """Returns what `open_draft` finds, for a caller that needs no weights. It also takes a config file."""
-    with open_draft(draft, target, needs_weights=False) as opened:
-        return opened.release if opened else None
 
 
 def mtp_release(target: Release) -> DraftRelease:

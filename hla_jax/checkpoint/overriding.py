@@ -23,11 +23,6 @@ class OverriddenConfig:
         self._file, self._declaration = file, read_declaration(file)
         self._overrides = resolve_overrides(self._declaration.config, overrides)
 
-    @property
-    def stored(self) -> dict[str, Any]:
-        """The config without the overrides."""
-        return self._declaration.config
-
     def release(self) -> Release:
         try:
             return self._release(self._overrides)

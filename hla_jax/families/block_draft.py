@@ -46,6 +46,11 @@ _USUAL = {
 _MOST_ROWS, _WIDEST_WINDOW = 256, 2**20
 
 
+def is_draft(fields: Fields) -> bool:
+    """Whether a config is that of a draft model, of any kind, and not of a model that runs by itself."""
+    return any(key in fields for key in ("speculators_model_type", "dflash_config", "target_layer_ids"))
+
+
 def read(fields: Fields, target: ModelConfig) -> DraftRelease:
     """Reads a draft's config.json, and checks that it is made for `target`."""
     config = read_config(fields, target)
@@ -94,8 +99,9 @@ def read_config(fields: Fields, target: ModelConfig) -> BlockDraftConfig:
 
 def _refuse_other_kinds(fields: Fields) -> None:
     supported = "hla-jax implements only DFlash and DSpark drafts with grouped-query attention"
-    if not any(key in fields for key in ("speculators_model_type", "dflash_config", "target_layer_ids")):
-        fields.refuse("architectures", f"that config names no layers of a target to read; {supported}")
+    if not is_draft(fields):
+        reason = "a draft's config names the layers of a target that it reads, and this one names none"
+        fields.refuse("target_layer_ids", f"{reason}. A whole model cannot be a draft: {supported}")
     fields.choice("speculators_model_type", "dspark", "dflash", default=None)
     for section in (fields, fields.section("transformer_layer_config"), fields.section("dflash_config")):
         for key, kind in _OTHER_KINDS.items():

@@ -1,10 +1,12 @@
 """Reads the `draft` of a plan or an inspection, neither of which needs its weights."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import difflib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hla_jax.checkpoint.drafts import NGRAM, OpenDraft, draft_word, open_draft
+from hla_jax.checkpoint.source import is_source
 from hla_jax.engine.speculation.draft import Draft
 from hla_jax.engine.speculation.ngram import NgramDraft
 from hla_jax.errors import ConfigError, brief
@@ -13,7 +15,6 @@ from hla_jax.families.release import DraftRelease
 
 PRESETS = {"k31-dspark": presets.k31_dspark}
 """Published drafts whose sizes are known without their files."""
-_KEYS_OF_DRAFTS = "speculators_model_type", "dflash_config", "target_layer_ids"
 
 
 class Drafting(NamedTuple):
@@ -35,32 +36,29 @@ class Drafting(NamedTuple):
 
 @contextlib.contextmanager
 def open_draft_config(draft: Any, target: Release) -> Iterator[OpenDraft | None]:
-    """Takes what `load` does, a config file, or one of the `PRESETS`. Yields None but for a draft model."""
+    """Takes what `load` does, a config file, or one of the `PRESETS`. Only a draft model yields a value."""
     name = draft.lstrip("\ufeff").strip().lower().replace("_", "-") if isinstance(draft, str) else None
     if name in PRESETS:
         yield OpenDraft(block_draft.read(Fields(PRESETS[name](), name), target.config), None)
         return
+    if name and (near := difflib.get_close_matches(name, PRESETS, 1, 0.7)) and not is_source(draft):
+        raise ConfigError(f'there is no draft {brief(draft)}; did you mean "{near[0]}"?')
     with open_draft(None if isinstance(draft, Draft) else draft, target, needs_weights=False) as opened:
         yield opened
 
 
 def read_drafting(draft: Any, tokens: Any, target: Release) -> Drafting | None:
+    """Reads the arguments `draft` and `draft_tokens` of a plan."""
     with open_draft_config(draft, target) as opened:
         return drafting_of(draft, tokens, opened)
 
 
 def drafting_of(draft: Any, tokens: Any, opened: OpenDraft | None) -> Drafting | None:
+    """Joins the arguments `draft` and `draft_tokens` with the draft model that was `opened` for them."""
     if draft is None:
         if tokens is not None:
             raise ConfigError(f'draft_tokens={brief(tokens)} needs a draft, such as draft="{NGRAM}"')
         return None
-    return Drafting(opened.release if opened else NgramDraft() if draft_word(draft) else draft, tokens)
-
-
-def refuse_lone_draft(config: Mapping[str, Any], source: Any, command: str) -> None:
-    """Refuses a draft model's config in the place of a model's, since it has no meaning by itself."""
-    if any(key in Fields(config, str(source)) for key in _KEYS_OF_DRAFTS):
-        raise ConfigError(
-            f"{source} is a draft model, which works only with its target. "
-            f"Name the target, and give this as its draft: hla {command} TARGET --draft {source}"
-        )
+    if opened:
+        return Drafting(opened.release, tokens)
+    return Drafting(NgramDraft() if draft_word(draft) == NGRAM else draft, tokens)

@@ -11,7 +11,7 @@ from hla_jax.errors import ConfigError, brief, is_number, require_integer
 from hla_jax.planning import compiled
 from hla_jax.planning.cautions import cautions
 from hla_jax.planning.chips import read_chips
-from hla_jax.planning.drafts import read_drafting, refuse_lone_draft
+from hla_jax.planning.drafts import read_drafting
 from hla_jax.planning.handover import hand_over
 from hla_jax.planning.inventory import Inventory
 from hla_jax.planning.pools import Pool, choose_pools
@@ -82,9 +82,7 @@ def plan(
         draft_step_tokens=draft_step_tokens,
     )
     with open_config(source) as (file, _):
-        declaration = read_declaration(file, quantization)
-        refuse_lone_draft(declaration.config, source, "plan")
-        release = declaration.release()
+        release = (declaration := read_declaration(file, quantization)).release()
     context = release.config.max_positions if context is None else context
     require_integer("context", context, 1, release.config.max_positions)
     if redundant_experts and not any(layer.feed_forward.active for layer in release.config.layers):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hla_jax.planning.drafts import read_drafting
+
 from support.checkpoints import ROOT
 
 GOLDEN = ROOT / "tests/golden"
@@ -81,3 +83,8 @@ def expected(name):
 
 def config_of(name):
     return json.loads((DRAFTS / name / "config.json").read_text())
+
+
+def read_draft_release(draft, target):
+    """Describes the draft model that `draft` names, for the `Release` of its target."""
+    return read_drafting(draft, None, target).release

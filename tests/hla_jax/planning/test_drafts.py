@@ -8,7 +8,6 @@ import pytest
 
 import hla_jax
 from hla_jax import memory
-from hla_jax.checkpoint.drafts import read_draft_release
 from hla_jax.engine.abstract_step import AbstractStep
 from hla_jax.engine.speculation.speculator import Speculator
 from hla_jax.families import read_release
@@ -20,7 +19,7 @@ from hla_jax.planning.inventory import abstract_model
 from hla_jax.planning.own_devices import auto_mesh
 from sharding.degrees import Degrees
 
-from support.block_drafts import CASES, DRAFTS, GOLDEN
+from support.block_drafts import CASES, DRAFTS, GOLDEN, read_draft_release
 from support.checkpoints import copy_of, golden, random_ids
 from support.meshes import needs_devices
 from support.mtp import with_mtp
@@ -185,7 +184,8 @@ def test_an_automatic_mesh_suits_the_draft(k31, two_key_heads, monkeypatch):
         ({"draft_tokens": 3}, "needs a draft"),
         ({"draft_step_tokens": 8}, "no effect without a draft"),
         ({"draft": "ngram", "compile": True}, "only the steps of plain decoding"),
-        ({"source": DRAFTS / "dflash"}, "hla plan TARGET --draft"),
+        ({"source": DRAFTS / "dflash"}, "TARGET --draft"),
+        ({"draft": "k3.1-dspark"}, 'did you mean "k31-dspark"'),
     ],
 )
 def test_a_bad_draft_is_refused_with_the_cause(options, phrase):

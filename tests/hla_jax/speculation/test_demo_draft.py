@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hla_jax
-from hla_jax.checkpoint.drafts import BUNDLED_DRAFT, read_draft_release
+from hla_jax.checkpoint.drafts import BUNDLED_DRAFT
 from hla_jax.engine.speculation import model_draft
 from hla_jax.engine.speculation.model_draft import ModelDraft
 from hla_jax.evaluation import retrieval
@@ -21,6 +21,7 @@ from hla_jax.layers.draft_model import Target
 from hla_jax.tools.demo import draft_examples, draft_learner, drawings, recipe, trainer
 from pallas_kernels.cache.rotary import rotate
 
+from support.block_drafts import read_draft_release
 from support.checkpoints import ROOT, copy_of, editing_json, read_tensors
 from support.speculation import SMALL, assert_same_outputs, load_with, never_backing_off
 

@@ -12,7 +12,6 @@ import pallas_kernels as pk
 from hla_jax import CapacityError, CheckpointError, ConfigError, loading, memory
 from hla_jax.checkpoint.conversion import convert
 from hla_jax.checkpoint.description import describe_draft, describe_model, expected_tensors, min_weight_bytes
-from hla_jax.checkpoint.drafts import read_draft_release
 from hla_jax.checkpoint.quantising import quantize
 from hla_jax.checkpoint.shards import write_shards
 from hla_jax.families import read_release
@@ -20,6 +19,7 @@ from hla_jax.files import read_json
 from hla_jax.layers.quantised import QuantisedWeight
 from hla_jax.layers.weights import named_weights
 
+from support.block_drafts import read_draft_release
 from support.checkpoints import INDEX, editing_json, editing_tensors, read_tensors, released
 from support.family_cases import PEER_FOLDER
 from support.meshes import needs_devices
@@ -127,6 +127,14 @@ def test_copies_of_the_targets_tables_are_left_unused(tmp_path):
     assert all(weight.shape != (96, 32) for _, weight in named_weights(draft_of(load(folder))))
 
 
+@pytest.mark.slow
+def test_a_block_draft_is_converted_to_orbax_without_a_warning(qwen, block_draft, tmp_path, caplog):
+    convert(block_draft, tmp_path / "orbax", "orbax")
+    assert "will not load" not in caplog.text
+    module = load(qwen, tmp_path / "orbax").engine._core.speculation.module
+    assert all((weight.get_value() == 1).all() for _, weight in named_weights(module))
+
+
 def test_a_block_draft_is_checked_against_its_target_and_its_tensors(qwen, block_draft, no_reading):
     with pytest.raises(ConfigError, match=r"draft_tokens must be .* 3"):
         load(qwen, block_draft, draft_tokens=4)
@@ -134,8 +142,10 @@ def test_a_block_draft_is_checked_against_its_target_and_its_tensors(qwen, block
         load(qwen, block_draft / "config.json")
     with pytest.raises(ConfigError, match="implements only DFlash and DSpark"):
         load(qwen, qwen)
-    with pytest.raises(ConfigError, match="is a draft model, which works only with its target"):
+    with pytest.raises(ConfigError, match="a draft model, which works only with its target"):
         load(block_draft, None)
+    with pytest.raises(ConfigError, match="a draft model, which works only with its target"):
+        quantize(block_draft, block_draft.with_name("quantised"), "int4")
     with editing_json(block_draft / "config.json") as config:
         config["intermediate_size"] = 40
     with pytest.raises(CheckpointError, match=r"gate_proj.weight has shape \[48, 32\], not \[40, 32\]"):
