@@ -28,7 +28,7 @@ def test_the_readmes_example_runs(example, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["interpretability", "own-models"])
+@pytest.mark.parametrize("page", ["interpretability", "own-models", "speculation"])
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
