@@ -81,7 +81,7 @@ class StepLoop:
     def collect(self) -> None:
         """Finishes the oldest step, if it has left the last stage."""
         if self.in_flight and (sampling := self.in_flight[0].sampling):
-            self._finish(self.in_flight[0], sampling)
+            self._finish(self.in_flight[0].chunks, sampling)
             self._pace(self.in_flight.popleft())
             self._scheduler.retire()
         if self._pacer and self._runner.images and (wanted := self._pacer.take_picture()):
@@ -113,8 +113,7 @@ class StepLoop:
         for step in self.in_flight:
             step.output = step.output or next(step.stages)
 
-    def _finish(self, step: _Step, sampling: Sampling) -> None:
-        chunks = step.chunks
+    def _finish(self, chunks: list[Chunk], sampling: Sampling) -> None:
         self._updated.add(chunk.request for chunk in chunks)
         bad_layers, results = sampling.wait()
         for chunk in chunks:
@@ -126,8 +125,8 @@ class StepLoop:
                 _fail(request, "the final norm or the output head")
             if not request.done:
                 request.receive(position, sampled, logits)
-        if self._speculator and step.output:
-            live = self._speculator.finish(live, step.output)
+        if self._speculator and (output := self.in_flight[0].output):
+            live = self._speculator.finish(live, output)
         for chunk in live:
             self._scheduler.publish(chunk)
             sequence = chunk.sequence

@@ -179,7 +179,11 @@ def test_against_runs_both_sides_and_resumes_them(hla, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("mistake", "phrase"), [(("--metric", "acuracy"), "choose from"), (("--detect", 5), "must be a share")]
+    ("mistake", "phrase"),
+    [
+        (("--metric", "acuracy"), "choose from"),
+        pytest.param(("--detect", 5), "must be a share", marks=pytest.mark.slow),
+    ],
 )
 def test_a_mistake_that_shows_after_both_runs_does_not_lose_them(hla, monkeypatch, mistake, phrase):
     results = [run("+++"), run("+--")]

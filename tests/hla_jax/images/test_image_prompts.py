@@ -158,6 +158,7 @@ def test_new_weights_in_the_tower_empty_the_cache(demo_folder):
         llm.generate("a", [A])
 
 
+@pytest.mark.slow
 def test_images_of_any_size_compile_nothing_after_warm_up(folder):
     with editing_json(folder / "config.json") as config:
         config["vision_config"]["vt_hidden_size"] = 34  # so that no other test has compiled it

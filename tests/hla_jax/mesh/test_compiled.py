@@ -48,7 +48,11 @@ def held(mesh):
 
 @pytest.mark.parametrize(
     ("mesh", "parts"),
-    [("sp=2,ep=2,tp=2", (8, 2, 8, 8)), ("dp=2,tp=4", (8, 4, 8, 8)), ("pp=2,sp=3", (6, 2, 6, 6))],
+    [
+        ("sp=2,ep=2,tp=2", (8, 2, 8, 8)),
+        pytest.param("dp=2,tp=4", (8, 4, 8, 8), marks=pytest.mark.slow),
+        pytest.param("pp=2,sp=3", (6, 2, 6, 6), marks=pytest.mark.slow),
+    ],
 )
 def test_experts_pages_and_state_fall_over_all_axes_and_other_weights_over_tp_and_pp(mesh, parts):
     for whole, share, count in zip(held(None), held(mesh), parts, strict=True):

@@ -29,6 +29,7 @@ def check(folder, prompts, completions, edits=None):
         within(completion.logprobs, expected.max(axis=1))
 
 
+@pytest.mark.slow
 def test_a_sequence_writes_to_one_rank_and_no_device_has_a_copy_of_another(llm, two_layers):
     storage, prompt = llm.engine._core.runner.storage, random_ids(0, 21)
     storage.caches = jax.tree.map(

@@ -94,6 +94,7 @@ def step_until(llm, condition):
     pytest.fail("it never happened")
 
 
+@pytest.mark.slow
 def test_each_mesh_computes_only_its_part_and_no_cache_goes_through_the_host(llm, cold, monkeypatch):
     cores = llm.engine._core.decode, llm.engine._core.prefill
     for storage in (core.runner.storage for core in cores):

@@ -98,6 +98,7 @@ def test_the_indexers_loss_is_the_divergence_from_attention_and_trains_nothing_e
         assert (values[0] - values[1]) / 2e-3 == pytest.approx(size, rel=0.02)
 
 
+@pytest.mark.slow
 def test_no_product_of_a_training_step_lets_an_accelerator_round_its_factors():
     llm = hybrid(backend="xla")
     batch = training.Batches(training.read_examples(llm, ROWS), 64, 2)[0]
