@@ -284,6 +284,8 @@ class EngineCore:
         with self.lock, mesh_scope(self.runner.model.mesh is not None):
             if self._interrupted:
                 require_outside_hook()  # whose call would start a step in the middle of another
+                if self._speculator:
+                    self._speculator.require_outside_draft()
                 self._loop.clear()
                 self._scheduler.restart()
                 self.runner.storage.reset()

@@ -30,10 +30,14 @@ class Speculation:
 
     @classmethod
     def of(cls, draft: Draft, tokens: Any, config: ModelConfig) -> "Speculation":
-        tokens = draft.default_tokens if tokens is None else tokens
-        require_integer(
-            "draft_tokens", tokens, 1, min(draft.max_tokens or MAX_DRAFT_TOKENS, MAX_DRAFT_TOKENS)
-        )
+        if getattr(draft.propose, "__func__", None) is Draft.propose:
+            raise ConfigError(f"a draft must define propose, and {type(draft).__name__} does not")
+        most = MAX_DRAFT_TOKENS if draft.max_tokens is None else draft.max_tokens
+        require_integer("a draft's max_tokens", most, 1)
+        require_integer("a draft's default_tokens", draft.default_tokens, 1)
+        most = min(most, MAX_DRAFT_TOKENS)
+        tokens = min(draft.default_tokens, most) if tokens is None else tokens
+        require_integer("draft_tokens", tokens, 1, most)
         require_integer("a draft's probe_interval", draft.probe_interval, 1)
         require_replayable(config)
         return cls(draft, int(tokens), _taps(draft.hook_points, config))

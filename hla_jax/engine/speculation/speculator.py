@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import Array
 
 from hla_jax.engine.runner import LayersOutput, ModelRunner
@@ -62,6 +64,12 @@ class Speculator:
         step = DraftStep([], self._values(output), self._runner, output.shape)
         if isinstance(self._draft, ModelDraft):
             self._draft.warm_up(step)
+
+    def require_outside_draft(self) -> None:
+        """Refuses a call from inside the draft. It may call another model."""
+        frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is self._propose.__code__)
+        if any(frame.f_locals["self"] is self for frame in frames):
+            raise ConfigError("a draft cannot call the model that it drafts for, which is in mid-step")
 
     def _commit(self, runs: Sequence[Sequence[Chunk]], output: LayersOutput) -> None:
         """A sequence has several runs of accepted rows if the prefix cache wants the state between them."""
@@ -139,7 +147,8 @@ class Speculator:
     def _checked(self, proposals: Any, sequences: Sequence[DraftSequence]) -> list[tuple[int, ...]]:
         vocab, name = self._runner.model.config.vocab_size, f"{type(self._draft).__name__}.propose"
         try:
-            cut = [tuple(own[: each.count]) for own, each in zip(proposals, sequences, strict=True)]
+            pairs = zip(_as_python(proposals), sequences, strict=True)
+            cut = [tuple(map(_as_python, _as_python(own)[: each.count])) for own, each in pairs]
         except (TypeError, ValueError, IndexError, KeyError):
             message = f"{name} must return a list of token ids for each of {len(sequences)} sequences"
             raise ConfigError(f"{message}, not {brief(proposals)}") from None
@@ -149,6 +158,11 @@ class Speculator:
                     f"{name} returned {brief(token)}, which is no id in a vocabulary of {vocab:,}"
                 )
         return [tuple(map(int, own)) for own in cut]
+
+
+def _as_python(value: Any) -> Any:
+    """A draft that computes with JAX may return arrays, or lists of them."""
+    return value.tolist() if isinstance(value, jax.Array | np.ndarray) else value
 
 
 def _is_anchor(chunk: Chunk, position: int) -> bool:

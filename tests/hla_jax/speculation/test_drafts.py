@@ -1,14 +1,16 @@
 """The n-gram draft, a user's own draft, and when the engine stops asking for drafts."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import hla_jax
 from hla_jax.engine.speculation.backoff import Acceptance, DraftBudget
 from hla_jax.engine.speculation.ngram import continuation
+from hla_jax.engine.speculation.settings import Speculation
 
 from support.checkpoints import random_ids, within
-from support.speculation import assert_same_outputs, load_with, plain_and_drafting
+from support.speculation import Oracle, assert_same_outputs, load_with, plain_and_drafting
 
 REPLY = {"max_new_tokens": 60, "ignore_eos": True, "logprobs": 20}
 
@@ -138,7 +140,47 @@ def test_a_bad_proposal_is_named_and_the_engine_goes_on(demo_folder, proposals, 
     "points", ["final_hidden", ["logits"], ["layers.99.hidden"], ["layers.0.kda_state"], [1]]
 )
 def test_hook_points_that_a_draft_cannot_read_are_refused(demo_folder, points):
-    draft = hla_jax.Draft()
+    draft = Oracle()
     draft.hook_points = points
-    with pytest.raises(hla_jax.ConfigError, match="a draft"):
+    with pytest.raises(hla_jax.ConfigError, match=r"a draft('s hook_points| cannot read)"):
         load_with(demo_folder, draft)
+
+
+@pytest.mark.parametrize(
+    "name, value", [("max_tokens", "3"), ("max_tokens", 0), ("default_tokens", 0), ("probe_interval", 0)]
+)
+def test_a_drafts_bad_attribute_is_named(demo_folder, name, value):
+    setattr(draft := Oracle(), name, value)
+    with pytest.raises(hla_jax.ConfigError, match=f"a draft's {name}"):
+        load_with(demo_folder, draft)
+
+
+def test_a_draft_without_propose_is_refused(demo_folder):
+    with pytest.raises(hla_jax.ConfigError, match="must define propose"):
+        load_with(demo_folder, hla_jax.Draft())
+
+
+def test_the_default_count_keeps_to_a_drafts_limit(demo_folder):
+    (draft := Oracle()).max_tokens = 2
+    assert Speculation.of(draft, None, plain_and_drafting(demo_folder, 3)[0].config).tokens == 2
+
+
+@pytest.mark.parametrize("form", [jnp.array, lambda rows: [list(jnp.array(each)) for each in rows]])
+def test_a_draft_may_return_jax_arrays(demo_folder, form, monkeypatch):
+    *_, oracle = models = plain_and_drafting(demo_folder, 3)
+    monkeypatch.setattr(oracle, "propose", lambda step: form(Oracle.propose(oracle, step)))
+    assert counted(models, [random_ids(0, 9)], lambda: 3)[1] > 40
+
+
+def test_a_draft_may_call_another_model_but_not_its_own(demo_folder, monkeypatch):
+    (plain, llm, oracle), short = plain_and_drafting(demo_folder, 3), REPLY | {"max_new_tokens": 5}
+    monkeypatch.setattr(oracle, "propose", lambda step: llm.stats)
+    with pytest.raises(hla_jax.ConfigError, match="a draft cannot call the model"):
+        llm.generate([1, 2, 3], **short)
+
+    before = llm.stats.accepted_tokens
+    monkeypatch.setattr(
+        oracle, "propose", lambda step: [plain.generate(list(step.sequences[0].tokens), **short).tokens]
+    )
+    assert llm.generate([1, 2, 3], **short).tokens == plain.generate([1, 2, 3], **short).tokens
+    assert llm.stats.accepted_tokens - before == 3
