@@ -54,6 +54,6 @@ def _jitted_run(program: LayersProgram) -> Callable[..., LayerResults]:
             caches.append(cache)
             records += carry.records or [LayerRecord({}, ())]
             carry = carry._replace(records=())
-        return carry._replace(records=tuple(records)), caches, {}
+        return carry._replace(records=tuple(records) if arguments.drafted or program.taps else ()), caches, {}
 
     return jax.jit(run_of_layers, donate_argnums=(1, 2))
