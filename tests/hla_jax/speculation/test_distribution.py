@@ -5,10 +5,11 @@ import pytest
 from scipy import special, stats
 
 from hla_jax.engine.requests import Generation
+from hla_jax.engine.speculation.model_draft import ModelDraft
 from hla_jax.engine.step_sampling import Wanted
 
 from support.checkpoints import random_ids
-from support.speculation import never_backing_off, plain_and_drafting
+from support.speculation import load_with, never_backing_off, plain_and_drafting
 
 PROMPT, TOP_K, SAMPLES = random_ids(70, 5), 2, 300
 
@@ -67,3 +68,31 @@ def test_it_notices_a_draft_that_is_accepted_whenever_it_is_likeliest(p_value, m
 
     monkeypatch.setattr(Generation, "sampling_metadata", lenient)
     assert p_value() < 1e-6
+
+
+@pytest.mark.slow
+def test_a_draft_model_that_shares_the_targets_noise_is_accepted_more_often(monkeypatch):
+    never_backing_off(monkeypatch)
+    prompt, llm = "The pass key is 48213. What is the pass key? The pass key is", load_with("demo", "demo", 1)
+
+    def accepted():
+        before = llm.stats
+        texts = [
+            each.tokens for each in llm.generate(prompt, n=40, temperature=6.0, seed=0, max_new_tokens=7)
+        ]
+        after = llm.stats
+        return texts, (after.accepted_tokens - before.accepted_tokens) / (
+            after.drafted_tokens - before.drafted_tokens
+        )
+
+    texts, shared = accepted()
+    propose = ModelDraft._propose
+
+    def with_other_noise(draft, runner, last, chunks, choices, count):
+        return propose(
+            draft, runner, last, chunks, [each._replace(draw=each.draw + 99) for each in choices], count
+        )
+
+    monkeypatch.setattr(ModelDraft, "_propose", with_other_noise)
+    same_texts, apart = accepted()
+    assert same_texts == texts and shared > 2 * apart
