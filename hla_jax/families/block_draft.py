@@ -100,8 +100,8 @@ def read_config(fields: Fields, target: ModelConfig) -> BlockDraftConfig:
 def _refuse_other_kinds(fields: Fields) -> None:
     supported = "hla-jax implements only DFlash and DSpark drafts with grouped-query attention"
     if not is_draft(fields):
-        reason = "a draft's config names the layers of a target that it reads, and this one names none"
-        fields.refuse("target_layer_ids", f"{reason}. A whole model cannot be a draft: {supported}")
+        reason = "a draft's config has that or target_layer_ids. A whole model cannot be a draft"
+        fields.refuse("speculators_model_type", f"{reason}: {supported}")
     fields.choice("speculators_model_type", "dspark", "dflash", default=None)
     for section in (fields, fields.section("transformer_layer_config"), fields.section("dflash_config")):
         for key, kind in _OTHER_KINDS.items():

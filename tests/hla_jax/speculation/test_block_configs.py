@@ -62,7 +62,7 @@ def test_the_draft_of_k31_pro_has_the_published_size():
         ("dflash", {"dflash_config.selector_rank": 256}, "DFlash 2"),
         ("dflash", {"dflash_config.aux_hidden_stream": "attn_res"}, "has no attention residuals"),
         ("dflash", {"dflash_config.output_multiplier": 0.5}, "output_multiplier is 0.5"),
-        ("dflash", {"dflash_config": None}, "this one names none"),
+        ("dflash", {"dflash_config": None}, "A whole model cannot be a draft"),
         ("dflash", {"block_size": 1}, "block_size is 1"),
         ("dflash", {"layer_types": None}, "must say which layers have the window"),
     ],

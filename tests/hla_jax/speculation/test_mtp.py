@@ -8,6 +8,7 @@ import hla_jax
 from support.checkpoints import TOLERANCE, editing_tensors, within
 from support.meshes import needs_devices
 from support.mtp import CASES, STEPS, drafted_logits, expected, with_mtp
+from support.speculation import REPLY, assert_same_outputs, is_exact, load_with
 
 slow = pytest.mark.slow
 
@@ -34,6 +35,15 @@ def test_every_drafted_step_after_chunked_prefill_and_rejections(case, tmp_path,
 )
 def test_on_a_mesh(case, mesh, tmp_path, monkeypatch):
     assert largest_error(case, with_mtp(case, tmp_path), monkeypatch, mesh=mesh) < TOLERANCE
+
+
+@slow
+def test_an_image_in_the_prompt_gives_the_plain_output(tmp_path):
+    folder, image = with_mtp("glm", tmp_path), np.random.default_rng(0).integers(256, size=(28, 56, 3))
+    plain, llm = (load_with(folder, draft, step_tokens=16) for draft in (None, "mtp"))
+    prompt = [[1, 2, 90, 3]], [[image.astype(np.uint8)]]  # 90 is the image's placeholder
+    assert_same_outputs(llm.generate(*prompt, **REPLY), plain.generate(*prompt, **REPLY), is_exact(llm))
+    assert llm.stats.drafted_tokens > 0
 
 
 @slow
