@@ -27,7 +27,8 @@ _REDUNDANT = {
     "glm": """head_dim qk_head_dim image_size moe_router_dtype index_share_for_mtp_iteration topk_group
         indexer_rope_interleave kda_layers full_attn_layers first_k_dense_replace linear_num_heads
         linear_head_dim linear_conv_kernel_dim linear_lower_bound index_skip_topk_offset index_topk_freq""",
-    "qwen3_5": "vision_config mrope_section mrope_interleaved mamba_ssm_dtype mtp_num_hidden_layers",
+    "qwen3_5": """vision_config mrope_section mrope_interleaved mamba_ssm_dtype mtp_num_hidden_layers
+        full_attention_interval""",
     "qwen3_5_moe": "intermediate_size",
     "qwen": "max_window_layers",
 }

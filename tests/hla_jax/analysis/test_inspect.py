@@ -29,7 +29,7 @@ def test_from_k3_to_k31_is_the_indexer_and_its_120_tensors():
     assert (statuses["indexer"], statuses["KDA"], statuses["vision tower"]) == ("new", "same", "same")
 
 
-@pytest.mark.parametrize("name", [*COMMITTED, "glm-5.3-flash", "kimi-linear-48b-a3b-instruct"])
+@pytest.mark.parametrize("name", [*COMMITTED, "glm-5.3-flash", "kimi-linear-48b-a3b-instruct", "qwen3.5-27b"])
 def test_nothing_is_new_in_a_model_that_we_run(name):
     made = hla_jax.inspect(committed(name)[0] if name in COMMITTED else released(name))
     assert made.supported and made.unsupported == []
