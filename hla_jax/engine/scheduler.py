@@ -57,10 +57,10 @@ class Chunk(NamedTuple):
         """Counts its rows, with those of its drafts."""
         return self.stop - self.start + len(self.drafts)
 
-    def draft_chunk(self, count: int) -> "Chunk":
-        """Returns the first `count` drafts as a chunk of their own."""
+    def draft_chunk(self) -> "Chunk":
+        """Returns the positions of its drafts as a chunk of their own."""
         row = self.row + self.stop - self.start
-        return Chunk(self.sequence, self.allocation, self.stop, self.stop + count, row)
+        return Chunk(self.sequence, self.allocation, self.stop, self.stop + len(self.drafts), row)
 
 
 class Scheduler:
@@ -175,10 +175,8 @@ class Scheduler:
 
         They are cut wherever the prefix cache takes a snapshot.
         """
-        accepted, snapshots = (
-            [list[Chunk]() for _ in chunks],
-            Counter(each.rank for each in chunks if each.mark),
-        )
+        accepted = [list[Chunk]() for _ in chunks]
+        snapshots = Counter(each.rank for each in chunks if each.mark)
         for chunk, runs in zip(chunks, accepted, strict=True):
             sequence, store = chunk.sequence, self.ranks[chunk.rank].block_manager.tree.snapshots
             stop = len(chunk.request.tokens) - 1 if chunk.drafts else 0

@@ -30,7 +30,7 @@ class StepDrafts:
     ) -> None:
         self._sizes = ranks, drafting, capacity
         certain = _subset([(chunk, chunk.row % bucket) for chunk in chunks], ranks, count, bucket)
-        drafts = [chunk.draft_chunk(len(chunk.drafts)) for chunk in chunks if chunk.drafts]
+        drafts = [chunk.draft_chunk() for chunk in chunks if chunk.drafts]
         drafted = _subset([(chunk, chunk.row % bucket) for chunk in drafts], *self._sizes)
         self.rows = DraftedRows(certain, drafted, _places(certain, ranks, bucket))
         self._places = _places(drafted, ranks, bucket)
