@@ -34,7 +34,7 @@ def own_mtp(target: Subject) -> dict[str, Any] | None:
                 require_mtp_tensors(layer, target.tensors, target.name)
     except (CheckpointError, ConfigError) as error:
         problem = str(error)
-    return _sizes(draft_subject(target, OpenDraft(layer, None), is_inside=True)) | {"problem": problem}
+    return _sizes(draft_subject(target, OpenDraft(layer, None))) | {"problem": problem}
 
 
 def named_draft(draft: Any, target: Subject) -> tuple[dict[str, Any], list[Novelty]]:
@@ -43,7 +43,7 @@ def named_draft(draft: Any, target: Subject) -> tuple[dict[str, Any], list[Novel
         raise ConfigError(f"no family reads the config of {target.name}, so its draft cannot be checked")
     with open_draft_config(draft, release) as opened:
         drafting = drafting_of(draft, None, opened)
-        subject = opened and draft_subject(target, opened, is_inside=opened.release.family == MTP)
+        subject = opened and draft_subject(target, opened)
     assert drafting
     speculation, page = abstract_speculation(drafting, release.config), EngineConfig.page_size
     page = page_tokens(release.config, page, None)

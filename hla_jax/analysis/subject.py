@@ -16,7 +16,7 @@ from hla_jax.checkpoint.adapter import apply_adapter
 from hla_jax.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from hla_jax.checkpoint.declaration import Declaration, read_declaration
 from hla_jax.checkpoint.description import expected_matrices, tensors_of
-from hla_jax.checkpoint.drafts import OpenDraft
+from hla_jax.checkpoint.drafts import MTP, OpenDraft
 from hla_jax.checkpoint.formats import read_contents, read_model_contents
 from hla_jax.checkpoint.orbax.manifest import MANIFEST
 from hla_jax.checkpoint.shards import Contents, StoredTensor, file_names, tensor_bytes, weight_map
@@ -116,11 +116,11 @@ def read_subject(source: str | os.PathLike[str], quantization: str | None = None
     return _with_adapter(subject, opened, None) if opened else subject
 
 
-def draft_subject(target: Subject, draft: OpenDraft, is_inside: bool) -> Subject:
-    """Lists the tensors that a draft model may use. With `is_inside`, they are among the target's."""
+def draft_subject(target: Subject, draft: OpenDraft) -> Subject:
+    """Lists the tensors that a draft model may use. Those of an MTP layer are among the target's."""
     release, source = draft
     reading, is_used = Reading(release.family, release, True, []), uses(release)
-    found, origin = (target.tensors, target.tensors_from) if is_inside else ({}, CONFIG_ALONE)
+    found, origin = (target.tensors, target.tensors_from) if release.family == MTP else ({}, CONFIG_ALONE)
     if source:
         source.fetch_index()
         if _has_weights(source.folder, index := _index_in(source.folder)):

@@ -19,7 +19,7 @@ Index = Int[np.ndarray, " count"]
 
 def take(stage: StageContext, rank: int, arrays: Sequence[Array], index: Index) -> list[Array]:
     """Gathers slots or pages of a data-parallel rank. The results are on that rank's devices alone."""
-    gather = stage.programs.get(_compiled, _take, stage, _specs(stage, arrays))
+    gather = stage.programs.get(_compiled, _take, stage, specs_of(stage, arrays))
     return [_of_rank(stage, rank, each) for each in gather(list(arrays), _index(stage, rank, index), None)]
 
 
@@ -27,7 +27,7 @@ def put(
     stage: StageContext, rank: int, arrays: Sequence[Array], index: Index, values: Sequence[Array]
 ) -> list[Array]:
     """Reverses `take`. The arrays are donated. An index past the end of a rank's share is skipped."""
-    specs = _specs(stage, arrays)
+    specs = specs_of(stage, arrays)
     scatter = stage.programs.get(_compiled, _put, stage, specs, specs)
     return scatter(list(arrays), _index(stage, rank, index), [_on_all_ranks(stage, each) for each in values])
 
@@ -43,7 +43,7 @@ def sharded_like(stage: StageContext, rank: int, array: Any, values: np.ndarray)
     """Copies slots or pages of `array` from the host, laid out as `take` gives them."""
     if not stage.mesh:
         return jnp.asarray(values)
-    return transfers.put(values, stage.mesh.ranks[stage.index][rank], *_specs(stage, [array]))
+    return transfers.put(values, stage.mesh.ranks[stage.index][rank], *specs_of(stage, [array]))
 
 
 def _index(stage: StageContext, rank: int, index: Index) -> Any:
@@ -82,8 +82,9 @@ def _put(backend: str, arrays: list[Array], index: Array, values: list[Array]) -
     return [put_slots(array, index, new, backend=backend) for array, new in zip(arrays, values, strict=True)]
 
 
-def _specs(stage: StageContext, arrays: Sequence[Any]) -> tuple[PartitionSpec, ...]:
-    return tuple(array.sharding.spec for array in arrays) if stage.mesh else ()
+def specs_of(stage: StageContext, arrays: Any) -> tuple[PartitionSpec, ...]:
+    """Returns how the mesh splits each leaf of `arrays`, or nothing on one device."""
+    return tuple(array.sharding.spec for array in jax.tree.leaves(arrays)) if stage.mesh else ()
 
 
 def _compiled(

@@ -259,8 +259,7 @@ class ModelRunner:
     ) -> tuple[Carry, pk.Sequences]:
         if self.ends and not (features or observer or hooks):
             return self.ends.begin(stage, ids, packed)
-        if stage.mesh:  # one device takes them from the host as they are, which is quicker
-            ids, packed, features = stage.put_by_rank((ids, packed, features))
+        ids, packed, features = stage.args_by_rank((ids, packed, features))
         return self.executor.embed(stage, ids, packed, features, observer, hooks)
 
     def _restore(self, chunks: Sequence[Chunk], layers: Sequence[int]) -> None:

@@ -113,6 +113,10 @@ class StageContext:
         """Prepares host arrays for a jitted call. One device takes them as they are, which is quicker."""
         return self.put(arrays) if self.mesh else arrays
 
+    def args_by_rank(self, arrays: Any) -> Any:
+        """Does what `replicated_args` does, for arrays that are laid out as `BY_RANK`."""
+        return self.put_by_rank(arrays) if self.mesh else arrays
+
     def receive(self, arrays: Any, source: "StageContext", spec: PartitionSpec = PER_DEVICE) -> Any:
         """Moves arrays here from another stage."""
         if source.devices is None or self.devices is None or source.index == self.index:

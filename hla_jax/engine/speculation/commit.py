@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 import pallas_kernels as pk
 from hla_jax.engine.bundles import Bundle
+from hla_jax.engine.moves import specs_of
 from hla_jax.engine.scheduler import Chunk
 from hla_jax.engine.storage import Storage
 from hla_jax.layers.drafted_rows import DraftedRows, Replay, RowSubset
@@ -42,10 +43,8 @@ class StepDrafts:
             pairs = [(layer, replay) for layer in layers for replay in records[layer].replays]
             states = [storage.arrays(layer, replay.leaves) for layer, replay in pairs]
             replays = [replay for _, replay in pairs]
-            specs = tuple(x.sharding.spec for x in jax.tree.leaves((states, replays))) if stage.mesh else ()
-            inputs = Bundle.of(subset, stage.ranks)
-            inputs = stage.put_by_rank(inputs) if stage.mesh else inputs
-            states = stage.programs.get(_jitted, stage, specs)(states, replays, inputs)
+            commit = stage.programs.get(_jitted, stage, specs_of(stage, (states, replays)))
+            states = commit(states, replays, stage.args_by_rank(Bundle.of(subset, stage.ranks)))
             for (layer, replay), state in zip(pairs, states, strict=True):
                 storage.replace(layer, replay.leaves, state)
 
@@ -69,7 +68,7 @@ def _subset(runs: Sequence[tuple[Chunk, int]], ranks: int, count: int, capacity:
 
 
 def _places(subset: RowSubset, ranks: int, bucket: int) -> np.ndarray:
-    """Returns the place in `subset` of each row of the step, or one past its end."""
+    """Returns the place in `subset` of each row of the step. A row that it lacks gets `_NO_ROW`."""
     places = np.full((ranks, bucket), _NO_ROW, np.int32)
     for own, rows in zip(places, subset.rows.reshape(ranks, -1), strict=True):
         used = rows[rows != _NO_ROW]

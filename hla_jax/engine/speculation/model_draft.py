@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 import pallas_kernels as pk
 from hla_jax.engine.buckets import fitting, sequence_buckets
 from hla_jax.engine.bundles import Bundle
+from hla_jax.engine.moves import specs_of
 from hla_jax.engine.sampling import SamplingMetadata, as_columns
 from hla_jax.engine.scheduler import Chunk
 from hla_jax.engine.speculation.draft import Draft, DraftSequence, DraftStep
@@ -40,7 +41,7 @@ class _Anchors(NamedTuple):
 
 
 class ModelDraft(Draft):
-    """It picks tokens with the noise that the target will use, so that the two agree more often."""
+    """Drafts with a `DraftModel`. It samples with the target's noise, so that the two agree more often."""
 
     def __init__(self, module: DraftModel) -> None:
         self.module, self.hook_points = module, module.hook_points
@@ -105,12 +106,8 @@ class ModelDraft(Draft):
             *runner.executor.shared_weights(),
             strict=True,
         )
-        specs = (
-            tuple(each.sharding.spec for each in jax.tree.leaves(storage.caches[own])) if stage.mesh else ()
-        )
-        inputs = Bundle.of(from_host, stage.ranks)
-        inputs = stage.put_by_rank(inputs) if stage.mesh else inputs
-        run = stage.programs.get(_jitted, stage, structures, specs, *program)
+        inputs = stage.args_by_rank(Bundle.of(from_host, stage.ranks))
+        run = stage.programs.get(_jitted, stage, structures, specs_of(stage, storage.caches[own]), *program)
         storage.caches[own], results = run(storage.caches[own], weights, arrays, inputs)
         return results
 
